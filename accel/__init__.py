@@ -1,0 +1,14 @@
+"""Fused kernels for Qwen3-VL on Ascend NPU, CUDA and CPU: `import accel; accel.patch_all()`."""
+
+from accel import _import_torch  # noqa: F401  (must come before anything imports torch)
+
+# isort: split
+from accel import ops
+from accel._api import patch_all, status, unpatch_all
+from accel._plugin import Backend, Kernel, Patch, hookimpl
+from accel._status import Status
+from accel._version import VERSION
+
+__version__ = VERSION
+__all__ = ["Backend", "Kernel", "Patch", "Status", "hookimpl", "ops", "patch_all", "status", "unpatch_all"]
+del VERSION

@@ -1,0 +1,5 @@
+import sys
+
+from accel._cli import main
+
+sys.exit(main())

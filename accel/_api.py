@@ -1,0 +1,38 @@
+from accel import _choice, _compiler, _patching
+from accel._options import Names, resolve
+from accel._registry import registry
+from accel._status import Status, snapshot
+
+
+def patch_all(*, only: Names = (), skip: Names = (), strict: bool = False) -> Status:
+    """Make supported models call accel's ops: those already imported now, the others on import.
+
+    `only` and `skip` take names of patches, ops and backends. A patch that does not fit the installed
+    code is skipped with a warning, or raises if `strict`. The options of the latest call hold.
+    """
+    off = resolve(only, skip)
+    _patching.watch_imports()
+    with _patching.lock:
+        changed = _patching.request(_patching.Request(off.patches, strict)) | _choice.switch_off(off)
+    if changed:
+        _compiler.forget_graphs()
+    return snapshot()
+
+
+def unpatch_all() -> None:
+    """Put the stock code back, and forget the options of `patch_all`."""
+    with _patching.lock:
+        changed = _patching.request(None) | _choice.switch_off(None)
+    if changed:
+        _compiler.forget_graphs()
+
+
+def status() -> Status:
+    """What is patched, which kernels run where, and why anything has fallen back.
+
+    Unlike `patch_all`, this loads the backends, so that it can say which of them work.
+    """
+    for backend in registry().backends:
+        if backend.name not in _choice.switched_off().backends:
+            registry().load(backend)
+    return snapshot()

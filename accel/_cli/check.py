@@ -1,0 +1,100 @@
+"""Test every kernel against float64, forward and backward, and a tiny model against stock."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+import accel
+from accel._accuracy import Disagreement, compare, maker, relative_error
+from accel._choice import candidates_for, switched_off
+from accel._cli import machine, tiny_model
+from accel._log import Unavailable, describe
+from accel._op import FLOATS, OPS
+from accel._trust import Candidate
+
+Row = tuple[str, str, str]  # verdict, subject, detail
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
+
+
+def run(options: argparse.Namespace) -> int:
+    device = machine.choose_device(options.device)
+    print(machine.report([device]), "\nChecks (errors are relative L2)", sep="\n", flush=True)
+    verdicts = []
+    for verdict, subject, detail in _rows(device):
+        print(f"  {verdict:7}  {subject:28}  {detail}", flush=True)
+        verdicts.append(verdict)
+    print(f"\n{dataclasses.replace(accel.status(), kernels=())}\n")
+    print(f"{verdicts.count('ok')} ok, {verdicts.count('FAILED')} failed, {verdicts.count('skipped')} skipped")
+    return int("FAILED" in verdicts)
+
+
+def _rows(device: torch.device) -> Iterator[Row]:
+    ops = [op for op in OPS.values() if op.name not in switched_off().ops]
+    candidates = [candidate for op in ops for candidate in candidates_for(op, device)]
+    for candidate in candidates:
+        for dtype in FLOATS:
+            yield _check_kernel(candidate, dtype)
+    if not any(candidate.passed or candidate.failure for candidate in candidates):
+        yield "FAILED", "kernels", f"none can run on {device}; the reasons follow"
+        return
+    for model_type in tiny_model.MODEL_TYPES:
+        subject = f"tiny {model_type}"
+        try:
+            yield _check_model(subject, model_type, device)
+        except Unavailable as error:
+            yield "skipped", subject, str(error)
+        except Exception as error:
+            yield "FAILED", subject, describe(error)
+
+
+def _check_kernel(candidate: Candidate, dtype: torch.dtype) -> Row:
+    op, subject = candidate.op, f"{candidate.backend} {candidate.op.name} {str(dtype).removeprefix('torch.')}"
+    errors, refusals, directions = [], [], set()
+    try:
+        samples = op.samples(maker(candidate.device, dtype))
+    except RuntimeError as error:
+        return "skipped", subject, f"the device cannot make the inputs: {describe(error)}"
+    try:
+        for name, args in samples.items():  # noqa: B007  (the handler names the sample)
+            training = tuple(a.detach().requires_grad_() if i < op.differentiable else a for i, a in enumerate(args))
+            backward = candidate.objection(training, backward=True) is None
+            if not backward and (reason := candidate.objection(args, backward=False)):
+                if candidate.failure:
+                    return "FAILED", subject, f"switched off: {reason}"
+                refusals.append(reason)
+                continue
+            errors += compare(op, candidate.function(backward), args, backward=backward)
+            directions.add("forward and backward" if backward else "forward")
+    except Exception as error:
+        return "FAILED", subject, f"{name}: {describe(error)}"
+    if not errors:
+        return "skipped", subject, refusals[0]
+    worst = max(errors, key=lambda error: error.ours / error.allowed)
+    served = f"{len(samples) - len(refusals)} of {len(samples)} inputs, {min(directions)}"
+    return "ok", subject, f"{served}; error {worst.ours:.1e}, stock's {worst.stock:.1e}"
+
+
+def _check_model(subject: str, model_type: str, device: torch.device) -> Row:
+    model, batch = tiny_model.build(model_type).to(device), tiny_model.batch(device)
+    accel.unpatch_all()
+    try:
+        stock = tiny_model.train_and_generate(model, batch)
+    except Exception as error:
+        raise Unavailable(f"the stock model cannot run here: {describe(error)}") from error
+
+    calls = sum(kernel.calls for kernel in accel.patch_all(strict=True).kernels)
+    patched = tiny_model.train_and_generate(model, batch)
+    calls = sum(kernel.calls for kernel in accel.status().kernels) - calls
+    if not calls:
+        raise Unavailable("it ran on no kernel")
+    differences = {name: relative_error(patched[name], value) for name, value in stock.items()}
+    for name, difference in differences.items():
+        if not difference <= 1e-4:
+            raise Disagreement(f"{name} differs from stock's by {difference:.1e}")
+    detail = f"fp32 loss, gradients and generation within {max(differences.values()):.1e} of stock"
+    return "ok", subject, f"{detail}; {calls} kernel calls"

@@ -1,0 +1,152 @@
+"""Run an image and a prompt through Qwen3-VL, stock and then patched."""
+
+import argparse
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import accel
+from accel._accuracy import relative_error
+from accel._cli import demo_inputs, machine
+from accel._log import Unavailable, describe
+from accel._status import table
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MOST_ROUNDS, _SECONDS_OF_TIMING = 7, 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--model",
+        metavar="NAME_OR_FOLDER",
+        help="a Qwen3-VL checkpoint (default: a few layers of random weights)",
+    )
+    add("--image", metavar="FILE", help="a picture (default: a generated one)")
+    add("--prompt", metavar="TEXT", default="Describe this picture.")
+    add("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
+    add("--dtype", type=str.lower, choices=_DTYPES, help="default: the checkpoint's; fp32 for random weights")
+    add("--max-new-tokens", type=int, metavar="N", help="default: 128, or 8 with random weights")
+
+
+@dataclass(frozen=True)
+class _Run:
+    tokens: list[int]
+    first_logits: Tensor
+    prefill_seconds: float
+    seconds_per_token: float
+
+
+def run(options: argparse.Namespace) -> int:
+    new_tokens = options.max_new_tokens
+    if new_tokens is None:
+        new_tokens = 128 if options.model else 8
+    if new_tokens < 1:
+        raise Unavailable("--max-new-tokens must be at least 1")
+    device, image = machine.choose_device(options.device), demo_inputs.picture(options.image)
+    model, processor = _load(options.model, _DTYPES.get(options.dtype))
+    inputs = _prepare(processor, image, options.prompt).to(device)
+    model.to(device)
+    print(f"Device: {device} ({machine.device_name(device)}), {str(model.dtype).removeprefix('torch.')}")
+    print(
+        f"Input: a picture of {image.width} x {image.height} and a prompt, {inputs.input_ids.numel()} tokens\n",
+        flush=True,
+    )
+
+    def both(tokens: int) -> tuple[_Run, _Run]:
+        accel.unpatch_all()
+        stock = _generate(model, inputs, tokens)
+        accel.patch_all()
+        return stock, _generate(model, inputs, tokens)
+
+    both(2)  # builds and checks the kernels
+    start, rounds = time.perf_counter(), [both(new_tokens)]
+    while len(rounds) < _MOST_ROUNDS and time.perf_counter() - start < _SECONDS_OF_TIMING:
+        rounds.append(both(new_tokens))
+
+    stock, patched = rounds[0]
+    difference = relative_error(patched.first_logits, stock.first_logits)
+    print(_what_ran(type(model).__module__), _agreement(difference, stock, patched), _speed(rounds), sep="\n\n")
+    if options.model:
+        print(f"\nAnswer\n{processor.decode(patched.tokens, skip_special_tokens=True)}")
+    # In half precision, stock differs from itself by more than this from one batch size to the next.
+    return int(model.dtype == torch.float32 and not difference <= 1e-4)
+
+
+def _load(name: str | None, dtype: torch.dtype | None) -> tuple[Any, Any]:
+    if name:
+        print(f"Model: {name}", flush=True)
+        return demo_inputs.checkpoint(name, dtype)
+    print(
+        "Model: Qwen3-VL-2B's widths, with 2 layers, 2 vision blocks and RANDOM weights, so no answer is shown",
+        flush=True,
+    )
+    return demo_inputs.random_model().to(dtype or torch.float32), demo_inputs.byte_level_processor()
+
+
+def _prepare(processor: Any, image: Any, prompt: str) -> Any:
+    messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
+    try:
+        text = processor.apply_chat_template(messages, add_generation_prompt=True)
+        return processor(text=[text], images=[image], return_tensors="pt")
+    except Exception as error:
+        raise Unavailable(f"the processor refuses this picture or prompt: {describe(error)}") from error
+
+
+def _generate(model: Any, inputs: Any, new_tokens: int) -> _Run:
+    times: list[float] = []
+
+    def clock(ids: Tensor | None = None, scores: Tensor | None = None) -> Tensor | None:
+        machine.synchronize(model.device)
+        times.append(time.perf_counter())
+        return scores
+
+    clock()
+    output = model.generate(
+        **inputs,
+        max_new_tokens=new_tokens,
+        do_sample=False,
+        logits_processor=[clock],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    tokens = output.sequences[0, inputs.input_ids.shape[1] :].tolist()
+    return _Run(tokens, output.logits[0], times[1] - times[0], (times[-1] - times[1]) / max(1, len(times) - 2))
+
+
+def _what_ran(module: str) -> str:
+    status = accel.status()
+    return str(
+        accel.Status(
+            patches=tuple(patch for patch in status.patches if patch.module == module),
+            backends=(),
+            kernels=tuple(kernel for kernel in status.kernels if kernel.calls),
+            fallbacks=status.fallbacks,
+            broken_plugins=status.broken_plugins,
+        )
+    )
+
+
+def _agreement(difference: float, stock: _Run, patched: _Run) -> str:
+    pairs = enumerate(zip(stock.tokens, patched.tokens, strict=False))
+    same = next((index for index, (a, b) in pairs if a != b), None)
+    tokens = (
+        f"all {len(stock.tokens)} are the same" if same is None else f"the first {same} are the same, then they part"
+    )
+    return table(
+        "Agreement with stock",
+        [("logits", f"differ by {difference:.1e} (relative L2)"), ("greedy tokens", tokens)],
+    )
+
+
+def _speed(rounds: list[tuple[_Run, _Run]]) -> str:
+    rows = [("", "stock", "patched", "speed-up")]
+    for name, field in [("prefill", "prefill_seconds"), ("each new token", "seconds_per_token")]:
+        stock, patched = (statistics.median(getattr(pair[side], field) for pair in rounds) for side in (0, 1))
+        if stock and patched:
+            rows.append((name, f"{stock * 1e3:.1f} ms", f"{patched * 1e3:.1f} ms", f"{stock / patched:.2f}x"))
+    return table(f"Speed (measured, median of {len(rounds)} alternating runs)", rows)

@@ -1,0 +1,93 @@
+"""The demo's model, processor and picture: generated, or from the user's files."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel._cli import tiny_model
+from accel._cli.machine import require
+from accel._log import Unavailable, describe
+
+# Qwen3-VL-2B's.
+_TEXT = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
+_VISION = {"hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "patch_size": 16}
+
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
+    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def random_model() -> Any:
+    model = tiny_model.build("qwen3_vl", _TEXT, _VISION)
+    model.set_attn_implementation("sdpa")
+    return model
+
+
+def byte_level_processor(patch_size: int = 16) -> Any:
+    """The real processor class over a tokenizer of one token for each byte, for pictures up to 256 tokens."""
+    require("torchvision")
+    transformers, tokenizers = require("transformers"), require("tokenizers")
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(byte_level.alphabet()))}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    core.pre_tokenizer, core.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(tiny_model.SPECIAL_TOKENS)
+    tokenizer = transformers.Qwen2TokenizerFast(tokenizer_object=core, eos_token="<|im_end|>")
+
+    token_area = (2 * patch_size) ** 2
+    pictures = {
+        "patch_size": patch_size,
+        "size": {"shortest_edge": 4 * token_area, "longest_edge": 256 * token_area},
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
+    return transformers.Qwen3VLProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(**pictures),
+        video_processor=transformers.Qwen3VLVideoProcessor(**pictures),
+        tokenizer=tokenizer,
+        chat_template=_CHAT_TEMPLATE,
+    )
+
+
+def checkpoint(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
+    """The model and processor in a folder, or of that name on the hub."""
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise Unavailable(f"the folder {name} has no config.json")
+    if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~"))):
+        raise Unavailable(f"{name} is not a folder")
+    source = str(path) if path.is_dir() else name
+    require("torchvision")
+    transformers = require("transformers")
+    try:
+        model_type = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
+        if model_type not in tiny_model.MODEL_TYPES:
+            raise Unavailable(f"it is a {model_type} model, not {' or '.join(tiny_model.MODEL_TYPES)}")
+        processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
+        model, loading = transformers.AutoModelForImageTextToText.from_pretrained(
+            source, dtype=dtype or "auto", output_loading_info=True
+        )
+        if missing := sorted(loading["missing_keys"]):  # transformers would go on with random ones
+            raise Unavailable(f"{len(missing)} weights are missing, such as {missing[0]}")
+    except Exception as error:
+        raise Unavailable(f"cannot load the model {name}: {describe(error)}") from error
+    return model.eval(), processor
+
+
+def picture(file: str | None) -> Any:
+    """In RGB, upright, and on white where it is transparent."""
+    images, operations = require("PIL.Image"), require("PIL.ImageOps")
+    if file is None:
+        return operations.colorize(images.effect_mandelbrot((384, 256), (-2.2, -1.2, 1, 1.2), 40), "navy", "gold")
+    try:
+        with images.open(Path(file).expanduser()) as opened:
+            image = operations.exif_transpose(opened)
+            if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion would clip to white
+                image = image.convert("I").point(lambda value: value / 257)
+            image = image.convert("RGBA")
+    except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
+        raise Unavailable(f"cannot read the image {file}: {getattr(error, 'strerror', None) or error}") from error
+    return images.alpha_composite(images.new("RGBA", image.size, "white"), image).convert("RGB")

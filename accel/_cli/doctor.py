@@ -1,0 +1,59 @@
+"""Show the devices, the versions, the kernel for each op and the state of each patch."""
+
+import argparse
+import dataclasses
+import json
+
+import torch
+
+import accel
+from accel import _patching
+from accel._accuracy import maker
+from accel._choice import choose
+from accel._cli import machine
+from accel._log import Unavailable
+from accel._op import OPS, Op
+from accel._status import table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--diff", action="store_true", help="show the code that runs, against the stock code")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    problems = []
+    for module in dict.fromkeys(p.module for p in accel.patch_all().patches if p.state == "pending"):
+        try:
+            machine.require(module)
+        except Unavailable as error:
+            problems.append(str(error))
+
+    devices = machine.devices()
+    # One card of each kind, since trying a card takes memory on it.
+    tried = {device.type: device for device in reversed(devices)}.values()
+    ops = {op.name: {str(device): _served_by(op, device) for device in tried} for op in OPS.values()}
+    status, diffs = accel.status(), _patching.diffs() if options.diff else []
+
+    if options.json:
+        found = {"versions": machine.versions(), "devices": {str(d): machine.device_name(d) for d in devices}}
+        facts = {**found, "ops": ops, **dataclasses.asdict(status), "problems": problems}
+        print(json.dumps(facts | ({"diffs": diffs} if options.diff else {}), indent=2))
+    else:
+        rows = [(op, f"on {device}", kernel) for op, kernels in ops.items() for device, kernel in kernels.items()]
+        sections = [machine.report(devices), table("Ops", rows), str(dataclasses.replace(status, kernels=()))]
+        sections += [table("Problems", [[problem] for problem in problems])] if problems else []
+        print(*sections, *diffs, sep="\n\n")
+    return 0
+
+
+def _served_by(op: Op, device: torch.device) -> str:
+    """What runs for an ordinary fp32 input, after the first-use check."""
+    sample = next(iter(op.samples(maker("cpu", torch.float32)).values()))
+    try:
+        choice = choose(op, tuple(a.to(device) if isinstance(a, torch.Tensor) else a for a in sample))
+    except RuntimeError as error:
+        return f"the device failed: {str(error).splitlines()[0]}"
+    if choice.candidate:
+        return f"{choice.candidate.backend} kernel"
+    return f"through {choice.built_from}" if choice.built_from else "reference"

@@ -1,0 +1,35 @@
+"""Circumstances in which a kernel that works on raw memory would give a wrong result, silently."""
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's values are simply what its memory holds."""
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_neg()
+
+
+def transform() -> str | None:
+    """What is following PyTorch's operators just now, and would miss a kernel."""
+    if _are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    if _is_tracing() or (_len_torch_dispatch_stack() and _has_tracing_mode()):
+        return "a tracer other than torch.compile is recording"
+    return None
+
+
+def _has_tracing_mode() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether launches on the device are being recorded into a graph instead of run."""
+    module = getattr(torch, device.type, None)
+    return bool(getattr(module, "is_current_stream_capturing", bool)())

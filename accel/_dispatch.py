@@ -1,0 +1,56 @@
+"""The path of every call to an op. Decoding is bound by host time, so it is one table look-up."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from accel import _compiler
+from accel._choice import choose, routes, validate
+from accel._context import is_plain, transform
+from accel._log import note_fallback
+from accel._op import Args, Op
+from accel._plan import Key, Launch, Planned, layout_key, remember
+from accel._trust import Candidate
+
+functions: dict[str, Callable[..., Any]] = {}  # by op
+
+
+def dispatcher(op: Op) -> Callable[[Args], Any]:
+    def dispatch(args: Args) -> Any:
+        if is_dynamo_compiling():
+            return traced(args)
+        key = layout_key((op, is_grad_enabled(), transform()), args)
+        run, candidate = routes.get(key) or _new_route(op, args, key)
+        if candidate:
+            candidate.calls += 1
+        return run(*args)
+
+    traced = _compiler.define(op, dispatch)
+    functions[op.name] = lambda *args: dispatch(args)
+    return dispatch
+
+
+def _new_route(op: Op, args: Args, key: Key) -> tuple[Launch, Candidate | None]:
+    validate(op, args)
+    unusual = [f"a {type(a).__name__} is no plain tensor" for a in args if _is_unusual(a)]
+    if reason := transform() or next(iter(unusual), None):
+        note_fallback(op.name, args[0].device, reason)
+        return op.reference, None
+    choice = choose(op, args)
+    if choice.candidate:
+        run = choice.candidate.function(choice.backward)
+        run = run.launch_for(*args) if isinstance(run, Planned) else run
+    elif choice.built_from and op.composition:
+        run = partial(op.composition, functions[choice.built_from])
+    else:
+        run = op.reference
+    if choice.lasting:
+        remember(routes, key, (run, choice.candidate))
+    return run, choice.candidate
+
+
+def _is_unusual(arg: object) -> bool:
+    return isinstance(arg, Tensor) and not is_plain(arg)

@@ -1,0 +1,54 @@
+"""Match a run of statements against a pattern, in which each UPPER_CASE name stands for one variable."""
+
+import ast
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Match:
+    block: list[ast.stmt]
+    span: slice
+    variables: dict[str, str]
+
+
+def parse(text: str, renamed: Mapping[str, str] | None = None) -> list[ast.stmt]:
+    tree = ast.parse(textwrap.dedent(text))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and renamed:
+            node.id = renamed.get(node.id, node.id)
+    return tree.body
+
+
+def find(function: ast.FunctionDef, pattern: str) -> list[Match]:
+    wanted = parse(pattern)
+    matches = []
+    for block in _blocks(function):
+        for start in range(len(block)):
+            span, variables = slice(start, start + len(wanted)), dict[str, str]()
+            if _same(wanted, block[span], variables):
+                matches.append(Match(block, span, variables))
+    return matches
+
+
+def _blocks(function: ast.FunctionDef) -> Iterator[list[ast.stmt]]:
+    for node in ast.walk(function):
+        for _, value in ast.iter_fields(node):
+            if isinstance(value, list) and value and isinstance(value[0], ast.stmt):
+                yield value
+
+
+def _same(wanted: Any, found: Any, variables: dict[str, str]) -> bool:
+    if type(wanted) is not type(found):
+        return False
+    if isinstance(wanted, list):
+        return len(wanted) == len(found) and all(_same(*pair, variables) for pair in zip(wanted, found, strict=True))
+    if isinstance(wanted, ast.Name) and wanted.id.isupper():
+        # Two placeholders never share a variable: the first statement could then feed the second.
+        variables.setdefault(wanted.id, found.id)
+        return variables[wanted.id] == found.id and len(set(variables.values())) == len(variables)
+    if isinstance(wanted, ast.AST):
+        return all(_same(value, getattr(found, name), variables) for name, value in ast.iter_fields(wanted))
+    return bool(wanted == found)

@@ -1,0 +1,109 @@
+"""Find a host's function and its syntax tree, and make sure that the tree is what really runs."""
+
+import ast
+import copy
+import functools
+import hashlib
+import inspect
+import linecache
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from accel._log import Unavailable
+
+
+def locate(module: ModuleType, path: str) -> FunctionType:
+    """The function that `module` defined at `path`, beneath the host's own decorators."""
+    try:
+        target: Any = functools.reduce(getattr, path.split("."), module)
+    except AttributeError:
+        raise Unavailable(f"{path} is missing from this release") from None
+    target = _beneath_hub_kernel(target)
+    hosts = {_package(module.__name__), "torch"}
+    while isinstance(target, FunctionType) and _package(_home(target)) in hosts:
+        if hasattr(target, "__wrapped__"):
+            target = target.__wrapped__
+        elif target.__globals__ is vars(module) and target.__qualname__ == path:
+            return target
+        else:
+            break
+    raise Unavailable(f"{path} has been replaced by code from {_home(target)}")
+
+
+def definition(function: FunctionType) -> ast.FunctionDef:
+    """The function's syntax tree, without decorators."""
+    code, name = function.__code__, function.__qualname__
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    if not source:
+        raise Unavailable(f"the source of {name} is not available")
+    tree, codes = _parse(source)
+    if code in codes:
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+                first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+                if first_line == code.co_firstlineno:
+                    found = copy.deepcopy(node)
+                    found.decorator_list = []
+                    return found
+    raise Unavailable(f"the code of {name} is not what its source file says")
+
+
+def recognise(module: ModuleType, path: str, expected: str) -> FunctionType:
+    """The function at `path`, provided that it has the `expected` fingerprint."""
+    function = locate(module, path)
+    if (found := fingerprint(definition(function))) != expected:
+        raise Unavailable(f"{path} is not the code that accel knows (its fingerprint is {found})")
+    return function
+
+
+def fingerprint(function: ast.FunctionDef) -> str:
+    """Changes with parameters and statements, but not with layout, docstring, annotations or Python."""
+    return hashlib.sha256(_canonical([function.args, statements(function)]).encode()).hexdigest()[:12]
+
+
+def statements(function: ast.FunctionDef) -> list[ast.stmt]:
+    return function.body[ast.get_docstring(function) is not None :]
+
+
+def _canonical(node: Any) -> str:
+    if isinstance(node, list):
+        return f"[{','.join(map(_canonical, node))}]"
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
+    inner = ",".join(f"{name}={_canonical(value)}" for name, value in fields if name != "annotation")
+    return f"{type(node).__name__}({inner})"
+
+
+@functools.lru_cache(maxsize=2)
+def _parse(source: str) -> tuple[ast.Module, list[CodeType]]:
+    tree = ast.parse(source)
+    return tree, list(code_objects(compile(tree, "<source>", "exec", dont_inherit=True)))
+
+
+def code_objects(code: CodeType) -> Iterator[CodeType]:
+    """Those nested in `code`, outermost first."""
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from code_objects(constant)
+
+
+def _beneath_hub_kernel(target: object) -> object:
+    """With `kernels` installed, transformers turns some functions into modules that call them."""
+    forward: Any = getattr(type(target), "forward", None)
+    if _package(_home(forward)) != "kernels":
+        return target
+    return inspect.getclosurevars(forward).nonlocals.get("func", target)
+
+
+def _home(target: object) -> str:
+    # Not `__module__`, which functools.wraps copies from the function that was replaced.
+    if isinstance(target, FunctionType):
+        return str(target.__globals__.get("__name__"))
+    return type(target).__module__
+
+
+def _package(module_name: str) -> str:
+    return module_name.partition(".")[0]

@@ -1,0 +1,114 @@
+"""A picture of accel's state at one moment: plain data that prints as a report."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+
+from accel import _patching
+from accel._choice import candidates, switched_off
+from accel._log import fallbacks
+from accel._op import OPS
+from accel._plugin import Backend
+from accel._registry import registry
+
+
+@dataclass(frozen=True)
+class PatchStatus:
+    name: str
+    module: str
+    state: str  # pending, applied or skipped
+    reason: str
+
+
+@dataclass(frozen=True)
+class BackendStatus:
+    name: str
+    device_type: str
+    state: str  # pending, available, unavailable or skipped
+    reason: str
+
+
+@dataclass(frozen=True)
+class KernelStatus:
+    op: str
+    device: str
+    backend: str
+    state: str  # unchecked, active or off
+    calls: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Fallback:
+    name: str  # an op, or a patched function
+    device: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class BrokenPlugin:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Status:
+    """What `accel.status()` returns. docs/usage.md describes the fields."""
+
+    patches: tuple[PatchStatus, ...]
+    backends: tuple[BackendStatus, ...]
+    kernels: tuple[KernelStatus, ...]
+    fallbacks: tuple[Fallback, ...]
+    broken_plugins: tuple[BrokenPlugin, ...]
+
+    def __str__(self) -> str:
+        sections: dict[str, Sequence[Sequence[str]]] = {
+            "Patches": [(p.name, p.module.rpartition(".")[2], p.state, p.reason) for p in self.patches],
+            "Backends": [(b.name, b.state, b.reason) for b in self.backends],
+            "Kernels": [
+                (k.op, f"on {k.device}", f"by {k.backend}", k.state, f"{k.calls} calls", k.reason) for k in self.kernels
+            ],
+            "Fallbacks": [astuple(fallback) for fallback in self.fallbacks],
+            "Broken plugins": [astuple(plugin) for plugin in self.broken_plugins],
+        }
+        return "\n\n".join(table(title, rows) for title, rows in sections.items() if rows)
+
+
+def table(title: str, rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n  ".join([title, *lines])
+
+
+def snapshot() -> Status:
+    found = registry()
+    backends = [_backend_status(backend) for backend in found.backends]
+    available = [b for b, row in zip(found.backends, backends, strict=True) if row.state == "available"]
+    return Status(
+        patches=tuple(PatchStatus(p.name, p.module, *_patching.state(p)) for p in found.patches),
+        backends=tuple(backends),
+        kernels=tuple(row for op in OPS for backend in available for row in _kernel_rows(op, backend)),
+        fallbacks=tuple(Fallback(*fallback) for fallback in list(fallbacks)),
+        broken_plugins=tuple(BrokenPlugin(*item) for item in found.broken_plugins.items()),
+    )
+
+
+def _backend_status(backend: Backend) -> BackendStatus:
+    kernels = registry().loaded.get(backend.name)
+    if reason := switched_off().backends.get(backend.name):
+        state = "skipped"
+    elif kernels is None:
+        state, reason = "pending", "it is loaded at first use"
+    else:
+        state, reason = ("unavailable", kernels) if isinstance(kernels, str) else ("available", "")
+    return BackendStatus(backend.name, backend.device_type, state, reason)
+
+
+def _kernel_rows(op: str, backend: Backend) -> Iterator[KernelStatus]:
+    skipped = switched_off().ops.get(op, "")
+    used = [c for key, group in list(candidates.items()) if key[::2] == (op, backend.name) for c in group]
+    for candidate in used:
+        reason = candidate.failure or skipped
+        state = "off" if reason else "active" if candidate.passed else "unchecked"
+        yield KernelStatus(op, str(candidate.device), backend.name, state, candidate.calls, reason)
+    if not used and op in registry().load(backend):
+        yield KernelStatus(op, backend.device_type, backend.name, "off" if skipped else "unchecked", 0, skipped)

@@ -1,0 +1,111 @@
+"""The first-use check: a kernel serves only inputs of a kind on which it has matched the reference."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._accuracy import compare, maker
+from accel._autograd import differentiable
+from accel._context import is_capturing
+from accel._log import Unavailable, describe, warn_once
+from accel._op import Args, Op
+from accel._plugin import Kernel
+
+_WIDEST_PROBE = 32768
+NOT_CHECKED_YET = "it could not be checked yet, during graph capture or for lack of memory"
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """What a kernel is usually compiled for, and so what is checked separately."""
+
+    dtypes: tuple[torch.dtype, ...]
+    width: int
+    flags: tuple[bool, ...]
+    backward: bool
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A kernel on one device, and what is known of it there."""
+
+    op: Op
+    backend: str
+    kernel: Kernel
+    device: torch.device
+    passed: set[_Variant] = field(default_factory=set)
+    failure: str | None = None
+    calls: int = 0
+
+    def function(self, backward: bool) -> Callable[..., Any]:
+        return self._with_autograd if backward else self.kernel.forward
+
+    @cached_property
+    def _with_autograd(self) -> Callable[..., Any]:
+        return differentiable(self.op, self.kernel)
+
+    def objection(self, args: Args, backward: bool) -> str | None:
+        """Why this kernel cannot serve the call. Runs the check if that is still due."""
+        if self.failure:
+            return self.failure
+        if backward and not (self.kernel.backward or self.kernel.composite):
+            return "it has no backward"
+        try:
+            return self._refuses(args) or self._check_once(args, backward)
+        except torch.OutOfMemoryError:
+            return NOT_CHECKED_YET
+        except Exception as error:
+            self.failure = self.failure or describe(error)
+            message = f"{self.backend}'s {self.op.name} is switched off on {self.device}: {self.failure}"
+            warn_once(message, every_rank=not isinstance(error, Unavailable))
+            return self.failure
+
+    def _refuses(self, args: Args) -> str | None:
+        return self.kernel.refuses(*args) if self.kernel.refuses else None
+
+    def _check_once(self, args: Args, backward: bool) -> str | None:
+        variant = _Variant(
+            dtypes=tuple(a.dtype for a in args if isinstance(a, Tensor)),
+            width=min(int(args[0].shape[-1]), _WIDEST_PROBE),
+            flags=tuple(a for a in args if isinstance(a, bool)),
+            backward=backward,
+        )
+        if variant in self.passed:
+            return None
+        if is_capturing(self.device):
+            return NOT_CHECKED_YET
+        # Grad mode, autocast, checkpointing's hooks, fake mode and the compiler all belong to a thread,
+        # so a new thread neither feels nor disturbs them.
+        outcome: list[str | BaseException | None] = []
+
+        def work() -> None:
+            try:
+                outcome.append(self._check(variant))
+            except BaseException as error:
+                outcome.append(error)
+
+        thread = threading.Thread(target=work, name="accel first-use check")
+        thread.start()
+        thread.join()
+        if isinstance(outcome[0], BaseException):
+            raise outcome[0]
+        return outcome[0]
+
+    def _check(self, variant: _Variant) -> str | None:
+        if set_device := getattr(getattr(torch, self.device.type, None), "set_device", None):
+            set_device(self.device)  # or this thread would open a context on card 0
+        probe = self.op.probe(maker("cpu", torch.float32), variant.width, *variant.flags)
+        tensors = [t.to(dtype).to(self.device) for t, dtype in zip(probe, variant.dtypes, strict=False)]
+        args = (*tensors, *probe[len(tensors) :])
+        if reason := self._refuses(args):
+            return f"it refuses the small input of the first-use check: {reason}"
+        # Autograd's worker for this device may be the very thread that is waiting for us.
+        with torch.autograd.set_multithreading_enabled(False):
+            compare(self.op, self.function(variant.backward), args, backward=variant.backward)
+        self.passed.add(variant)
+        return None

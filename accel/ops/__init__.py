@@ -1,0 +1,7 @@
+"""Differentiable functions that run the best checked kernel for their tensors' device."""
+
+from accel.ops._rms_norm import rms_norm
+from accel.ops._rotary import rotary_mul
+from accel.ops._swiglu import swiglu
+
+__all__ = ["rms_norm", "rotary_mul", "swiglu"]

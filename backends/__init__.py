@@ -1,0 +1,1 @@
+"""The built-in backends, one package for each device type. They know devices and no model."""

@@ -1,0 +1,105 @@
+"""Compile a kernel's C++ for given dtypes, keep it in the user's cache, and load it."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import struct
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from accel._log import Unavailable
+
+Function = tuple[Callable[[bytes], None], Callable[..., bytes]]
+
+_SOURCES = Path(__file__).parent
+_TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+_FLAGS = ["-std=c++17", "-O2", "-march=native", "-fopenmp", "-fPIC", "-fno-math-errno"]
+# Fusing a multiplication into an addition would skip one of stock's roundings.
+_FLAGS += ["-ffp-contract=off"]
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+@functools.cache
+def compiler() -> tuple[tuple[str, ...], bytes]:
+    """The compiler's command, and its predefined macros, which name its version and this processor's features."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    choices = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
+    found = next((choice for choice in choices if shutil.which(choice[0])), None)
+    if found is None:
+        tried = f"CXX names {chosen[0]}, which was not found" if chosen else "install g++, or set CXX"
+        raise Unavailable(f"there is no C++ compiler ({tried})")
+    command = (*found, *_FLAGS)
+    return command, _run([*command, "-x", "c++", "-dM", "-E", os.devnull])
+
+
+def function(name: str, symbol: str, fields: str, **dtypes: torch.dtype) -> Function:
+    """A function of `name`.cpp, in which each of `dtypes` is a macro for a storage type.
+
+    It takes one struct, whose `fields` are given as for `struct.pack`: that is four times faster than
+    having ctypes convert the arguments. Returns `run` and `pack`, to be called as `run(pack(...))`.
+    """
+    run = getattr(_library(name, **dtypes), symbol)
+    run.restype = None
+    return run, struct.Struct(fields).pack
+
+
+@functools.cache
+def _library(name: str, **dtypes: torch.dtype) -> ctypes.CDLL:
+    command, macros = compiler()
+    source = _SOURCES / f"{name}.cpp"
+    defines = [f"-D{macro}={_TYPES[dtype]}" for macro, dtype in dtypes.items()]
+    recipe = [source.read_bytes(), (_SOURCES / "simd.h").read_bytes(), sorted(macros.splitlines())]
+    key = hashlib.sha256(repr([command, defines, platform.libc_ver(), *recipe]).encode()).hexdigest()
+    entry = f"{name}-{key[:32]}.bin"
+
+    # Loading a private copy means that no other rank or host can truncate or replace it under us.
+    with tempfile.TemporaryDirectory(prefix="accel-", ignore_cleanup_errors=True) as folder:
+        private = Path(folder, f"{name}.so")
+        if binary := _read(entry):
+            private.write_bytes(binary)
+        else:
+            _run([*command, *defines, "-shared", str(source), "-o", str(private)])
+            _write(entry, private.read_bytes())
+        return ctypes.CDLL(str(private))
+
+
+def _run(command: list[str]) -> bytes:
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in lines if "error" in line), lines[-1] if lines else "no message")
+        raise Unavailable(f"{command[0]} failed with status {done.returncode}: {cause}")
+    return done.stdout
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "accel")
+
+
+def _read(entry: str) -> bytes | None:
+    """An entry is the binary and then its digest. One that is missing or damaged is built again."""
+    try:
+        content = (_cache() / entry).read_bytes()
+    except (OSError, RuntimeError):  # RuntimeError: the user has no home folder
+        return None
+    binary, digest = content[:-_DIGEST_SIZE], content[-_DIGEST_SIZE:]
+    return binary if hashlib.sha256(binary).digest() == digest else None
+
+
+def _write(entry: str, binary: bytes) -> None:
+    """Atomically, so that ranks need no lock. A cache that cannot be written only costs the next start."""
+    with contextlib.suppress(OSError, RuntimeError):
+        _cache().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_cache()) as folder:
+            draft = Path(folder, entry)
+            draft.write_bytes(binary + hashlib.sha256(binary).digest())
+            draft.replace(_cache() / entry)

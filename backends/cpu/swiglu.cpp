@@ -1,0 +1,92 @@
+// GATE and UP are the inputs' storage types, and OUT is the wider of the two.
+#include "simd.h"
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__FMA__)
+  asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+  return a;
+#else
+  return a * b + c;
+#endif
+}
+
+// A NaN may be lost here: the callers multiply by the gate again.
+INLINE Vec clamp(Vec x, float low, float high) {
+#if defined(__AVX__)
+  asm("vmaxps %1, %0, %0" : "+v"(x) : "vm"(splat(low)));
+  asm("vminps %1, %0, %0" : "+v"(x) : "vm"(splat(high)));
+  return x;
+#else
+  x = x > low ? x : splat(low);
+  return x < high ? x : splat(high);
+#endif
+}
+
+// 1 + e^-x, with e^-x = 2^k * e^r and |r| <= ln(2) / 2. It overflows a little early, below -88.4.
+INLINE Vec inverse_sigmoid(Vec x) {
+  x = clamp(x, -89, 87);
+  constexpr float SHIFT = 0x1.8p23f + 127;  // adding it leaves k, biased as an exponent, in the low bits
+  Vec shifted = multiply_add(x, splat(-1.44269504f), splat(SHIFT)), k = shifted - SHIFT;
+  Vec s = multiply_add(k, splat(0.693147181f), x), s2 = s * s;  // s = -r
+  // A minimax fit of e^-s, good to 4e-9, in pairs of terms that do not wait for each other.
+  Vec middle = multiply_add(s, splat(-0.166665206f), splat(0.499999934f));
+  Vec high = multiply_add(s2, splat(0.00138145984f), multiply_add(s, splat(-0.0083687169f), splat(0.0416683881f)));
+  Vec series = multiply_add(multiply_add(high, s2, middle), s2, 1 - s);
+  return multiply_add(series, (Vec)((Bits)shifted << 23), splat(1));
+}
+
+// Threads share out pieces of rows, so that one long row is split too.
+constexpr int64_t PIECE = 4096;
+
+// Calls body(call, row, offset, lanes, 1 + e^-gate).
+template <class Call, class Body> INLINE void for_elements(const Call& shared, Body body) {
+  int64_t pieces = (shared.width + PIECE - 1) / PIECE;
+  int threads = useful_threads(shared.rows * shared.width, shared.threads);
+  in_parallel(shared.rows * pieces, threads, [&](int64_t first, int64_t last, int) {
+    const Call call = shared;  // which no store can alias, so that it stays in registers
+    int64_t row = first / pieces, start = first % pieces * PIECE;
+    for (int64_t piece = first; piece < last; piece++) {
+      int64_t length = call.width - start < PIECE ? call.width - start : PIECE;
+      const GATE* gate = call.gate + row * call.gate_step + start;
+      for_vectors(length, [&](int64_t i, int n) ALWAYS_INLINE { body(call, row, start + i, n, inverse_sigmoid(load(gate + i, n))); });
+      if ((start += PIECE) >= call.width) start = 0, row++;
+    }
+  });
+}
+
+struct Forward {
+  const GATE* gate;
+  const UP* up;
+  OUT* out;
+  int64_t rows, width, gate_step, up_step, threads;
+};
+
+extern "C" void forward(const Forward& call) {
+  prefer_huge_pages(call.out, call.rows * call.width);
+  for_elements(call, [](auto& call, int64_t row, int64_t i, int n, Vec inverse) ALWAYS_INLINE {
+    Vec gate = load(call.gate + row * call.gate_step + i, n);
+    Vec silu = round_to<GATE>(gate / inverse);
+    store(call.out + row * call.width + i, silu * load(call.up + row * call.up_step + i, n), n);
+  });
+}
+
+struct Backward {
+  const OUT* dout;
+  const GATE* gate;
+  const UP* up;
+  GATE* dgate;
+  UP* dup;
+  int64_t rows, width, dout_step, gate_step, up_step, threads;
+};
+
+extern "C" void backward(const Backward& call) {
+  prefer_huge_pages(call.dgate, call.rows * call.width);
+  prefer_huge_pages(call.dup, call.rows * call.width);
+  for_elements(call, [](auto& call, int64_t row, int64_t i, int n, Vec inverse) ALWAYS_INLINE {
+    Vec gate = load(call.gate + row * call.gate_step + i, n), up = load(call.up + row * call.up_step + i, n);
+    Vec upstream = load(call.dout + row * call.dout_step + i, n);
+    Vec sigmoid = 1 / inverse;
+    store(call.dgate + row * call.width + i, upstream * up * (sigmoid * (1 + gate * (1 - sigmoid))), n);
+    store(call.dup + row * call.width + i, upstream * (gate * sigmoid), n);
+  });
+}

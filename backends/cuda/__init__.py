@@ -1,0 +1,31 @@
+"""Triton kernels for NVIDIA GPUs."""
+
+import importlib.util
+
+import torch
+
+from accel import Backend, Kernel, hookimpl
+from accel._log import Unavailable
+
+
+@hookimpl
+def accel_backends() -> list[Backend]:
+    return [Backend("cuda", "cuda", _load)]
+
+
+def _load() -> list[Kernel]:
+    # torch_npu's `transfer_to_npu` makes torch.cuda answer for the NPU, so the build is asked first.
+    if not (torch.version.cuda or torch.version.hip):
+        raise Unavailable("this build of PyTorch has no CUDA")
+    # Unlike is_available(), this leaves the process able to fork.
+    if not torch.cuda.device_count():
+        raise Unavailable("no CUDA device is visible")
+    if importlib.util.find_spec("triton") is None:
+        raise Unavailable("Triton is not installed")
+    return kernels()
+
+
+def kernels() -> list[Kernel]:
+    from accel.backends.cuda import rms_norm, rotary, swiglu
+
+    return [rms_norm.KERNEL, swiglu.KERNEL, *rotary.KERNELS]

@@ -1,0 +1,32 @@
+"""Ascend NPUs, through torch_npu's fused operators."""
+
+import importlib.util
+import sys
+
+import torch
+
+from accel import Backend, Kernel, hookimpl
+from accel._log import Unavailable, describe
+
+
+@hookimpl
+def accel_backends() -> list[Backend]:
+    return [Backend("npu", "npu", _load)]
+
+
+def _load() -> list[Kernel]:
+    if not sys.modules.get("torch_npu"):
+        if importlib.util.find_spec("torch_npu") is None:
+            raise Unavailable("torch_npu is not installed")
+        if torch.version.cuda:  # the import would abort the process, which nothing can catch
+            raise Unavailable("torch_npu needs the CPU build of PyTorch, and this is a CUDA build")
+    try:
+        import torch_npu
+    except Exception as error:
+        raise Unavailable(f"torch_npu failed to import: {describe(error)}") from error
+    if not torch_npu.npu.device_count():
+        raise Unavailable("no NPU is visible")
+
+    from accel.backends.npu.kernels import KERNELS
+
+    return KERNELS

@@ -1,0 +1,79 @@
+import contextlib
+
+import pytest
+import torch
+
+import accel
+from accel._accuracy import compare, maker
+from accel._op import OPS, as_tuple
+from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, needing_gradients
+
+each_op = pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+on_a_card = pytest.mark.skipif(not torch.version.cuda or not torch.cuda.device_count(), reason="needs a GPU")
+
+
+@pytest.mark.rig("triton")
+@each_op
+def test_one_launch_each_way(op):
+    from rigs.triton_interpreter import launches
+
+    args = needing_gradients(op, first_sample(op, maker("cpu", torch.bfloat16)))
+    FUNCTIONS[op.name](*args)  # the first-use check launches too
+    launches.clear()
+    result = as_tuple(FUNCTIONS[op.name](*args))
+    assert launches.total() == 1
+    torch.autograd.backward(result, [torch.ones_like(t) for t in result])
+    assert launches.total() == 2
+
+
+@pytest.mark.rig("triton")
+def test_rows_too_wide_for_registers_fall_back():
+    make = maker("cpu", torch.float32)
+    for name, args in {
+        "rms_norm": (make(2, 8200), make(8200), 1e-6),
+        "rotary_mul": (make(2, 2050),) * 3,
+    }.items():
+        compare(OPS[name], FUNCTIONS[name], args, backward=True)
+        assert "wider than" in fallback_reasons(name)
+
+
+@pytest.mark.rig("triton")
+def test_norm_backward_walks_many_tiles():
+    make = maker("cpu", torch.float32)
+    with kernel_calls("cuda") as calls:
+        compare(OPS["rms_norm"], accel.ops.rms_norm, (make(301, 128), make(128), 1e-6), backward=True)
+    assert calls == {"rms_norm": 1}
+
+
+def test_a_launch_happens_with_the_tensors_device_current(monkeypatch):
+    from accel.backends.cuda.launch import launcher
+
+    events = []
+
+    @contextlib.contextmanager
+    def device(index):
+        events.append(f"enter {index}")
+        yield
+        events.append("exit")
+
+    class OnCard3(torch.Tensor):
+        def get_device(self):
+            return 3
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    launcher({(7,): lambda *args: events.append("launch")}, 7)(OnCard3())
+    assert events == ["enter 3", "launch", "exit"]
+
+
+@on_a_card
+@each_op
+def test_graph_capture_records_checked_kernels_on_the_capturing_stream(op):
+    args = first_sample(op, maker("cuda", torch.float32))
+    FUNCTIONS[op.name](*args)
+    graph = torch.cuda.CUDAGraph()
+    with kernel_calls("cuda") as calls, torch.cuda.graph(graph):
+        result = FUNCTIONS[op.name](*args)
+    args[0].add_(1)
+    graph.replay()
+    assert calls == {op.name: 1}
+    assert_close(result, op.reference(*args))

@@ -1,0 +1,70 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import accel
+from accel._cli import main
+from accel._op import OPS
+
+
+def test_check_passes(target, capsys):
+    assert main(["check", "--device", target.device]) == 0
+    out = capsys.readouterr().out
+    for op in accel.ops.__all__:
+        for dtype in ("float32", "bfloat16", "float16"):
+            assert re.search(rf"ok +{target.backend} {op} {dtype} +(\d+) of \1 inputs, forward and backward", out)
+    assert len(re.findall(r"ok +tiny qwen3_vl", out)) == 2
+    assert re.search(rf"torch +{re.escape(torch.__version__)}", out)
+
+
+@pytest.mark.parametrize(
+    ("forward", "complaint"),
+    [
+        (torch.mul, "switched off"),
+        # Right on the first-use check's input, and wrong on one of the wider set.
+        (lambda gate, up: OPS["swiglu"].reference(gate.clamp(max=50), up), "saturated gate"),
+    ],
+)
+def test_check_fails_on_a_wrong_kernel(add_plugin, capsys, monkeypatch, forward, complaint):
+    add_plugin(accel.Backend("wrong", "cpu", lambda: [accel.Kernel("swiglu", forward)]))
+    monkeypatch.setenv("ACCEL_SKIP", "cpu")
+    assert main(["check", "--device", "cpu"]) == 1
+    assert re.search(rf"FAILED +wrong swiglu float32 +{complaint}", capsys.readouterr().out)
+
+
+def test_check_fails_when_no_kernel_can_run(capsys, monkeypatch):
+    monkeypatch.setenv("ACCEL_SKIP", "cpu")
+    assert main(["check", "--device", "cpu"]) == 1
+    assert "named in ACCEL_SKIP" in capsys.readouterr().out
+
+
+def test_doctor_as_json(target, capsys):
+    assert main(["doctor", "--json", "--diff"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    device = str(torch.device(target.device)).replace(str(torch.device(target.device).index), "0")
+    assert report["ops"]["swiglu"][device] == f"{target.backend} kernel"
+    assert {patch["state"] for patch in report["patches"]} == {"applied"}
+    assert len(report["diffs"]) == len(report["patches"])
+    assert report["versions"]["accel"] == accel.__version__
+
+
+def test_doctor_shows_the_code_that_runs(capsys, monkeypatch):
+    monkeypatch.setenv("ACCEL_SKIP", "rms_norm")
+    assert main(["doctor", "--diff"]) == 0
+    out = capsys.readouterr().out
+    assert "+        down_proj = self.down_proj(_accel_swiglu(self.gate_proj(x), self.up_proj(x)))" in out
+    assert "_accel_rms_norm" not in out
+    assert re.search(r"rms_norm +on cpu +reference", out)
+
+
+def test_mistakes_get_one_line(capsys, monkeypatch):
+    assert main(["check", "--device", "tpu"]) == 2
+    assert re.fullmatch(r"accel: error: there is no device 'tpu' here\. Choose from .*cpu\n", capsys.readouterr().err)
+    monkeypatch.setenv("ACCEL_SKIP", "nonsense")
+    done = subprocess.run([sys.executable, "-m", "accel", "doctor"], capture_output=True, text=True, check=False)
+    assert done.returncode == 2
+    assert re.fullmatch(r"accel: error: unknown name 'nonsense' in ACCEL_SKIP\. Choose from .*\n", done.stderr)

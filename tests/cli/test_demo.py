@@ -1,0 +1,124 @@
+import re
+
+import pytest
+import torch
+from PIL import Image
+
+from accel._cli import demo_inputs, main, tiny_model
+from helpers import kernel_calls
+
+
+@pytest.fixture(params=tiny_model.MODEL_TYPES[:1])
+def checkpoint(request, tmp_path):
+    folder = tmp_path / "checkpoint"
+    tiny_model.build(request.param).save_pretrained(folder)
+    demo_inputs.byte_level_processor(patch_size=4).save_pretrained(folder)
+    return folder
+
+
+def failure(capsys, *arguments):
+    assert main(["demo", *map(str, arguments)]) == 2
+    return capsys.readouterr().err.splitlines()[-1]
+
+
+def test_with_no_arguments(capsys, monkeypatch):
+    monkeypatch.setattr("accel._cli.demo._MOST_ROUNDS", 1)
+    with kernel_calls("cpu") as calls:
+        assert main(["demo", "--device", "cpu"]) == 0
+    out = capsys.readouterr().out
+    assert set(calls) == {"rms_norm", "swiglu", "rotary_qk"}
+    assert "RANDOM weights" in out
+    assert out.count("applied") == 4
+    assert 0 < float(re.search(r"differ by (\S+)", out)[1]) < 1e-4
+    assert "all 8 are the same" in out
+    assert re.search(r"prefill +[\d.]+ ms +[\d.]+ ms +[\d.]+x", out)
+
+
+@pytest.mark.parametrize("checkpoint", tiny_model.MODEL_TYPES, indirect=True)
+def test_a_checkpoint_gives_stocks_answer(checkpoint, tmp_path, capsys):
+    file = tmp_path / "picture.png"
+    demo_inputs.picture(None).resize((48, 32)).save(file)
+    model, processor = demo_inputs.checkpoint(str(checkpoint), None)
+    text = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>¿Qué?<|im_end|>\n<|im_start|>assistant\n"
+    inputs = processor(text=[text], images=[Image.open(file)], return_tensors="pt")
+    assert (inputs.input_ids == tiny_model.IMAGE).sum() == 24
+    answer = model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, inputs.input_ids.shape[1] :]
+
+    arguments = [
+        "--model",
+        checkpoint,
+        "--image",
+        file,
+        "--prompt",
+        "¿Qué?",
+        "--max-new-tokens",
+        5,
+        "--device",
+        "cpu",
+    ]
+    assert main(["demo", *map(str, arguments)]) == 0
+    assert capsys.readouterr().out.endswith(f"Answer\n{processor.decode(answer, skip_special_tokens=True)}\n")
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "suffix", "expected"),
+    [
+        ("RGBA", (255, 0, 0, 0), "png", (255, 255, 255)),
+        ("RGBA", (0, 0, 0, 128), "png", (127, 127, 127)),
+        ("LA", (0, 0), "png", (255, 255, 255)),
+        ("L", 90, "png", (90, 90, 90)),
+        ("I;16", 90 * 257, "png", (90, 90, 90)),
+        ("1", 1, "png", (255, 255, 255)),
+        ("CMYK", (0, 255, 255, 0), "jpg", (255, 0, 0)),
+        ("RGB", (0, 0, 255), "gif", (0, 0, 255)),
+    ],
+)
+def test_ordinary_pictures(tmp_path, mode, colour, suffix, expected):
+    Image.new(mode, (8, 8), colour).save(tmp_path / f"picture.{suffix}")
+    picture = demo_inputs.picture(str(tmp_path / f"picture.{suffix}"))
+    assert picture.mode == "RGB"
+    assert picture.getpixel((4, 4)) == pytest.approx(expected, abs=2)
+
+
+def test_a_photograph_is_turned_upright(tmp_path):
+    sideways, exif = Image.new("RGB", (32, 16)), Image.Exif()
+    sideways.paste("white", (0, 0, 16, 16))
+    exif[0x0112] = 6  # to be turned clockwise
+    sideways.save(tmp_path / "photo.jpg", exif=exif)
+    picture = demo_inputs.picture(str(tmp_path / "photo.jpg"))
+    assert picture.size == (16, 32)
+    assert picture.getpixel((8, 4)) == (255, 255, 255)
+
+
+def test_bad_pictures(tmp_path, capsys, checkpoint):
+    (tmp_path / "text.png").write_text("not a picture")
+    demo_inputs.picture(None).save(tmp_path / "whole.png")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "whole.png").read_bytes()[:900])
+    causes = {
+        "absent.png": "No such file",
+        "text.png": "cannot identify",
+        "cut.png": "truncated",
+        "": "directory",
+    }
+    for name, cause in causes.items():
+        message = failure(capsys, "--image", tmp_path / name)
+        assert f"cannot read the image {tmp_path / name}" in message
+        assert cause in message
+    Image.new("RGB", (900, 2)).save(tmp_path / "line.png")
+    assert "aspect ratio" in failure(capsys, "--model", checkpoint, "--image", tmp_path / "line.png")
+
+
+def test_bad_checkpoints(tmp_path, capsys, checkpoint):
+    from safetensors.torch import load_file, save_file
+
+    assert "is not a folder" in failure(capsys, "--model", tmp_path / "absent")
+    assert "has no config.json" in failure(capsys, "--model", tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert "it is a llama model" in failure(capsys, "--model", tmp_path)
+
+    file = checkpoint / "model.safetensors"
+    weights = {name: torch.clone(weight) for name, weight in load_file(file).items() if "q_norm" not in name}
+    save_file(weights, file, {"format": "pt"})
+    assert "2 weights are missing" in failure(capsys, "--model", checkpoint)
+    file.write_bytes(file.read_bytes()[:999])
+    assert f"cannot load the model {checkpoint}" in failure(capsys, "--model", checkpoint)

@@ -1,0 +1,116 @@
+"""Tests that take `target` run on the CPU backend and on any real card, or on the rig named by --rig."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+pytest.register_assert_rewrite("helpers")
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rig", choices=["triton", "ascend"], help="the stand-in for absent hardware to test on")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "rig(name): runs only with --rig=name")
+    for variable in ("ACCEL_DISABLE", "ACCEL_SKIP", "RANK"):
+        os.environ.pop(variable, None)
+    if config.option.rig == "triton":
+        import rigs.triton_interpreter  # noqa: F401
+        from accel import Backend
+        from accel._registry import registry
+        from accel.backends import cuda
+
+        registry().backends = [Backend("cuda", "cpu", cuda.kernels)]
+    elif config.option.rig == "ascend":
+        from rigs import ascend_device
+
+        ascend_device.install()
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize("target", _targets(metafunc.config.option.rig), ids=lambda t: f"{t.backend}@{t.device}")
+
+
+def _targets(rig):
+    from accel._cli.machine import devices
+
+    if rig:
+        return [{"triton": Target("cuda", "cpu"), "ascend": Target("npu", "npu:0")}[rig]]
+    # The last card of each kind, which is not the current one if there are several.
+    return list({device.type: Target(device.type, str(device)) for device in devices()}.values())
+
+
+def pytest_collection_modifyitems(config, items):
+    def belongs(item):
+        if marker := item.get_closest_marker("rig"):
+            return marker.args[0] == config.option.rig
+        return not config.option.rig or "target" in item.fixturenames
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _stock_afterwards():
+    yield
+    import accel
+    from accel import _log
+
+    accel.unpatch_all()
+    _log.fallbacks.clear()
+    _log._said.clear()
+
+
+@pytest.fixture
+def add_plugin():
+    """Registers backends and patches through the hooks, for the length of a test."""
+    from types import SimpleNamespace
+
+    import accel
+    from accel import _choice, _registry
+
+    found = _registry.registry()
+    backends, patches, loaded = found.backends[:], found.patches[:], set(found.loaded)
+
+    def add(*offers, name="test"):
+        def hook(kind):
+            return accel.hookimpl(lambda: [offer for offer in offers if isinstance(offer, kind)])
+
+        plugin = SimpleNamespace(accel_backends=hook(accel.Backend), accel_patches=hook(accel.Patch))
+        found.add_plugin(name, lambda: plugin)
+        _choice.switch_off(None)
+
+    yield add
+    accel.unpatch_all()
+    added = {backend.name for backend in found.backends} - {backend.name for backend in backends}
+    for key in [key for key in _choice.candidates if key[2] in added]:
+        del _choice.candidates[key]
+    for name in added - loaded:
+        found.loaded.pop(name, None)
+    found.backends, found.patches, found.broken_plugins = backends, patches, {}

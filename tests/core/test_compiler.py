@@ -1,0 +1,135 @@
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+import accel
+from accel._accuracy import compare, maker
+from accel._cli import tiny_model
+from accel._op import OPS
+from helpers import FUNCTIONS, assert_close, first_sample, kernel_calls, run_python
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def recording(operators):
+    """A compiler backend that notes the operators left after decomposition, and runs them as they are."""
+
+    def record(graph, inputs):
+        operators.extend(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
+        return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+    return aot_autograd(fw_compiler=record)
+
+
+def fused(operators):
+    return {name.split(".")[1] for name in operators if name.startswith(("accel.", "npu.")) and "cast" not in name}
+
+
+def text_step(model, device, tokens=9):
+    ids = torch.arange(2 * tokens, device=device).view(2, tokens)
+    model.zero_grad()
+    hidden = model(input_ids=ids, use_cache=False).last_hidden_state
+    hidden.pow(3).mean().backward()
+    return [hidden, *(parameter.grad for parameter in model.parameters())]
+
+
+def test_the_text_model_compiles_whole(target):
+    model = tiny_model.build().model.language_model.to(target.device)
+    stock = [text_step(model, target.device, tokens) for tokens in (9, 5, 7)]
+    accel.patch_all(strict=True)
+    operators = []
+    compiled = torch.compile(model, fullgraph=True, backend=recording(operators))
+    # The second length makes the shapes dynamic.
+    assert_close([text_step(compiled, target.device, tokens) for tokens in (9, 5, 7)], stock, 1e-4)
+    if target.backend == "npu":
+        assert fused(operators) == {f"npu_{op}{end}" for op in accel.ops.__all__ for end in ("", "_backward")}
+    else:
+        assert fused(operators) == {
+            f"{op}_{end}" for op in ("rms_norm", "swiglu", "rotary_qk") for end in ("forward", "backward")
+        }
+
+
+def test_the_text_model_under_inductor():
+    model = tiny_model.build().model.language_model
+    stock = text_step(model, "cpu")
+    accel.patch_all(strict=True)
+    with kernel_calls("cpu") as calls:
+        assert_close(text_step(torch.compile(model, fullgraph=True), "cpu"), stock, 1e-4)
+    assert calls == {"rms_norm": 9, "swiglu": 2, "rotary_qk": 2}
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+def test_compiled_ops_keep_the_strides_that_they_promise(op):
+    make = maker("cpu", torch.bfloat16)
+    for args in op.samples(make).values():
+        result = FUNCTIONS[op.name](*args)
+        saved = args[op.differentiable if op.linear else 0 :]
+        upstream = result if op.outputs > 1 else [result]
+        for name, arguments in [
+            ("forward", args),
+            ("backward", ([True] * op.differentiable, *upstream, *saved)),
+        ]:
+            operator = getattr(torch.ops.accel, f"{op.name}_{name}").default
+            torch.library.opcheck(operator, ("cpu", 0, *arguments), test_utils=["test_schema", "test_faketensor"])
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+def test_each_op_with_dynamic_shapes(op, backend):
+    compiled = torch.compile(FUNCTIONS[op.name], fullgraph=True, dynamic=True, backend=backend)
+    args = first_sample(op, maker("cpu", torch.bfloat16))
+    with kernel_calls("cpu") as calls:
+        compare(op, compiled, args, backward=True)
+        with torch.inference_mode():
+            compare(op, compiled, args, backward=False)
+    assert calls == {op.name: 2}
+
+
+def test_a_compiled_model_follows_patching_and_options():
+    mlp, x = tiny_model.build().model.language_model.layers[0].mlp, torch.randn(3, 128)
+    compiled = torch.compile(mlp, fullgraph=True, backend="aot_eager")
+    steps = [
+        accel.unpatch_all,
+        accel.patch_all,
+        lambda: accel.patch_all(skip="cpu"),
+        accel.patch_all,
+        accel.unpatch_all,
+    ]
+    counts = []
+    for step in steps:
+        step()
+        with kernel_calls("cpu") as calls:
+            compiled(x)
+        counts.append(calls["swiglu"])
+    assert counts == [0, 1, 0, 1, 0]
+
+
+def test_a_wrong_kernel_is_caught_at_trace_time(add_plugin):
+    add_plugin(accel.Backend("wrong", "cpu", lambda: [accel.Kernel("swiglu", torch.mul, composite=True)]))
+    compiled = torch.compile(accel.ops.swiglu, fullgraph=True, backend="aot_eager")
+    compare(OPS["swiglu"], compiled, first_sample(OPS["swiglu"], maker("cpu", torch.float32)), backward=True)
+    assert [kernel.state for kernel in accel.status().kernels if kernel.backend == "wrong"] == ["off"]
+
+
+def test_a_warm_disk_cache_does_not_replay_another_runs_choice(tmp_path):
+    code = """
+        import accel, torch
+        x = torch.linspace(-4, 4, 64)
+        assert torch.allclose(torch.compile(accel.ops.swiglu)(x, x), torch.nn.functional.silu(x) * x, atol=1e-6)
+        print(sum(kernel.calls for kernel in accel.status().kernels))
+    """
+    runs = [run_python(code, ACCEL_SKIP=skip, TORCHINDUCTOR_CACHE_DIR=tmp_path)[0] for skip in ("", "cpu")]
+    assert runs == ["1\n", "0\n"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_needs_no_accel(strict):
+    mlp, x = tiny_model.build().model.language_model.layers[0].mlp, torch.randn(3, 128)
+    stock = mlp(x)
+    accel.patch_all(strict=True)
+    program = torch.export.export(mlp, (x,), strict=strict)
+    assert not fused(str(node.target) for node in program.graph.nodes)
+    assert_close(program.module()(x), stock)

@@ -1,0 +1,189 @@
+"""The patches against transformers' own source, with changes planted in it, and beside other patchers."""
+
+import functools
+import importlib.util
+import inspect
+import linecache
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
+
+import accel
+from accel._cli import tiny_model
+from helpers import assert_close, fallback_reasons, kernel_calls
+
+
+def states():
+    return {p.name: p.reason or p.state for p in accel.status().patches if p.module == upstream.__name__}
+
+
+def refused():
+    return {name for name, state in states().items() if state != "applied"}
+
+
+@pytest.fixture
+def edited(tmp_path, monkeypatch):
+    """Puts an edited copy of the installed modeling file in the module's place."""
+
+    def load(old="", new=""):
+        source = Path(upstream.__file__).read_text()
+        assert old in source
+        path = tmp_path / "qwen3_vl/modeling_qwen3_vl.py"
+        path.parent.mkdir()
+        path.write_text(source.replace(old, new) if old else source)
+        spec = importlib.util.spec_from_file_location(upstream.__name__, path)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, upstream.__name__, module)
+        spec.loader.exec_module(module)
+        return module
+
+    return load
+
+
+MLP = "down_proj = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("self.weight * hidden_states", "(1 + self.weight) * hidden_states", {"text_norm"}),
+        ("variance + self.variance_epsilon)", "variance) + self.variance_epsilon", {"text_norm"}),
+        ("self.up_proj(x))", "self.up_proj(x).clamp(max=7))", {"text_mlp"}),
+        ("self.up_proj(x))", "self.up_proj(self))", {"text_mlp"}),
+        (MLP, f"{MLP}; {MLP}", {"text_mlp"}),
+        ("(-x2, x1)", "(x2, -x1)", {"text_rotary", "vision_rotary"}),
+        ("q_embed = (q * cos)", "k = (q * cos)", {"text_rotary", "vision_rotary"}),
+        ("q, k = q.float(), k.float()", "q, k = q.half(), k.half()", {"vision_rotary"}),
+        ("class Qwen3VLTextMLP(", "Qwen3VLTextMLP = None\nclass Renamed(", {"text_mlp"}),
+        # These change no meaning of what is fused.
+        ("q_embed = (q * cos)", "q_embed = (  # a comment\nq * cos)", set()),
+        (MLP, f"x = 2 * x; {MLP}", set()),
+    ],
+)
+def test_planted_changes(edited, caplog, old, new, expected):
+    edited(old, new)
+    accel.patch_all()
+    accel.patch_all()
+    assert refused() == expected
+    assert caplog.text.count("cannot be applied") == len(expected)
+
+
+def test_statements_around_the_match_still_run(edited):
+    module = edited(MLP, f"x = 2 * x; {MLP}; down_proj = down_proj + 1")
+    mlp, x = module.Qwen3VLTextMLP(tiny_model.build().config.text_config), torch.randn(3, 128)
+    stock = mlp(x)
+    accel.patch_all(strict=True)
+    with kernel_calls("cpu") as calls:
+        assert_close(mlp(x), stock)
+    assert calls == {"swiglu": 1}
+
+
+def test_strict_raises_and_leaves_things_as_they_were(edited):
+    edited("(-x2, x1)", "(x2, -x1)")
+    accel.patch_all(only="text_mlp")
+    with pytest.raises(RuntimeError, match=r"text_rotary.*rotate_half is not the code that accel knows"):
+        accel.patch_all(strict=True)
+    assert refused() == {"text_norm", "text_rotary", "vision_rotary"}
+
+
+@pytest.mark.parametrize(("damage", "reason"), [("delete", "is not available"), ("upgrade", "not what its source")])
+def test_source_that_is_not_the_running_code(edited, damage, reason):
+    file = Path(edited("(-x2, x1)", "(x2, -x1)").__file__)
+    file.unlink() if damage == "delete" else file.write_text(Path(upstream.__file__).read_text())
+    linecache.clearcache()
+    accel.patch_all()
+    assert reason in states()["text_rotary"]
+
+
+def test_only_rank_0_warns(edited, caplog, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    edited("(-x2, x1)", "(x2, -x1)")
+    accel.patch_all()
+    assert refused()
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_another_library_keeps_what_it_replaced(monkeypatch, ours_first):
+    class TheirNorm(nn.Module):
+        def forward(self, x):
+            return x
+
+    if ours_first:
+        accel.patch_all()
+    monkeypatch.setattr(upstream, "Qwen3VLTextRMSNorm", TheirNorm)
+    monkeypatch.setattr(upstream, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
+    stock_forward = upstream.Qwen3VLTextMLP.forward
+    monkeypatch.setattr(upstream.Qwen3VLTextMLP, "forward", functools.wraps(stock_forward)(lambda self, x: x))
+    if not ours_first:
+        accel.patch_all()
+    assert refused() == {"text_norm", "text_mlp", "text_rotary"}
+    assert f"replaced by code from {__name__}" in states()["text_mlp"]
+    accel.unpatch_all()
+    assert upstream.Qwen3VLTextMLP.forward(None, 7) == 7
+    assert "accel" not in inspect.getsource(stock_forward)
+
+
+def test_rotate_half_replaced_after_patching(monkeypatch):
+    model, batch = tiny_model.build(), tiny_model.batch()
+    accel.patch_all(strict=True)
+    monkeypatch.setattr(upstream, "rotate_half", lambda x: x.flip(-1))
+    with kernel_calls("cpu") as calls:
+        patched = model(**batch).logits
+    assert "rotary_qk" not in calls
+    assert "rotate_half has been replaced" in fallback_reasons("apply_rotary_pos_emb")
+    accel.unpatch_all()
+    assert_close(patched, model(**batch).logits)
+
+
+def doubled(module, args, output=None):
+    return 2 * (args[0] if output is None else output)
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        lambda mlp, patch: setattr(mlp, "act_fn", nn.GELU()),
+        lambda mlp, patch: setattr(mlp.act_fn, "forward", torch.tanh),
+        lambda mlp, patch: patch.setattr(type(mlp.act_fn), "forward", lambda self, x: x),
+        lambda mlp, patch: mlp.act_fn.register_forward_hook(doubled),
+        lambda mlp, patch: mlp.act_fn.register_forward_pre_hook(doubled),
+        lambda mlp, patch: mlp.act_fn.register_full_backward_hook(doubled_gradient),
+        lambda mlp, patch: patch.setitem(nn.modules.module._global_forward_hooks, -1, doubled),
+    ],
+)
+def test_an_activation_that_is_not_bare_is_called(monkeypatch, meddle):
+    mlp, x = tiny_model.build().model.language_model.layers[0].mlp, torch.randn(3, 128, requires_grad=True)
+    accel.patch_all(strict=True)
+    meddle(mlp, monkeypatch)
+    patched = mlp(x), *torch.autograd.grad(mlp(x).sum(), x)
+    assert "activation" in fallback_reasons("Qwen3VLTextMLP.forward")
+    accel.unpatch_all()
+    assert_close(patched, (mlp(x), *torch.autograd.grad(mlp(x).sum(), x)), 0)
+
+
+def doubled_gradient(module, input_gradients, output_gradients):
+    return (2 * input_gradients[0],)
+
+
+def test_a_norm_weight_of_another_shape_broadcasts_as_in_stock():
+    norm, x = upstream.Qwen3VLTextRMSNorm((4, 8)), torch.randn(3, 4, 8)
+    stock = norm(x)
+    accel.patch_all(strict=True)
+    assert torch.equal(norm(x), stock)
+
+
+def test_signatures_stay_and_tracebacks_show_the_spliced_text():
+    norm = upstream.Qwen3VLTextRMSNorm(8, eps=None)
+    signature = inspect.signature(norm.forward)
+    accel.patch_all(strict=True)
+    assert inspect.signature(norm.forward) == signature
+    assert "_accel_rms_norm(" in inspect.getsource(norm.forward)
+    with pytest.raises(TypeError) as raised:
+        norm(torch.ones(8))
+    assert "return _accel_rms_norm(hidden_states" in "".join(traceback.format_exception(raised.value))

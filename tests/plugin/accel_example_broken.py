@@ -1,0 +1,1 @@
+raise ImportError("libvendor.so is missing")

@@ -1,0 +1,139 @@
+"""Values for real `npu:0` tensors that live in host memory (see `ascend_runtime`).
+
+ATen operators run as their CPU kernels on the same bytes. An `npu::` operator goes through the vendor's
+C++, which checks its schema and allocates its outputs, and `ascend_operators` then fills them. Autograd
+is the vendor's own.
+"""
+
+import collections
+import functools
+import threading
+import warnings
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rigs import ascend_operators
+
+aten = torch.ops.aten
+calls = collections.Counter()  # of `npu::` operators
+
+NO_VALUES = {
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+    aten._unsafe_view,
+}
+TAKE_HOST_TENSORS = {aten._to_copy, aten.copy_, aten.index, aten.index_put, aten.index_put_}
+# torch_npu launches these from its autograd layer, where no mode sees them. None has a gradient.
+LAUNCHED_ABOVE_MODES = ["one_hot", "argsort", "argsort.stable", "where"]
+_overrides = torch.library.Library("aten", "IMPL")
+
+
+def install():
+    """For this thread and every later one, as a card would be."""
+    Device().__enter__()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is being overridden
+        for name in LAUNCHED_ABOVE_MODES:
+            _overrides.impl(name, functools.partial(_through_the_host, name), "AutogradPrivateUse1")
+    run = threading.Thread.run
+
+    def run_with_device(thread):
+        with Device():
+            run(thread)
+
+    threading.Thread.run = run_with_device
+
+
+class Device(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        leaves = tree_leaves((args, kwargs))
+        if set(types) - {torch.Tensor, torch.nn.Parameter}:
+            return NotImplemented  # the compiler's stand-ins
+        if not any(map(_is_npu, leaves)):
+            return func(*args, **kwargs)
+        if func.namespace != "npu" and func._can_decompose():  # reaches a mode only under inference_mode
+            with self:
+                return func.decompose(*args, **kwargs)
+        if func.is_view or func.overloadpacket in NO_VALUES or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        on_host = any(isinstance(t, torch.Tensor) and t.is_cpu and t.dim() for t in leaves)
+        if on_host and func.overloadpacket not in TAKE_HOST_TENSORS:
+            raise RuntimeError(f"{func} was given tensors on both the host and the NPU")
+        return (_vendor_operator if func.namespace == "npu" else _aten_operator)(func, args, kwargs)
+
+
+def _vendor_operator(func, args, kwargs):
+    name = func.overloadpacket.__name__
+    calls[name] += 1
+    values = getattr(ascend_operators, name)(*tree_map(_on_host, args), **kwargs)
+    outputs = func(*args, **kwargs)
+    for output, value in zip(tree_leaves(outputs), tree_leaves(values), strict=True):
+        assert output.shape == value.shape, f"{name} allocates {output.shape}, not {value.shape}"
+        _on_host(output).copy_(value)
+    return outputs
+
+
+def _aten_operator(func, args, kwargs):
+    host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
+    result = HOST_KERNELS.get(func.overloadpacket, func)(*host_args, **host_kwargs)
+    if kwargs.get("device") is not None and not _is_npu(kwargs["device"]):
+        return result
+    # An operator that works in place returns its argument.
+    given = zip(tree_leaves((host_args, host_kwargs)), tree_leaves((args, kwargs)), strict=True)
+    originals = {id(view): tensor for view, tensor in given}
+    return tree_map(
+        lambda t: (originals[id(t)] if id(t) in originals else _on_npu(t)) if isinstance(t, torch.Tensor) else t,
+        result,
+    )
+
+
+def _through_the_host(name, tensor, *args, **kwargs):
+    packet, _, overload = name.partition(".")
+    result = getattr(getattr(aten, packet), overload or "default")(tensor.cpu(), *args, **kwargs)
+    return tree_map(lambda t: t.to(tensor.device), result)
+
+
+def _matmul_backward(grad, a, b, mask):
+    return (grad @ b.mT).sum_to_size(a.shape), (a.mT @ grad).sum_to_size(b.shape)
+
+
+# torch_npu has these where the CPU has none.
+HOST_KERNELS = {
+    aten.matmul_backward: _matmul_backward,
+    aten.histc: lambda x, *args, **kwargs: torch.histc(x.double(), *args, **kwargs).to(x.dtype),
+}
+
+
+def _is_npu(value):
+    device = value.device if isinstance(value, torch.Tensor) else value
+    return isinstance(device, torch.device) and device.type == "npu"
+
+
+def _on_host(value):
+    if not _is_npu(value):
+        return value
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    storage = value.untyped_storage()
+    same_bytes = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), torch.device("cpu"), storage.nbytes()
+    )
+    return torch.empty(0, dtype=value.dtype).set_(same_bytes, value.storage_offset(), value.shape, value.stride())
+
+
+def _on_npu(tensor):
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="npu")
+    _on_host(copy).copy_(tensor)
+    return copy
