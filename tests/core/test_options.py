@@ -35,7 +35,6 @@ def forward():
         ({"skip": "Rotary_Mul, swiglu"}, {"rms_norm": 9}),
         ({"skip": iter(["cpu"])}, {}),
     ],
-    ids=str,
 )
 def test_only_and_skip(forward, options, expected):
     accel.patch_all(skip="text_norm")  # the latest call holds
