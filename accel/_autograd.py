@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from accel._context import is_plain, transform
+from accel._context import PLAIN_TYPES, is_plain, transform
 from accel._log import note_fallback
 from accel._op import Args, Op, as_tuple
 from accel._plugin import Kernel
@@ -17,24 +18,25 @@ def differentiable(op: Op, kernel: Kernel) -> Callable[..., Any]:
         return kernel.forward
     kernel_backward = kernel.backward
     assert kernel_backward is not None
-    first_saved = op.differentiable if op.linear else 0
     tensors = list(op.parameters.values()).count("Tensor")
 
     def forward(ctx: Any, *args: Any) -> Any:
         result = kernel.forward(*args)
-        ctx.save_for_backward(*args[first_saved:tensors])
+        ctx.save_for_backward(*args[op.first_saved : tensors])
         ctx.scalars = args[tensors:]
-        ctx.plain = is_plain(args[0])
+        # The compiler's stand-in tensors are not plain, but it follows the kernel as a custom op.
+        ctx.saved_kinds = _kinds(args[op.first_saved : tensors]) if type(args[0]) in PLAIN_TYPES else None
         if op.linear:
             pairs = zip(as_tuple(result), ctx.needs_input_grad, strict=False)
             ctx.mark_non_differentiable(*(output for output, needed in pairs if not needed))
         return result
 
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if is_dynamo_compiling():  # `loss.backward()` in a compiled function: a launch is not for tracing
+            return torch.compiler.disable(backward)(ctx, *upstream)  # type: ignore[no-any-return]
         saved = (*ctx.saved_tensors, *ctx.scalars)
         needs = ctx.needs_input_grad[: op.differentiable]
-        # The compiler's stand-in tensors are not plain, but it follows the kernel as a custom op.
-        if reason := ctx.plain and _beyond_kernels(upstream):
+        if reason := ctx.saved_kinds and _beyond_kernels(upstream, saved[: len(ctx.saved_kinds)], ctx.saved_kinds):
             note_fallback(op.name, upstream[0].device, reason)
             gradients = _reference_backward(op, upstream, saved, needs)
         else:
@@ -48,11 +50,17 @@ def differentiable(op: Op, kernel: Kernel) -> Callable[..., Any]:
     return apply
 
 
-def _beyond_kernels(upstream: Sequence[Tensor]) -> str | None:
+def _kinds(tensors: Sequence[Tensor]) -> list[Args]:
+    return [(t.dtype, t.shape, t.device) for t in tensors]
+
+
+def _beyond_kernels(upstream: Sequence[Tensor], saved: Sequence[Tensor], saved_kinds: list[Args]) -> str | None:
     if torch.is_grad_enabled():
         return "the backward must itself be differentiable (create_graph=True)"
-    if not all(is_plain(t) and torch._C._has_storage(t) for t in upstream):
-        return "the incoming gradient is batched or no plain tensor"
+    if not all(map(is_plain, (*upstream, *saved))):
+        return "the incoming gradient or a saved tensor is no plain tensor"
+    if _kinds(saved) != saved_kinds:  # by saved_tensors_hooks, or by assigning to .data
+        return "a saved tensor has changed its dtype, shape or device"
     return transform()
 
 

@@ -6,6 +6,7 @@ graph is the reference, a composite kernel's own operators, or the opaque `accel
 `accel::<op>_backward`.
 """
 
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,6 +18,7 @@ from torch import Tensor
 from accel._autograd import differentiable
 from accel._choice import candidates, choose, validate
 from accel._context import PLAIN_TYPES
+from accel._log import note_fallback
 from accel._op import Args, Op, as_tuple
 from accel._plugin import Kernel
 from accel._trust import Candidate
@@ -29,7 +31,7 @@ _ops = torch.ops.accel
 def define(op: Op, eager: Callable[..., Any]) -> Callable[..., Any]:
     """Register the op's operators, and return the function for Dynamo to trace."""
     parameters = [f"{kind} {name}" for name, kind in op.parameters.items()]
-    saved = parameters[op.differentiable if op.linear else 0 :]
+    saved = parameters[op.first_saved :]
     upstream = [f"Tensor upstream{i}" for i in range(op.outputs)]
     returns = f"({', '.join(['Tensor'] * op.outputs)})"
     kernel = "str backend, int index"
@@ -51,8 +53,9 @@ def define(op: Op, eager: Callable[..., Any]) -> Callable[..., Any]:
     operator = getattr(_ops, op.name).default
 
     def traced(args: Args) -> Any:
-        plain = all(type(a) in PLAIN_TYPES for a in args if isinstance(a, Tensor))
-        if plain and not torch._C._are_functorch_transforms_active() and not torch.compiler.is_exporting():
+        # torch 2.7's Dynamo traces no generator here, and takes `is_exporting()` to be always true.
+        plain = all([type(a) in PLAIN_TYPES for a in args if isinstance(a, Tensor)])  # noqa: C419
+        if plain and not torch._C._are_functorch_transforms_active() and not torch.compiler._is_exporting_flag:
             return operator(*args)
         return op.reference(*args)
 
@@ -63,11 +66,17 @@ def forget_graphs() -> None:
     """Compiled graphs hold the patches and kernels of their day, and no guard notices a change."""
     if dynamo := sys.modules.get("torch._dynamo"):
         dynamo.reset_code_caches()
+        torch.compiler.config.cache_key_tag = re.sub(r" accel-[^;]*;", "", torch.compiler.config.cache_key_tag)
 
 
 def _decompose(op: Op, eager: Callable[..., Any], *args: Any) -> Any:
     if type(args[0]) in PLAIN_TYPES:  # a compiler backend that runs Dynamo's graph as it is
         return eager(args)
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # slow to import
+
+    if any(free_unbacked_symbols(a.shape) for a in args if isinstance(a, Tensor)):
+        note_fallback(op.name, args[0].device, "under torch.compile, a size depends on data")
+        return op.reference(*args)
     validate(op, args)
     choice = choose(op, args)
     candidate = choice.candidate

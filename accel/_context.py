@@ -5,12 +5,13 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's values are simply what its memory holds."""
-    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_neg()
+    dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and torch._C._has_storage(tensor)
+    return dense and not tensor.is_neg() and not tensor._is_zerotensor()
 
 
 def transform() -> str | None:

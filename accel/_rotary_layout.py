@@ -113,10 +113,13 @@ def _geometry(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, upcast: boo
     )
 
 
-def kernels(plan: Callable[[Geometry, bool], Launch], widest: int | None = None) -> list[Kernel]:
+def kernels(
+    plan: Callable[[Geometry, bool], Launch], limits: Callable[..., str | None] = lambda *_: None
+) -> list[Kernel]:
     """Both rotary ops from one kernel.
 
     `plan(geometry, backward)` returns a launch that takes q, k, cos, sin and the outputs for q and k.
+    `limits` takes the tensors to rotate, and says why the kernel cannot.
     """
 
     def one(backward: bool, x: Tensor, cos: Tensor, sin: Tensor, **_: object) -> Launch:
@@ -141,11 +144,10 @@ def kernels(plan: Callable[[Geometry, bool], Launch], widest: int | None = None)
 
         return launch
 
-    def kernel(op: str, planner: Callable[..., Launch], refusal: Callable[..., str | None]) -> Kernel:
-        def too_wide_or_refused(x: Tensor, *others: object) -> str | None:
-            return f"heads are wider than {widest}" if widest and x.shape[-1] > widest else refusal(x, *others)
+    def directions(planner: Callable[..., Launch]) -> list[Planned]:
+        return [Planned(partial(planner, backward), has_dense_rows) for backward in (False, True)]
 
-        forward, backward = (Planned(partial(planner, direction), has_dense_rows) for direction in (False, True))
-        return Kernel(op, forward, backward, refuses=too_wide_or_refused)
-
-    return [kernel("rotary_mul", one, refuses), kernel("rotary_qk", pair, refuses_pair)]
+    return [
+        Kernel("rotary_mul", *directions(one), refuses=lambda x, *tables: refuses(x, *tables) or limits(x)),
+        Kernel("rotary_qk", *directions(pair), refuses=lambda q, k, *rest: refuses_pair(q, k, *rest) or limits(q, k)),
+    ]

@@ -92,7 +92,8 @@ def splice(
 def _compile(source: str, filename: str, stock: CodeType) -> CodeType:
     if stock.co_freevars:
         raise Unavailable(f"{stock.co_name} uses super() or an enclosing scope, which a splice cannot keep")
-    code = next(_source.code_objects(compile(source, filename, "exec", dont_inherit=True)))
+    codes = _source.code_objects(compile(source, filename, "exec", dont_inherit=True))
+    code = next(code for code in codes if code.co_name == stock.co_name)  # annotations have code too, from 3.14
     # With no time stamp the entry never expires, so tracebacks and debuggers show the spliced text.
     linecache.cache[filename] = (len(source), None, f"{source}\n".splitlines(keepends=True), filename)
     return code.replace(co_qualname=stock.co_qualname) if hasattr(stock, "co_qualname") else code

@@ -82,11 +82,11 @@ def table(title: str, rows: Sequence[Sequence[str]]) -> str:
 def snapshot() -> Status:
     found = registry()
     backends = [_backend_status(backend) for backend in found.backends]
-    available = [b for b, row in zip(found.backends, backends, strict=True) if row.state == "available"]
+    loaded = [backend for backend in found.backends if isinstance(found.loaded.get(backend.name), dict)]
     return Status(
         patches=tuple(PatchStatus(p.name, p.module, *_patching.state(p)) for p in found.patches),
         backends=tuple(backends),
-        kernels=tuple(row for op in OPS for backend in available for row in _kernel_rows(op, backend)),
+        kernels=tuple(row for op in OPS for backend in loaded for row in _kernel_rows(op, backend)),
         fallbacks=tuple(Fallback(*fallback) for fallback in list(fallbacks)),
         broken_plugins=tuple(BrokenPlugin(*item) for item in found.broken_plugins.items()),
     )
@@ -104,7 +104,7 @@ def _backend_status(backend: Backend) -> BackendStatus:
 
 
 def _kernel_rows(op: str, backend: Backend) -> Iterator[KernelStatus]:
-    skipped = switched_off().ops.get(op, "")
+    skipped = switched_off().ops.get(op) or switched_off().backends.get(backend.name, "")
     used = [c for key, group in list(candidates.items()) if key[::2] == (op, backend.name) for c in group]
     for candidate in used:
         reason = candidate.failure or skipped

@@ -18,7 +18,7 @@ import torch
 
 from accel._log import Unavailable
 
-Function = tuple[Callable[[bytes], None], Callable[..., bytes]]
+Function = tuple[Callable[[bytes], int], Callable[..., bytes]]
 
 _SOURCES = Path(__file__).parent
 _TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
@@ -47,9 +47,7 @@ def function(name: str, symbol: str, fields: str, **dtypes: torch.dtype) -> Func
     It takes one struct, whose `fields` are given as for `struct.pack`: that is four times faster than
     having ctypes convert the arguments. Returns `run` and `pack`, to be called as `run(pack(...))`.
     """
-    run = getattr(_library(name, **dtypes), symbol)
-    run.restype = None
-    return run, struct.Struct(fields).pack
+    return getattr(_library(name, **dtypes), symbol), struct.Struct(fields).pack
 
 
 @functools.cache

@@ -1,4 +1,6 @@
 // X and WEIGHT are the inputs' storage types, and OUT is the wider of the two.
+#include <stdlib.h>
+
 #include "simd.h"
 
 // Sums term(offset, lanes) along a row. Short runs keep the rounding error from growing with the width.
@@ -68,18 +70,19 @@ struct Backward {
   const WEIGHT* weight;
   X* dx;
   WEIGHT* dweight;  // null if it is not needed
-  double* scratch;  // with dweight: zeros, 2 * width for each thread
   double eps;
   int64_t rows, width, dy_step, x_step, threads;
 };
 
-extern "C" void backward(const Backward& call) {
+// Returns 0, or 1 for lack of memory.
+extern "C" int backward(const Backward& call) {
   const WEIGHT* weight = call.weight;
   WEIGHT* dweight = call.dweight;
-  double* scratch = call.scratch;
   int64_t width = call.width;
   prefer_huge_pages(call.dx, call.rows * width);
   int threads = useful_threads(call.rows * width, call.threads);
+  double* scratch = dweight ? (double*)calloc(2 * width * threads, sizeof(double)) : nullptr;
+  if (dweight && !scratch) return 1;
   in_parallel(call.rows, threads, [=](int64_t first, int64_t last, int part) {
     double* total = dweight ? scratch + 2 * width * part : nullptr;
     float* recent = dweight ? (float*)(total + width) : nullptr;
@@ -102,7 +105,7 @@ extern "C" void backward(const Backward& call) {
       }
     }
   });
-  if (!dweight) return;
+  if (!dweight) return 0;
   for (int part = 1; part < threads; part++) {
 #pragma omp simd
     for (int64_t i = 0; i < width; i++) scratch[i] += scratch[2 * width * part + i];
@@ -111,4 +114,6 @@ extern "C" void backward(const Backward& call) {
 #pragma omp simd
   for (int64_t i = 0; i < width; i++) sums[i] = scratch[i];
   for_vectors(width, [=](int64_t i, int n) ALWAYS_INLINE { store(dweight + i, load(sums + i, n), n); });
+  free(scratch);
+  return 0;
 }

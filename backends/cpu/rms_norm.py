@@ -30,17 +30,15 @@ def _forward(x: Tensor, weight: Tensor, eps: float) -> Launch:
 
 @planned(has_even_rows)
 def _backward(dy: Tensor, x: Tensor, weight: Tensor, eps: float, *, needs: Sequence[bool]) -> Launch:
-    run, pack = _function("backward", "6Pd5q", x, weight)
+    run, pack = _function("backward", "5Pd5q", x, weight)
     new_dx = allocator(x, x.dtype)
     sizes = *rows_and_width(x), row_step(dy), row_step(x)
 
     def launch(dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor | None]:
-        dx, dweight, sums, threads = new_dx(), None, (0, 0), get_num_threads()
-        if needs[1]:
-            dweight = torch.empty_like(weight)
-            scratch = x.new_zeros(threads, 2 * len(weight), dtype=torch.float64)
-            sums = dweight.data_ptr(), scratch.data_ptr()
-        run(pack(*map(Tensor.data_ptr, (dy, x, weight, dx)), *sums, eps, *sizes, threads))
+        dx, dweight = new_dx(), torch.empty_like(weight) if needs[1] else None
+        pointers = *map(Tensor.data_ptr, (dy, x, weight, dx)), 0 if dweight is None else dweight.data_ptr()
+        if run(pack(*pointers, eps, *sizes, get_num_threads())):
+            raise MemoryError("no memory to sum the gradient of rms_norm's weight")
         return dx, dweight
 
     return launch

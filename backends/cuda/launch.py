@@ -24,6 +24,10 @@ def launcher(kernel: Any, programs: int, *sizes: int, **constants: object) -> Ca
     return launch
 
 
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from accel import Kernel
 from accel._layout import allocator, has_even_rows, row_step, rows_and_width
 from accel._plan import Launch, planned
+from accel.backends.cuda import launch as launching
 from accel.backends.cuda.launch import TILE, WARPS, launcher, power_of_two, tiles
 
 _WIDEST = 8192  # a row is held in registers, to be read only once, and a wider one would spill
@@ -80,8 +81,7 @@ def _tile(width: int) -> dict[str, int]:
 
 def _resident_programs(device: torch.device, warps: int) -> int:
     """As many as run at once. More would only add parts to the weight's gradient."""
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-    return processors * max(1, 16 // warps)
+    return launching.processors(device) * max(1, 16 // warps)
 
 
 @planned(has_even_rows)

@@ -3,6 +3,7 @@ import math
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from accel._plan import Launch
 from accel._rotary_layout import Geometry, kernels
@@ -25,7 +26,7 @@ def _halves(ptr: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     return tl.load(ptr, inside).to(tl.float32), tl.load(ptr + HALF, inside).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["tokens", *_STRIDES])
+@triton.jit(do_not_specialize=["tokens", "q_heads", "k_heads", *_STRIDES])
 def rotary(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -34,6 +35,8 @@ def rotary(
     q_out_ptr: tl.tensor,
     k_out_ptr: tl.tensor,
     tokens: tl.tensor,
+    q_heads: tl.tensor,
+    k_heads: tl.tensor,
     cos_batch: tl.tensor,
     cos_token: tl.tensor,
     sin_batch: tl.tensor,
@@ -51,11 +54,10 @@ def rotary(
     k_out_token: tl.tensor,
     k_out_head: tl.tensor,
     UNIT: tl.constexpr,
-    Q_HEADS: tl.constexpr,
-    K_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    VECTOR: tl.constexpr,
     PRODUCT: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
@@ -64,19 +66,19 @@ def rotary(
     Strides are in UNITs of elements. Triton widens accesses only for run-time strides that are multiples
     of 16, which 72 is not, and would compile again as batch and length made them so or not.
     """
-    q_tiles = tl.cdiv(tokens.to(tl.int64) * Q_HEADS, ROWS).to(tl.int32)
-    k_tiles = tl.cdiv(tokens.to(tl.int64) * K_HEADS, ROWS).to(tl.int32)
+    q_tiles, k_tiles = tl.cdiv(tokens * q_heads, ROWS), tl.cdiv(tokens * k_heads, ROWS)
     batch = (tl.program_id(0) // (q_tiles + k_tiles)).to(tl.int64)
-    tile = (tl.program_id(0) % (q_tiles + k_tiles)).to(tl.int64)
-    column = tl.arange(0, COLUMNS)[None, :]
+    tile = tl.program_id(0) % (q_tiles + k_tiles)  # rows are counted in 32 bits, where division is cheap
+    # One width of access for both halves, or Triton would reshuffle them through shared memory.
+    column = tl.max_contiguous(tl.arange(0, COLUMNS), VECTOR)[None, :]
     row = tile * ROWS + tl.arange(0, ROWS)[:, None]
     if tile < q_tiles:
-        token, head = row // Q_HEADS, row % Q_HEADS
+        token, head = (row // q_heads).to(tl.int64), (row % q_heads).to(tl.int64)
         x_ptr = q_ptr + (batch * q_batch + token * q_token + head * q_head) * UNIT
         y_ptr = q_out_ptr + (batch * q_out_batch + token * q_out_token + head * q_out_head) * UNIT
     else:
-        row -= q_tiles.to(tl.int64) * ROWS
-        token, head = row // max(K_HEADS, 1), row % max(K_HEADS, 1)
+        row -= q_tiles * ROWS
+        token, head = (row // k_heads).to(tl.int64), (row % k_heads).to(tl.int64)
         x_ptr = k_ptr + (batch * k_batch + token * k_token + head * k_head) * UNIT
         y_ptr = k_out_ptr + (batch * k_out_batch + token * k_out_token + head * k_out_head) * UNIT
 
@@ -109,17 +111,24 @@ def _plan(g: Geometry, backward: bool) -> Launch:
         rotary,
         g.batches * (tiles(g.tokens * g.q.heads, rows) + tiles(g.tokens * g.k.heads, rows)),
         g.tokens,
+        g.q.heads,
+        g.k.heads,
         *(stride // unit for stride in strides),
         UNIT=unit,
-        Q_HEADS=g.q.heads,
-        K_HEADS=g.k.heads,
         HALF=g.half,
         ROWS=rows,
         COLUMNS=columns,
+        VECTOR=math.gcd(8, g.half),
         PRODUCT=_TYPES[g.product],
         BACKWARD=backward,
         num_warps=WARPS,
     )
 
 
-KERNELS = kernels(_plan, widest=2 * TILE)
+def _beyond_limits(*rotated: Tensor) -> str | None:
+    if rotated[0].shape[-1] > 2 * TILE:
+        return f"heads are wider than {2 * TILE}"
+    return "there are over 2**30 rows" if sum(x.numel() // x.shape[-1] for x in rotated) > 2**30 else None
+
+
+KERNELS = kernels(_plan, _beyond_limits)

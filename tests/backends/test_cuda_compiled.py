@@ -71,15 +71,13 @@ def test_swiglu(arch, dtype):
 
 
 @each_arch
-@pytest.mark.parametrize(
-    ("q_heads", "k_heads", "dtype"),
-    [(16, 8, dtype) for dtype in FLOATS] + [(q, k, torch.bfloat16) for q in (32, 64) for k in (4, 8)],
-    ids=str,
-)
-def test_text_rotary(arch, dtype, q_heads, k_heads):
+@each_dtype
+def test_text_rotary(arch, dtype):
     with compiling_for(arch) as compiled:
-        launch("rotary_qk", *text_rotary(2, 5, q_heads, k_heads, dtype))
-    assert_lean(compiled)
+        for heads in [(16, 8), (32, 8), (64, 8), (32, 4), (64, 4), (4, 2)]:  # the last are the first-use check's
+            launch("rotary_qk", *text_rotary(2, 5, *heads, dtype))
+    assert_lean(compiled[:2])
+    assert compiled == compiled[:2] * 6, "the binary that was checked serves every model"
 
 
 @each_arch

@@ -23,6 +23,13 @@ each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 SAMPLES = [pytest.param(op, name, id=f"{op.name}: {name}") for op in OPS.values() for name in op.samples(torch.ones)]
 
 
+@pytest.fixture
+def on_the_kernel(target):
+    with kernel_calls(target.backend) as calls:
+        yield
+    assert calls, fallback_reasons()
+
+
 def sample(op, target, dtype=torch.float32):
     return first_sample(op, maker(target.device, dtype))
 
@@ -51,7 +58,10 @@ def test_own_kernels_round_where_stock_does(target, op, dtype):
     if target.backend == "npu":
         pytest.skip("the vendor's operators round once")
     args = sample(op, target, dtype)
-    for value, stock in zip(as_tuple(FUNCTIONS[op.name](*args)), as_tuple(op.reference(*args)), strict=True):
+    with kernel_calls(target.backend) as calls:
+        results = as_tuple(FUNCTIONS[op.name](*args))
+    assert calls == {op.name: 1}
+    for value, stock in zip(results, as_tuple(op.reference(*args)), strict=True):
         # A card may fuse rotary's fp16 multiplication and addition, which only makes it more exact.
         assert (value != stock).float().mean() < (0.002 if target.device == "cpu" else 0.4)
 
@@ -97,6 +107,7 @@ def test_any_shape_and_strides(target, op, data):
 
 
 @each_op
+@pytest.mark.usefixtures("on_the_kernel")
 def test_gradient_of_a_sum(target, op):
     """Its incoming gradient has strides of zero."""
     args = needing_gradients(op, sample(op, target))
@@ -157,6 +168,7 @@ def test_frozen_argument(target, name, frozen):
 
 
 @each_op
+@pytest.mark.usefixtures("on_the_kernel")
 def test_second_backward_gives_the_same(target, op):
     args = needing_gradients(op, sample(op, target))
     loss = total(FUNCTIONS[op.name](*args))
@@ -166,6 +178,7 @@ def test_second_backward_gives_the_same(target, op):
 
 
 @each_op
+@pytest.mark.usefixtures("on_the_kernel")
 def test_second_derivative_is_right_or_raises(target, op):
     args = needing_gradients(op, sample(op, target))
     leaves = args[: op.differentiable]
@@ -183,6 +196,7 @@ def test_second_derivative_is_right_or_raises(target, op):
 
 @each_op
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.usefixtures("on_the_kernel")
 def test_checkpointing(target, op, reentrant):
     args = needing_gradients(op, sample(op, target))
     total(checkpoint(FUNCTIONS[op.name], *args, use_reentrant=reentrant)).backward()
@@ -190,6 +204,7 @@ def test_checkpointing(target, op, reentrant):
 
 
 @each_op
+@pytest.mark.usefixtures("on_the_kernel")
 def test_result_can_be_changed_in_place(target, op):
     args = needing_gradients(op, sample(op, target))
     ours, stock = (
@@ -201,6 +216,7 @@ def test_result_can_be_changed_in_place(target, op):
 
 @each_op
 @each_dtype
+@pytest.mark.usefixtures("on_the_kernel")
 def test_nan_and_infinity_spread_as_in_stock(target, op, dtype):
     """Loss scaling relies on seeing them."""
     args = list(sample(op, target, dtype))
@@ -219,6 +235,7 @@ def test_norm_without_eps(target):
     assert calls == {"rms_norm": 1}
 
 
+@pytest.mark.usefixtures("on_the_kernel")
 def test_rotary_keeps_the_order_of_the_axes_in_memory(target):
     args = sample(OPS["rotary_qk"], target)
     assert [t.stride() for t in FUNCTIONS["rotary_qk"](*args)] == [t.stride() for t in args[:2]]

@@ -6,7 +6,7 @@ import accel
 from accel._accuracy import compare, maker
 from accel._cli import tiny_model
 from accel._op import OPS
-from helpers import FUNCTIONS, assert_close, first_sample, kernel_calls, run_python
+from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, needing_gradients, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +66,7 @@ def test_compiled_ops_keep_the_strides_that_they_promise(op):
     make = maker("cpu", torch.bfloat16)
     for args in op.samples(make).values():
         result = FUNCTIONS[op.name](*args)
-        saved = args[op.differentiable if op.linear else 0 :]
+        saved = args[op.first_saved :]
         upstream = result if op.outputs > 1 else [result]
         for name, arguments in [
             ("forward", args),
@@ -105,6 +105,34 @@ def test_a_compiled_model_follows_patching_and_options():
             compiled(x)
         counts.append(calls["swiglu"])
     assert counts == [0, 1, 0, 1, 0]
+
+
+def test_the_disk_cache_follows_options_within_a_run():
+    compiled, counts = torch.compile(accel.ops.swiglu), []
+    for skip in ("cpu", (), "cpu"):
+        accel.patch_all(skip=skip)
+        with kernel_calls("cpu") as calls:
+            compiled(torch.ones(24), torch.ones(24))
+        counts.append(calls["swiglu"])
+    assert counts == [0, 1, 0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_backward_inside_a_compiled_function():
+    op, backward = OPS["rms_norm"], torch.compile(lambda loss: loss.backward(), backend="eager")
+    ours, stock = (needing_gradients(op, first_sample(op, maker("cpu", torch.float32))) for _ in range(2))
+    backward(accel.ops.rms_norm(*ours).pow(3).sum())
+    op.reference(*stock).pow(3).sum().backward()
+    assert_close([t.grad for t in ours[:2]], [t.grad for t in stock[:2]])
+    assert not fallback_reasons()
+
+
+def test_a_size_that_depends_on_data():
+    x, weight, eps = OPS["rms_norm"].samples(maker("cpu", torch.float32))["odd width"]
+    torch._dynamo.decorators.mark_unbacked(x, 0)
+    compiled = torch.compile(accel.ops.rms_norm, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x, weight, eps), OPS["rms_norm"].reference(x, weight, eps))
+    assert "depends on data" in fallback_reasons()
 
 
 def test_a_wrong_kernel_is_caught_at_trace_time(add_plugin):

@@ -136,6 +136,20 @@ def test_second_derivative_when_one_argument_is_the_other(x):
     assert_close(second(swiglu), second(stock))
 
 
+def test_a_gradient_of_zeros_that_has_no_memory(x):
+    x.requires_grad_()
+    assert not torch.autograd.grad(swiglu(x, x).sgn().sum(), x)[0].any()
+    assert "no plain tensor" in fallback_reasons()
+
+
+def test_saved_tensors_that_come_back_in_another_dtype(x):
+    x.requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda t: t):
+        result = swiglu(x, x)
+    assert_close(torch.autograd.grad(result, x, x), torch.autograd.grad(stock(x, x), x, x), 1e-2)
+    assert "changed its dtype" in fallback_reasons()
+
+
 def test_changing_a_saved_input_is_noticed(x):
     gate = x.clone().requires_grad_()
     result = swiglu(gate, x)
