@@ -55,6 +55,7 @@ def _library(name: str, **dtypes: torch.dtype) -> ctypes.CDLL:
     command, macros = compiler()
     source = _SOURCES / f"{name}.cpp"
     defines = [f"-D{macro}={_TYPES[dtype]}" for macro, dtype in dtypes.items()]
+    defines += ["-DONLY_BFLOAT16"] * (set(dtypes.values()) == {torch.bfloat16})
     recipe = [source.read_bytes(), (_SOURCES / "simd.h").read_bytes(), sorted(macros.splitlines())]
     key = hashlib.sha256(repr([command, defines, platform.libc_ver(), *recipe]).encode()).hexdigest()
     entry = f"{name}-{key[:32]}.bin"

@@ -18,7 +18,7 @@ constexpr int LANES = 4;
 
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
-typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
@@ -26,13 +26,18 @@ enum class Float16 : uint16_t {};
 INLINE Vec splat(float x) { return x - Vec{}; }
 
 // GCC splits these two conversions into halves, so on x86 they are spelled out.
-INLINE Bits zero_extend(Halves h) {
-#if defined(__AVX2__)
+INLINE Bits as_upper_halves(const Halves& h) {
+#if defined(__AVX512F__)
   Bits b;
   asm("vpmovzxwd %1, %0" : "=v"(b) : "vm"(h));
+  return b << 16;
+#elif defined(__AVX2__)
+  // A broadcasting load and a shuffle within each half are cheaper than a move across the halves.
+  Bits b, places = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff, 0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+  asm("vbroadcasti128 %1, %0; vpshufb %2, %0, %0" : "=&x"(b) : "m"(h), "x"(places));
   return b;
 #else
-  return __builtin_convertvector(h, Bits);
+  return __builtin_convertvector(h, Bits) << 16;
 #endif
 }
 
@@ -62,7 +67,7 @@ template <> struct Format<float> {
 
 template <> struct Format<BFloat16> {
   typedef Halves Packed;
-  INLINE Vec widen(Halves h) { return (Vec)(zero_extend(h) << 16); }
+  INLINE Vec widen(const Halves& h) { return (Vec)as_upper_halves(h); }
 #if defined(__AVX512BF16__)
   INLINE Halves narrow(Vec v) {  // flushes values below 1.2e-38 to zero
     Halves h;
@@ -76,7 +81,12 @@ template <> struct Format<BFloat16> {
 #endif
   INLINE Bits nearest_even(Vec v) {
     Bits b = (Bits)v;
-    return v == v ? b + 0x7fff + (b >> 16 & 1) : Bits{} + 0x7fc00000;
+    Bits rounded = b + 0x7fff + (b >> 16 & 1);
+#if defined(ONLY_BFLOAT16)
+    return rounded;  // only a NaN from a wider type has low bits that could carry into its sign
+#else
+    return v == v ? rounded : Bits{} + 0x7fc00000;
+#endif
   }
 };
 
@@ -110,6 +120,8 @@ template <> struct Format<Float16> {
 
 // Lanes past `n` are loaded as zero and never stored.
 template <class T> INLINE Vec load(const T* p, int n) {
+  if constexpr (sizeof(T) == 2)
+    if (n == LANES) return Format<T>::widen(*(const Halves*)p);  // straight from memory, not by way of the stack
   typename Format<T>::Packed packed = {};
   memcpy(&packed, p, n * sizeof(T));
   return Format<T>::widen(packed);

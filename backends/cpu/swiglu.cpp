@@ -36,7 +36,7 @@ INLINE Vec inverse_sigmoid(Vec x) {
 }
 
 // Threads share out pieces of rows, so that one long row is split too.
-constexpr int64_t PIECE = 4096;
+constexpr int64_t PIECE = 256;
 
 // Calls body(call, row, offset, lanes, 1 + e^-gate).
 template <class Call, class Body> INLINE void for_elements(const Call& shared, Body body) {
@@ -48,7 +48,10 @@ template <class Call, class Body> INLINE void for_elements(const Call& shared, B
     for (int64_t piece = first; piece < last; piece++) {
       int64_t length = call.width - start < PIECE ? call.width - start : PIECE;
       const GATE* gate = call.gate + row * call.gate_step + start;
-      for_vectors(length, [&](int64_t i, int n) ALWAYS_INLINE { body(call, row, start + i, n, inverse_sigmoid(load(gate + i, n))); });
+      // Two loops, since one would be a chain of dependent steps too long for the processor to overlap.
+      Vec inverse[PIECE / LANES];
+      for_vectors(length, [&](int64_t i, int n) ALWAYS_INLINE { inverse[uint64_t(i) / LANES] = inverse_sigmoid(load(gate + i, n)); });
+      for_vectors(length, [&](int64_t i, int n) ALWAYS_INLINE { body(call, row, start + i, n, inverse[uint64_t(i) / LANES]); });
       if ((start += PIECE) >= call.width) start = 0, row++;
     }
   });
