@@ -51,7 +51,7 @@ def pytest_generate_tests(metafunc):
 
 
 def _targets(rig):
-    from accel._cli.machine import devices
+    from accel._machine import devices
 
     if rig:
         return [{"triton": Target("cuda", "cpu"), "ascend": Target("npu", "npu:0")}[rig]]

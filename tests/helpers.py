@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import torch
 
@@ -11,6 +12,7 @@ import accel
 from accel._accuracy import relative_error
 from accel.ops._rotary import rotary_qk
 
+TESTS = Path(__file__).parent
 FUNCTIONS = {name: getattr(accel.ops, name) for name in accel.ops.__all__} | {"rotary_qk": rotary_qk}
 
 
@@ -63,7 +65,8 @@ def assert_close(value, expected, tolerance=1e-5):
 
 def start_python(code, **environment):
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    variables = os.environ | {name: str(value) for name, value in environment.items()}
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    variables = os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in environment.items()}
     return subprocess.Popen(command, env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 

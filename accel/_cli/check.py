@@ -7,10 +7,12 @@ from collections.abc import Iterator
 import torch
 
 import accel
+from accel import _machine as machine
 from accel._accuracy import Disagreement, compare, maker, relative_error
 from accel._choice import candidates_for, switched_off
-from accel._cli import machine, tiny_model
+from accel._cli import tiny_model
 from accel._log import Unavailable, describe
+from accel._models import MODEL_TYPES
 from accel._op import FLOATS, OPS
 from accel._trust import Candidate
 
@@ -42,7 +44,7 @@ def _rows(device: torch.device) -> Iterator[Row]:
     if not any(candidate.passed or candidate.failure for candidate in candidates):
         yield "FAILED", "kernels", f"none can run on {device}; the reasons follow"
         return
-    for model_type in tiny_model.MODEL_TYPES:
+    for model_type in MODEL_TYPES:
         subject = f"tiny {model_type}"
         try:
             yield _check_model(subject, model_type, device)
@@ -53,7 +55,7 @@ def _rows(device: torch.device) -> Iterator[Row]:
 
 
 def _check_kernel(candidate: Candidate, dtype: torch.dtype) -> Row:
-    op, subject = candidate.op, f"{candidate.backend} {candidate.op.name} {str(dtype).removeprefix('torch.')}"
+    op, subject = candidate.op, f"{candidate.backend} {candidate.op.name} {machine.dtype_name(dtype)}"
     errors, refusals, directions = [], [], set()
     try:
         samples = op.samples(maker(candidate.device, dtype))

@@ -3,19 +3,18 @@
 import argparse
 import statistics
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import accel
+from accel import _machine as machine
 from accel._accuracy import relative_error
-from accel._cli import demo_inputs, machine
+from accel._cli import demo_inputs
 from accel._log import Unavailable, describe
+from accel._models import Generation, timed_generation
 from accel._status import table
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_ROUNDS, _SECONDS_OF_TIMING = 7, 8
 
 
@@ -29,16 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--image", metavar="FILE", help="a picture (default: a generated one)")
     add("--prompt", metavar="TEXT", default="Describe this picture.")
     add("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
-    add("--dtype", type=str.lower, choices=_DTYPES, help="default: the checkpoint's; fp32 for random weights")
+    add("--dtype", type=str.lower, choices=machine.DTYPES, help="default: the checkpoint's; fp32 for random weights")
     add("--max-new-tokens", type=int, metavar="N", help="default: 128, or 8 with random weights")
-
-
-@dataclass(frozen=True)
-class _Run:
-    tokens: list[int]
-    first_logits: Tensor
-    prefill_seconds: float
-    seconds_per_token: float
 
 
 def run(options: argparse.Namespace) -> int:
@@ -48,20 +39,20 @@ def run(options: argparse.Namespace) -> int:
     if new_tokens < 1:
         raise Unavailable("--max-new-tokens must be at least 1")
     device, image = machine.choose_device(options.device), demo_inputs.picture(options.image)
-    model, processor = _load(options.model, _DTYPES.get(options.dtype))
+    model, processor = _load(options.model, machine.DTYPES.get(options.dtype))
     inputs = _prepare(processor, image, options.prompt).to(device)
     model.to(device)
-    print(f"Device: {device} ({machine.device_name(device)}), {str(model.dtype).removeprefix('torch.')}")
+    print(f"Device: {device} ({machine.device_name(device)}), {machine.dtype_name(model.dtype)}")
     print(
         f"Input: a picture of {image.width} x {image.height} and a prompt, {inputs.input_ids.numel()} tokens\n",
         flush=True,
     )
 
-    def both(tokens: int) -> tuple[_Run, _Run]:
+    def both(tokens: int) -> tuple[Generation, Generation]:
         accel.unpatch_all()
-        stock = _generate(model, inputs, tokens)
+        stock = timed_generation(model, inputs, tokens)
         accel.patch_all()
-        return stock, _generate(model, inputs, tokens)
+        return stock, timed_generation(model, inputs, tokens)
 
     both(2)  # builds and checks the kernels
     start, rounds = time.perf_counter(), [both(new_tokens)]
@@ -69,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         rounds.append(both(new_tokens))
 
     stock, patched = rounds[0]
-    difference = relative_error(patched.first_logits, stock.first_logits)
+    difference = relative_error(patched.logits[0], stock.logits[0])
     print(_what_ran(type(model).__module__), _agreement(difference, stock, patched), _speed(rounds), sep="\n\n")
     if options.model:
         print(f"\nAnswer\n{processor.decode(patched.tokens, skip_special_tokens=True)}")
@@ -97,27 +88,6 @@ def _prepare(processor: Any, image: Any, prompt: str) -> Any:
         raise Unavailable(f"the processor refuses this picture or prompt: {describe(error)}") from error
 
 
-def _generate(model: Any, inputs: Any, new_tokens: int) -> _Run:
-    times: list[float] = []
-
-    def clock(ids: Tensor | None = None, scores: Tensor | None = None) -> Tensor | None:
-        machine.synchronize(model.device)
-        times.append(time.perf_counter())
-        return scores
-
-    clock()
-    output = model.generate(
-        **inputs,
-        max_new_tokens=new_tokens,
-        do_sample=False,
-        logits_processor=[clock],
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    tokens = output.sequences[0, inputs.input_ids.shape[1] :].tolist()
-    return _Run(tokens, output.logits[0], times[1] - times[0], (times[-1] - times[1]) / max(1, len(times) - 2))
-
-
 def _what_ran(module: str) -> str:
     status = accel.status()
     return str(
@@ -131,7 +101,7 @@ def _what_ran(module: str) -> str:
     )
 
 
-def _agreement(difference: float, stock: _Run, patched: _Run) -> str:
+def _agreement(difference: float, stock: Generation, patched: Generation) -> str:
     pairs = enumerate(zip(stock.tokens, patched.tokens, strict=False))
     same = next((index for index, (a, b) in pairs if a != b), None)
     tokens = (
@@ -143,7 +113,7 @@ def _agreement(difference: float, stock: _Run, patched: _Run) -> str:
     )
 
 
-def _speed(rounds: list[tuple[_Run, _Run]]) -> str:
+def _speed(rounds: list[tuple[Generation, Generation]]) -> str:
     rows = [("", "stock", "patched", "speed-up")]
     for name, field in [("prefill", "prefill_seconds"), ("each new token", "seconds_per_token")]:
         stock, patched = (statistics.median(getattr(pair[side], field) for pair in rounds) for side in (0, 1))

@@ -6,12 +6,9 @@ from typing import Any
 import torch
 
 from accel._cli import tiny_model
-from accel._cli.machine import require
 from accel._log import Unavailable, describe
-
-# Qwen3-VL-2B's.
-_TEXT = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
-_VISION = {"hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "patch_size": 16}
+from accel._machine import require
+from accel._models import MODEL_TYPES
 
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
@@ -21,7 +18,7 @@ _CHAT_TEMPLATE = (
 
 
 def random_model() -> Any:
-    model = tiny_model.build("qwen3_vl", _TEXT, _VISION)
+    model = tiny_model.build(real_widths=True)
     model.set_attn_implementation("sdpa")
     return model
 
@@ -64,8 +61,8 @@ def checkpoint(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
     transformers = require("transformers")
     try:
         model_type = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
-        if model_type not in tiny_model.MODEL_TYPES:
-            raise Unavailable(f"it is a {model_type} model, not {' or '.join(tiny_model.MODEL_TYPES)}")
+        if model_type not in MODEL_TYPES:
+            raise Unavailable(f"it is a {model_type} model, not {' or '.join(MODEL_TYPES)}")
         processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
         model, loading = transformers.AutoModelForImageTextToText.from_pretrained(
             source, dtype=dtype or "auto", output_loading_info=True

@@ -1,16 +1,18 @@
-"""Show the devices, the versions, the kernel for each op and the state of each patch."""
+"""Show the devices, the versions, the kernel for each op, the state of each patch, and advice on host settings."""
 
 import argparse
 import dataclasses
 import json
+import os
 
 import torch
 
 import accel
+from accel import _machine as machine
 from accel import _patching
 from accel._accuracy import maker
 from accel._choice import choose
-from accel._cli import machine
+from accel._cli import host_settings
 from accel._log import Unavailable
 from accel._op import OPS, Op
 from accel._status import table
@@ -35,13 +37,17 @@ def run(options: argparse.Namespace) -> int:
     ops = {op.name: {str(device): _served_by(op, device) for device in tried} for op in OPS.values()}
     status, diffs = accel.status(), _patching.diffs() if options.diff else []
 
+    advice = host_settings.review(os.environ, {device.type for device in devices})
+
     if options.json:
         found = {"versions": machine.versions(), "devices": {str(d): machine.device_name(d) for d in devices}}
         facts = {**found, "ops": ops, **dataclasses.asdict(status), "problems": problems}
+        facts["host_settings"] = [note._asdict() for note in advice]
         print(json.dumps(facts | ({"diffs": diffs} if options.diff else {}), indent=2))
     else:
         rows = [(op, f"on {device}", kernel) for op, kernels in ops.items() for device, kernel in kernels.items()]
         sections = [machine.report(devices), table("Ops", rows), str(dataclasses.replace(status, kernels=()))]
+        sections += [table("Host settings (accel changes none)", advice)] if advice else []
         sections += [table("Problems", [[problem] for problem in problems])] if problems else []
         print(*sections, *diffs, sep="\n\n")
     return 0

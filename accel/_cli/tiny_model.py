@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._cli.machine import require
+from accel._models import RELEASED, Description, new_model, resized, token_types, transformers_release
 
-MODEL_TYPES = ("qwen3_vl", "qwen3_vl_moe")
 SPECIAL_TOKENS = [
     "<|endoftext|>",
     "<|im_start|>",
@@ -20,45 +19,26 @@ SPECIAL_TOKENS = [
 PAD, _, STOP, START, END, IMAGE, VIDEO = range(256, 256 + len(SPECIAL_TOKENS))  # after the 256 bytes
 
 _TEXT = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
-_VISION = {
-    "hidden_size": 144,
-    "intermediate_size": 96,
-    "num_heads": 2,
-    "patch_size": 4,
-    "num_position_embeddings": 16,
-}
+_VISION = {"hidden_size": 144, "intermediate_size": 96, "num_heads": 2, "patch_size": 4, "out_hidden_size": 128}
 # The first layer is dense, so that the MoE file's own MLP class runs too.
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "mlp_only_layers": [0]}
 
 
-def build(model_type: str = "qwen3_vl", text: dict[str, Any] = _TEXT, vision: dict[str, Any] = _VISION) -> Any:
-    """Two layers and two vision blocks, in fp32 on the CPU, and the same every time."""
-    require(f"transformers.models.{model_type}.modeling_{model_type}")
-    transformers = require("transformers")
-    rope = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
-    if transformers.__version__.startswith("4."):
-        text = text | {"rope_scaling": rope, "rope_theta": 5e6}
-    else:
-        text = text | {"rope_parameters": rope | {"rope_theta": 5e6}}
-    text |= {
-        "vocab_size": 272,
-        "num_hidden_layers": 2,
-        "head_dim": 128,
-        "pad_token_id": PAD,
-        "eos_token_id": STOP,
-    }
-    config = transformers.AutoConfig.for_model(
-        model_type,
-        text_config=text | (_EXPERTS if model_type.endswith("moe") else {}),
-        vision_config=vision | {"depth": 2, "deepstack_visual_indexes": [0], "out_hidden_size": text["hidden_size"]},
-        image_token_id=IMAGE,
-        video_token_id=VIDEO,
-        vision_start_token_id=START,
-        vision_end_token_id=END,
-    )
+def describe(model_type: str = "qwen3_vl", *, real_widths: bool = False) -> Description:
+    """Two layers and two vision blocks."""
+    cut = resized(RELEASED["Qwen3-VL-2B"], layers=2, blocks=2, vocab=VIDEO + 1)
+    cut["text_config"] |= {"pad_token_id": PAD, "eos_token_id": STOP, "tie_word_embeddings": False}
+    if not real_widths:
+        cut["text_config"] |= _TEXT | (_EXPERTS if model_type.endswith("moe") else {})
+        cut["vision_config"] |= _VISION | {"num_position_embeddings": 16}
+    return cut | {"model_type": model_type, "tie_word_embeddings": False}
+
+
+def build(model_type: str = "qwen3_vl", *, real_widths: bool = False) -> Any:
+    """In fp32 on the CPU, and the same every time."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+        model = new_model(describe(model_type, real_widths=real_widths), attn_implementation="eager")
         for name, parameter in model.named_parameters():
             if "norm" in name and name.endswith("weight"):
                 torch.nn.init.uniform_(parameter, 0.5, 1.5)  # ones would hide a kernel that ignores them
@@ -71,7 +51,6 @@ def batch(device: torch.device | str = "cpu") -> dict[str, Tensor]:
     video = [7, START, *[VIDEO] * 2, END, 8, START, *[VIDEO] * 2, END, 9, 10, 11]
     ids = torch.tensor([images, [PAD] * (len(images) - len(video)) + video])
     generator = torch.Generator().manual_seed(0)
-    version = tuple(map(int, require("transformers").__version__.split(".")[:2]))
     inputs = {
         "input_ids": ids,
         "attention_mask": (ids != PAD).long(),
@@ -79,10 +58,9 @@ def batch(device: torch.device | str = "cpu") -> dict[str, Tensor]:
         "image_grid_thw": torch.tensor([[1, 4, 6], [1, 4, 2]]),
         "pixel_values_videos": torch.randn(16, 96, generator=generator),
         # transformers 5.3 fails on a grid of several frames.
-        "video_grid_thw": torch.tensor([[1, 2, 4]] * 2 if version == (5, 3) else [[2, 2, 4]]),
+        "video_grid_thw": torch.tensor([[1, 2, 4]] * 2 if transformers_release() == (5, 3) else [[2, 2, 4]]),
+        **token_types(ids, IMAGE, VIDEO),
     }
-    if version >= (5, 3):
-        inputs["mm_token_type_ids"] = (ids == IMAGE).long() + 2 * (ids == VIDEO).long()
     return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 

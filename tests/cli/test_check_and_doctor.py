@@ -15,7 +15,7 @@ def test_check_passes(target, capsys):
     assert main(["check", "--device", target.device]) == 0
     out = capsys.readouterr().out
     for op in accel.ops.__all__:
-        for dtype in ("float32", "bfloat16", "float16"):
+        for dtype in ("fp32", "bf16", "fp16"):
             assert re.search(rf"ok +{target.backend} {op} {dtype} +(\d+) of \1 inputs, forward and backward", out)
     assert len(re.findall(r"ok +tiny qwen3_vl", out)) == 2
     assert re.search(rf"torch +{re.escape(torch.__version__)}", out)
@@ -33,7 +33,7 @@ def test_check_fails_on_a_wrong_kernel(add_plugin, capsys, monkeypatch, forward,
     add_plugin(accel.Backend("wrong", "cpu", lambda: [accel.Kernel("swiglu", forward)]))
     monkeypatch.setenv("ACCEL_SKIP", "cpu")
     assert main(["check", "--device", "cpu"]) == 1
-    assert re.search(rf"FAILED +wrong swiglu float32 +{complaint}", capsys.readouterr().out)
+    assert re.search(rf"FAILED +wrong swiglu fp32 +{complaint}", capsys.readouterr().out)
 
 
 def test_check_fails_when_no_kernel_can_run(capsys, monkeypatch):

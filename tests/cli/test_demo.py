@@ -5,10 +5,11 @@ import torch
 from PIL import Image
 
 from accel._cli import demo_inputs, main, tiny_model
+from accel._models import MODEL_TYPES
 from helpers import kernel_calls
 
 
-@pytest.fixture(params=tiny_model.MODEL_TYPES[:1])
+@pytest.fixture(params=MODEL_TYPES[:1])
 def checkpoint(request, tmp_path):
     folder = tmp_path / "checkpoint"
     tiny_model.build(request.param).save_pretrained(folder)
@@ -34,7 +35,7 @@ def test_with_no_arguments(capsys, monkeypatch):
     assert re.search(r"prefill +[\d.]+ ms +[\d.]+ ms +[\d.]+x", out)
 
 
-@pytest.mark.parametrize("checkpoint", tiny_model.MODEL_TYPES, indirect=True)
+@pytest.mark.parametrize("checkpoint", MODEL_TYPES, indirect=True)
 def test_a_checkpoint_gives_stocks_answer(checkpoint, tmp_path, capsys):
     file = tmp_path / "picture.png"
     demo_inputs.picture(None).resize((48, 32)).save(file)

@@ -10,9 +10,10 @@ import torch
 import accel
 from accel._accuracy import Error, relative_error
 from accel._cli import tiny_model
+from accel._models import MODEL_TYPES
 from helpers import assert_close, fallback_reasons, kernel_calls
 
-each_family = pytest.mark.parametrize("model_type", tiny_model.MODEL_TYPES)
+each_family = pytest.mark.parametrize("model_type", MODEL_TYPES)
 
 
 def build(model_type, target, dtype=torch.float32):

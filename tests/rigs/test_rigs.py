@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from accel._cli import tiny_model
+from accel._models import MODEL_TYPES
 from helpers import assert_close
 
 
@@ -28,7 +29,7 @@ def test_ascend_rejects_what_the_manual_forbids(operator, shapes):
 
 
 @pytest.mark.rig("ascend")
-@pytest.mark.parametrize("model_type", tiny_model.MODEL_TYPES)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_the_stock_model_gives_the_cpus_values_on_ascend(model_type):
     """An operator that slipped past the rig would leave its output unwritten, and say nothing."""
     on_npu, on_cpu = (

@@ -14,7 +14,8 @@ from accel._log import Unavailable, describe
 from accel._registry import registry
 from accel._status import table
 
-_PACKAGES = ["torch_npu", "triton", "transformers", "vllm", "vllm-ascend"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_PACKAGES = ["torch_npu", "triton", "transformers", "vllm", "vllm-ascend", "peft", "liger-kernel", "verl"]
 
 
 def versions() -> dict[str, str]:
@@ -58,6 +59,10 @@ def device_name(device: torch.device) -> str:
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return next((name for name, known in DTYPES.items() if known == dtype), str(dtype))
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).synchronize(device)
@@ -76,5 +81,5 @@ def require(module: str) -> ModuleType:
         cause: BaseException = error
         while cause.__cause__:  # transformers reports every failure as a missing module
             cause = cause.__cause__
-        hint = "; accel's `demo` extra installs it" if isinstance(cause, ModuleNotFoundError) else ""
+        hint = "; see the extras in accel's usage page" if isinstance(cause, ModuleNotFoundError) else ""
         raise Unavailable(f"{module} cannot be imported ({describe(cause)}){hint}") from error

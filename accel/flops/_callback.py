@@ -1,0 +1,101 @@
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from transformers import TrainerCallback
+
+from accel._machine import synchronize
+from accel.flops import _peaks
+from accel.flops._count import count
+
+_INPUTS = ("attention_mask", "position_ids", "cu_seq_lens_q", "image_grid_thw", "video_grid_thw")
+
+
+class MFUCallback(TrainerCallback):  # type: ignore[misc]
+    """Adds `tokens_per_second` and `mfu` to `Trainer`'s logs, for all data-parallel ranks together.
+
+    Padding is not work, and time spent evaluating or saving is not counted. `peak_tflops` is that of one
+    device; by default it is looked up, and an unknown device raises when training begins.
+    """
+
+    def __init__(self, *, peak_tflops: float | None = None) -> None:
+        if peak_tflops is not None and not peak_tflops > 0:
+            raise ValueError(f"peak_tflops must be positive, not {peak_tflops}")
+        self._peak = peak_tflops
+        self._remove_hook: Callable[[], None] = lambda: None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._peak = self._peak or _peaks.peak_tflops(args.device)
+        self._config, parameters = model.config, list(model.named_parameters())
+        vision = [p for name, p in parameters if "visual" in name.split(".")]
+        self._frozen = {
+            "frozen_vision": not any(p.requires_grad for p in vision),
+            "frozen_text": _mostly_frozen(p for name, p in parameters if "visual" not in name.split(".")),
+        }
+        count(self._config, [])  # an unsupported model is better refused now than at the first log
+        self._batches: list[dict[str, Any]] = []
+        self._tokens = self._flops = 0
+        self._seconds, self._since = 0.0, time.perf_counter()
+        self._remove_hook()  # of a run that raised
+        self._remove_hook = model.register_forward_pre_hook(self._note_batch, with_kwargs=True).remove
+
+    def on_train_end(self, *args: Any, **_: Any) -> None:
+        self._remove_hook()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note_batch(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Read only when the step has ended, so that the forward does not wait for the device.
+        if model.training and torch.is_grad_enabled():
+            given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+            shape = next(t.shape[:2] for t in given if t is not None)
+            self._batches.append({"shape": shape, **{name: kwargs.get(name) for name in _INPUTS}})
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        synchronize(args.device)
+        for batch in self._batches:
+            lengths, images, videos = _lengths(batch), batch["image_grid_thw"], batch["video_grid_thw"]
+            self._tokens += sum(lengths)
+            self._flops += count(self._config, lengths, images, videos, **self._frozen).total
+        self._batches.clear()
+        now = time.perf_counter()
+        self._seconds, self._since = self._seconds + now - self._since, now
+
+    def on_evaluate(self, *args: Any, **_: Any) -> None:
+        self._since = time.perf_counter()
+
+    on_save = on_evaluate
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if "loss" not in logs or not self._seconds or not self._peak:
+            return
+        rates, ranks = torch.tensor([self._tokens / self._seconds, self._flops / self._seconds]), 1
+        if distributed.is_available() and distributed.is_initialized():
+            rates, ranks = rates.float().to(args.device), distributed.get_world_size()
+            distributed.all_reduce(rates)
+        tokens, flops = rates.tolist()
+        figures = {"tokens_per_second": tokens, "mfu": _peaks.mfu(flops, 1, peak_tflops=self._peak, devices=ranks)}
+        logs.update(figures)
+        state.log_history[-1].update(figures)  # Trainer has stored a copy already
+        self._tokens, self._flops, self._seconds = 0, 0, 0.0
+
+
+def _mostly_frozen(parameters: Iterable[Tensor]) -> bool:
+    # ZeRO-3 leaves a parameter empty, and notes its size.
+    return sum(getattr(p, "ds_numel", p.numel()) * (-1 if p.requires_grad else 1) for p in parameters) > 0
+
+
+def _lengths(batch: dict[str, Any]) -> list[int]:
+    """Of the samples in a padded or a packed batch."""
+    (rows, length), mask, positions = batch["shape"], batch["attention_mask"], batch["position_ids"]
+    if batch["cu_seq_lens_q"] is not None:
+        return list(batch["cu_seq_lens_q"].diff().tolist())
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        return list(mask.bool().sum(1).tolist())
+    # Packed samples restart a text counter, which is row 0 of four. The three mRoPE rows alone are no guide.
+    if positions is not None and (positions.dim() == 2 or len(positions) == 4):
+        counter = (positions if positions.dim() == 2 else positions[0]).cpu().expand(rows, length)
+        starts = counter.diff(prepend=counter[:, :1]).ne(1).flatten().nonzero().flatten()
+        return list(starts.diff(append=torch.tensor([rows * length])).tolist())
+    return [length] * int(rows)

@@ -1,0 +1,51 @@
+import re
+
+import torch
+
+from accel.flops._count import Flops
+
+# Dense bf16 and fp16 TFLOP/s of one device as torch sees it. Names must match whole: an H100 PCIe, an
+# H200 NVL or a MIG slice is not the card whose name it contains.
+_PEAKS = {
+    # verl 0.9.1, verl/utils/flops_counter.py
+    r"NVIDIA A[18]00[- ](SXM4-\d+GB|PCIE-\d+GB|\d+GB PCIe)": 312.0,
+    r"NVIDIA H100 80GB HBM3|NVIDIA H800|NVIDIA H200": 989.0,
+    r"NVIDIA H20(-3e)?": 148.0,
+    r"NVIDIA B200": 2250.0,
+    r"NVIDIA GB200": 2500.0,
+    r"NVIDIA L40S": 362.0,
+    r"NVIDIA L20": 119.5,
+    # pytorch/torchtitan, torchtitan/tools/utils.py
+    r"NVIDIA H100 PCIe": 756.0,
+    r"NVIDIA H100 NVL": 835.0,
+    # ai-dynamo/aiconfigurator, src/aiconfigurator/systems/l4.yaml
+    r"NVIDIA L4": 121.0,
+    # Huawei's TorchTitan adapter, _ASCEND_BF16_PEAK_FLOPS: the matrix units alone, not the marketed totals
+    r"Ascend910B1": 373.88,
+    r"Ascend910B2|Ascend910_93[69]2": 353.89,
+    r"Ascend910B3": 294.91,
+    r"Ascend910B4": 245.76,
+    r"Ascend950(PR|DT)_9582": 432.0,
+    r"Ascend950DT_9591": 486.0,
+}
+
+
+def peak_tflops(device: torch.device | str) -> float:
+    """The dense bf16 peak of a torch device, or of a card by the name that torch gives it."""
+    name = str(device).strip()
+    if re.fullmatch(r"(cuda|npu)(:\d+)?", name):
+        name = torch.get_device_module(name.partition(":")[0]).get_device_name(torch.device(name))
+    for pattern, peak in _PEAKS.items():
+        if re.fullmatch(pattern, name, re.IGNORECASE):
+            return peak
+    raise ValueError(
+        f"the peak of {name} is not known: take its dense TFLOP/s from the data sheet and pass peak_tflops="
+    )
+
+
+def mfu(flops: Flops | float, seconds: float, *, peak_tflops: float, devices: int = 1) -> float:
+    """Model FLOPs utilisation, from 0 to 1: `flops` done by all `devices` together in `seconds`, over their peak."""
+    for name, value in {"seconds": seconds, "peak_tflops": peak_tflops, "devices": devices}.items():
+        if not value > 0:
+            raise ValueError(f"{name} must be positive, not {value}")
+    return (flops.total if isinstance(flops, Flops) else flops) / (seconds * peak_tflops * 1e12 * devices)
