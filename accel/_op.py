@@ -16,6 +16,17 @@ class Make(Protocol):
         """Normally distributed values, on the device and in the dtype under test."""
 
 
+@dataclass(frozen=True)
+class Widths:
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head: int
+    vision_heads: int
+    vision_head: int
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
     name: str
@@ -38,6 +49,19 @@ class Op:
     """(make, width, *flags) -> a small input, for the first-use check."""
     samples: Callable[[Make], dict[str, Args]]
     bad_inputs: Callable[[Make], dict[str, Args]]
+    workloads: Callable[[Widths], dict[str, Callable[[Make, int], Args]]]
+    """By label: (make, tokens) -> the input that a model of those widths gives it."""
+
+    def bytes_moved(self, args: Args, results: Args, *, backward: bool) -> int:
+        """The least traffic of the forward, and of the `backward` with it: each byte read or written once."""
+        given, made = ([t.nbytes for t in group if isinstance(t, Tensor)] for group in (args, results))
+        saved, gradients = given[self.first_saved :], given[: self.differentiable]
+        return sum(given + made + (made + saved + gradients if backward else []))
+
+    @property
+    def first_saved(self) -> int:
+        """The backward gets the arguments from this one on."""
+        return self.differentiable if self.linear else 0
 
     def __post_init__(self) -> None:
         OPS[self.name] = self

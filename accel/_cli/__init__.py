@@ -1,24 +1,30 @@
 """The `accel` command."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 
-from accel._cli import check, demo, doctor
+from accel._cli import bench, check, demo, doctor
 from accel._log import Unavailable
 from accel._options import resolve
 from accel._version import VERSION
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def new_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("accel", description="Fused kernels for Qwen3-VL on Ascend NPU, CUDA and CPU.")
     parser.add_argument("--version", action="version", version=f"accel {VERSION}")
     commands = parser.add_subparsers(required=True, title="commands", dest="command")
-    for name, module in {"demo": demo, "doctor": doctor, "check": check}.items():
+    for name, module in {"demo": demo, "doctor": doctor, "check": check, "bench": bench}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = new_parser().parse_args(arguments)
+    options.command_line = shlex.join(["accel", *(sys.argv[1:] if arguments is None else arguments)])
 
     try:
         resolve()  # a mistake in the environment is better found before any work

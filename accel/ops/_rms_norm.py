@@ -1,7 +1,9 @@
+from collections.abc import Callable
+
 from torch import Tensor
 
 from accel._dispatch import dispatcher
-from accel._op import Args, Make, Op, at_least_float32
+from accel._op import Args, Make, Op, Widths, at_least_float32
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -59,6 +61,13 @@ def _bad_inputs(make: Make) -> dict[str, Args]:
     }
 
 
+def _workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    return {
+        f"hidden {w.hidden}": lambda make, tokens: (make(1, tokens, w.hidden), make(w.hidden), 1e-6),
+        f"{w.heads} heads of {w.head}": lambda make, tokens: (make(1, tokens, w.heads, w.head), make(w.head), 1e-6),
+    }
+
+
 _dispatch = dispatcher(
     Op(
         name="rms_norm",
@@ -69,5 +78,6 @@ _dispatch = dispatcher(
         probe=_probe,
         samples=_samples,
         bad_inputs=_bad_inputs,
+        workloads=_workloads,
     )
 )

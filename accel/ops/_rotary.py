@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from accel._dispatch import dispatcher
-from accel._op import Args, Make, Op, at_least_float32
+from accel._op import Args, Make, Op, Widths, at_least_float32
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -129,6 +129,30 @@ def _bad_pairs(make: Make) -> dict[str, Args]:
     }
 
 
+def _workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    def text(make: Make, tokens: int) -> Args:
+        return _text(make, 1, w.heads, tokens, w.head), *_model_tables(make, 1, 1, tokens, w.head)
+
+    return {f"{w.heads} heads of {w.head}": text}
+
+
+def _pair_workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    def text(make: Make, tokens: int) -> Args:
+        q, k = (_text(make, 1, heads, tokens, w.head) for heads in (w.heads, w.kv_heads))
+        return q, k, *_model_tables(make, 1, 1, tokens, w.head), False
+
+    def vision(make: Make, tokens: int) -> Args:
+        q, k, _ = make(tokens, 3, w.vision_heads, w.vision_head).unbind(1)
+        return q, k, *(t.float() for t in _model_tables(make, tokens, 1, w.vision_head)), True
+
+    return {f"{w.heads}+{w.kv_heads} heads of {w.head}": text, f"vision heads of {w.vision_head}": vision}
+
+
+def _model_tables(make: Make, *shape: int) -> tuple[Tensor, ...]:
+    """With equal halves, which some rivals assume."""
+    return tuple(torch.cat([half, half], -1) for half in _tables(make, *shape[:-1], shape[-1] // 2))
+
+
 _dispatch_one = dispatcher(
     Op(
         name="rotary_mul",
@@ -140,6 +164,7 @@ _dispatch_one = dispatcher(
         probe=_probe,
         samples=_samples,
         bad_inputs=_bad_inputs,
+        workloads=_workloads,
     )
 )
 
@@ -157,5 +182,6 @@ _dispatch_pair = dispatcher(
         probe=_probe_pair,
         samples=_pair_samples,
         bad_inputs=_bad_pairs,
+        workloads=_pair_workloads,
     )
 )

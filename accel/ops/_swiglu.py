@@ -1,8 +1,10 @@
+from collections.abc import Callable
+
 from torch import Tensor
 from torch.nn.functional import silu
 
 from accel._dispatch import dispatcher
-from accel._op import Args, Make, Op
+from accel._op import Args, Make, Op, Widths
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -48,6 +50,10 @@ def _bad_inputs(make: Make) -> dict[str, Args]:
     }
 
 
+def _workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    return {f"width {w.mlp}": lambda make, tokens: (make(1, tokens, w.mlp), make(1, tokens, w.mlp))}
+
+
 _dispatch = dispatcher(
     Op(
         name="swiglu",
@@ -58,5 +64,6 @@ _dispatch = dispatcher(
         probe=_probe,
         samples=_samples,
         bad_inputs=_bad_inputs,
+        workloads=_workloads,
     )
 )

@@ -26,6 +26,7 @@ NO_VALUES = {
     aten.new_empty,
     aten.new_empty_strided,
     aten._unsafe_view,
+    torch.ops.npu.get_npu_format,
 }
 TAKE_HOST_TENSORS = {aten._to_copy, aten.copy_, aten.index, aten.index_put, aten.index_put_}
 # torch_npu launches these from its autograd layer, where no mode sees them. None has a gradient.

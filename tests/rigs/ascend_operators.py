@@ -109,6 +109,11 @@ def npu_rotary_mul_backward(dy, x, cos, sin, rotary_mode="half"):
     return dx, torch.full_like(cos, torch.nan), torch.full_like(sin, torch.nan)
 
 
+def npu_format_cast(x, acl_format, **_):
+    require(acl_format in (0, 2), "only the plain formats, NCHW and ND, are modelled")
+    return x
+
+
 def npu_dtype_cast(x, dtype):
     return x.to(dtype)
 

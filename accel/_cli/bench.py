@@ -1,0 +1,107 @@
+"""Measure accel against stock, torch.compile and its peers, on this device."""
+
+import argparse
+import datetime
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from accel import _machine as machine
+from accel._log import Unavailable
+from accel.benchmarks import report, result_file
+from accel.benchmarks.compare import compare
+from accel.benchmarks.run import DEFAULT_SUITES, SUITES, Plan, measure, profiles
+
+_RIVALS = ["stock", "pytorch", "compiled", "liger", "liger-tuned", "verl", "accel"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    suites = f"{', '.join(SUITES)} (default: {' '.join(DEFAULT_SUITES)})"
+    add("suites", nargs="*", type=_one_of(SUITES), metavar="SUITE", help=suites)
+    add("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
+    add("--model", help="a released name such as 8B, a folder or a config.json; the weights are made up")
+    add("--layers", type=_at_least(1), metavar="N", help="keep N text layers and N vision blocks")
+    add("--vocab", type=_at_least(16), metavar="N", help="cut the vocabulary to N words")
+    add("--tokens", type=_list_of(_at_least(1)), metavar="N,N", help="the sequence lengths")
+    add("--dtype", type=str.lower, choices=machine.DTYPES, help="default: bf16, or fp32 when timing a CPU")
+    add("--full", action="store_true", help="ops at every released model's widths and 1 to 32768 tokens")
+    add("--rivals", type=_list_of(_one_of(_RIVALS)), metavar="A,B", help=f"beside stock, of {', '.join(_RIVALS[1:])}")
+    add("--rounds", type=_at_least(1), metavar="N", help="how often each rival is timed")
+    add("--time-limit", type=_positive, default=90, metavar="SECONDS", help="for each row (default: 90)")
+    add("--peak-tflops", type=_positive, metavar="X", help="the device's peak, for MFU, if accel does not know it")
+    add("--out", type=Path, metavar="FILE.json", help="default: a new file in accel-results/; a folder for --profile")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--profile", action="store_true", help="trace the model's steps, and show where the time goes")
+    instead("--report", type=Path, metavar="FILE", help="show a result file, and write its Markdown report beside it")
+    instead("--compare", type=Path, nargs=2, metavar=("OLD", "NEW"), help="list regressions; exits with 1 if any")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.compare:
+        text, regressed = compare(*map(result_file.load, options.compare))
+        print(text)
+        return int(regressed)
+    if options.report:
+        _show(result_file.load(options.report), options.report)
+        return 0
+
+    plan = Plan(options)
+    fresh = Path("accel-results", f"{plan.device.type}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+    if options.profile:
+        failed = False
+        for text, succeeded in profiles(plan, options.out or fresh):
+            print(text, end="\n\n", flush=True)
+            failed |= not succeeded
+        return int(failed)
+
+    path = options.out or fresh.with_suffix(".json")
+    if path.suffix != ".json":
+        raise Unavailable(f"--out must name a .json file, not {path}")
+    if path.exists():
+        raise Unavailable(f"{path} exists: remove it, or choose another name")
+    machine.require("matplotlib")  # better missed now than after the run
+    try:
+        measured = measure(plan, path)
+    except KeyboardInterrupt:
+        print(f"Interrupted. The finished cases are in {path}")
+        return 130
+    _show(measured, path)
+    if any(row.suite == "models" and row.seconds and "peak_tflops" not in row.metrics for row in measured.rows):
+        print("The peak of this device in this dtype is not known. For MFU, pass --peak-tflops.")
+    return int(any(row.rival == "accel" and row.failure.startswith("wrong result") for row in measured.rows))
+
+
+def _show(measured: result_file.Results, path: Path) -> None:
+    print(report.as_text(measured), flush=True)
+    markdown = path.with_name(f"{path.name.removesuffix('.json')}.md")
+    report.write_markdown(measured, markdown)
+    print(f"\nResults: {path}\nReport: {markdown}")
+
+
+def _checked(parse: Callable[[str], Any], holds: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            if holds(value := parse(text.strip().lower())):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return convert
+
+
+def _one_of(choices: list[str]) -> Callable[[str], Any]:
+    return _checked(str, choices.__contains__, f"one of {', '.join(choices)}")
+
+
+def _at_least(least: int) -> Callable[[str], Any]:
+    return _checked(int, lambda n: n >= least, f"a whole number of at least {least}")
+
+
+def _list_of(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: list(dict.fromkeys(map(convert, text.split(","))))
+
+
+_positive = _checked(float, lambda x: 0 < x < math.inf, "a positive number")

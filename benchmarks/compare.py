@@ -1,0 +1,64 @@
+"""What got worse from one result file to another."""
+
+from collections.abc import Iterator
+
+from accel._log import Unavailable
+from accel._status import table
+from accel.benchmarks.result_file import Results, Row
+from accel.benchmarks.tables import Rivals, duration
+
+_NOISE = 1.1
+# The most that each may grow by. Counts are exact.
+_GROWTH = {"peak_bytes": _NOISE, "launches": 1.0, "bytes_moved": 1.001, "bytes_saved": 1.001, "host_syncs": 1.0}
+
+
+def compare(old: Results, new: Results) -> tuple[str, bool]:
+    """A report, and whether it has a regression."""
+    before, after = old.cases(), new.cases()
+    shared = [key for key in before if key in after]
+    if not shared:
+        raise Unavailable("the two files have no case of the same size in common")
+    same_hardware = old.hardware == new.hardware
+    rows = [
+        (f"{key[1]}, {key[2]}", rival, change)
+        for key in shared
+        for rival in before[key]
+        if rival in after[key] and rival != "copy"
+        for change in _regressions(before[key], after[key], rival, same_hardware)
+    ]
+    only_old, only_new = len(before) - len(shared), len(after) - len(shared)
+    lines = [f"{len(shared)} cases compared; {only_old} only in the old file, {only_new} only in the new."]
+    if not same_hardware:
+        lines.append("The hardware differs, so only speed-ups over stock and counts are compared.")
+    return "\n".join([*lines, table("Regressions", rows) if rows else "No regressions."]), bool(rows)
+
+
+def _regressions(before: Rivals, after: Rivals, rival: str, same_hardware: bool) -> Iterator[str]:
+    old, new = before[rival], after[rival]
+    if new.failure:
+        if not old.failure and rival == "accel":  # a peer may simply not be installed
+            yield f"no longer runs: {new.failure}"
+        return
+    was, now = _relative(old, before), _relative(new, after)
+    if same_hardware and _clearly_slower(old, new):
+        yield f"time {duration(old.median)} -> {duration(new.median)}"
+    elif rival == "accel" and was and now and _clearly_slower(was, now):
+        yield f"speed-up over stock {1 / was.median:.2f}x -> {1 / now.median:.2f}x"
+    for name, growth in _GROWTH.items():
+        comparable = name in old.metrics and name in new.metrics and (same_hardware or name != "peak_bytes")
+        if comparable and new.metrics[name] > old.metrics[name] * growth:
+            yield f"{name} {old.metrics[name]:,.0f} -> {new.metrics[name]:,.0f}"
+
+
+def _relative(row: Row, rivals: Rivals) -> Row | None:
+    """The row with its times in units of stock's in the same round."""
+    stock = rivals["stock"].seconds if "stock" in rivals else []
+    shares = [ours / theirs for ours, theirs in zip(row.seconds, stock, strict=False)]
+    return Row(row.suite, row.case, row.size, row.rival, shares) if shares else None
+
+
+def _clearly_slower(old: Row, new: Row) -> bool:
+    """By more than the noise, and with quartiles that do not overlap."""
+    if not (old.seconds and new.seconds):
+        return False
+    return new.median > old.median * _NOISE and new.quartiles[0] > old.quartiles[1]

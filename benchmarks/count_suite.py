@@ -1,0 +1,111 @@
+"""Launches, bytes and syncs of a full-size model with the CUDA backend. It needs no card."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FunctionType
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from accel import Backend
+from accel._machine import require
+from accel._models import timed_generation
+from accel._registry import registry
+from accel._trust import Candidate
+from accel.benchmarks.counter import counting
+from accel.benchmarks.evidence import accel_at_work
+from accel.benchmarks.race import Turn
+from accel.benchmarks.subject import Subject, always_token_one, train_step
+
+_CPU = torch.device("cpu")
+_PROCESSORS = 132  # an H100's, which decides how many parts a weight's gradient has
+
+# By case: whether it decodes, and the two depths (layers, blocks) whose difference it is, unless it is the whole.
+_CASES = {
+    "training step": (False, None),
+    "text layer, training": (False, ((2, 1), (1, 1))),
+    "vision block, training": (False, ((1, 2), (1, 1))),
+    "decoding a token": (True, None),
+    "text layer, decoding": (True, ((2, 1), (1, 1))),
+}
+
+
+def cases(subject: Subject) -> list["CountCase"]:
+    return [CountCase(name, subject) for name in _CASES]
+
+
+@dataclass(frozen=True)
+class CountCase:
+    name: str
+    subject: Subject
+    suite = "counts"
+
+    @property
+    def size(self) -> str:
+        return self.subject.size
+
+    @property
+    def rivals(self) -> list[str]:
+        return ["stock", "liger", "liger-tuned", "accel"]
+
+    def warm_up(self, rival: str) -> Turn:
+        return self.turn(rival)  # counts do not vary, so this is the only turn
+
+    def turn(self, rival: str) -> Turn:
+        decode, depths = _CASES[self.name]
+        subjects = [self.subject.with_depth(*depth) for depth in depths] if depths else [self.subject]
+        with _as_on_a_card(rival), accel_at_work(rival) as evidence:
+            first, *others = (_count(subject, rival, decode) for subject in subjects)
+        return Turn(
+            metrics={name: n - sum(other[name] for other in others) for name, n in first.items()}, note=evidence.note
+        )
+
+
+def _count(subject: Subject, rival: str, decode: bool) -> dict[str, int]:
+    model = subject.build(rival, _CPU)
+    batch = subject.batch(model.config, _CPU)
+    with counting(model) as totals:
+        if not decode:
+            train_step(model.train(), batch, rival)
+            return dict(totals)
+        marks: list[collections.Counter[str]] = []
+
+        def mark(scores: Tensor) -> Tensor:
+            before = totals.copy()
+            forced = always_token_one(scores)
+            totals.subtract(totals - before)  # the steering is not the model's work
+            marks.append(before)
+            return forced
+
+        timed_generation(model.eval(), batch, 3, mark)
+    return {name: marks[2][name] - marks[1][name] for name in totals}
+
+
+@contextlib.contextmanager
+def _as_on_a_card(rival: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context
+        if rival == "accel":
+            require("triton")
+            patch(mock.patch.object(registry(), "backends", [_cuda_backend()]))
+            patch(mock.patch("accel.backends.cuda.launch.processors", return_value=_PROCESSORS))
+            # Nothing is computed, so the check would fail.
+            patch(mock.patch.object(Candidate, "_check_once", return_value=None))
+        elif rival.startswith("liger"):
+            # Its loss has a much leaner path for CUDA tensors, which it picks by comparing with "cuda".
+            patch(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))
+            loss = require("liger_kernel.ops.fused_linear_cross_entropy")
+            for function in vars(loss).values():
+                if isinstance(function, FunctionType) and function.__module__ == loss.__name__:
+                    constants = tuple("cpu" if c == "cuda" else c for c in function.__code__.co_consts)
+                    function.__code__ = function.__code__.replace(co_consts=constants)
+        yield
+
+
+@functools.cache
+def _cuda_backend() -> Backend:
+    return Backend("cuda", "cpu", require("accel.backends.cuda").kernels)

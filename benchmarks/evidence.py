@@ -1,0 +1,29 @@
+"""A figure under accel's name has to come from accel's kernels."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from accel._log import Unavailable
+from accel._status import snapshot
+
+
+@dataclass
+class Evidence:
+    note: str = ""
+
+
+@contextlib.contextmanager
+def accel_at_work(rival: str) -> Iterator[Evidence]:
+    """If the rival is accel: raises unless a kernel ran inside, and notes what fell back."""
+    evidence, before = Evidence(), snapshot()
+    yield evidence
+    if rival == "accel":
+        after = snapshot()
+        reasons = [f"{f.name}: {f.reason}" for f in after.fallbacks if f not in before.fallbacks]
+        reasons += [
+            f"{p.name}: {p.reason}" for p in after.patches if p.state == "skipped" and "patch_all" not in p.reason
+        ]
+        evidence.note = "; ".join(dict.fromkeys(reasons))
+        if sum(k.calls for k in after.kernels) == sum(k.calls for k in before.kernels):
+            raise Unavailable(f"no kernel ran ({evidence.note or 'see accel doctor'})")

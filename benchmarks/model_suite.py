@@ -1,0 +1,174 @@
+"""Whole steps of a model. Each rival has a process of its own, since patches are global."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel import flops
+from accel._machine import require, synchronize
+from accel._models import timed_generation
+from accel.benchmarks.evidence import accel_at_work
+from accel.benchmarks.race import Turn, sample
+from accel.benchmarks.subject import Subject, always_token_one, fill, train_step
+
+WORKLOADS = ["prefill", "decode", "fine-tuning step", "LoRA step"]
+_DECODED = 16  # tokens
+
+
+def cases(subject: Subject, device: torch.device, peak_tflops: float | None) -> list["ModelCase"]:
+    return [ModelCase(name, subject, device, peak_tflops) for name in WORKLOADS]
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    name: str
+    subject: Subject
+    device: torch.device
+    peak_tflops: float | None
+    suite = "models"
+
+    @property
+    def size(self) -> str:
+        return self.subject.size
+
+    @property
+    def rivals(self) -> list[str]:
+        return ["stock", "compiled", "liger", "liger-tuned", *["verl"] * (self.device.type == "npu"), "accel"]
+
+    def warm_up(self, rival: str) -> Turn:
+        runner = runner_for(self, rival)
+        with accel_at_work(rival) as evidence, runner.resident():
+            answers = sample(*runner.step()[1])
+        metrics = {"tokens": 1 if self.name == "decode" else self.subject.tokens, "flops": self._flops()}
+        return Turn(
+            None, metrics | ({"peak_tflops": self.peak_tflops} if self.peak_tflops else {}), evidence.note, answers
+        )
+
+    def turn(self, rival: str) -> Turn:
+        runner = runner_for(self, rival)
+        with runner.resident():
+            if self.device.type != "cpu":
+                runner.step()  # refills the allocator's pool
+            with _peak_memory(self.device, runner.idle_bytes) as metrics:
+                return Turn(runner.step()[0], metrics)
+
+    def _flops(self) -> float:
+        config, tokens, grids = self.subject.description, self.subject.tokens, self.subject.grids
+        if self.name == "prefill":  # which makes logits for the last token alone
+            work = flops.count(config, [tokens], grids, backward=False)
+            return work.total - work.lm_head + work.lm_head // tokens
+        if self.name == "decode":
+            before, after = (flops.count(config, [n], backward=False).total for n in (tokens, tokens + _DECODED))
+            return (after - before) // _DECODED
+        lora = self.name == "LoRA step"
+        return flops.count(config, [tokens], grids, frozen_vision=lora, frozen_text=lora).total
+
+
+class Runner:
+    """One rival's model, in its worker."""
+
+    def __init__(self, case: ModelCase, rival: str) -> None:
+        self.case, self.rival = case, rival
+        torch.get_device_module(case.device).set_device(case.device)
+        self.model = case.subject.build(rival, case.device)
+        self.batch = case.subject.batch(self.model.config, case.device)
+        if rival == "compiled":
+            _compile(self.model)
+        self.idle_bytes = _host_bytes("VmRSS")  # the weights are not resident yet
+        self._adapted = self._filled = False
+
+    def switch_to(self, case: ModelCase) -> None:
+        """LoRA comes last, so the adapters never have to come off."""
+        self.case = case
+        if case.name == "LoRA step" and not self._adapted:
+            peft = require("peft")
+            config = peft.LoraConfig(r=16, target_modules=r".*language_model.*\.(q|k|v|o|gate|up|down)_proj")
+            with self.resident():
+                self.model = peft.get_peft_model(self.model, config, autocast_adapter_dtype=False)
+            self._adapted, self._filled = True, False
+
+    @contextlib.contextmanager
+    def resident(self) -> Iterator[None]:
+        """Between turns a card is left empty, so that each rival may use all of it."""
+        try:
+            if not self._filled:
+                for parameter in self.model.parameters():
+                    if not parameter.untyped_storage().nbytes():
+                        parameter.untyped_storage().resize_(parameter.nbytes)
+                fill(self.model)
+                self._filled = True
+            yield
+        finally:
+            self.model.zero_grad()
+            if self.case.device.type != "cpu":
+                for parameter in self.model.parameters():
+                    parameter.untyped_storage().resize_(0)
+                self._filled = False
+                torch.get_device_module(self.case.device).empty_cache()
+
+    def step(self) -> tuple[float, list[Tensor]]:
+        """Seconds, and results to check."""
+        if self.case.name in ("prefill", "decode"):
+            decode = self.case.name == "decode"
+            run = timed_generation(self.model.eval(), self.batch, 1 + decode * _DECODED, always_token_one)
+            return run.seconds_per_token if decode else run.prefill_seconds, [run.logits[-1]]
+        self.model.train().zero_grad()
+        synchronize(self.case.device)
+        start = time.perf_counter()
+        loss = train_step(self.model, self.batch, self.rival)
+        synchronize(self.case.device)
+        seconds = time.perf_counter() - start
+        # Early in the model, so that it has come through the whole backward.
+        first_layer = (p for name, p in self.model.named_parameters() if "layers.0.self_attn.v_proj" in name)
+        return seconds, [loss, next(p.grad for p in first_layer if p.grad is not None)]
+
+
+_runners: dict[tuple[Subject, str], Runner] = {}
+
+
+def runner_for(case: ModelCase, rival: str) -> Runner:
+    if (case.subject, rival) not in _runners:
+        _runners[case.subject, rival] = Runner(case, rival)
+    _runners[case.subject, rival].switch_to(case)
+    return _runners[case.subject, rival]
+
+
+def _compile(model: Any) -> None:
+    """The repeated blocks and the loss. The whole model breaks on the images' shapes, and takes far longer."""
+    layers = model.model.language_model.layers
+    torch._dynamo.config.recompile_limit = 8 * len(layers)  # a layer that uses the cache is compiled for its index
+    for block in (*layers, *model.model.visual.blocks):
+        block.compile()
+    model.loss_function = torch.compile(model.loss_function)
+
+
+@contextlib.contextmanager
+def _peak_memory(device: torch.device, idle_bytes: int) -> Iterator[dict[str, float]]:
+    """Yields metrics, which on exit hold the peak, weights included."""
+    metrics: dict[str, float] = {}
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        module.reset_peak_memory_stats(device)
+        yield metrics
+        metrics["peak_bytes"] = module.max_memory_allocated(device)
+        return
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    except OSError:
+        yield metrics
+    else:
+        yield metrics
+        metrics["peak_bytes"] = _host_bytes("VmHWM") - idle_bytes
+
+
+def _host_bytes(field: str) -> int:
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else 0

@@ -1,0 +1,193 @@
+"""Each op on its own, at a model's widths."""
+
+import copy
+import ctypes
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._dispatch import functions
+from accel._machine import dtype_name, synchronize
+from accel._models import Description
+from accel._op import OPS, Args, Widths, as_tuple
+from accel.benchmarks import peers
+from accel.benchmarks.evidence import accel_at_work
+from accel.benchmarks.race import Turn, sample
+
+BEYOND_CACHES = 256 << 20  # bytes
+_MOST_COPIES = 256  # of the inputs; too few for the smallest, which stay in the cache as they do in a model
+_SECONDS_PER_TURN = 0.02
+
+
+def cases(
+    models: Sequence[Description], tokens: Sequence[int], device: torch.device, dtype: torch.dtype
+) -> Iterator["OpCase"]:
+    for op in OPS.values():
+        shapes = {label: widths for widths in map(_widths, models) for label in op.workloads(widths)}
+        for (label, widths), count, backward in itertools.product(shapes.items(), tokens, (False, True)):
+            if count > 1 or not backward:  # nobody trains on one token
+                yield OpCase(op.name, label, widths, count, backward, device, dtype)
+
+
+def _widths(model: Description) -> Widths:
+    text, vision = model["text_config"], model["vision_config"]
+    return Widths(
+        hidden=text["hidden_size"],
+        mlp=text["moe_intermediate_size" if model["model_type"].endswith("moe") else "intermediate_size"],
+        heads=text["num_attention_heads"],
+        kv_heads=text["num_key_value_heads"],
+        head=text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"],
+        vision_heads=vision["num_heads"],
+        vision_head=vision["hidden_size"] // vision["num_heads"],
+    )
+
+
+@dataclass(frozen=True)
+class OpCase:
+    op: str
+    shape: str
+    widths: Widths
+    tokens: int
+    backward: bool
+    device: torch.device
+    dtype: torch.dtype
+    suite = "ops"
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} {'forward + backward' if self.backward else 'forward'}"
+
+    @property
+    def size(self) -> str:
+        return f"{self.tokens} x {self.shape}, {dtype_name(self.dtype)}"
+
+    @property
+    def rivals(self) -> list[str]:
+        """`copy` is the yardstick: it measures the device's bandwidth in the same rounds."""
+        pytorch, verl = ["pytorch"] * (self.op in peers.PYTORCH_OPS), ["verl"] * (self.device.type == "npu")
+        return ["stock", *pytorch, "compiled", "liger", *verl, "accel", *["copy"] * (self.tokens > 1)]
+
+    def warm_up(self, rival: str) -> Turn:
+        bench = _bench(self)
+        if rival == "copy":
+            return Turn(metrics={"bytes": 2 * BEYOND_CACHES})
+        with accel_at_work(rival) as evidence:
+            # On a copy, since some rivals write to their inputs.
+            answers = sample(*bench.step(rival)(copy.deepcopy(bench.inputs[0])))
+        metrics: dict[str, float] = {"bytes": bench.bytes, "in_cache": int(bench.in_cache)}
+        return Turn(metrics=metrics, note=evidence.note, answers=answers)
+
+    def turn(self, rival: str) -> Turn:
+        return _bench(self).turn(rival)
+
+
+class _Bench:
+    """A case's inputs and functions, in the worker."""
+
+    def __init__(self, case: OpCase) -> None:
+        self.case, self.op = case, OPS[case.op]
+        _set_up_process(case.device)
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        make = functools.partial(torch.randn, dtype=case.dtype, device=case.device)
+        args = self.op.workloads(case.widths)[case.shape](make, case.tokens)
+        results = as_tuple(self.op.reference(*args))
+        upstream = [torch.randn_like(t) for t in results if case.backward]
+        self.bytes = self.op.bytes_moved(args, results, backward=case.backward)
+        args = tuple(
+            a.detach().requires_grad_(case.backward) if i < self.op.differentiable else a for i, a in enumerate(args)
+        )
+        footprint = self.op.bytes_moved(args, results, backward=False) * (1 + case.backward)
+        copies = math.ceil(BEYOND_CACHES / footprint)
+        self.in_cache = copies > _MOST_COPIES
+        self.inputs = [
+            (args, upstream),
+            *(copy.deepcopy((args, upstream)) for _ in range(0 if self.in_cache else copies - 1)),
+        ]
+        # Results are kept for a while too, or the allocator would hand out one cached block again and again.
+        self._outputs: list[Any] = [None] * len(self.inputs)
+        self._slots = itertools.cycle(range(len(self.inputs)))
+        self._steps: dict[str, Callable[[Any], Args]] = {}
+        self._calls_per_turn: dict[str, int] = {}
+
+    def step(self, rival: str) -> Callable[[Any], Args]:
+        if rival not in self._steps:
+            self._steps[rival] = self._copy() if rival == "copy" else self._both_ways(self._function(rival))
+        return self._steps[rival]
+
+    def _function(self, rival: str) -> Any:
+        if rival == "compiled":
+            return torch.compile(self.op.reference, dynamic=False, fullgraph=True)
+        if rival in ("liger", "verl"):
+            return (peers.liger_op if rival == "liger" else peers.verl_op)(self.op.name)
+        return {
+            "stock": self.op.reference,
+            "pytorch": peers.PYTORCH_OPS.get(self.op.name),
+            "accel": functions[self.op.name],
+        }[rival]
+
+    def _both_ways(self, function: Callable[..., Any]) -> Callable[[Any], Args]:
+        def step(inputs: tuple[Args, list[Tensor]]) -> Args:
+            args, upstream = inputs
+            result = function(*args)
+            results = (result,) if isinstance(result, Tensor) else result
+            if upstream:
+                return *results, *torch.autograd.grad(results, args[: self.op.differentiable], upstream)
+            return tuple(results)
+
+        return step
+
+    def _copy(self) -> Callable[[Any], Args]:
+        source, target = _copy_buffers(self.case.device)
+        return lambda _: (target.copy_(source),)
+
+    def turn(self, rival: str) -> Turn:
+        if rival not in self._calls_per_turn:
+            self._time(rival, len(self.inputs) + 1)  # until the allocator has all the memory that it will need
+            # Few enough for a card's launch queue, so that the host's time is not the card's.
+            self._calls_per_turn[rival] = min(200, math.ceil(_SECONDS_PER_TURN / self._time(rival, 1)[1]))
+        host_seconds, seconds = self._time(rival, self._calls_per_turn[rival])
+        return Turn(seconds, {"host_seconds": float(f"{host_seconds:.4g}")})
+
+    def _time(self, rival: str, calls: int) -> tuple[float, float]:
+        step, inputs, outputs = self.step(rival), self.inputs, self._outputs
+        slots = list(itertools.islice(self._slots, calls))
+        synchronize(self.case.device)
+        start = time.perf_counter()
+        for slot in slots:
+            outputs[slot] = step(inputs[slot])
+        issued = time.perf_counter()
+        synchronize(self.case.device)
+        return (issued - start) / calls, (time.perf_counter() - start) / calls
+
+
+_current: dict[OpCase, _Bench] = {}
+
+
+def _bench(case: OpCase) -> _Bench:
+    if case not in _current:
+        _current.clear()  # before the next one's memory is needed
+        _current[case] = _Bench(case)
+    return _current[case]
+
+
+@functools.cache
+def _copy_buffers(device: torch.device) -> tuple[Tensor, ...]:
+    return torch.ones(2, BEYOND_CACHES // 4, dtype=torch.float32, device=device).unbind()
+
+
+@functools.cache
+def _set_up_process(device: torch.device) -> None:
+    torch.get_device_module(device).set_device(device)
+    # glibc returns large blocks to the system at once, and page faults would be what is timed.
+    if device.type == "cpu" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, most_mappings = -1, -4
+        mallopt(trim_threshold, -1)
+        mallopt(most_mappings, 0)

@@ -1,0 +1,91 @@
+"""The libraries that people use instead of accel, called through their own code."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._log import Unavailable
+from accel._machine import require
+
+# Liger's loss takes 64 or 128 rows at a time by default. This is its own switch for 16 times as many.
+LIGER_TUNED = {"chunk_mem_const": 16}
+
+
+def absence(rival: str, device_type: str | None) -> str | None:
+    """Why a peer cannot run, if that is known without trying. No device type means that nothing will run."""
+    if rival.startswith("liger"):
+        if importlib.util.find_spec("liger_kernel") is None:
+            return "liger-kernel is not installed"
+        return "Liger has no CPU kernels" if device_type == "cpu" else None
+    if rival == "verl" and importlib.util.find_spec("verl") is None:
+        return "verl is not installed"
+    return None
+
+
+def patch_with_liger(model_type: str, *, tuned: bool) -> None:
+    """Before the model is built. Tuned, it also gets Liger's SwiGLU, which the default patch leaves out."""
+    liger = require("liger_kernel.transformers")
+    getattr(liger, f"apply_liger_kernel_to_{model_type}")()
+    if tuned:
+        module = require(f"transformers.models.{model_type}.modeling_{model_type}")
+        setattr(module, "Qwen3VLMoeTextMLP" if model_type.endswith("moe") else "Qwen3VLTextMLP", liger.LigerSwiGLUMLP)
+
+
+def patch_with_verl(model_type: str) -> None:
+    if patches := getattr(_verl(), "NPU_PATCHES", None):  # older releases patch when they are imported
+        patches[model_type]()
+
+
+def liger_op(name: str) -> Callable[..., Any]:
+    functional, rope = require("liger_kernel.transformers.functional"), require("liger_kernel.transformers.rope")
+
+    def rotary_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, upcast: bool) -> Any:
+        rotate = rope.liger_rotary_pos_emb_vision if upcast else rope.liger_rotary_pos_emb
+        return rotate(q, k, cos.squeeze(1), sin.squeeze(1))
+
+    return _pick(name, rms_norm=functional.liger_rms_norm, swiglu=functional.liger_swiglu, rotary_qk=rotary_qk)
+
+
+def verl_op(name: str) -> Callable[..., Any]:
+    """verl's are methods of modules, so they get stand-ins whose projections do nothing."""
+    verl = _verl()
+
+    def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Any:
+        return verl.rms_norm_forward_npu(SimpleNamespace(weight=weight, variance_epsilon=eps), x)
+
+    def swiglu(gate: Tensor, up: Tensor) -> Any:
+        mlp = SimpleNamespace(gate_proj=lambda _: gate, up_proj=lambda _: up, down_proj=lambda x: x)
+        return verl.silu_forward_npu(mlp, None)
+
+    def rotary_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, upcast: bool) -> Any:
+        if upcast:
+            raise Unavailable("it leaves the vision tower alone")
+        return verl.apply_rotary_pos_emb_npu(q, k, cos.squeeze(1), sin.squeeze(1))
+
+    return _pick(name, rms_norm=rms_norm, swiglu=swiglu, rotary_qk=rotary_qk)
+
+
+PYTORCH_OPS = {"rms_norm": lambda x, weight, eps: torch.nn.functional.rms_norm(x, weight.shape, weight, eps)}
+
+
+def _pick(name: str, **functions: Callable[..., Any]) -> Callable[..., Any]:
+    if name not in functions:
+        raise Unavailable("it has no such op")
+    return functions[name]
+
+
+@functools.cache
+def _verl() -> ModuleType:
+    """The one file, since importing the package needs Ray and the rest of its stack."""
+    package: Any = importlib.util.find_spec("verl")
+    path = Path(package.origin).parent / "models/transformers/npu_patch.py"
+    spec: Any = importlib.util.spec_from_file_location("verl_npu_patch", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,103 @@
+"""One step under the device's own profiler, and where its time went."""
+
+import collections
+import contextlib
+import csv
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from accel import _choice
+from accel._log import Unavailable
+from accel._machine import require
+from accel._status import table
+from accel._trust import Candidate
+from accel.benchmarks.model_suite import ModelCase, runner_for
+
+Times = collections.Counter[str]  # microseconds by kernel or operator
+
+# The first match wins, since attention kernels have matmuls in their names.
+_KINDS = {
+    "attention": r"attention|attn|flash|fmha|sdpa",
+    "fused norm, SwiGLU and rotary": r"accel|rms_?norm|swi_?glu|rotary",
+    "matmul": r"gemm|gemv|matmul|nvjet|cutlass|conv(olution|3d)|::(add|b|_grouped_)?mm",
+    "copies and casts": r"copy|memcpy|cast|transpose|transdata|concat|::cat|CatArray",
+}
+
+
+def profile(case: ModelCase, rival: str, folder: Path) -> str:
+    """Writes the trace into `folder`, and returns the summary. Decoding includes the prefill before it."""
+    runner = runner_for(case, rival)
+    trace = folder / f"{case.name}-{rival}".lower().replace(" ", "-")
+    folder.mkdir(parents=True, exist_ok=True)
+    with runner.resident(), _kernels_named() if case.device.type == "cpu" else contextlib.nullcontext():
+        runner.step()
+        times, trace = (_on_npu if case.device.type == "npu" else _on_cuda_or_cpu)(runner.step, case.device, trace)
+    return summary(f"{case.name}, {rival} (trace: {trace})", times)
+
+
+def summary(title: str, times: Times) -> str:
+    if not times.total():
+        raise Unavailable("the profiler recorded no kernel")
+    kinds: Times = collections.Counter()
+    for name, spent in times.items():
+        kinds[next((kind for kind, names in _KINDS.items() if re.search(names, name, re.IGNORECASE)), "other")] += spent
+
+    def rows(entries: list[tuple[str, int]], indent: str = "") -> list[tuple[str, ...]]:
+        return [
+            (f"{spent / times.total():6.1%}", f"{spent / 1e3:9.1f} ms", indent + name[:80]) for name, spent in entries
+        ]
+
+    return table(title, [*rows(kinds.most_common()), ("", "", "largest:"), *rows(times.most_common(6), "  ")])
+
+
+def _on_cuda_or_cpu(step: Callable[[], Any], device: torch.device, trace: Path) -> tuple[Times, Path]:
+    activity = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[activity.CPU, *[activity.CUDA] * (device.type == "cuda")]) as recording:
+        step()
+    recording.export_chrome_trace(str(trace.with_suffix(".json")))
+    times: Times = collections.Counter()
+    for event in recording.key_averages():
+        if device.type == "cpu":
+            times[event.key] += round(event.self_cpu_time_total)
+        elif event.device_type.name == "CUDA" and not event.is_user_annotation:
+            times[event.key] += round(event.self_device_time_total)
+    return times, trace.with_suffix(".json")
+
+
+def _on_npu(step: Callable[[], Any], device: torch.device, trace: Path) -> tuple[Times, Path]:
+    profiler = require("torch_npu").profiler
+    earlier = set(trace.rglob("kernel_details.csv"))
+    activities = [profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU]
+    with profiler.profile(activities=activities, on_trace_ready=profiler.tensorboard_trace_handler(str(trace))):
+        step()
+    return ascend_times(set(trace.rglob("kernel_details.csv")) - earlier), trace
+
+
+def ascend_times(files: set[Path]) -> Times:
+    times: Times = collections.Counter()
+    for file in files:
+        for kernel in csv.DictReader(file.read_text().splitlines()):
+            # At the profiler's default level, the type is absent or N/A.
+            name = kernel.get("Type", "N/A")
+            times[kernel["Name"] if name == "N/A" else name] += round(float(kernel["Duration(us)"]))
+    return times
+
+
+@contextlib.contextmanager
+def _kernels_named() -> Iterator[None]:
+    """On the CPU the profiler sees only PyTorch's operators, so calls to ours are labelled."""
+    function = Candidate.function
+
+    def labelled(candidate: Candidate, backward: bool) -> Callable[..., Any]:
+        run = function(candidate, backward)
+        return run if backward else torch.profiler.record_function(f"accel_{candidate.op.name}")(run)
+
+    _choice.routes.clear()
+    with mock.patch.object(Candidate, "function", labelled):
+        yield
+    _choice.routes.clear()

@@ -1,0 +1,130 @@
+"""The results of one run, and their file."""
+
+import json
+import math
+import os
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from accel._log import Unavailable
+
+FORMAT, VERSION = "accel-bench", 1
+
+
+@dataclass
+class Row:
+    """One rival on one case."""
+
+    suite: str
+    case: str
+    size: str
+    rival: str
+    seconds: list[float] = field(default_factory=list)  # one for each round
+    metrics: dict[str, float] = field(default_factory=dict)
+    failure: str = ""  # why there are no figures
+    note: str = ""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def quartiles(self) -> tuple[float, float]:
+        low, _, high = statistics.quantiles(self.seconds * (2 if len(self.seconds) == 1 else 1), method="inclusive")
+        return low, high
+
+    def speed_up_over(self, other: "Row | None") -> float | None:
+        """The median of the ratios within rounds, which a slow spell of the machine leaves alone."""
+        if not (other and other.seconds and self.seconds):
+            return None
+        return statistics.median(theirs / ours for ours, theirs in zip(self.seconds, other.seconds, strict=False))
+
+
+@dataclass
+class Results:
+    command: str
+    date: str
+    hardware: dict[str, str]
+    versions: dict[str, str]
+    rows: list[Row] = field(default_factory=list)
+    complete: bool = False
+
+    def cases(self) -> dict[tuple[str, str, str], dict[str, Row]]:
+        """Rows by suite, case and size, and then by rival."""
+        grouped: dict[tuple[str, str, str], dict[str, Row]] = {}
+        for row in self.rows:
+            grouped.setdefault((row.suite, row.case, row.size), {})[row.rival] = row
+        return grouped
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise Unavailable(f"cannot write {path}: {error.strerror}") from error
+
+
+def save(results: Results, path: Path) -> None:
+    content = {"format": FORMAT, "version": VERSION, **asdict(results)}
+    rows = ",\n".join(json.dumps(row, allow_nan=False) for row in content.pop("rows"))  # a line each, for diffs
+    write_atomically(path, f'{json.dumps(content, indent=1)[:-2]},\n "rows": [\n{rows}\n]}}\n')
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())  # bytes, so that a byte-order mark and UTF-16 are understood
+    except OSError as error:
+        raise Unavailable(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise Unavailable(f"{path} is damaged, or is not JSON: {error}") from error
+
+
+def load(path: Path) -> Results:
+    content = read_json(path)
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise Unavailable(f"{path} is not a result file of accel bench")
+    try:
+        if (version := _field(content, "version", int)) > VERSION:
+            raise Unavailable(
+                f"{path} has format version {version}, and this accel reads up to {VERSION}: upgrade accel"
+            )
+        return Results(
+            command=_field(content, "command", str),
+            date=_field(content, "date", str),
+            hardware=_field(content, "hardware", dict, str),
+            versions=_field(content, "versions", dict, str),
+            rows=[_row(row, number) for number, row in enumerate(_field(content, "rows", list, dict), 1)],
+            complete=_field(content, "complete", bool),
+        )
+    except ValueError as error:
+        raise Unavailable(f"{path} is damaged: {error}") from error
+
+
+def _row(content: dict[str, Any], number: int) -> Row:
+    try:
+        texts = {name: _field(content, name, str) for name in ("suite", "case", "size", "rival", "failure", "note")}
+        seconds, metrics = _field(content, "seconds", list, int | float), _field(content, "metrics", dict, int | float)
+        if not all(map(math.isfinite, [*seconds, *metrics.values()])) or min(seconds, default=1) <= 0:
+            raise ValueError("it has a figure that no run gives")
+    except ValueError as error:
+        raise ValueError(f"in row {number}, {error}") from None
+    return Row(**texts, seconds=seconds, metrics=metrics)
+
+
+def _field(content: dict[str, Any], name: str, kind: type, item_kind: Any = None) -> Any:
+    value: Any = content.get(name)
+    items = (value.values() if isinstance(value, dict) else value) if item_kind else ()
+    if type(value) is not kind or not all(isinstance(item, item_kind) for item in items):
+        raise ValueError(f"{name!r} is missing or of the wrong type")
+    return value

@@ -1,0 +1,141 @@
+"""Turn the options into cases, and run them."""
+
+import argparse
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from accel import _machine as machine
+from accel import flops
+from accel._models import RELEASED, resized
+from accel.benchmarks import count_suite, model_suite, op_suite, peers, result_file, subject
+from accel.benchmarks.profile import profile
+from accel.benchmarks.race import Case, race
+from accel.benchmarks.result_file import Results, Row
+from accel.benchmarks.subject import Subject
+from accel.benchmarks.worker import Failed, Worker
+
+SUITES = ["ops", "models", "counts"]
+DEFAULT_SUITES = ["ops", "models"]  # counts are the same on every machine
+_ALL_TOKENS = [1, 16, 256, 4096, 32768]
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    model: str
+    layers: int
+    vocab: int | None
+    tokens: int
+    dtype: torch.dtype
+    rounds: dict[str, int]
+
+
+_ON_A_CARD = _Defaults("Qwen3-VL-8B", 4, None, 4096, torch.bfloat16, {"ops": 15, "models": 5})
+_ON_A_CPU = _Defaults("Qwen3-VL-2B", 1, 8192, 64, torch.float32, {"ops": 7, "models": 5})
+
+
+class Plan:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.device = options, machine.choose_device(options.device)
+        self.defaults = _ON_A_CPU if self.device.type == "cpu" else _ON_A_CARD
+        self.dtype = machine.DTYPES.get(options.dtype, self.defaults.dtype)
+        self.cases = {suite: self._cases(suite) for suite in SUITES if suite in (options.suites or DEFAULT_SUITES)}
+
+    def _cases(self, suite: str) -> list[Case]:
+        options = self.options
+        if suite == "ops":
+            names = list(RELEASED) if options.full and not options.model else [options.model or self.defaults.model]
+            tokens = options.tokens or (_ALL_TOKENS if options.full else [1, 4096])
+            return list(op_suite.cases(list(map(subject.describe, names)), tokens, self.device, self.dtype))
+        if suite == "models":
+            return [case for s in self.subjects() for case in model_suite.cases(s, self.device, self._peak())]
+        return [case for s in self.subjects(counted=True) for case in count_suite.cases(s)]
+
+    def subjects(self, counted: bool = False) -> list[Subject]:
+        """A model that the user names is whole unless they cut it. Counts are a card's, and cost no memory."""
+        options, defaults = self.options, _ON_A_CARD if counted else self.defaults
+        name, cut = options.model or defaults.model, not (options.model or counted)
+        whole = subject.describe(name)
+        layers, vocab = options.layers or (cut and defaults.layers), options.vocab or (cut and defaults.vocab)
+        blocks = layers and min(layers, whole["vision_config"]["depth"])
+        description = resized(whole, layers=layers, blocks=blocks, vocab=vocab)
+        label = next((known for known, released in RELEASED.items() if released is whole), Path(name).absolute().name)
+        dtype = machine.DTYPES.get(options.dtype, defaults.dtype)
+        # An image, its markers and some text need 16 tokens; shorter lengths are for the ops.
+        lengths = dict.fromkeys(max(16, tokens) for tokens in options.tokens or [defaults.tokens])
+        return [Subject.of(label, description, tokens, dtype) for tokens in lengths]
+
+    def _peak(self) -> float | None:
+        if self.options.peak_tflops or self.dtype == torch.float32:  # the table is for half precision
+            return self.options.peak_tflops  # type: ignore[no-any-return]
+        try:
+            return flops.peak_tflops(self.device)
+        except ValueError:
+            return None
+
+
+def measure(plan: Plan, path: Path) -> Results:
+    """The file is written after every case, so an interruption loses no finished one."""
+    hardware = {"device": f"{plan.device.type}: {machine.device_name(plan.device)}", "host cores": str(os.cpu_count())}
+    run = Results(plan.options.command_line, datetime.date.today().isoformat(), hardware, machine.versions())
+    with machine.require("tqdm").tqdm(total=sum(map(len, plan.cases.values())), unit="case", leave=False) as bar:
+        result_file.save(run, path)
+        for suite, cases in plan.cases.items():
+            # Models of two sizes would not fit in a worker together.
+            for group in [cases] if suite == "ops" else _by_size(cases):
+                with _workers(shared=suite == "ops") as worker_for:
+                    for case in group:
+                        bar.set_description(f"{suite}: {case.name}")
+                        run.rows += _race(plan, case, worker_for)
+                        result_file.save(run, path)
+                        bar.update()
+    run.complete = True
+    result_file.save(run, path)
+    return run
+
+
+def _by_size(cases: list[Case]) -> list[list[Case]]:
+    return [[case for case in cases if case.size == size] for size in dict.fromkeys(case.size for case in cases)]
+
+
+def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[Row]:
+    counted = case.suite == "counts"
+    chosen = [r for r in case.rivals if r in ("stock", "copy") or r in (plan.options.rivals or case.rivals)]
+    absent = {rival: peers.absence(rival, None if counted else plan.device.type) for rival in chosen}
+    workers = {rival: worker_for(rival) for rival in chosen if not absent[rival]}
+    rounds = 0 if counted else plan.options.rounds or plan.defaults.rounds[case.suite]
+    # Loose enough for another order of rounding through a whole model, and far below what a fault gives.
+    tolerance = 1e-3 if plan.dtype == torch.float32 else 0.02 if case.suite == "ops" else 0.2
+    rows = {row.rival: row for row in race(case, workers, rounds, plan.options.time_limit, tolerance)}
+    return [rows.get(r) or Row(case.suite, case.name, case.size, r, failure=absent[r] or "") for r in chosen]
+
+
+@contextlib.contextmanager
+def _workers(shared: bool) -> Iterator[Callable[[str], Worker]]:
+    workers: dict[str, Worker] = {}
+    try:
+        yield lambda rival: workers.setdefault("" if shared else rival, Worker())
+    finally:
+        for worker in workers.values():
+            worker.stop()
+
+
+def profiles(plan: Plan, folder: Path) -> Iterator[tuple[str, bool]]:
+    """Each summary, or the reason for its absence, and whether it succeeded."""
+    for model in plan.subjects():
+        yield f"{model.size}, on {machine.device_name(plan.device)}", True
+        for rival in plan.options.rivals or ["stock", "accel"]:
+            with _workers(shared=True) as worker_for:
+                for case in model_suite.cases(model, plan.device, None):
+                    try:
+                        if reason := peers.absence(rival, plan.device.type):
+                            raise Failed(reason)
+                        arguments = case, rival, folder / str(model.tokens)
+                        yield worker_for(rival).call(profile, *arguments, seconds=plan.options.time_limit), True
+                    except (Failed, TimeoutError) as error:
+                        yield f"{case.name}, {rival}: {str(error) or 'over the time limit'}", False

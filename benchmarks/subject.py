@@ -1,0 +1,141 @@
+"""The model to measure: its description, a copy with made-up weights, and a batch for it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import accel
+from accel._log import Unavailable
+from accel._machine import dtype_name
+from accel._models import MODEL_TYPES, RELEASED, Description, new_model, resized, token_types
+from accel.benchmarks import peers
+from accel.benchmarks.result_file import read_json
+
+
+def describe(name: str) -> Description:
+    """By a released model's name, in any of its usual spellings, or by a folder or a config.json."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        short = name.strip().lower().removeprefix("qwen/").removeprefix("qwen3-vl-")
+        for released, description in RELEASED.items():
+            if short.removesuffix("-instruct").removesuffix("-thinking") == released.lower().removeprefix("qwen3-vl-"):
+                return description
+        raise Unavailable(f"{name!r} is no file, folder or released model. Choose from {', '.join(RELEASED)}")
+    file = path / "config.json" if path.is_dir() else path
+    content = read_json(file)
+    if not isinstance(content, dict) or content.get("model_type") not in MODEL_TYPES:
+        raise Unavailable(f"{file} is not the config of a {' or '.join(MODEL_TYPES)} model")
+    try:
+        accel.flops.count(content, [1])
+        content["vision_config"]["num_heads"]
+    except (ValueError, TypeError, KeyError) as error:
+        raise Unavailable(f"{file} is incomplete: {error}") from error
+    content.pop("quantization_config", None)  # the weights are made up, in the dtype asked for
+    return content
+
+
+@dataclass(frozen=True)
+class Subject:
+    label: str
+    config_json: str  # a string, to be hashable
+    tokens: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, label: str, description: Description, tokens: int, dtype: torch.dtype) -> "Subject":
+        return cls(label, json.dumps(description), tokens, dtype)
+
+    @property
+    def description(self) -> Description:
+        return dict(json.loads(self.config_json))
+
+    def with_depth(self, layers: int, blocks: int) -> "Subject":
+        """And without DeepStack, whose levels would come and go with the depth."""
+        description = resized(self.description, layers=layers, blocks=blocks)
+        description["vision_config"]["deepstack_visual_indexes"] = []
+        return Subject.of(self.label, description, self.tokens, self.dtype)
+
+    @property
+    def grids(self) -> list[list[int]]:
+        """Square images of up to 32 x 32 patches, which make up to a quarter of the tokens."""
+        merge = self.description["vision_config"]["spatial_merge_size"]
+        side = min(32 // merge, int((self.tokens / 4) ** 0.5))
+        return [[1, side * merge, side * merge]] * (self.tokens // 4 // side**2)
+
+    @property
+    def size(self) -> str:
+        text, vision, grids = self.description["text_config"], self.description["vision_config"], self.grids
+        return (
+            f"{self.label}, {text['num_hidden_layers']}+{vision['depth']} layers (text+vision), "
+            f"{text['vocab_size']} words; {self.tokens} tokens with {len(grids)} x {grids[0][1] ** 2} patches; "
+            f"{dtype_name(self.dtype)}"
+        )
+
+    def build(self, rival: str, device: torch.device) -> Any:
+        """Patches the whole process for `rival`. The weights are allocated and not touched."""
+        model_type = self.description["model_type"]
+        if rival == "accel":
+            accel.patch_all()
+        elif rival.startswith("liger"):
+            peers.patch_with_liger(model_type, tuned=rival == "liger-tuned")
+        elif rival == "verl":
+            peers.patch_with_verl(model_type)
+        with torch.device("meta"):
+            model = new_model(self.description, dtype=self.dtype)
+        model.to_empty(device=device).tie_weights()
+        for frequencies in model.buffers():
+            frequencies.copy_(torch.logspace(0, -4, frequencies.numel()).view_as(frequencies))
+        return model
+
+    def batch(self, config: Any, device: torch.device) -> dict[str, Tensor]:
+        """One sequence: the images, then text."""
+        vision, generator = config.vision_config, torch.Generator().manual_seed(0)
+        patches = self.grids[0][1] ** 2
+        image = [config.image_token_id] * (patches // vision.spatial_merge_size**2)
+        start = [config.vision_start_token_id, *image, config.vision_end_token_id] * len(self.grids)
+        words = min(config.vision_start_token_id, config.image_token_id, config.video_token_id)
+        ids = torch.randint(words, (1, self.tokens), generator=generator)
+        ids[0, : len(start)] = torch.tensor(start)
+        pixels = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+        inputs = {
+            "input_ids": ids,
+            "attention_mask": torch.ones_like(ids),
+            "pixel_values": torch.randn(patches * len(self.grids), pixels, generator=generator),
+            "image_grid_thw": torch.tensor(self.grids),
+            **token_types(ids, config.image_token_id, config.video_token_id),
+        }
+        return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
+def train_step(model: Any, batch: dict[str, Tensor], rival: str) -> Tensor:
+    """Forward and backward, with the last quarter of the tokens labelled."""
+    labels = batch["input_ids"].clone()
+    labels[:, : -(labels.shape[1] // 4)] = -100
+    loss: Tensor = model(
+        **batch, labels=labels, use_cache=False, **(peers.LIGER_TUNED if rival == "liger-tuned" else {})
+    ).loss
+    loss.backward()
+    return loss
+
+
+def always_token_one(scores: Tensor) -> Tensor:
+    """Steers generation, so that every rival decodes the same text and none stops early."""
+    forced = torch.zeros_like(scores)
+    forced[:, 1] = 1
+    return forced
+
+
+@torch.no_grad()
+def fill(model: nn.Module) -> None:
+    """The same weights in every process, at the speed of memory: one random block, repeated."""
+    device = next(model.parameters()).device
+    block = (torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) * 0.02).to(device)
+    for index, (name, parameter) in enumerate(sorted(model.named_parameters())):
+        values = block.roll(index * 7919) + ("norm" in name and name.endswith("weight"))
+        flat, whole = parameter.view(-1), parameter.numel() // len(block) * len(block)
+        flat[:whole].view(-1, len(block)).copy_(values)
+        flat[whole:].copy_(values[: len(flat) - whole])

@@ -1,0 +1,127 @@
+"""Results as tables of text, for the terminal and for the report."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from accel.benchmarks.result_file import Results, Row
+
+Rivals = dict[str, Row]
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    rows: list[list[str]]  # the first is the header
+    notes: list[str]
+
+
+def tables(results: Results) -> Iterator[Table]:
+    """Ops share one table. Models and counts have one for each size, which is too long for a column."""
+    groups: dict[tuple[str, str], list[Rivals]] = {}
+    for (suite, _, size), rivals in results.cases().items():
+        groups.setdefault((suite, "" if suite == "ops" else size), []).append(rivals)
+    for (suite, size), cases in groups.items():
+        title, columns = _SUITES.get(suite, (suite, _TIMES))
+        rows = [["case", "rival", *columns]]
+        notes: dict[tuple[str, str], list[str]] = {}
+        for rivals in cases:
+            first = next(iter(rivals.values()))
+            label = case = first.case if size else f"{first.case}, {first.size}"
+            for row in rivals.values():
+                if row.failure or row.note:
+                    notes.setdefault(
+                        (row.rival, f"not measured: {row.failure}" if row.failure else row.note), []
+                    ).append(case)
+                if not row.failure:
+                    rows.append([label, row.rival, *(cell(row, rivals) for cell in columns.values())])
+                    label = ""
+        lines = [
+            f"{rival}, {'all cases' if len(where) == len(cases) > 1 else '; '.join(where)}: {text}"
+            for (rival, text), where in notes.items()
+        ]
+        yield Table(f"{title}: {size}" if size else title, rows, lines)
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next((pair for pair in [(1, "s"), (1e-3, "ms")] if seconds >= pair[0]), (1e-6, "us"))
+    return f"{seconds / scale:.{2 if seconds < 10 * scale else 1}f} {unit}"
+
+
+def _size(count: float) -> str:
+    scale, unit = next((pair for pair in [(1e9, "GB"), (1e6, "MB")] if count >= pair[0]), (1e3, "kB"))
+    return f"{count / scale:.1f} {unit}"
+
+
+def _spread(row: Row, rivals: Rivals) -> str:
+    if len(row.seconds) < 2:
+        return "1 round" if row.seconds else ""
+    low, high = row.quartiles
+    return f"{(high - low) / row.median:.0%}"
+
+
+def _speed_up(row: Row, rivals: Rivals) -> str:
+    ratio = row.rival != "copy" and row.speed_up_over(rivals.get("stock"))
+    return f"{ratio:.2f}x" if ratio else ""
+
+
+def bandwidth_share(row: Row, rivals: Rivals) -> float | None:
+    copy = rivals.get("copy")
+    ratio = row.speed_up_over(copy)
+    if not (copy and ratio and copy.metrics.get("bytes") and "bytes" in row.metrics) or row.metrics.get("in_cache"):
+        return None
+    return ratio * row.metrics["bytes"] / copy.metrics["bytes"]
+
+
+def _bandwidth(row: Row, rivals: Rivals) -> str:
+    if row.rival == "copy":
+        return _per_second("bytes", lambda rate: f"{rate / 1e9:.0f} GB/s")(row, rivals)
+    share = bandwidth_share(row, rivals)
+    return "" if share is None else f"{share:.0%}"
+
+
+def _mfu(row: Row, rivals: Rivals) -> str:
+    peak = row.metrics.get("peak_tflops")
+    return _per_second("flops", lambda rate: f"{rate / peak / 1e12:.1%}")(row, rivals) if peak else "no peak"
+
+
+Cell = Callable[[Row, Rivals], str]
+
+
+def _metric(name: str, show: Callable[[float], str]) -> Cell:
+    return lambda row, rivals: show(row.metrics[name]) if name in row.metrics else ""
+
+
+def _per_second(name: str, show: Callable[[float], str]) -> Cell:
+    return lambda row, rivals: show(row.metrics[name] / row.median) if name in row.metrics and row.seconds else ""
+
+
+_TIMES: dict[str, Cell] = {
+    "time": lambda row, rivals: duration(row.median) if row.seconds else "",
+    "spread": _spread,
+    "over stock": _speed_up,
+}
+_SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
+    "ops": (
+        "Ops, measured",
+        _TIMES | {"of copy bandwidth": _bandwidth, "host time": _metric("host_seconds", duration)},
+    ),
+    "models": (
+        "Models, measured",
+        _TIMES
+        | {
+            "tokens/s": _per_second("tokens", "{:.1f}".format),
+            "peak memory": _metric("peak_bytes", _size),
+            "TFLOP/s": _per_second("flops", lambda rate: f"{rate / 1e12:.3g}"),
+            "MFU": _mfu,
+        },
+    ),
+    "counts": (
+        "Counted, for a CUDA card",
+        {
+            "launches": _metric("launches", "{:.0f}".format),
+            "moved outside matmuls": _metric("bytes_moved", _size),
+            "saved for backward": _metric("bytes_saved", _size),
+            "host syncs": _metric("host_syncs", "{:.0f}".format),
+        },
+    ),
+}

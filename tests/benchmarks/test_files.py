@@ -1,0 +1,133 @@
+"""Result files, and what is made of them."""
+
+import copy
+import json
+import os
+import re
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+
+from accel._cli import main
+from accel._log import Unavailable
+from accel.benchmarks import report, result_file
+from accel.benchmarks.compare import compare
+from accel.benchmarks.result_file import Results, Row
+from helpers import TESTS
+
+COMMITTED = sorted((TESTS.parent / "benchmarks/results").glob("*.json"))
+
+
+@pytest.fixture
+def run():
+    step = {"tokens": 1000, "flops": 50e12, "peak_tflops": 100, "peak_bytes": 2e9}
+    rows = [
+        Row("ops", "swiglu", "big", "stock", [4e-3, 8e-3, 4e-3], {"bytes": 1e8, "host_seconds": 2e-5}),
+        Row("ops", "swiglu", "big", "liger", failure="out of memory"),
+        Row("ops", "swiglu", "big", "accel", [1e-3, 2e-3, 1e-3], {"bytes": 1e8, "host_seconds": 1e-5}),
+        Row("ops", "swiglu", "big", "copy", [4e-3, 8e-3, 4e-3], {"bytes": 5e8}),
+        Row("models", "prefill", "short", "stock", [4.0], step),
+        Row("models", "prefill", "short", "accel", [2.0], step),
+        Row("models", "prefill", "long", "stock", [6.0], step),
+        Row("models", "prefill", "long", "accel", [2.0], step),
+        Row("counts", "layer", "short", "stock", metrics={"launches": 200}),
+        Row("counts", "layer", "short", "accel", metrics={"launches": 50}),
+    ]
+    return Results("accel bench", "2026-01-01", {"device": "cpu: Zen™"}, {"accel": "0"}, rows, complete=True)
+
+
+def test_the_table(run):
+    text = re.sub(r"  +", " | ", report.as_text(run))
+    assert "accel | 1.00 ms | 50% | 4.00x | 80% | 10.0 us" in text
+    assert "125 GB/s" in text
+    assert "liger, swiglu, big: not measured: out of memory" in text
+    assert "accel | 2.00 s | 1 round | 2.00x | 500.0 | 2.0 GB | 25 | 25.0%" in text
+
+
+def test_the_report_charts_every_size(run, tmp_path):
+    result_file.save(run, tmp_path / "my run.json")
+    assert main(["bench", "--report", str(tmp_path / "my run.json")]) == 0
+    markdown = (tmp_path / "my run.md").read_text()
+    assert "| layer | stock | 200 |" in markdown
+    for suite, labels in {"ops": {"4.00"}, "models": {"2.00", "3.00"}, "counts": {"0.25"}}.items():
+        assert f"(my%20run-{suite}.svg)" in markdown
+        assert labels <= set(ElementTree.parse(tmp_path / f"my run-{suite}.svg").getroot().itertext())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_opens_whole(run, tmp_path, encoding):
+    path = tmp_path / "run.json"
+    result_file.save(run, path)
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert result_file.load(path) == run
+
+
+def test_a_failed_write_leaves_the_old_file(run, tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "run.json"
+    result_file.save(run, path)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(Unavailable, match="No space left"):
+        result_file.save(Results("", "", {}, {}), path)
+    assert result_file.load(path) == run
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:300], "is damaged, or is not JSON"),
+        (lambda text: "", "is damaged, or is not JSON"),
+        (lambda text: "[]", "is not a result file"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2.*upgrade accel"),
+        (lambda text: text.replace('"rival": "liger", ', ""), "in row 2, 'rival' is missing"),
+        (lambda text: text.replace("[4.0]", "[0]"), "in row 5, it has a figure that no run gives"),
+        (lambda text: text.replace("[4.0]", "[NaN]"), "in row 5, it has a figure that no run gives"),
+        (lambda text: json.dumps(json.loads(text) | {"rows": 3}), "'rows' is missing or of the wrong type"),
+        (lambda text: json.dumps(json.loads(text) | {"hardware": None}), "'hardware' is missing or of the wrong type"),
+    ],
+)
+def test_a_bad_file_gets_one_line(run, tmp_path, capsys, damage, message):
+    path = tmp_path / "run.json"
+    result_file.save(run, path)
+    path.write_text(damage(path.read_text()))
+    assert main(["bench", "--report", str(path)]) == 2
+    assert re.fullmatch(f"accel: error: .*run.json.*{message}.*\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("row", "change", "other_hardware", "expected"),
+    [
+        (2, {"seconds": [1.05e-3, 2.1e-3, 1.05e-3]}, False, None),
+        (2, {"seconds": [1e-3, 1.4e-3, 3e-3]}, False, None),  # within the spread
+        (2, {"seconds": [3e-3, 6e-3, 3e-3]}, False, "time 1.00 ms -> 3.00 ms"),
+        (2, {"seconds": [2e-3, 4e-3, 2e-3]}, True, "speed-up over stock 4.00x -> 2.00x"),
+        (0, {"seconds": [1, 1, 1]}, True, None),
+        (2, {"seconds": [], "failure": "out of memory"}, False, "no longer runs: out of memory"),
+        (5, {"metrics": {"peak_bytes": 3e9}}, False, "peak_bytes 2,000,000,000 -> 3,000,000,000"),
+        (9, {"metrics": {"launches": 51}}, True, "launches 50 -> 51"),
+    ],
+)
+def test_regressions(run, tmp_path, capsys, row, change, other_hardware, expected):
+    new = copy.deepcopy(run)
+    vars(new.rows[row]).update(change)
+    new.hardware["device"] += " and more" * other_hardware
+    result_file.save(run, tmp_path / "old.json")
+    result_file.save(new, tmp_path / "new.json")
+    assert main(["bench", "--compare", str(tmp_path / "old.json"), str(tmp_path / "new.json")]) == bool(expected)
+    assert (expected or "No regressions") in capsys.readouterr().out
+
+
+def test_files_with_nothing_in_common_do_not_pass(run):
+    with pytest.raises(Unavailable, match="no case of the same size in common"):
+        compare(run, Results("", "", {}, {}))
+
+
+@pytest.mark.parametrize("path", COMMITTED, ids=lambda path: path.name)
+def test_committed_reports_are_those_of_their_results(path, tmp_path):
+    assert result_file.load(path).complete
+    assert main(["bench", "--report", shutil.copy(path, tmp_path)]) == 0
+    assert (tmp_path / path.name).with_suffix(".md").read_text() == path.with_suffix(".md").read_text()

@@ -1,0 +1,33 @@
+from accel.benchmarks.race import race
+from accel.benchmarks.worker import Worker
+from scripted_case import ScriptedCase
+
+
+def run(*rivals, rounds=3, time_limit=60):
+    worker = Worker()
+    try:
+        rows = race(ScriptedCase(), dict.fromkeys(["stock", *rivals], worker), rounds, time_limit, tolerance=1e-3)
+    finally:
+        worker.stop()
+    return {row.rival: row for row in rows}
+
+
+def test_rivals_take_turns_and_those_that_fail_cost_no_other_result():
+    rows = run("killed", "greedy", "broken", "wrong", "nan", "short", "accel")
+    assert (rows["stock"].seconds, rows["accel"].seconds) == ([1, 4, 5], [2, 3, 6])
+    assert rows["accel"].metrics == {"turn": 3}
+    assert {rival: row.failure for rival, row in rows.items() if not row.seconds} == {
+        "killed": "killed, probably for lack of memory",
+        "greedy": "out of memory",
+        "broken": "ImportError: no such kernel",
+        "wrong": "wrong result: 1.0e-02 from stock's",
+        "nan": "wrong result: nan from stock's",
+        "short": "wrong result: inf from stock's",
+    }
+
+
+def test_a_row_ends_at_its_time_limit_and_keeps_its_finished_rounds():
+    rows = run("stuck", "fading", time_limit=3)
+    assert rows["stuck"].failure == "over the time limit of 3 s"
+    assert (rows["fading"].seconds, rows["fading"].note) == ([2], "stopped after 1 of 3 rounds: RuntimeError: worn out")
+    assert len(rows["stock"].seconds) == 3

@@ -1,0 +1,182 @@
+"""The suites really run, at tiny sizes. Nothing here asserts a speed."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import accel
+from accel._cli import main, tiny_model
+from accel._log import Unavailable
+from accel._models import RELEASED
+from accel._op import OPS
+from accel.benchmarks import model_suite, op_suite, profile, result_file, subject
+from accel.benchmarks.race import _largest_error
+from helpers import kernel_calls, run_python
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny/config.json").write_text(json.dumps(tiny_model.describe("qwen3_vl_moe")))
+    return tmp_path / "tiny"
+
+
+def bench(folder, arguments):
+    path = folder / "run.json"
+    assert main(["bench", "--device", "cpu", "--out", str(path), *arguments.split()]) == 0
+    run = result_file.load(path)
+    assert run.complete
+    assert arguments in run.command
+    assert run.versions["torch"] == torch.__version__
+    return {(row.case, row.rival): row for row in run.rows}
+
+
+def test_ops_and_models(folder, capsys):
+    options = "--layers 1 --tokens 32 --rounds 2 --rivals pytorch,liger,accel --peak-tflops 1"
+    rows = bench(folder, f"ops models --model {folder} {options}")
+    ops = [f"{op} {direction}" for op in OPS for direction in ("forward", "forward + backward")]
+    assert {case for case, _ in rows} == {*ops, *model_suite.WORKLOADS}
+    for (_, rival), row in rows.items():
+        assert (len(row.seconds), row.failure) == ((0, "Liger has no CPU kernels") if rival == "liger" else (2, ""))
+        assert row.note == ""
+    assert ("rms_norm forward", "pytorch") in rows
+    # Gate, up and the result; then their gradients, and gate and up again.
+    assert [rows[case, "accel"].metrics["bytes"] for case in ops[2 * list(OPS).index("swiglu") :][:2]] == [
+        tensors * 32 * 48 * 4 for tensors in (3, 8)
+    ]
+    step = rows["fine-tuning step", "accel"]
+    assert step.size == "tiny, 1+1 layers (text+vision), 263 words; 32 tokens with 2 x 16 patches; fp32"
+    assert step.metrics["flops"] > rows["LoRA step", "accel"].metrics["flops"]
+    assert step.metrics["peak_bytes"] > 0
+    assert re.search(r"prefill +stock .* \d+\.\d%", capsys.readouterr().out)
+
+
+def test_counts_of_the_8b_layers(tmp_path):
+    rows = bench(tmp_path, "counts --layers 1 --rivals liger,accel")
+    assert {(row.failure, row.note) for row in rows.values()} == {("", "")}
+
+    def counted(case, metric):
+        return [rows[case, rival].metrics[metric] for rival in ("stock", "liger", "accel")]
+
+    assert counted("text layer, training", "launches") == [157, 53, 50]
+    assert counted("text layer, decoding", "launches") == [56, 19, 18]
+    assert counted("text layer, training", "bytes_moved") == pytest.approx([10.2e9, 2.8e9, 2.2e9], rel=0.03)
+    assert counted("text layer, training", "bytes_saved") == pytest.approx([882e6, 664e6, 563e6], rel=0.01)
+    assert counted("text layer, training", "host_syncs") == [0, 0, 0]
+    assert min(counted("training step", "host_syncs")) > 0
+
+
+@pytest.fixture(autouse=True)
+def _allocator_untouched(monkeypatch):
+    monkeypatch.setattr(op_suite, "_set_up_process", lambda device: None)
+
+
+def op_cases(target):
+    return op_suite.cases([tiny_model.describe()], [2], torch.device(target.device), torch.float32)
+
+
+def test_accels_rows_come_from_its_kernels(target, monkeypatch):
+    for case in op_cases(target):
+        with kernel_calls(target.backend) as calls:
+            assert _largest_error(case.warm_up("accel").answers, case.warm_up("stock").answers) < 1e-5
+        assert calls.total() > 0
+    monkeypatch.setenv("ACCEL_SKIP", target.backend)
+    accel.patch_all()
+    with pytest.raises(Unavailable, match=r"no kernel ran.*named in ACCEL_SKIP"):
+        case.warm_up("accel")
+
+
+def test_the_compiled_rival_is_compiled():
+    case = next(op_suite.cases([tiny_model.describe()], [1], torch.device("cpu"), torch.float32))
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with torch.compiler.set_stance(force_backend="eager"):
+        case.warm_up("compiled")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
+
+
+@pytest.mark.rig("ascend")
+def test_verls_own_code_is_the_rival_on_an_npu(target):
+    from rigs.ascend_device import calls
+
+    before = calls.copy()
+    for case in op_cases(target):
+        if case.op != "rotary_mul" and "vision" not in case.shape:
+            assert "verl" in case.rivals
+            assert _largest_error(case.warm_up("verl").answers, case.warm_up("stock").answers) < 1e-5
+    assert {"npu_rms_norm", "npu_swiglu", "npu_rotary_mul"} <= set(calls - before)
+
+
+@pytest.mark.rig("ascend")
+def test_models_on_an_npu():
+    """The weights leave the card after each turn, and must come back the same. verl's patch cannot be undone."""
+    run_python(
+        """
+        import accel, torch
+        from rigs import ascend_device
+        from accel._cli import tiny_model
+        from accel.benchmarks import model_suite, race, subject
+
+        ascend_device.install()
+        tiny = subject.Subject.of("tiny", tiny_model.describe() | {"attn_implementation": "eager"}, 16, torch.float32)
+        cases = model_suite.cases(tiny, torch.device("npu:0"), None)[:3:2]
+        stock = [case.warm_up("stock").answers for case in cases]
+        for rival in ("accel", "verl"):
+            ascend_device.calls.clear()
+            for case, expected in zip(cases, stock):
+                assert race._largest_error(case.warm_up(rival).answers, expected) < 1e-4
+            assert ascend_device.calls["npu_swiglu"]
+            accel.unpatch_all()
+        """,
+    )
+
+
+def test_a_profile(folder, capsys):
+    arguments = f"bench --profile --device cpu --model {folder} --tokens 16 --rivals accel --out {folder}"
+    assert main(arguments.split()) == 0
+    out = capsys.readouterr().out
+    assert len(re.findall(r"% +[\d.]+ ms +fused norm, SwiGLU and rotary", out)) == len(model_suite.WORKLOADS)
+    events = json.loads((folder / "16/prefill-accel.json").read_text())["traceEvents"]
+    assert sum(event.get("name") == "accel_rms_norm" for event in events) == 2 * 4 + 1
+
+
+def test_ascends_kernel_table_is_summed_by_kind(tmp_path):
+    file = tmp_path / "kernel_details.csv"
+    file.write_text("Name,Type,Duration(us)\na,MatMulV2,500.2\nb,MatMulV2,250\nRmsNorm,N/A,200\nc,ViewCopy,50\n")
+    text = re.sub(r"  +", " ", profile.summary("", profile.ascend_times({file})))
+    assert "75.0% 0.8 ms matmul\n 20.0% 0.2 ms fused norm, SwiGLU and rotary\n 5.0% 0.1 ms copies and casts" in text
+
+
+@pytest.mark.parametrize("name", ["8b", " Qwen3-VL-8B", "Qwen/Qwen3-VL-8B-Instruct"])
+def test_spellings_of_a_released_model(name):
+    assert subject.describe(name) is RELEASED["Qwen3-VL-8B"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--model 9B", "no file, folder or released model. Choose from Qwen3-VL-2B"),
+        ("--model .", "cannot read config.json"),
+        ("--model llama.json", "is not the config of a qwen3_vl"),
+        ("--model partial.json", "is incomplete: the config has no text_config"),
+        ("--out llama.json", "llama.json exists"),
+        ("--out run.txt", "must name a .json file"),
+        ("--out llama.json/run.json", "cannot write"),
+        ("--tokens 4,0", "'0' is not a whole number"),
+        ("--rivals lyger", "'lyger' is not one of"),
+        ("--time-limit nan", "not a positive number"),
+        ("opz", "'opz' is not one of ops"),
+    ],
+)
+def test_mistakes_are_named_before_any_work(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "llama.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "partial.json").write_text('{"model_type": "qwen3_vl"}')
+    try:
+        status = main(["bench", *arguments.split()])
+    except SystemExit as error:
+        status = error.code
+    assert status == 2
+    assert message in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["llama.json", "partial.json"]
