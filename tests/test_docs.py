@@ -1,0 +1,55 @@
+"""Every snippet in the docs runs or parses, and every link leads somewhere."""
+
+import re
+import shlex
+import subprocess
+
+import pytest
+import yaml
+
+from accel._cli import demo_inputs, host_settings, new_parser, tiny_model
+from helpers import TESTS
+
+PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def snippets(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@each_page
+def test_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_model.build().save_pretrained("Qwen3-VL-8B-Instruct")
+    demo_inputs.byte_level_processor(patch_size=4).save_pretrained("Qwen3-VL-8B-Instruct")
+    namespace = {"__name__": "__main__"}
+    for language, code in snippets(page):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), namespace)
+
+
+def parse_shell(code):
+    subprocess.run(["sh", "-n"], input=code, text=True, check=True)
+    for command in re.findall(r"(?:^|[ /])accel ([^&#\n]+)", re.sub(r"#.*", "", code), re.MULTILINE):
+        new_parser().parse_args(shlex.split(command))
+    settings = dict(re.findall(r"^export (\w+)=(\S+)", code, re.MULTILINE))
+    assert [note for note in host_settings.review(settings, set()) if note.kind != "advice"] == []
+
+
+@each_page
+def test_the_rest_parses(page):
+    parsers = {"sh": parse_shell, "yaml": yaml.safe_load, "toml": pytest.importorskip("tomllib").loads}
+    for language, code in snippets(page):
+        if language != "python":
+            parsers[language](code)
+
+
+@each_page
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
