@@ -1,5 +1,5 @@
-from accel import _choice, _compiler, _patching
-from accel._options import Names, resolve
+from accel import _choice, _compiler, _patching, _vllm
+from accel._options import Names, listed, resolve
 from accel._registry import registry
 from accel._status import Status, snapshot
 
@@ -10,10 +10,14 @@ def patch_all(*, only: Names = (), skip: Names = (), strict: bool = False) -> St
     `only` and `skip` take names of patches, ops and backends. A patch that does not fit the installed
     code is skipped with a warning, or raises if `strict`. The options of the latest call hold.
     """
+    only, skip = listed(only), listed(skip)
     off = resolve(only, skip)
+    request = _patching.Request(off.patches, strict, force_vllm=_vllm.mode() == "force")
     _patching.watch_imports()
     with _patching.lock:
-        changed = _patching.request(_patching.Request(off.patches, strict)) | _choice.switch_off(off)
+        changed = _patching.request(request) | _choice.switch_off(off)
+        if _patching.is_installed("vllm"):
+            _vllm.hand_down({"only": only, "skip": skip, "strict": bool(strict)})
     if changed:
         _compiler.forget_graphs()
     return snapshot()
@@ -23,6 +27,7 @@ def unpatch_all() -> None:
     """Put the stock code back, and forget the options of `patch_all`."""
     with _patching.lock:
         changed = _patching.request(None) | _choice.switch_off(None)
+        _vllm.hand_down(None)
     if changed:
         _compiler.forget_graphs()
 

@@ -34,21 +34,20 @@ def define(op: Op, eager: Callable[..., Any]) -> Callable[..., Any]:
     saved = parameters[op.first_saved :]
     upstream = [f"Tensor upstream{i}" for i in range(op.outputs)]
     returns = f"({', '.join(['Tensor'] * op.outputs)})"
-    kernel = "str backend, int index"
 
     _library.define(f"{op.name}({', '.join(parameters)}) -> {returns}")
     _library.impl(op.name, partial(_decompose, op, eager), "CompositeImplicitAutograd")
     for suffix, schema, real, fake in [
-        ("forward", f"({kernel}, {', '.join(parameters)}) -> {returns}", _forward, _fake_forward),
+        ("forward", f"({', '.join(parameters)}) -> {returns}", partial(_forward, eager), _fake_forward),
         (
             "backward",
-            f"({kernel}, bool[] needs, {', '.join(upstream + saved)}) -> Tensor[]",
-            _backward,
+            f"(str backend, int index, bool[] needs, {', '.join(upstream + saved)}) -> Tensor[]",
+            partial(_backward, op),
             _fake_backward,
         ),
     ]:
         _library.define(f"{op.name}_{suffix}{schema}", tags=[torch.Tag.needs_fixed_stride_order])
-        _library.impl(f"{op.name}_{suffix}", partial(real, op), "CompositeExplicitAutograd")
+        _library.impl(f"{op.name}_{suffix}", real, "CompositeExplicitAutograd")
         _library.impl(f"{op.name}_{suffix}", partial(fake, op), "Meta")
     operator = getattr(_ops, op.name).default
 
@@ -106,17 +105,16 @@ def _opaque(candidate: Candidate) -> Kernel:
         gradients = iter(getattr(_ops, f"{name}_backward")(*where, needs, *args))
         return [next(gradients) if needed else None for needed in needs]
 
-    return Kernel(name, partial(getattr(_ops, f"{name}_forward"), *where), backward)
+    return Kernel(name, getattr(_ops, f"{name}_forward"), backward)
 
 
-def _forward(op: Op, backend: str, index: int, *args: Any) -> Any:
-    candidate = candidates[op.name, args[0].device, backend][index]
-    candidate.calls += 1
-    pairs = zip(as_tuple(candidate.kernel.forward(*args)), args, strict=False)
+def _forward(eager: Callable[..., Any], *args: Any) -> Any:
+    # Chooses and checks for itself: vLLM loads a saved graph into a process that has traced nothing.
+    pairs = zip(as_tuple(eager(args)), args, strict=False)
     return _unpack([_laid_out_as(torch.empty_like(arg, dtype=result.dtype), result) for result, arg in pairs])
 
 
-def _fake_forward(op: Op, backend: str, index: int, *args: Any) -> Any:
+def _fake_forward(op: Op, *args: Any) -> Any:
     pairs = zip(as_tuple(op.reference(*args)), args, strict=False)
     return _unpack([torch.empty_like(arg, dtype=result.dtype) for result, arg in pairs])
 

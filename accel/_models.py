@@ -81,19 +81,24 @@ def transformers_release() -> tuple[int, ...]:
     return tuple(map(int, require("transformers").__version__.split(".")[:2]))
 
 
-def new_model(description: Description, **options: Any) -> Any:
+def new_config(description: Description) -> Any:
     settings = dict(description)
     model_type = settings.pop("model_type")
     require(f"transformers.models.{model_type}.modeling_{model_type}")
     text = settings["text_config"] = dict(settings["text_config"])
+    if model_type.endswith("moe"):
+        text.setdefault("norm_topk_prob", True)  # transformers always does so, and vLLM asks
     if not (text.get("rope_parameters") or text.get("rope_scaling")):
-        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+        mrope = {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 5e6, **mrope}
     if transformers_release() < (5, 0) and "rope_parameters" in text:
         text["rope_scaling"] = dict(text.pop("rope_parameters"))
         text["rope_theta"] = text["rope_scaling"].pop("rope_theta")
-    transformers = require("transformers")
-    config = transformers.AutoConfig.for_model(model_type, **settings)
-    return transformers.AutoModelForImageTextToText.from_config(config, **options)
+    return require("transformers").AutoConfig.for_model(model_type, **settings)
+
+
+def new_model(description: Description, **options: Any) -> Any:
+    return require("transformers").AutoModelForImageTextToText.from_config(new_config(description), **options)
 
 
 def token_types(ids: Tensor, image: int, video: int) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from accel._op import OPS
+from accel._plugin import Groundwork
 from accel._registry import registry
 
 Names = str | Iterable[str]
@@ -24,7 +25,8 @@ def resolve(only: Names = (), skip: Names = ()) -> Off:
     backends = [backend.name for backend in registry().backends]
     ops_of: dict[str, set[str]] = {}
     for patch in registry().patches:
-        ops_of.setdefault(patch.name, set()).update(patch.ops)
+        if not isinstance(patch, Groundwork):
+            ops_of.setdefault(patch.name, set()).update(patch.ops)
     choices = {"patches": list(ops_of), "ops": list(OPS), "backends": backends}
 
     wanted = _parse("only", only, choices)
@@ -32,7 +34,8 @@ def resolve(only: Names = (), skip: Names = ()) -> Off:
     off |= dict.fromkeys(_parse("skip", skip, choices), "named in skip=")
     off |= dict.fromkeys(_parse("ACCEL_SKIP", os.environ.get("ACCEL_SKIP", ""), choices), "named in ACCEL_SKIP")
     if _flag("ACCEL_DISABLE"):
-        off = dict.fromkeys([*ops_of, *OPS, *backends], "ACCEL_DISABLE is set")
+        everything = [patch.name for patch in registry().patches], OPS, backends
+        return Off(*(dict.fromkeys(names, "ACCEL_DISABLE is set") for names in everything))
 
     for op in OPS.values():
         if op.built_from in off:
@@ -55,10 +58,14 @@ def _left_out(wanted: set[str], ops_of: dict[str, set[str]], backends: set[str])
     return left_out
 
 
+def listed(names: Names) -> list[str]:
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
 def _parse(source: str, names: Names, choices: dict[str, list[str]]) -> set[str]:
-    items = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    items = listed(names)
     if not all(isinstance(item, str) for item in items):
-        raise TypeError(f"{source} takes a name or a list of names, not {names!r}")
+        raise TypeError(f"{source} takes a name or a list of names, not {items!r}")
     known = {name.lower(): name for group in choices.values() for name in group}
     words = " ".join(items).replace(",", " ").lower().split()
     for word in words:

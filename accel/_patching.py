@@ -1,5 +1,6 @@
 """Keep each patch in the state that the user asked for, as modules come and options change."""
 
+import importlib.util
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from accel._splice import Splice
 class Request:
     off: dict[str, str]
     strict: bool
+    force_vllm: bool
 
 
 lock = threading.RLock()
@@ -57,12 +59,28 @@ def state(patch: Patch) -> tuple[str, str]:
     with lock:
         if reason := _unwanted(patch) or _refused.get(patch) or _displaced(patch):
             return "skipped", reason
-        return ("applied", "") if patch in _undo else ("pending", "its module is not imported yet")
+        if patch in _undo:
+            return "applied", ""
+    package = patch.module.partition(".")[0]
+    return "pending", "its module is not imported yet" if is_installed(package) else f"{package} is not installed"
+
+
+def is_installed(package: str) -> bool:
+    return package in sys.modules or importlib.util.find_spec(package) is not None
+
+
+def applied() -> list[Patch]:
+    with lock:
+        return [patch for patch in _undo if not _displaced(patch)]
+
+
+def forces_vllm() -> bool:
+    return _request is not None and _request.force_vllm
 
 
 def diffs() -> list[str]:
     with lock:
-        return [undo.diff for undo in _undo.values() if isinstance(undo, Splice) and not undo.displaced()]
+        return list(dict.fromkeys(undo.diff for undo in map(_undo.get, applied()) if isinstance(undo, Splice)))
 
 
 def _reconcile(strict: bool) -> None:

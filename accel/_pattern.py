@@ -1,4 +1,4 @@
-"""Match a run of statements against a pattern, in which each UPPER_CASE name stands for one variable."""
+"""Match a run of statements against a pattern: an UPPER_CASE name is one variable, and `...` is any block."""
 
 import ast
 import textwrap
@@ -22,6 +22,18 @@ def parse(text: str, renamed: Mapping[str, str] | None = None) -> list[ast.stmt]
     return tree.body
 
 
+def filled(template: list[ast.stmt], statements: list[ast.stmt]) -> list[ast.stmt]:
+    """The template, with `statements` in place of its `...`."""
+    tree = ast.Module(template, [])
+    block, index = next((block, i) for block in _blocks(tree) for i, node in enumerate(block) if _is_gap(node))
+    block[index : index + 1] = statements
+    return tree.body
+
+
+def _is_gap(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and node.value.value is ...
+
+
 def find(function: ast.FunctionDef, pattern: str) -> list[Match]:
     wanted = parse(pattern)
     matches = []
@@ -33,8 +45,8 @@ def find(function: ast.FunctionDef, pattern: str) -> list[Match]:
     return matches
 
 
-def _blocks(function: ast.FunctionDef) -> Iterator[list[ast.stmt]]:
-    for node in ast.walk(function):
+def _blocks(tree: ast.AST) -> Iterator[list[ast.stmt]]:
+    for node in ast.walk(tree):
         for _, value in ast.iter_fields(node):
             if isinstance(value, list) and value and isinstance(value[0], ast.stmt):
                 yield value
@@ -44,6 +56,8 @@ def _same(wanted: Any, found: Any, variables: dict[str, str]) -> bool:
     if type(wanted) is not type(found):
         return False
     if isinstance(wanted, list):
+        if len(wanted) == 1 and _is_gap(wanted[0]):
+            return True
         return len(wanted) == len(found) and all(_same(*pair, variables) for pair in zip(wanted, found, strict=True))
     if isinstance(wanted, ast.Name) and wanted.id.isupper():
         # Two placeholders never share a variable: the first statement could then feed the second.

@@ -51,6 +51,10 @@ class Patch:
     """The ops it calls: skipping them all skips the patch."""
 
 
+class Groundwork(Patch):
+    """What other patches rest on, so that `only` and `skip` cannot name it."""
+
+
 class Hooks:
     @_hookspec
     def accel_backends(self) -> Iterable[Backend]:

@@ -12,6 +12,14 @@ from typing import Any
 
 from accel._log import Unavailable
 
+swapped: dict[FunctionType, tuple[CodeType, CodeType]] = {}  # the code that accel put in, and the stock code
+
+
+def stock_code(function: FunctionType) -> CodeType:
+    """What the function would run without accel."""
+    ours, stock = swapped.get(function, (None, None))
+    return stock if stock and function.__code__ is ours else function.__code__
+
 
 def locate(module: ModuleType, path: str) -> FunctionType:
     """The function that `module` defined at `path`, beneath the host's own decorators."""
@@ -32,8 +40,8 @@ def locate(module: ModuleType, path: str) -> FunctionType:
 
 
 def definition(function: FunctionType) -> ast.FunctionDef:
-    """The function's syntax tree, without decorators."""
-    code, name = function.__code__, function.__qualname__
+    """The function's stock syntax tree, without decorators."""
+    code, name = stock_code(function), function.__qualname__
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not source:
         raise Unavailable(f"the source of {name} is not available")
@@ -50,9 +58,9 @@ def definition(function: FunctionType) -> ast.FunctionDef:
 
 
 def recognise(module: ModuleType, path: str, expected: str) -> FunctionType:
-    """The function at `path`, provided that it has the `expected` fingerprint."""
+    """The function at `path`, if it has the `expected` fingerprint, or one of several with spaces between."""
     function = locate(module, path)
-    if (found := fingerprint(definition(function))) != expected:
+    if (found := fingerprint(definition(function))) not in expected.split():
         raise Unavailable(f"{path} is not the code that accel knows (its fingerprint is {found})")
     return function
 

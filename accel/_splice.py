@@ -1,14 +1,16 @@
-"""The guarded splice: `if guard: <fused> else: <the host's statements>`, swapped in as a function's code.
+"""The splice: a few statements of a host's function are wrapped in ours, and swapped in as its code.
 
 The function object stays the host's, with its signature and decorators, so models that already exist
 are reached, and no class or module attribute changes.
 """
 
 import ast
+import contextlib
+import copy
 import difflib
 import linecache
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 
 from torch.compiler import is_dynamo_compiling
@@ -16,21 +18,26 @@ from torch.compiler import is_dynamo_compiling
 from accel import _pattern, _source
 from accel._log import Unavailable, describe, note_fallback
 
+_in_place: dict[FunctionType, list["Splice"]] = {}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Splice:
-    """A splice in place. Calling it undoes it."""
+    """A splice in place. Calling it undoes it, and leaves any others in the same function."""
 
     module: ModuleType
     function: FunctionType
-    stock: CodeType
-    spliced: CodeType
-    diff: str
+    stock: ast.FunctionDef
+    pattern: str
+    template: str
+    names: dict[str, str]
+    on_undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def __call__(self) -> None:
         # The helpers stay in the module, since another thread may be in the middle of the spliced code.
-        if self.function.__code__ is self.spliced:
-            self.function.__code__ = self.stock
+        self.on_undo.close()
+        if self in (splices := _running(self.function)):
+            _install(self.function, [other for other in splices if other is not self])
 
     def displaced(self) -> str | None:
         """Why the spliced code no longer runs, if something has replaced it since."""
@@ -39,7 +46,37 @@ class Splice:
             current = _source.locate(self.module, path)
         except Unavailable as error:
             return describe(error)
-        return None if current.__code__ is self.spliced else f"{path} has been replaced or reloaded"
+        return None if self in _running(current) else f"{path} has been replaced or reloaded"
+
+    @property
+    def diff(self) -> str:
+        """Of the whole function, with all its splices."""
+        before, after = ast.unparse(self.stock).splitlines(), _text(_running(self.function)).splitlines()
+        name = f"{self.module.__name__}.{self.function.__qualname__}"
+        return "\n".join(difflib.unified_diff(before, after, name, self.function.__code__.co_filename, lineterm=""))
+
+
+def rewrite(
+    module: ModuleType,
+    path: str,
+    *,
+    pattern: str = "",
+    fingerprint: str = "",
+    template: str,
+    helpers: Mapping[str, object],
+) -> Splice:
+    """Put `template` in place of statements of the function at `path`. They go where it says `...`.
+
+    The statements are the one match of `pattern`, or else the whole body. With a `fingerprint`, the whole
+    function must be known. The template may use the pattern's placeholders and the `helpers`, whose names
+    are shared by all splices in a module.
+    """
+    function = _source.recognise(module, path, fingerprint) if fingerprint else _source.locate(module, path)
+    names = {name: f"_accel_{name}" for name in helpers}
+    new = Splice(module, function, _source.definition(function), pattern, template, names)
+    vars(module).update({names[name]: helper for name, helper in helpers.items()})
+    _install(function, [*_running(function), new])
+    return new
 
 
 def splice(
@@ -50,53 +87,62 @@ def splice(
     fingerprint: str = "",
     guard: str,
     fused: str,
-    otherwise: str,
+    otherwise: str = "",
     helpers: Mapping[str, object],
 ) -> Splice:
-    """Run `fused` while `guard` holds, in place of statements of the function at `path`.
-
-    The statements are the one match of `pattern`, or else the whole body, known by its `fingerprint`.
-    `guard` and `fused` may use the pattern's placeholders and the `helpers`, whose names are shared by
-    all splices in a module. `otherwise` is what `status()` says once the guard has failed.
-    """
-    function = _source.locate(module, path) if pattern else _source.recognise(module, path, fingerprint)
-    tree = _source.definition(function)
-    before = ast.unparse(tree)
-    if pattern:
-        matches = _pattern.find(tree, pattern)
-        if len(matches) != 1:
-            raise Unavailable(f"{path} has the statements to fuse {len(matches)} times, not once")
-        match = matches[0]
-    else:
-        match = _pattern.Match(tree.body, slice(len(tree.body) - len(_source.statements(tree)), None), {})
-
+    """The usual `rewrite`: `fused` runs while `guard` holds. `otherwise` is what `status()` says once it has not."""
+    note = f"stepped_aside({path!r}, {otherwise!r}); " if otherwise else ""
+    template = f"if {guard}: {fused}\nelse: {note}..."
     helpers = {**helpers, "stepped_aside": _stepped_aside}
-    names = match.variables | {name: f"_accel_{name}" for name in helpers}
-    (branch,) = _pattern.parse(f"if {guard}: ...\nelse: stepped_aside({path!r}, {otherwise!r})", names)
-    assert isinstance(branch, ast.If)
-    branch.body = _pattern.parse(fused, names)
-    branch.orelse += match.block[match.span]
-    match.block[match.span] = [branch]
+    return rewrite(module, path, pattern=pattern, fingerprint=fingerprint, template=template, helpers=helpers)
 
-    after, filename = ast.unparse(tree), f"<accel {module.__name__}.{path}>"
-    code = _compile(after, filename, function.__code__)
-    lines = difflib.unified_diff(
-        before.splitlines(), after.splitlines(), f"{module.__name__}.{path}", filename, lineterm=""
-    )
-    result = Splice(module, function, function.__code__, code, "\n".join(lines))
-    vars(module).update({names[name]: helper for name, helper in helpers.items()})
+
+def _running(function: FunctionType) -> list[Splice]:
+    return [] if _source.stock_code(function) is function.__code__ else _in_place[function]
+
+
+def _install(function: FunctionType, splices: list[Splice]) -> None:
+    stock = _source.stock_code(function)
+    code = _compile(_text(splices), function) if splices else stock
+    _in_place[function], _source.swapped[function] = splices, (code, stock)
     function.__code__ = code
-    return result
 
 
-def _compile(source: str, filename: str, stock: CodeType) -> CodeType:
-    if stock.co_freevars:
-        raise Unavailable(f"{stock.co_name} uses super() or an enclosing scope, which a splice cannot keep")
-    codes = _source.code_objects(compile(source, filename, "exec", dont_inherit=True))
+def _text(splices: Sequence[Splice]) -> str:
+    tree, path = copy.deepcopy(splices[0].stock), splices[0].function.__qualname__
+    # All are matched in the stock code, and applied from the end, so that none moves or feeds another.
+    matches = [(_match(tree, each.pattern, path), each) for each in splices]
+    hosts = [statement for match, _ in matches for statement in match.block[match.span]]
+    if len(set(hosts)) < len(hosts):
+        raise Unavailable(f"two patches want the same statements of {path}")
+    for match, each in sorted(matches, key=lambda pair: pair[0].span.start, reverse=True):
+        ours = _pattern.parse(each.template, match.variables | each.names)
+        match.block[match.span] = _pattern.filled(ours, match.block[match.span])
+    return ast.unparse(tree)
+
+
+def _match(tree: ast.FunctionDef, pattern: str, path: str) -> _pattern.Match:
+    if not pattern:
+        return _pattern.Match(tree.body, slice(len(tree.body) - len(_source.statements(tree)), len(tree.body)), {})
+    matches = _pattern.find(tree, pattern)
+    if len(matches) != 1:
+        raise Unavailable(f"{path} has the statements to fuse {len(matches)} times, not once")
+    return matches[0]
+
+
+def _compile(source: str, function: FunctionType) -> CodeType:
+    stock, filename = function.__code__, f"<accel {function.__globals__['__name__']}.{function.__qualname__}>"
+    tree = ast.parse(source)
+    if owner := function.__qualname__.split(".")[-2:-1]:  # a method needs its class, for super() and __names
+        frame = ast.parse(f"class {owner[0]}: ...")
+        frame.body[0].body, tree = tree.body, frame  # type: ignore[attr-defined]
+    codes = _source.code_objects(compile(tree, filename, "exec", dont_inherit=True))
     code = next(code for code in codes if code.co_name == stock.co_name)  # annotations have code too, from 3.14
+    if code.co_freevars != stock.co_freevars:
+        raise Unavailable(f"{function.__qualname__} uses an enclosing scope, which a splice cannot keep")
     # With no time stamp the entry never expires, so tracebacks and debuggers show the spliced text.
     linecache.cache[filename] = (len(source), None, f"{source}\n".splitlines(keepends=True), filename)
-    return code.replace(co_qualname=stock.co_qualname) if hasattr(stock, "co_qualname") else code
+    return code
 
 
 def _stepped_aside(path: str, reason: str) -> None:

@@ -61,8 +61,9 @@ class Status:
     broken_plugins: tuple[BrokenPlugin, ...]
 
     def __str__(self) -> str:
+        patches = [p for p in self.patches if _patching.is_installed(p.module.partition(".")[0])]
         sections: dict[str, Sequence[Sequence[str]]] = {
-            "Patches": [(p.name, p.module.rpartition(".")[2], p.state, p.reason) for p in self.patches],
+            "Patches": list(dict.fromkeys((p.name, p.module.rpartition(".")[2], p.state, p.reason) for p in patches)),
             "Backends": [(b.name, b.state, b.reason) for b in self.backends],
             "Kernels": [
                 (k.op, f"on {k.device}", f"by {k.backend}", k.state, f"{k.calls} calls", k.reason) for k in self.kernels

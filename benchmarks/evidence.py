@@ -1,6 +1,7 @@
 """A figure under accel's name has to come from accel's kernels."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,9 +22,8 @@ def accel_at_work(rival: str) -> Iterator[Evidence]:
     if rival == "accel":
         after = snapshot()
         reasons = [f"{f.name}: {f.reason}" for f in after.fallbacks if f not in before.fallbacks]
-        reasons += [
-            f"{p.name}: {p.reason}" for p in after.patches if p.state == "skipped" and "patch_all" not in p.reason
-        ]
+        skipped = [p for p in after.patches if p.state == "skipped" and p.module in sys.modules]
+        reasons += [f"{p.name}: {p.reason}" for p in skipped if "patch_all" not in p.reason]
         evidence.note = "; ".join(dict.fromkeys(reasons))
         if sum(k.calls for k in after.kernels) == sum(k.calls for k in before.kernels):
             raise Unavailable(f"no kernel ran ({evidence.note or 'see accel doctor'})")

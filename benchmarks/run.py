@@ -12,16 +12,18 @@ import torch
 
 from accel import _machine as machine
 from accel import flops
+from accel._log import Unavailable
 from accel._models import RELEASED, resized
-from accel.benchmarks import count_suite, model_suite, op_suite, peers, result_file, subject
+from accel._patching import is_installed
+from accel.benchmarks import count_suite, model_suite, op_suite, peers, result_file, subject, vllm_suite
 from accel.benchmarks.profile import profile
 from accel.benchmarks.race import Case, race
 from accel.benchmarks.result_file import Results, Row
 from accel.benchmarks.subject import Subject
 from accel.benchmarks.worker import Failed, Worker
 
-SUITES = ["ops", "models", "counts"]
-DEFAULT_SUITES = ["ops", "models"]  # counts are the same on every machine
+SUITES = ["ops", "models", "counts", "vllm"]
+DEFAULT_SUITES = ["ops", "models"]
 _ALL_TOKENS = [1, 16, 256, 4096, 32768]
 
 
@@ -35,8 +37,8 @@ class _Defaults:
     rounds: dict[str, int]
 
 
-_ON_A_CARD = _Defaults("Qwen3-VL-8B", 4, None, 4096, torch.bfloat16, {"ops": 15, "models": 5})
-_ON_A_CPU = _Defaults("Qwen3-VL-2B", 1, 8192, 64, torch.float32, {"ops": 7, "models": 5})
+_ON_A_CARD = _Defaults("Qwen3-VL-8B", 4, None, 4096, torch.bfloat16, {"ops": 15, "models": 5, "vllm": 9})
+_ON_A_CPU = _Defaults("Qwen3-VL-2B", 1, 8192, 64, torch.float32, {"ops": 7, "models": 5, "vllm": 9})
 
 
 class Plan:
@@ -54,6 +56,10 @@ class Plan:
             return list(op_suite.cases(list(map(subject.describe, names)), tokens, self.device, self.dtype))
         if suite == "models":
             return [case for s in self.subjects() for case in model_suite.cases(s, self.device, self._peak())]
+        if suite == "vllm":
+            if not is_installed("vllm"):
+                raise Unavailable("vllm is not installed")
+            return [case for s in self.subjects() for case in vllm_suite.cases(s, self.device)]
         return [case for s in self.subjects(counted=True) for case in count_suite.cases(s)]
 
     def subjects(self, counted: bool = False) -> list[Subject]:
@@ -69,6 +75,9 @@ class Plan:
         # An image, its markers and some text need 16 tokens; shorter lengths are for the ops.
         lengths = dict.fromkeys(max(16, tokens) for tokens in options.tokens or [defaults.tokens])
         return [Subject.of(label, description, tokens, dtype) for tokens in lengths]
+
+    def time_limit(self, suite: str) -> float:
+        return float(self.options.time_limit or (600 if suite == "vllm" else 90))  # an engine is slow to start
 
     def _peak(self) -> float | None:
         if self.options.peak_tflops or self.dtype == torch.float32:  # the table is for half precision
@@ -111,7 +120,7 @@ def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[R
     rounds = 0 if counted else plan.options.rounds or plan.defaults.rounds[case.suite]
     # Loose enough for another order of rounding through a whole model, and far below what a fault gives.
     tolerance = 1e-3 if plan.dtype == torch.float32 else 0.02 if case.suite == "ops" else 0.2
-    rows = {row.rival: row for row in race(case, workers, rounds, plan.options.time_limit, tolerance)}
+    rows = {row.rival: row for row in race(case, workers, rounds, plan.time_limit(case.suite), tolerance)}
     return [rows.get(r) or Row(case.suite, case.name, case.size, r, failure=absent[r] or "") for r in chosen]
 
 
@@ -136,6 +145,6 @@ def profiles(plan: Plan, folder: Path) -> Iterator[tuple[str, bool]]:
                         if reason := peers.absence(rival, plan.device.type):
                             raise Failed(reason)
                         arguments = case, rival, folder / str(model.tokens)
-                        yield worker_for(rival).call(profile, *arguments, seconds=plan.options.time_limit), True
+                        yield worker_for(rival).call(profile, *arguments, seconds=plan.time_limit("models")), True
                     except (Failed, TimeoutError) as error:
                         yield f"{case.name}, {rival}: {str(error) or 'over the time limit'}", False

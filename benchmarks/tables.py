@@ -100,6 +100,7 @@ _TIMES: dict[str, Cell] = {
     "spread": _spread,
     "over stock": _speed_up,
 }
+_TOKENS = {"tokens/s": _per_second("tokens", "{:.1f}".format)}
 _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
     "ops": (
         "Ops, measured",
@@ -108,13 +109,14 @@ _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
     "models": (
         "Models, measured",
         _TIMES
+        | _TOKENS
         | {
-            "tokens/s": _per_second("tokens", "{:.1f}".format),
             "peak memory": _metric("peak_bytes", _size),
             "TFLOP/s": _per_second("flops", lambda rate: f"{rate / 1e12:.3g}"),
             "MFU": _mfu,
         },
     ),
+    "vllm": ("vLLM, measured", _TIMES | _TOKENS),
     "counts": (
         "Counted, for a CUDA card",
         {

@@ -68,6 +68,8 @@ def _serve(pipe: Connection) -> None:
     os.setsid()
     with contextlib.suppress(OSError):  # if memory runs out, this is the process to lose
         Path("/proc/self/oom_score_adj").write_text("1000")
+    if (os.cpu_count() or 1) <= 4:  # Inductor's pool starts in the background, and would slow the rows timed meanwhile
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     # Failures and fallbacks go into the rows; other chatter would only tear the progress bar.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

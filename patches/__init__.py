@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from accel import Patch, hookimpl
-from accel.patches import text_layer, vision_tower
+from accel.patches import text_layer, vision_tower, vllm
 from accel.patches.families import FAMILIES
 
 _PATCHES = [
@@ -20,3 +20,4 @@ def accel_patches() -> Iterator[Patch]:
     for family in FAMILIES:
         for name, fuse, op in _PATCHES:
             yield Patch(name, family.module, partial(fuse, family), ops=(op,))
+    yield from vllm.patches()

@@ -15,7 +15,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "rollout")
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,18 @@ class Target:
     device: str
 
 
+RIGS = {"triton": Target("cuda", "cpu"), "ascend": Target("npu", "npu:0"), "vllm": None, "vllm-ascend": None}
+
+
 def pytest_addoption(parser):
-    parser.addoption("--rig", choices=["triton", "ascend"], help="the stand-in for absent hardware to test on")
+    parser.addoption("--rig", choices=RIGS, help="the stand-in for absent hardware to test on")
+    parser.addoption("--on-demand", action="store_true", help="also run the tests that are too slow for CI")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "rig(name): runs only with --rig=name")
-    for variable in ("ACCEL_DISABLE", "ACCEL_SKIP", "RANK"):
+    config.addinivalue_line("markers", "on_demand: runs only with --on-demand")
+    for variable in ("ACCEL_DISABLE", "ACCEL_SKIP", "ACCEL_VLLM", "RANK"):
         os.environ.pop(variable, None)
     if config.option.rig == "triton":
         import rigs.triton_interpreter  # noqa: F401
@@ -39,10 +44,15 @@ def pytest_configure(config):
         from accel.backends import cuda
 
         registry().backends = [Backend("cuda", "cpu", cuda.kernels)]
-    elif config.option.rig == "ascend":
-        from rigs import ascend_device
+    elif config.option.rig in ("ascend", "vllm-ascend"):
+        from rigs import ascend_device, vllm_cpu
 
+        os.environ.update(vllm_cpu.STAY_LOCAL)
         ascend_device.install()
+    elif config.option.rig == "vllm":
+        from rigs import vllm_cpu
+
+        vllm_cpu.install()
 
 
 def pytest_generate_tests(metafunc):
@@ -53,17 +63,19 @@ def pytest_generate_tests(metafunc):
 def _targets(rig):
     from accel._machine import devices
 
-    if rig:
-        return [{"triton": Target("cuda", "cpu"), "ascend": Target("npu", "npu:0")}[rig]]
+    if RIGS.get(rig):
+        return [RIGS[rig]]
     # The last card of each kind, which is not the current one if there are several.
     return list({device.type: Target(device.type, str(device)) for device in devices()}.values())
 
 
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
+        if item.get_closest_marker("on_demand") and not config.option.on_demand:
+            return False
         if marker := item.get_closest_marker("rig"):
             return marker.args[0] == config.option.rig
-        return not config.option.rig or "target" in item.fixturenames
+        return not config.option.rig or (RIGS[config.option.rig] and "target" in item.fixturenames)
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)

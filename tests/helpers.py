@@ -72,7 +72,7 @@ def start_python(code, **environment):
 
 def finish(process):
     """The output and error streams of a process that has to succeed."""
-    out, err = process.communicate(timeout=300)
+    out, err = process.communicate(timeout=600)
     assert process.returncode == 0, err
     return out, err
 

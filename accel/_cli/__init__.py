@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from accel import _vllm
 from accel._cli import bench, check, demo, doctor
 from accel._log import Unavailable
 from accel._options import resolve
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     try:
         resolve()  # a mistake in the environment is better found before any work
+        _vllm.mode()
     except ValueError as error:
         return _fail(error)
     try:

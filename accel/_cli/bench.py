@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--full", action="store_true", help="ops at every released model's widths and 1 to 32768 tokens")
     add("--rivals", type=_list_of(_one_of(_RIVALS)), metavar="A,B", help=f"beside stock, of {', '.join(_RIVALS[1:])}")
     add("--rounds", type=_at_least(1), metavar="N", help="how often each rival is timed")
-    add("--time-limit", type=_positive, default=90, metavar="SECONDS", help="for each row (default: 90)")
+    add("--time-limit", type=_positive, metavar="SECONDS", help="for each row (default: 90, or 600 in vLLM)")
     add("--peak-tflops", type=_positive, metavar="X", help="the device's peak, for MFU, if accel does not know it")
     add("--out", type=Path, metavar="FILE.json", help="default: a new file in accel-results/; a folder for --profile")
     instead = parser.add_mutually_exclusive_group().add_argument

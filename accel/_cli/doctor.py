@@ -26,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     problems = []
     for module in dict.fromkeys(p.module for p in accel.patch_all().patches if p.state == "pending"):
+        if not _patching.is_installed(module.partition(".")[0]):
+            continue
         try:
             machine.require(module)
         except Unavailable as error:

@@ -24,21 +24,21 @@ _VISION = {"hidden_size": 144, "intermediate_size": 96, "num_heads": 2, "patch_s
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "mlp_only_layers": [0]}
 
 
-def describe(model_type: str = "qwen3_vl", *, real_widths: bool = False) -> Description:
-    """Two layers and two vision blocks."""
-    cut = resized(RELEASED["Qwen3-VL-2B"], layers=2, blocks=2, vocab=VIDEO + 1)
+def describe(model_type: str = "qwen3_vl", *, real_widths: bool = False, layers: int = 2) -> Description:
+    cut = resized(RELEASED["Qwen3-VL-2B"], layers=layers, blocks=2, vocab=VIDEO + 1)
     cut["text_config"] |= {"pad_token_id": PAD, "eos_token_id": STOP, "tie_word_embeddings": False}
     if not real_widths:
+        cut["text_config"]["max_position_embeddings"] = 4096
         cut["text_config"] |= _TEXT | (_EXPERTS if model_type.endswith("moe") else {})
         cut["vision_config"] |= _VISION | {"num_position_embeddings": 16}
     return cut | {"model_type": model_type, "tie_word_embeddings": False}
 
 
-def build(model_type: str = "qwen3_vl", *, real_widths: bool = False) -> Any:
+def build(model_type: str = "qwen3_vl", *, real_widths: bool = False, layers: int = 2) -> Any:
     """In fp32 on the CPU, and the same every time."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = new_model(describe(model_type, real_widths=real_widths), attn_implementation="eager")
+        model = new_model(describe(model_type, real_widths=real_widths, layers=layers), attn_implementation="eager")
         for name, parameter in model.named_parameters():
             if "norm" in name and name.endswith("weight"):
                 torch.nn.init.uniform_(parameter, 0.5, 1.5)  # ones would hide a kernel that ignores them

@@ -47,8 +47,8 @@ def test_doctor_as_json(target, capsys):
     report = json.loads(capsys.readouterr().out)
     device = str(torch.device(target.device)).replace(str(torch.device(target.device).index), "0")
     assert report["ops"]["swiglu"][device] == f"{target.backend} kernel"
-    assert {patch["state"] for patch in report["patches"]} == {"applied"}
-    assert len(report["diffs"]) == len(report["patches"])
+    states = [patch["state"] for patch in report["patches"] if patch["module"].startswith("transformers")]
+    assert states == ["applied"] * sum(diff.startswith("--- transformers") for diff in report["diffs"]) != []
     assert report["versions"]["accel"] == accel.__version__
 
 

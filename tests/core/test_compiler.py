@@ -70,10 +70,10 @@ def test_compiled_ops_keep_the_strides_that_they_promise(op):
         upstream = result if op.outputs > 1 else [result]
         for name, arguments in [
             ("forward", args),
-            ("backward", ([True] * op.differentiable, *upstream, *saved)),
+            ("backward", ("cpu", 0, [True] * op.differentiable, *upstream, *saved)),
         ]:
             operator = getattr(torch.ops.accel, f"{op.name}_{name}").default
-            torch.library.opcheck(operator, ("cpu", 0, *arguments), test_utils=["test_schema", "test_faketensor"])
+            torch.library.opcheck(operator, arguments, test_utils=["test_schema", "test_faketensor"])
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

@@ -21,7 +21,9 @@ def test_nothing_heavy_is_imported_and_no_driver_is_touched():
         packages = {name.partition(".")[0] for name in added} - sys.stdlib_module_names
         assert packages <= {"accel", "pluggy", "wrapt"}, packages
         assert {part.state for part in status.patches + status.backends} == {"pending"}
-        assert environment == dict(os.environ) and threading.active_count() == 1
+        assert threading.active_count() == 1
+        accel.unpatch_all()
+        assert environment == dict(os.environ)
     """)
 
 

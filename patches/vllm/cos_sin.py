@@ -1,0 +1,84 @@
+"""mRoPE's cos and sin, built once per forward. This can go once vLLM passes them down to its layers.
+
+The model makes a new alias of `positions` on entry, and hangs an empty memo on it. The first layer to run
+builds the table with vLLM's own statements, and the others find it there. Nothing is kept on a module or in a
+global, so the table ends with its forward, and no other model, thread or step can see it.
+"""
+
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from accel._splice import Splice, rewrite
+
+MROPE_NATIVE = "f6d92182260f"  # the fingerprint of MRotaryEmbedding.forward_native
+
+
+def open_memo(model: str, module: ModuleType) -> Splice:
+    return rewrite(
+        module,
+        f"{model}.forward",
+        pattern="for INDEX, LAYER in islice(enumerate(self.layers), self.start_layer, self.end_layer): ...",
+        template="positions = with_memo(positions)\n...",
+        helpers={"with_memo": _with_memo},
+    )
+
+
+def _with_memo(positions: Tensor) -> Tensor:
+    alias: Any = positions[...]  # the engine refills the original for every step
+    alias.accel_memo = {}
+    return alias  # type: ignore[no-any-return]
+
+
+def memo_of(positions: Tensor, rotary: object, like: Tensor) -> dict[str, Any]:
+    """Positions from any other caller get a memo that is never seen again."""
+    memos: dict[Any, dict[str, Any]] = getattr(positions, "accel_memo", {})
+    key = rotary, like.dtype
+    if key not in memos:
+        memos[key] = {}
+    return memos[key]
+
+
+def hoist(module: ModuleType, path: str, *, memo: str, names: str, then: str = "pass", **where: str) -> Splice:
+    """Run the matched statements, and `then`, once for each `memo`. `names` are the variables that they set."""
+    template = f"""
+        _memo = memo_of({memo})
+        if {path!r} not in _memo:
+            ...
+            {then}
+            _memo[{path!r}] = {names}
+        {names} = _memo[{path!r}]
+    """
+    return rewrite(module, path, template=template, helpers={"memo_of": memo_of}, **where)
+
+
+def hoist_native(module: ModuleType) -> Splice:
+    """The gather, and the interleaving of time, height and width."""
+    return hoist(
+        module,
+        "MRotaryEmbedding.forward_native",
+        fingerprint=MROPE_NATIVE,
+        pattern="""
+            ROWS = CACHE[positions]
+            COS, SIN = ROWS.chunk(2, dim=-1)
+            if positions.ndim == 2: ...
+        """,
+        memo="positions, self, CACHE",
+        names="COS, SIN",
+    )
+
+
+def hoist_cuda(module: ModuleType) -> Splice:
+    """The gather, and the two copies that vLLM's Triton kernel would make of it."""
+    return hoist(
+        module,
+        "MRotaryEmbedding.forward_cuda",
+        pattern="""
+            ROWS = CACHE[positions]
+            COS, SIN = ROWS.chunk(2, dim=-1)
+        """,
+        then="COS, SIN = COS.contiguous(), SIN.contiguous()",
+        memo="positions, self, CACHE",
+        names="ROWS, COS, SIN",
+    )

@@ -1,0 +1,123 @@
+"""What the other vLLM patches rest on: the compile cache's key, the status call, and who serves which layer."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+import accel
+from accel import _patching, _vllm
+from accel._choice import switched_off
+from accel._context import PLAIN_TYPES
+from accel._log import Unavailable, note_fallback, warn_once
+from accel._registry import registry
+from accel._splice import Splice, rewrite, splice
+
+_VARIABLES = (_vllm.OPTIONS, "ACCEL_VLLM", "ACCEL_SKIP", "ACCEL_DISABLE")
+_LAYERS = ("RMSNorm", "SiluAndMul", "MRotaryEmbedding", "ApplyRotaryEmb")
+
+leading_to_ops: list[Callable[..., Any]] = []  # each `forward_native` that is patched just now
+_inductor = True  # whether it compiles the model; assumed until a layer is built
+
+
+def join_cache_key(envs: ModuleType) -> Callable[[], None]:
+    """A warm cache ignores a new patch and keeps running a removed one, but vLLM hashes its variables.
+
+    They are also the variables that it copies to Ray workers.
+    """
+    if not hasattr(envs, "compile_factors"):
+        raise Unavailable("compile_factors is missing from this release")
+    variables = envs.environment_variables
+    variables.update(dict.fromkeys(_VARIABLES, _cache_key))
+    if "accel" not in os.environ.get("VLLM_PLUGINS", "accel").split(","):
+        warn_once("VLLM_PLUGINS does not list accel, so the workers that vLLM spawns will run unpatched")
+
+    def undo() -> None:
+        for name in _VARIABLES:
+            variables.pop(name, None)
+
+    return undo
+
+
+def _cache_key() -> str:
+    patches = [f"{patch.name}:{patch.module}" for patch in _patching.applied() if patch.module.startswith("vllm")]
+    backends = [backend.name for backend in registry().backends if backend.name not in switched_off().backends]
+    return repr([accel.__version__, sorted(patches), forced(), backends, sorted(switched_off().ops)])
+
+
+def require_cache_key() -> None:
+    if _vllm.OPTIONS not in getattr(sys.modules.get("vllm.envs"), "environment_variables", ()):
+        raise Unavailable("accel is not in the key of vLLM's compile cache, which could replay other code")
+
+
+def answer_status(module: ModuleType) -> Callable[[], None]:
+    """For `llm.collective_rpc("accel_status")`. A name and a dict travel without vLLM's pickling."""
+
+    def accel_status(worker: object) -> dict[str, Any]:
+        return dataclasses.asdict(accel.status())
+
+    worker = module.WorkerBase
+    worker.accel_status = accel_status
+    return lambda: delattr(worker, "accel_status")
+
+
+def note_what_is_fused(module: ModuleType) -> Splice:
+    """As each layer is built, since with a warm compile cache its Python never runs again."""
+    current_config = sys.modules["vllm.config"].get_current_vllm_config
+
+    def note(layer: Any) -> None:
+        global _inductor
+        config = current_config()
+        _inductor = config.compilation_config.backend == "inductor"
+        kind = next((base.__name__ for base in type(layer).__mro__ if base.__name__ in _LAYERS), None)
+        if kind and not forced() and (owner := _owner(kind, layer._forward_method, config)):
+            note_fallback(kind, "", f"left to {owner}")
+
+    return rewrite(
+        module,
+        "CustomOp.__init__",
+        pattern="self._forward_method = self.dispatch_forward(compile_native=compile_native)",
+        template="...; note_owner(self)",
+        helpers={"note_owner": note},
+    )
+
+
+def _owner(kind: str, method: Callable[..., Any], config: Any) -> str | None:
+    package, name = method.__module__.partition(".")[0], method.__qualname__
+    providers = getattr(getattr(config.kernel_config, "ir_op_priority", None), "rms_norm", None) or ["native"]
+    if kind == "RMSNorm" and package == "vllm" and providers[0] != "native":
+        return f"vllm's provider {providers[0]}"
+    if not name.endswith(("forward_native", "forward_cpu")):
+        return f"{package}'s {name}, unless that falls back to plain PyTorch"
+    return "Inductor, wherever it compiles" if _inductor and config.compilation_config.mode else None
+
+
+def allow_force(module: ModuleType) -> Splice:
+    """The ops are spliced into `forward_native`, so forcing them is running that in place of a vendor's method."""
+    return splice(
+        module,
+        "CustomOp.forward",
+        pattern="return self._forward_method(*args, **kwargs)",
+        guard="is_forced(self)",
+        fused="return self.forward_native(*args, **kwargs)",
+        helpers={"is_forced": _is_forced},
+    )
+
+
+def _is_forced(layer: Any) -> bool:
+    # A quantised norm of vllm-ascend has a bias, which `forward_native` would drop.
+    return forced() and type(layer).forward_native in leading_to_ops and getattr(layer, "bias", None) is None
+
+
+def forced() -> bool:
+    return _patching.forces_vllm()
+
+
+def is_ours(x: Tensor) -> bool:
+    """Whether plain PyTorch should give way to an op. Under Inductor, an opaque kernel would block its fusions."""
+    return type(x) in PLAIN_TYPES and (not (_inductor and is_dynamo_compiling()) or forced())

@@ -1,0 +1,128 @@
+"""vLLM's plain PyTorch, sent to the ops. Each patch can go once vLLM has a kernel there on every device.
+
+They sit in `forward_native`, so a call that a vendor's kernel serves never reaches them.
+"""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel import ops
+from accel._log import Unavailable
+from accel._source import definition, fingerprint, recognise
+from accel._splice import Splice, splice
+from accel.ops._rotary import rotary_qk
+from accel.patches.vllm import engine
+from accel.patches.vllm.cos_sin import MROPE_NATIVE, memo_of
+from accel.patches.vllm.engine import is_ours
+
+_ROTARY_NATIVE = "c63674df52ea"
+
+
+def _splice_native(module: ModuleType, layer: str, **how: Any) -> Splice:
+    done = splice(module, f"{layer}.forward_native", **how)
+    engine.leading_to_ops.append(done.function)
+    done.on_undo.callback(engine.leading_to_ops.remove, done.function)
+    return done
+
+
+def fuse_norm(module: ModuleType) -> Splice:
+    for name, known in {"rms_norm": "6ec725d60f0d", "fused_add_rms_norm": "78446bb363f7"}.items():
+        if (found := fingerprint(definition(getattr(module.ir.ops, name).impls["native"].impl_fn))) != known:
+            raise Unavailable(f"vllm.ir's {name} is not the code that accel knows (its fingerprint is {found})")
+    return _splice_native(
+        module,
+        "RMSNorm",
+        fingerprint="658967b3912f",
+        guard="norm_fits(self, x, ir.ops.rms_norm if residual is None else ir.ops.fused_add_rms_norm)",
+        fused="return norm(x, residual, self.weight.data, self.variance_epsilon)",
+        helpers={"norm_fits": _norm_fits, "norm": _norm},
+    )
+
+
+def _norm_fits(layer: Any, x: Tensor, stock: Any) -> bool:
+    if not (is_ours(x) and layer.has_weight and layer.variance_size_override is None):
+        return False
+    providers = stock.get_priority()
+    return (not providers or providers[0] == "native" or engine.forced()) and x.dtype == layer.weight.dtype
+
+
+def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor | tuple[Tensor, Tensor]:
+    if residual is None:
+        return ops.rms_norm(x, weight, eps)
+    total = x.float() + residual  # stock normalises the sum before it is rounded
+    return ops.rms_norm(total, weight, eps).to(x.dtype), total.to(x.dtype)
+
+
+def fuse_activation(module: ModuleType) -> Splice:
+    return _splice_native(
+        module,
+        "SiluAndMul",
+        fingerprint="518456569805",
+        guard="is_ours(x)",
+        fused="return swiglu(*x.chunk(2, -1))",
+        helpers={"is_ours": is_ours, "swiglu": ops.swiglu},
+    )
+
+
+def _stock_rotation(common: ModuleType) -> Callable[..., Any]:
+    recognise(common, "ApplyRotaryEmb.forward_native", _ROTARY_NATIVE)
+    return recognise(common, "ApplyRotaryEmb.forward_static", "dd47afaa103c")
+
+
+def _rotates_halves(rotation: Any, stock: Callable[..., Any]) -> bool:
+    return rotation.is_neox_style and not rotation.enable_fp32_compute and rotation.forward_static is stock
+
+
+def _full_width(half: Tensor, x: Tensor) -> Tensor:
+    return torch.cat([half, half], -1).to(x.dtype).unsqueeze(-2)
+
+
+def fuse_vision_rotary(module: ModuleType) -> Splice:
+    return _splice_native(
+        module,
+        "ApplyRotaryEmb",
+        fingerprint=_ROTARY_NATIVE,
+        guard="is_ours(x) and rotates_halves(self, stock_rotation)",
+        fused="return rotary_mul(x, full_width(cos, x), full_width(sin, x))",
+        helpers={
+            "is_ours": is_ours,
+            "rotates_halves": _rotates_halves,
+            "stock_rotation": _stock_rotation(module),
+            "rotary_mul": ops.rotary_mul,
+            "full_width": _full_width,
+        },
+    )
+
+
+def fuse_text_rotary(module: ModuleType) -> Splice:
+    """All that follows the table: q and k in one launch."""
+    return _splice_native(
+        module,
+        "MRotaryEmbedding",
+        fingerprint=MROPE_NATIVE,
+        pattern="query_shape = query.shape",
+        guard="is_ours(query) and self.rotary_dim == self.head_size"
+        " and rotates_halves(self.apply_rotary_emb, stock_rotation)",
+        fused="return rotate(self, positions, query, key, cos, sin)",
+        helpers={
+            "is_ours": is_ours,
+            "rotates_halves": _rotates_halves,
+            "stock_rotation": _stock_rotation(sys.modules[f"{module.__package__}.common"]),
+            "rotate": _rotate,
+        },
+    )
+
+
+def _rotate(rotary: Any, positions: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    memo = memo_of(positions, rotary, q)
+    if "full width" not in memo:
+        memo["full width"] = _full_width(cos, q), _full_width(sin, q)
+    cos, sin = memo["full width"]
+    by_head = positions.shape[-1], -1, rotary.head_size
+    q_out, k_out = rotary_qk(q.view(by_head), k.view(by_head), cos, sin, False)
+    return q_out.reshape(q.shape), k_out.reshape(k.shape)

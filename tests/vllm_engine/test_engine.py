@@ -1,0 +1,170 @@
+"""The real engine, in this process so that patches can go on and off."""
+
+import contextlib
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import accel
+import rollout
+from helpers import kernel_calls
+
+pytestmark = pytest.mark.rig("vllm")
+
+
+@pytest.fixture(scope="module", params=[("qwen3_vl", 4), ("qwen3_vl_moe", 2)], ids=["dense", "moe"])
+def llm(request, tmp_path_factory):
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    checkpoint = rollout.save_checkpoint(tmp_path_factory.mktemp("tiny"), *request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        llm = rollout.start(checkpoint)
+    (llm.text_model,) = llm.apply_model(lambda model: model.language_model.model)
+    llm.rotary = llm.text_model.layers[0].self_attn.rotary_emb
+    llm.stock = rollout.from_vllm(llm)
+    rollout.assert_same(llm.stock, rollout.from_transformers(checkpoint))
+    yield llm
+    cleanup_dist_env_and_memory()
+
+
+class Watch(TorchDispatchMode):
+    """The text model's forwards, and the tables that they gather."""
+
+    def __init__(self, llm):
+        super().__init__()
+        self.llm, self.steps, self.tables = llm, 0, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func is torch.ops.aten.index.Tensor and args[0] is self.llm.rotary.cos_sin_cache:
+            self.tables.append(weakref.ref(result.untyped_storage()))
+        return result
+
+
+@contextlib.contextmanager
+def watching(llm):
+    watch, forward = Watch(llm), llm.text_model.forward
+
+    def watched(*args, **kwargs):
+        watch.steps += 1
+        with watch:
+            return forward(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vars(llm.text_model), "forward", watched)
+        yield watch
+
+
+def test_stocks_answers_from_one_table_for_each_step(llm):
+    layers = len(llm.text_model.layers)
+    accel.patch_all(strict=True)
+    with kernel_calls("cpu") as calls, watching(llm) as patched:
+        rollout.assert_same(rollout.from_vllm(llm), llm.stock)
+    assert len(patched.tables) == patched.steps > rollout.STEPS  # prefill took several
+    dense_layers = layers if "Moe" not in type(llm.text_model).__name__ else 1
+    assert calls["rms_norm"] == (4 * layers + 1) * patched.steps
+    assert calls["rotary_qk"] == layers * patched.steps
+    assert calls["swiglu"] >= dense_layers * patched.steps
+    assert calls["rotary_mul"] >= 2
+
+    accel.unpatch_all()
+    with kernel_calls("cpu") as calls, watching(llm) as stock:
+        assert rollout.from_vllm(llm) == llm.stock
+    assert (len(stock.tables), calls) == (layers * stock.steps, {})
+
+
+def test_the_table_alone_changes_no_bit(llm):
+    accel.patch_all(only="vllm_cos_sin", strict=True)
+    with watching(llm) as watch:
+        assert rollout.from_vllm(llm) == llm.stock
+    assert len(watch.tables) == watch.steps
+
+
+@pytest.fixture
+def forward(llm, monkeypatch):
+    """The text model outside the engine: its attention, which needs the engine, becomes a function of q and k."""
+    from vllm.forward_context import set_forward_context
+
+    for layer in llm.text_model.layers:
+        monkeypatch.setattr(layer.self_attn.attn, "forward", lambda q, k, v: q * k.repeat(1, 2))
+    embeddings = torch.randn(5, 128, generator=torch.Generator().manual_seed(0))
+
+    def run(positions):
+        with torch.no_grad(), set_forward_context(None, llm.llm_engine.vllm_config, num_tokens=5):
+            return llm.text_model(None, positions, inputs_embeds=embeddings.clone())
+
+    return run
+
+
+def positions(seed):
+    return torch.randint(200, (3, 6), generator=torch.Generator().manual_seed(seed))[:, :5]
+
+
+def test_no_table_outlives_a_forward_even_one_that_raises(llm, forward):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    stock, buffer = forward(positions(1)), positions(0)
+    accel.patch_all(only="vllm_cos_sin", strict=True)
+    with watching(llm) as watch:
+        forward(buffer)
+        with llm.text_model.layers[1].register_forward_pre_hook(fail), contextlib.suppress(KeyboardInterrupt):
+            forward(buffer)
+        assert torch.equal(forward(buffer.copy_(positions(1))), stock)
+    gc.collect()
+    assert [table() for table in watch.tables] == [None] * 3
+    assert not vars(buffer)
+
+
+def test_a_draft_model_that_shares_the_rotary_gets_its_own_positions(llm, forward):
+    def draft(*_):
+        drafts.append(llm.rotary(positions(7), torch.ones(5, 512), torch.ones(5, 256)))
+
+    drafts = []
+    with llm.text_model.layers[1].register_forward_pre_hook(draft):
+        stock = forward(positions(0))
+        accel.patch_all(strict=True)
+        torch.testing.assert_close(forward(positions(0)), stock)
+    draft()
+    torch.testing.assert_close(drafts[1:], drafts[:1] * 2)
+
+
+def test_reloaded_weights_and_tables_are_used(llm, forward, monkeypatch):
+    accel.patch_all(strict=True)
+    before, norm = forward(positions(0)), llm.text_model.layers[1].self_attn.q_norm
+    monkeypatch.setitem(llm.rotary._buffers, "cos_sin_cache", llm.rotary.cos_sin_cache.flip(0))
+    monkeypatch.setitem(norm._parameters, "weight", torch.nn.Parameter(norm.weight * 2))
+    after = forward(positions(0))
+    accel.unpatch_all()
+    torch.testing.assert_close(after, forward(positions(0)))
+    assert not torch.allclose(after, before, atol=1e-2)
+
+
+def test_a_recorded_forward_replays_on_new_positions(llm, forward, monkeypatch):
+    """As a card's graph would: the table is built inside it, and the host reads no value, which make_fx refuses."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    for layer in llm.text_model.layers:
+        monkeypatch.setattr(layer.mlp, "forward", torch.sin)  # the rig's experts do read values
+    stock = forward(positions(1))
+    accel.patch_all(strict=True)
+    forward(positions(0))  # warm-up
+    graph = make_fx(lambda buffer: forward(buffer))(positions(0))
+    torch.testing.assert_close(graph(positions(1)), stock)
+    assert sum(node.target is torch.ops.aten.index.Tensor for node in graph.graph.nodes) == 1
+
+
+def test_the_workers_report_their_status(llm):
+    accel.patch_all(skip="swiglu", strict=True)
+    (status,) = llm.collective_rpc("accel_status")
+    states = {p["name"]: p["state"] for p in status["patches"] if "layers" in p["module"]}
+    assert states == {
+        "vllm_cos_sin": "applied",
+        "vllm_norm": "applied",
+        "vllm_mlp": "skipped",
+        "vllm_rotary": "applied",
+    }
