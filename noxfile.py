@@ -1,5 +1,6 @@
 """`nox` runs all that CI runs. `nox -l` also lists the sessions that run on demand."""
 
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,28 +12,38 @@ nox.options.sessions = ["main", "older", "ascend"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
-TOOLS = ["pytest", "pytest-xdist", "hypothesis", "setuptools>=69", "numpy", "pillow", "jinja2"]
+TOOLS = ["pytest", "pytest-xdist", "hypothesis", "setuptools>=69", "numpy", "pillow", "jinja2", "pyyaml"]
 TRANSFORMERS = "transformers==5.27.1"
+STACKS = {  # by vLLM's release; the older is the one that vllm-ascend 0.23 pins
+    "0.35.0": ["torch==2.14.1", "torchvision==0.29.1", TRANSFORMERS],
+    "0.23.0": ["torch==2.10.0", "torchvision==0.25.0", "transformers==5.5.4"],
+}
+# Of vLLM's requirements: those that are chosen here, and those for a GPU.
+NOT_FROM_VLLM = (
+    "torch|transformers|PyNv|flashinfer|tilelang|nvidia|nvtx|fastsafe|instanttensor|quack|tokenspeed|humming"
+)
 
 
 @nox.session
 def main(session: nox.Session) -> None:
-    """Lint; the tests on the CPU and on any card; and the CUDA kernels in Triton's interpreter."""
-    session.install("torch==2.14.1", "torchvision==0.29.1", TRANSFORMERS, "accelerate", "peft", *TOOLS)
-    session.install("ruff==0.17.8", "mypy==2.5.0")
+    """Lint; the tests on the CPU and on any card; the CUDA kernels in Triton's interpreter; and vLLM."""
+    install(session, *STACKS["0.35.0"], "accelerate", "peft", "matplotlib", "ruff==0.17.8", "mypy==2.5.0", *TOOLS)
+    install(session, "--no-deps", "liger-kernel==0.8.7")
     install_accel(session)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     pytest(session)
     pytest(session, "--rig=triton")
+    install_vllm(session, "0.35.0")
+    pytest(session, "--rig=vllm", "--dist=loadfile")  # an engine is too slow to start in every worker
 
 
 @nox.session
 def older(session: nox.Session) -> None:
     """The patches on transformers 4.57, and the CUDA kernels on Triton 3.6."""
     install_cpu_torch(session)
-    session.install("transformers==4.57.1", "triton==3.6.0", *TOOLS)
+    install(session, "transformers==4.57.1", "triton==3.6.0", *TOOLS)
     install_accel(session)
     pytest(session, "patches", "backends/test_cuda_compiled.py")
     pytest(session, "--rig=triton", "backends", "rigs")
@@ -42,11 +53,25 @@ def older(session: nox.Session) -> None:
 def ascend(session: nox.Session) -> None:
     """The real torch_npu on host memory. Merely installing it breaks torch, hence an environment of its own."""
     install_cpu_torch(session)
-    session.install("torch-npu==2.13.0", "pyyaml", TRANSFORMERS, *TOOLS)
+    install(session, "torch-npu==2.13.0", TRANSFORMERS, "scipy", *TOOLS)
+    install(session, "--no-deps", "verl==0.9.1")
     install_accel(session)
     libraries = str(Path(session.create_tmp(), "cann").absolute())
     session.run("python", "tests/rigs/ascend_runtime.py", libraries)
     pytest(session, "--rig=ascend", LD_LIBRARY_PATH=libraries)
+    install_vllm(session, "0.35.0")
+    install(session, "--no-deps", "vllm-ascend==0.35.0rc1")
+    pytest(session, "--rig=vllm-ascend", "--numprocesses=0", "vllm_engine", LD_LIBRARY_PATH=libraries)
+
+
+@nox.session
+@nox.parametrize("release", list(STACKS))
+def vllm(session: nox.Session, release: str) -> None:
+    """On demand, vLLM with its slow tests: pipeline stages, the compile cache and the benchmark."""
+    install(session, *STACKS[release], "matplotlib", *TOOLS)
+    install_accel(session)
+    install_vllm(session, release)
+    pytest(session, "--rig=vllm", "--dist=loadfile", "--on-demand")
 
 
 @nox.session
@@ -57,15 +82,26 @@ def transformers(session: nox.Session) -> None:
     install_cpu_torch(session)
     install_accel(session)
     for release in session.posargs:
-        session.install(f"transformers=={release}", *TOOLS)
+        install(session, f"transformers=={release}", *TOOLS)
         pytest(session, "patches")
+
+
+def install(session: nox.Session, *arguments: str) -> None:
+    session.install("--no-compile", *arguments)  # most of those files are never imported
+
+
+def install_vllm(session: nox.Session, release: str) -> None:
+    install(session, "--no-deps", f"vllm=={release}")
+    code = "import importlib.metadata as m; print(*m.requires('vllm'), sep='\\n')"
+    lines = str(session.run("python", "-c", code, silent=True)).splitlines()
+    install(session, *(line for line in lines if "extra ==" not in line and not re.match(NOT_FROM_VLLM, line)))
 
 
 def install_cpu_torch(session: nox.Session) -> None:
     try:
-        session.install("torch==2.13.0+cpu")
+        install(session, "torch==2.13.0+cpu")
     except CommandFailed:  # it is not on PyPI
-        session.install("torch==2.13.0+cpu", "--index-url=https://download.pytorch.org/whl/cpu")
+        install(session, "torch==2.13.0+cpu", "--index-url=https://download.pytorch.org/whl/cpu")
 
 
 def install_accel(session: nox.Session) -> None:
@@ -79,4 +115,5 @@ def pytest(session: nox.Session, *arguments: str, **variables: str) -> None:
     # Away from the checkout's root, so that `import accel` finds the wheel.
     with session.chdir("tests"):
         workers = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
-        session.run("pytest", "--quiet", *workers, *arguments, env={"OMP_NUM_THREADS": "1", **variables})
+        common = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
+        session.run("pytest", "--quiet", *workers, *arguments, env=common | variables)

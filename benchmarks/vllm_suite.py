@@ -15,7 +15,7 @@ from accel._cli import demo_inputs, tiny_model
 from accel._log import Unavailable
 from accel._machine import require
 from accel._models import new_config
-from accel.benchmarks.race import Turn
+from accel.benchmarks.race import Turn, sample
 from accel.benchmarks.subject import Subject, fill
 
 _DECODED = 32  # tokens
@@ -43,24 +43,24 @@ class VllmCase:
 
     def warm_up(self, rival: str) -> Turn:
         llm = _engine(self.subject, self.device, self.compiled, rival)
-        steps = self._generate(llm, logprobs=8).logprobs
-        largest = [logit for step in steps for logit in sorted(entry.logprob for entry in step.values())[-8:]]
+        last = self._generate(llm, 3, logprobs=-1).logprobs[-1]
+        logits = torch.tensor([last[token].logprob for token in sorted(last)])
         metrics: dict[str, float] = {"tokens": 1 if self.name == "decode" else self.subject.tokens}
-        return Turn(None, metrics, _what_accel_does() if rival == "accel" else "", [largest])
+        return Turn(None, metrics, _what_accel_does() if rival == "accel" else "", sample(logits))
 
     def turn(self, rival: str) -> Turn:
         llm = _engine(self.subject, self.device, self.compiled, rival)
         start = time.perf_counter()
-        tokens = self._generate(llm).token_ids
+        tokens = self._generate(llm, _DECODED).token_ids
         return Turn((time.perf_counter() - start) / len(tokens))
 
-    def _generate(self, llm: Any, logprobs: int | None = None) -> Any:
-        """Decoding starts from a prompt of one token, and every rival is made to decode the same text."""
+    def _generate(self, llm: Any, decoded: int, logprobs: int | None = None) -> Any:
+        """Decoding starts from a prompt of four tokens, and every rival is made to decode the same text."""
         decode = self.name == "decode"
         options = require("vllm").SamplingParams(
-            temperature=0, max_tokens=_DECODED if decode else 1, allowed_token_ids=[1], logprobs=logprobs
+            temperature=0, max_tokens=decoded if decode else 1, allowed_token_ids=[1], logprobs=logprobs
         )
-        prompt = {"prompt_token_ids": [1]} if decode else _prompt(self.subject)
+        prompt = {"prompt_token_ids": [2, 3, 4, 5]} if decode else _prompt(self.subject)
         return llm.generate([prompt], options, use_tqdm=False)[0].outputs[0]
 
 
@@ -106,6 +106,7 @@ def _engine(subject: Subject, device: torch.device, compiled: bool, rival: str) 
         enable_prefix_caching=False,
         mm_processor_cache_gb=0,
         logprobs_mode="raw_logits",
+        max_logprobs=-1,
     )
     llm.apply_model(fill)
     return llm

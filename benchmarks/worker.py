@@ -39,7 +39,10 @@ class Worker:
             killed = status == -signal.SIGKILL
             raise Failed("killed, probably for lack of memory" if killed else f"crashed with status {status}") from None
         if error:
-            raise Failed(error)
+            reason, expected = error
+            if not expected:  # its allocator may hold the whole card, or its context may be broken for good
+                self.stop()
+            raise Failed(reason)
         return result
 
     def start(self) -> None:
@@ -80,11 +83,12 @@ def _serve(pipe: Connection) -> None:
             pipe.send(_attempt(function, args))
 
 
-def _attempt(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, str | None]:
+def _attempt(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[str, bool] | None]:
+    """The result; or why there is none, and whether that was foreseen."""
     try:
         return function(*args), None
     except Exception as error:
         reason = describe(error)
         if isinstance(error, MemoryError) or "out of memory" in reason or "can't allocate memory" in reason:
-            return None, "out of memory"
-        return None, reason if isinstance(error, Unavailable) else reason[:300]
+            return None, ("out of memory", False)
+        return None, (reason, True) if isinstance(error, Unavailable) else (reason[:300], False)

@@ -10,12 +10,16 @@ import torch
 from accel.benchmarks.race import Turn, sample
 
 _turns = itertools.count(1)
+_spoilt = []  # as a card is, by a full allocator or an illegal access
 
 
 class ScriptedCase:
     suite, name, size = "ops", "scripted", "small"
 
     def warm_up(self, rival):
+        assert not _spoilt
+        if rival in ("greedy", "broken"):
+            _spoilt.append(rival)
         if rival == "greedy":
             torch.empty(1 << 60, dtype=torch.uint8)
         elif rival == "broken":

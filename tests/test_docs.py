@@ -7,7 +7,8 @@ import subprocess
 import pytest
 import yaml
 
-from accel._cli import demo_inputs, host_settings, new_parser, tiny_model
+import rollout
+from accel._cli import host_settings, new_parser
 from helpers import TESTS
 
 PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
@@ -18,11 +19,17 @@ def snippets(page):
     return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@each_page
+def with_its_rig(page):
+    needs_vllm = any("from vllm" in code for _, code in snippets(page))
+    return pytest.param(page, marks=[pytest.mark.rig("vllm")] * needs_vllm, id=page.name)
+
+
+@pytest.mark.parametrize("page", list(map(with_its_rig, PAGES)))
 def test_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tiny_model.build().save_pretrained("Qwen3-VL-8B-Instruct")
-    demo_inputs.byte_level_processor(patch_size=4).save_pretrained("Qwen3-VL-8B-Instruct")
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    rollout.save_checkpoint("Qwen3-VL-8B-Instruct")
     namespace = {"__name__": "__main__"}
     for language, code in snippets(page):
         if language == "python":

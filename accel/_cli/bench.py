@@ -47,6 +47,8 @@ def run(options: argparse.Namespace) -> int:
         _show(result_file.load(options.report), options.report)
         return 0
 
+    if options.profile and (set(options.suites) - {"models"} or "pytorch" in (options.rivals or ())):
+        raise Unavailable("--profile traces the models suite alone, in which pytorch is no rival")
     plan = Plan(options)
     fresh = Path("accel-results", f"{plan.device.type}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
     if options.profile:

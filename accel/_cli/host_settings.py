@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 
 class Note(NamedTuple):
-    kind: str  # conflict, invalid or advice
+    kind: str  # conflict, unknown or advice
     variable: str
     text: str
 
 
 _CHOICES = {
     "TASK_QUEUE_ENABLE": ["0", "1", "2"],
-    "HCCL_OP_EXPANSION_MODE": ["AI_CPU", "AIV", "HOST", "HOST_TS"],
+    "HCCL_OP_EXPANSION_MODE": ["AI_CPU", "AIV", "AIV_ONLY", "CCU_SCHED", "HOST", "HOST_TS"],
 }
 
 
@@ -30,7 +30,7 @@ def _options(text: str) -> dict[str, str]:
 def _conflicts(settings: dict[str, str]) -> Iterator[Note]:
     for variable, choices in _CHOICES.items():
         if settings.get(variable, choices[0]) not in choices:
-            yield Note("invalid", variable, f"{settings[variable]!r} is none of {', '.join(choices)}")
+            yield Note("unknown", variable, f"{settings[variable]!r} is none of {', '.join(choices)}")
     if settings.get("ASCEND_LAUNCH_BLOCKING") == "1" and settings.get("TASK_QUEUE_ENABLE") in ("1", "2"):
         yield Note("conflict", "TASK_QUEUE_ENABLE", "has no effect, since ASCEND_LAUNCH_BLOCKING=1 turns the queue off")
     allocator = _options(settings.get("PYTORCH_NPU_ALLOC_CONF", ""))
@@ -56,12 +56,10 @@ def _advice(settings: dict[str, str], device_types: set[str]) -> Iterator[tuple[
             yield "HCCL_OP_EXPANSION_MODE", "with several cards, AIV schedules collectives on the vector cores"
     for kind in sorted(device_types & {"npu", "cuda"}):
         variable = f"PYTORCH_{kind.upper()}_ALLOC_CONF"
-        if (
-            _options(settings.get(variable) or settings.get("PYTORCH_ALLOC_CONF", "")).get("expandable_segments")
-            == "True"
-        ):
-            yield variable, "expandable_segments fails vLLM's sleep mode: unset it for such a rollout"
-        else:
+        allocator = _options(settings.get(variable) or settings.get("PYTORCH_ALLOC_CONF", ""))
+        if allocator.get("expandable_segments") != "True":
             yield variable, "expandable_segments:True reduces fragmentation when lengths vary"
+        elif kind == "npu":
+            yield variable, "expandable_segments fails vllm-ascend's sleep mode: unset it for such a rollout"
     if not any(name in settings.get("LD_PRELOAD", "") for name in ("jemalloc", "tcmalloc")):
         yield "LD_PRELOAD", "libjemalloc.so.2 reduces the host's fragmentation and lock contention"

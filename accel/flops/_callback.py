@@ -29,6 +29,8 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self._peak = self._peak or _peaks.peak_tflops(args.device)
         self._config, parameters = model.config, list(model.named_parameters())
+        # One process can drive several cards, by a device map or by DataParallel.
+        self._cards = max(1, args.n_gpu, len({p.device for _, p in parameters if p.device.type == args.device.type}))
         vision = [p for name, p in parameters if "visual" in name.split(".")]
         self._frozen = {
             "frozen_vision": not any(p.requires_grad for p in vision),
@@ -75,7 +77,8 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
             rates, ranks = rates.float().to(args.device), distributed.get_world_size()
             distributed.all_reduce(rates)
         tokens, flops = rates.tolist()
-        figures = {"tokens_per_second": tokens, "mfu": _peaks.mfu(flops, 1, peak_tflops=self._peak, devices=ranks)}
+        share = _peaks.mfu(flops, 1, peak_tflops=self._peak, devices=ranks * self._cards)
+        figures = {"tokens_per_second": tokens, "mfu": share}
         logs.update(figures)
         state.log_history[-1].update(figures)  # Trainer has stored a copy already
         self._tokens, self._flops, self._seconds = 0, 0, 0.0

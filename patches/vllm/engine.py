@@ -68,11 +68,12 @@ def answer_status(module: ModuleType) -> Callable[[], None]:
 
 def note_what_is_fused(module: ModuleType) -> Splice:
     """As each layer is built, since with a warm compile cache its Python never runs again."""
-    current_config = sys.modules["vllm.config"].get_current_vllm_config
+    current_config = sys.modules["vllm.config"].get_current_vllm_config_or_none
 
     def note(layer: Any) -> None:
         global _inductor
-        config = current_config()
+        if (config := current_config()) is None:  # a layer built in the middle of a forward
+            return
         _inductor = config.compilation_config.backend == "inductor"
         kind = next((base.__name__ for base in type(layer).__mro__ if base.__name__ in _LAYERS), None)
         if kind and not forced() and (owner := _owner(kind, layer._forward_method, config)):
@@ -103,15 +104,18 @@ def allow_force(module: ModuleType) -> Splice:
         module,
         "CustomOp.forward",
         pattern="return self._forward_method(*args, **kwargs)",
-        guard="is_forced(self)",
+        guard="is_forced(self, args)",
         fused="return self.forward_native(*args, **kwargs)",
         helpers={"is_forced": _is_forced},
     )
 
 
-def _is_forced(layer: Any) -> bool:
-    # A quantised norm of vllm-ascend has a bias, which `forward_native` would drop.
-    return forced() and type(layer).forward_native in leading_to_ops and getattr(layer, "bias", None) is None
+def _is_forced(layer: Any, args: tuple[Any, ...]) -> bool:
+    if not (forced() and type(layer).forward_native in leading_to_ops):
+        return False
+    # vllm-ascend's methods take more than `forward_native` does: a norm's bias, a longer residual, or no key.
+    odd_residual = len(args) == 2 and args[1] is not None and args[1].shape != args[0].shape
+    return getattr(layer, "bias", None) is None and not odd_residual and not (len(args) == 3 and args[2] is None)
 
 
 def forced() -> bool:

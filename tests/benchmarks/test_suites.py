@@ -1,5 +1,6 @@
 """The suites really run, at tiny sizes. Nothing here asserts a speed."""
 
+import importlib.metadata
 import json
 import re
 
@@ -71,6 +72,19 @@ def test_counts_of_the_8b_layers(tmp_path):
 @pytest.fixture(autouse=True)
 def _allocator_untouched(monkeypatch):
     monkeypatch.setattr(op_suite, "_set_up_process", lambda device: None)
+
+
+@pytest.mark.rig("vllm")
+@pytest.mark.on_demand
+def test_the_vllm_suite(tmp_path):
+    if importlib.metadata.version("vllm").startswith("0.23"):
+        pytest.skip("its torch fails to compile the stock model for a CPU")
+    (tmp_path / "config.json").write_text(json.dumps(tiny_model.describe()))
+    bench(tmp_path, f"vllm --model {tmp_path} --tokens 32 --rounds 1")
+    rows = result_file.load(tmp_path / "run.json").rows
+    assert [(row.failure, len(row.seconds)) for row in rows] == [("", 1)] * 8
+    assert "rms_norm, rotary_mul, rotary_qk, swiglu" in rows[1].note
+    assert "rms_norm" not in rows[-1].note  # left to Inductor
 
 
 def op_cases(target):
@@ -166,6 +180,7 @@ def test_spellings_of_a_released_model(name):
         ("--tokens 4,0", "'0' is not a whole number"),
         ("--rivals lyger", "'lyger' is not one of"),
         ("--time-limit nan", "not a positive number"),
+        ("vllm --profile", "traces the models suite alone"),
         ("opz", "'opz' is not one of ops"),
     ],
 )

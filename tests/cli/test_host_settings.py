@@ -20,8 +20,8 @@ TUNED = {
     [
         ({}, []),
         ({"ASCEND_LAUNCH_BLOCKING": " 1"}, [("conflict", "TASK_QUEUE_ENABLE")]),
-        ({"TASK_QUEUE_ENABLE": "true"}, [("invalid", "TASK_QUEUE_ENABLE")]),
-        ({"HCCL_OP_EXPANSION_MODE": "vector"}, [("invalid", "HCCL_OP_EXPANSION_MODE")]),
+        ({"TASK_QUEUE_ENABLE": "true"}, [("unknown", "TASK_QUEUE_ENABLE")]),
+        ({"HCCL_OP_EXPANSION_MODE": "vector"}, [("unknown", "HCCL_OP_EXPANSION_MODE")]),
         ({"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, [("conflict", "PYTORCH_NPU_ALLOC_CONF")]),
         ({"PYTORCH_NPU_ALLOC_CONF": "max_split_size_mb:64"}, []),
         (

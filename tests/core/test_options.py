@@ -49,6 +49,7 @@ def test_status_says_who_switched_a_thing_off(forward, monkeypatch):
     assert {p.name: p.reason for p in status.patches if p.state == "skipped"} == {
         "text_norm": "named in skip=",
         "text_mlp": "swiglu is off: named in ACCEL_SKIP",
+        "vllm_mlp": "swiglu is off: named in ACCEL_SKIP",
         "vision_rotary": "named in ACCEL_SKIP",
     }
     assert [b.name for b in status.backends if b.state == "skipped"] == ["cuda"]

@@ -6,6 +6,7 @@ import inspect
 import linecache
 import sys
 import traceback
+import types
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
 
 import accel
 from accel._cli import tiny_model
+from accel._splice import rewrite
 from helpers import assert_close, fallback_reasons, kernel_calls
 
 
@@ -74,8 +76,9 @@ def test_planted_changes(edited, caplog, old, new, expected):
 
 
 def test_statements_around_the_match_still_run(edited):
+    config = tiny_model.build().config  # first, or transformers would remember the edited classes for good
     module = edited(MLP, f"x = 2 * x; {MLP}; down_proj = down_proj + 1")
-    mlp, x = module.Qwen3VLTextMLP(tiny_model.build().config.text_config), torch.randn(3, 128)
+    mlp, x = module.Qwen3VLTextMLP(config.text_config), torch.randn(3, 128)
     stock = mlp(x)
     accel.patch_all(strict=True)
     with kernel_calls("cpu") as calls:
@@ -176,6 +179,41 @@ def test_a_norm_weight_of_another_shape_broadcasts_as_in_stock():
     stock = norm(x)
     accel.patch_all(strict=True)
     assert torch.equal(norm(x), stock)
+
+
+class Base:
+    def scale(self, x):
+        return 10 * x
+
+
+class Host(Base):
+    __offset = 1
+
+    def scale(self, x):
+        x = super().scale(x)
+        x = x + self.__offset
+        return x
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_splices_share_a_method_and_are_undone_apart(order):
+    def add(pattern, template):
+        return rewrite(module, "Host.scale", pattern=pattern, template=template, helpers={})
+
+    module = types.ModuleType(__name__)
+    vars(module).update(Base=Base)
+    source = inspect.getsource(Host)
+    linecache.cache["<host>"] = (len(source), None, source.splitlines(keepends=True), "<host>")
+    exec(compile(source, "<host>", "exec"), vars(module))
+    host, stock = module.Host(), module.Host.scale.__code__
+    splices = [add("X = super().scale(X)", "X = X + 1; ..."), add("return X", "X = -X; ...")]
+    with pytest.raises(RuntimeError, match="two patches want the same statements"):
+        add("return X", "...")
+    assert host.scale(1) == -21
+    splices[order[0]]()
+    assert host.scale(1) == [-11, 21][order[0]]
+    splices[order[1]]()
+    assert module.Host.scale.__code__ is stock
 
 
 def test_signatures_stay_and_tracebacks_show_the_spliced_text():

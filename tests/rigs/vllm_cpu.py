@@ -10,6 +10,7 @@ import atexit
 import functools
 import importlib
 import importlib.metadata
+import importlib.util
 import os
 import shutil
 import socket
@@ -74,6 +75,10 @@ def stand_in():
     kernels.cpu_prepack_moe_weight, kernels.cpu_fused_moe = lambda weight, isa: weight, _experts
     torch.ops._C.init_cpu_memory_env = lambda *_: None
     torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
+
+    if importlib.util.find_spec(name := "vllm.model_executor.layers.fused_moe.cpu_fused_moe"):
+        moe = importlib.import_module(name)  # 0.23's plain experts build a layer in mid-forward, and fail
+        moe._CPU_MOE_ACT_FN[moe.MoEActivation.SILU] = moe.SiluAndMul.forward_native
 
     # vLLM's port probe and torch's TCP store would bind every interface.
     network_utils._get_open_port = loopback_port

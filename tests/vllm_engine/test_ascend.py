@@ -26,7 +26,7 @@ THEIR_PATCH, KERNEL = "vllm_ascend.patch.worker.patch_qwen3vl", "triton_split_qk
 
 @pytest.fixture(scope="module")
 def worker():
-    """In a worker's order: the plugins, then vllm-ascend's patches, then its layers. Gives accel's status after that."""
+    """In a worker's order: the plugins, then vllm-ascend's patches, then its layers. Gives the status then."""
     importlib.import_module("transformers.image_processing_backends")
     # Imported on the way, and never called here: one needs CANN, and no build of the other fits this torch.
     sys.modules.update(dict.fromkeys(["fla_npu.ops.ascendc", "torchvision", "torchvision.transforms.v2"], mock.Mock()))

@@ -150,6 +150,8 @@ def test_a_recorded_forward_replays_on_new_positions(llm, forward, monkeypatch):
 
     for layer in llm.text_model.layers:
         monkeypatch.setattr(layer.mlp, "forward", torch.sin)  # the rig's experts do read values
+        for linear in (layer.self_attn.qkv_proj, layer.self_attn.o_proj):  # make_fx cannot follow vLLM's parameters
+            monkeypatch.setitem(linear._parameters, "weight", torch.nn.Parameter(linear.weight.data))
     stock = forward(positions(1))
     accel.patch_all(strict=True)
     forward(positions(0))  # warm-up

@@ -93,6 +93,7 @@ def test_a_vendors_kernel_is_displaced_only_by_force(monkeypatch, add_plugin, mo
     from vllm.model_executor.custom_op import CustomOp
 
     monkeypatch.setattr(CustomOp, "dispatch_forward", lambda self, **_: forward_cuda.__get__(self))
+    monkeypatch.setattr("vllm.platforms.current_platform.is_cpu", lambda: False)  # where 0.23 overrides that choice
     monkeypatch.setenv("ACCEL_VLLM", mode)
     add_plugin(accel.Backend("mine", "cpu", lambda: [accel.Kernel("swiglu", OPS["swiglu"].reference)]))
     accel.patch_all(strict=True)
@@ -101,6 +102,8 @@ def test_a_vendors_kernel_is_displaced_only_by_force(monkeypatch, add_plugin, mo
             result = layer(*args)
         assert (served, isinstance(result, str)) == (({op: 1}, False) if mode == "force" else ({}, True))
         assert ("forward_cuda" in fallback_reasons(type(layer).__name__)) == (mode == "auto")
+    _, (_, norm, (x, residual)), _, (_, rotary, (positions, q, _)), *_ = calls()
+    assert norm(x[:4], residual) == rotary(positions, q, None) == "the vendor's"
     accel.patch_all(skip="vllm_rotary")
     assert layer(*args) == "the vendor's"
 
@@ -188,7 +191,7 @@ def test_the_entry_point_is_inert_unless_asked(monkeypatch):
     entry.load()()
     assert {patch.state for patch in accel.status().patches} == {"skipped"}
     monkeypatch.setenv("ACCEL_VLLM", "yes")
-    with pytest.raises(ValueError, match="ACCEL_VLLM is 'yes'. Choose from auto and force"):
+    with pytest.raises(ValueError, match=r"ACCEL_VLLM is 'yes'\. Choose from auto and force"):
         entry.load()()
 
 

@@ -78,9 +78,9 @@ def test_vllm_serve(checkpoint, tmp_path):
                 reply = post("v1/chat/completions", messages=messages, max_tokens=rollout.STEPS, **options)
                 break
             except urllib.error.URLError as error:
-                assert isinstance(error.reason, ConnectionRefusedError), error
-                assert server.poll() is None
-                assert time.monotonic() < deadline
+                starting = isinstance(error.reason, ConnectionRefusedError) and server.poll() is None
+                if not starting or time.monotonic() > deadline:
+                    raise
                 time.sleep(1)
         assert reply["choices"][0]["token_ids"] == [token for token, _ in expected]
         (status,) = post("collective_rpc", method="accel_status")["results"]
