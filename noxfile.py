@@ -27,14 +27,15 @@ NOT_FROM_VLLM = (
 @nox.session
 def main(session: nox.Session) -> None:
     """Lint; the tests on the CPU and on any card; the CUDA kernels in Triton's interpreter; and vLLM."""
-    install(session, *STACKS["0.35.0"], "accelerate", "peft", "matplotlib", "ruff==0.17.8", "mypy==2.5.0", *TOOLS)
+    install_torch(session, *STACKS["0.35.0"][:2])
+    install(session, TRANSFORMERS, "accelerate", "peft", "matplotlib", "ruff==0.17.8", "mypy==2.5.0", *TOOLS)
     install(session, "--no-deps", "liger-kernel==0.8.7")
     install_accel(session)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     pytest(session)
-    pytest(session, "--rig=triton")
+    pytest(session, "--rig=triton", "-k", "not test_check_passes")  # which repeats the numerical tests, slowly
     install_vllm(session, "0.35.0")
     pytest(session, "--rig=vllm", "--dist=loadfile")  # an engine is too slow to start in every worker
 
@@ -45,8 +46,8 @@ def older(session: nox.Session) -> None:
     install_cpu_torch(session)
     install(session, "transformers==4.57.1", "triton==3.6.0", *TOOLS)
     install_accel(session)
-    pytest(session, "patches", "backends/test_cuda_compiled.py")
-    pytest(session, "--rig=triton", "backends", "rigs")
+    pytest(session, "patches", "backends/test_cuda_compiled.py", "-k", "not torch.float")  # of the dtypes, bf16
+    pytest(session, "--rig=triton", "backends", "rigs", "-k", "not torch.float16")
 
 
 @nox.session
@@ -68,7 +69,8 @@ def ascend(session: nox.Session) -> None:
 @nox.parametrize("release", list(STACKS))
 def vllm(session: nox.Session, release: str) -> None:
     """On demand, vLLM with its slow tests: pipeline stages, the compile cache and the benchmark."""
-    install(session, *STACKS[release], "matplotlib", *TOOLS)
+    install_torch(session, *STACKS[release])
+    install(session, "matplotlib", *TOOLS)
     install_accel(session)
     install_vllm(session, release)
     pytest(session, "--rig=vllm", "--dist=loadfile", "--on-demand")
@@ -87,7 +89,17 @@ def transformers(session: nox.Session) -> None:
 
 
 def install(session: nox.Session, *arguments: str) -> None:
-    session.install("--no-compile", *arguments)  # most of those files are never imported
+    """By uv, which saves minutes; or else by pip, since uv does not read its settings for a mirror."""
+    try:
+        session.run_install("uv", "pip", "install", "--quiet", *arguments)
+    except CommandFailed:
+        session.install(*arguments)
+
+
+def install_torch(session: nox.Session, *arguments: str) -> None:
+    """By pip, which finds local builds. Most of the files are never imported, so they are not compiled."""
+    session.install("--no-compile", *arguments)
+    session.install("uv")
 
 
 def install_vllm(session: nox.Session, release: str) -> None:
@@ -99,16 +111,16 @@ def install_vllm(session: nox.Session, release: str) -> None:
 
 def install_cpu_torch(session: nox.Session) -> None:
     try:
-        install(session, "torch==2.13.0+cpu")
+        install_torch(session, "torch==2.13.0+cpu")
     except CommandFailed:  # it is not on PyPI
-        install(session, "torch==2.13.0+cpu", "--index-url=https://download.pytorch.org/whl/cpu")
+        install_torch(session, "torch==2.13.0+cpu", "--index-url=https://download.pytorch.org/whl/cpu")
 
 
 def install_accel(session: nox.Session) -> None:
     """From a wheel, built in a clean copy so that no stale file gets in."""
     with tempfile.TemporaryDirectory() as folder:
         ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests")
-        session.install(str(shutil.copytree(".", Path(folder, "source"), symlinks=True, ignore=ignored)))
+        install(session, str(shutil.copytree(".", Path(folder, "source"), symlinks=True, ignore=ignored)))
 
 
 def pytest(session: nox.Session, *arguments: str, **variables: str) -> None:

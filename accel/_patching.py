@@ -61,11 +61,12 @@ def state(patch: Patch) -> tuple[str, str]:
             return "skipped", reason
         if patch in _undo:
             return "applied", ""
-    package = patch.module.partition(".")[0]
-    return "pending", "its module is not imported yet" if is_installed(package) else f"{package} is not installed"
+    return "pending", "its module is not imported yet" if is_installed(patch.module) else "its package is not installed"
 
 
-def is_installed(package: str) -> bool:
+def is_installed(module: str) -> bool:
+    """Goes by the top package, since looking deeper would import it."""
+    package = module.partition(".")[0]
     return package in sys.modules or importlib.util.find_spec(package) is not None
 
 

@@ -61,7 +61,7 @@ class Status:
     broken_plugins: tuple[BrokenPlugin, ...]
 
     def __str__(self) -> str:
-        patches = [p for p in self.patches if _patching.is_installed(p.module.partition(".")[0])]
+        patches = [p for p in self.patches if _patching.is_installed(p.module)]
         sections: dict[str, Sequence[Sequence[str]]] = {
             "Patches": list(dict.fromkeys((p.name, p.module.rpartition(".")[2], p.state, p.reason) for p in patches)),
             "Backends": [(b.name, b.state, b.reason) for b in self.backends],

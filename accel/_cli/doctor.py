@@ -24,10 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    problems = []
-    for module in dict.fromkeys(p.module for p in accel.patch_all().patches if p.state == "pending"):
-        if not _patching.is_installed(module.partition(".")[0]):
-            continue
+    patches = [p for p in accel.patch_all().patches if _patching.is_installed(p.module)]
+    problems = [] if patches else ["there is nothing to patch: neither transformers nor vllm is installed"]
+    for module in dict.fromkeys(p.module for p in patches if p.state == "pending"):
         try:
             machine.require(module)
         except Unavailable as error:

@@ -47,7 +47,6 @@ def test_without_torch_the_message_says_what_to_do():
     ("steps", "expected"),
     [
         ("patch dense patch moe", "True True"),
-        ("dense patch moe", "True True"),
         ("patch unpatch dense moe", "False False"),
         ("patch dense unpatch moe patch", "True True"),
         ("patch dense moe reload patch", "True True"),

@@ -10,11 +10,13 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        """Keeps the piecewise compiler that CUDA and Ascend use, which the CPU's platform would replace."""
+        """Keeps the piecewise compiler and the executor of CUDA and Ascend, which the CPU's platform would replace."""
         compilation = vllm_config.compilation_config
         kept = {name: getattr(compilation, name) for name in ("mode", "backend", "ir_enable_torch_wrap")}
+        executor = vllm_config.parallel_config.distributed_executor_backend
         super().check_and_update_config(vllm_config)
         vars(compilation).update(kept, compile_sizes=[])
+        vllm_config.parallel_config.distributed_executor_backend = executor
         if hasattr(vllm_config.kernel_config, "enable_jit_warmup"):
             vllm_config.kernel_config.enable_jit_warmup = False  # interpreted kernels have nothing to warm
 
