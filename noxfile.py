@@ -1,4 +1,4 @@
-"""`nox` runs all that CI runs. `nox -l` also lists the sessions that run on demand."""
+"""`nox` runs all that CI runs. `nox -l` lists the sessions that run on demand, and `-- --on-demand` adds slow tests."""
 
 import re
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 import nox
 from nox.command import CommandFailed
 
-nox.options.sessions = ["main", "older", "ascend"]
+nox.options.sessions = ["main", "ascend"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -34,7 +34,7 @@ def main(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
-    pytest(session)
+    pytest(session, *session.posargs)
     pytest(session, "--rig=triton", "-k", "not test_check_passes")  # which repeats the numerical tests, slowly
     install_vllm(session, "0.35.0")
     pytest(session, "--rig=vllm", "--dist=loadfile")  # an engine is too slow to start in every worker
@@ -42,12 +42,12 @@ def main(session: nox.Session) -> None:
 
 @nox.session
 def older(session: nox.Session) -> None:
-    """The patches on transformers 4.57, and the CUDA kernels on Triton 3.6."""
+    """On demand, the patches on transformers 4.57, and the CUDA kernels on Triton 3.6."""
     install_cpu_torch(session)
     install(session, "transformers==4.57.1", "triton==3.6.0", *TOOLS)
     install_accel(session)
-    pytest(session, "patches", "backends/test_cuda_compiled.py", "-k", "not torch.float")  # of the dtypes, bf16
-    pytest(session, "--rig=triton", "backends", "rigs", "-k", "not torch.float16")
+    pytest(session, "patches", "backends/test_cuda_compiled.py")
+    pytest(session, "--rig=triton", "backends", "rigs")
 
 
 @nox.session

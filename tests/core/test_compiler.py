@@ -52,6 +52,7 @@ def test_the_text_model_compiles_whole(target):
         }
 
 
+@pytest.mark.on_demand
 def test_the_text_model_under_inductor():
     model = tiny_model.build().model.language_model
     stock = text_step(model, "cpu")
