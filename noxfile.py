@@ -100,6 +100,8 @@ def install_torch(session: nox.Session, *arguments: str) -> None:
     """By pip, which finds local builds. Most of the files are never imported, so they are not compiled."""
     session.install("--no-compile", *arguments)
     session.install("uv")
+    # An earlier run's, which `accel doctor` would import in the middle of other tests.
+    session.run_install("uv", "pip", "uninstall", "--quiet", "vllm", "vllm-ascend")
 
 
 def install_vllm(session: nox.Session, release: str) -> None:

@@ -143,6 +143,7 @@ def test_a_wrong_kernel_is_caught_at_trace_time(add_plugin):
     assert [kernel.state for kernel in accel.status().kernels if kernel.backend == "wrong"] == ["off"]
 
 
+@pytest.mark.on_demand
 def test_a_warm_disk_cache_does_not_replay_another_runs_choice(tmp_path):
     code = """
         import accel, torch
