@@ -73,7 +73,7 @@ def start_python(code, **environment):
 def finish(process):
     """The output and error streams of a process that has to succeed."""
     out, err = process.communicate(timeout=600)
-    assert process.returncode == 0, err
+    assert process.returncode == 0, out + err
     return out, err
 
 

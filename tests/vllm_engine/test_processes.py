@@ -91,7 +91,10 @@ def test_vllm_serve(checkpoint, tmp_path):
 
 
 @pytest.mark.on_demand
-def test_two_pipeline_stages(checkpoint):
+def test_two_pipeline_stages(tmp_path):
+    checkpoint, config = rollout.save_checkpoint(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    config["text_config"]["architectures"] = ["Qwen3ForCausalLM"]  # or stock 0.23 refuses to split the model
+    (tmp_path / "config.json").write_text(json.dumps(config))
     statuses, _ = engine(checkpoint, "accel.patch_all(strict=True)", {"pipeline_parallel_size": 2})
     assert ["rotary_qk" in ops_served(status) for status in statuses] == [True, True]
 
