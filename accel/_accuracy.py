@@ -52,11 +52,11 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
     """Raise `Disagreement` unless `run` is as good as the op's reference, and return its errors."""
     with torch.no_grad():
         results = as_tuple(op.reference(*args))
-    upstream = [maker(t.device, t.dtype, seed=1)(*t.shape) for t in results] if backward else []
+    upstream = [maker(t.device, t.dtype, 1 + i)(*t.shape) for i, t in enumerate(results)] if backward else []
     given = [t for t in (*args, *upstream) if isinstance(t, Tensor)]
     before = [_float64(t) for t in given]
 
-    exact_args = tuple(_float64(a) if isinstance(a, Tensor) else a for a in args)
+    exact_args = tuple(map(_exact, args))
     truths = _evaluate(op, op.reference, exact_args, [_float64(t) for t in upstream])
     stocks = _evaluate(op, op.reference, args, upstream)
     values = _evaluate(op, run, args, upstream)
@@ -73,13 +73,20 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
 
 
 def _evaluate(op: Op, run: Callable[..., Any], args: Args, upstream: Sequence[Tensor]) -> dict[str, Tensor]:
-    leaves = [t.detach().requires_grad_(bool(upstream)) for t in args[: op.differentiable]]
-    results = as_tuple(run(*leaves, *args[op.differentiable :]))
+    args = op.needing_gradients(args, bool(upstream))
+    results = as_tuple(run(*args))
     values = {f"result {i + 1}" if i else "result": t for i, t in enumerate(results)}
     if upstream:
-        gradients = torch.autograd.grad(results, leaves, upstream)
-        values |= {f"gradient of {name}": t for name, t in zip(op.parameters, gradients, strict=False)}
+        gradients = torch.autograd.grad(results, op.leaves(args), upstream)
+        names = [name for name, arg in zip(op.parameters, args, strict=True) if arg is not None]
+        values |= {f"gradient of {name}": t for name, t in zip(names, gradients, strict=False)}
     return values
+
+
+def _exact(arg: Any) -> Any:
+    if not isinstance(arg, Tensor):
+        return arg
+    return _float64(arg) if arg.is_floating_point() else arg.cpu()
 
 
 def _float64(tensor: Tensor) -> Tensor:

@@ -18,14 +18,15 @@ def differentiable(op: Op, kernel: Kernel) -> Callable[..., Any]:
         return kernel.forward
     kernel_backward = kernel.backward
     assert kernel_backward is not None
-    tensors = list(op.parameters.values()).count("Tensor")
+    scalars = sum(not kind.startswith("Tensor") for kind in op.parameters.values())
 
     def forward(ctx: Any, *args: Any) -> Any:
         result = kernel.forward(*args)
-        ctx.save_for_backward(*args[op.first_saved : tensors])
-        ctx.scalars = args[tensors:]
+        saved = op.saved(args, as_tuple(result))
+        tensors, ctx.scalars = saved[: len(saved) - scalars], saved[len(saved) - scalars :]
+        ctx.save_for_backward(*tensors)
         # The compiler's stand-in tensors are not plain, but it follows the kernel as a custom op.
-        ctx.saved_kinds = _kinds(args[op.first_saved : tensors]) if type(args[0]) in PLAIN_TYPES else None
+        ctx.saved_kinds = _kinds(tensors) if type(args[0]) in PLAIN_TYPES else None
         if op.linear:
             pairs = zip(as_tuple(result), ctx.needs_input_grad, strict=False)
             ctx.mark_non_differentiable(*(output for output, needed in pairs if not needed))
@@ -36,12 +37,15 @@ def differentiable(op: Op, kernel: Kernel) -> Callable[..., Any]:
             return torch.compiler.disable(backward)(ctx, *upstream)  # type: ignore[no-any-return]
         saved = (*ctx.saved_tensors, *ctx.scalars)
         needs = ctx.needs_input_grad[: op.differentiable]
+        if op.sums:
+            needs = needs[0] or needs[1], *needs[2:]
         if reason := ctx.saved_kinds and _beyond_kernels(upstream, saved[: len(ctx.saved_kinds)], ctx.saved_kinds):
             note_fallback(op.name, upstream[0].device, reason)
             gradients = _reference_backward(op, upstream, saved, needs)
         else:
             gradients = kernel_backward(*upstream, *saved, needs=needs)
-        return (*gradients, *[None] * (len(op.parameters) - op.differentiable))
+        gradients = [gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)]
+        return (*gradients[: op.sums], *gradients, *[None] * (len(op.parameters) - op.differentiable))
 
     # A class for each op, so that profiles and `grad_fn` name it.
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -50,14 +54,14 @@ def differentiable(op: Op, kernel: Kernel) -> Callable[..., Any]:
     return apply
 
 
-def _kinds(tensors: Sequence[Tensor]) -> list[Args]:
-    return [(t.dtype, t.shape, t.device) for t in tensors]
+def _kinds(tensors: Sequence[Tensor | None]) -> list[Args]:
+    return [() if t is None else (t.dtype, t.shape, t.device) for t in tensors]
 
 
-def _beyond_kernels(upstream: Sequence[Tensor], saved: Sequence[Tensor], saved_kinds: list[Args]) -> str | None:
+def _beyond_kernels(upstream: Sequence[Tensor], saved: Args, saved_kinds: list[Args]) -> str | None:
     if torch.is_grad_enabled():
         return "the backward must itself be differentiable (create_graph=True)"
-    if not all(map(is_plain, (*upstream, *saved))):
+    if not all(is_plain(t) for t in (*upstream, *saved) if t is not None):
         return "the incoming gradient or a saved tensor is no plain tensor"
     if _kinds(saved) != saved_kinds:  # by saved_tensors_hooks, or by assigning to .data
         return "a saved tensor has changed its dtype, shape or device"
@@ -71,9 +75,10 @@ def _reference_backward(
     # The gradient of a linear op is the same at every point, so zeros stand in for what was not saved.
     zeros = [torch.zeros(t.shape, dtype=t.dtype, device=t.device) for t in upstream if op.linear]
     args = [*zeros, *saved]
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.autocast(upstream[0].device.type, enabled=False):
         # Views keep the gradients apart when one argument is the other, or was computed from it.
-        leaves = [t.view_as(t).requires_grad_() for t in args[: op.differentiable]]
-        results = as_tuple(op.reference(*leaves, *args[op.differentiable :]))
-    gradients = torch.autograd.grad(results, leaves, upstream, create_graph=create_graph)
-    return [gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)]
+        args[: len(needs)] = [t if t is None else t.view_as(t).requires_grad_() for t in args[: len(needs)]]
+        leaves = [t for t, needed in zip(args, needs, strict=False) if needed]
+        results = as_tuple(op.reference(*[torch.zeros_like(args[0])] * op.sums, *args))
+    gradients = iter(torch.autograd.grad(results, leaves, upstream, create_graph=create_graph))
+    return [next(gradients) if needed else None for needed in needs]

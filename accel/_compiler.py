@@ -31,7 +31,7 @@ _ops = torch.ops.accel
 def define(op: Op, eager: Callable[..., Any]) -> Callable[..., Any]:
     """Register the op's operators, and return the function for Dynamo to trace."""
     parameters = [f"{kind} {name}" for name, kind in op.parameters.items()]
-    saved = parameters[op.first_saved :]
+    saved = list(op.saved(tuple(parameters), ("Tensor total",)))
     upstream = [f"Tensor upstream{i}" for i in range(op.outputs)]
     returns = f"({', '.join(['Tensor'] * op.outputs)})"
 
@@ -80,8 +80,8 @@ def _decompose(op: Op, eager: Callable[..., Any], *args: Any) -> Any:
     choice = choose(op, args)
     candidate = choice.candidate
     _add_to_cache_key(f"{op.name}={candidate.backend if candidate else 'none'}")
-    if choice.built_from and op.composition:
-        return op.composition(getattr(_ops, choice.built_from), *args)
+    if choice.composed and op.composition:
+        return op.composition(*(getattr(_ops, name) for name in op.built_from), *args)
     if candidate is None:
         return op.reference(*args)
     if candidate.kernel.composite:
@@ -111,12 +111,17 @@ def _opaque(candidate: Candidate) -> Kernel:
 def _forward(eager: Callable[..., Any], *args: Any) -> Any:
     # Chooses and checks for itself: vLLM loads a saved graph into a process that has traced nothing.
     pairs = zip(as_tuple(eager(args)), args, strict=False)
-    return _unpack([_laid_out_as(torch.empty_like(arg, dtype=result.dtype), result) for result, arg in pairs])
+    return _unpack([_laid_out_as(_promised(result, arg), result) for result, arg in pairs])
 
 
 def _fake_forward(op: Op, *args: Any) -> Any:
     pairs = zip(as_tuple(op.reference(*args)), args, strict=False)
-    return _unpack([torch.empty_like(arg, dtype=result.dtype) for result, arg in pairs])
+    return _unpack([_promised(result, arg) for result, arg in pairs])
+
+
+def _promised(result: Tensor, arg: Tensor) -> Tensor:
+    """Output i is laid out as argument i if they are of one shape."""
+    return torch.empty_like(arg, dtype=result.dtype) if arg.shape == result.shape else result.new_empty(result.shape)
 
 
 def _backward(op: Op, backend: str, index: int, needs: list[bool], *args: Any) -> list[Tensor]:

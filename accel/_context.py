@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -12,6 +13,11 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's values are simply what its memory holds."""
     dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and torch._C._has_storage(tensor)
     return dense and not tensor.is_neg() and not tensor._is_zerotensor()
+
+
+def can_read(value: object) -> bool:
+    """Whether this is a tensor whose values the host may use: nothing is tracing, and it has some."""
+    return not is_dynamo_compiling() and type(value) is Tensor and not value.is_meta and not transform()
 
 
 def transform() -> str | None:

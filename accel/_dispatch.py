@@ -43,8 +43,8 @@ def _new_route(op: Op, args: Args, key: Key) -> tuple[Launch, Candidate | None]:
     if choice.candidate:
         run = choice.candidate.function(choice.backward)
         run = run.launch_for(*args) if isinstance(run, Planned) else run
-    elif choice.built_from and op.composition:
-        run = partial(op.composition, functions[choice.built_from])
+    elif choice.composed and op.composition:
+        run = partial(op.composition, *(functions[name] for name in op.built_from))
     else:
         run = op.reference
     if choice.lasting:

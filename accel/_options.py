@@ -38,8 +38,8 @@ def resolve(only: Names = (), skip: Names = ()) -> Off:
         return Off(*(dict.fromkeys(names, "ACCEL_DISABLE is set") for names in everything))
 
     for op in OPS.values():
-        if op.built_from in off:
-            off.setdefault(op.name, f"{op.built_from} is off: {off[op.built_from]}")
+        for part in sorted(off.keys() & op.built_from):
+            off.setdefault(op.name, f"{part} is off: {off[part]}")
     for name, ops in ops_of.items():
         if ops and ops <= off.keys():
             off.setdefault(name, f"{min(ops)} is off: {off[min(ops)]}")
@@ -50,10 +50,13 @@ def _left_out(wanted: set[str], ops_of: dict[str, set[str]], backends: set[str])
     """Backends are chosen apart from the rest; an op brings its patches, and a patch its ops."""
     left_out = backends - wanted if wanted & backends else set()
     if features := wanted - backends:
-        ops = {op.name for op in OPS.values() if features & {op.name, op.built_from}}
+        ops = features & OPS.keys()
+        for op in OPS.values():  # each comes after its parts
+            ops |= {op.name} if op.built_from and ops.issuperset(op.built_from) else set()
         patches = {name for name, used in ops_of.items() if name in features or used & ops}
         ops = ops.union(*(ops_of[name] for name in patches))
-        ops |= {OPS[name].built_from or name for name in ops}
+        for op in reversed(OPS.values()):
+            ops.update(op.built_from if op.name in ops else ())
         left_out |= (ops_of.keys() - patches) | (OPS.keys() - ops)
     return left_out
 

@@ -2,7 +2,7 @@
 
 import ast
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,11 +45,24 @@ def find(function: ast.FunctionDef, pattern: str) -> list[Match]:
     return matches
 
 
+def calls(tree: ast.AST, callees: Container[str]) -> list[ast.Call]:
+    """Those that start with a positional argument, which is how the helpers take them."""
+    return [
+        node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args and dotted(node.func) in callees
+    ]
+
+
+def dotted(node: ast.expr) -> str:
+    return f"{dotted(node.value)}.{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
 def _blocks(tree: ast.AST) -> Iterator[list[ast.stmt]]:
-    for node in ast.walk(tree):
-        for _, value in ast.iter_fields(node):
-            if isinstance(value, list) and value and isinstance(value[0], ast.stmt):
-                yield value
+    for name in ("body", "orelse", "finalbody", "handlers", "cases"):
+        if block := getattr(tree, name, None):
+            if isinstance(block[0], ast.stmt):
+                yield block
+            for child in block:
+                yield from _blocks(child)
 
 
 def _same(wanted: Any, found: Any, variables: dict[str, str]) -> bool:

@@ -9,6 +9,7 @@ from accel._context import PLAIN_TYPES
 from accel._op import Args
 
 Launch = Callable[..., Any]
+Fits = Callable[[Tensor], bool]
 Key = tuple[Any, ...]
 _MOST_REMEMBERED = 4096  # each new sequence length adds a few
 
@@ -26,7 +27,7 @@ def layout_key(key: Key, args: Args) -> Key:
                 a.is_contiguous() or (a.stride(), a.is_neg()),
             )
         else:
-            key += (type(a), a is True)
+            key += (type(a), tuple(a) if type(a) in (list, tuple) else a is True)
     return key
 
 
@@ -39,11 +40,12 @@ def remember(table: dict[Key, Any], key: Key, value: object) -> None:
 class Planned:
     """A function made from `plan`, which takes its arguments and returns the launch for their layout.
 
-    A launch must not hold on to the tensors that it was planned for.
+    A launch must not hold on to the tensors that it was planned for. A tensor that does not pass `fits`, or the
+    test that `exceptions` has for its place, is made contiguous first.
     """
 
-    def __init__(self, plan: Callable[..., Launch], fits: Callable[[Tensor], bool]) -> None:
-        self._plan, self._fits = plan, fits
+    def __init__(self, plan: Callable[..., Launch], fits: Fits, exceptions: dict[int, Fits] | None = None) -> None:
+        self._plan, self._fits, self._exceptions = plan, fits, exceptions or {}
         self._launches: dict[Key, Launch] = {}
 
     def __call__(self, *args: Any, **options: Any) -> Any:
@@ -54,7 +56,7 @@ class Planned:
         return launch(*args)
 
     def launch_for(self, *args: Any, **options: Any) -> Launch:
-        unfit = [isinstance(a, Tensor) and not self._fits(a) for a in args]
+        unfit = [isinstance(a, Tensor) and not self._exceptions.get(i, self._fits)(a) for i, a in enumerate(args)]
         if not any(unfit):
             return self._plan(*args, **options)
 
@@ -64,6 +66,5 @@ class Planned:
         return copy_first
 
 
-def planned(fits: Callable[[Tensor], bool]) -> Callable[[Callable[..., Launch]], Planned]:
-    """Tensors that do not fit are made contiguous first."""
+def planned(fits: Fits) -> Callable[[Callable[..., Launch]], Planned]:
     return lambda plan: Planned(plan, fits)

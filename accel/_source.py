@@ -1,7 +1,6 @@
 """Find a host's function and its syntax tree, and make sure that the tree is what really runs."""
 
 import ast
-import copy
 import functools
 import hashlib
 import inspect
@@ -28,7 +27,7 @@ def locate(module: ModuleType, path: str) -> FunctionType:
     except AttributeError:
         raise Unavailable(f"{path} is missing from this release") from None
     target = _beneath_hub_kernel(target)
-    hosts = {_package(module.__name__), "torch"}
+    hosts = {_package(module.__name__), "torch", "kernels"}  # transformers decorates with the last
     while isinstance(target, FunctionType) and _package(_home(target)) in hosts:
         if hasattr(target, "__wrapped__"):
             target = target.__wrapped__
@@ -40,28 +39,25 @@ def locate(module: ModuleType, path: str) -> FunctionType:
 
 
 def definition(function: FunctionType) -> ast.FunctionDef:
-    """The function's stock syntax tree, without decorators."""
+    """The function's stock syntax tree, without decorators. It is shared, and not to be changed."""
     code, name = stock_code(function), function.__qualname__
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not source:
         raise Unavailable(f"the source of {name} is not available")
-    tree, codes = _parse(source)
-    if code in codes:
-        for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-                if first_line == code.co_firstlineno:
-                    found = copy.deepcopy(node)
-                    found.decorator_list = []
-                    return found
+    definitions, codes = _parse(source)
+    if (place := (code.co_name, code.co_firstlineno)) in definitions and codes.get(place) == code:
+        return definitions[place]
     raise Unavailable(f"the code of {name} is not what its source file says")
 
 
 def recognise(module: ModuleType, path: str, expected: str) -> FunctionType:
     """The function at `path`, if it has the `expected` fingerprint, or one of several with spaces between."""
-    function = locate(module, path)
+    return require_known(locate(module, path), expected)
+
+
+def require_known(function: FunctionType, expected: str) -> FunctionType:
     if (found := fingerprint(definition(function))) not in expected.split():
-        raise Unavailable(f"{path} is not the code that accel knows (its fingerprint is {found})")
+        raise Unavailable(f"{function.__qualname__} is not the code that accel knows (its fingerprint is {found})")
     return function
 
 
@@ -84,10 +80,17 @@ def _canonical(node: Any) -> str:
     return f"{type(node).__name__}({inner})"
 
 
-@functools.lru_cache(maxsize=2)
-def _parse(source: str) -> tuple[ast.Module, list[CodeType]]:
+@functools.lru_cache(maxsize=4)
+def _parse(source: str) -> tuple[dict[tuple[str, int], ast.FunctionDef], dict[tuple[str, int], CodeType]]:
+    """A file's functions and their code, by name and first line."""
     tree = ast.parse(source)
-    return tree, list(code_objects(compile(tree, "<source>", "exec", dont_inherit=True)))
+    codes = code_objects(compile(tree, "<source>", "exec", dont_inherit=True))
+    definitions = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            definitions[node.name, node.decorator_list[0].lineno if node.decorator_list else node.lineno] = node
+            node.decorator_list = []
+    return definitions, {(code.co_name, code.co_firstlineno): code for code in codes}
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:

@@ -6,10 +6,10 @@ are reached, and no class or module attribute changes.
 
 import ast
 import contextlib
-import copy
 import difflib
 import linecache
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 
@@ -28,8 +28,9 @@ class Splice:
     module: ModuleType
     function: FunctionType
     stock: ast.FunctionDef
-    pattern: str
+    patterns: Sequence[str]
     template: str
+    """Empty if no statement is replaced, and the calls to `names` are rerouted."""
     names: dict[str, str]
     on_undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
@@ -60,22 +61,35 @@ def rewrite(
     module: ModuleType,
     path: str,
     *,
-    pattern: str = "",
+    pattern: str | Sequence[str] = (),
     fingerprint: str = "",
     template: str,
     helpers: Mapping[str, object],
 ) -> Splice:
     """Put `template` in place of statements of the function at `path`. They go where it says `...`.
 
-    The statements are the one match of `pattern`, or else the whole body. With a `fingerprint`, the whole
-    function must be known. The template may use the pattern's placeholders and the `helpers`, whose names
-    are shared by all splices in a module.
+    The statements are the one match of `pattern` or of its alternatives, or else the whole body. With a
+    `fingerprint`, the whole function must be known. The template may use the pattern's placeholders and the
+    `helpers`, whose names are shared by all splices in a module.
     """
     function = _source.recognise(module, path, fingerprint) if fingerprint else _source.locate(module, path)
     names = {name: f"_accel_{name}" for name in helpers}
-    new = Splice(module, function, _source.definition(function), pattern, template, names)
-    vars(module).update({names[name]: helper for name, helper in helpers.items()})
-    _install(function, [*_running(function), new])
+    patterns = [pattern] if isinstance(pattern, str) else pattern
+    return _add(Splice(module, function, _source.definition(function), patterns, template, names), helpers)
+
+
+def reroute(module: ModuleType, path: str, helpers: Mapping[str, Callable[..., object]]) -> Splice:
+    """Turn each `callee(*args)` into `helpers[callee](callee, *args)`, in the other splices' statements too."""
+    function = _source.locate(module, path)
+    stock, names = _source.definition(function), {callee: f"_accel{helpers[callee].__name__}" for callee in helpers}
+    if not _pattern.calls(stock, helpers):
+        raise Unavailable(f"{path} calls none of {', '.join(helpers)}")
+    return _add(Splice(module, function, stock, (), "", names), helpers)
+
+
+def _add(new: Splice, helpers: Mapping[str, object]) -> Splice:
+    vars(new.module).update({new.names[name]: helper for name, helper in helpers.items()})
+    _install(new.function, [*_running(new.function), new])
     return new
 
 
@@ -83,7 +97,7 @@ def splice(
     module: ModuleType,
     path: str,
     *,
-    pattern: str = "",
+    pattern: str | Sequence[str] = (),
     fingerprint: str = "",
     guard: str,
     fused: str,
@@ -109,22 +123,26 @@ def _install(function: FunctionType, splices: list[Splice]) -> None:
 
 
 def _text(splices: Sequence[Splice]) -> str:
-    tree, path = copy.deepcopy(splices[0].stock), splices[0].function.__qualname__
+    tree = pickle.loads(pickle.dumps(splices[0].stock))  # a deep copy, at a tenth of the cost
+    path = splices[0].function.__qualname__
     # All are matched in the stock code, and applied from the end, so that none moves or feeds another.
-    matches = [(_match(tree, each.pattern, path), each) for each in splices]
+    matches = [(_match(tree, each.patterns, path), each) for each in splices if each.template]
     hosts = [statement for match, _ in matches for statement in match.block[match.span]]
     if len(set(hosts)) < len(hosts):
         raise Unavailable(f"two patches want the same statements of {path}")
     for match, each in sorted(matches, key=lambda pair: pair[0].span.start, reverse=True):
         ours = _pattern.parse(each.template, match.variables | each.names)
         match.block[match.span] = _pattern.filled(ours, match.block[match.span])
+    rerouted = {callee: name for each in splices if not each.template for callee, name in each.names.items()}
+    for call in _pattern.calls(tree, rerouted) if rerouted else ():
+        call.func, call.args = ast.Name(rerouted[_pattern.dotted(call.func)], ast.Load()), [call.func, *call.args]
     return ast.unparse(tree)
 
 
-def _match(tree: ast.FunctionDef, pattern: str, path: str) -> _pattern.Match:
-    if not pattern:
+def _match(tree: ast.FunctionDef, patterns: Sequence[str], path: str) -> _pattern.Match:
+    if not patterns:
         return _pattern.Match(tree.body, slice(len(tree.body) - len(_source.statements(tree)), len(tree.body)), {})
-    matches = _pattern.find(tree, pattern)
+    matches = [match for pattern in patterns for match in _pattern.find(tree, pattern)]
     if len(matches) != 1:
         raise Unavailable(f"{path} has the statements to fuse {len(matches)} times, not once")
     return matches[0]

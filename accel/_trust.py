@@ -24,9 +24,9 @@ NOT_CHECKED_YET = "it could not be checked yet, during graph capture or for lack
 class _Variant:
     """What a kernel is usually compiled for, and so what is checked separately."""
 
-    dtypes: tuple[torch.dtype, ...]
+    dtypes: tuple[torch.dtype | None, ...]
     width: int
-    flags: tuple[bool, ...]
+    traits: Args
     backward: bool
 
 
@@ -70,9 +70,9 @@ class Candidate:
 
     def _check_once(self, args: Args, backward: bool) -> str | None:
         variant = _Variant(
-            dtypes=tuple(a.dtype for a in args if isinstance(a, Tensor)),
+            dtypes=tuple(None if a is None else a.dtype for a in args if isinstance(a, Tensor | None)),
             width=min(int(args[0].shape[-1]), _WIDEST_PROBE),
-            flags=tuple(a for a in args if isinstance(a, bool)),
+            traits=self.op.traits(*args),
             backward=backward,
         )
         if variant in self.passed:
@@ -99,8 +99,8 @@ class Candidate:
     def _check(self, variant: _Variant) -> str | None:
         if set_device := getattr(getattr(torch, self.device.type, None), "set_device", None):
             set_device(self.device)  # or this thread would open a context on card 0
-        probe = self.op.probe(maker("cpu", torch.float32), variant.width, *variant.flags)
-        tensors = [t.to(dtype).to(self.device) for t, dtype in zip(probe, variant.dtypes, strict=False)]
+        probe = self.op.probe(maker("cpu", torch.float32), variant.width, *variant.traits)
+        tensors = [dtype and t.to(dtype).to(self.device) for t, dtype in zip(probe, variant.dtypes, strict=False)]
         args = (*tensors, *probe[len(tensors) :])
         if reason := self._refuses(args):
             return f"it refuses the small input of the first-use check: {reason}"

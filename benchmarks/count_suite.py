@@ -1,4 +1,4 @@
-"""Launches, bytes and syncs of a full-size model with the CUDA backend. It needs no card."""
+"""Launches, bytes and syncs of a full-size model: on an NPU, or else with the CUDA backend, which needs no card."""
 
 import collections
 import contextlib
@@ -19,29 +19,31 @@ from accel._trust import Candidate
 from accel.benchmarks.counter import counting
 from accel.benchmarks.evidence import accel_at_work
 from accel.benchmarks.race import Turn
-from accel.benchmarks.subject import Subject, always_token_one, train_step
+from accel.benchmarks.subject import Subject, always_token_one, forward_with_loss, train_step
 
 _CPU = torch.device("cpu")
 _PROCESSORS = 132  # an H100's, which decides how many parts a weight's gradient has
 
-# By case: whether it decodes, and the two depths (layers, blocks) whose difference it is, unless it is the whole.
+# By case: the work, and the two depths (layers, blocks) whose difference it is, unless it is the whole.
 _CASES = {
-    "training step": (False, None),
-    "text layer, training": (False, ((2, 1), (1, 1))),
-    "vision block, training": (False, ((1, 2), (1, 1))),
-    "decoding a token": (True, None),
-    "text layer, decoding": (True, ((2, 1), (1, 1))),
+    "training step": ("train", None),
+    "forward": ("forward", None),
+    "text layer, training": ("train", ((2, 1), (1, 1))),
+    "vision block, training": ("train", ((1, 2), (1, 1))),
+    "decoding a token": ("decode", None),
+    "text layer, decoding": ("decode", ((2, 1), (1, 1))),
 }
 
 
-def cases(subject: Subject) -> list["CountCase"]:
-    return [CountCase(name, subject) for name in _CASES]
+def cases(subject: Subject, device: torch.device) -> list["CountCase"]:
+    return [CountCase(name, subject, device if device.type == "npu" else _CPU) for name in _CASES]
 
 
 @dataclass(frozen=True)
 class CountCase:
     name: str
     subject: Subject
+    device: torch.device
     suite = "counts"
 
     @property
@@ -50,27 +52,27 @@ class CountCase:
 
     @property
     def rivals(self) -> list[str]:
-        return ["stock", "liger", "liger-tuned", "accel"]
+        return ["stock", *(["verl"] if self.device.type == "npu" else ["liger", "liger-tuned"]), "accel"]
 
     def warm_up(self, rival: str) -> Turn:
         return self.turn(rival)  # counts do not vary, so this is the only turn
 
     def turn(self, rival: str) -> Turn:
-        decode, depths = _CASES[self.name]
+        work, depths = _CASES[self.name]
         subjects = [self.subject.with_depth(*depth) for depth in depths] if depths else [self.subject]
-        with _as_on_a_card(rival), accel_at_work(rival) as evidence:
-            first, *others = (_count(subject, rival, decode) for subject in subjects)
+        with _as_on_a_card(rival, self.device), accel_at_work(rival) as evidence:
+            first, *others = (_count(subject, rival, work, self.device) for subject in subjects)
         return Turn(
             metrics={name: n - sum(other[name] for other in others) for name, n in first.items()}, note=evidence.note
         )
 
 
-def _count(subject: Subject, rival: str, decode: bool) -> dict[str, int]:
-    model = subject.build(rival, _CPU)
-    batch = subject.batch(model.config, _CPU)
+def _count(subject: Subject, rival: str, work: str, device: torch.device) -> dict[str, int]:
+    model = subject.build(rival, device)
+    batch = subject.batch(model.config, device)
     with counting(model) as totals:
-        if not decode:
-            train_step(model.train(), batch, rival)
+        if work != "decode":
+            (train_step if work == "train" else forward_with_loss)(model.train(), batch, rival)
             return dict(totals)
         marks: list[collections.Counter[str]] = []
 
@@ -86,15 +88,15 @@ def _count(subject: Subject, rival: str, decode: bool) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def _as_on_a_card(rival: str) -> Iterator[None]:
+def _as_on_a_card(rival: str, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context
-        if rival == "accel":
+        # Nothing is computed, so the check would fail.
+        patch(mock.patch.object(Candidate, "_check_once", return_value=None))
+        if rival == "accel" and device == _CPU:
             require("triton")
             patch(mock.patch.object(registry(), "backends", [_cuda_backend()]))
             patch(mock.patch("accel.backends.cuda.launch.processors", return_value=_PROCESSORS))
-            # Nothing is computed, so the check would fail.
-            patch(mock.patch.object(Candidate, "_check_once", return_value=None))
         elif rival.startswith("liger"):
             # Its loss has a much leaner path for CUDA tensors, which it picks by comparing with "cuda".
             patch(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))

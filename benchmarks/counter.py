@@ -19,7 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _LARGE = 1 << 16  # elements
-_MATMUL = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "_scaled_dot_product")
+_MATMUL = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "matmul", "linear", "convolution", "npu_grouped_matmul")
+_MATMUL += ("_scaled_dot_product", "_varlen_attn", "npu_fusion_attention")  # type: ignore[assignment]
 _NO_LAUNCH = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "scalar_tensor", "promote_types")
 _WAIT_FOR_THE_DEVICE = {
     "_local_scalar_dense",
@@ -48,7 +49,7 @@ def counting(model: torch.nn.Module) -> Iterator[collections.Counter[str]]:
     """Yields running totals of launches, bytes moved outside matmul and attention, bytes saved, and syncs."""
     totals = collections.Counter(launches=0, bytes_moved=0, bytes_saved=0, host_syncs=0)
     storages = weakref.WeakSet(t.untyped_storage() for t in (*model.parameters(), *model.buffers()))
-    tolist = Tensor.tolist
+    host = _Host(totals, next(model.parameters()).is_cpu)
 
     def save(tensor: Tensor) -> Tensor:
         if tensor.untyped_storage() not in storages:
@@ -56,37 +57,81 @@ def counting(model: torch.nn.Module) -> Iterator[collections.Counter[str]]:
             totals["bytes_saved"] += tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    def counted_tolist(tensor: Tensor) -> Any:  # on the CPU, this goes around the dispatcher
-        totals["host_syncs"] += 1
-        with _disable_current_modes():
-            return tolist(tensor)
-
-    def launch(kernel: Any, *args: Any, **kwargs: Any) -> None:
-        sizes, passes = [_bytes(t) for t in _tensors((args, kwargs))], _PASSES.get(kernel.fn.__name__, [])
-        totals.update(
-            launches=1, bytes_moved=sum(sizes) + sum(n * (p - 1) for n, p in zip(sizes, passes, strict=False))
-        )
+    def launch(kernel: Any, *args: Any, warmup: bool, **kwargs: Any) -> None:
+        if not warmup:
+            sizes, passes = [_bytes(t) for t in _tensors((args, kwargs))], _PASSES.get(kernel.fn.__name__, [])
+            again = sum(n * (p - 1) for n, p in zip(sizes, passes, strict=False))
+            totals.update(launches=1, bytes_moved=sum(sizes) + again)
 
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError):
             stack.enter_context(mock.patch("triton.runtime.JITFunction.run", launch))
-        stack.enter_context(mock.patch.object(Tensor, "tolist", counted_tolist))
+        for name, method in host.methods().items():
+            stack.enter_context(mock.patch.object(Tensor, name, method))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor))
-        stack.enter_context(_Operators(totals))
+        stack.enter_context(_Operators(totals, host))
         yield totals
 
 
+class _Host:
+    """Which tensors are on the host. Where the CPU stands in for the card, those that derive from a `.cpu()`."""
+
+    def __init__(self, totals: collections.Counter[str], shares_the_cpu: bool) -> None:
+        self.totals, self.shares_the_cpu = totals, shares_the_cpu
+        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self.storages if self.shares_the_cpu else tensor.is_cpu
+
+    def runs(self, inputs: list[Tensor]) -> bool:
+        if self.shares_the_cpu and any(t.dim() and self.holds(t) for t in inputs):
+            return True  # the others came from a factory, which is taken for the card's
+        return bool(inputs) and all(map(self.holds, inputs))
+
+    def methods(self) -> dict[str, Any]:
+        """For Tensor's, which on the CPU go around the dispatcher."""
+        tolist, cpu, to = Tensor.tolist, Tensor.cpu, Tensor.to
+
+        def read(method: Any, tensor: Tensor) -> Any:
+            self.totals["host_syncs"] += not self.holds(tensor)
+            with _disable_current_modes() if self.shares_the_cpu else self._uncounted():
+                return method(tensor)
+
+        def fetch(tensor: Tensor) -> Tensor:
+            copy: Tensor = read(lambda t: cpu(t).clone(), tensor)
+            self.storages.add(copy.untyped_storage())
+            return copy
+
+        def send(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if not (self.shares_the_cpu and self.holds(tensor) and kwargs.get("non_blocking")):
+                return to(tensor, *args, **kwargs)
+            self.totals["launches"] += 1
+            with _disable_current_modes():
+                return tensor.clone()
+
+        return {"tolist": lambda tensor: read(tolist, tensor), "cpu": fetch, "to": send}
+
+    @contextlib.contextmanager
+    def _uncounted(self) -> Iterator[None]:
+        before = self.totals.copy()
+        yield
+        self.totals.subtract(self.totals - before)
+
+
 class _Operators(TorchDispatchMode):
-    def __init__(self, totals: collections.Counter[str]) -> None:
+    def __init__(self, totals: collections.Counter[str], host: _Host) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.totals = totals
+        self.totals, self.host = totals, host
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        kwargs, name, inputs = kwargs or {}, func.overloadpacket.__name__, _tensors(args)
+        if self.host.runs(inputs):
+            result = func(*args, **kwargs)
+            self.host.storages.update(t.untyped_storage() for t in _tensors(result))
+            return result
         if func.is_view or torch.Tag.inplace_view in func.tags or name.startswith(_NO_LAUNCH):
             self.totals["host_syncs"] += name in _WAIT_FOR_THE_DEVICE
             return func(*args, **kwargs)
-        inputs = _tensors(args)
         by_mask = name in _INDEXING and any(t.dtype == torch.bool for t in _tensors(args[1]))
         hollow = name.startswith(_MATMUL) or any(t.is_floating_point() and t.numel() > _LARGE for t in inputs)
         result = _without_values(func, name, args, kwargs) if hollow else func(*args, **kwargs)
@@ -118,21 +163,22 @@ def _without_values(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
     if name in _INDEXING:  # a meta tensor cannot be indexed by a mask
         indices = [i.nonzero().unbind(1) if i is not None and i.dtype == torch.bool else [i] for i in args[1]]
         args = (args[0], [index for group in indices for index in group], *args[2:])
+    device = kwargs.get("device") or _tensors(args)[0].device
     args, kwargs = tree_map_only(Tensor, lambda t: _like(t, "meta"), (args, kwargs))
     if "device" in kwargs:
         kwargs["device"] = "meta"
-    result = tree_map_only(Tensor, _on_host, func(*args, **kwargs))
+    result = tree_map_only(Tensor, lambda t: _hollow(t, device), func(*args, **kwargs))
     if name == "topk":  # every expert gets its share of the tokens
         result[1].copy_(torch.arange(result[1].numel()).view_as(result[1]) % args[0].shape[-1])
     return result
 
 
-def _on_host(model: Tensor) -> Tensor:
-    tensor = _like(model, "cpu")
+def _hollow(model: Tensor, device: torch.device) -> Tensor:
+    tensor = _like(model, device)
     return tensor if tensor.is_floating_point() and tensor.numel() > _LARGE else tensor.zero_()
 
 
-def _like(model: Tensor, device: str) -> Tensor:
+def _like(model: Tensor, device: torch.device | str) -> Tensor:
     return torch.empty_strided(model.shape, model.stride(), dtype=model.dtype, device=device)
 
 

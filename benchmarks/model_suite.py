@@ -40,7 +40,9 @@ class ModelCase:
 
     @property
     def rivals(self) -> list[str]:
-        return ["stock", "compiled", "liger", "liger-tuned", *["verl"] * (self.device.type == "npu"), "accel"]
+        # Many processors have no bf16 matmul, and a careful user runs fp32 on them.
+        fp32 = ["stock-fp32"] * (self.device.type == "cpu" and self.subject.dtype != torch.float32)
+        return ["stock", *fp32, "compiled", "liger", "liger-tuned", *["verl"] * (self.device.type == "npu"), "accel"]
 
     def warm_up(self, rival: str) -> Turn:
         runner = runner_for(self, rival)

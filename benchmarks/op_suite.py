@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._choice import is_offered
 from accel._dispatch import functions
 from accel._machine import dtype_name, synchronize
 from accel._models import Description
@@ -30,6 +31,8 @@ def cases(
     models: Sequence[Description], tokens: Sequence[int], device: torch.device, dtype: torch.dtype
 ) -> Iterator["OpCase"]:
     for op in OPS.values():
+        if op.optional and not is_offered(op.name, device):
+            continue
         shapes = {label: widths for widths in map(_widths, models) for label in op.workloads(widths)}
         for (label, widths), count, backward in itertools.product(shapes.items(), tokens, (False, True)):
             if count > 1 or not backward:  # nobody trains on one token
@@ -101,9 +104,7 @@ class _Bench:
         results = as_tuple(self.op.reference(*args))
         upstream = [torch.randn_like(t) for t in results if case.backward]
         self.bytes = self.op.bytes_moved(args, results, backward=case.backward)
-        args = tuple(
-            a.detach().requires_grad_(case.backward) if i < self.op.differentiable else a for i, a in enumerate(args)
-        )
+        args = self.op.needing_gradients(args, case.backward)
         footprint = self.op.bytes_moved(args, results, backward=False) * (1 + case.backward)
         copies = math.ceil(BEYOND_CACHES / footprint)
         self.in_cache = copies > _MOST_COPIES
@@ -139,7 +140,7 @@ class _Bench:
             result = function(*args)
             results = (result,) if isinstance(result, Tensor) else result
             if upstream:
-                return *results, *torch.autograd.grad(results, args[: self.op.differentiable], upstream)
+                return *results, *torch.autograd.grad(results, self.op.leaves(args), upstream)
             return tuple(results)
 
         return step

@@ -80,10 +80,11 @@ def race(case: Case, workers: Mapping[str, Worker], rounds: int, time_limit: flo
         return turn
 
     answers = {rival: ask(rival, case.warm_up).answers for rival in workers}
+    expected = answers["stock"] or answers.get("stock-fp32")
     for rival in [rival for rival in time_left if answers[rival]]:
-        if not answers["stock"]:
+        if not expected:
             rows[rival].note = "unchecked, since stock could not run"
-        elif not (error := _largest_error(answers[rival], answers["stock"])) <= tolerance:
+        elif not (error := _largest_error(answers[rival], expected)) <= tolerance:
             rows[rival].failure, rows[rival].metrics = f"wrong result: {error:.1e} from stock's", {}
             del time_left[rival]
     for round_ in range(rounds):

@@ -60,7 +60,7 @@ class Plan:
             if not is_installed("vllm"):
                 raise Unavailable("vllm is not installed")
             return [case for s in self.subjects() for case in vllm_suite.cases(s, self.device)]
-        return [case for s in self.subjects(counted=True) for case in count_suite.cases(s)]
+        return [case for s in self.subjects(counted=True) for case in count_suite.cases(s, self.device)]
 
     def subjects(self, counted: bool = False) -> list[Subject]:
         """A model that the user names is whole unless they cut it. Counts are a card's, and cost no memory."""

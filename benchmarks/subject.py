@@ -85,7 +85,7 @@ class Subject:
         elif rival == "verl":
             peers.patch_with_verl(model_type)
         with torch.device("meta"):
-            model = new_model(self.description, dtype=self.dtype)
+            model = new_model(self.description, dtype=torch.float32 if rival == "stock-fp32" else self.dtype)
         model.to_empty(device=device).tie_weights()
         for frequencies in model.buffers():
             frequencies.copy_(torch.logspace(0, -4, frequencies.numel()).view_as(frequencies))
@@ -111,13 +111,17 @@ class Subject:
         return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
-def train_step(model: Any, batch: dict[str, Tensor], rival: str) -> Tensor:
-    """Forward and backward, with the last quarter of the tokens labelled."""
+def forward_with_loss(model: Any, batch: dict[str, Tensor], rival: str) -> Tensor:
+    """With the last quarter of the tokens labelled."""
     labels = batch["input_ids"].clone()
     labels[:, : -(labels.shape[1] // 4)] = -100
-    loss: Tensor = model(
-        **batch, labels=labels, use_cache=False, **(peers.LIGER_TUNED if rival == "liger-tuned" else {})
-    ).loss
+    options = peers.LIGER_TUNED if rival == "liger-tuned" else {}
+    loss: Tensor = model(**batch, labels=labels, use_cache=False, **options).loss
+    return loss
+
+
+def train_step(model: Any, batch: dict[str, Tensor], rival: str) -> Tensor:
+    loss = forward_with_loss(model, batch, rival)
     loss.backward()
     return loss
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from accel.benchmarks.result_file import Results, Row
 
@@ -22,6 +23,10 @@ def tables(results: Results) -> Iterator[Table]:
         groups.setdefault((suite, "" if suite == "ops" else size), []).append(rivals)
     for (suite, size), cases in groups.items():
         title, columns = _SUITES.get(suite, (suite, _TIMES))
+        if any("stock-fp32" in rivals for rivals in cases):
+            columns = _TIMES | {"over stock-fp32": partial(_speed_up, "stock-fp32")} | columns
+        if suite == "counts":
+            title += ", for an NPU" if results.hardware.get("device", "").startswith("npu") else ", for a CUDA card"
         rows = [["case", "rival", *columns]]
         notes: dict[tuple[str, str], list[str]] = {}
         for rivals in cases:
@@ -59,8 +64,8 @@ def _spread(row: Row, rivals: Rivals) -> str:
     return f"{(high - low) / row.median:.0%}"
 
 
-def _speed_up(row: Row, rivals: Rivals) -> str:
-    ratio = row.rival != "copy" and row.speed_up_over(rivals.get("stock"))
+def _speed_up(baseline: str, row: Row, rivals: Rivals) -> str:
+    ratio = row.rival != "copy" and row.speed_up_over(rivals.get(baseline))
     return f"{ratio:.2f}x" if ratio else ""
 
 
@@ -98,7 +103,7 @@ def _per_second(name: str, show: Callable[[float], str]) -> Cell:
 _TIMES: dict[str, Cell] = {
     "time": lambda row, rivals: duration(row.median) if row.seconds else "",
     "spread": _spread,
-    "over stock": _speed_up,
+    "over stock": partial(_speed_up, "stock"),
 }
 _TOKENS = {"tokens/s": _per_second("tokens", "{:.1f}".format)}
 _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
@@ -118,7 +123,7 @@ _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
     ),
     "vllm": ("vLLM, measured", _TIMES | _TOKENS),
     "counts": (
-        "Counted, for a CUDA card",
+        "Counted",
         {
             "launches": _metric("launches", "{:.0f}".format),
             "moved outside matmuls": _metric("bytes_moved", _size),

@@ -1,23 +1,37 @@
 """The built-in patches. They know models and no device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import ModuleType
 
 from accel import Patch, hookimpl
-from accel.patches import text_layer, vision_tower, vllm
-from accel.patches.families import FAMILIES
+from accel.patches import deepstack, grids, matmul, positions, text_layer, vision_tower, vllm
+from accel.patches.families import FAMILIES, Family
 
-_PATCHES = [
-    ("text_norm", text_layer.fuse_norm, "rms_norm"),
-    ("text_mlp", text_layer.fuse_mlp, "swiglu"),
-    ("text_rotary", text_layer.fuse_rotary, "rotary_qk"),
-    ("vision_rotary", vision_tower.fuse_rotary, "rotary_qk"),
-]
+Splicer = Callable[[Family, ModuleType], Callable[[], None]]
+
+# By name: the ops that it calls, and its splices. Each of those is right without the others.
+_PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
+    "text_norm": (("rms_norm",), [text_layer.fuse_norm]),
+    "text_add_norm": (("add_rms_norm",), [text_layer.fuse_residual]),
+    "text_mlp": (("swiglu", "linear_swiglu"), [text_layer.fuse_mlp]),
+    "text_rotary": (("rotary_qk",), [text_layer.fuse_rotary]),
+    "text_norm_rotary": (("norm_rotary_qk",), [text_layer.fuse_norm_and_rotary]),
+    "vision_patch_embed": ((), [vision_tower.embed_by_matmul]),
+    "vision_rotary": (("rotary_qk",), [vision_tower.fuse_rotary, vision_tower.split_in_place]),
+    "vision_add_norm": (("add_layer_norm",), [vision_tower.fuse_residual]),
+    "vision_attention": (("varlen_attention",), [vision_tower.attend_once]),
+    "vision_grids": ((), grids.SPLICERS),
+    "position_ids": ((), [positions.vectorise]),
+    "deepstack": ((), deepstack.SPLICERS),
+    "linear": (("linear",), matmul.SPLICERS),
+}
 
 
 @hookimpl
 def accel_patches() -> Iterator[Patch]:
     for family in FAMILIES:
-        for name, fuse, op in _PATCHES:
-            yield Patch(name, family.module, partial(fuse, family), ops=(op,))
+        for name, (ops, splicers) in _PATCHES.items():
+            for splicer in splicers:
+                yield Patch(name, family.module, partial(splicer, family), ops=ops)
     yield from vllm.patches()

@@ -1,23 +1,38 @@
 """The text layer. Each patch can go once transformers itself runs one kernel there on every device."""
 
 from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
 from accel import ops
+from accel._choice import is_offered
 from accel._op import FLOATS
+from accel._source import recognise
 from accel._splice import Splice, splice
+from accel.ops._add_norm import add_rms_norm
+from accel.ops._linear import linear_swiglu
+from accel.ops._norm_rotary import norm_rotary_qk
 from accel.ops._rotary import rotary_qk
-from accel.patches.callees import is_bare, stock_rotate_half, stock_silu_forwards
+from accel.patches.callees import (
+    Function,
+    has_bare_weights,
+    is_bare,
+    is_bare_linear,
+    stock_rotate_half,
+    stock_silu_forwards,
+)
 from accel.patches.families import Family
+
+_NORM = "11441300081e"
 
 
 def fuse_norm(family: Family, module: ModuleType) -> Splice:
     """Stock takes eight operators and fp32 copies. One class serves the layer, final, q and k norms."""
     return splice(
         module,
-        f"{family.norm}.forward",
-        fingerprint="11441300081e",
+        f"{family.text}RMSNorm.forward",
+        fingerprint=_NORM,
         guard="norm_fits(hidden_states, self.weight)",
         fused="return rms_norm(hidden_states, self.weight, self.variance_epsilon)",
         otherwise="the input is not fp32, bf16 or fp16, or the weight is not a vector of its width",
@@ -30,16 +45,57 @@ def _norm_fits(x: Tensor, weight: Tensor) -> bool:
     return x.dtype in FLOATS and weight.dim() == 1 and weight.shape[0] == x.shape[-1]
 
 
-def fuse_mlp(family: Family, module: ModuleType) -> Splice:
-    """Stock writes and saves the activation. The projections are still called, so adapters and hooks run."""
+def _stock_norm(family: Family, module: ModuleType) -> tuple[Function]:
+    return (recognise(module, f"{family.text}RMSNorm.forward", _NORM),)
+
+
+def _is_plain_norm(norm: Any, stock: tuple[Function], width: int) -> bool:
+    return has_bare_weights(norm, stock) and norm.weight.shape == (width,)
+
+
+def fuse_residual(family: Family, module: ModuleType) -> Splice:
+    """Stock writes the sum and reads it again, and its backward adds two gradients in a pass of their own."""
     return splice(
         module,
-        f"{family.mlp}.forward",
+        f"{family.text}DecoderLayer.forward",
+        pattern="X = RESIDUAL + X; RESIDUAL = X; X = self.post_attention_layernorm(X)",
+        guard="sum_fits(_norm := self.post_attention_layernorm, stock_norm, X, RESIDUAL)",
+        fused="X, RESIDUAL = add_rms_norm(X, RESIDUAL, _norm.weight, _norm.variance_epsilon, True)",
+        otherwise="the norm is hooked or wrapped, or its input is not fp32, bf16 or fp16",
+        helpers={"sum_fits": _sum_fits, "stock_norm": _stock_norm(family, module), "add_rms_norm": add_rms_norm},
+    )
+
+
+def _sum_fits(norm: Any, stock: tuple[Function], x: Tensor, residual: Tensor) -> bool:
+    alike = x.shape == residual.shape and x.dtype in FLOATS and residual.dtype in FLOATS
+    return alike and _is_plain_norm(norm, stock, x.shape[-1])
+
+
+def fuse_mlp(family: Family, module: ModuleType) -> Splice:
+    """Stock writes and saves the activation. Projections with adapters or hooks are still called."""
+    return splice(
+        module,
+        f"{family.text}MLP.forward",
         pattern="OUT = self.down_proj(self.act_fn(self.gate_proj(X)) * self.up_proj(X))",
         guard="is_bare(self.act_fn, silu_forwards)",
-        fused="OUT = self.down_proj(swiglu(self.gate_proj(X), self.up_proj(X)))",
+        fused="OUT = self.down_proj(linear_swiglu(X, self.gate_proj.weight, self.up_proj.weight)"
+        " if projects_together(self, X) else swiglu(self.gate_proj(X), self.up_proj(X)))",
         otherwise="the activation is not SiLU, or is hooked or wrapped",
-        helpers={"is_bare": is_bare, "silu_forwards": stock_silu_forwards(), "swiglu": ops.swiglu},
+        helpers={
+            "is_bare": is_bare,
+            "silu_forwards": stock_silu_forwards(),
+            "swiglu": ops.swiglu,
+            "linear_swiglu": linear_swiglu,
+            "projects_together": _projects_together,
+        },
+    )
+
+
+def _projects_together(mlp: Any, x: Tensor) -> bool:
+    if not is_offered("linear_swiglu", x.device):
+        return False
+    return (
+        is_bare_linear(mlp.gate_proj) and is_bare_linear(mlp.up_proj) and mlp.gate_proj.bias is mlp.up_proj.bias is None
     )
 
 
@@ -57,3 +113,43 @@ def fuse_rotary(family: Family, module: ModuleType) -> Splice:
         otherwise="rotate_half has been replaced",
         helpers={"stock_rotate_half": stock_rotate_half(module), "rotary_qk": rotary_qk},
     )
+
+
+def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
+    """Stock writes q and k after their norms, and reads them again to rotate them."""
+    recognise(module, "apply_rotary_pos_emb", "e2a68b734aaa 4ff41d7a4907")
+    return splice(
+        module,
+        f"{family.text}Attention.forward",
+        pattern="""
+            Q = self.q_norm(self.q_proj(X).view(SHAPE)).transpose(1, 2)
+            K = self.k_norm(self.k_proj(X).view(SHAPE)).transpose(1, 2)
+            V = self.v_proj(X).view(SHAPE).transpose(1, 2)
+            COS, SIN = TABLES
+            Q, K = apply_rotary_pos_emb(Q, K, COS, SIN)
+        """,
+        guard="apply_rotary_pos_emb is stock_rotary and rotate_half is stock_rotate_half"
+        " and heads_fit(self.q_norm, self.k_norm, stock_norm, X, SHAPE[-1])",
+        fused="Q, K = self.q_proj(X).view(SHAPE), self.k_proj(X).view(SHAPE);"
+        "V = self.v_proj(X).view(SHAPE).transpose(1, 2);"
+        "COS, SIN = TABLES;"
+        "Q, K = norm_and_rotate(self.q_norm, self.k_norm, Q, K, COS, SIN)",
+        otherwise="the q or k norm is hooked or wrapped, rotary has been replaced, or the input is float64",
+        helpers={
+            "stock_rotary": module.apply_rotary_pos_emb,
+            "stock_rotate_half": stock_rotate_half(module),
+            "stock_norm": _stock_norm(family, module),
+            "heads_fit": _heads_fit,
+            "norm_and_rotate": _norm_and_rotate,
+        },
+    )
+
+
+def _heads_fit(q_norm: Any, k_norm: Any, stock: tuple[Function], x: Tensor, width: int) -> bool:
+    plain = _is_plain_norm(q_norm, stock, width) and _is_plain_norm(k_norm, stock, width)
+    return plain and q_norm.variance_epsilon == k_norm.variance_epsilon and x.dtype in FLOATS and x.dim() == 3
+
+
+def _norm_and_rotate(q_norm: Any, k_norm: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    q, k = norm_rotary_qk(q, k, q_norm.weight, k_norm.weight, cos, sin, q_norm.variance_epsilon)
+    return q.transpose(1, 2), k.transpose(1, 2)

@@ -1,12 +1,41 @@
-"""The vision tower. Its patch can go once transformers itself runs one kernel there on every device."""
+"""The vision tower. Each patch can go once transformers itself runs one kernel there on every device."""
 
+from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
-from accel._op import FLOATS
+from torch import Tensor, nn
+
+from accel._choice import is_offered
+from accel._context import can_read
+from accel._op import FLOATS, is_autocasting
+from accel._source import locate
 from accel._splice import Splice, splice
+from accel.ops._add_norm import add_layer_norm
+from accel.ops._attention import varlen_attention
 from accel.ops._rotary import rotary_qk
-from accel.patches.callees import stock_rotate_half
+from accel.patches.callees import Function, has_bare_weights, is_stock_sdpa, stock_rotate_half, torch_forward
 from accel.patches.families import Family
+from accel.patches.matmul import product
+
+
+def embed_by_matmul(family: Family, module: ModuleType) -> Splice:
+    """The convolution's window is its whole input, and libraries have no fast kernel for that."""
+    return splice(
+        module,
+        f"{family.vision}PatchEmbed.forward",
+        pattern="X = self.proj(X.to(dtype=DTYPE)).view(-1, self.embed_dim)",
+        guard="is_one_window(self.proj, stock_convolution, X)",
+        fused="X = product(X.to(dtype=DTYPE).flatten(1), self.proj.weight.flatten(1), self.proj.bias)",
+        otherwise="the convolution is hooked or wrapped, or has several windows",
+        helpers={"is_one_window": _is_one_window, "stock_convolution": torch_forward(nn.Conv3d), "product": product},
+    )
+
+
+def _is_one_window(conv: Any, stock: Function, x: Tensor) -> bool:
+    if not (type(conv) is nn.Conv3d and has_bare_weights(conv, (stock,))):
+        return False
+    return conv.weight.shape[1:] == x.shape[1:] and conv.padding == (0, 0, 0) and conv.dilation == (1, 1, 1)
 
 
 def fuse_rotary(family: Family, module: ModuleType) -> Splice:
@@ -20,3 +49,82 @@ def fuse_rotary(family: Family, module: ModuleType) -> Splice:
         otherwise="rotate_half has been replaced, or the input is not fp32, bf16 or fp16",
         helpers={"stock_rotate_half": stock_rotate_half(module), "floats": FLOATS, "rotary_qk": rotary_qk},
     )
+
+
+def split_in_place(family: Family, module: ModuleType) -> Splice:
+    """The same views. Stock's backward stacks their gradients in another order, and must then copy them."""
+    return splice(
+        module,
+        f"{family.vision}Attention.forward",
+        pattern="Q, K, V = self.qkv(X).reshape(LENGTH, 3, self.num_heads, -1).permute(1, 0, 2, 3).unbind(0)",
+        guard="X.requires_grad",
+        fused="Q, K, V = self.qkv(X).reshape(LENGTH, 3, self.num_heads, -1).unbind(1)",
+        helpers={},
+    )
+
+
+def fuse_residual(family: Family, module: ModuleType) -> Splice:
+    """The first sum of a block, with the norm after it. The second is the block's result."""
+    attend = "self.attn(self.norm1(X), cu_seqlens=cu_seqlens, {}position_embeddings=position_embeddings, **kwargs)"
+    calls = [attend.format(older) for older in ("", "rotary_pos_emb=rotary_pos_emb, ")]
+    arguments = locate(module, f"{family.vision}Block.forward").__code__.co_varnames
+    call = calls["rotary_pos_emb" in arguments]
+    return splice(
+        module,
+        f"{family.vision}Block.forward",
+        pattern=f"X = X + {call}; X = X + self.mlp(self.norm2(X))",
+        guard="is_plain_layer_norm(self.norm2, stock_layer_norm, X)",
+        fused=f"_normed, X = add_and_norm(self.norm2, {call}, X); X = X + self.mlp(_normed)",
+        otherwise="the norm is hooked or wrapped, or autocast may widen it",
+        helpers={
+            "is_plain_layer_norm": _is_plain_layer_norm,
+            "stock_layer_norm": torch_forward(nn.LayerNorm),
+            "add_and_norm": _add_and_norm,
+        },
+    )
+
+
+def _is_plain_layer_norm(norm: Any, stock: Function, x: Tensor) -> bool:
+    if is_autocasting(x) or not has_bare_weights(norm, (stock,)) or norm.bias is None:
+        return False
+    return bool(norm.weight.shape == x.shape[-1:] and norm.weight.dtype == norm.bias.dtype == x.dtype)
+
+
+def _add_and_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    if x.dtype == residual.dtype and x.shape == residual.shape:
+        return add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps)
+    total = residual + x  # a hook on the attention can return anything
+    return norm(total), total
+
+
+def attend_once(family: Family, module: ModuleType) -> Splice:
+    """Stock attends to each picture in turn and joins the results. Any implementation but SDPA is left to do so."""
+    return splice(
+        module,
+        f"{family.vision}Attention.forward",
+        pattern="""
+            PIECES = [torch.split(TENSOR, lengths.tolist(), dim=2) for TENSOR in (QUERY, KEY, VALUE)]
+            RESULTS = [
+                attention_interface(
+                    self, Q, K, V, attention_mask=None, scaling=self.scaling,
+                    dropout=0.0 if not self.training else self.attention_dropout, is_causal=False, **kwargs,
+                )[0]
+                for Q, K, V in zip(*PIECES)
+            ]
+            OUT = torch.cat(RESULTS, dim=1)
+        """,
+        guard="can_attend_once(self, attention_interface, kwargs, QUERY, cu_seqlens)",
+        fused="OUT = attend_to_each(QUERY, KEY, VALUE, cu_seqlens, lengths, self.scaling)",
+        helpers={"can_attend_once": _can_attend_once, "attend_to_each": _attend_to_each},
+    )
+
+
+def _can_attend_once(layer: Any, interface: Any, options: Mapping[str, Any], q: Tensor, offsets: Tensor) -> bool:
+    if not (can_read(offsets) and is_offered("varlen_attention", q.device)):
+        return False
+    return is_stock_sdpa(interface, options) and not (layer.training and layer.attention_dropout)
+
+
+def _attend_to_each(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Tensor, scale: float) -> Tensor:
+    q, k, v = (t.squeeze(0).transpose(0, 1) for t in (q, k, v))
+    return varlen_attention(q, k, v, offsets.to(q.device), lengths.tolist(), scale, False).unsqueeze(0)

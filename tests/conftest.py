@@ -38,7 +38,10 @@ def pytest_configure(config):
     for variable in ("ACCEL_DISABLE", "ACCEL_SKIP", "ACCEL_VLLM", "RANK"):
         os.environ.pop(variable, None)
     if config.option.rig == "triton":
-        import rigs.triton_interpreter  # noqa: F401
+        import rigs.triton_interpreter
+
+        # isort: split
+        import rigs.flash_attention  # noqa: F401
         from accel import Backend
         from accel._registry import registry
         from accel.backends import cuda

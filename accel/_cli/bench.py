@@ -13,7 +13,7 @@ from accel.benchmarks import report, result_file
 from accel.benchmarks.compare import compare
 from accel.benchmarks.run import DEFAULT_SUITES, SUITES, Plan, measure, profiles
 
-_RIVALS = ["stock", "pytorch", "compiled", "liger", "liger-tuned", "verl", "accel"]
+_RIVALS = ["stock", "stock-fp32", "pytorch", "compiled", "liger", "liger-tuned", "verl", "accel"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -63,8 +63,7 @@ def _check_kernel(candidate: Candidate, dtype: torch.dtype) -> Row:
         return "skipped", subject, f"the device cannot make the inputs: {describe(error)}"
     try:
         for name, args in samples.items():  # noqa: B007  (the handler names the sample)
-            training = tuple(a.detach().requires_grad_() if i < op.differentiable else a for i, a in enumerate(args))
-            backward = candidate.objection(training, backward=True) is None
+            backward = candidate.objection(op.needing_gradients(args), backward=True) is None
             if not backward and (reason := candidate.objection(args, backward=False)):
                 if candidate.failure:
                     return "FAILED", subject, f"switched off: {reason}"

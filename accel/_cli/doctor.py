@@ -11,7 +11,7 @@ import accel
 from accel import _machine as machine
 from accel import _patching
 from accel._accuracy import maker
-from accel._choice import choose
+from accel._choice import choose, is_offered
 from accel._cli import host_settings
 from accel._log import Unavailable
 from accel._op import OPS, Op
@@ -55,12 +55,14 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _served_by(op: Op, device: torch.device) -> str:
-    """What runs for an ordinary fp32 input, after the first-use check."""
-    sample = next(iter(op.samples(maker("cpu", torch.float32)).values()))
+    """What runs for an ordinary input, after the first-use check. The optional ops are for bf16."""
+    if op.optional and not is_offered(op.name, device):
+        return "stock"
+    sample = next(iter(op.samples(maker("cpu", torch.bfloat16 if op.optional else torch.float32)).values()))
     try:
         choice = choose(op, tuple(a.to(device) if isinstance(a, torch.Tensor) else a for a in sample))
     except RuntimeError as error:
         return f"the device failed: {str(error).splitlines()[0]}"
     if choice.candidate:
         return f"{choice.candidate.backend} kernel"
-    return f"through {choice.built_from}" if choice.built_from else "reference"
+    return f"through {' and '.join(op.built_from)}" if choice.composed else "reference"

@@ -9,7 +9,8 @@ def accel_backends() -> list[Backend]:
 
 
 def _load() -> list[Kernel]:
-    from accel.backends.cpu import build, rms_norm, rotary, swiglu
+    from accel.backends.cpu import build, linear, norm, norm_rotary, rotary, swiglu
 
-    build.compiler()
-    return [rms_norm.KERNEL, swiglu.KERNEL, *rotary.KERNELS]
+    kernels = [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, norm_rotary.KERNEL]
+    # With bf16 instructions, PyTorch's own matmul is the faster.
+    return kernels if build.has_native_bf16() else [*kernels, linear.KERNEL]

@@ -21,7 +21,7 @@ from accel._log import Unavailable
 Function = tuple[Callable[[bytes], int], Callable[..., bytes]]
 
 _SOURCES = Path(__file__).parent
-_TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+_VALUES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16", False: "0", True: "1"}
 _FLAGS = ["-std=c++17", "-O2", "-march=native", "-fopenmp", "-fPIC", "-fno-math-errno"]
 # Fusing a multiplication into an addition would skip one of stock's roundings.
 _FLAGS += ["-ffp-contract=off"]
@@ -41,22 +41,36 @@ def compiler() -> tuple[tuple[str, ...], bytes]:
     return command, _run([*command, "-x", "c++", "-dM", "-E", os.devnull])
 
 
-def function(name: str, symbol: str, fields: str, **dtypes: torch.dtype) -> Function:
-    """A function of `name`.cpp, in which each of `dtypes` is a macro for a storage type.
+def has_native_bf16() -> bool:
+    return any(macro in compiler()[1] for macro in (b"__AVX512BF16__", b"__AMX_BF16__", b"__ARM_FEATURE_BF16"))
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def require_memory(status: int) -> None:
+    """For the functions that allocate, which return 1 if they cannot."""
+    if status:
+        raise MemoryError("there is no memory for a CPU kernel's scratch space")
+
+
+def function(name: str, symbol: str, fields: str, **macros: torch.dtype | bool) -> Function:
+    """A function of `name`.cpp, in which each of `macros` is a storage type, or 0 or 1.
 
     It takes one struct, whose `fields` are given as for `struct.pack`: that is four times faster than
     having ctypes convert the arguments. Returns `run` and `pack`, to be called as `run(pack(...))`.
     """
-    return getattr(_library(name, **dtypes), symbol), struct.Struct(fields).pack
+    return getattr(_library(name, **macros), symbol), struct.Struct(fields).pack
 
 
 @functools.cache
-def _library(name: str, **dtypes: torch.dtype) -> ctypes.CDLL:
-    command, macros = compiler()
+def _library(name: str, **macros: torch.dtype | bool) -> ctypes.CDLL:
+    command, predefined = compiler()
     source = _SOURCES / f"{name}.cpp"
-    defines = [f"-D{macro}={_TYPES[dtype]}" for macro, dtype in dtypes.items()]
-    defines += ["-DONLY_BFLOAT16"] * (set(dtypes.values()) == {torch.bfloat16})
-    recipe = [source.read_bytes(), (_SOURCES / "simd.h").read_bytes(), sorted(macros.splitlines())]
+    defines = [f"-D{macro}={_VALUES[value]}" for macro, value in macros.items()]
+    defines += ["-DONLY_BFLOAT16"] * (set(macros.values()) - {False, True} == {torch.bfloat16})
+    recipe = [file.read_bytes() for file in (source, *sorted(_SOURCES.glob("*.h")))], sorted(predefined.splitlines())
     key = hashlib.sha256(repr([command, defines, platform.libc_ver(), *recipe]).encode()).hexdigest()
     entry = f"{name}-{key[:32]}.bin"
 

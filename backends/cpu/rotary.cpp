@@ -1,5 +1,5 @@
 // X, TABLE and OUT are storage types. Products are rounded to PRODUCT, as stock's are.
-#include "simd.h"
+#include "rotation.h"
 
 struct Strides {
   int64_t batch, token;
@@ -28,24 +28,6 @@ struct Call {
   int64_t threads;
 };
 
-template <bool BACKWARD> INLINE void rotate_head(const X* x, const TABLE* cos, const TABLE* sin, OUT* y, int64_t half) {
-  auto rotate = [=](int64_t i, int n) ALWAYS_INLINE {
-    int64_t j = half + i;
-    Vec low = load(x + i, n), high = load(x + j, n);
-    Vec cos_low = load(cos + i, n), cos_high = load(cos + j, n), sin_low = load(sin + i, n), sin_high = load(sin + j, n);
-    if (BACKWARD) {
-      store(y + i, low * cos_low + high * sin_high, n);
-      store(y + j, high * cos_high - low * sin_low, n);
-    } else {
-      store(y + i, round_to<PRODUCT>(low * cos_low) - round_to<PRODUCT>(high * sin_low), n);
-      store(y + j, round_to<PRODUCT>(high * cos_high) + round_to<PRODUCT>(low * sin_high), n);
-    }
-  };
-  if (half < LANES) return rotate(0, half % LANES);
-  // The last vector may overlap the one before it, which for heads of 72 is far cheaper than a partial one.
-  for (int64_t i = 0; i < half; i += LANES) rotate(i + LANES <= half ? i : half - LANES, LANES);
-}
-
 template <bool BACKWARD> INLINE void rotate_all(const Call& call) {
   const Geometry& g = *call.geometry;
   int64_t positions = g.batches * g.tokens, heads = g.operands[0].heads + g.operands[1].heads;
@@ -60,7 +42,7 @@ template <bool BACKWARD> INLINE void rotate_all(const Call& call) {
         const X* x = call.x[which] + start(operand.in);
         OUT* y = call.y[which] + start(operand.out);
         for (int64_t head = 0; head < operand.heads; head++)
-          rotate_head<BACKWARD>(x + head * operand.in_head, cos, sin, y + head * operand.out_head, half);
+          rotate_head<BACKWARD, PRODUCT>(x + head * operand.in_head, cos, sin, y + head * operand.out_head, half);
       }
     }
   });

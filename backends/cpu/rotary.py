@@ -2,8 +2,8 @@ from array import array
 
 from torch import Tensor, get_num_threads
 
+from accel._layouts.rotary import Geometry, kernels
 from accel._plan import Launch
-from accel._rotary_layout import Geometry, kernels
 from accel.backends.cpu import build
 
 
@@ -14,7 +14,7 @@ def _plan(g: Geometry, backward: bool) -> Launch:
     for operand in (g.q, g.k):
         fields.extend([operand.heads, *operand.strides, *operand.output_strides])
 
-    def launch(*tensors: Tensor) -> None:
+    def launch(tensors: tuple[Tensor, ...]) -> None:
         run(pack(*map(Tensor.data_ptr, tensors), fields.buffer_info()[0], get_num_threads()))
 
     return launch

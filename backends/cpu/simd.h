@@ -25,6 +25,25 @@ enum class Float16 : uint16_t {};
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__FMA__)
+  asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+  return a;
+#else
+  return a * b + c;
+#endif
+}
+
+// The same, for a running sum, which keeps its register.
+INLINE Vec add_product(Vec sum, Vec a, Vec b) {
+#if defined(__FMA__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
 // GCC splits these two conversions into halves, so on x86 they are spelled out.
 INLINE Bits as_upper_halves(const Halves& h) {
 #if defined(__AVX512F__)

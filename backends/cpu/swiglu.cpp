@@ -1,15 +1,6 @@
 // GATE and UP are the inputs' storage types, and OUT is the wider of the two.
 #include "simd.h"
 
-INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
-#if defined(__FMA__)
-  asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
-  return a;
-#else
-  return a * b + c;
-#endif
-}
-
 // A NaN may be lost here: the callers multiply by the gate again.
 INLINE Vec clamp(Vec x, float low, float high) {
 #if defined(__AVX__)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch import get_num_threads as threads
 
 from accel import Kernel
-from accel._layout import allocator, has_even_rows, row_step, rows_and_width
+from accel._layouts.rows import allocator, has_even_rows, row_step, rows_and_width
 from accel._plan import Launch, planned
 from accel.backends.cpu import build
 

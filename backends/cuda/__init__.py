@@ -26,6 +26,6 @@ def _load() -> list[Kernel]:
 
 
 def kernels() -> list[Kernel]:
-    from accel.backends.cuda import rms_norm, rotary, swiglu
+    from accel.backends.cuda import attention, norm, norm_rotary, rotary, swiglu
 
-    return [rms_norm.KERNEL, swiglu.KERNEL, *rotary.KERNELS]
+    return [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, norm_rotary.KERNEL, attention.KERNEL]

@@ -1,15 +1,13 @@
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from accel._layouts.rotary import Geometry, kernels
 from accel._plan import Launch
-from accel._rotary_layout import Geometry, kernels
-from accel.backends.cuda.launch import TILE, WARPS, launcher, power_of_two, tiles
+from accel.backends.cuda.launch import TILE, TYPES, WARPS, launcher, power_of_two, tiles
 
-_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _STRIDES = [
     *(f"{table}_{axis}" for table in ("cos", "sin") for axis in ("batch", "token")),
     *(f"{x}_{axis}" for x in ("q", "q_out", "k", "k_out") for axis in ("batch", "token", "head")),
@@ -17,13 +15,34 @@ _STRIDES = [
 
 
 @triton.jit
-def _rounded(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+def rounded(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     return x.to(TYPE).to(tl.float32)
 
 
 @triton.jit
-def _halves(ptr: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    return tl.load(ptr, inside).to(tl.float32), tl.load(ptr + HALF, inside).to(tl.float32)
+def halves(ptr: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    return tl.load(ptr, inside, other=0.0).to(tl.float32), tl.load(ptr + HALF, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def rotated(
+    low: tl.tensor,
+    high: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    inside: tl.tensor,
+    HALF: tl.constexpr,
+    PRODUCT: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> tl.tensor:
+    cos_low, cos_high = halves(cos_ptr, inside, HALF)
+    sin_low, sin_high = halves(sin_ptr, inside, HALF)
+    if BACKWARD:
+        new_low, new_high = low * cos_low + high * sin_high, high * cos_high - low * sin_low
+    else:
+        new_low = rounded(low * cos_low, PRODUCT) - rounded(high * sin_low, PRODUCT)
+        new_high = rounded(high * cos_high, PRODUCT) + rounded(low * sin_high, PRODUCT)
+    return new_low, new_high
 
 
 @triton.jit(do_not_specialize=["tokens", "q_heads", "k_heads", *_STRIDES])
@@ -83,16 +102,17 @@ def rotary(
         y_ptr = k_out_ptr + (batch * k_out_batch + token * k_out_token + head * k_out_head) * UNIT
 
     inside = (token < tokens) & (column < HALF)
-    low, high = _halves(x_ptr + column, inside, HALF)
-    cos_low, cos_high = _halves(cos_ptr + (batch * cos_batch + token * cos_token) * UNIT + column, inside, HALF)
-    sin_low, sin_high = _halves(sin_ptr + (batch * sin_batch + token * sin_token) * UNIT + column, inside, HALF)
-    if BACKWARD:
-        new_low, new_high = low * cos_low + high * sin_high, high * cos_high - low * sin_low
-    else:
-        new_low = _rounded(low * cos_low, PRODUCT) - _rounded(high * sin_low, PRODUCT)
-        new_high = _rounded(high * cos_high, PRODUCT) + _rounded(low * sin_high, PRODUCT)
-    tl.store(y_ptr + column, new_low, inside)
-    tl.store(y_ptr + column + HALF, new_high, inside)
+    low, high = halves(x_ptr + column, inside, HALF)
+    cos_ptr += (batch * cos_batch + token * cos_token) * UNIT + column
+    sin_ptr += (batch * sin_batch + token * sin_token) * UNIT + column
+    low, high = rotated(low, high, cos_ptr, sin_ptr, inside, HALF, PRODUCT, BACKWARD)
+    tl.store(y_ptr + column, low, inside)
+    tl.store(y_ptr + column + HALF, high, inside)
+
+
+def head_tile(half: int) -> dict[str, int]:
+    columns = power_of_two(half)
+    return {"HALF": half, "ROWS": TILE // columns, "COLUMNS": columns, "VECTOR": math.gcd(8, half), "num_warps": WARPS}
 
 
 def _plan(g: Geometry, backward: bool) -> Launch:
@@ -104,31 +124,16 @@ def _plan(g: Geometry, backward: bool) -> Launch:
         *g.k.strides,
         *g.k.output_strides,
     ]
-    unit = math.gcd(8, *strides)
-    columns = power_of_two(g.half)
-    rows = TILE // columns
-    return launcher(
-        rotary,
-        g.batches * (tiles(g.tokens * g.q.heads, rows) + tiles(g.tokens * g.k.heads, rows)),
-        g.tokens,
-        g.q.heads,
-        g.k.heads,
-        *(stride // unit for stride in strides),
-        UNIT=unit,
-        HALF=g.half,
-        ROWS=rows,
-        COLUMNS=columns,
-        VECTOR=math.gcd(8, g.half),
-        PRODUCT=_TYPES[g.product],
-        BACKWARD=backward,
-        num_warps=WARPS,
-    )
+    unit, tile = math.gcd(8, *strides), head_tile(g.half)
+    programs = g.batches * sum(tiles(g.tokens * x.heads, tile["ROWS"]) for x in (g.q, g.k))
+    sizes = g.tokens, g.q.heads, g.k.heads, *(stride // unit for stride in strides)
+    return launcher(rotary, programs, *sizes, UNIT=unit, PRODUCT=TYPES[g.product], BACKWARD=backward, **tile)
 
 
-def _beyond_limits(*rotated: Tensor) -> str | None:
-    if rotated[0].shape[-1] > 2 * TILE:
+def beyond_limits(*heads: Tensor) -> str | None:
+    if heads[0].shape[-1] > 2 * TILE:
         return f"heads are wider than {2 * TILE}"
-    return "there are over 2**30 rows" if sum(x.numel() // x.shape[-1] for x in rotated) > 2**30 else None
+    return "there are over 2**30 rows" if sum(x.numel() // x.shape[-1] for x in heads) > 2**30 else None
 
 
-KERNELS = kernels(_plan, _beyond_limits)
+KERNELS = kernels(_plan, beyond_limits)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from accel import Kernel
-from accel._layout import allocator, has_even_rows, row_step, rows_and_width
+from accel._layouts.rows import allocator, has_even_rows, row_step, rows_and_width
 from accel._plan import Launch, planned
 from accel.backends.cuda.launch import TILE, WARPS, launcher, power_of_two, tiles
 
@@ -78,7 +78,7 @@ def _forward(gate: Tensor, up: Tensor) -> Launch:
 
     def launch(gate: Tensor, up: Tensor) -> Tensor:
         out = new_out()
-        run(gate, up, out)
+        run((gate, up, out))
         return out
 
     return launch
@@ -91,7 +91,7 @@ def _backward(dout: Tensor, gate: Tensor, up: Tensor, *, needs: Sequence[bool]) 
 
     def launch(dout: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         gradients = new_dgate(), new_dup()
-        run(dout, gate, up, *gradients)
+        run((dout, gate, up, *gradients))
         return gradients
 
     return launch

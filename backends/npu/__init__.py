@@ -1,4 +1,4 @@
-"""Ascend NPUs, through torch_npu's fused operators."""
+"""Ascend NPUs, through torch_npu's fused operators, which bring their own tracing and most of their backwards."""
 
 import importlib.util
 import sys
@@ -27,6 +27,6 @@ def _load() -> list[Kernel]:
     if not torch_npu.npu.device_count():
         raise Unavailable("no NPU is visible")
 
-    from accel.backends.npu.kernels import KERNELS
+    from accel.backends.npu import attention, norm, rotary, swiglu
 
-    return KERNELS
+    return [*norm.KERNELS, *swiglu.KERNELS, *rotary.KERNELS, attention.KERNEL]

@@ -5,7 +5,7 @@ from functools import partial
 from types import ModuleType
 
 from accel._plugin import Groundwork, Patch
-from accel.patches.vllm import ascend, cos_sin, engine, layers
+from accel.patches.vllm import ascend, attention, cos_sin, engine, layers
 
 _MODELS, _LAYERS = "vllm.model_executor.models", "vllm.model_executor.layers"
 _MROPE, _ASCEND = f"{_LAYERS}.rotary_embedding.mrope", "vllm_ascend.patch.worker.patch_qwen3vl"
@@ -23,10 +23,12 @@ _PATCHES: list[tuple[str, str, Apply, tuple[str, ...]]] = [
     ("vllm_cos_sin", _MROPE, cos_sin.hoist_native, ()),
     ("vllm_cos_sin", _MROPE, cos_sin.hoist_cuda, ()),
     ("vllm_cos_sin", _ASCEND, ascend.hoist_gather, ()),
-    ("vllm_norm", f"{_LAYERS}.layernorm", layers.fuse_norm, ("rms_norm",)),
+    ("vllm_norm", f"{_LAYERS}.layernorm", layers.fuse_norm, ("rms_norm", "add_rms_norm")),
     ("vllm_mlp", f"{_LAYERS}.activation", layers.fuse_activation, ("swiglu",)),
     ("vllm_rotary", f"{_LAYERS}.rotary_embedding.common", layers.fuse_vision_rotary, ("rotary_mul",)),
     ("vllm_rotary", _MROPE, layers.fuse_text_rotary, ("rotary_qk",)),
+    ("vllm_norm_rotary", f"{_MODELS}.qwen3", partial(attention.fuse, "Qwen3Attention"), ("norm_rotary_qk",)),
+    ("vllm_norm_rotary", f"{_MODELS}.qwen3_moe", partial(attention.fuse, "Qwen3MoeAttention"), ("norm_rotary_qk",)),
     ("vllm_rotary", _ASCEND, ascend.reach_rotary, ("rotary_qk",)),
 ]
 

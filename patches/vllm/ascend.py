@@ -5,8 +5,8 @@ from types import ModuleType
 import torch
 
 from accel._log import note_fallback
+from accel._patching import forces_vllm
 from accel._splice import Splice, rewrite
-from accel.patches.vllm import engine
 from accel.patches.vllm.cos_sin import hoist
 
 _ATTENTION = "forward_with_split_qkv_rmsnorm_mrope"
@@ -34,8 +34,8 @@ def reach_rotary(module: ModuleType) -> Splice:
         pattern="qkv, _ = self.qkv_proj(hidden_states)",
         # The branch is chosen by `isinstance` of this name, and nothing is an instance of ().
         template="AscendMRotaryEmbedding = () if forced() else fused_for\n...",
-        helpers={"forced": engine.forced, "fused_for": fused_for},
+        helpers={"forced": forces_vllm, "fused_for": fused_for},
     )
-    if fused_for and not engine.forced():
+    if fused_for and not forces_vllm():
         note_fallback("q/k norm and mRoPE", "", f"left to vllm_ascend's {_KERNEL}")
     return done

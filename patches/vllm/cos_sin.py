@@ -31,6 +31,10 @@ def _with_memo(positions: Tensor) -> Tensor:
     return alias  # type: ignore[no-any-return]
 
 
+def has_memo(positions: Tensor) -> bool:
+    return hasattr(positions, "accel_memo")
+
+
 def memo_of(positions: Tensor, rotary: object, like: Tensor) -> dict[str, Any]:
     """Positions from any other caller get a memo that is never seen again."""
     memos: dict[Any, dict[str, Any]] = getattr(positions, "accel_memo", {})

@@ -15,6 +15,7 @@ from accel import _patching, _vllm
 from accel._choice import switched_off
 from accel._context import PLAIN_TYPES
 from accel._log import Unavailable, note_fallback, warn_once
+from accel._patching import forces_vllm
 from accel._registry import registry
 from accel._splice import Splice, rewrite, splice
 
@@ -47,7 +48,7 @@ def join_cache_key(envs: ModuleType) -> Callable[[], None]:
 def _cache_key() -> str:
     patches = [f"{patch.name}:{patch.module}" for patch in _patching.applied() if patch.module.startswith("vllm")]
     backends = [backend.name for backend in registry().backends if backend.name not in switched_off().backends]
-    return repr([accel.__version__, sorted(patches), forced(), backends, sorted(switched_off().ops)])
+    return repr([accel.__version__, sorted(patches), forces_vllm(), backends, sorted(switched_off().ops)])
 
 
 def require_cache_key() -> None:
@@ -76,7 +77,7 @@ def note_what_is_fused(module: ModuleType) -> Splice:
             return
         _inductor = config.compilation_config.backend == "inductor"
         kind = next((base.__name__ for base in type(layer).__mro__ if base.__name__ in _LAYERS), None)
-        if kind and not forced() and (owner := _owner(kind, layer._forward_method, config)):
+        if kind and not forces_vllm() and (owner := _owner(kind, layer._forward_method, config)):
             note_fallback(kind, "", f"left to {owner}")
 
     return rewrite(
@@ -111,17 +112,13 @@ def allow_force(module: ModuleType) -> Splice:
 
 
 def _is_forced(layer: Any, args: tuple[Any, ...]) -> bool:
-    if not (forced() and type(layer).forward_native in leading_to_ops):
+    if not (forces_vllm() and type(layer).forward_native in leading_to_ops):
         return False
     # vllm-ascend's methods take more than `forward_native` does: a norm's bias, a longer residual, or no key.
     odd_residual = len(args) == 2 and args[1] is not None and args[1].shape != args[0].shape
     return getattr(layer, "bias", None) is None and not odd_residual and not (len(args) == 3 and args[2] is None)
 
 
-def forced() -> bool:
-    return _patching.forces_vllm()
-
-
 def is_ours(x: Tensor) -> bool:
     """Whether plain PyTorch should give way to an op. Under Inductor, an opaque kernel would block its fusions."""
-    return type(x) in PLAIN_TYPES and (not (_inductor and is_dynamo_compiling()) or forced())
+    return type(x) in PLAIN_TYPES and (not (_inductor and is_dynamo_compiling()) or forces_vllm())

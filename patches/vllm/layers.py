@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from accel import ops
-from accel._log import Unavailable
-from accel._source import definition, fingerprint, recognise
+from accel._patching import forces_vllm
+from accel._source import recognise, require_known
 from accel._splice import Splice, splice
+from accel.ops._add_norm import add_rms_norm
 from accel.ops._rotary import rotary_qk
 from accel.patches.vllm import engine
 from accel.patches.vllm.cos_sin import MROPE_NATIVE, memo_of
 from accel.patches.vllm.engine import is_ours
 
-_ROTARY_NATIVE = "c63674df52ea"
+_NORM_NATIVE, _ROTARY_NATIVE = "658967b3912f", "c63674df52ea"
 
 
 def _splice_native(module: ModuleType, layer: str, **how: Any) -> Splice:
@@ -30,14 +31,20 @@ def _splice_native(module: ModuleType, layer: str, **how: Any) -> Splice:
     return done
 
 
-def fuse_norm(module: ModuleType) -> Splice:
+def stock_norm(module: ModuleType) -> Any:
+    """The class, if it and all that it calls is known."""
     for name, known in {"rms_norm": "6ec725d60f0d", "fused_add_rms_norm": "78446bb363f7"}.items():
-        if (found := fingerprint(definition(getattr(module.ir.ops, name).impls["native"].impl_fn))) != known:
-            raise Unavailable(f"vllm.ir's {name} is not the code that accel knows (its fingerprint is {found})")
+        require_known(getattr(module.ir.ops, name).impls["native"].impl_fn, known)
+    recognise(module, "RMSNorm.forward_native", _NORM_NATIVE)
+    return module.RMSNorm
+
+
+def fuse_norm(module: ModuleType) -> Splice:
+    stock_norm(module)
     return _splice_native(
         module,
         "RMSNorm",
-        fingerprint="658967b3912f",
+        fingerprint=_NORM_NATIVE,
         guard="norm_fits(self, x, ir.ops.rms_norm if residual is None else ir.ops.fused_add_rms_norm)",
         fused="return norm(x, residual, self.weight.data, self.variance_epsilon)",
         helpers={"norm_fits": _norm_fits, "norm": _norm},
@@ -48,14 +55,14 @@ def _norm_fits(layer: Any, x: Tensor, stock: Any) -> bool:
     if not (is_ours(x) and layer.has_weight and layer.variance_size_override is None):
         return False
     providers = stock.get_priority()
-    return (not providers or providers[0] == "native" or engine.forced()) and x.dtype == layer.weight.dtype
+    return (not providers or providers[0] == "native" or forces_vllm()) and x.dtype == layer.weight.dtype
 
 
 def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor | tuple[Tensor, Tensor]:
     if residual is None:
         return ops.rms_norm(x, weight, eps)
-    total = x.float() + residual  # stock normalises the sum before it is rounded
-    return ops.rms_norm(total, weight, eps).to(x.dtype), total.to(x.dtype)
+    y, total = add_rms_norm(x, residual, weight, eps, False)
+    return y.to(x.dtype), total.to(x.dtype)
 
 
 def fuse_activation(module: ModuleType) -> Splice:
@@ -69,16 +76,16 @@ def fuse_activation(module: ModuleType) -> Splice:
     )
 
 
-def _stock_rotation(common: ModuleType) -> Callable[..., Any]:
+def stock_rotation(common: ModuleType) -> Callable[..., Any]:
     recognise(common, "ApplyRotaryEmb.forward_native", _ROTARY_NATIVE)
     return recognise(common, "ApplyRotaryEmb.forward_static", "dd47afaa103c")
 
 
-def _rotates_halves(rotation: Any, stock: Callable[..., Any]) -> bool:
+def rotates_halves(rotation: Any, stock: Callable[..., Any]) -> bool:
     return rotation.is_neox_style and not rotation.enable_fp32_compute and rotation.forward_static is stock
 
 
-def _full_width(half: Tensor, x: Tensor) -> Tensor:
+def full_width(half: Tensor, x: Tensor) -> Tensor:
     return torch.cat([half, half], -1).to(x.dtype).unsqueeze(-2)
 
 
@@ -91,10 +98,10 @@ def fuse_vision_rotary(module: ModuleType) -> Splice:
         fused="return rotary_mul(x, full_width(cos, x), full_width(sin, x))",
         helpers={
             "is_ours": is_ours,
-            "rotates_halves": _rotates_halves,
-            "stock_rotation": _stock_rotation(module),
+            "rotates_halves": rotates_halves,
+            "stock_rotation": stock_rotation(module),
             "rotary_mul": ops.rotary_mul,
-            "full_width": _full_width,
+            "full_width": full_width,
         },
     )
 
@@ -111,8 +118,8 @@ def fuse_text_rotary(module: ModuleType) -> Splice:
         fused="return rotate(self, positions, query, key, cos, sin)",
         helpers={
             "is_ours": is_ours,
-            "rotates_halves": _rotates_halves,
-            "stock_rotation": _stock_rotation(sys.modules[f"{module.__package__}.common"]),
+            "rotates_halves": rotates_halves,
+            "stock_rotation": stock_rotation(sys.modules[f"{module.__package__}.common"]),
             "rotate": _rotate,
         },
     )
@@ -121,7 +128,7 @@ def fuse_text_rotary(module: ModuleType) -> Splice:
 def _rotate(rotary: Any, positions: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     memo = memo_of(positions, rotary, q)
     if "full width" not in memo:
-        memo["full width"] = _full_width(cos, q), _full_width(sin, q)
+        memo["full width"] = full_width(cos, q), full_width(sin, q)
     cos, sin = memo["full width"]
     by_head = positions.shape[-1], -1, rotary.head_size
     q_out, k_out = rotary_qk(q.view(by_head), k.view(by_head), cos, sin, False)

@@ -7,8 +7,13 @@ is the vendor's own.
 
 import collections
 import functools
+import os
+import subprocess
+import sys
+import tempfile
 import threading
 import warnings
+from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,7 +33,14 @@ NO_VALUES = {
     aten._unsafe_view,
     torch.ops.npu.get_npu_format,
 }
-TAKE_HOST_TENSORS = {aten._to_copy, aten.copy_, aten.index, aten.index_put, aten.index_put_}
+TAKE_HOST_TENSORS = {
+    aten._to_copy,
+    aten.copy_,
+    aten.index,
+    aten.index_put,
+    aten.index_put_,
+    torch.ops.npu.npu_fusion_attention_grad_v3,  # its seed
+}
 # torch_npu launches these from its autograd layer, where no mode sees them. None has a gradient.
 LAUNCHED_ABOVE_MODES = ["one_hot", "argsort", "argsort.stable", "where"]
 _overrides = torch.library.Library("aten", "IMPL")
@@ -78,9 +90,11 @@ class Device(TorchDispatchMode):
 def _vendor_operator(func, args, kwargs):
     name = func.overloadpacket.__name__
     calls[name] += 1
-    values = getattr(ascend_operators, name)(*tree_map(_on_host, args), **kwargs)
+    values = getattr(ascend_operators, name)(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
     outputs = func(*args, **kwargs)
     for output, value in zip(tree_leaves(outputs), tree_leaves(values), strict=True):
+        if value is ...:  # the rest are not modelled
+            break
         assert output.shape == value.shape, f"{name} allocates {output.shape}, not {value.shape}"
         _on_host(output).copy_(value)
     return outputs
@@ -138,3 +152,10 @@ def _on_npu(tensor):
     copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="npu")
     _on_host(copy).copy_(tensor)
     return copy
+
+
+if __name__ == "__main__":  # runs a command, with the rig in each of its Python processes
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sitecustomize.py").write_text("from rigs import ascend_device; ascend_device.install()")
+        path = os.pathsep.join([folder, str(Path(__file__).parents[1])])
+        sys.exit(subprocess.call(sys.argv[1:], env=os.environ | {"PYTHONPATH": path}))

@@ -4,30 +4,26 @@ Written from the vendor's manual and not from the backend's guards, so that the 
 """
 
 import os
+from types import SimpleNamespace
 
 import torch
 import torch_npu
 from torch.nn.functional import silu
 
-
-class BeyondLimits(AssertionError):
-    pass
-
-
-def require(condition, limit):
-    if not condition:
-        raise BeyondLimits(limit)
+from rigs.formulas import gradients, require
 
 
 def product():
     soc = os.environ.get("RIG_SOC", "Ascend910B3")
     known = {"Ascend910B3": "A2", "Ascend910_9392": "A3", "Ascend310P3": "310P", "Ascend910B": "910A"}
+    if soc.startswith("Ascend950"):
+        return "950"
     return known.get(soc, soc)
 
 
 def require_support(products, *tensors):
     require(product() in products, f"not listed for {product()}")
-    dtypes = {torch.float32, torch.float16} | ({torch.bfloat16} if product() in ("A2", "A3") else set())
+    dtypes = {torch.float32, torch.float16} | ({torch.bfloat16} if product() in ("A2", "A3", "950") else set())
     require({t.dtype for t in tensors} <= dtypes, "dtype")
 
 
@@ -50,6 +46,34 @@ def npu_rms_norm_backward(dy, x, gamma, rstd):
     normal, weighted = x.float() * rstd, dy.float() * gamma.float()
     dx = (weighted - normal * (weighted * normal).mean(-1, keepdim=True)) * rstd
     return dx, (dy.float() * normal).sum_to_size(gamma.shape)
+
+
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    require_support({"A2", "A3", "950", "310P"}, x1, x2, gamma)
+    require(1 <= x1.dim() <= 8 and x1.numel(), "rank, and not empty")
+    require(x1.shape == x2.shape and gamma.shape == x1.shape[-1:], "shapes")
+    require(x1.dtype == x2.dtype == gamma.dtype, "one dtype")
+    total = x1.float() + x2.float()
+    rstd = (total.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return total * rstd * gamma.float(), rstd, total
+
+
+def npu_add_layer_norm(x1, x2, gamma, beta, epsilon=1e-5, additional_output=False):
+    require_support({"A2"}, x1, x2, gamma, beta)
+    require(x1.shape == x2.shape and gamma.shape == beta.shape == x1.shape[-1:], "shapes")
+    total = x1.float() + x2.float()
+    variance, mean = torch.var_mean(total, -1, correction=0, keepdim=True)
+    rstd = (variance + epsilon).rsqrt()
+    y = (total - mean) * rstd * gamma.float() + beta.float()
+    return y, mean, rstd, total if additional_output else torch.full_like(total, torch.nan)
+
+
+def npu_add_layer_norm_backward(dy, x1, x2, rstd, mean, gamma, dsum):
+    dy = torch.zeros_like(x1).float() if dy is None else dy.float()
+    normal, weighted = (x1.float() + x2.float() - mean) * rstd, dy * gamma.float()
+    dx = (weighted - weighted.mean(-1, keepdim=True) - normal * (weighted * normal).mean(-1, keepdim=True)) * rstd
+    dx = dx if dsum is None else dx + dsum
+    return dx, dx, (dy * normal).sum_to_size(gamma.shape), dy.sum_to_size(gamma.shape)
 
 
 def npu_swiglu(x, dim=-1):
@@ -107,6 +131,65 @@ def npu_rotary_mul_backward(dy, x, cos, sin, rotary_mode="half"):
     dx = dy.float() * cos.to(x.dtype).float() + torch.cat([second, -first], -1)
     # CANN is not given x unless the tables need gradients, so theirs are not to be relied on.
     return dx, torch.full_like(cos, torch.nan), torch.full_like(sin, torch.nan)
+
+
+def npu_apply_rotary_pos_emb(query, key, cos, sin, layout="BSND", rotary_mode="half"):
+    require_support({"A2", "A3", "950", "310P"}, query, key, cos, sin)
+    require((layout, rotary_mode) == ("BSND", "half"), "only BSND and half mode are modelled")
+    require(query.dim() == 4 and query.shape[3] == key.shape[3] and query.shape[3] in (64, 128), "heads of 64 or 128")
+    require(cos.shape == sin.shape == (*query.shape[:2], 1, query.shape[3]), "tables with q's B and S")
+    require(query.shape[:2] == key.shape[:2] and query.dtype == key.dtype == cos.dtype == sin.dtype, "k is like q")
+    halves = (x.float().chunk(2, -1) for x in (query, key))
+    return tuple(torch.cat([a, b], -1) * cos.float() + torch.cat([-b, a], -1) * sin.float() for a, b in halves)
+
+
+def _attention(query, key, value, o):
+    """`o` holds the operator's other arguments."""
+    require_support({"A2", "950"}, query, key, value)
+    require(o.input_layout in ("TND", "BNSD"), "only TND and BNSD are modelled")
+    require(o.keep_prob == 1 and o.pse is None, "dropout and position bias are not modelled")
+    require(query.dtype == key.dtype == value.dtype and 1 <= query.shape[-1] <= 768, "dtype and head size")
+    require(o.head_num == query.shape[1] <= 256 and o.head_num % key.shape[1] == 0, "heads")
+    compressed = o.atten_mask is not None and o.sparse_mode in (2, 3)  # without a mask, the mode is ignored
+    if compressed:
+        require(torch.equal(o.atten_mask, torch.ones(2048, 2048, dtype=torch.bool).triu(1)), "the causal mask")
+
+    def attend(q, k, v):
+        k, v = (t.float().repeat_interleave(q.shape[-3] // k.shape[-3], -3) for t in (k, v))
+        scores, hidden = q.float() @ k.mT * o.scale, o.atten_mask
+        if compressed:
+            rows, columns = scores.shape[-2:]
+            hidden = torch.ones(rows, columns, dtype=torch.bool).triu(1 + (columns - rows) * (o.sparse_mode == 3))
+        return (scores if hidden is None else scores.masked_fill(hidden, -1e30)).softmax(-1) @ v
+
+    if o.input_layout == "BNSD":
+        return attend(query, key, value)
+    ends = list(o.actual_seq_qlen)
+    require(ends == list(o.actual_seq_kvlen) and len(ends) <= 1024, "at most 1024 sequences")
+    require(ends[0] > 0 and ends == sorted(ends) and ends[-1] == len(query), "running totals with no leading 0")
+    pieces = (t.transpose(0, 1).tensor_split(ends[:-1], 1) for t in (query, key, value))
+    return torch.cat(list(map(attend, *pieces)), 1).transpose(0, 1)
+
+
+def _named(operator, args, kwargs):
+    parameters = getattr(torch.ops.npu, operator).default._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    return SimpleNamespace(**{parameter.name: parameter.default_value for parameter in parameters} | given)
+
+
+def npu_fusion_attention(*args, **kwargs):
+    """The other outputs are for the vendor's backward alone."""
+    return _attention(*args[:3], _named("npu_fusion_attention", args, kwargs)), ...
+
+
+def npu_fusion_attention_grad(*args, **kwargs):
+    options = _named("npu_fusion_attention_grad", args, kwargs)
+    options.scale = options.scale_value
+    _attention(*args[:3], options)
+    return *gradients(lambda *qkv: _attention(*qkv, options), args[:3], args[3]), ...
+
+
+npu_fusion_attention_v3, npu_fusion_attention_grad_v3 = npu_fusion_attention, npu_fusion_attention_grad
 
 
 def npu_format_cast(x, acl_format, **_):

@@ -22,7 +22,7 @@ from helpers import assert_close
     ],
 )
 def test_ascend_rejects_what_the_manual_forbids(operator, shapes):
-    from rigs.ascend_operators import BeyondLimits
+    from rigs.formulas import BeyondLimits
 
     with pytest.raises(BeyondLimits):
         getattr(torch.ops.npu, operator)(*(torch.ones(shape, device="npu") for shape in shapes))

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from accel._layout import allocator, has_dense_rows, output_strides
+from accel._layouts.rows import allocator, has_dense_rows, output_strides
 from accel._plan import Launch, Planned
 from accel._plugin import Kernel
 
@@ -118,7 +118,7 @@ def kernels(
 ) -> list[Kernel]:
     """Both rotary ops from one kernel.
 
-    `plan(geometry, backward)` returns a launch that takes q, k, cos, sin and the outputs for q and k.
+    `plan(geometry, backward)` returns a launch that takes a tuple: q, k, cos, sin and the outputs for q and k.
     `limits` takes the tensors to rotate, and says why the kernel cannot.
     """
 
@@ -128,7 +128,7 @@ def kernels(
 
         def launch(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | tuple[Tensor]:
             y = new_y()
-            rotate(x, x, cos, sin, y, y)
+            rotate((x, x, cos, sin, y, y))
             return (y,) if backward else y
 
         return launch
@@ -139,7 +139,7 @@ def kernels(
 
         def launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, upcast: bool) -> tuple[Tensor, Tensor]:
             outputs = new_q(), new_k()
-            rotate(q, k, cos, sin, *outputs)
+            rotate((q, k, cos, sin, *outputs))
             return outputs
 
         return launch

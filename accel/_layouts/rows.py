@@ -21,8 +21,10 @@ def has_even_rows(tensor: Tensor) -> bool:
     return has_dense_rows(tensor) and all(step == n * inner for (_, step), (n, inner) in pairwise(outer))
 
 
-def row_step(tensor: Tensor) -> int:
-    """For a tensor with even rows."""
+def row_step(tensor: Tensor | None) -> int:
+    """For a tensor with even rows, or an absent one."""
+    if tensor is None:
+        return 0
     outer = _outer(tensor)
     return outer[-1][1] if outer else tensor.shape[-1]
 

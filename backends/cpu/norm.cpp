@@ -1,0 +1,126 @@
+// X, RESIDUAL and WEIGHT are the inputs' storage types. SUM is the wider of the first two, and OUT the widest.
+// ADD says that there is a residual, ROUND_SUM that the sum is normalised as stored, and CENTRED means LayerNorm.
+#include "sums.h"
+
+// Zero in the lanes past `n`, as in a load.
+INLINE Vec less(Vec v, float mean, int n) {
+  if (!CENTRED) return v;
+  v -= mean;
+  for (int lane = n; lane < LANES; lane++) v[lane] = 0;
+  return v;
+}
+
+struct Moments {
+  float mean, scale;
+};
+
+// `first` and `again` both give the row's values. The first is called once for each.
+template <class First, class Again> INLINE Moments moments(int64_t width, float eps, First first, Again again) {
+  float mean = CENTRED ? sum_row(width, first) / width : 0;
+  float squares = sum_row(width, [&](int64_t i, int n) ALWAYS_INLINE {
+    Vec v = CENTRED ? less(again(i, n), mean, n) : first(i, n);
+    return v * v;
+  });
+  return {mean, 1 / __builtin_sqrtf(squares / width + eps)};
+}
+
+struct Forward {
+  const X* x;
+  const RESIDUAL* residual;
+  const WEIGHT *weight, *bias;
+  OUT* y;
+  SUM* total;
+  double eps;
+  int64_t rows, width, x_step, residual_step, threads;
+};
+
+struct Row {
+  const X* x;
+  const RESIDUAL* residual;
+  SUM* total;
+
+  ALWAYS_INLINE Vec first(int64_t i, int n) const {
+    if (!ADD) return load(x + i, n);
+    Vec sum = load(x + i, n) + load(residual + i, n);
+    store(total + i, sum, n);
+    return ROUND_SUM ? round_to<SUM>(sum) : sum;
+  }
+  ALWAYS_INLINE Vec again(int64_t i, int n) const {
+    return !ADD ? load(x + i, n) : ROUND_SUM ? load(total + i, n) : load(x + i, n) + load(residual + i, n);
+  }
+};
+
+extern "C" void forward(const Forward& shared) {
+  prefer_huge_pages(shared.y, shared.rows * shared.width);
+  if (ADD) prefer_huge_pages(shared.total, shared.rows * shared.width);
+  int threads = useful_threads(shared.rows * shared.width, shared.threads);
+  in_parallel(shared.rows, threads, [&](int64_t first, int64_t last, int) {
+    const Forward call = shared;  // which no store can alias, so that it stays in registers
+    int64_t width = call.width;
+    auto row_at = [&](int64_t i) { return Row{call.x + i * call.x_step, call.residual + i * call.residual_step, call.total + i * width}; };
+    // Summing only reads and scaling only writes. Fetching ahead while scaling keeps memory busy both ways.
+    int64_t rows_ahead = 2 + 2048 / (width * sizeof(X));
+    // Each scale is started a row early, so that narrow rows do not wait for its square root.
+    Moments next = {};
+    for (int64_t index = first - 1; index < last; index++) {
+      Moments m = next;
+      if (Row row = row_at(index + 1); index + 1 < last)
+        next = moments(
+            width, call.eps, [=](int64_t i, int n) ALWAYS_INLINE { return row.first(i, n); },
+            [=](int64_t i, int n) ALWAYS_INLINE { return row.again(i, n); });
+      if (index < first) continue;
+      Row row = row_at(index), later = row_at(index + rows_ahead);
+      OUT* y = call.y + index * width;
+      for_vectors(width, [&](int64_t i, int n) ALWAYS_INLINE {
+        __builtin_prefetch(later.x + i, 0, 2);
+        if (ADD) __builtin_prefetch(later.residual + i, 0, 2);
+        Vec unit = less(row.again(i, n), m.mean, LANES) * m.scale, weight = load(call.weight + i, n);
+        store(y + i, CENTRED ? unit * weight + load(call.bias + i, n) : (ROUND_SUM ? round_to<SUM>(unit) : unit) * weight, n);
+      });
+    }
+  });
+}
+
+struct Backward {
+  const OUT* dy;
+  const SUM *dtotal, *x;
+  const WEIGHT* weight;
+  SUM* dx;
+  WEIGHT* dvectors;  // the weight's gradient and then the bias's, or null
+  double eps;
+  int64_t rows, width, dy_step, dtotal_step, x_step, threads;
+};
+
+// Returns 0, or 1 for lack of memory.
+extern "C" int backward(const Backward& call) {
+  const WEIGHT* weight = call.weight;
+  int64_t width = call.width;
+  prefer_huge_pages(call.dx, call.rows * width);
+  int threads = useful_threads(call.rows * width, call.threads);
+  ColumnSums sums(call.dvectors ? (1 + CENTRED) * width : 0, threads);
+  if (!sums.has_memory()) return 1;
+  in_parallel(call.rows, threads, [&](int64_t first, int64_t last, int part) {
+    float* recent = call.dvectors ? sums.recent(part) : nullptr;
+    for (int64_t row = first; row < last; row++) {
+      const SUM *x = call.x + row * call.x_step, *dtotal = call.dtotal + row * call.dtotal_step;
+      const OUT* dy = call.dy + row * call.dy_step;
+      SUM* dx = call.dx + row * width;
+      auto value = [=](int64_t i, int n) ALWAYS_INLINE { return load(x + i, n); };
+      auto scaled = [=](int64_t i, int n) ALWAYS_INLINE { return load(dy + i, n) * load(weight + i, n); };
+      Moments m = moments(width, call.eps, value, value);
+      auto unit_at = [=](int64_t i, int n) ALWAYS_INLINE { return less(value(i, n), m.mean, LANES) * m.scale; };
+      float along_x = sum_row(width, [=](int64_t i, int n) ALWAYS_INLINE { return scaled(i, n) * unit_at(i, n); }) / width;
+      float along_ones = CENTRED ? sum_row(width, scaled) / width : 0;
+      for_vectors(width, [=](int64_t i, int n) ALWAYS_INLINE {
+        Vec unit = unit_at(i, n), upstream = load(dy + i, n);
+        Vec gradient = (less(upstream * load(weight + i, n), along_ones, LANES) - unit * along_x) * m.scale;
+        store(dx + i, ADD ? gradient + load(dtotal + i, n) : gradient, n);
+        if (recent) store(recent + i, load(recent + i, n) + upstream * unit, n);
+        if (recent && CENTRED) store(recent + width + i, load(recent + width + i, n) + upstream, n);
+      });
+      if (row % 32 == 31) sums.carry(part);
+    }
+  });
+  sums.store_to(call.dvectors);
+  return 0;
+}

@@ -1,0 +1,28 @@
+"""What every use of torch_npu's operators needs."""
+
+import torch
+from torch import Tensor
+
+
+def promoted(*tensors: Tensor) -> list[Tensor]:
+    """The operators return their first input's dtype and round the others to it, where stock promotes."""
+    dtype = tensors[0].dtype
+    for tensor in tensors[1:]:
+        dtype = torch.promote_types(dtype, tensor.dtype)
+    return [t if t.dtype == dtype else t.to(dtype) for t in tensors]
+
+
+def guard_backward(result: Tensor) -> Tensor:
+    if result.grad_fn:
+        result.grad_fn.register_prehook(_before_backward)
+    return result
+
+
+def _before_backward(upstream: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    # The backward operators have no derivative, and autograd would take them for constants.
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "accel: torch_npu's fused operators have no second derivative. "
+            "For create_graph=True, use accel.patch_all(skip='npu') or ACCEL_SKIP=npu"
+        )
+    return tuple(None if t is None else t.contiguous() for t in upstream)

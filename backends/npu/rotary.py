@@ -1,0 +1,38 @@
+import torch_npu
+from torch import Tensor
+
+from accel import Kernel
+from accel._layouts import rotary
+from accel.backends.npu import limits
+from accel.backends.npu.norm import rms_norm
+from accel.backends.npu.operators import guard_backward, promoted
+
+
+def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    # [batch, tokens, heads, width] is how attention's tensors lie in memory, so nothing is copied.
+    # It is also the layout that stays fast for heads of 72.
+    order = rotary.axes(x.shape, x.shape, cos.shape)
+    assert order is not None
+    shape = x.shape
+    x, cos, sin = (t[(None,) * (4 - t.dim())].permute(*order, 3) for t in promoted(x, cos, sin))
+    if cos.shape[1] != x.shape[1]:  # the operator does not broadcast along the tokens
+        cos, sin = (t.expand(-1, x.shape[1], -1, -1).contiguous() for t in (cos, sin))
+    y = guard_backward(torch_npu.npu_rotary_mul(x, cos, sin))
+    return y.movedim((0, 1, 2), order).view(shape)
+
+
+def _norm_rotary_qk(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    q, k, cos, sin = rms_norm(q, q_weight, eps), rms_norm(k, k_weight, eps), cos.unsqueeze(-2), sin.unsqueeze(-2)
+    if limits.apply_rotary_pos_emb(q, k, cos, sin):
+        return _rotary_mul(q, cos, sin), _rotary_mul(k, cos, sin)
+    # One launch for both. It has no backward, and overwrites q and k, which are the norms' results and so ours.
+    q, k = torch_npu.npu_apply_rotary_pos_emb(q, k, cos, sin)
+    return q, k
+
+
+KERNELS = [
+    Kernel("rotary_mul", _rotary_mul, refuses=limits.rotary_mul, composite=True),
+    Kernel("norm_rotary_qk", _norm_rotary_qk, refuses=limits.norm_rotary_qk, composite=True),
+]

@@ -1,0 +1,47 @@
+"""CPU kernels for the two FlashAttention operators, so that PyTorch's real `varlen_attn` runs without a card.
+
+They hold to the checks in PyTorch's flash_api.cpp.
+"""
+
+import functools
+
+import torch
+
+from rigs.formulas import gradients, require
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def _require_usable(q, k, v, q_offsets, k_offsets, longest_q, longest_k, dropout):
+    require(q.dtype == k.dtype == v.dtype and q.dtype in (torch.bfloat16, torch.float16), "half precision")
+    require(q.dim() == 3 and q.shape[2] % 8 == 0 and q.shape[2] <= 256, "heads of up to 256, in multiples of 8")
+    require(q.stride(2) == k.stride(2) == v.stride(2) == 1 and q.shape[1] % k.shape[1] == 0, "dense heads, in groups")
+    require(q_offsets.dtype == torch.int32 and torch.equal(q_offsets, k_offsets), "int32 offsets")
+    require((q_offsets[0], q_offsets[-1]) == (0, len(q)), "offsets from 0 to the end")
+    require(min(longest_q, longest_k) >= q_offsets.diff().max() and not dropout, "the longest length, and no dropout")
+
+
+def _attention(offsets, causal, scale, q, k, v):
+    position = torch.arange(len(q))
+    sequence = torch.bucketize(position, offsets, right=True)
+    visible = (sequence[:, None] == sequence) & ((position[:, None] >= position) | (not causal))
+    q, k, v = (t.float().repeat_interleave(q.shape[1] // t.shape[1], 1).transpose(0, 1) for t in (q, k, v))
+    scores = q @ k.mT * (scale or q.shape[2] ** -0.5)
+    return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v).transpose(0, 1)
+
+
+def _forward(q, k, v, q_offsets, k_offsets, longest_q, longest_k, dropout, causal, debug, *, scale=None, **_):
+    _require_usable(q, k, v, q_offsets, k_offsets, longest_q, longest_k, dropout)
+    with torch.autocast("cpu", enabled=False):
+        result = torch.empty_like(q).copy_(_attention(q_offsets, causal, scale, q, k, v))
+    return result, torch.empty(q.shape[1], len(q)), torch.empty(2), torch.empty(0), torch.empty(0)
+
+
+def _backward(dy, q, k, v, result, lse, *settings, scale=None, **_):
+    _require_usable(q, k, v, *settings[:5])
+    found = gradients(functools.partial(_attention, settings[0], settings[5], scale), (q, k, v), dy)
+    return tuple(torch.empty_like(t).copy_(gradient) for t, gradient in zip((q, k, v), found, strict=True))
+
+
+_library.impl("_flash_attention_forward", _forward, "CPU")
+_library.impl("_flash_attention_backward", _backward, "CPU")
