@@ -4,14 +4,19 @@ from accel._registry import registry
 from accel._status import Status, snapshot
 
 
-def patch_all(*, only: Names = (), skip: Names = (), strict: bool = False) -> Status:
+def patch_all(
+    *, only: Names = (), skip: Names = (), fused_loss: bool = False, mixed_batches: bool = False, strict: bool = False
+) -> Status:
     """Make supported models call accel's ops: those already imported now, the others on import.
 
     `only` and `skip` take names of patches, ops and backends. A patch that does not fit the installed
     code is skipped with a warning, or raises if `strict`. The options of the latest call hold.
+
+    With `fused_loss`, a training forward with labels returns no logits. With `mixed_batches`, every
+    training forward calls each tower equally often, so that ranks with unlike batches stay in step.
     """
     only, skip = listed(only), listed(skip)
-    off = resolve(only, skip)
+    off = resolve(only, skip, fused_loss=fused_loss, mixed_batches=mixed_batches)
     request = _patching.Request(off.patches, strict, force_vllm=_vllm.mode() == "force")
     _patching.watch_imports()
     with _patching.lock:

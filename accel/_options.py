@@ -21,7 +21,8 @@ class Off:
     backends: dict[str, str]
 
 
-def resolve(only: Names = (), skip: Names = ()) -> Off:
+def resolve(only: Names = (), skip: Names = (), **opted_in: bool) -> Off:
+    """`opted_in` has the patches that an option of their own name turns on, whatever `only` says."""
     backends = [backend.name for backend in registry().backends]
     ops_of: dict[str, set[str]] = {}
     for patch in registry().patches:
@@ -30,7 +31,10 @@ def resolve(only: Names = (), skip: Names = ()) -> Off:
     choices = {"patches": list(ops_of), "ops": list(OPS), "backends": backends}
 
     wanted = _parse("only", only, choices)
+    if wanted - set(backends):
+        wanted |= {name for name, on in opted_in.items() if on}
     off = dict.fromkeys(_left_out(wanted, ops_of, set(backends)), "not named in only=")
+    off |= {name: f"it needs patch_all({name}=True)" for name, on in opted_in.items() if not on}
     off |= dict.fromkeys(_parse("skip", skip, choices), "named in skip=")
     off |= dict.fromkeys(_parse("ACCEL_SKIP", os.environ.get("ACCEL_SKIP", ""), choices), "named in ACCEL_SKIP")
     if _flag("ACCEL_DISABLE"):

@@ -1,5 +1,6 @@
 """Projections. PyTorch's own are best on most devices, so patches call these only where a kernel is offered."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -46,7 +47,7 @@ def _validate_pair(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> None:
 
 
 def _weight(make: Make, outputs: int, width: int) -> Tensor:
-    return make(outputs, width) / width**0.5
+    return make(outputs, width) / math.sqrt(width)
 
 
 def _probe(make: Make, width: int, few_rows: bool) -> Args:
