@@ -1,14 +1,23 @@
 """The built-in patches. They know models and no device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from types import ModuleType
 
 from accel import Patch, hookimpl
-from accel.patches import deepstack, grids, matmul, positions, text_layer, vision_tower, vllm
-from accel.patches.families import FAMILIES, Family
-
-Splicer = Callable[[Family, ModuleType], Callable[[], None]]
+from accel.patches import (
+    deepstack,
+    experts,
+    grids,
+    loss,
+    matmul,
+    mixed_batches,
+    packed,
+    positions,
+    text_layer,
+    vision_tower,
+    vllm,
+)
+from accel.patches.families import FAMILIES, Splicer
 
 # By name: the ops that it calls, and its splices. Each of those is right without the others.
 _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
@@ -25,13 +34,19 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "position_ids": ((), [positions.vectorise]),
     "deepstack": ((), deepstack.SPLICERS),
     "linear": (("linear",), matmul.SPLICERS),
+    "experts": (("experts",), experts.SPLICERS),
+    "loss": (("cross_entropy",), loss.SPLICERS),
+    "fused_loss": ((), loss.FUSED_SPLICERS),
+    "packed_attention": (("varlen_attention",), packed.SPLICERS),
+    "mixed_batches": ((), mixed_batches.SPLICERS),
 }
 
 
 @hookimpl
 def accel_patches() -> Iterator[Patch]:
     for family in FAMILIES:
-        for name, (ops, splicers) in _PATCHES.items():
+        for name in family.patches:
+            ops, splicers = _PATCHES[name]
             for splicer in splicers:
                 yield Patch(name, family.module, partial(splicer, family), ops=ops)
     yield from vllm.patches()

@@ -1,0 +1,3 @@
+from accel.patches.families import Splicer
+
+SPLICERS: list[Splicer] = []
