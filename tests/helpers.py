@@ -6,14 +6,23 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
 import accel
-from accel._accuracy import relative_error
-from accel.ops._rotary import rotary_qk
+from accel._accuracy import maker, relative_error
+from accel._choice import candidates_for
+from accel._dispatch import functions
+from accel._op import OPS
 
 TESTS = Path(__file__).parent
-FUNCTIONS = {name: getattr(accel.ops, name) for name in accel.ops.__all__} | {"rotary_qk": rotary_qk}
+FUNCTIONS = functions | {name: getattr(accel.ops, name) for name in accel.ops.__all__}
+each_op = pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+
+
+def on_demand(*values, unless=False, **options):
+    """A case of a parametrised test that the default run leaves out."""
+    return pytest.param(*values, marks=[] if unless else [pytest.mark.on_demand], **options)
 
 
 @contextlib.contextmanager
@@ -31,9 +40,33 @@ def kernel_calls(backend):
     calls.update(count() - before)
 
 
-def one_call(op, target):
-    """What a single call to `op` should count."""
-    return {"rotary_mul": 2} if (op, target.backend) == ("rotary_qk", "npu") else {op: 1}
+def kernels_for(op, device):
+    return [candidate.kernel for candidate in candidates_for(op, torch.device(device))]
+
+
+@contextlib.contextmanager
+def served(op, backend, device="cpu", times=None):
+    """Requires that the backend's kernel for the op runs inside, or if it has none, those of the op's parts."""
+    with kernel_calls(backend) as calls:
+        yield
+    if kernels_for(op, device):
+        assert calls == {op.name: times or max(1, calls[op.name])}, fallback_reasons()
+    else:
+        assert calls.keys() <= set(op.built_from)
+        assert calls, fallback_reasons()
+
+
+def require_kernels(op, device):
+    """Which ops a backend has kernels for is pinned in test_numerics."""
+    if not any(kernels_for(OPS[name], device) for name in (op.name, *op.built_from)):
+        pytest.skip("the backend has no kernel for this op")
+
+
+def usual_sample(op, device="cpu", dtype=torch.float32):
+    """The op's first sample, in bf16 if the device's kernel does not take `dtype`."""
+    args = first_sample(op, maker(device, dtype))
+    refused = any(kernel.refuses and kernel.refuses(*args) for kernel in kernels_for(op, device))
+    return first_sample(op, maker(device, torch.bfloat16)) if refused else args
 
 
 def fallback_reasons(name=None):
@@ -42,10 +75,6 @@ def fallback_reasons(name=None):
 
 def first_sample(op, make):
     return next(iter(op.samples(make).values()))
-
-
-def needing_gradients(op, args):
-    return tuple(a.detach().requires_grad_() if i < op.differentiable else a for i, a in enumerate(args))
 
 
 def assert_close(value, expected, tolerance=1e-5):

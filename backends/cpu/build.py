@@ -25,6 +25,10 @@ _VALUES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "F
 _FLAGS = ["-std=c++17", "-O2", "-march=native", "-fopenmp", "-fPIC", "-fno-math-errno"]
 # Fusing a multiplication into an addition would skip one of stock's roundings.
 _FLAGS += ["-ffp-contract=off"]
+# By PyTorch's name for what it uses of an x86 processor, which ATEN_CPU_CAPABILITY can lower.
+_CEILINGS = {"AVX2": ["-mno-avx512f"], "DEFAULT": ["-mno-avx"], "NO AVX": ["-mno-avx"]}
+# The values of ONEDNN_MAX_CPU_ISA under which oneDNN still takes bf16, but emulates it.
+_EMULATING = ("AVX512_CORE", "AVX512_CORE_VNNI")
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
@@ -37,11 +41,22 @@ def compiler() -> tuple[tuple[str, ...], bytes]:
     if found is None:
         tried = f"CXX names {chosen[0]}, which was not found" if chosen else "install g++, or set CXX"
         raise Unavailable(f"there is no C++ compiler ({tried})")
-    command = (*found, *_FLAGS)
+    command = (*found, *_FLAGS, *_ceiling())
     return command, _run([*command, "-x", "c++", "-dM", "-E", os.devnull])
 
 
+def _ceiling() -> list[str]:
+    lowered = os.environ.get("ATEN_CPU_CAPABILITY") and platform.machine().lower() in ("x86_64", "amd64")
+    return _CEILINGS.get(torch.backends.cpu.get_cpu_capability(), []) if lowered else []
+
+
 def has_native_bf16() -> bool:
+    """Whether the processor has bf16 instructions, and nothing keeps PyTorch's matmul from them."""
+    onednn = torch.backends.mkldnn
+    if _ceiling() or not (onednn.is_available() and onednn.enabled and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return False
+    if (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")).upper() in _EMULATING:
+        return False
     return any(macro in compiler()[1] for macro in (b"__AVX512BF16__", b"__AMX_BF16__", b"__ARM_FEATURE_BF16"))
 
 

@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from accel._accuracy import compare, maker
 from accel._op import OPS
+from accel.backends import cpu
 from accel.backends.cpu import build
-from helpers import FUNCTIONS, finish, first_sample, kernel_calls, run_python, start_python
+from helpers import FUNCTIONS, finish, first_sample, kernel_calls, on_demand, run_python, start_python
 
 SWIGLU = """
     import accel, torch
@@ -53,21 +54,25 @@ def compiler_for(processor, folder):
     return str(script)
 
 
-@pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
-def test_no_pytorch_operator_does_the_work(op):
+@pytest.mark.parametrize(
+    "name",
+    ["rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "rotary_qk", "norm_rotary_qk", "linear"],
+)
+def test_no_pytorch_operator_does_the_work(name):
+    op = OPS[name]
     args, seen = first_sample(op, maker("cpu", torch.float32)), set()
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.add(func.overloadpacket.__name__)
+            seen.update([] if func.is_view else [func.overloadpacket.__name__])
             return func(*args, **kwargs or {})
 
     with Watch():
         FUNCTIONS[op.name](*args)
-    assert seen <= {"empty_strided", "promote_types"}
+    assert seen <= {"empty_strided", "new_empty", "promote_types"}
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [on_demand(1), 3])
 def test_large_inputs_on_any_number_of_threads(threads):
     make, before = maker("cpu", torch.float32), torch.get_num_threads()
     cases = [
@@ -75,6 +80,10 @@ def test_large_inputs_on_any_number_of_threads(threads):
         ("rms_norm", (make(2, 100003), make(100003), 1e-6)),  # fewer rows than threads
         ("swiglu", (make(100003), make(100003))),
         ("rotary_qk", (make(2, 8, 101, 72), make(2, 2, 101, 72), make(101, 72), make(101, 72), False)),
+        ("add_layer_norm", (make(2001, 72), make(2001, 72), make(72), make(72), 1e-6)),
+        ("norm_rotary_qk", (make(401, 8, 72), make(401, 2, 72), make(72), make(72), *make(2, 401, 72), 1e-6)),
+        ("linear", (make(301, 530), make(277, 530), make(277))),
+        ("linear", (make(2, 530), make(1001, 530), None)),
     ]
     torch.set_num_threads(threads)
     try:
@@ -99,24 +108,58 @@ def test_silu_of_every_half_precision_value(dtype):
     )
 
 
+def has_flag(flag):
+    return Path("/proc/cpuinfo").exists() and flag in Path("/proc/cpuinfo").read_text()
+
+
 @on_x86
+@pytest.mark.on_demand
 @pytest.mark.parametrize("processor", ["x86-64", "haswell", "skylake-avx512"])
 def test_other_instruction_sets(processor, tmp_path):
     needs = {"x86-64": "sse2", "haswell": "avx2", "skylake-avx512": "avx512vl"}[processor]
-    if not Path("/proc/cpuinfo").exists() or needs not in Path("/proc/cpuinfo").read_text():
+    if not has_flag(needs):
         pytest.skip(f"this processor has no {needs}")
+    code = """
+        from accel._cli.check import FLOATS, OPS, _check_kernel, candidates_for, torch
+        kernels = [kernel for op in OPS.values() for kernel in candidates_for(op, torch.device("cpu"))]
+        rows = [_check_kernel(kernel, dtype) for kernel in kernels for dtype in FLOATS]
+        assert {verdict for verdict, *_ in rows} == {"ok"}, [row for row in rows if row[0] != "ok"]
+    """
+    run_python(code, CXX=compiler_for(processor, tmp_path))
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_linear_steps_aside_for_bf16_instructions(monkeypatch, native):
+    monkeypatch.setattr(build, "has_native_bf16", lambda: native)
+    (backend,) = cpu.accel_backends()
+    assert ("linear" in {kernel.op for kernel in backend.load()}) != native
+
+
+@pytest.mark.skipif(not has_flag("avx512_bf16"), reason="needs bf16 instructions to turn off")
+@pytest.mark.parametrize(
+    ("setting", "native", "avx512"),
+    [
+        on_demand({}, True, True),
+        ({"ATEN_CPU_CAPABILITY": "avx2"}, False, False),
+        on_demand({"ATEN_CPU_CAPABILITY": "default"}, False, False),
+        on_demand({"ONEDNN_MAX_CPU_ISA": "AVX2"}, False, True),
+        on_demand({"ONEDNN_MAX_CPU_ISA": "avx512_core"}, False, True),
+    ],
+    ids=str,
+)
+def test_the_instructions_follow_pytorchs_settings(setting, native, avx512):
     code = """
         import accel, torch
         from accel._accuracy import compare, maker
-        from accel._op import FLOATS, OPS
-        for name in accel.ops.__all__:
-            for dtype in FLOATS:
-                for label, args in OPS[name].samples(maker("cpu", dtype)).items():
-                    if not label.startswith("fp32"):
-                        compare(OPS[name], getattr(accel.ops, name), args, backward=True)
-        assert not accel.status().fallbacks, accel.status()
+        from accel._dispatch import functions
+        from accel._op import OPS
+        from accel.backends.cpu import build
+
+        args = OPS["linear"].samples(maker("cpu", torch.bfloat16))["odd sizes"]
+        compare(OPS["linear"], functions["linear"], args, backward=True)
+        print(not any(kernel.calls for kernel in accel.status().kernels), b"__AVX512F__" in build.compiler()[1])
     """
-    run_python(code, CXX=compiler_for(processor, tmp_path))
+    assert run_python(code, **setting)[0] == f"{native} {avx512}\n"
 
 
 @on_x86
@@ -129,24 +172,15 @@ def test_processors_that_share_a_home_do_not_share_binaries(cache, tmp_path, mon
     assert sorted("vdivps" in text and "%ymm" in text for text in listings) == [False, True]
 
 
-def test_a_warm_cache_builds_nothing(cache, monkeypatch):
-    doubled_gate()
-    commands, run = [], build._run
-    monkeypatch.setattr(build, "_run", lambda command: commands.append(command) or run(command))
-    assert doubled_gate() == 200
-    assert not any("-shared" in command for command in commands)
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:999] + b"x" * 64 + b[1063:]]
-)
-def test_a_damaged_entry_is_built_again(cache, damage):
+def test_a_warm_cache_builds_nothing_but_a_damaged_entry(cache, monkeypatch):
     doubled_gate()
     (entry,) = cache.iterdir()
-    whole = entry.read_bytes()
-    entry.write_bytes(damage(whole))
-    assert doubled_gate() == 200
-    assert entry.read_bytes() == whole
+    whole, commands, run = entry.read_bytes(), [], build._run
+    monkeypatch.setattr(build, "_run", lambda command: commands.append(command) or run(command))
+    for builds, content in enumerate([whole, b"", whole[: len(whole) // 2], whole[:999] + b"x" * 64 + whole[1063:]]):
+        entry.write_bytes(content)
+        assert doubled_gate() == 200
+        assert (entry.read_bytes(), sum("-shared" in command for command in commands)) == (whole, builds)
 
 
 def test_a_read_only_cache_is_done_without(cache, monkeypatch):
@@ -157,15 +191,16 @@ def test_a_read_only_cache_is_done_without(cache, monkeypatch):
     assert not list(cache.iterdir())
 
 
-def test_eight_ranks_start_at_once(cache):
-    ranks = [start_python(SWIGLU, RANK=rank) for rank in range(8)]
+@pytest.mark.parametrize("count", [2, on_demand(8)])
+def test_ranks_start_at_once(cache, count):
+    ranks = [start_python(SWIGLU, RANK=rank) for rank in range(count)]
     assert all(RAN.search(finish(rank)[0]) for rank in ranks)
     assert [entry.suffix for entry in cache.iterdir()] == [".bin"]
 
 
 @pytest.mark.parametrize(
     ("environment", "reason"),
-    [({"PATH": "", "CXX": ""}, "there is no C++ compiler"), ({"CXX": "false"}, "false failed with status 1")],
+    [({"PATH": "", "CXX": ""}, "there is no C++ compiler"), on_demand({"CXX": "false"}, "false failed with status 1")],
 )
 def test_without_a_working_compiler_the_reference_runs(environment, reason):
     out, err = run_python(SWIGLU, **environment)

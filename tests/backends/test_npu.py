@@ -7,7 +7,7 @@ import torch
 import accel
 from accel._accuracy import compare, maker
 from accel._op import OPS
-from helpers import FUNCTIONS, fallback_reasons, first_sample, kernel_calls, run_python
+from helpers import FUNCTIONS, fallback_reasons, first_sample, kernel_calls, on_demand, run_python
 
 pytestmark = pytest.mark.rig("ascend")
 
@@ -96,10 +96,10 @@ def test_a_cpu_tensor_on_an_ascend_host_gets_the_cpu_kernel():
 @pytest.mark.parametrize(
     ("chip", "expected"),
     [
-        ("Ascend910_9392", {"rms_norm": "fp16 bf16 training", "rotary_mul": "fp16 bf16 training"}),
+        on_demand("Ascend910_9392", {"rms_norm": "fp16 bf16 training", "rotary_mul": "fp16 bf16 training"}),
         ("Ascend310P3", {"rms_norm": "fp16", "rotary_mul": "fp16"}),
-        ("Ascend910B", {"rms_norm": "fp16 training", "rotary_mul": "fp16 training"}),
-        ("Ascend950PR_9599", {}),
+        on_demand("Ascend910B", {"rms_norm": "fp16 training", "rotary_mul": "fp16 training"}),
+        on_demand("Ascend950PR_9599", {}),
     ],
 )
 def test_other_products_get_what_the_vendor_lists(chip, expected):
@@ -129,7 +129,7 @@ def test_other_products_get_what_the_vendor_lists(chip, expected):
     assert out.splitlines()[-1] == str(expected)
 
 
-@pytest.mark.parametrize("autoload", [{}, {"TORCH_DEVICE_BACKEND_AUTOLOAD": 0}])
+@pytest.mark.parametrize("autoload", [{}, on_demand({"TORCH_DEVICE_BACKEND_AUTOLOAD": 0})])
 def test_torch_npu_without_cann_is_reported_and_the_cpu_still_works(autoload):
     code = """
         import accel, torch

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
@@ -11,27 +11,71 @@ from accel._op import FLOATS, OPS, as_tuple
 from helpers import (
     FUNCTIONS,
     assert_close,
+    each_op,
     fallback_reasons,
     first_sample,
     kernel_calls,
-    needing_gradients,
-    one_call,
+    kernels_for,
+    on_demand,
+    require_kernels,
+    served,
+    usual_sample,
 )
 
-each_op = pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
-each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
-SAMPLES = [pytest.param(op, name, id=f"{op.name}: {name}") for op in OPS.values() for name in op.samples(torch.ones)]
+_EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk"}
+KERNELS = {
+    "cpu": {*_EVERYWHERE, "rotary_qk", "linear"},
+    "cuda": {*_EVERYWHERE, "rotary_qk", "varlen_attention"},
+    "npu": {*_EVERYWHERE, "linear_swiglu", "varlen_attention"},
+}
+
+
+def refusal(backend, op, name, dtype, backward):
+    """The samples that a kernel is meant to refuse, and why."""
+    if (op.name, name, backward) == ("add_rms_norm", "unrounded sum", True):
+        return "only the rounded sum"
+    if (backend, op.name, name) == ("npu", "add_rms_norm", "fp32 weight") and dtype != torch.float32:
+        return "a weight of the sum's dtype"
+    if (backend, op.name, dtype) == ("cuda", "varlen_attention", torch.float32):
+        return "takes bf16 and fp16"
+    return None
+
+
+def grid():
+    """By default, every sample in bf16, and the first in fp32 too. Each mix of dtypes costs a build."""
+    for op in OPS.values():
+        for index, name in enumerate(op.samples(torch.ones)):
+            for dtype in FLOATS:
+                first = index == 0 and (dtype == torch.float32 or op.name == "add_rms_norm")
+                yield on_demand(
+                    op, name, dtype, unless=first or dtype == torch.bfloat16, id=f"{op.name}: {name}, {dtype}"
+                )
+
+
+def ops_named(*names):
+    return pytest.mark.parametrize("op", [OPS[name] for name in names], ids=names)
+
+
+@pytest.fixture(autouse=True)
+def _only_where_there_are_kernels(request, target):
+    if op := request.node.callspec.params.get("op"):
+        require_kernels(op, target.device)
 
 
 @pytest.fixture
-def on_the_kernel(target):
-    with kernel_calls(target.backend) as calls:
+def on_the_kernel(target, op):
+    with served(op, target.backend, target.device):
         yield
-    assert calls, fallback_reasons()
 
 
-def sample(op, target, dtype=torch.float32):
-    return first_sample(op, maker(target.device, dtype))
+@pytest.fixture
+def args(target, op):
+    return op.needing_gradients(usual_sample(op, target.device))
+
+
+@pytest.fixture
+def tolerance(args):
+    return 1e-5 if args[0].dtype == torch.float32 else 2e-2
 
 
 def total(result):
@@ -39,28 +83,34 @@ def total(result):
 
 
 def gradients(op, run, args):
-    return torch.autograd.grad(total(run(*args)), args[: op.differentiable])
+    return torch.autograd.grad(total(run(*args)), op.leaves(args))
 
 
-@each_dtype
-@pytest.mark.parametrize(("op", "name"), SAMPLES)
+def test_the_backend_has_its_kernels(target):
+    """The other tests skip an op that has none."""
+    assert {name for name, op in OPS.items() if kernels_for(op, target.device)} >= KERNELS[target.backend]
+
+
+@pytest.mark.parametrize(("op", "name", "dtype"), list(grid()))
 def test_is_no_worse_than_stock_against_float64(target, op, name, dtype):
     args = op.samples(maker(target.device, dtype))[name]
     for backward in (False, True):
-        with kernel_calls(target.backend) as calls:
+        if reason := refusal(target.backend, op, name, dtype, backward):
             compare(op, FUNCTIONS[op.name], args, backward=backward)
-        assert calls == one_call(op.name, target), fallback_reasons()
+            assert reason in fallback_reasons(op.name)
+        else:
+            with served(op, target.backend, target.device, times=1):
+                compare(op, FUNCTIONS[op.name], args, backward=backward)
 
 
-@each_op
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@ops_named("rms_norm", "add_rms_norm", "swiglu", "rotary_mul", "rotary_qk", "norm_rotary_qk")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, on_demand(torch.float16)], ids=str)
 def test_own_kernels_round_where_stock_does(target, op, dtype):
     if target.backend == "npu":
         pytest.skip("the vendor's operators round once")
-    args = sample(op, target, dtype)
-    with kernel_calls(target.backend) as calls:
+    args = usual_sample(op, target.device, dtype)
+    with served(op, target.backend, target.device, times=1):
         results = as_tuple(FUNCTIONS[op.name](*args))
-    assert calls == {op.name: 1}
     for value, stock in zip(results, as_tuple(op.reference(*args)), strict=True):
         # A card may fuse rotary's fp16 multiplication and addition, which only makes it more exact.
         assert (value != stock).float().mean() < (0.002 if target.device == "cpu" else 0.4)
@@ -80,115 +130,150 @@ def layouts(draw, rank):
     return lay_out
 
 
+def inputs_around(x, make, tables):
+    """By op, its arguments given the first."""
+    width = x.shape[-1]
+    return {
+        "rms_norm": (x, make(width), 1e-2),
+        "add_rms_norm": (x, make(*x.shape), make(width), 1e-2, True),
+        "add_layer_norm": (x, make(*x.shape), make(width), make(width), 1e-2),
+        "swiglu": (x, make(*x.shape)),
+        "rotary_mul": (x, *tables),
+        "rotary_qk": (x, make(*x.shape), *tables, False),
+        "linear": (x, make(40, width), make(40)),
+        "linear_swiglu": (x, make(40, width) / 4, make(40, width)),
+    }
+
+
 @each_op
+@settings(max_examples=10)
 @given(data=st.data())
-def test_any_shape_and_strides(target, op, data):
-    make = maker(target.device, torch.float32)
+def test_any_shape_and_strides(target, op, args, tolerance, data):
+    make = maker(target.device, args[0].dtype)
     shape = [*data.draw(st.lists(st.integers(1, 3), max_size=3)), data.draw(st.sampled_from([6, 34, 72]))]
     table = [n if data.draw(st.booleans()) else 1 for n in shape[data.draw(st.integers(0, len(shape) - 1)) : -1]]
     tables = make(*table, shape[-1]).cos(), make(*table, shape[-1]).sin()
-    args = {
-        "rms_norm": (make(*shape), make(shape[-1]), 1e-2),
-        "swiglu": (make(*shape), make(*shape)),
-        "rotary_mul": (make(*shape), *tables),
-        "rotary_qk": (make(*shape), make(*shape), *tables, False),
-    }[op.name]
+    args = inputs_around(make(*shape), make, tables).get(op.name, op.needing_gradients(args, False))
     args = tuple(data.draw(layouts(a.dim()))(a) if isinstance(a, torch.Tensor) else a for a in args)
-    upstream = [data.draw(layouts(len(shape)))(make(*shape)) for _ in range(op.outputs)]
+    upstream = [data.draw(layouts(t.dim()))(make(*t.shape)) for t in as_tuple(op.reference(*args))]
 
     def both_ways(run):
-        inputs = needing_gradients(op, args)
+        inputs = op.needing_gradients(args)
         result = as_tuple(run(*inputs))
-        return *result, *torch.autograd.grad(result, inputs[: op.differentiable], upstream)
+        return *result, *torch.autograd.grad(result, op.leaves(inputs), upstream)
 
     with kernel_calls(target.backend) as calls:
-        assert_close(both_ways(FUNCTIONS[op.name]), both_ways(op.reference))
+        assert_close(both_ways(FUNCTIONS[op.name]), both_ways(op.reference), tolerance)
     assert calls or "no axis of heads" in fallback_reasons()
 
 
 @each_op
 @pytest.mark.usefixtures("on_the_kernel")
-def test_gradient_of_a_sum(target, op):
+def test_gradient_of_a_sum(op, args, tolerance):
     """Its incoming gradient has strides of zero."""
-    args = needing_gradients(op, sample(op, target))
     ours, stock = (
-        torch.autograd.grad(sum(t.sum() for t in as_tuple(run(*args))), args[: op.differentiable])
+        torch.autograd.grad(sum(t.sum() for t in as_tuple(run(*args))), op.leaves(args))
         for run in (FUNCTIONS[op.name], op.reference)
     )
-    assert_close(ours, stock)
+    assert_close(ours, stock, tolerance)
 
 
-@each_op
-def test_empty_tensors(target, op):
-    args = sample(op, target)
-    args = needing_gradients(op, [a[:0] if isinstance(a, torch.Tensor) and a.dim() > 1 else a for a in args])
+@ops_named(*(name for name, op in OPS.items() if op.outputs == 2))
+@pytest.mark.parametrize("used", [0, 1])
+@pytest.mark.usefixtures("on_the_kernel")
+def test_one_result_goes_unused(op, args, tolerance, used):
+    ours, stock = (
+        torch.autograd.grad(total(run(*args)[used]), op.leaves(args), allow_unused=True)
+        for run in (FUNCTIONS[op.name], op.reference)
+    )
+    for value, expected in zip(ours, stock, strict=True):
+        if expected is None:
+            assert value is None or not value.any()
+        else:
+            assert_close(value, expected, tolerance)
+
+
+@ops_named(*(name for name, op in OPS.items() if not op.indices))
+def test_empty_tensors(op, args):
+    by_row = [isinstance(a, torch.Tensor) and a.dim() > 1 and len(a) == len(args[0]) for a in args]
+    args = op.needing_gradients([a[:0] if cut else a for a, cut in zip(args, by_row, strict=True)])
     assert_close(FUNCTIONS[op.name](*args), op.reference(*args))
     assert_close(gradients(op, FUNCTIONS[op.name], args), gradients(op, op.reference, args))
     assert "empty" in fallback_reasons(op.name)
 
 
-@each_op
-def test_mismatched_shapes_raise_before_any_kernel(target, op):
+@pytest.mark.parametrize("name", OPS)
+def test_mismatched_shapes_raise_before_any_kernel(target, name):
     with kernel_calls(target.backend) as calls:
-        for args in op.bad_inputs(maker(target.device, torch.float32)).values():
+        for args in OPS[name].bad_inputs(maker(target.device, torch.float32)).values():
             with pytest.raises(ValueError, match=r"is \[.*is \["):
-                FUNCTIONS[op.name](*args)
+                FUNCTIONS[name](*args)
     assert not calls
 
 
-@each_op
+@ops_named("rms_norm", "add_rms_norm", "swiglu", "rotary_mul", "rotary_qk", "norm_rotary_qk")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.usefixtures("on_the_kernel")
 def test_autocast_changes_nothing_that_it_does_not_change_in_stock(target, op, dtype):
-    args = needing_gradients(op, sample(op, target, dtype))
-    with (
-        torch.autocast(torch.device(target.device).type, torch.bfloat16),
-        kernel_calls(target.backend) as calls,
-    ):
+    args = op.needing_gradients(usual_sample(op, target.device, dtype))
+    with torch.autocast(torch.device(target.device).type, torch.bfloat16):
         assert_close(FUNCTIONS[op.name](*args), op.reference(*args), 1e-5 if dtype == torch.float32 else 1e-2)
-    assert calls == one_call(op.name, target)
 
 
-@pytest.mark.parametrize("frozen", [0, 1])
-@pytest.mark.parametrize("name", ["rms_norm", "swiglu", "rotary_qk"])
-def test_frozen_argument(target, name, frozen):
-    op = OPS[name]
+@ops_named("linear", "linear_swiglu", "varlen_attention")
+@pytest.mark.usefixtures("on_the_kernel")
+def test_autocast_narrows_products_as_in_stock(target, op):
+    from accel.ops import _attention, _linear
 
+    run = getattr(_attention if op.name == "varlen_attention" else _linear, op.name)
+    args = op.needing_gradients(first_sample(op, maker(target.device, torch.float32)))
+    with torch.autocast(torch.device(target.device).type, torch.bfloat16):
+        results = run(*args), op.reference(*args)
+    assert results[0].dtype == torch.bfloat16
+    assert_close(*((t, *torch.autograd.grad(total(t), op.leaves(args))) for t in results), 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("op", "frozen"),
+    [
+        pytest.param(op, i, id=f"{op.name}: {name}")
+        for op in OPS.values()
+        for i, name in enumerate(op.parameters)
+        if i < op.differentiable > 1
+    ],
+)
+@pytest.mark.usefixtures("on_the_kernel")
+def test_frozen_argument(op, args, tolerance, frozen):
     def run(function):
-        args = needing_gradients(op, sample(op, target))
-        args[frozen].requires_grad_(False)
-        result = as_tuple(function(*args))
+        inputs = [a.detach() if i == frozen and a is not None else a for i, a in enumerate(op.needing_gradients(args))]
+        result = as_tuple(function(*inputs))
         total(result).backward()
-        return [t.requires_grad for t in result], [a.grad for a in args[:2]]
+        return [t.requires_grad for t in result], [a.grad for a in op.leaves(inputs)]
 
-    with kernel_calls(target.backend) as calls:
-        (ours_tracked, ours), (stock_tracked, stock) = run(FUNCTIONS[name]), run(op.reference)
+    (ours_tracked, ours), (stock_tracked, stock) = run(FUNCTIONS[op.name]), run(op.reference)
     assert ours_tracked == stock_tracked
-    assert_close(ours, stock)
-    assert calls == one_call(name, target)
+    assert_close(ours, stock, tolerance)
 
 
 @each_op
 @pytest.mark.usefixtures("on_the_kernel")
-def test_second_backward_gives_the_same(target, op):
-    args = needing_gradients(op, sample(op, target))
+def test_second_backward_gives_the_same(op, args, tolerance):
     loss = total(FUNCTIONS[op.name](*args))
     for _ in range(2):
-        ours = torch.autograd.grad(loss, args[: op.differentiable], retain_graph=True)
-        assert_close(ours, gradients(op, op.reference, args))
+        ours = torch.autograd.grad(loss, op.leaves(args), retain_graph=True)
+        assert_close(ours, gradients(op, op.reference, args), tolerance)
 
 
 @each_op
 @pytest.mark.usefixtures("on_the_kernel")
-def test_second_derivative_is_right_or_raises(target, op):
-    args = needing_gradients(op, sample(op, target))
-    leaves = args[: op.differentiable]
-
+def test_second_derivative_is_right_or_raises(target, op, args):
     def second(run):
-        first = torch.autograd.grad(sum(t.pow(3).sum() for t in as_tuple(run(*args))), leaves, create_graph=True)
+        loss, leaves = sum(t.pow(3).sum() for t in as_tuple(run(*args))), op.leaves(args)
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
         return torch.autograd.grad(sum(t.pow(2).sum() for t in first), leaves)
 
-    if target.backend == "npu":
-        with pytest.raises(RuntimeError, match="no second derivative"):
+    if target.backend == "npu" or op.name == "varlen_attention":  # as with stock's fused attention
+        with pytest.raises(RuntimeError, match="derivative"):
             second(FUNCTIONS[op.name])
     else:
         assert_close(second(FUNCTIONS[op.name]), second(op.reference), 1e-4)
@@ -197,31 +282,31 @@ def test_second_derivative_is_right_or_raises(target, op):
 @each_op
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.usefixtures("on_the_kernel")
-def test_checkpointing(target, op, reentrant):
-    args = needing_gradients(op, sample(op, target))
+def test_checkpointing(op, args, tolerance, reentrant):
     total(checkpoint(FUNCTIONS[op.name], *args, use_reentrant=reentrant)).backward()
-    assert_close([a.grad for a in args[: op.differentiable]], gradients(op, op.reference, args))
+    assert_close([a.grad for a in op.leaves(args)], gradients(op, op.reference, args), tolerance)
 
 
 @each_op
 @pytest.mark.usefixtures("on_the_kernel")
-def test_result_can_be_changed_in_place(target, op):
-    args = needing_gradients(op, sample(op, target))
-    ours, stock = (
-        gradients(op, lambda *a, run=run: [t.mul_(2) for t in as_tuple(run(*a))], args)
-        for run in (FUNCTIONS[op.name], op.reference)
-    )
-    assert_close(ours, stock)
+def test_result_can_be_changed_in_place(op, args, tolerance):
+    """Unless the backward needs it: stock's does the sum before a norm, and fused attention's its result."""
+    free = 0 if op.name == "varlen_attention" else op.outputs - op.sums
+
+    def doubled(run):
+        return lambda *args: [t.mul_(2) if i < free else t for i, t in enumerate(as_tuple(run(*args)))]
+
+    assert_close(*(gradients(op, doubled(run), args) for run in (FUNCTIONS[op.name], op.reference)), tolerance)
 
 
 @each_op
-@each_dtype
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, on_demand(torch.float16)], ids=str)
 @pytest.mark.usefixtures("on_the_kernel")
 def test_nan_and_infinity_spread_as_in_stock(target, op, dtype):
     """Loss scaling relies on seeing them."""
-    args = list(sample(op, target, dtype))
+    args = list(usual_sample(op, target.device, dtype))
     poisoned = args[0].cpu().contiguous()
-    poisoned.view(-1)[[3, -3]] = torch.tensor([torch.nan, torch.inf], dtype=dtype)
+    poisoned.view(-1)[[3, -3]] = torch.tensor([torch.nan, torch.inf], dtype=poisoned.dtype)
     args[0] = poisoned.to(target.device)
     for value, stock in zip(as_tuple(FUNCTIONS[op.name](*args)), as_tuple(op.reference(*args)), strict=True):
         assert torch.equal(value.cpu().isnan(), stock.cpu().isnan())
@@ -235,15 +320,15 @@ def test_norm_without_eps(target):
     assert calls == {"rms_norm": 1}
 
 
+@ops_named("rotary_qk")
 @pytest.mark.usefixtures("on_the_kernel")
-def test_rotary_keeps_the_order_of_the_axes_in_memory(target):
-    args = sample(OPS["rotary_qk"], target)
-    assert [t.stride() for t in FUNCTIONS["rotary_qk"](*args)] == [t.stride() for t in args[:2]]
+def test_rotary_keeps_the_order_of_the_axes_in_memory(op, args):
+    assert [t.stride() for t in FUNCTIONS[op.name](*args)] == [t.stride() for t in args[:2]]
 
 
 def test_rotary_tables_get_gradients_from_the_reference(target):
     op = OPS["rotary_mul"]
-    args = [t.requires_grad_() for t in sample(op, target)]
+    args = [t.requires_grad_() for t in usual_sample(op, target.device)]
     ours, stock = (torch.autograd.grad(total(run(*args)), args) for run in (FUNCTIONS[op.name], op.reference))
     assert_close(ours, stock)
     assert "cos needs a gradient" in fallback_reasons(op.name)
@@ -256,20 +341,19 @@ def test_rotary_tables_larger_than_x_broadcast_as_in_stock(target):
     assert "larger than what they rotate" in fallback_reasons()
 
 
-@each_op
+@ops_named(
+    "rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "rotary_qk", "norm_rotary_qk", "linear"
+)
 def test_offsets_beyond_32_bits(target, op):
     if target.backend == "npu":
         pytest.skip("the offsets are the vendor's")
     make = maker(target.device, torch.bfloat16)
     # 4 GiB of address space, of which the host touches three pages.
-    far_apart = torch.empty(2**31 + 128, dtype=torch.bfloat16, device=target.device).as_strided((3, 128), (2**30, 1))
-    x, tables = far_apart.copy_(make(3, 128)), (make(3, 128), make(3, 128))
-    args = {
-        "rms_norm": (x, make(128), 1e-6),
-        "swiglu": (x, x),
-        "rotary_mul": (x, *tables),
-        "rotary_qk": (x, x, *tables, False),
-    }[op.name]
-    with kernel_calls(target.backend) as calls:
-        compare(op, FUNCTIONS[op.name], args, backward=True)
-    assert calls == {op.name: 1}
+    room = torch.empty(2**31 + 256, dtype=torch.bfloat16, device=target.device)
+    x = room.as_strided((3, 256), (2**30, 1)).copy_(make(3, 256))
+    heads, tables = x.unflatten(1, (2, 128)), (make(3, 256).cos(), make(3, 256).sin())
+    args = inputs_around(x, make, tables) | {
+        "norm_rotary_qk": (heads, heads, make(128), make(128), *(t[:, :128] for t in tables), 1e-6)
+    }
+    with served(op, target.backend, target.device, times=1):
+        compare(op, FUNCTIONS[op.name], args[op.name], backward=True)

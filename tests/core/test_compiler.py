@@ -5,8 +5,22 @@ from torch._dynamo.backends.common import aot_autograd
 import accel
 from accel._accuracy import compare, maker
 from accel._cli import tiny_model
-from accel._op import OPS
-from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, needing_gradients, run_python
+from accel._op import OPS, as_tuple
+from helpers import (
+    FUNCTIONS,
+    assert_close,
+    each_op,
+    fallback_reasons,
+    first_sample,
+    kernel_calls,
+    kernels_for,
+    on_demand,
+    require_kernels,
+    run_python,
+    served,
+)
+
+TEXT_CALLS = {"rms_norm": 3, "add_rms_norm": 2, "swiglu": 2, "norm_rotary_qk": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -36,20 +50,20 @@ def text_step(model, device, tokens=9):
     return [hidden, *(parameter.grad for parameter in model.parameters())]
 
 
-def test_the_text_model_compiles_whole(target):
+# A second length makes the shapes dynamic, which is slow to trace.
+@pytest.mark.parametrize("lengths", [(9,), on_demand((9, 5, 7))], ids=str)
+def test_the_text_model_compiles_whole(target, lengths):
     model = tiny_model.build().model.language_model.to(target.device)
-    stock = [text_step(model, target.device, tokens) for tokens in (9, 5, 7)]
+    stock = [text_step(model, target.device, tokens) for tokens in lengths]
     accel.patch_all(strict=True)
     operators = []
     compiled = torch.compile(model, fullgraph=True, backend=recording(operators))
-    # The second length makes the shapes dynamic.
-    assert_close([text_step(compiled, target.device, tokens) for tokens in (9, 5, 7)], stock, 1e-4)
+    assert_close([text_step(compiled, target.device, tokens) for tokens in lengths], stock, 1e-4)
     if target.backend == "npu":
-        assert fused(operators) == {f"npu_{op}{end}" for op in accel.ops.__all__ for end in ("", "_backward")}
+        both_ways = {f"npu_{op}{end}" for op in accel.ops.__all__ for end in ("", "_backward")}
+        assert fused(operators) == {"npu_add_rms_norm", *both_ways}
     else:
-        assert fused(operators) == {
-            f"{op}_{end}" for op in ("rms_norm", "swiglu", "rotary_qk") for end in ("forward", "backward")
-        }
+        assert fused(operators) == {f"{op}_{end}" for op in TEXT_CALLS for end in ("forward", "backward")}
 
 
 @pytest.mark.on_demand
@@ -59,34 +73,38 @@ def test_the_text_model_under_inductor():
     accel.patch_all(strict=True)
     with kernel_calls("cpu") as calls:
         assert_close(text_step(torch.compile(model, fullgraph=True), "cpu"), stock, 1e-4)
-    assert calls == {"rms_norm": 9, "swiglu": 2, "rotary_qk": 2}
+    assert calls == TEXT_CALLS
 
 
-@pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+@each_op
 def test_compiled_ops_keep_the_strides_that_they_promise(op):
-    make = maker("cpu", torch.bfloat16)
-    for args in op.samples(make).values():
-        result = FUNCTIONS[op.name](*args)
-        saved = args[op.first_saved :]
-        upstream = result if op.outputs > 1 else [result]
-        for name, arguments in [
-            ("forward", args),
-            ("backward", ("cpu", 0, [True] * op.differentiable, *upstream, *saved)),
-        ]:
+    if all(kernel.composite for kernel in kernels_for(op, "cpu")):
+        pytest.skip("the compiler sees no operator of accel's")
+    for args in op.samples(maker("cpu", torch.bfloat16)).values():
+        results = as_tuple(FUNCTIONS[op.name](*args))
+        needs = [a is not None for a in args[op.sums : op.differentiable]]
+        backward = "cpu", 0, needs, *results, *op.saved(args, results)
+        for name, arguments in [("forward", args), ("backward", backward)]:
             operator = getattr(torch.ops.accel, f"{op.name}_{name}").default
             torch.library.opcheck(operator, arguments, test_utils=["test_schema", "test_faketensor"])
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-@pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+@pytest.mark.parametrize(
+    ("op", "backend"),
+    [
+        on_demand(op, backend, unless=backend == "aot_eager" or name == "swiglu", id=f"{name}, {backend}")
+        for name, op in OPS.items()
+        for backend in ("eager", "aot_eager")
+    ],
+)
 def test_each_op_with_dynamic_shapes(op, backend):
+    require_kernels(op, "cpu")
     compiled = torch.compile(FUNCTIONS[op.name], fullgraph=True, dynamic=True, backend=backend)
     args = first_sample(op, maker("cpu", torch.bfloat16))
-    with kernel_calls("cpu") as calls:
+    with served(op, "cpu", times=2):
         compare(op, compiled, args, backward=True)
         with torch.inference_mode():
             compare(op, compiled, args, backward=False)
-    assert calls == {op.name: 2}
 
 
 def test_a_compiled_model_follows_patching_and_options():
@@ -108,6 +126,7 @@ def test_a_compiled_model_follows_patching_and_options():
     assert counts == [0, 1, 0, 1, 0]
 
 
+@pytest.mark.on_demand
 def test_the_disk_cache_follows_options_within_a_run():
     compiled, counts = torch.compile(accel.ops.swiglu), []
     for skip in ("cpu", (), "cpu"):
@@ -121,7 +140,7 @@ def test_the_disk_cache_follows_options_within_a_run():
 @pytest.mark.filterwarnings("ignore")
 def test_backward_inside_a_compiled_function():
     op, backward = OPS["rms_norm"], torch.compile(lambda loss: loss.backward(), backend="eager")
-    ours, stock = (needing_gradients(op, first_sample(op, maker("cpu", torch.float32))) for _ in range(2))
+    ours, stock = (op.needing_gradients(first_sample(op, maker("cpu", torch.float32))) for _ in range(2))
     backward(accel.ops.rms_norm(*ours).pow(3).sum())
     op.reference(*stock).pow(3).sum().backward()
     assert_close([t.grad for t in ours[:2]], [t.grad for t in stock[:2]])

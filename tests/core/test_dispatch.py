@@ -13,7 +13,7 @@ from accel import Backend, Kernel, _choice, _plan
 from accel._accuracy import maker
 from accel._op import OPS
 from accel.ops import swiglu
-from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, needing_gradients
+from helpers import FUNCTIONS, assert_close, each_op, fallback_reasons, first_sample, kernel_calls
 
 
 def stock(gate, up):
@@ -66,11 +66,10 @@ def test_mixed_devices_fail_as_in_stock(x):
         swiglu(x, x.to("meta"))
 
 
-@pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+@each_op
 def test_float64_is_exact(op):
-    args = op.probe(maker("cpu", torch.float64), 4, *[True] * (op.name == "rotary_qk"))
-    small = [a[:, :3] if op.name in ("rms_norm", "swiglu") and getattr(a, "ndim", 0) > 1 else a for a in args]
-    assert torch.autograd.gradcheck(FUNCTIONS[op.name], needing_gradients(op, small))
+    args = op.needing_gradients(first_sample(op, maker("cpu", torch.float64)))
+    assert torch.autograd.gradcheck(FUNCTIONS[op.name], args, fast_mode=True, atol=1e-7, rtol=1e-6)
     assert "not torch.float64" in fallback_reasons(op.name)
 
 
@@ -165,9 +164,9 @@ def test_rotary_does_not_keep_its_input_for_the_backward(x):
     assert saved == [(64,), (64,)]
 
 
-@pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+@each_op
 def test_remembered_choices_hold_no_tensor(op):
-    args = needing_gradients(op, first_sample(op, maker("cpu", torch.float32)))
+    args = op.needing_gradients(first_sample(op, maker("cpu", torch.float32)))
     references = [weakref.ref(a) for a in args if isinstance(a, torch.Tensor)]
     with torch.no_grad():
         FUNCTIONS[op.name](*args)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers import run_python
+from helpers import on_demand, run_python
 
 
 def test_nothing_heavy_is_imported_and_no_driver_is_touched():
@@ -47,9 +47,9 @@ def test_without_torch_the_message_says_what_to_do():
     ("steps", "expected"),
     [
         ("patch dense patch moe", "True True"),
-        ("patch unpatch dense moe", "False False"),
-        ("patch dense unpatch moe patch", "True True"),
-        ("patch dense moe reload patch", "True True"),
+        on_demand("patch unpatch dense moe", "False False"),
+        on_demand("patch dense unpatch moe patch", "True True"),
+        on_demand("patch dense moe reload patch", "True True"),
     ],
 )
 def test_any_order_of_importing_and_patching(steps, expected):

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ import accel
 from accel._cli import tiny_model
 from helpers import fallback_reasons, kernel_calls
 
-ALL = {"rms_norm": 9, "swiglu": 2, "rotary_qk": 6}
+ALL = {"rms_norm": 3, "add_rms_norm": 2, "add_layer_norm": 4, "swiglu": 2, "rotary_qk": 4, "norm_rotary_qk": 2}
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +16,7 @@ def forward():
 
     def run():
         with kernel_calls("cpu") as calls, torch.no_grad():
-            model(**batch)
+            model.model(**{name: value for name, value in batch.items() if name != "labels"})
         return calls
 
     return run
@@ -31,27 +33,27 @@ def forward():
         ({"only": ["cuda"]}, {}),
         ({"only": ["cpu", "text_mlp"]}, {"swiglu": 2}),
         ({"only": ["text_mlp", "text_norm"], "skip": ["rms_norm"]}, {"swiglu": 2}),
-        ({"skip": {"text_rotary"}}, ALL | {"rotary_qk": 4}),
-        ({"skip": "Rotary_Mul, swiglu"}, {"rms_norm": 9}),
+        ({"only": ["rms_norm", "rotary_mul"]}, {"rms_norm": 3, "add_rms_norm": 2, "rotary_qk": 4, "norm_rotary_qk": 2}),
+        ({"skip": {"text_norm_rotary"}}, ALL | {"rms_norm": 7, "rotary_qk": 6, "norm_rotary_qk": 0}),
+        ({"skip": "Rotary_Mul, swiglu"}, {"rms_norm": 7, "add_rms_norm": 2, "add_layer_norm": 4}),
         ({"skip": iter(["cpu"])}, {}),
     ],
 )
 def test_only_and_skip(forward, options, expected):
     accel.patch_all(skip="text_norm")  # the latest call holds
     accel.patch_all(**options)
-    assert forward() == expected
+    assert forward() == Counter(expected)
 
 
 def test_status_says_who_switched_a_thing_off(forward, monkeypatch):
     monkeypatch.setenv("ACCEL_SKIP", " SwiGLU ,, Vision_Rotary  CUDA")
     status = accel.patch_all(skip="text_norm")
-    assert forward() == {"rotary_qk": 2}
-    assert {p.name: p.reason for p in status.patches if p.state == "skipped"} == {
-        "text_norm": "named in skip=",
-        "text_mlp": "swiglu is off: named in ACCEL_SKIP",
-        "vllm_mlp": "swiglu is off: named in ACCEL_SKIP",
-        "vision_rotary": "named in ACCEL_SKIP",
-    }
+    assert forward() == {"add_rms_norm": 2, "add_layer_norm": 4, "norm_rotary_qk": 2}
+    reasons = {p.name: p.reason for p in status.patches if p.state == "skipped"}
+    assert reasons["text_norm"] == "named in skip="
+    assert reasons["vision_rotary"] == "named in ACCEL_SKIP"
+    assert reasons["vllm_mlp"] == "swiglu is off: named in ACCEL_SKIP"
+    assert reasons["text_mlp"].endswith(reasons["vllm_mlp"])
     assert [b.name for b in status.backends if b.state == "skipped"] == ["cuda"]
 
 
