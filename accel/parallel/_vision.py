@@ -1,0 +1,120 @@
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from accel._towers import blank_picture
+from accel.parallel._shares import Grid, Shares, divide, patches, rows
+
+_GRIDS_OF = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
+
+
+@contextlib.contextmanager
+def share_vision(
+    model: nn.Module, batch: Mapping[str, Any], group: "distributed.ProcessGroup | None" = None
+) -> Iterator[dict[str, Any]]:
+    """Yield `batch` with only this rank's share of the pixels, on which `model` gives the whole batch's result.
+
+    Every rank of `group` enters with the same pictures, best still on the host, and runs the forward within the block.
+    The backward may follow it. Average the gradients over the group, as DDP and FSDP2 do.
+    """
+    tower = _vision_tower(model)
+    if not (distributed.is_available() and distributed.is_initialized()):
+        raise RuntimeError("share_vision needs a process group: call torch.distributed.init_process_group first")
+    if (rank := distributed.get_rank(group)) < 0:
+        raise ValueError(f"rank {distributed.get_rank()} is not in the group that it gave to share_vision")
+    if any(isinstance(getattr(hook, "__self__", None), _Sharing) for hook in tower._forward_hooks.values()):
+        raise RuntimeError("this model is already within share_vision")
+    grids = _agreed_grids(batch, group)
+    shares = {name: divide(grids[name], distributed.get_world_size(group)) for name in grids}
+    calls = {grids[name]: [shares[name]] for name in grids}
+    calls[tuple(itertools.chain(*grids.values()))] = list(shares.values())  # `mixed_batches` makes one call of both
+    sharing = _Sharing(calls, group, rank)
+    with contextlib.ExitStack() as hooks:
+        if grids:
+            hooks.enter_context(tower.register_forward_pre_hook(sharing.narrow, with_kwargs=True))
+            hooks.enter_context(tower.register_forward_hook(sharing.gather))
+        yield {**batch, **{name: batch[name][rows(shares[name], rank)] for name in grids}}
+
+
+def _vision_tower(model: nn.Module) -> nn.Module:
+    towers = (dict(module.named_children()).get("visual") for module in model.modules())
+    for tower in towers:
+        if tower is not None and hasattr(tower, "deepstack_merger_list"):
+            return tower
+    raise TypeError(f"share_vision takes Qwen3-VL or Qwen3-Omni's thinker, and {type(model).__name__} holds neither")
+
+
+def _agreed_grids(batch: Mapping[str, Any], group: Any) -> dict[str, tuple[Grid, ...]]:
+    """By the name of their pixels. The ranks compare before any can raise, so that none is left waiting."""
+    pixels = {name: batch[name] for name in _GRIDS_OF if batch.get(name) is not None}
+    given = {name: batch.get(_GRIDS_OF[name]) for name in pixels}
+    grids = {name: () if grid is None else tuple(map(tuple, grid.tolist())) for name, grid in given.items()}
+    samples = [(len(each), each[:: len(each) // 64 + 1, ::16].tolist()) for each in pixels.values()]
+    digests = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(digests, hashlib.sha256(repr((grids, samples)).encode()).digest(), group)
+    if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise ValueError(f"share_vision needs the same pictures on every rank, but ranks 0 and {others[0]} differ")
+    for name, each in pixels.items():
+        if len(each) != patches(grids[name]):
+            raise ValueError(f"{name} has {len(each)} patches, but {_GRIDS_OF[name]} counts {patches(grids[name])}")
+    return grids
+
+
+@dataclass
+class _Sharing:
+    """Hooks that narrow a call of the tower to this rank's frames, and widen its result again."""
+
+    calls: dict[tuple[Grid, ...], list[Shares]]
+    """By the grids that a call gets, the shares of each kind of picture in it."""
+    group: Any
+    rank: int
+    current: Sequence[Shares] = ()
+
+    def narrow(self, tower: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        pixels, whole = (*args, options.get("grid_thw"))[:2]
+        self.current = self.calls.get(tuple(map(tuple, whole.tolist())), ())
+        mine = [grid for shares in self.current for grid in shares[self.rank]]
+        if not self.current or len(pixels) != patches(mine):
+            raise ValueError("within share_vision, the model must be given the batch that it yields")
+        # A rank with no share still runs the tower, whose weights the others may need from it.
+        pixels, grids = (pixels, whole.new_tensor(mine)) if mine else blank_picture(tower, pixels)
+        # Any other option is about the text, or holds indices into all the pictures.
+        return (pixels,), {"grid_thw": grids} | {name: options[name] for name in options.keys() & {"return_dict"}}
+
+    def gather(self, tower: Any, args: Any, output: Any) -> Any:
+        is_tuple = isinstance(output, tuple)  # as in transformers 4
+        last, levels = output[-2:] if is_tuple else (output.pooler_output, output.deepstack_features)
+        area = tower.spatial_merge_size**2
+        tokens = [[patches(share) // area for share in kinds] for kinds in zip(*self.current, strict=True)]
+        sent = [max(sum(kinds), 1) for kinds in tokens]  # a blank is one token
+        blocks = _Gather.apply(torch.stack([last, *levels], dim=1), sent, self.group).split(sent)
+        pieces = [block[: sum(kinds)].split(kinds) for block, kinds in zip(blocks, tokens, strict=True)]
+        last, *levels = torch.cat([piece for kind in zip(*pieces, strict=True) for piece in kind]).unbind(1)
+        return (last, levels) if is_tuple else type(output)(pooler_output=last, deepstack_features=levels)
+
+
+class _Gather(torch.autograd.Function):
+    """Every rank's rows, in order. By all-to-all, which unlike all-gather takes uneven sizes on every backend."""
+
+    @staticmethod
+    def forward(ctx: Any, mine: Tensor, sizes: list[int], group: Any) -> Tensor:
+        ctx.sizes, ctx.group, ctx.copies = sizes, group, [len(mine)] * len(sizes)
+        return _exchange(torch.cat([mine] * len(sizes)), ctx.copies, sizes, group)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        of_each_rank = _exchange(gradient.contiguous(), ctx.sizes, ctx.copies, ctx.group)
+        return of_each_rank.unflatten(0, (len(ctx.sizes), -1)).sum(0), None, None
+
+
+def _exchange(outgoing: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+    incoming = outgoing.new_empty(sum(received), *outgoing.shape[1:])
+    distributed.all_to_all_single(incoming, outgoing, received, sent, group)
+    return incoming
