@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from accel._source import locate
 from accel._splice import Splice, reroute, rewrite
 from accel._towers import blank_picture
-from accel.patches.families import Family
+from accel.patches.families import Family, Splicer
 
 _BLANK_FRAMES = 8  # of mel features, which make one token
 
@@ -131,4 +131,4 @@ def _keep_idle_experts(family: Family, module: ModuleType) -> Callable[[], None]
     )
 
 
-SPLICERS = [_call_each_tower_once, _keep_idle_experts]
+SPLICERS: list[Splicer] = [_call_each_tower_once, _keep_idle_experts]

@@ -56,7 +56,7 @@ def _agreed_grids(batch: Mapping[str, Any], group: Any) -> dict[str, tuple[Grid,
     given = {name: batch.get(_GRIDS_OF[name]) for name in pixels}
     grids = {name: () if grid is None else tuple(map(tuple, grid.tolist())) for name, grid in given.items()}
     samples = [(len(each), each[:: len(each) // 64 + 1, ::16].tolist()) for each in pixels.values()]
-    digests = [None] * distributed.get_world_size(group)
+    digests: list[Any] = [None] * distributed.get_world_size(group)
     distributed.all_gather_object(digests, hashlib.sha256(repr((grids, samples)).encode()).digest(), group)
     if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
         raise ValueError(f"share_vision needs the same pictures on every rank, but ranks 0 and {others[0]} differ")
@@ -77,7 +77,7 @@ class _Sharing:
     current: Sequence[Shares] = ()
 
     def narrow(self, tower: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        pixels, whole = (*args, options.get("grid_thw"))[:2]
+        pixels, whole = args[0], options["grid_thw"]
         self.current = self.calls.get(tuple(map(tuple, whole.tolist())), ())
         mine = [grid for shares in self.current for grid in shares[self.rank]]
         if not self.current or len(pixels) != patches(mine):
