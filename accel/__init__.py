@@ -3,12 +3,24 @@
 from accel import _import_torch  # noqa: F401  (must come before anything imports torch)
 
 # isort: split
-from accel import flops, ops
+from accel import batching, flops, ops
 from accel._api import patch_all, status, unpatch_all
 from accel._plugin import Backend, Kernel, Patch, hookimpl
 from accel._status import Status
 from accel._version import VERSION
 
 __version__ = VERSION
-__all__ = ["Backend", "Kernel", "Patch", "Status", "flops", "hookimpl", "ops", "patch_all", "status", "unpatch_all"]
+__all__ = [
+    "Backend",
+    "Kernel",
+    "Patch",
+    "Status",
+    "batching",
+    "flops",
+    "hookimpl",
+    "ops",
+    "patch_all",
+    "status",
+    "unpatch_all",
+]
 del VERSION

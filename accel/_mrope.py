@@ -1,6 +1,7 @@
-"""Qwen3-VL's position ids for a whole batch at once, with no read of any value."""
+"""mRoPE position ids: Qwen3-VL's for a whole batch with no read of any value, and Qwen3-Omni's a medium at a time."""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,3 +53,105 @@ def positions(types: Tensor, real: Tensor, images: Tensor | None, videos: Tensor
         (real == (visual | (types == TEXT))).all() & real.any(1).all(),
     ]
     return Positions(ids, passed[:, -1:], starts, torch.stack(checks).all())
+
+
+class Unrounded(Tensor):
+    """Float ids that stay fp32, since FSDP2 and DeepSpeed cast every float input, and bf16 counts only to 256.
+
+    Anything computed from them is a plain tensor.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def to(self, *args: Any, **options: Any) -> Tensor:
+        moved = super().to(*args, **options)
+        if moved.dtype in (torch.bfloat16, torch.float16):
+            moved = super().to(moved.device)
+        return moved.as_subclass(Unrounded)
+
+    def pin_memory(self, *args: Any, **options: Any) -> Tensor:
+        return super().pin_memory(*args, **options).as_subclass(Unrounded)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone().as_subclass(Unrounded)
+
+
+class Irregular(ValueError):
+    """The placeholders of a row are not what its media need."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+
+def timed_positions(
+    config: Any,
+    ids: Tensor,
+    real: Tensor,
+    images: Sequence[Sequence[int]],
+    videos: Sequence[Sequence[int]],
+    seconds: Sequence[float],
+    audios: Sequence[int],
+) -> Tensor:
+    """Qwen3-Omni's ids, on the host. A video's slices are `seconds` apart, and `audios` counts the tokens of each.
+
+    Time can be fractional, so each sum is made in fp32 and in stock's order, to round as it does.
+    """
+    rate, merge = config.position_id_per_seconds, config.vision_config.spatial_merge_size
+    media = {
+        "image": (_picture(grid, 1, rate, merge) for grid in images),
+        "video": (_picture(grid, apart, rate, merge) for grid, apart in zip(videos, seconds, strict=True)),
+        "audio": (_counting(tokens) for tokens in audios),
+    }
+    found = torch.zeros(3, *ids.shape, dtype=torch.float32, device="cpu")
+    for row, (tokens, keep) in enumerate(zip(ids, real, strict=True)):
+        found[:, row, keep] = torch.cat(list(_timed_pieces(config, row, tokens[keep], media)), 1)
+    for name, rest in media.items():
+        if unused := sum(piece.shape[1] for piece in rest):
+            raise Irregular(len(ids) - 1, f"ends with 0 {name} placeholders where its inputs make {unused} more")
+    return found
+
+
+def _timed_pieces(config: Any, row: int, tokens: Tensor, media: dict[str, Any]) -> Iterator[Tensor]:
+    placeholders = {name: tokens == getattr(config, f"{name}_token_id") for name in media}
+    is_medium = torch.stack(list(placeholders.values())).any(0)
+    edges = pad(is_medium, (1, 1)).diff().nonzero().reshape(-1, 2).tolist()
+    done, start, opened = 0, torch.zeros((), dtype=torch.float32, device="cpu"), 0
+    for first, end in edges:
+        counts = {name: count for name, mask in placeholders.items() if (count := int(mask[first:end].sum()))}
+        openers = [config.vision_start_token_id] * (counts.keys() != {"audio"})
+        openers += [config.audio_start_token_id] * ("audio" in counts)
+        markers, text = len(openers), first - len(openers) - done
+        is_framed = text >= 0 and tokens[first - markers : first].tolist() == openers and end + markers <= len(tokens)
+        if not is_framed or len(counts) != markers or counts.keys() == {"image", "audio"}:
+            raise Irregular(row, f"has {' and '.join(counts)} placeholders without start and end tokens of their own")
+        streams = []
+        for name, count in counts.items():
+            stream = next(media[name], _counting(0))
+            if stream.shape[1] != count:
+                raise Irregular(row, f"has {count} {name} placeholders where its inputs make {stream.shape[1]}")
+            streams.append(stream + (start + text + markers))
+        medium, last = _by_time(*streams) if len(streams) == 2 else (streams[0], streams[0])
+        closing = _counting(markers) + (last.max() + 1)
+        yield from (_counting(text) + start, _counting(markers) + (start + text), medium, closing)
+        done, start, opened = end + markers, closing.max() + 1, opened + markers
+    if ((tokens == config.vision_start_token_id) | (tokens == config.audio_start_token_id)).sum() != opened:
+        raise Irregular(row, "has a start token that no placeholder follows")
+    yield _counting(len(tokens) - done) + start
+
+
+def _counting(tokens: int) -> Tensor:
+    return torch.arange(tokens, dtype=torch.float32, device="cpu").expand(3, -1)
+
+
+def _picture(grid: Sequence[int], seconds: float, rate: float, merge: int) -> Tensor:
+    slices, rows, columns = (_counting(n)[0] for n in (grid[0], grid[1] // merge, grid[2] // merge))
+    return torch.stack(torch.meshgrid(slices * seconds * rate, rows, columns, indexing="ij")).flatten(1)
+
+
+def _by_time(video: Tensor, audio: Tensor) -> tuple[Tensor, Tensor]:
+    """The two merged, and the part of one that outlasts the other. Stock resumes past that part alone."""
+    both = torch.cat([video, audio], 1)
+    order = both[0].argsort(stable=True)
+    merged, changes = both[:, order], (order < video.shape[1]).diff().nonzero()
+    return merged, merged[:, int(changes[-1]) + 1 :]

@@ -1,5 +1,6 @@
 """mRoPE's position ids with one read of the device. This can go once transformers stops looping over pictures."""
 
+import contextlib
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -10,19 +11,25 @@ from torch.nn.functional import pad
 
 from accel import _mrope
 from accel._context import can_read
-from accel._log import note_fallback
+from accel._log import note_fallback, warn_once
 from accel._source import definition, fingerprint, locate, recognise
-from accel._splice import Splice, splice
+from accel._splice import Splice, rewrite, splice
 from accel.patches.families import Family
 
 # By fingerprint, the releases that find pictures by token ids, and the position that each gives to padding.
 _BY_TOKEN_IDS = {"dd5aa93b1e50": 1, "a3a260bfef95": 0}
 _BY_TOKEN_TYPES = "e202aced398c e3bc2bb7ba13 e45e854ca3c3"
 _OF_ONE_PICTURE = "2ed00521c565 c81dafa49b9e 647424378473 4ff3fc64d90c"
+# Qwen3-Omni's, by whether they tell the audio's window to the function that counts its tokens.
+_BY_TIME = {"bfc443573979": False, "1ba40f4a52ce": True}
+_TIMED = "Qwen3OmniMoePreTrainedModelForConditionalGeneration"
+_HALVES = (torch.bfloat16, torch.float16)
 Found = tuple[Tensor, Tensor] | None
 
 
 def vectorise(family: Family, module: ModuleType) -> Splice:
+    if hasattr(module, _TIMED):
+        return _vectorise_timed(family, module)
     path = f"{family.body}.get_rope_index"
     inputs = "self, input_ids, attention_mask, image_grid_thw, video_grid_thw"
     if (padding := _BY_TOKEN_IDS.get(fingerprint(definition(locate(module, path))))) is not None:
@@ -32,6 +39,78 @@ def vectorise(family: Family, module: ModuleType) -> Splice:
         known, find, inputs = _BY_TOKEN_TYPES, partial(_by_token_types, stock), f"{inputs}, mm_token_type_ids"
     guard = f"_found := find_positions({inputs})"
     return splice(module, path, fingerprint=known, guard=guard, fused="return _found", helpers={"find_positions": find})
+
+
+def _vectorise_timed(family: Family, module: ModuleType) -> Splice:
+    """Qwen3-Omni's ids are floats, so this also sees to it that they reach the rotary embedding unrounded."""
+    path = f"{_TIMED}.get_rope_index"
+    windowed = _BY_TIME[fingerprint(definition(recognise(module, path, " ".join(_BY_TIME))))]
+    stock = recognise(module, f"{_TIMED}.get_llm_pos_ids_for_vision", "51ce63553afd")
+    inputs = "input_ids, attention_mask, image_grid_thw, video_grid_thw, second_per_grids, audio_seqlens"
+    with contextlib.ExitStack() as undo:
+        rotary, helpers = f"{family.text}RotaryEmbedding.forward", {"refuse_rounded": _refuse_rounded}
+        undo.callback(rewrite(module, rotary, template="refuse_rounded(position_ids); ...", helpers=helpers))
+        found = splice(
+            module,
+            path,
+            guard=f"_found := find_positions(self, {inputs}, use_audio_in_video)",
+            fused="return _found",
+            helpers={"find_positions": partial(_by_time, module, stock, windowed)},
+        )
+        found.on_undo.push(undo.pop_all())
+    return found
+
+
+def _refuse_rounded(ids: Tensor) -> None:
+    if ids.dtype in _HALVES:
+        raise ValueError(
+            f"accel: position_ids arrived as {ids.dtype}, which has rounded them. FSDP2 and DeepSpeed cast every "
+            "float input: take the ids from accel.batching, whose ids are exempt, or set cast_forward_inputs=False"
+        )
+
+
+def _by_time(
+    host: Any,
+    stock: object,
+    windowed: bool,
+    model: Any,
+    ids: Tensor,
+    mask: Tensor | None,
+    images: Tensor | None,
+    videos: Tensor | None,
+    seconds: Any,
+    frames: Tensor | None,
+    audio_in_video: bool,
+) -> Found:
+    if mask is None or not _applies(ids, mask, ids):
+        return None
+    if images is None and videos is None:  # text and audio simply count up
+        counted = (mask.float().cumsum(-1) - 1).masked_fill(mask == 0, 1)
+        deltas = counted.amax(-1, keepdim=True) + 1 - mask.sum(-1, keepdim=True)
+        return counted.expand(3, -1, -1).as_subclass(_mrope.Unrounded), deltas
+    if getattr(model.get_llm_pos_ids_for_vision, "__func__", None) is not stock:
+        return _stepped_aside("get_llm_pos_ids_for_vision is not the thinker's own")
+    if getattr(seconds, "dtype", None) in _HALVES:  # not an error, as casting all the inputs is common practice
+        warn_once(
+            f"video_second_per_grid arrived as {seconds.dtype}, which may have rounded the videos' positions. "
+            "Keep it in fp32, or under FSDP2 pass the ids of accel.batching.position_ids"
+        )
+
+    config, tokens, real = model.config, ids.cpu(), mask.cpu() == 1
+    has_sound = (tokens[:, :-1] == config.vision_start_token_id) & (tokens[:, 1:] == config.audio_start_token_id)
+    grids, clips, apart = ([] if t is None else torch.as_tensor(t).tolist() for t in (images, videos, seconds))
+    if has_sound.sum() != len(clips) * bool(audio_in_video) or len(apart) != len(clips) or not real.any(1).all():
+        return _stepped_aside("a row is empty, or the videos disagree with use_audio_in_video or with their timing")
+    audios = []
+    if frames is not None:
+        window = [config.audio_config.n_window] if windowed else []
+        audios = host._get_feat_extract_output_lengths(torch.as_tensor(frames).cpu(), *window).tolist()
+    try:
+        found = _mrope.timed_positions(config, tokens, real, grids, clips, apart, audios)
+    except _mrope.Irregular:
+        return _stepped_aside("the placeholders and the grids do not pair off")
+    deltas = (found.amax((0, 2)) + 1 - real.sum(1)).unsqueeze(1)
+    return found.to(ids.device).as_subclass(_mrope.Unrounded), deltas.to(ids.device)
 
 
 def _applies(ids: Any, mask: Any, *grids: Tensor | None) -> bool:

@@ -1,0 +1,42 @@
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from accel.batching._media import Batch, supported
+from accel.batching._positions import protected
+from accel.batching._sample import IGNORED, Sample, joined_media, read_all
+
+
+def pack(samples: Iterable[Batch], config: Any) -> dict[str, Any]:
+    """The keyword arguments of one forward without padding, from the processor's output for each sample.
+
+    No sample attends to another, and none is asked to predict the next one's first token. Pass them on as
+    they are: with an attention mask or a cache, transformers would let the samples see each other.
+    """
+    config = packable(config)
+    return in_one_row(read_all(samples, config))
+
+
+def packable(config: Any) -> Any:
+    config = supported(config)
+    if others := set(getattr(config.text_config, "layer_types", None) or ()) - {"full_attention"}:
+        raise ValueError(
+            f"cannot pack for {config.model_type}: its {min(others)} layers would carry one sample into the next. "
+            "Pad instead, with Collator(fixed_length=True)"
+        )
+    return config
+
+
+def in_one_row(samples: Sequence[Sample]) -> dict[str, Any]:
+    # transformers finds the samples by a fourth row of ids, which restarts with each.
+    positions = [torch.cat([torch.arange(len(s.ids), device="cpu")[None], s.positions]) for s in samples]
+    batch = {
+        "input_ids": torch.cat([sample.ids for sample in samples])[None],
+        "position_ids": protected(torch.cat(positions, 1)[:, None]),
+    }
+    if labels := [sample.labels for sample in samples if sample.labels is not None]:
+        if unlabelled := [sample.name for sample in samples if sample.labels is None]:
+            raise ValueError(f"{unlabelled[0]} has no labels, though others do")
+        batch["labels"] = torch.cat(labels)[None].masked_fill(batch["position_ids"][0] == 0, IGNORED)
+    return {**batch, **joined_media(samples), "use_cache": False}

@@ -1,0 +1,118 @@
+"""One sample, checked and without padding."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from accel._mrope import Irregular
+from accel.batching import _positions
+from accel.batching._media import ITEMS, PIXELS, Batch, grids, placeholders, token_counts
+
+IGNORED = -100
+_MEDIA = [*PIXELS.values(), *(key for keys in ITEMS.values() for key in keys)]
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    ids: Tensor
+    labels: Tensor | None
+    positions: Tensor
+    media: dict[str, Tensor]
+
+
+def read_all(samples: Iterable[Batch], config: Any) -> list[Sample]:
+    if isinstance(samples, Mapping):
+        raise TypeError("expected a list of samples, each the processor's output for one, not a batch")
+    if not (found := [_read(f"sample {index}", sample, config) for index, sample in enumerate(samples)]):
+        raise ValueError("there are no samples")
+    return found
+
+
+def _read(name: str, inputs: Batch, config: Any) -> Sample:
+    if inputs.get("input_ids") is None:
+        raise ValueError(f"{name} has no input_ids: it must be the processor's output")
+    ids, labels, mask = (_row(name, inputs, key) for key in ("input_ids", "labels", "attention_mask"))
+    assert ids is not None
+    for key, row in (("labels", labels), ("attention_mask", mask)):
+        if row is not None and len(row) != len(ids):
+            raise ValueError(f"{name} has {len(ids)} input_ids, but {len(row)} {key}")
+    if mask is not None:
+        ids, labels = ids[mask.bool()], None if labels is None else labels[mask.bool()]
+
+    media = {key: torch.atleast_1d(torch.as_tensor(inputs[key])) for key in _MEDIA if inputs.get(key) is not None}
+    media = {key: value for key, value in media.items() if value.numel()}
+    for medium, token in placeholders(config).items():
+        found, made = int((ids == token).sum()), int(token_counts(config, media, medium).sum())
+        if found != made:
+            source = f"{medium}_grid_thw" if medium in PIXELS else "feature_attention_mask"
+            raise ValueError(f"{name} has {found} {medium} placeholders, but its {source} makes {made}")
+    for medium, key in PIXELS.items():
+        if (rows := len(media.get(key, ()))) != (patches := int(grids(media, medium).prod(1).sum())):
+            raise ValueError(f"{name} has {rows} rows of {key}, but its {medium}_grid_thw has {patches} patches")
+        if patches:
+            media[f"{medium}_grid_thw"] = grids(media, medium)
+    try:
+        positions = _positions.on_host(config, media, ids[None], torch.ones_like(ids[None], dtype=torch.bool))
+    except Irregular as error:
+        raise ValueError(f"{name} {error.problem}") from None
+    return Sample(name, ids, labels, positions[:, 0], media)
+
+
+def _row(name: str, inputs: Batch, key: str) -> Tensor | None:
+    if inputs.get(key) is None:
+        return None
+    row = torch.as_tensor(inputs[key], dtype=torch.long, device="cpu")
+    if not (row.dim() == 1 or (row.dim() == 2 and len(row) == 1)):
+        raise ValueError(f"{name} must be one sequence, but its {key} has the shape {list(row.shape)}")
+    return row.flatten()
+
+
+def truncated(sample: Sample, length: int, config: Any) -> Sample:
+    """Without the tokens past `length`, and without the whole of any image, video or audio that this would cut."""
+    if len(sample.ids) <= length:
+        return sample
+    spans = {medium: _spans(sample, medium, config) for medium in placeholders(config)}
+    length = min([length, *(start for found in spans.values() for start, end in found if start < length < end)])
+    if not length:
+        raise ValueError(f"{sample.name} starts with an image, video or audio that is longer than max_length")
+    media: dict[str, Tensor] = {}
+    for medium, found in spans.items():
+        if kept := sum(start < length for start, _ in found):
+            media |= {key: sample.media[key][:kept] for key in ITEMS[medium] if key in sample.media}
+            if key := PIXELS.get(medium):
+                media[key] = sample.media[key][: int(grids(media, medium).prod(1).sum())]
+    labels = None if sample.labels is None else sample.labels[:length]
+    return Sample(sample.name, sample.ids[:length], labels, sample.positions[:, :length], media)
+
+
+def _spans(sample: Sample, medium: str, config: Any) -> list[tuple[int, int]]:
+    """Where each item starts and ends, with its markers. A video with sound has two on each side."""
+    tokens, inside = sample.ids.tolist(), set(placeholders(config).values())
+    openers = {config.vision_start_token_id, getattr(config, "audio_start_token_id", None)}
+    places = (sample.ids == placeholders(config)[medium]).nonzero().flatten()
+    spans = []
+    for item in places.split(token_counts(config, sample.media, medium).tolist()) if len(places) else ():
+        first, end = int(item[0]), int(item[-1]) + 1
+        while end < len(tokens) and tokens[end] in inside:
+            end += 1
+        markers = 0
+        while markers < first and tokens[first - markers - 1] in openers:
+            markers += 1
+        spans.append((first - markers, end + markers))
+    return spans
+
+
+def joined_media(samples: Sequence[Sample]) -> dict[str, Tensor]:
+    joined = {}
+    for key in _MEDIA:
+        if parts := [sample.media[key] for sample in samples if key in sample.media]:
+            if key in ITEMS["audio"]:  # each sample's is padded to its own longest
+                frames = max(part.shape[-1] for part in parts)
+                parts = [pad(part, (0, frames - part.shape[-1])) for part in parts]
+            joined[key] = torch.cat(parts)
+    return joined

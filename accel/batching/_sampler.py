@@ -1,0 +1,133 @@
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Sampler
+
+from accel import flops
+
+_LEAST_GROWTH = 0.005  # of the number of batches, after a plan that did not fit; it bounds the attempts
+
+
+class TokenBudgetSampler(Sampler[list[int]]):
+    """A `batch_sampler` whose batches each cost at most `budget` tokens. An epoch has every sample exactly once.
+
+    `lengths` has each sample's tokens, placeholders included. `patches` has its rows of `pixel_values` and
+    `pixel_values_videos`, which count as the tokens that take as much arithmetic in the model of `config`.
+
+    Each step has a batch for each of `ranks`, of about equal work. With `rank`, it yields that rank's. Without,
+    it yields every rank's in turn, which is what accelerate and `Trainer` expect, as they shard it themselves.
+    """
+
+    def __init__(
+        self,
+        lengths: Sequence[int] | Tensor,
+        budget: int,
+        *,
+        patches: Sequence[int] | Tensor | None = None,
+        config: Any = None,
+        ranks: int = 1,
+        rank: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        for name, value in (("budget", budget), ("ranks", ranks)):
+            if not (isinstance(value, int) and value > 0):
+                raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        if rank is not None and rank not in range(ranks):
+            raise ValueError(f"rank must be from 0 to {ranks - 1} when ranks is {ranks}, not {rank!r}")
+        if patches is not None and config is None:
+            raise ValueError("patches needs the model's config, to weigh them against tokens")
+        tokens = _counts("lengths", lengths, least=1)
+        vision = torch.zeros_like(tokens) if patches is None else _counts("patches", patches, least=0)
+        if len(vision) != len(tokens):
+            raise ValueError(f"there are {len(tokens)} lengths, but {len(vision)} counts of patches")
+
+        per_patch, per_pair = (0.0, 0.0) if config is None else rates(config)
+        self._costs = tokens + (vision.double() * per_patch).ceil().long()
+        self._work = self._costs + tokens.double() ** 2 * per_pair
+        if over := (self._costs > budget).nonzero().flatten().tolist():
+            first, others = over[0], f" Others over it: {len(over) - 1}, such as {over[1:6]}." * (len(over) > 1)
+            raise ValueError(
+                f"sample {first} costs {self._costs[first]} tokens ({tokens[first]}, and {vision[first]} patches), "
+                f"which exceeds the budget of {budget}.{others}"
+            )
+        self._ranks, self._rank, self._seed, self._epoch = ranks, rank, seed, 0
+        # Planned once, by cost alone, so that every epoch has the same number of steps.
+        self._slots = torch.tensor(_plan(self._costs.sort(descending=True)[0].tolist(), budget, ranks), device="cpu")
+        self._sizes = self._slots.bincount()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    @property
+    def sampler(self) -> "TokenBudgetSampler":
+        """Where accelerate looks for `set_epoch` once it has sharded a batch sampler."""
+        return self
+
+    def __len__(self) -> int:
+        return len(self._sizes) // (1 if self._rank is None else self._ranks)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        generator = torch.Generator().manual_seed(hash((self._seed, self._epoch)))
+
+        def shuffled(count: int) -> Tensor:
+            return torch.randperm(count, generator=generator, device="cpu")
+
+        samples = shuffled(len(self._costs))  # so that those of equal cost trade places
+        samples = samples[self._costs[samples].argsort(descending=True, stable=True)]
+        work = self._slots.bincount(self._work[samples])
+        steps = work.argsort(stable=True).view(-1, self._ranks)
+        steps = steps[shuffled(len(steps))]
+        members, ends = samples[self._slots.argsort(stable=True)], [0, *self._sizes.cumsum(0).tolist()]
+        for batch in (steps.flatten() if self._rank is None else steps[:, self._rank]).tolist():
+            yield members[ends[batch] : ends[batch + 1]].tolist()
+
+
+def rates(config: Any) -> tuple[float, float]:
+    """In text tokens: the work of a patch, and of attention for each unit of a sample's squared length."""
+    config = getattr(config, "thinker_config", config)
+    one = flops.count(config, [1], [[1, 1, 1]])
+    token = one.text_linear + one.lm_head
+    return one.vision_linear / token, one.text_attention / token
+
+
+def _counts(name: str, values: Sequence[int] | Tensor, least: int) -> Tensor:
+    counts = torch.as_tensor(values if hasattr(values, "shape") else list(values), device="cpu")
+    if counts.dim() != 1 or not len(counts) or counts.is_floating_point():
+        raise ValueError(f"{name} must hold one integer for each sample, and there must be a sample")
+    if counts.min() < least:
+        raise ValueError(f"sample {counts.argmin()} has {counts.min()} in {name}, which must be at least {least}")
+    return counts.long()
+
+
+def _plan(costs: list[int], budget: int, ranks: int) -> list[int]:
+    """The batch of each cost, in about as few whole steps as hold them all."""
+    most = len(costs) // ranks * ranks
+    wanted = max(sum(costs) / budget, sum(2 * cost > budget for cost in costs))
+    while most:
+        batches = min(most, math.ceil(wanted / ranks) * ranks)
+        slots, left_over = _deal(costs, budget, batches)
+        if not left_over:
+            return slots
+        if batches == most:
+            break
+        wanted = batches + max(left_over / budget, batches * _LEAST_GROWTH)
+    raise ValueError(
+        f"{len(costs)} samples cannot give {ranks} ranks equally many batches within a budget of {budget}, "
+        "unless some are dropped or repeated. Raise the budget, or add samples"
+    )
+
+
+def _deal(costs: list[int], budget: int, batches: int) -> tuple[list[int], int]:
+    """Each in turn, largest first, to the emptiest batch. Also gives the total of those that did not fit."""
+    heap = list(range(batches))  # load * batches + batch, as one integer compares faster than a pair
+    slots, left_over, full = [], 0, (budget + 1) * batches
+    for cost in costs:
+        if (loaded := heap[0] + cost * batches) < full:
+            slots.append(heapq.heapreplace(heap, loaded) % batches)
+        else:
+            left_over += cost
+    return slots, left_over

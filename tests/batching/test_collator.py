@@ -1,0 +1,145 @@
+"""On the real processor's output, and in a real Trainer."""
+
+import functools
+import pickle
+
+import media
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from media import sample
+from torch.utils.data import DataLoader
+
+import accel
+from accel._cli import demo_inputs, tiny_model
+from accel._models import new_config
+from accel.batching import Collator, TokenBudgetSampler, pack, position_ids
+from helpers import assert_close
+
+
+@functools.cache
+def processor():
+    pytest.importorskip("torchvision")
+    return demo_inputs.byte_level_processor(patch_size=4)
+
+
+@functools.cache
+def config(omni=False):
+    return media.thinker().config if omni else new_config(tiny_model.describe())
+
+
+def chat(*turns, medium=None):
+    messages = [
+        {"role": ("user", "assistant")[index % 2], "content": [{"type": "text", "text": text}]}
+        for index, text in enumerate(turns)
+    ]
+    messages[0]["content"][:0] = [{"type": medium}] if medium else []
+    pixels = torch.randint(256, (4, 3, 16, 24), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    metadata = [{"fps": 2, "total_num_frames": 4, "frames_indices": [0, 1, 2, 3]}]
+    inputs = {
+        None: {},
+        "image": {"images": [pixels[0]]},
+        "video": {"videos": [pixels], "video_metadata": metadata, "do_sample_frames": False},
+    }
+    text = processor().apply_chat_template(messages, tokenize=False)
+    return dict(processor()(text=[text], **inputs[medium], return_tensors="pt"))
+
+
+def labelled(batch):
+    keep = batch["labels"] != -100
+    assert torch.equal(batch["labels"][keep], batch["input_ids"][keep]), "unshifted"
+    return processor().decode(batch["labels"][keep])
+
+
+def test_labels():
+    samples = [chat("What?", "A cat.", "assistant", "\nYes", medium="image"), chat("And?", "It ran.", medium="video")]
+    collate = pickle.loads(pickle.dumps(Collator(config(), processor())))
+    assert labelled(collate(samples)) == "A cat.<|im_end|>\nYes<|im_end|>It ran.<|im_end|>"
+    everything = labelled(Collator(config(), processor().tokenizer, answers_only=False)(samples))
+    assert "What?" in everything
+    assert "_pad|>" not in everything
+    own = [sample(("text", 4)), sample(("image", 2, 2), ("text", 3))]
+    torch.testing.assert_close(collate(own), pack(own, config()))
+
+
+def test_fixed_length_rows_give_the_packed_loss():
+    model, samples = (
+        tiny_model.build(),
+        [chat("a", "bc", medium="video"), chat("d", "e"), chat("f", "g", medium="image")],
+    )
+    rows = Collator(config(), processor(), max_length=100, fixed_length=True)(samples)
+    assert rows["input_ids"].shape == rows["labels"].shape == rows["attention_mask"].shape == (3, 100)
+    assert labelled(rows) == "bc<|im_end|>e<|im_end|>g<|im_end|>"
+    assert torch.equal(rows["position_ids"], position_ids(config(), rows))
+    assert_close(model(**rows).loss, model(**Collator(config(), processor())(samples)).loss)
+
+
+@pytest.mark.parametrize("omni", [False, True], ids=["VL", "Omni"])
+@given(st.data())
+def test_truncation_keeps_each_medium_whole_or_not_at_all(omni, data):
+    parts = [("text", 1), *data.draw(media.sound_parts if omni else media.vl_parts)]
+    whole = sample(*parts)
+    length = data.draw(st.integers(1, whole["input_ids"].shape[1]))
+    batch = Collator(config(omni), processor(), max_length=length)([whole])
+
+    ends = [sample(*parts[:count])["input_ids"].shape[1] for count in range(1, len(parts) + 1)]
+    kept = sum(end <= length for end in ends)
+    # Of the part that is cut, there stays any text, and the timestamp before a video.
+    stays = {"text": length, "video": 2}.get(parts[kept][0], 0) if kept < len(parts) else 0
+    assert torch.equal(batch["input_ids"], whole["input_ids"][:, : min(length, ends[kept - 1] + stays)])
+    expected = sample(*parts[:kept])
+    assert batch.keys() - {"position_ids", "use_cache"} == expected.keys() - {"attention_mask"}
+    for key in {"pixel_values", "pixel_values_videos", "input_features"} & expected.keys():
+        assert torch.equal(batch[key], whole[key][: len(expected[key])])
+    assert torch.equal(batch["position_ids"][1:], position_ids(config(omni), batch))
+
+
+def test_what_would_teach_nothing_is_reported(caplog):
+    with pytest.raises(ValueError, match="sample 1 has no answer"):
+        Collator(config(), processor())([chat("a", "b"), chat("c")])
+    with pytest.raises(ValueError, match="sample 0 starts with an image"):
+        Collator(config(), processor(), max_length=4)([sample(("image", 4, 4))])
+    with pytest.raises(ValueError, match="needs a max_length"):
+        Collator(config(), processor(), fixed_length=True)
+    with pytest.raises(ValueError, match="positive integer, not 0"):
+        Collator(config(), processor(), max_length=0)
+    Collator(config(), processor(), max_length=8)([chat("a long question", "b")])
+    assert "max_length=8 leaves some samples with no label" in caplog.text
+
+
+def test_trainer_makes_the_same_updates_from_packed_and_padded_batches(tmp_path):
+    pytest.importorskip("accelerate")
+    samples = [chat("q" * n, "a" * (7 - n), medium=[None, "image", "video"][n % 3]) for n in range(1, 7)]
+    lengths = [s["input_ids"].shape[1] for s in samples]
+
+    def train(with_sampler, **options):
+        seen, model = [], tiny_model.build()
+        model.set_attn_implementation("sdpa")
+        model.register_forward_pre_hook(lambda _, args, kwargs: seen.append(labelled(kwargs)), with_kwargs=True)
+
+        class BudgetTrainer(transformers.Trainer):
+            def get_train_dataloader(self):
+                sampler = TokenBudgetSampler(lengths, 200, ranks=self.args.world_size)
+                loader = DataLoader(self.train_dataset, batch_sampler=sampler, collate_fn=self.data_collator)
+                return self.accelerator.prepare(loader)
+
+        settings = {"optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "report_to": [], "use_cpu": True}
+        arguments = transformers.TrainingArguments(
+            tmp_path, num_train_epochs=2, per_device_train_batch_size=3, disable_tqdm=True, **settings
+        )
+        kind, collator = (
+            BudgetTrainer if with_sampler else transformers.Trainer,
+            Collator(config(), processor(), **options),
+        )
+        trainer = kind(model, arguments, collator, train_dataset=samples)
+        trainer.train()
+        assert sorted("".join(seen).split("<|im_end|>")[:-1]) == sorted(["a" * n for n in range(1, 7)] * 2)
+        evaluated = trainer.evaluate(samples)["eval_loss"]
+        return {"loss": torch.tensor(evaluated), "head": model.lm_head.weight - tiny_model.build().lm_head.weight}
+
+    stock = [train(with_sampler, max_length=max(lengths), fixed_length=True) for with_sampler in (False, True)]
+    accel.patch_all(strict=True)
+    for with_sampler in (False, True):
+        assert_close(train(with_sampler), stock[with_sampler], 1e-4)
