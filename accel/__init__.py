@@ -3,7 +3,7 @@
 from accel import _import_torch  # noqa: F401  (must come before anything imports torch)
 
 # isort: split
-from accel import batching, flops, ops
+from accel import batching, flops, ops, parallel
 from accel._api import patch_all, status, unpatch_all
 from accel._plugin import Backend, Kernel, Patch, hookimpl
 from accel._status import Status
@@ -19,6 +19,7 @@ __all__ = [
     "flops",
     "hookimpl",
     "ops",
+    "parallel",
     "patch_all",
     "status",
     "unpatch_all",
