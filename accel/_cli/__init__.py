@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from accel import _vllm
-from accel._cli import bench, check, demo, doctor
+from accel._cli import bench, check, convert_experts, demo, doctor, run
 from accel._log import Unavailable
 from accel._options import resolve
 from accel._version import VERSION
@@ -16,7 +16,8 @@ def new_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("accel", description="Fused kernels for Qwen3-VL on Ascend NPU, CUDA and CPU.")
     parser.add_argument("--version", action="version", version=f"accel {VERSION}")
     commands = parser.add_subparsers(required=True, title="commands", dest="command")
-    for name, module in {"demo": demo, "doctor": doctor, "check": check, "bench": bench}.items():
+    for module in (demo, doctor, check, bench, run, convert_experts):
+        name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -1,0 +1,55 @@
+"""Run a script, a module or a launcher with patch_all() in effect, also in the Python processes that it starts."""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from accel._log import Unavailable
+from accel._options import resolve
+from accel._registry import registry
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    for option in ("only", "skip"):
+        add(f"--{option}", action="append", default=[], metavar="A,B", help=f"as patch_all({option}=...)")
+    for option in ("fused_loss", "mixed_batches", "strict"):
+        add(f"--{option.replace('_', '-')}", action="store_true", help=f"as patch_all({option}=True)")
+    add("-m", action="store_true", dest="is_module", help="what follows is a module, as for python -m")
+    add("program", nargs=argparse.REMAINDER, help="a script, or a command such as torchrun, and then its arguments")
+
+
+def run(options: argparse.Namespace) -> NoReturn:
+    """This process becomes the program, so that its arguments, signals, tracebacks and exit status are Python's own."""
+    command = _command(options.program[options.program[:1] == ["--"] :], options.is_module)
+    try:
+        resolve(options.only, options.skip)
+    except ValueError as error:
+        raise Unavailable(str(error)) from error
+    request = {
+        "options": {name: getattr(options, name) for name in ("only", "skip", "fused_loss", "mixed_batches", "strict")},
+        "packages": sorted({patch.module.partition(".")[0] for patch in registry().patches}),
+    }
+    path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]))
+    try:
+        os.execve(command[0], command, os.environ | {"PYTHONPATH": path, "_ACCEL_RUN": json.dumps(request)})
+    except OSError as error:
+        raise Unavailable(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+def _command(words: list[str], is_module: bool) -> list[str]:
+    if not words:
+        raise Unavailable("name what to run: accel run script.py, or accel run -m module")
+    python = [sys.executable, *["-u"] * getattr(sys.stdout, "write_through", False)]  # as torchrun starts its ranks
+    if is_module:
+        return [*python, "-m", *words]
+    script, program = Path(words[0]), shutil.which(words[0])
+    if script.suffix != ".py" and program:
+        return [program, *words[1:]]
+    if not script.exists():
+        raise Unavailable(f"{script} is no file and no command")
+    return [*python, *words]

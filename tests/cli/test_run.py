@@ -1,0 +1,113 @@
+"""`accel run` and `accel.auto`, in real processes."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from accel._cli import main, new_parser
+from helpers import finish, run_python
+
+# Its first import is of the module to patch, and it never imports accel by name.
+MODEL_SCRIPT = """
+    import json, multiprocessing, os, sys
+
+    def report(name):
+        from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRMSNorm
+        import torch
+
+        Qwen3VLTextRMSNorm(128)(torch.ones(2, 128))
+        status = sys.modules["accel"].status()
+        calls = sum(k.calls for k in status.kernels if k.op == "rms_norm")
+        states = {p.name: p.state for p in status.patches if p.module == Qwen3VLTextRMSNorm.__module__}
+        with open(f"{name}.json", "w") as file:
+            json.dump([calls, states["text_norm"], states["text_mlp"]], file)
+
+    if __name__ == "__main__":
+        if "spawn" in sys.argv:
+            multiprocessing.get_context("spawn").Process(target=report, args=("child",)).start()
+        else:
+            report(os.environ.get("RANK", "parent"))
+"""
+
+
+def start(folder, script, *arguments, **environment):
+    (folder / "job.py").write_text(textwrap.dedent(script))
+    options = {"text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, "-m", *arguments], cwd=folder, env=os.environ | environment, **options)
+
+
+def reports(folder):
+    return {file.stem: json.loads(file.read_text()) for file in folder.glob("*.json")}
+
+
+def test_a_spawned_child_runs_the_kernels_with_the_options(tmp_path):
+    finish(start(tmp_path, MODEL_SCRIPT, "accel", "run", "--skip", "text_mlp", "job.py", "spawn"))
+    assert reports(tmp_path) == {"child": [1, "applied", "skipped"]}
+
+
+@pytest.mark.on_demand
+@pytest.mark.parametrize("outside", ["torchrun", "accel"])
+def test_under_torchrun_and_around_it(tmp_path, outside):
+    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    commands = {
+        "torchrun": ["torch.distributed.run", *launch, "-m", "accel", "run", "job.py"],
+        "accel": ["accel", "run", "torchrun", *launch, "job.py"],
+    }
+    finish(start(tmp_path, MODEL_SCRIPT, *commands[outside]))
+    assert reports(tmp_path) == {rank: [1, "applied", "applied"] for rank in "01"}
+
+
+def test_a_module_sees_what_python_would_give_it(tmp_path):
+    script = """
+        import sitecustomize, sys
+        print(__name__, sys.argv[1:], "torch" in sys.modules, sitecustomize.OWNER)
+        sys.exit(7)
+    """
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("OWNER = 'theirs'")
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    process = start(tmp_path, script, "accel", "run", "-m", "job", "--strict", "--", "a b", PYTHONPATH=path)
+    assert process.communicate() == ("__main__ ['--strict', '--', 'a b'] False theirs\n", "")
+    assert process.returncode == 7
+
+
+@pytest.mark.on_demand
+def test_the_scripts_own_call_holds(tmp_path):
+    script = "\n    import accel; accel.patch_all(skip='text_mlp')" + MODEL_SCRIPT
+    finish(start(tmp_path, script, "accel", "run", "job.py"))
+    assert reports(tmp_path) == {"parent": [1, "applied", "skipped"]}
+
+
+def test_options_after_the_script_are_the_scripts():
+    theirs = ["job.py", "-h", "--version", "-m", "--skip", "x"]
+    options = new_parser().parse_args(["run", "--fused-loss", *theirs])
+    assert (options.program, options.fused_loss, options.skip, options.is_module) == (theirs, True, [], False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name what to run"),
+        (["-m"], "name what to run"),
+        (["absent.py"], "absent.py is no file and no command"),
+        (["--skip", "text_nrom", __file__], "did you mean text_norm"),
+    ],
+)
+def test_mistakes(capsys, arguments, message):
+    assert main(["run", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_importing_auto_is_patch_all():
+    run_python("""
+        import importlib, sys
+        importlib.import_module("accel.auto")
+        assert "transformers" not in sys.modules
+        import accel
+        assert {p.state for p in accel.status().patches if p.name == "text_norm"} == {"pending"}
+        assert accel.status().patches == accel.patch_all().patches
+    """)
