@@ -1,4 +1,4 @@
-"""The arithmetic in a Qwen3-VL step, and the share of a device's peak that a run achieves."""
+"""The arithmetic in a model's step, and the share of a device's peak that a run achieves."""
 
 from typing import TYPE_CHECKING, Any
 

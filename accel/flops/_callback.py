@@ -10,14 +10,26 @@ from accel._machine import synchronize
 from accel.flops import _peaks
 from accel.flops._count import count
 
-_INPUTS = ("attention_mask", "position_ids", "cu_seq_lens_q", "image_grid_thw", "video_grid_thw")
+_INPUTS = (
+    "attention_mask",
+    "position_ids",
+    "cu_seq_lens_q",
+    "image_grid_thw",
+    "video_grid_thw",
+    "feature_attention_mask",
+    "audio_feature_lengths",
+    "labels",
+    "shift_labels",
+)
+_TOWERS = {"frozen_vision": "visual", "frozen_audio": "audio_tower"}
 
 
 class MFUCallback(TrainerCallback):  # type: ignore[misc]
     """Adds `tokens_per_second` and `mfu` to `Trainer`'s logs, for all data-parallel ranks together.
 
-    Padding is not work, and time spent evaluating or saving is not counted. `peak_tflops` is that of one
-    device; by default it is looked up, and an unknown device raises when training begins.
+    Padding is not work, nor are rows that the head skips, and time spent evaluating or saving is not counted.
+    `peak_tflops` is that of one device; by default it is looked up, and an unknown device raises when training
+    begins.
     """
 
     def __init__(self, *, peak_tflops: float | None = None) -> None:
@@ -31,35 +43,45 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
         self._config, parameters = model.config, list(model.named_parameters())
         # One process can drive several cards, by a device map or by DataParallel.
         self._cards = max(1, args.n_gpu, len({p.device for _, p in parameters if p.device.type == args.device.type}))
-        vision = [p for name, p in parameters if "visual" in name.split(".")]
+        paths = [(set(name.split(".")), p) for name, p in parameters]
         self._frozen = {
-            "frozen_vision": not any(p.requires_grad for p in vision),
-            "frozen_text": _mostly_frozen(p for name, p in parameters if "visual" not in name.split(".")),
+            option: not any(p.requires_grad for path, p in paths if tower in path) for option, tower in _TOWERS.items()
         }
+        self._frozen["frozen_text"] = _mostly_frozen(p for path, p in paths if path.isdisjoint(_TOWERS.values()))
         count(self._config, [])  # an unsupported model is better refused now than at the first log
         self._batches: list[dict[str, Any]] = []
         self._tokens = self._flops = 0
         self._seconds, self._since = 0.0, time.perf_counter()
         self._remove_hook()  # of a run that raised
-        self._remove_hook = model.register_forward_pre_hook(self._note_batch, with_kwargs=True).remove
+        self._remove_hook = model.register_forward_hook(self._note_batch, with_kwargs=True).remove
 
     def on_train_end(self, *args: Any, **_: Any) -> None:
         self._remove_hook()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _note_batch(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _note_batch(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         # Read only when the step has ended, so that the forward does not wait for the device.
         if model.training and torch.is_grad_enabled():
             given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
             shape = next(t.shape[:2] for t in given if t is not None)
-            self._batches.append({"shape": shape, **{name: kwargs.get(name) for name in _INPUTS}})
+            self._batches.append(
+                {"shape": shape, "logit_rows": _logit_rows(output), **{name: kwargs.get(name) for name in _INPUTS}}
+            )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         synchronize(args.device)
         for batch in self._batches:
             lengths, images, videos = _lengths(batch), batch["image_grid_thw"], batch["video_grid_thw"]
             self._tokens += sum(lengths)
-            self._flops += count(self._config, lengths, images, videos, **self._frozen).total
+            self._flops += count(
+                self._config,
+                lengths,
+                images,
+                videos,
+                audio_lengths=_clips(batch),
+                labelled_tokens=_head_rows(batch, sum(lengths)),
+                **self._frozen,
+            ).total
         self._batches.clear()
         now = time.perf_counter()
         self._seconds, self._since = self._seconds + now - self._since, now
@@ -87,6 +109,24 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
 def _mostly_frozen(parameters: Iterable[Tensor]) -> bool:
     # ZeRO-3 leaves a parameter empty, and notes its size.
     return sum(getattr(p, "ds_numel", p.numel()) * (-1 if p.requires_grad else 1) for p in parameters) > 0
+
+
+def _logit_rows(output: Any) -> int:
+    candidates = output[:2] if isinstance(output, tuple) else [getattr(output, "logits", None)]
+    return next((t.shape[:-1].numel() for t in candidates if isinstance(t, Tensor) and t.dim() > 1), 0)
+
+
+def _head_rows(batch: dict[str, Any], tokens: int) -> int:
+    """Those of the logits. A loss that builds none, whoever fused it, has need of the labelled rows alone."""
+    labels = batch["shift_labels"]
+    if labels is None and batch["labels"] is not None:
+        labels = batch["labels"][..., 1:]
+    return min(tokens, batch["logit_rows"] or (tokens if labels is None else int(labels.ne(-100).sum())))
+
+
+def _clips(batch: dict[str, Any]) -> Any:
+    mask = batch["feature_attention_mask"]
+    return batch["audio_feature_lengths"] if mask is None else mask.bool().sum(-1)
 
 
 def _lengths(batch: dict[str, Any]) -> list[int]:

@@ -1,7 +1,10 @@
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from typing import Any
+
+from accel.flops import _towers
+from accel.flops._config import get, parts
 
 Grids = Iterable[Iterable[int]] | None
 
@@ -15,6 +18,8 @@ class Flops:
     lm_head: int
     vision_linear: int
     vision_attention: int
+    audio_linear: int = 0
+    audio_attention: int = 0
 
     @property
     def total(self) -> int:
@@ -27,73 +32,75 @@ def count(
     image_grid_thw: Grids = None,
     video_grid_thw: Grids = None,
     *,
+    audio_lengths: Iterable[int] | None = None,
+    labelled_tokens: int | None = None,
     backward: bool = True,
     frozen_vision: bool = False,
+    frozen_audio: bool = False,
     frozen_text: bool = False,
 ) -> Flops:
     """The work of a forward and a `backward`, with causal attention halved and nothing recomputed.
 
     `config` is the model's, or its config.json as a dict. `seq_lens` has the length of each sample, without
-    padding and with its visual tokens. The grids are the processor's. A frozen tower has no backward. Frozen
-    text, as under LoRA, passes gradients through but takes none for its weights.
+    padding and with its visual tokens. The grids are the processor's, and `audio_lengths` has each clip's mel
+    frames. With `labelled_tokens` the head counts for that many rows, as under a fused loss; else for all.
+    A frozen tower has no backward. Frozen text, as under LoRA, passes gradients through but takes none for
+    its weights.
     """
-    if (model_type := _get(config, "model_type", None)) not in ("qwen3_vl", "qwen3_vl_moe"):
-        raise ValueError(f"flops.count takes the whole config of a qwen3_vl or qwen3_vl_moe model, not of {model_type}")
-    lengths = _sizes("seq_lens", seq_lens)
+    text, vision, audio = parts(config)
+    lengths, clips = (
+        _sizes("seq_lens", seq_lens),
+        _sizes("audio_lengths", [] if audio_lengths is None else audio_lengths),
+    )
     grids = [*_grids("image_grid_thw", image_grid_thw), *_grids("video_grid_thw", video_grid_thw)]
-    text, vision = _get(config, "text_config"), _get(config, "vision_config")
+    if (grids and vision is None) or (clips and audio is None):
+        raise ValueError(f"a {get(config, 'model_type')} model takes no {'audio' if clips else 'images or video'}")
+    head_rows = sum(lengths) if labelled_tokens is None else _rows(labelled_tokens, sum(lengths))
 
     # A product costs 2 per multiplication. Its backward is one more such product for each of its two factors.
     text_passes = 1 if not backward else 2 if frozen_text else 3
-    vision_passes = 3 if backward and not frozen_vision else 1
-    hidden, vision_hidden = _get(text, "hidden_size"), _get(vision, "hidden_size")
-    attention_width = _get(text, "num_hidden_layers") * _get(text, "num_attention_heads") * _head_dim(text)
-    embedding, per_patch = _vision_weights(vision)
-    patches, patch_pairs = sum(t * h * w for t, h, w in grids), sum(t * (h * w) ** 2 for t, h, w in grids)
+    attention_width = get(text, "num_hidden_layers") * get(text, "num_attention_heads") * _head_dim(text)
+    seeing = _towers.Tower() if vision is None else _towers.vision(vision, grids)
+    hearing = _towers.Tower() if audio is None else _towers.audio(audio, clips)
+    vision_linear, vision_attention = seeing.flops(trained=backward and not frozen_vision)
+    audio_linear, audio_attention = hearing.flops(trained=backward and not frozen_audio)
     return Flops(
         text_linear=2 * text_passes * sum(lengths) * _text_weights(text),
         text_attention=2 * (3 if backward else 1) * sum(n * n for n in lengths) * attention_width,
-        lm_head=2 * text_passes * sum(lengths) * hidden * _get(text, "vocab_size"),
-        # Pixels need no gradient.
-        vision_linear=2 * patches * (vision_passes * per_patch + min(vision_passes, 2) * embedding),
-        vision_attention=4 * vision_passes * patch_pairs * _get(vision, "depth") * vision_hidden,
+        lm_head=2 * text_passes * head_rows * get(text, "hidden_size") * get(text, "vocab_size"),
+        vision_linear=vision_linear,
+        vision_attention=vision_attention,
+        audio_linear=audio_linear,
+        audio_attention=audio_attention,
     )
 
 
 def _head_dim(text: Any) -> int:
-    return int(_get(text, "head_dim", None) or _get(text, "hidden_size") // _get(text, "num_attention_heads"))
+    return int(get(text, "head_dim", None) or get(text, "hidden_size") // get(text, "num_attention_heads"))
 
 
 def _text_weights(text: Any) -> int:
     """Those that one token is multiplied by."""
-    experts = _get(text, "num_experts", 0) or _get(text, "num_local_experts", 0)
-    dense_layers, step = _get(text, "mlp_only_layers", None) or (), _get(text, "decoder_sparse_step", 1)
-    columns = 0
-    for layer in range(_get(text, "num_hidden_layers")):
-        columns += 2 * _head_dim(text) * (_get(text, "num_attention_heads") + _get(text, "num_key_value_heads"))
+    experts = get(text, "num_experts", 0) or get(text, "num_local_experts", 0)
+    dense_layers, step = get(text, "mlp_only_layers", None) or (), get(text, "decoder_sparse_step", 1)
+    heads, columns = get(text, "num_attention_heads"), 0
+    for layer in range(get(text, "num_hidden_layers")):
+        columns += 2 * _head_dim(text) * (heads + (get(text, "num_key_value_heads", None) or heads))
         if experts and layer not in dense_layers and (layer + 1) % step == 0:
-            columns += experts + 3 * _get(text, "num_experts_per_tok") * _get(text, "moe_intermediate_size")
+            columns += experts + 3 * get(text, "num_experts_per_tok") * get(text, "moe_intermediate_size")
         else:
-            columns += 3 * _get(text, "intermediate_size")
-    return int(columns * _get(text, "hidden_size"))
+            columns += 3 * get(text, "intermediate_size")
+    return int(columns * get(text, "hidden_size"))
 
 
-def _vision_weights(vision: Any) -> tuple[int, int]:
-    """Those that one patch is multiplied by: in the embedding, and after it."""
-    hidden = _get(vision, "hidden_size")
-    pixels = _get(vision, "in_channels", 3) * _get(vision, "temporal_patch_size") * _get(vision, "patch_size") ** 2
-    block = 4 * hidden + 2 * _get(vision, "intermediate_size")
-    # A merger works on a square of patches at once.
-    merger = hidden * _get(vision, "spatial_merge_size") ** 2 + _get(vision, "out_hidden_size")
-    mergers = 1 + len(_get(vision, "deepstack_visual_indexes"))
-    return pixels * hidden, hidden * (_get(vision, "depth") * block + mergers * merger)
-
-
-def _get(config: Any, name: str, default: Any = ...) -> Any:
-    value = config.get(name, default) if isinstance(config, Mapping) else getattr(config, name, default)
-    if value is ...:
-        raise ValueError(f"the config has no {name}")
-    return value
+def _rows(labelled: Any, tokens: int) -> int:
+    try:
+        rows = operator.index(labelled)
+    except TypeError:
+        raise TypeError(f"labelled_tokens must be one integer for the whole batch, not {labelled!r}") from None
+    if not 0 <= rows <= tokens:
+        raise ValueError(f"labelled_tokens is {rows}, and seq_lens adds up to {tokens}")
+    return rows
 
 
 def _listed(values: Any) -> Any:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -6,6 +7,7 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
+import accel
 from accel import flops
 from accel._cli import tiny_model
 from accel._models import MODEL_TYPES, RELEASED, new_model
@@ -40,6 +42,89 @@ def test_equals_pytorchs_counter_once_its_text_attention_is_halved(model_type, o
     ours = flops.count(model.config, [length] * rows, batch["image_grid_thw"], batch["video_grid_thw"], **options)
     assert ours.text_attention == text_attention // 2
     assert ours.total == pytest.approx(counted_by_pytorch(model, batch, backward) - text_attention // 2, rel=1e-4)
+
+
+TEXT = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT |= {"num_key_value_heads": 2}
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+EAGER = {"attn_implementation": "eager"}
+
+
+def thinker():
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [24, 20, 20]}
+    audio = {"num_mel_bins": 21, "d_model": 16, "encoder_attention_heads": 2, "encoder_ffn_dim": 40, "output_dim": 32}
+    config = transformers.Qwen3OmniMoeThinkerConfig(
+        text_config=TEXT | MOE | {"head_dim": 128, "rope_scaling": rope},
+        vision_config=tiny_model.describe()["vision_config"] | {"out_hidden_size": 32},
+        audio_config=audio | {"encoder_layers": 2, "downsample_hidden_size": 6, "n_window": 50, "n_window_infer": 200},
+        image_token_id=1,
+        audio_token_id=2,
+    )
+    model = transformers.Qwen3OmniMoeThinkerForConditionalGeneration._from_config(config, **EAGER)
+    model.config.text_config._experts_implementation = "eager"
+    return model
+
+
+def heard_and_seen(clips):
+    ids = [0, *[1] * 6, *[2] * sum(frames // 100 * 13 + -(-(frames % 100) // 8) for frames in clips), 3]
+    return {
+        "input_ids": torch.tensor([ids]),
+        "position_ids": torch.arange(len(ids)).expand(3, 1, -1),
+        "pixel_values": torch.randn(24, 96),
+        "image_grid_thw": torch.tensor([[1, 4, 6]]),
+        "input_features": torch.randn(len(clips), 21, max(clips)),
+        "feature_attention_mask": (torch.arange(max(clips)) < torch.tensor(clips)[:, None]).long(),
+    }
+
+
+@pytest.mark.parametrize("clips", [[37], [300, 100]], ids=str)
+@pytest.mark.parametrize("options", [{}, {"backward": False}, {"frozen_audio": True}], ids=str)
+def test_omnis_thinker_equals_pytorchs_counter(clips, options):
+    model, batch = thinker(), heard_and_seen(clips)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not ("audio_tower" in name and "frozen_audio" in options))
+    sizes = {"seq_lens": batch["input_ids"].shape[1:], "image_grid_thw": [[1, 4, 6]], "audio_lengths": clips}
+    ours = flops.count(model.config, **sizes, **options)
+    counted = counted_by_pytorch(model, batch, options.get("backward", True))
+    # The rotary angles are a matrix product too, for three axes and 64 frequencies.
+    assert counted - ours.total - ours.text_attention in (0, 2 * 3 * 64 * batch["input_ids"].numel())
+    whole = {"model_type": "qwen3_omni_moe", "thinker_config": model.config.to_dict()}
+    assert flops.count(whole, **sizes, **options) == ours
+
+
+def test_the_padding_of_a_clips_last_chunk_is_not_work():
+    config = thinker().config
+    whole, first, rest = (flops.count(config, [], audio_lengths=[frames]) for frames in (237, 200, 37))
+    assert whole.total == first.total + rest.total
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+def test_text_models_equal_pytorchs_counter(model_type):
+    config = transformers.AutoConfig.for_model(model_type, **TEXT, **(MOE if model_type.endswith("moe") else {}))
+    model = transformers.AutoModelForCausalLM.from_config(config, **EAGER)
+    model.config._experts_implementation = "eager"
+    ours, counted = flops.count(config, [9, 9]), counted_by_pytorch(model, {"input_ids": torch.ones(2, 9).long()}, True)
+    assert ours.total + ours.text_attention == pytest.approx(counted, rel=2e-4)
+
+
+def test_the_head_counts_for_the_labelled_rows():
+    every, some = (flops.count(RELEASED["Qwen3-VL-8B"], [4096], labelled_tokens=n) for n in (None, torch.tensor(1024)))
+    assert some == dataclasses.replace(every, lm_head=3 * 2 * 1024 * 4096 * 151936)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        (RELEASED["Qwen3-VL-2B"], {"labelled_tokens": 9}, "labelled_tokens is 9, and seq_lens adds up to 8"),
+        (RELEASED["Qwen3-VL-2B"], {"labelled_tokens": [1, 2]}, "one integer for the whole batch"),
+        (RELEASED["Qwen3-VL-2B"], {"audio_lengths": [100]}, "takes no audio"),
+        (TEXT | {"model_type": "llama"}, {"image_grid_thw": IMAGES}, "takes no images"),
+        (TEXT | {"model_type": "qwen2", "use_sliding_window": True}, {}, "sliding-window"),
+    ],
+)
+def test_what_a_model_cannot_have_done_is_refused(config, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        flops.count(config, [8], **options)
 
 
 @pytest.mark.parametrize(
@@ -106,9 +191,9 @@ def test_mfu():
         flops.mfu(1, 0, peak_tflops=1)
 
 
-def train(folder, callback, extra=()):
+def train(folder, callback, extra=(), model=None, batch=None):
     """Four steps of two batches each, with a log and an evaluation after every second one."""
-    batch = tiny_model.batch()
+    batch = batch or tiny_model.batch()
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=4,
@@ -123,19 +208,19 @@ def train(folder, callback, extra=()):
         disable_tqdm=True,
     )
     trainer = transformers.Trainer(
-        tiny_model.build(),
+        model or tiny_model.build(),
         arguments,
-        data_collator=lambda _: batch | {"labels": batch["input_ids"]},
+        data_collator=lambda _: {"labels": batch["input_ids"]} | batch,
         train_dataset=[{}] * 16,
         eval_dataset=[{}],
         callbacks=[*extra, callback],
     )
     trainer.train()
-    assert not trainer.model._forward_pre_hooks
+    assert not trainer.model._forward_hooks
     return [entry for entry in trainer.state.log_history if "loss" in entry]
 
 
-def timed_training(folder):
+def timed_training(folder, **subject):
     """By a clock on which a step takes a second and an evaluation an hour."""
     clock = SimpleNamespace(now=0.0)
 
@@ -148,17 +233,32 @@ def timed_training(folder):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_callback, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-        logs = train(folder, flops.MFUCallback(peak_tflops=0.001), [Tick()])
+        logs = train(folder, flops.MFUCallback(peak_tflops=0.001), [Tick()], **subject)
     return [(entry["tokens_per_second"], entry["mfu"]) for entry in logs]
 
 
-def expected_mfu():
-    work = flops.count(tiny_model.describe(), [18, 13], [[1, 4, 6], [1, 4, 2]], [[2, 2, 4]])
+def expected_mfu(**options):
+    work = flops.count(tiny_model.describe(), [18, 13], [[1, 4, 6], [1, 4, 2]], [[2, 2, 4]], **options)
     return pytest.approx(2 * work.total / 1e9)
 
 
 def test_the_callback_counts_neither_padding_nor_evaluation(tmp_path):
     assert timed_training(tmp_path) == [(2 * (18 + 13), expected_mfu())] * 2
+
+
+@pytest.mark.parametrize(("fused_loss", "rows"), [(False, 18 + 13)])
+def test_the_callback_credits_the_head_with_the_rows_that_it_computed(tmp_path, fused_loss, rows):
+    accel.patch_all(fused_loss=fused_loss)
+    batch = tiny_model.batch()
+    batch["labels"] = batch["input_ids"].masked_fill(torch.arange(18) < 15, -100)
+    assert timed_training(tmp_path, batch=batch) == [(2 * (18 + 13), expected_mfu(labelled_tokens=rows))] * 2
+
+
+def test_the_callback_counts_audio(tmp_path):
+    model, batch = thinker(), heard_and_seen([137, 20])
+    length = batch["input_ids"].shape[1]
+    work = flops.count(model.config, [length], [[1, 4, 6]], audio_lengths=[137, 20])
+    assert timed_training(tmp_path, model=model, batch=batch) == [(2 * length, pytest.approx(2 * work.total / 1e9))] * 2
 
 
 def test_the_callback_sums_over_ranks(tmp_path):
