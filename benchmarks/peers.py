@@ -12,6 +12,7 @@ from torch import Tensor
 
 from accel._log import Unavailable
 from accel._machine import require
+from accel._op import OPS
 
 # Liger's loss takes 64 or 128 rows at a time by default. This is its own switch for 16 times as many.
 LIGER_TUNED = {"chunk_mem_const": 16}
@@ -49,7 +50,17 @@ def liger_op(name: str) -> Callable[..., Any]:
         rotate = rope.liger_rotary_pos_emb_vision if upcast else rope.liger_rotary_pos_emb
         return rotate(q, k, cos.squeeze(1), sin.squeeze(1))
 
-    return _pick(name, rms_norm=functional.liger_rms_norm, swiglu=functional.liger_swiglu, rotary_qk=rotary_qk)
+    def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
+        return functional.liger_layer_norm(total := residual + x, weight, bias, eps), total
+
+    return _pick(
+        name,
+        rms_norm=functional.liger_rms_norm,
+        add_rms_norm=lambda *args: functional.liger_fused_add_rms_norm(*args[:4]),
+        add_layer_norm=add_layer_norm,
+        swiglu=functional.liger_swiglu,
+        rotary_qk=rotary_qk,
+    )
 
 
 def verl_op(name: str) -> Callable[..., Any]:
@@ -71,13 +82,30 @@ def verl_op(name: str) -> Callable[..., Any]:
     return _pick(name, rms_norm=rms_norm, swiglu=swiglu, rotary_qk=rotary_qk)
 
 
-PYTORCH_OPS = {"rms_norm": lambda x, weight, eps: torch.nn.functional.rms_norm(x, weight.shape, weight, eps)}
-
-
 def _pick(name: str, **functions: Callable[..., Any]) -> Callable[..., Any]:
-    if name not in functions:
+    """A peer's function for the op, or else its functions for the op's parts, in turn, as a model would call them."""
+    if name in functions:
+        return functions[name]
+    if name == "norm_rotary_qk" and "rotary_qk" in functions:
+        functions["rotary_qk"] = functools.partial(_with_heads_first, functions["rotary_qk"])
+    op = OPS[name]
+    if not (op.composition and functions.keys() >= set(op.built_from)):
         raise Unavailable("it has no such op")
-    return functions[name]
+    return functools.partial(op.composition, *(functions[part] for part in op.built_from))
+
+
+def _with_heads_first(rotary_qk: Callable[..., Any], *args: Any) -> Any:
+    return tuple(t.transpose(1, 2) for t in rotary_qk(*(t.transpose(1, 2) for t in args[:4]), args[4]))
+
+
+def _pytorchs_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+
+PYTORCH_OPS = {
+    name: _pick(name, rms_norm=_pytorchs_norm, rotary_qk=OPS["rotary_qk"].reference)
+    for name in ("rms_norm", "add_rms_norm", "norm_rotary_qk")
+}
 
 
 @functools.cache

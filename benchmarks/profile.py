@@ -23,8 +23,9 @@ Times = collections.Counter[str]  # microseconds by kernel or operator
 # The first match wins, since attention kernels have matmuls in their names.
 _KINDS = {
     "attention": r"attention|attn|flash|fmha|sdpa",
-    "fused norm, SwiGLU and rotary": r"accel|rms_?norm|swi_?glu|rotary",
-    "matmul": r"gemm|gemv|matmul|nvjet|cutlass|conv(olution|3d)|::(add|b|_grouped_)?mm",
+    "fused norm, SwiGLU and rotary": r"rms_?norm|add_?layer_?norm|^norm_(for|back)ward|swi_?glu|rotary|_rope",
+    "matmul": r"gemm|gemv|matmul|nvjet|cutlass|conv(olution|3d)|::(add|b|_grouped_)?mm|accel_(linear|experts)",
+    "loss": r"cross_?entropy|log_?softmax|nll_?loss",
     "copies and casts": r"copy|memcpy|cast|transpose|transdata|concat|::cat|CatArray",
 }
 

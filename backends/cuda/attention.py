@@ -32,7 +32,7 @@ def _forward(
             options["enable_gqa"] = True
         else:
             k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-    q, k, v = (t if _is_aligned(t) else t.contiguous() for t in (q, k, v))
+    q, k, v = (t if _is_aligned(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v))
     offsets, longest, window = offsets.to(torch.int32).contiguous(), max(lengths), (-1, 0 if causal else -1)
     return varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=window, **options)
 

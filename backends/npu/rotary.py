@@ -25,7 +25,7 @@ def _norm_rotary_qk(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     q, k, cos, sin = rms_norm(q, q_weight, eps), rms_norm(k, k_weight, eps), cos.unsqueeze(-2), sin.unsqueeze(-2)
-    if limits.apply_rotary_pos_emb(q, k, cos, sin):
+    if not k.dim() == cos.dim() == sin.dim() == 4 or limits.apply_rotary_pos_emb(q, k, cos, sin):
         return _rotary_mul(q, cos, sin), _rotary_mul(k, cos, sin)
     # One launch for both. It has no backward, and overwrites q and k, which are the norms' results and so ours.
     q, k = torch_npu.npu_apply_rotary_pos_emb(q, k, cos, sin)

@@ -53,6 +53,66 @@ def test_norm_backward_walks_many_tiles():
     assert calls == {"rms_norm": 1}
 
 
+def packed_text():
+    return OPS["varlen_attention"].samples(maker("cpu", torch.bfloat16))["packed text"]
+
+
+def flash_calls(args):
+    """Requires stock's results and gradients of the op, and counts its calls of PyTorch's FlashAttention."""
+    from rigs.flash_attention import calls
+
+    for _ in range(2):  # the first-use check calls it too
+        calls.clear()
+        compare(OPS["varlen_attention"], FUNCTIONS["varlen_attention"], args, backward=True)
+    return calls["forward"], calls["backward"]
+
+
+@pytest.mark.rig("triton")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda q, offsets: (q, offsets),
+        lambda q, offsets: (q, offsets.long()),
+        lambda q, offsets: (q.new_empty(q.numel() + 1)[1:].view_as(q).copy_(q), offsets),
+        lambda q, offsets: (q[:1].expand_as(q), offsets),
+    ],
+    ids=["plain", "int64 offsets", "misaligned", "expanded"],
+)
+def test_all_sequences_go_to_flash_attention_at_once(change):
+    q, k, v, offsets, *rest = packed_text()
+    q, offsets = change(q, offsets)
+    assert flash_calls((q, k, v, offsets, *rest)) == (1, 1)
+
+
+@pytest.mark.rig("triton")
+def test_attention_on_a_pytorch_that_does_not_group_heads(monkeypatch):
+    from torch.nn.attention.varlen import varlen_attn
+
+    def older(q, k, v, *args, scale, window_size):
+        assert q.shape == k.shape == v.shape
+        return varlen_attn(q, k, v, *args, scale=scale, window_size=window_size)
+
+    monkeypatch.setattr("accel.backends.cuda.attention._varlen_attn", lambda: older)
+    assert flash_calls(packed_text()) == (1, 1)
+
+
+@pytest.mark.rig("triton")
+def test_attention_obeys_the_users_choice_of_kernel():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    assert flash_calls(packed_text()) == (1, 1)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert flash_calls(packed_text()) == (0, 0)
+
+
+@pytest.mark.rig("triton")
+@pytest.mark.parametrize(("lengths", "width"), [([3, 0, 5], 64), ([3, 5], 36), ([3, 5], 136)])
+def test_attention_beyond_flash_attentions_limits(lengths, width):
+    offsets = torch.tensor([0, *lengths]).cumsum(0)
+    assert flash_calls((*maker("cpu", torch.bfloat16)(3, 8, 2, width), offsets, lengths, 0.1, False)) == (0, 0)
+    assert "heads of up to 128" in fallback_reasons()
+
+
 @on_a_card
 @each_op
 def test_graph_capture_records_checked_kernels_on_the_capturing_stream(op):

@@ -5,23 +5,29 @@ import torch
 
 pytest.importorskip("triton")
 
-from accel._op import FLOATS
+from accel._op import FLOATS, OPS, as_tuple
 from accel.backends import cuda
+from helpers import on_demand
 from rigs.triton_compiler import compiling_for, inspect
 
-BOTH = (True, True)
-each_arch = pytest.mark.parametrize("arch", [80, 90, 100])
-each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+each_arch = pytest.mark.parametrize("arch", [on_demand(80), 90, on_demand(100)])
+each_dtype = pytest.mark.parametrize("dtype", [on_demand(t, unless=t == torch.bfloat16) for t in FLOATS], ids=str)
 
 
-def launch(op, *args, needs=BOTH):
-    kernel = next(kernel for kernel in cuda.kernels() if kernel.op == op)
+def launch(name, *args, frozen=False):
+    """Forward and backward. If `frozen`, only the first gradient is needed."""
+    op, kernel = OPS[name], next(kernel for kernel in cuda.kernels() if kernel.op == name)
     assert not kernel.refuses or kernel.refuses(*args) is None
-    result = kernel.forward(*args)
-    if op == "rotary_qk":
-        kernel.backward(*result, *args[2:], needs=needs)
-    else:
-        kernel.backward(result, *args, needs=needs)
+    results = as_tuple(kernel.forward(*args))
+    needs = True, *[not frozen] * (op.differentiable - op.sums - 1)
+    kernel.backward(*results, *op.saved(args, results), needs=needs)
+
+
+def norm_rotary(tokens, q_heads, k_heads, dtype, wide=None):
+    """`wide` is the dtype of the weights and tables."""
+    q, k = (torch.empty(*tokens, heads, 128, dtype=dtype) for heads in (q_heads, k_heads))
+    weight, table = torch.empty(128, dtype=wide or dtype), torch.empty(*tokens, 128, dtype=wide or dtype)
+    return q, k, weight, weight, table, table, 1e-6
 
 
 def text_rotary(batch, tokens, q_heads, k_heads, dtype):
@@ -42,7 +48,7 @@ def assert_lean(compiled, loads=frozenset({128}), stores=frozenset({128})):
 
 @each_arch
 @each_dtype
-@pytest.mark.parametrize("width", [128, 2048, 2560, 4096, 5120])
+@pytest.mark.parametrize("width", [128, on_demand(2048), on_demand(2560), on_demand(4096), on_demand(5120)])
 def test_rms_norm(arch, dtype, width):
     with compiling_for(arch) as compiled:
         launch("rms_norm", torch.empty(33, width, dtype=dtype), torch.empty(width, dtype=dtype), 1e-6)
@@ -51,11 +57,48 @@ def test_rms_norm(arch, dtype, width):
 
 
 @each_arch
-@pytest.mark.parametrize("needs", [BOTH, (True, False)])
-def test_rms_norm_at_its_widest_with_an_fp32_weight(arch, needs):
+@each_dtype
+@pytest.mark.parametrize("width", [2048, on_demand(2560), on_demand(4096), 5120])
+def test_add_rms_norm(arch, dtype, width):
+    x = torch.empty(33, width, dtype=dtype)
     with compiling_for(arch) as compiled:
-        launch("rms_norm", torch.empty(33, 8192, dtype=torch.bfloat16), torch.empty(8192), 1e-6, needs=needs)
+        launch("add_rms_norm", x, x, x[0], 1e-6, True)
     assert_lean(compiled)
+
+
+@each_arch
+@each_dtype
+@pytest.mark.parametrize("width", [on_demand(1024), 1152, on_demand(8192)])
+def test_add_layer_norm(arch, dtype, width):
+    x = torch.empty(33, width, dtype=dtype)
+    with compiling_for(arch) as compiled:
+        launch("add_layer_norm", x, x, x[0], x[0], 1e-6)
+    assert_lean(compiled)
+
+
+@each_arch
+@pytest.mark.parametrize("frozen", [False, on_demand(True)])
+@pytest.mark.parametrize("name", [on_demand("rms_norm"), "add_rms_norm"])
+def test_norms_at_their_widest_as_under_autocast(arch, name, frozen):
+    x, wide = torch.empty(33, 8192, dtype=torch.bfloat16), torch.empty(33, 8192)
+    args = (x, wide[0], 1e-6) if name == "rms_norm" else (x, wide, wide[0], 1e-6, True)
+    with compiling_for(arch) as compiled:
+        launch(name, *args, frozen=frozen)
+    assert_lean(compiled)
+
+
+@each_arch
+@each_dtype
+@pytest.mark.parametrize("wide", [None, on_demand(torch.float32)], ids=str)
+def test_norm_rotary(arch, dtype, wide):
+    with compiling_for(arch) as compiled:
+        for heads in [(16, 8), (32, 8), (64, 8), (32, 4), (64, 4), (4, 2)]:  # the last are the first-use check's
+            launch("norm_rotary_qk", *norm_rotary((2, 5), *heads, dtype, wide))
+        _, _, *rest = norm_rotary((9,), 32, 8, dtype, wide)
+        packed = torch.empty(9, 48, 128, dtype=dtype)  # as vLLM has them
+        launch("norm_rotary_qk", packed[:, :32], packed[:, 32:40], *rest)
+    assert_lean(compiled[:2], stores={128, 32})  # 32 for the weights' gradients
+    assert compiled == compiled[:2] * 7, "the binary that was checked serves every model"
 
 
 @each_arch
@@ -82,7 +125,7 @@ def test_text_rotary(arch, dtype):
 
 @each_arch
 @each_dtype
-@pytest.mark.parametrize("width", [64, 72])
+@pytest.mark.parametrize("width", [on_demand(64), 72])
 def test_vision_rotary(arch, dtype, width):
     q, k, _ = torch.empty(7, 3, 16, width, dtype=dtype).unbind(1)
     with compiling_for(arch) as compiled:
@@ -96,7 +139,8 @@ def test_batch_and_length_compile_nothing_new():
     with compiling_for(90) as compiled:
         for batch, tokens in [(1, 1), (1, 16), (2, 1), (3, 7), (16, 33)]:
             x = torch.empty(batch, tokens, 2048, dtype=torch.bfloat16)
-            launch("rms_norm", x, x[0, 0], 1e-6)
+            launch("add_rms_norm", x, x, x[0, 0], 1e-6, True)
             launch("swiglu", x, x)
             launch("rotary_qk", *text_rotary(batch, tokens, 16, 8, torch.bfloat16))
-    assert len({kernel.hash for kernel in compiled}) == 6
+            launch("norm_rotary_qk", *norm_rotary((batch, tokens), 16, 8, torch.bfloat16))
+    assert len(set(compiled)) == 8

@@ -73,6 +73,55 @@ def test_rotary_with_jit_compilation(make, sizes, fused, monkeypatch):
     assert ("JIT" in fallback_reasons()) != fused
 
 
+@pytest.mark.parametrize(
+    ("name", "forward", "backward"),
+    [
+        ("add_rms_norm", {"npu_add_rms_norm": 1}, {"npu_rms_norm_backward": 1}),
+        ("add_layer_norm", {"npu_add_layer_norm": 1}, {"npu_add_layer_norm_backward": 1}),
+        ("linear_swiglu", {"npu_swiglu": 1}, {"npu_swiglu_backward": 1}),
+        ("varlen_attention", {"npu_fusion_attention": 1}, {"npu_fusion_attention_grad": 1}),
+        (
+            "norm_rotary_qk",
+            {"npu_rms_norm": 2, "npu_rotary_mul": 2},
+            {"npu_rms_norm_backward": 2, "npu_rotary_mul_backward": 2},
+        ),
+    ],
+)
+def test_the_vendors_operators_in_the_fused_ops(name, forward, backward, make, vendor_calls):
+    for _ in range(2):  # the first-use check calls them too
+        vendor_calls.clear()
+        compare(OPS[name], FUNCTIONS[name], first_sample(OPS[name], make), backward=True)
+    assert {key: n for key, n in vendor_calls.items() if "cast" not in key} == forward | backward
+
+
+@pytest.mark.parametrize(
+    ("tokens", "table", "together"), [((2, 3), (2, 3), True), ((2, 3), (1, 3), False), ((1, 1), (1,), False)]
+)
+def test_q_and_k_rotate_together_without_gradients(make, vendor_calls, tokens, table, together):
+    op, angles = OPS["norm_rotary_qk"], make(*table, 128)
+    args = make(*tokens, 4, 128), make(*tokens, 2, 128), make(128), make(128), angles.cos(), angles.sin(), 1e-6
+    for _ in range(2):
+        vendor_calls.clear()
+        compare(op, FUNCTIONS[op.name], args, backward=False)
+    assert (vendor_calls["npu_apply_rotary_pos_emb"], vendor_calls["npu_rotary_mul"]) == (
+        (1, 0) if together else (0, 2)
+    )
+
+
+@pytest.mark.parametrize("graph", ["captured", "compiled"])
+def test_fused_attention_stays_out_of_graphs(make, vendor_calls, monkeypatch, graph):
+    op, run = OPS["varlen_attention"], FUNCTIONS["varlen_attention"]
+    args = first_sample(op, make)
+    run(*args)
+    vendor_calls.clear()
+    if graph == "compiled":
+        run = torch.compile(run, fullgraph=True, backend="aot_eager")
+    else:
+        monkeypatch.setattr(torch.npu, "is_current_stream_capturing", lambda: True)
+    compare(op, run, args, backward=False)
+    assert not vendor_calls["npu_fusion_attention"]
+
+
 def test_nine_dimensions(make):
     x = make(2, *[1] * 7, 64)
     with kernel_calls("npu") as calls:

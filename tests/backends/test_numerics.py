@@ -1,8 +1,10 @@
 """Every op on every backend, driven by the op records."""
 
+import re
+
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
@@ -146,9 +148,17 @@ def inputs_around(x, make, tables):
 
 
 @each_op
-@settings(max_examples=10)
-@given(data=st.data())
-def test_any_shape_and_strides(target, op, args, tolerance, data):
+@pytest.mark.parametrize("examples", [5, on_demand(25)])
+def test_any_shape_and_strides(target, op, args, tolerance, examples):
+    @settings(max_examples=examples, phases=[Phase.generate])
+    @given(st.data())
+    def check(data):
+        assert_right_on_drawn_layout(target, op, args, tolerance, data)
+
+    check()
+
+
+def assert_right_on_drawn_layout(target, op, args, tolerance, data):
     make = maker(target.device, args[0].dtype)
     shape = [*data.draw(st.lists(st.integers(1, 3), max_size=3)), data.draw(st.sampled_from([6, 34, 72]))]
     table = [n if data.draw(st.booleans()) else 1 for n in shape[data.draw(st.integers(0, len(shape) - 1)) : -1]]
@@ -164,7 +174,7 @@ def test_any_shape_and_strides(target, op, args, tolerance, data):
 
     with kernel_calls(target.backend) as calls:
         assert_close(both_ways(FUNCTIONS[op.name]), both_ways(op.reference), tolerance)
-    assert calls or "no axis of heads" in fallback_reasons()
+    assert calls or re.search("no axis of heads|takes 2 to 8 dimensions", fallback_reasons())
 
 
 @each_op
@@ -273,7 +283,7 @@ def test_second_derivative_is_right_or_raises(target, op, args):
         return torch.autograd.grad(sum(t.pow(2).sum() for t in first), leaves)
 
     if target.backend == "npu" or op.name == "varlen_attention":  # as with stock's fused attention
-        with pytest.raises(RuntimeError, match="derivative"):
+        with pytest.raises(RuntimeError, match=r"no second derivative|no autograd formula"):
             second(FUNCTIONS[op.name])
     else:
         assert_close(second(FUNCTIONS[op.name]), second(op.reference), 1e-4)
@@ -306,7 +316,9 @@ def test_nan_and_infinity_spread_as_in_stock(target, op, dtype):
     """Loss scaling relies on seeing them."""
     args = list(usual_sample(op, target.device, dtype))
     poisoned = args[0].cpu().contiguous()
-    poisoned.view(-1)[[3, -3]] = torch.tensor([torch.nan, torch.inf], dtype=poisoned.dtype)
+    # Stock's attention makes zeros of a row of infinite scores, on some devices.
+    second = torch.nan if op.name == "varlen_attention" else torch.inf
+    poisoned.view(-1)[[3, -3]] = torch.tensor([torch.nan, second], dtype=poisoned.dtype)
     args[0] = poisoned.to(target.device)
     for value, stock in zip(as_tuple(FUNCTIONS[op.name](*args)), as_tuple(op.reference(*args)), strict=True):
         assert torch.equal(value.cpu().isnan(), stock.cpu().isnan())

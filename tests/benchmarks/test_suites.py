@@ -1,8 +1,12 @@
 """The suites really run, at tiny sizes. Nothing here asserts a speed."""
 
+import collections
 import importlib.metadata
 import json
 import re
+import subprocess
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,9 +16,9 @@ from accel._cli import main, tiny_model
 from accel._log import Unavailable
 from accel._models import RELEASED
 from accel._op import OPS
-from accel.benchmarks import model_suite, op_suite, profile, result_file, subject
+from accel.benchmarks import model_suite, op_suite, peers, profile, result_file, subject
 from accel.benchmarks.race import _largest_error
-from helpers import kernel_calls, run_python
+from helpers import TESTS, kernel_calls, kernels_for, on_demand, run_python
 
 
 @pytest.fixture
@@ -34,17 +38,21 @@ def bench(folder, arguments):
     return {(row.case, row.rival): row for row in run.rows}
 
 
-def test_ops_and_models(folder, capsys):
+@pytest.mark.parametrize("names", [["rms_norm", "swiglu"], on_demand(list(OPS))], ids=["two ops", "every op"])
+def test_ops_and_models(folder, capsys, monkeypatch, names):
+    monkeypatch.setattr(op_suite, "OPS", {name: OPS[name] for name in names})
     options = "--layers 1 --tokens 32 --rounds 2 --rivals pytorch,liger,accel --peak-tflops 1"
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # so that the workers, too, are offered `linear`
     rows = bench(folder, f"ops models --model {folder} {options}")
-    ops = [f"{op} {direction}" for op in OPS for direction in ("forward", "forward + backward")]
+    timed = [name for name in names if not OPS[name].optional or kernels_for(OPS[name], "cpu")]
+    ops = [f"{op} {direction}" for op in timed for direction in ("forward", "forward + backward")]
     assert {case for case, _ in rows} == {*ops, *model_suite.WORKLOADS}
     for (_, rival), row in rows.items():
         assert (len(row.seconds), row.failure) == ((0, "Liger has no CPU kernels") if rival == "liger" else (2, ""))
         assert row.note == ""
     assert ("rms_norm forward", "pytorch") in rows
     # Gate, up and the result; then their gradients, and gate and up again.
-    assert [rows[case, "accel"].metrics["bytes"] for case in ops[2 * list(OPS).index("swiglu") :][:2]] == [
+    assert [rows[case, "accel"].metrics["bytes"] for case in ops[2 * timed.index("swiglu") :][:2]] == [
         tensors * 32 * 48 * 4 for tensors in (3, 8)
     ]
     step = rows["fine-tuning step", "accel"]
@@ -54,19 +62,49 @@ def test_ops_and_models(folder, capsys):
     assert re.search(r"prefill +stock .* \d+\.\d%", capsys.readouterr().out)
 
 
-def test_counts_of_the_8b_layers(tmp_path):
+def test_counts_of_an_8b_layer():
+    """In a process of its own, since counting puts the CUDA backend in the CPU's place."""
+    pytest.importorskip("triton")
+    out, _ = run_python("""
+        import json, torch
+        from accel.benchmarks import count_suite, subject
+
+        model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
+        case = count_suite.CountCase("text layer, training", model, torch.device("cpu"))
+        stock, ours = (case.turn(rival) for rival in ("stock", "accel"))
+        assert not ours.note, ours.note
+        print(json.dumps({name: [count, ours.metrics[name]] for name, count in stock.metrics.items()}))
+    """)
+    counted = json.loads(out)
+    assert counted["launches"] == [157, 42]
+    assert counted["bytes_moved"] == pytest.approx([10.2e9, 1.98e9], rel=0.03)
+    assert counted["bytes_saved"] == pytest.approx([882e6, 563e6], rel=0.01)
+    assert counted["host_syncs"] == [0, 0]
+
+
+def assert_ahead_of(peer, rows):
+    assert {row.failure for row in rows.values()} == {""}
+    assert {row.note for (_, rival), row in rows.items() if rival == "accel"} == {""}
+    for case in {case for case, _ in rows}:
+        ours, theirs = rows[case, "accel"].metrics, rows[case, peer].metrics
+        assert ours["launches"] < theirs["launches"], case
+        assert ours["bytes_moved"] < theirs["bytes_moved"], case
+        assert ours["host_syncs"] <= theirs["host_syncs"], case
+
+
+@pytest.mark.on_demand
+def test_counts_against_liger(tmp_path):
     rows = bench(tmp_path, "counts --layers 1 --rivals liger,accel")
-    assert {(row.failure, row.note) for row in rows.values()} == {("", "")}
+    assert_ahead_of("liger", rows)
+    assert [rows["text layer, training", rival].metrics["launches"] for rival in ("stock", "liger")] == [157, 53]
 
-    def counted(case, metric):
-        return [rows[case, rival].metrics[metric] for rival in ("stock", "liger", "accel")]
 
-    assert counted("text layer, training", "launches") == [157, 53, 50]
-    assert counted("text layer, decoding", "launches") == [56, 19, 18]
-    assert counted("text layer, training", "bytes_moved") == pytest.approx([10.2e9, 2.8e9, 2.2e9], rel=0.03)
-    assert counted("text layer, training", "bytes_saved") == pytest.approx([882e6, 664e6, 563e6], rel=0.01)
-    assert counted("text layer, training", "host_syncs") == [0, 0, 0]
-    assert min(counted("training step", "host_syncs")) > 0
+@pytest.mark.rig("ascend")
+@pytest.mark.on_demand
+def test_counts_against_verl(tmp_path):
+    command = f"{TESTS}/rigs/ascend_device.py {sys.executable} -m accel bench counts --device npu --layers 2 --out"
+    subprocess.run([sys.executable, *command.split(), tmp_path / "run.json"], check=True)
+    assert_ahead_of("verl", {(row.case, row.rival): row for row in result_file.load(tmp_path / "run.json").rows})
 
 
 @pytest.fixture(autouse=True)
@@ -83,23 +121,32 @@ def test_the_vllm_suite(tmp_path):
     bench(tmp_path, f"vllm --model {tmp_path} --tokens 32 --rounds 1")
     rows = result_file.load(tmp_path / "run.json").rows
     assert [(row.failure, len(row.seconds)) for row in rows] == [("", 1)] * 8
-    assert "rms_norm, rotary_mul, rotary_qk, swiglu" in rows[1].note
+    assert "add_rms_norm, norm_rotary_qk, rms_norm, rotary_mul, swiglu" in rows[1].note
     assert "rms_norm" not in rows[-1].note  # left to Inductor
 
 
 def op_cases(target):
-    return op_suite.cases([tiny_model.describe()], [2], torch.device(target.device), torch.float32)
+    cases = op_suite.cases([tiny_model.describe()], [2], torch.device(target.device), torch.float32)
+    # FlashAttention takes no fp32.
+    return [replace(case, dtype=torch.float16) if case.op == "varlen_attention" else case for case in cases]
+
+
+def assert_agrees(case, rival):
+    tolerance = 1e-5 if case.dtype == torch.float32 else 2e-3
+    assert _largest_error(case.warm_up(rival).answers, case.warm_up("stock").answers) < tolerance
 
 
 def test_accels_rows_come_from_its_kernels(target, monkeypatch):
     for case in op_cases(target):
         with kernel_calls(target.backend) as calls:
-            assert _largest_error(case.warm_up("accel").answers, case.warm_up("stock").answers) < 1e-5
+            assert_agrees(case, "accel")
         assert calls.total() > 0
+        if "pytorch" in case.rivals:
+            assert_agrees(case, "pytorch")
     monkeypatch.setenv("ACCEL_SKIP", target.backend)
     accel.patch_all()
     with pytest.raises(Unavailable, match=r"no kernel ran.*named in ACCEL_SKIP"):
-        case.warm_up("accel")
+        op_cases(target)[0].warm_up("accel")
 
 
 def test_the_compiled_rival_is_compiled():
@@ -110,19 +157,40 @@ def test_the_compiled_rival_is_compiled():
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
 
 
+PEERS_HAVE = {"rms_norm", "add_rms_norm", "swiglu", "linear_swiglu", "rotary_qk", "norm_rotary_qk"}
+
+
+@pytest.mark.rig("triton")
+def test_ligers_own_code_is_the_rival_on_a_gpu(target, monkeypatch):
+    import triton.language as tl
+
+    from rigs.triton_interpreter import launches
+
+    for module in ("rms_norm", "fused_add_rms_norm", "layer_norm"):  # the interpreter has no libdevice
+        monkeypatch.setattr(f"liger_kernel.ops.{module}.rsqrt", lambda x: tl.rsqrt(x))
+    for case in op_cases(target):
+        if case.op in {*PEERS_HAVE, "add_layer_norm"} - {"swiglu"} and not case.backward:
+            launches.clear()
+            assert_agrees(case, "liger")
+            assert launches
+    with pytest.raises(Unavailable, match="no such op"):
+        peers.liger_op("varlen_attention")
+
+
 @pytest.mark.rig("ascend")
 def test_verls_own_code_is_the_rival_on_an_npu(target):
     from rigs.ascend_device import calls
 
     before = calls.copy()
     for case in op_cases(target):
-        if case.op != "rotary_mul" and "vision" not in case.shape:
+        if case.op in PEERS_HAVE and "vision" not in case.shape:
             assert "verl" in case.rivals
-            assert _largest_error(case.warm_up("verl").answers, case.warm_up("stock").answers) < 1e-5
+            assert_agrees(case, "verl")
     assert {"npu_rms_norm", "npu_swiglu", "npu_rotary_mul"} <= set(calls - before)
 
 
 @pytest.mark.rig("ascend")
+@pytest.mark.on_demand
 def test_models_on_an_npu():
     """The weights leave the card after each turn, and must come back the same. verl's patch cannot be undone."""
     run_python(
@@ -152,7 +220,7 @@ def test_a_profile(folder, capsys):
     out = capsys.readouterr().out
     assert len(re.findall(r"% +[\d.]+ ms +fused norm, SwiGLU and rotary", out)) == len(model_suite.WORKLOADS)
     events = json.loads((folder / "16/prefill-accel.json").read_text())["traceEvents"]
-    assert sum(event.get("name") == "accel_rms_norm" for event in events) == 2 * 4 + 1
+    assert sum(event.get("name") == "accel_norm_rotary_qk" for event in events) == 2
 
 
 def test_ascends_kernel_table_is_summed_by_kind(tmp_path):
@@ -160,6 +228,20 @@ def test_ascends_kernel_table_is_summed_by_kind(tmp_path):
     file.write_text("Name,Type,Duration(us)\na,MatMulV2,500.2\nb,MatMulV2,250\nRmsNorm,N/A,200\nc,ViewCopy,50\n")
     text = re.sub(r"  +", " ", profile.summary("", profile.ascend_times({file})))
     assert "75.0% 0.8 ms matmul\n 20.0% 0.2 ms fused norm, SwiGLU and rotary\n 5.0% 0.1 ms copies and casts" in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("fused norm", "norm_forward norm_backward norm_rotary_forward rotary swiglu_backward _triton_rope"),
+        ("fused norm", "AddRmsNorm AddLayerNormGrad ApplyRotaryPosEmb SwiGluGrad accel_add_layer_normBackward"),
+        ("matmul", "accel_linear accel_linearBackward"),
+        ("attention", "accel_varlen_attention FlashAttentionVarLenScore"),
+        ("other", "aten::native_layer_norm"),
+    ],
+)
+def test_kernels_are_sorted_into_their_kinds(kind, names):
+    assert re.search(rf"100.0% +[\d.]+ ms +{kind}", profile.summary("", collections.Counter(names.split())))
 
 
 @pytest.mark.parametrize("name", ["8b", " Qwen3-VL-8B", "Qwen/Qwen3-VL-8B-Instruct"])

@@ -8,14 +8,18 @@ import torch
 
 import accel
 from accel._cli import main
-from accel._op import OPS
+from accel._machine import dtype_name
+from accel._op import FLOATS, OPS
+from helpers import on_demand
 
 
-def test_check_passes(target, capsys):
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16,), on_demand(FLOATS)], ids=["bf16", "all"])
+def test_check_passes(target, capsys, monkeypatch, dtypes):
+    monkeypatch.setattr("accel._cli.check.FLOATS", dtypes)  # each costs its own builds
     assert main(["check", "--device", target.device]) == 0
     out = capsys.readouterr().out
     for op in accel.ops.__all__:
-        for dtype in ("fp32", "bf16", "fp16"):
+        for dtype in map(dtype_name, dtypes):
             assert re.search(rf"ok +{target.backend} {op} {dtype} +(\d+) of \1 inputs, forward and backward", out)
     assert len(re.findall(r"ok +tiny qwen3_vl", out)) == 2
     assert re.search(rf"torch +{re.escape(torch.__version__)}", out)
@@ -47,8 +51,8 @@ def test_doctor_as_json(target, capsys):
     report = json.loads(capsys.readouterr().out)
     device = str(torch.device(target.device)).replace(str(torch.device(target.device).index), "0")
     assert report["ops"]["swiglu"][device] == f"{target.backend} kernel"
-    states = [patch["state"] for patch in report["patches"] if patch["module"].startswith("transformers")]
-    assert states == ["applied"] * sum(diff.startswith("--- transformers") for diff in report["diffs"]) != []
+    assert {patch["state"] for patch in report["patches"] if patch["name"].startswith("text_")} == {"applied"}
+    assert any(diff.startswith("--- transformers") for diff in report["diffs"])
     assert report["versions"]["accel"] == accel.__version__
 
 
@@ -56,7 +60,7 @@ def test_doctor_shows_the_code_that_runs(capsys, monkeypatch):
     monkeypatch.setenv("ACCEL_SKIP", "rms_norm")
     assert main(["doctor", "--diff"]) == 0
     out = capsys.readouterr().out
-    assert "+        down_proj = self.down_proj(_accel_swiglu(self.gate_proj(x), self.up_proj(x)))" in out
+    assert re.search(r"^\+ +down_proj = .*_accel_swiglu\(.*self\.gate_proj", out, re.MULTILINE)
     assert "_accel_rms_norm" not in out
     assert re.search(r"rms_norm +on cpu +reference", out)
 

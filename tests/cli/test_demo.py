@@ -6,7 +6,7 @@ from PIL import Image
 
 from accel._cli import demo_inputs, main, tiny_model
 from accel._models import MODEL_TYPES
-from helpers import kernel_calls
+from helpers import kernel_calls, on_demand
 
 
 @pytest.fixture(params=MODEL_TYPES[:1])
@@ -27,15 +27,15 @@ def test_with_no_arguments(capsys, monkeypatch):
     with kernel_calls("cpu") as calls:
         assert main(["demo", "--device", "cpu"]) == 0
     out = capsys.readouterr().out
-    assert set(calls) == {"rms_norm", "swiglu", "rotary_qk"}
+    assert set(calls) >= {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_qk", "norm_rotary_qk"}
     assert "RANDOM weights" in out
-    assert out.count("applied") == 4
+    assert re.search(r"text_norm_rotary .*applied", out)
     assert 0 < float(re.search(r"differ by (\S+)", out)[1]) < 1e-4
     assert "all 8 are the same" in out
     assert re.search(r"prefill +[\d.]+ ms +[\d.]+ ms +[\d.]+x", out)
 
 
-@pytest.mark.parametrize("checkpoint", MODEL_TYPES, indirect=True)
+@pytest.mark.parametrize("checkpoint", [MODEL_TYPES[0], *map(on_demand, MODEL_TYPES[1:2])], indirect=True)
 def test_a_checkpoint_gives_stocks_answer(checkpoint, tmp_path, capsys):
     file = tmp_path / "picture.png"
     demo_inputs.picture(None).resize((48, 32)).save(file)

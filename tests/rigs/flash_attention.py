@@ -3,6 +3,7 @@
 They hold to the checks in PyTorch's flash_api.cpp.
 """
 
+import collections
 import functools
 
 import torch
@@ -10,12 +11,15 @@ import torch
 from rigs.formulas import gradients, require
 
 _library = torch.library.Library("aten", "IMPL")
+calls = collections.Counter()
 
 
 def _require_usable(q, k, v, q_offsets, k_offsets, longest_q, longest_k, dropout):
     require(q.dtype == k.dtype == v.dtype and q.dtype in (torch.bfloat16, torch.float16), "half precision")
     require(q.dim() == 3 and q.shape[2] % 8 == 0 and q.shape[2] <= 256, "heads of up to 256, in multiples of 8")
     require(q.stride(2) == k.stride(2) == v.stride(2) == 1 and q.shape[1] % k.shape[1] == 0, "dense heads, in groups")
+    starts = [n for t in (q, k, v) for n in (t.storage_offset(), *t.stride()[:2])]
+    require(not any(n % 8 for n in starts), "rows aligned for 128-bit loads")  # assumed, and not checked, on a card
     require(q_offsets.dtype == torch.int32 and torch.equal(q_offsets, k_offsets), "int32 offsets")
     require((q_offsets[0], q_offsets[-1]) == (0, len(q)), "offsets from 0 to the end")
     require(min(longest_q, longest_k) >= q_offsets.diff().max() and not dropout, "the longest length, and no dropout")
@@ -32,6 +36,7 @@ def _attention(offsets, causal, scale, q, k, v):
 
 def _forward(q, k, v, q_offsets, k_offsets, longest_q, longest_k, dropout, causal, debug, *, scale=None, **_):
     _require_usable(q, k, v, q_offsets, k_offsets, longest_q, longest_k, dropout)
+    calls["forward"] += 1
     with torch.autocast("cpu", enabled=False):
         result = torch.empty_like(q).copy_(_attention(q_offsets, causal, scale, q, k, v))
     return result, torch.empty(q.shape[1], len(q)), torch.empty(2), torch.empty(0), torch.empty(0)
@@ -39,6 +44,7 @@ def _forward(q, k, v, q_offsets, k_offsets, longest_q, longest_k, dropout, causa
 
 def _backward(dy, q, k, v, result, lse, *settings, scale=None, **_):
     _require_usable(q, k, v, *settings[:5])
+    calls["backward"] += 1
     found = gradients(functools.partial(_attention, settings[0], settings[5], scale), (q, k, v), dy)
     return tuple(torch.empty_like(t).copy_(gradient) for t, gradient in zip((q, k, v), found, strict=True))
 

@@ -1,18 +1,18 @@
-"""Compile launches for a GPU that is not there, specialised exactly as a real launch would be."""
+"""A driver for a GPU that is not there. Triton compiles and launches as ever, and the launches are recorded."""
 
 import contextlib
 import os
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime import JITFunction, driver
+from triton.runtime import driver
 
 
 @dataclass
@@ -22,31 +22,54 @@ class Binary:
     store_bits: set
 
 
+@dataclass(frozen=True)
+class Launch:
+    """Two are equal if they are of one binary."""
+
+    cubin: bytes = field(repr=False)
+    call: tuple = field(compare=False)  # grid, stream, metadata and arguments, with tensors as their addresses
+
+
+class AbsentCard:
+    def __init__(self, arch):
+        self.arch, self.index, self.stream, self.launches = arch, 0, 0, []
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": 163 << 10},  # an A100's
+            # With no module to unload, and the binary for a function.
+            load_binary=lambda name, cubin, shared, device: (None, cubin, 0, 0, 1024),
+        )
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self):
+        return self.arch, self.index  # Triton keys its kernels by this
+
+    def get_current_stream(self, device):
+        return self.stream
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, cubin, packed, launch_metadata, enter_hook, exit_hook, *args):
+            assert len(args) == len(source.signature), "Triton's launcher takes constants too"
+            values = [a.data_ptr() if hasattr(a, "data_ptr") else a for a in args]
+            driver.active.launches.append(Launch(cubin, ((x, y, z), stream, packed, [(type(v), v) for v in values])))
+
+        return launch
+
+
 @contextlib.contextmanager
 def compiling_for(arch):
-    """Yields a list, which gets the compiled kernel of each launch. Nothing runs."""
-    absent_card = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", arch, 32),
-        get_current_device=lambda: f"sm_{arch}",  # Triton keys its kernels by this
-        get_current_stream=lambda device: 0,
-    )
-    compiled, run = [], JITFunction.run
-
-    def compile_only(kernel, *args, warmup, **kwargs):
-        compiled.append(run(kernel, *args, warmup=True, **kwargs))
-
-    with (
-        mock.patch.object(driver, "_active", absent_card),
-        mock.patch.object(JITFunction, "run", compile_only),
-    ):
-        yield compiled
+    """Yields a list, which gets each launch. Nothing runs."""
+    # A plan is for one device, and here all tensors are on the same.
+    with mock.patch.object(driver, "_active", AbsentCard(arch)), mock.patch("accel._plan.remember"):
+        yield driver.active.launches
 
 
-def inspect(kernel):
+def inspect(launch):
     tool = Path(triton.knobs.nvidia.cuobjdump.path)
     environment = os.environ | {"PATH": f"{tool.parent}{os.pathsep}{os.environ['PATH']}"}  # for nvdisasm
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
+        cubin.write(launch.cubin)
         cubin.flush()
         text = subprocess.check_output(
             [tool, "-res-usage", "-sass", cubin.name], text=True, env=environment, stderr=subprocess.STDOUT

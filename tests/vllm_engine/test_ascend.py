@@ -100,7 +100,7 @@ def test_patches_that_came_first_reach_its_attention_and_let_it_register(worker)
     from vllm.model_executor.layers.layernorm import RMSNorm
 
     assert [p.state for p in worker.patches if p.module == THEIR_PATCH] == ["applied"] * 2
-    assert not [p for p in worker.patches if p.state == "skipped"]
+    assert not [p for p in worker.patches if p.state == "skipped" and p.name.startswith("vllm")]
     assert type(RMSNorm(8)).__name__ == "AscendRMSNorm"
 
 

@@ -66,8 +66,10 @@ def test_stocks_answers_from_one_table_for_each_step(llm):
         rollout.assert_same(rollout.from_vllm(llm), llm.stock)
     assert len(patched.tables) == patched.steps > rollout.STEPS  # prefill took several
     dense_layers = layers if "Moe" not in type(llm.text_model).__name__ else 1
-    assert calls["rms_norm"] == (4 * layers + 1) * patched.steps
-    assert calls["rotary_qk"] == layers * patched.steps
+    assert calls["rms_norm"] + calls["add_rms_norm"] == (2 * layers + 1) * patched.steps
+    assert calls["add_rms_norm"] >= (2 * layers - 1) * patched.steps
+    assert calls["norm_rotary_qk"] == layers * patched.steps
+    assert calls["rotary_qk"] == patched.steps  # which makes the table
     assert calls["swiglu"] >= dense_layers * patched.steps
     assert calls["rotary_mul"] >= 2
 
@@ -102,6 +104,21 @@ def forward(llm, monkeypatch):
 
 def positions(seed):
     return torch.randint(200, (3, 6), generator=torch.Generator().manual_seed(seed))[:, :5]
+
+
+@pytest.mark.parametrize("flat", [False, True], ids=["three axes", "one axis"])
+def test_q_and_k_take_one_kernel_in_each_layer_without_hooks(llm, forward, flat):
+    places, layers = positions(0)[0] if flat else positions(0), llm.text_model.layers
+    stock = forward(places)
+    accel.patch_all(strict=True)
+    with kernel_calls("cpu") as calls:
+        torch.testing.assert_close(forward(places), stock)
+    assert calls["norm_rotary_qk"] == len(layers)
+    for name in ("q_norm", "k_norm", "rotary_emb"):
+        seen, module = [], getattr(layers[0].self_attn, name)
+        with module.register_forward_hook(lambda *_, seen=seen: seen.append(1)), kernel_calls("cpu") as calls:
+            torch.testing.assert_close(forward(places), stock)
+        assert calls["norm_rotary_qk"] == len(layers) - len(seen) < len(layers)  # the layers share one rotary
 
 
 def test_no_table_outlives_a_forward_even_one_that_raises(llm, forward):

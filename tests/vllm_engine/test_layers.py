@@ -48,7 +48,7 @@ def calls(dtype=torch.float32):
     q, k, v = qkv.split([512, 256, 256], -1)
     return [
         ("rms_norm", norm, (q.view(9, 4, 128),)),
-        ("rms_norm", norm, v.chunk(2, -1)),
+        ("add_rms_norm", norm, v.chunk(2, -1)),
         ("swiglu", layer_class(f"{LAYERS}.activation", "SiluAndMul")(), (qkv,)),
         ("rotary_qk", mrope(dtype), (torch.randint(99, (3, 9)), q, k)),
         ("rotary_qk", mrope(dtype), (torch.randint(99, (9,)), q, k)),
@@ -202,22 +202,34 @@ def test_a_filter_that_would_keep_accel_from_the_workers_is_named(monkeypatch, c
 
 
 def refused():
-    return {p.name: p.reason for p in accel.status().patches if p.state == "skipped"}
+    return {p.name: p.reason for p in accel.status().patches if p.state == "skipped" and p.name.startswith("vllm")}
 
 
 @pytest.mark.parametrize(
     ("name", "old", "new", "expected"),
     [
         (f"{LAYERS}.activation", "F.silu(x[..., :d]) * x[..., d:]", "F.silu(x[..., d:]) * x[..., :d]", {"vllm_mlp"}),
-        (f"{LAYERS}.layernorm", "self.variance_epsilon,", "2 * self.variance_epsilon,", {"vllm_norm"}),
-        (COMMON, "o1 = x1 * cos - x2 * sin", "o1 = x1 * cos + x2 * sin", {"vllm_rotary"}),
-        (MROPE, "cos_sin_cache[positions]", "cos_sin_cache[positions + self.layer]", {"vllm_rotary", "vllm_cos_sin"}),
+        (
+            f"{LAYERS}.layernorm",
+            "self.variance_epsilon,",
+            "2 * self.variance_epsilon,",
+            {"vllm_norm", "vllm_norm_rotary"},
+        ),
+        (COMMON, "o1 = x1 * cos - x2 * sin", "o1 = x1 * cos + x2 * sin", {"vllm_rotary", "vllm_norm_rotary"}),
+        (
+            MROPE,
+            "cos_sin_cache[positions]",
+            "cos_sin_cache[positions + self.layer]",
+            {"vllm_rotary", "vllm_cos_sin", "vllm_norm_rotary"},
+        ),
     ],
 )
 def test_an_unfamiliar_vllm_is_left_alone(tmp_path, monkeypatch, name, old, new, expected):
     from vllm.model_executor import custom_op
 
     calls()
+    for model in ("qwen3", "qwen3_moe"):
+        importlib.import_module(f"vllm.model_executor.models.{model}")
     source, path = Path(sys.modules[name].__file__).read_text(), tmp_path / "edited.py"
     assert old in source
     path.write_text(source.replace(old, new))

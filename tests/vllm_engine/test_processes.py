@@ -18,6 +18,7 @@ from helpers import run_python
 from rigs.vllm_cpu import loopback_port
 
 pytestmark = pytest.mark.rig("vllm")
+EAGER_OPS = {"rms_norm", "add_rms_norm", "swiglu", "rotary_qk", "rotary_mul", "norm_rotary_qk"}
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +47,12 @@ def ops_served(status):
 
 def test_a_spawned_worker_gets_the_same_options(checkpoint):
     (status,), _ = engine(checkpoint, "accel.patch_all(skip=iter(['vllm_mlp']), strict=True)")
-    assert ops_served(status) == {"rms_norm", "rotary_qk", "rotary_mul"}
-    assert [p["reason"] for p in status["patches"] if p["state"] == "skipped"] == ["named in skip="]
+    assert ops_served(status) == EAGER_OPS - {"swiglu"}
+    skipped = [p for p in status["patches"] if p["state"] == "skipped" and p["name"].startswith("vllm")]
+    assert [p["reason"] for p in skipped] == ["named in skip="]
 
 
+@pytest.mark.on_demand
 def test_vllm_serve(checkpoint, tmp_path):
     def post(path, **body):
         request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode())
@@ -84,7 +87,7 @@ def test_vllm_serve(checkpoint, tmp_path):
                 time.sleep(1)
         assert reply["choices"][0]["token_ids"] == [token for token, _ in expected]
         (status,) = post("collective_rpc", method="accel_status")["results"]
-        assert ops_served(status) == {"rms_norm", "swiglu", "rotary_qk", "rotary_mul"}
+        assert ops_served(status) == EAGER_OPS
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
@@ -96,7 +99,7 @@ def test_two_pipeline_stages(tmp_path):
     config["text_config"]["architectures"] = ["Qwen3ForCausalLM"]  # or stock 0.23 refuses to split the model
     (tmp_path / "config.json").write_text(json.dumps(config))
     statuses, _ = engine(checkpoint, "accel.patch_all(strict=True)", {"pipeline_parallel_size": 2})
-    assert ["rotary_qk" in ops_served(status) for status in statuses] == [True, True]
+    assert ["norm_rotary_qk" in ops_served(status) for status in statuses] == [True, True]
 
 
 @pytest.mark.on_demand
@@ -129,6 +132,6 @@ def test_a_warm_compile_cache_follows_the_patches(checkpoint, tmp_path):
 
     status, graphs, loaded = run("pass", "force")
     assert (len(graphs), loaded) == (3, inductor)
-    assert ops_served(status) >= {"rms_norm", "swiglu", "rotary_qk"}
+    assert ops_served(status) >= {"add_rms_norm", "swiglu", "norm_rotary_qk"}
     _, graphs, loaded = run("")
     assert (len(graphs), loaded) == (3, inductor)

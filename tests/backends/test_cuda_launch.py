@@ -1,0 +1,93 @@
+"""Launches of a kept binary, against Triton's own."""
+
+import contextlib
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from triton.runtime import driver
+
+from accel._op import OPS, as_tuple
+from accel.backends import cuda
+from accel.backends.cuda.launch import launcher
+from accel.backends.cuda.swiglu import swiglu_forward
+from helpers import on_demand, usual_sample
+from rigs.triton_compiler import compiling_for
+from rigs.triton_samples import copy_eight
+
+KERNELS = [kernel for kernel in cuda.kernels() if not kernel.composite]
+
+
+@pytest.fixture
+def launches():
+    with compiling_for(90) as launches:
+        yield launches
+
+
+@pytest.mark.parametrize("kernel", [on_demand(k, unless=k.op == "swiglu", id=k.op) for k in KERNELS])
+def test_the_driver_gets_what_triton_would_give_it(kernel, launches, monkeypatch):
+    def three_ways(function, programs, *sizes, **constants):
+        kept = launcher(function, programs, *sizes, **constants)
+
+        def launch(tensors, *scalars):
+            function[(programs,)](*tensors, *scalars, *sizes, **constants)
+            kept(tensors, *scalars)  # finds the binary
+            kept(tensors, *scalars)
+
+        return launch
+
+    for module in vars(cuda).values():
+        if getattr(module, "launcher", None) is launcher:
+            monkeypatch.setattr(module, "launcher", three_ways)
+    driver.active.stream = 7
+    op = OPS[kernel.op]
+    args = usual_sample(op, dtype=torch.bfloat16)
+    results = as_tuple(kernel.forward(*args))
+    kernel.backward(*results, *op.saved(args, results), needs=(True,) * (op.differentiable - op.sums))
+    assert len(launches) >= 6
+    for own, *kept in zip(launches[::3], launches[1::3], launches[2::3], strict=True):
+        assert [(launch, launch.call) for launch in kept] == [(own, own.call)] * 2
+
+
+def test_a_kept_binary_follows_the_stream_and_is_not_searched_for(launches, monkeypatch):
+    run, x = launcher(copy_eight, 1, 8), torch.ones(8)
+    run((x, x))
+    monkeypatch.setattr(copy_eight, "run", None)
+    driver.active.stream = 5
+    run((x, x))
+    assert [launch.call[1] for launch in launches] == [0, 5]
+
+
+@pytest.mark.parametrize("offsets", [(0, 1, 0), (1, 0, 1)])
+def test_a_misaligned_pointer_gets_the_binary_that_triton_would_choose(launches, offsets):
+    sizes, tile = (1, 1024, 1024, 1024), {"ROWS": 1, "COLUMNS": 1024}
+    run, x = launcher(swiglu_forward, 1, *sizes, **tile), torch.ones(1025)
+    for offset in offsets:
+        run((x, x[offset:], x))
+        swiglu_forward[(1,)](x, x[offset:], x, *sizes, **tile)
+    assert launches[::2] == launches[1::2]
+    assert launches[0] != launches[2]
+
+
+def test_a_launch_happens_with_the_tensors_device_current(launches, monkeypatch):
+    card = driver.active
+
+    @contextlib.contextmanager
+    def device(index):
+        before, card.index = card.index, index
+        yield
+        card.index = before
+
+    class OnCard3(torch.Tensor):
+        def get_device(self):
+            return 3
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(card, "get_current_stream", lambda device: (device[1], card.index))
+    run, x, indices = launcher(copy_eight, 1, 8), torch.ones(8).as_subclass(OnCard3), [0, 0, 3, 1]
+    for card.index in indices:
+        run((x, x))
+    assert [launch.call[1] for launch in launches] == [(3, 3)] * len(indices)
+    assert card.index == 1
