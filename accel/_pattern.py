@@ -1,6 +1,7 @@
 """Match a run of statements against a pattern: an UPPER_CASE name is one variable, and `...` is any block."""
 
 import ast
+import functools
 import textwrap
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
@@ -45,11 +46,23 @@ def find(function: ast.FunctionDef, pattern: str) -> list[Match]:
     return matches
 
 
+@functools.lru_cache(maxsize=256)
+def occurs(function: ast.FunctionDef, pattern: str) -> bool:
+    """For a tree that no longer changes."""
+    return bool(find(function, pattern))
+
+
 def calls(tree: ast.AST, callees: Container[str]) -> list[ast.Call]:
     """Those that start with a positional argument, which is how the helpers take them."""
     return [
         node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args and dotted(node.func) in callees
     ]
+
+
+@functools.lru_cache(maxsize=256)
+def callees(function: ast.FunctionDef) -> frozenset[str]:
+    """What `calls` can find in a tree that no longer changes."""
+    return frozenset(dotted(node.func) for node in ast.walk(function) if isinstance(node, ast.Call) and node.args)
 
 
 def dotted(node: ast.expr) -> str:

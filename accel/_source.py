@@ -61,6 +61,7 @@ def require_known(function: FunctionType, expected: str) -> FunctionType:
     return function
 
 
+@functools.lru_cache(maxsize=256)
 def fingerprint(function: ast.FunctionDef) -> str:
     """Changes with parameters and statements, but not with layout, docstring, annotations or Python."""
     return hashlib.sha256(_canonical([function.args, statements(function)]).encode()).hexdigest()[:12]
@@ -80,7 +81,7 @@ def _canonical(node: Any) -> str:
     return f"{type(node).__name__}({inner})"
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=32)  # more than the files that are patched, which each patch_all() goes through in turn
 def _parse(source: str) -> tuple[dict[tuple[str, int], ast.FunctionDef], dict[tuple[str, int], CodeType]]:
     """A file's functions and their code, by name and first line."""
     tree = ast.parse(source)

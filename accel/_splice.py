@@ -19,6 +19,7 @@ from accel import _pattern, _source
 from accel._log import Unavailable, describe, note_fallback
 
 _in_place: dict[FunctionType, list["Splice"]] = {}
+_built: dict[tuple[object, ...], tuple[str, CodeType]] = {}  # so that a change of options compiles nothing twice
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,9 +83,23 @@ def reroute(module: ModuleType, path: str, helpers: Mapping[str, Callable[..., o
     """Turn each `callee(*args)` into `helpers[callee](callee, *args)`, in the other splices' statements too."""
     function = _source.locate(module, path)
     stock, names = _source.definition(function), {callee: f"_accel{helpers[callee].__name__}" for callee in helpers}
-    if not _pattern.calls(stock, helpers):
+    if _pattern.callees(stock).isdisjoint(helpers):
         raise Unavailable(f"{path} calls none of {', '.join(helpers)}")
     return _add(Splice(module, function, stock, (), "", names), helpers)
+
+
+def contains(module: ModuleType, path: str, pattern: str) -> bool:
+    """Whether the stock function at `path` has the statements."""
+    return _pattern.occurs(_source.definition(_source.locate(module, path)), pattern)
+
+
+def rewrite_if_present(
+    module: ModuleType, path: str, *, pattern: str, template: str, helpers: Mapping[str, object]
+) -> Callable[[], None]:
+    """For statements that only some releases have, where the others need nothing in their place."""
+    if not contains(module, path, pattern):
+        return lambda: None
+    return rewrite(module, path, pattern=pattern, template=template, helpers=helpers)
 
 
 def _add(new: Splice, helpers: Mapping[str, object]) -> Splice:
@@ -117,9 +132,20 @@ def _running(function: FunctionType) -> list[Splice]:
 
 def _install(function: FunctionType, splices: list[Splice]) -> None:
     stock = _source.stock_code(function)
-    code = _compile(_text(splices), function) if splices else stock
+    code = _spliced(function, stock, splices) if splices else stock
     _in_place[function], _source.swapped[function] = splices, (code, stock)
     function.__code__ = code
+
+
+def _spliced(function: FunctionType, stock: CodeType, splices: Sequence[Splice]) -> CodeType:
+    key = (function, stock, *((*each.patterns, each.template, *each.names.items()) for each in splices))
+    if key not in _built:
+        source = _text(splices)
+        _built[key] = source, _compile(source, function)
+    source, code = _built[key]
+    # With no time stamp the entry never expires, so tracebacks and debuggers show the spliced text.
+    linecache.cache[code.co_filename] = (len(source), None, f"{source}\n".splitlines(keepends=True), code.co_filename)
+    return code
 
 
 def _text(splices: Sequence[Splice]) -> str:
@@ -158,8 +184,6 @@ def _compile(source: str, function: FunctionType) -> CodeType:
     code = next(code for code in codes if code.co_name == stock.co_name)  # annotations have code too, from 3.14
     if code.co_freevars != stock.co_freevars:
         raise Unavailable(f"{function.__qualname__} uses an enclosing scope, which a splice cannot keep")
-    # With no time stamp the entry never expires, so tracebacks and debuggers show the spliced text.
-    linecache.cache[filename] = (len(source), None, f"{source}\n".splitlines(keepends=True), filename)
     return code
 
 
