@@ -11,25 +11,28 @@ from accel.patches import (
     loss,
     matmul,
     mixed_batches,
+    norms,
     packed,
     positions,
     text_layer,
     vision_tower,
     vllm,
 )
-from accel.patches.families import FAMILIES, Splicer
+from accel.patches.families import FAMILIES, On, Splicer
 
 # By name: the ops that it calls, and its splices. Each of those is right without the others.
 _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
-    "text_norm": (("rms_norm",), [text_layer.fuse_norm]),
+    "text_norm": (("rms_norm",), norms.SPLICERS),
     "text_add_norm": (("add_rms_norm",), [text_layer.fuse_residual]),
-    "text_mlp": (("swiglu", "linear_swiglu"), [text_layer.fuse_mlp]),
-    "text_rotary": (("rotary_qk",), [text_layer.fuse_rotary]),
+    "text_mlp": (("swiglu", "linear_swiglu"), [On("mlp", text_layer.fuse_mlp)]),
+    "text_rotary": (("rotary_qk",), [On("rotary", text_layer.fuse_rotary)]),
     "text_norm_rotary": (("norm_rotary_qk",), [text_layer.fuse_norm_and_rotary]),
-    "vision_patch_embed": ((), [vision_tower.embed_by_matmul]),
-    "vision_rotary": (("rotary_qk",), [vision_tower.fuse_rotary, vision_tower.split_in_place]),
-    "vision_add_norm": (("add_layer_norm",), [vision_tower.fuse_residual]),
-    "vision_attention": (("varlen_attention",), [vision_tower.attend_once]),
+    "vision_patch_embed": ((), [On("patch_embed", vision_tower.embed_by_matmul)]),
+    "vision_rotary": (("rotary_qk",), [vision_tower.fuse_rotary, On("vision_attention", vision_tower.split_in_place)]),
+    "vision_add_norm": (("add_layer_norm",), [On("vision_block", vision_tower.fuse_residual)]),
+    "vision_add_rms_norm": (("add_rms_norm",), [vision_tower.fuse_residual_with_rms_norm]),
+    "vision_mlp": (("swiglu", "linear_swiglu"), [On("vision_mlp", text_layer.fuse_mlp)]),
+    "vision_attention": (("varlen_attention",), [On("vision_attention", vision_tower.attend_once)]),
     "vision_grids": ((), grids.SPLICERS),
     "position_ids": ((), [positions.vectorise]),
     "deepstack": ((), deepstack.SPLICERS),
@@ -48,5 +51,6 @@ def accel_patches() -> Iterator[Patch]:
         for name in family.patches:
             ops, splicers = _PATCHES[name]
             for splicer in splicers:
-                yield Patch(name, family.module, partial(splicer, family), ops=ops)
+                if not isinstance(splicer, On) or splicer.part in family.parts:
+                    yield Patch(name, family.module, partial(splicer, family), ops=ops)
     yield from vllm.patches()

@@ -11,19 +11,26 @@ import torch
 from torch import Tensor
 
 from accel._context import PLAIN_TYPES, can_read
-from accel._splice import Splice, rewrite, splice
-from accel.patches.families import Family
+from accel._splice import Splice, rewrite, rewrite_if_present, splice
+from accel.patches.families import Family, Splicer, Undo
 
 _MERGE = """
-    deepstack_visual_embeds = []
+    LEVELS = {empty}
     IMAGE_ROWS = image_mask[visual_pos_masks]
     VIDEO_ROWS = video_mask[visual_pos_masks]
-    for IMAGE, VIDEO in zip(deepstack_image_embeds, deepstack_video_embeds):
-        {}JOINT = IMAGE.new_zeros(visual_pos_masks.sum(), IMAGE.shape[-1]){}
+    for IMAGE, VIDEO in zip(IMAGES, VIDEOS):
+        {join}JOINT = IMAGE.new_zeros(visual_pos_masks.sum(), IMAGE.shape[-1]){move}
         JOINT[IMAGE_ROWS, :] = IMAGE
         JOINT[VIDEO_ROWS, :] = VIDEO
-        deepstack_visual_embeds.append(JOINT)
+        {append}
 """
+# As the families and the releases spell it.
+_MERGES = [
+    _MERGE.format(empty=empty, append=append, join=join, move=move)
+    for empty, append in [("[]", "LEVELS.append(JOINT)"), ("()", "LEVELS = LEVELS + (JOINT,)")]
+    for join in ["", "IMAGE = torch.cat(IMAGE, dim=0); VIDEO = torch.cat(VIDEO, dim=0); "]
+    for move in ["", ".to(IMAGE.device)"]
+]
 
 
 def _rows(mask: Tensor) -> Tensor:
@@ -34,7 +41,7 @@ def _with_rows(mask: Any) -> Any:
     if not (can_read(mask) and mask.dtype == torch.bool):
         return mask
     alias = mask[...]  # the caller may refill the original
-    alias.accel_rows = _rows(mask)
+    alias.accel_rows = _rows(mask[..., 0] if mask.dim() == 3 else mask)
     return alias
 
 
@@ -45,6 +52,22 @@ def _find_rows_once(family: Family, module: ModuleType) -> Splice:
         pattern="hidden_states = inputs_embeds",
         template="visual_pos_masks = with_rows(visual_pos_masks); ...",
         helpers={"with_rows": _with_rows},
+    )
+
+
+def _carry_rows(wide: Any, narrow: Any) -> None:
+    if can_read(wide) and hasattr(wide, "accel_rows") and wide.dim() == 3:
+        narrow.accel_rows = wide.accel_rows
+
+
+def _keep_rows(family: Family, module: ModuleType) -> Undo:
+    """In transformers 4.57, Omni's mask is as wide as the hidden states until it gets here."""
+    return rewrite_if_present(
+        module,
+        f"{family.text}Model._deepstack_process",
+        pattern="MASK = MASK[..., 0]",
+        template="_wide = MASK; ...; carry_rows(_wide, MASK)",
+        helpers={"carry_rows": _carry_rows},
     )
 
 
@@ -79,16 +102,14 @@ def _pieces(features: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _merge_by_rows(family: Family, module: ModuleType) -> Splice:
-    joined = "IMAGE = torch.cat(IMAGE, dim=0); VIDEO = torch.cat(VIDEO, dim=0); "
     return splice(
         module,
-        f"{family.body}.forward",
-        pattern=[_MERGE.format(joined, ""), _MERGE.format("", ".to(IMAGE.device)")],
-        guard="can_read(image_mask)",
-        fused="deepstack_visual_embeds = "
-        "interleaved(image_mask, video_mask, deepstack_image_embeds, deepstack_video_embeds)",
+        f"{family.name('body', module)}.forward",
+        pattern=_MERGES,
+        guard="can_read(image_mask) and image_mask.dim() == 2",
+        fused="LEVELS = interleaved(image_mask, video_mask, IMAGES, VIDEOS)",
         helpers={"can_read": can_read, "interleaved": _interleaved},
     )
 
 
-SPLICERS = [_find_rows_once, _add_by_rows, _merge_by_rows]
+SPLICERS: list[Splicer] = [_find_rows_once, _keep_rows, _add_by_rows, _merge_by_rows]

@@ -5,6 +5,7 @@ an alias of the grids that ends with the forward. This can go once transformers 
 """
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -13,8 +14,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from accel._context import can_read
-from accel._splice import Splice, reroute, rewrite
-from accel.patches.families import Family
+from accel._splice import reroute, rewrite, rewrite_if_present
+from accel.patches.families import On, Undo
 
 # What makes indices from the grids, in one release or another. Each takes them first.
 _READERS = [
@@ -23,6 +24,7 @@ _READERS = [
     "get_vision_position_ids",
     "get_vision_attention_seqlens",
     "get_vision_cu_seqlens",
+    "get_vision_window_index",
     "self.fast_pos_embed_interpolate",
     "self.rot_pos_emb",
 ]
@@ -41,65 +43,99 @@ def _on_host(tensor: Any) -> Any:
     return getattr(tensor, "accel_host_copy", tensor) if can_read(tensor) else tensor
 
 
-def _read_on_host(reader: Callable[..., Any], grids: Tensor, *args: Any, **options: Any) -> Any:
-    if not can_read(grids):
-        return reader(grids, *args, **options)
-
-    def send(result: Tensor) -> Tensor:
-        if not result.is_cpu or result.requires_grad:
-            return result
-        # From memory that is not pinned, the copy would wait for the device after all.
-        pin = torch.accelerator.current_accelerator() == torch.device(grids.device.type) and not grids.is_cpu
-        sent: Any = (result.pin_memory() if pin else result).to(grids.device, non_blocking=True)[...]
-        sent.accel_host_copy = result
-        return sent  # type: ignore[no-any-return]
-
-    return tree_map_only(Tensor, send, reader(_on_host(_with_host_copy(grids)), *args, **options))
+def _send(device: torch.device, result: Tensor) -> Tensor:
+    if not (can_read(result) and result.is_cpu) or result.requires_grad:
+        return result
+    # From memory that is not pinned, the copy would wait for the device after all.
+    pin = device.type != "cpu" and torch.accelerator.current_accelerator() == torch.device(device.type)
+    sent: Any = (result.pin_memory() if pin else result).to(device, non_blocking=True)[...]
+    sent.accel_host_copy = result
+    return sent  # type: ignore[no-any-return]
 
 
-def _copy_on_entry(family: Family, module: ModuleType) -> Splice:
-    return rewrite(
+def _read_and_keep(reader: Callable[..., Any], grids: Tensor, *args: Any, **options: Any) -> Any:
+    """For a reader whose results stock leaves on the host."""
+    return reader(_on_host(_with_host_copy(grids)), *args, **options)
+
+
+def _read_and_send(reader: Callable[..., Any], grids: Tensor, *args: Any, **options: Any) -> Any:
+    results = _read_and_keep(reader, grids, *args, **options)
+    return tree_map_only(Tensor, partial(_send, grids.device), results) if can_read(grids) else results
+
+
+_HELPERS = {"with_host_copy": _with_host_copy, "on_host": _on_host, "send": _send}
+
+
+def _copy_on_entry(medium: str, pixels: str, body: str, module: ModuleType) -> Undo:
+    """Some families hand their videos to the method for images."""
+    return (rewrite if medium == "image" else rewrite_if_present)(
         module,
-        f"{family.body}.get_image_features",
-        pattern="pixel_values = pixel_values.type(self.visual.dtype)",
-        template="image_grid_thw = with_host_copy(image_grid_thw); ...",
-        helpers={"with_host_copy": _with_host_copy},
+        f"{body}.get_{medium}_features",
+        pattern=f"{pixels} = {pixels}.type(self.visual.dtype)",
+        template=f"{medium}_grid_thw = with_host_copy({medium}_grid_thw); ...",
+        helpers=_HELPERS,
     )
 
 
-def _split_by_the_copy(family: Family, module: ModuleType) -> Splice:
-    return rewrite(
+def _split_by_the_copy(medium: str, body: str, module: ModuleType) -> Undo:
+    return rewrite_if_present(
         module,
-        f"{family.body}.get_image_features",
+        f"{body}.get_{medium}_features",
         pattern="SIZES = (GRIDS.prod(-1) // self.visual.spatial_merge_size ** 2).tolist()",
         template="_grids, GRIDS = GRIDS, on_host(GRIDS); ...; GRIDS = _grids",
-        helpers={"on_host": _on_host},
+        helpers=_HELPERS,
     )
 
 
-def _index_on_host(family: Family, module: ModuleType) -> Splice:
-    return reroute(module, f"{family.vision}Model.forward", dict.fromkeys(_READERS, _read_on_host))
+def _index_on_host(tower: str, module: ModuleType) -> Undo:
+    readers = dict.fromkeys(_READERS, _read_and_send) | {"self.get_window_index": _read_and_keep}
+    return reroute(module, f"{tower}.forward", readers)
 
 
-def _copy_offsets(family: Family, module: ModuleType) -> Splice:
-    """For the releases that work them out in line, on the device."""
-    return rewrite(
+def _offsets_on_host(tower: str, module: ModuleType) -> Undo:
+    """For the releases that work them out in line."""
+    return rewrite_if_present(
         module,
-        f"{family.vision}Model.forward",
-        pattern="deepstack_feature_lists = []",
-        template="cu_seqlens = with_host_copy(cu_seqlens); ...",
-        helpers={"with_host_copy": _with_host_copy},
+        f"{tower}.forward",
+        pattern="""
+            OFFSETS = torch.repeat_interleave(GRIDS[:, 1] * GRIDS[:, 2], GRIDS[:, 0]).cumsum(
+                dim=0, dtype=GRIDS.dtype if torch.jit.is_tracing() else torch.int32
+            )
+            OFFSETS = F.pad(OFFSETS, (1, 0), value=0)
+        """,
+        template="_grids, GRIDS = GRIDS, on_host(with_host_copy(GRIDS)); ...;"
+        "GRIDS, OFFSETS = _grids, send(_grids.device, OFFSETS)",
+        helpers=_HELPERS,
     )
 
 
-def _lengths_from_the_copy(family: Family, module: ModuleType) -> Splice:
+def _copy_window_offsets(tower: str, module: ModuleType) -> Undo:
+    return rewrite_if_present(
+        module,
+        f"{tower}.forward",
+        pattern="OFFSETS = torch.unique_consecutive(OFFSETS)",
+        template="...; OFFSETS = with_host_copy(OFFSETS)",
+        helpers=_HELPERS,
+    )
+
+
+def _lengths_from_the_copy(attention: str, module: ModuleType) -> Undo:
     return rewrite(
         module,
-        f"{family.vision}Attention.forward",
+        f"{attention}.forward",
         pattern="lengths = OFFSETS[1:] - OFFSETS[:-1]",
         template="_offsets, OFFSETS = OFFSETS, on_host(OFFSETS); ...; OFFSETS = _offsets",
-        helpers={"on_host": _on_host},
+        helpers=_HELPERS,
     )
 
 
-SPLICERS = [_copy_on_entry, _split_by_the_copy, _index_on_host, _copy_offsets, _lengths_from_the_copy]
+SPLICERS = [
+    On("body", partial(_copy_on_entry, "image", "pixel_values")),
+    On("body", partial(_copy_on_entry, "video", "pixel_values_videos")),
+    On("body", partial(_split_by_the_copy, "image")),
+    On("body", partial(_split_by_the_copy, "video")),
+    On("tower", _index_on_host),
+    On("tower", _offsets_on_host),
+    On("tower", _copy_window_offsets),
+    On("vision_attention", _lengths_from_the_copy),
+]

@@ -16,8 +16,8 @@ from accel._choice import is_offered
 from accel._op import is_autocasting
 from accel._splice import Splice, reroute
 from accel.ops._linear import linear
-from accel.patches.callees import is_bare_linear, is_stock_sdpa
-from accel.patches.families import Family
+from accel.patches.callees import is_bare_linear, is_bare_sequence, is_stock_sdpa
+from accel.patches.families import On
 
 
 def _is_slow(x: Tensor) -> bool:
@@ -31,7 +31,14 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _project(layer: Any, x: Tensor) -> Any:
-    return linear(x, layer.weight, layer.bias) if _is_slow(x) and is_bare_linear(layer) else layer(x)
+    if _is_slow(x):
+        if is_bare_linear(layer):
+            return linear(x, layer.weight, layer.bias)
+        if is_bare_sequence(layer):
+            for step in layer:
+                x = _project(step, x)
+            return x
+    return layer(x)
 
 
 def _attend(interface: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Any:
@@ -45,16 +52,19 @@ def _attend(interface: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, *args:
     return result.to(q.dtype), weights
 
 
-def _reroute(path: str, layers: str, family: Family, module: ModuleType) -> Splice:
-    helpers: dict[str, Callable[..., Any]] = {f"self.{layer}": _project for layer in layers.split()}
-    return reroute(module, f"{path.format(family)}.forward", helpers | {"attention_interface": _attend})
+def _reroute(layers: str, name: str, module: ModuleType) -> Splice:
+    helpers: dict[str, Callable[..., Any]] = dict.fromkeys(layers.split(), _project)
+    return reroute(module, f"{name}.forward", helpers | {"attention_interface": _attend})
 
 
-SPLICERS = [
-    partial(_reroute, "{.text}Attention", "q_proj k_proj v_proj o_proj"),
-    partial(_reroute, "{.text}MLP", "gate_proj up_proj down_proj"),
-    partial(_reroute, "{.vision}Attention", "qkv proj"),
-    partial(_reroute, "{.vision}MLP", "linear_fc1 linear_fc2"),
-    partial(_reroute, "{.vision}PatchMerger", "linear_fc1 linear_fc2"),
-    partial(_reroute, "{.head}", "lm_head"),
-]
+_GATED = "self.gate_proj self.up_proj self.down_proj"
+_LAYERS = {  # by part, in one family or another
+    "attention": "self.q_proj self.k_proj self.v_proj self.o_proj",
+    "delta_net": "self.in_proj_qkv self.in_proj_z self.in_proj_a self.in_proj_b self.out_proj",
+    "mlp": _GATED,
+    "vision_attention": "self.qkv self.proj",
+    "vision_mlp": f"self.linear_fc1 self.linear_fc2 self.fc1 self.fc2 {_GATED}",
+    "merger": "self.linear_fc1 self.linear_fc2 self.mlp layer",
+    "head": "self.lm_head",
+}
+SPLICERS = [On(part, partial(_reroute, layers)) for part, layers in _LAYERS.items()]

@@ -9,76 +9,50 @@ from accel import ops
 from accel._choice import is_offered
 from accel._op import FLOATS
 from accel._source import recognise
-from accel._splice import Splice, splice
+from accel._splice import Splice, contains, splice
 from accel.ops._add_norm import add_rms_norm
 from accel.ops._linear import linear_swiglu
 from accel.ops._norm_rotary import norm_rotary_qk
 from accel.ops._rotary import rotary_qk
 from accel.patches.callees import (
     Function,
-    has_bare_weights,
     is_bare,
     is_bare_linear,
     stock_rotate_half,
     stock_silu_forwards,
 )
 from accel.patches.families import Family
-
-_NORM = "11441300081e"
-
-
-def fuse_norm(family: Family, module: ModuleType) -> Splice:
-    """Stock takes eight operators and fp32 copies. One class serves the layer, final, q and k norms."""
-    return splice(
-        module,
-        f"{family.text}RMSNorm.forward",
-        fingerprint=_NORM,
-        guard="norm_fits(hidden_states, self.weight)",
-        fused="return rms_norm(hidden_states, self.weight, self.variance_epsilon)",
-        otherwise="the input is not fp32, bf16 or fp16, or the weight is not a vector of its width",
-        helpers={"norm_fits": _norm_fits, "rms_norm": ops.rms_norm},
-    )
-
-
-def _norm_fits(x: Tensor, weight: Tensor) -> bool:
-    # Stock rounds float64 to fp32 and broadcasts any weight; the op does neither.
-    return x.dtype in FLOATS and weight.dim() == 1 and weight.shape[0] == x.shape[-1]
-
-
-def _stock_norm(family: Family, module: ModuleType) -> tuple[Function]:
-    return (recognise(module, f"{family.text}RMSNorm.forward", _NORM),)
-
-
-def _is_plain_norm(norm: Any, stock: tuple[Function], width: int) -> bool:
-    return has_bare_weights(norm, stock) and norm.weight.shape == (width,)
+from accel.patches.norms import is_plain_norm, stock_norm
 
 
 def fuse_residual(family: Family, module: ModuleType) -> Splice:
     """Stock writes the sum and reads it again, and its backward adds two gradients in a pass of their own."""
     return splice(
         module,
-        f"{family.text}DecoderLayer.forward",
+        f"{family.name('layer', module)}.forward",
         pattern="X = RESIDUAL + X; RESIDUAL = X; X = self.post_attention_layernorm(X)",
         guard="sum_fits(_norm := self.post_attention_layernorm, stock_norm, X, RESIDUAL)",
         fused="X, RESIDUAL = add_rms_norm(X, RESIDUAL, _norm.weight, _norm.variance_epsilon, True)",
         otherwise="the norm is hooked or wrapped, or its input is not fp32, bf16 or fp16",
-        helpers={"sum_fits": _sum_fits, "stock_norm": _stock_norm(family, module), "add_rms_norm": add_rms_norm},
+        helpers={"sum_fits": sum_fits, "stock_norm": stock_norm(family, module), "add_rms_norm": add_rms_norm},
     )
 
 
-def _sum_fits(norm: Any, stock: tuple[Function], x: Tensor, residual: Tensor) -> bool:
+def sum_fits(norm: Any, stock: tuple[Function], x: Tensor, residual: Tensor) -> bool:
     alike = x.shape == residual.shape and x.dtype in FLOATS and residual.dtype in FLOATS
-    return alike and _is_plain_norm(norm, stock, x.shape[-1])
+    return alike and is_plain_norm(norm, stock, x.shape[-1])
 
 
-def fuse_mlp(family: Family, module: ModuleType) -> Splice:
+def fuse_mlp(mlp: str, module: ModuleType) -> Splice:
     """Stock writes and saves the activation. Projections with adapters or hooks are still called."""
+    path, product = f"{mlp}.forward", "self.down_proj(self.act_fn(self.gate_proj(X)) * self.up_proj(X))"
+    result = "return" if contains(module, path, f"return {product}") else "OUT ="
     return splice(
         module,
-        f"{family.text}MLP.forward",
-        pattern="OUT = self.down_proj(self.act_fn(self.gate_proj(X)) * self.up_proj(X))",
+        path,
+        pattern=f"{result} {product}",
         guard="is_bare(self.act_fn, silu_forwards)",
-        fused="OUT = self.down_proj(linear_swiglu(X, self.gate_proj.weight, self.up_proj.weight)"
+        fused=f"{result} self.down_proj(linear_swiglu(X, self.gate_proj.weight, self.up_proj.weight)"
         " if projects_together(self, X) else swiglu(self.gate_proj(X), self.up_proj(X)))",
         otherwise="the activation is not SiLU, or is hooked or wrapped",
         helpers={
@@ -99,11 +73,11 @@ def _projects_together(mlp: Any, x: Tensor) -> bool:
     )
 
 
-def fuse_rotary(family: Family, module: ModuleType) -> Splice:
-    """Stock takes ten operators. mRoPE is already in cos and sin, which the model builds once per forward."""
+def fuse_rotary(rotary: str, module: ModuleType) -> Splice:
+    """Stock takes ten operators. By then mRoPE is in cos and sin, and q and k are cut to the part that turns."""
     return splice(
         module,
-        "apply_rotary_pos_emb",
+        rotary,
         pattern="""
             Q_OUT = Q * COS + rotate_half(Q) * SIN
             K_OUT = K * COS + rotate_half(K) * SIN
@@ -120,7 +94,7 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
     recognise(module, "apply_rotary_pos_emb", "e2a68b734aaa 4ff41d7a4907")
     return splice(
         module,
-        f"{family.text}Attention.forward",
+        f"{family.name('attention', module)}.forward",
         pattern="""
             Q = self.q_norm(self.q_proj(X).view(SHAPE)).transpose(1, 2)
             K = self.k_norm(self.k_proj(X).view(SHAPE)).transpose(1, 2)
@@ -138,7 +112,7 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
         helpers={
             "stock_rotary": module.apply_rotary_pos_emb,
             "stock_rotate_half": stock_rotate_half(module),
-            "stock_norm": _stock_norm(family, module),
+            "stock_norm": stock_norm(family, module),
             "heads_fit": _heads_fit,
             "norm_and_rotate": _norm_and_rotate,
         },
@@ -146,7 +120,7 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
 
 
 def _heads_fit(q_norm: Any, k_norm: Any, stock: tuple[Function], x: Tensor, width: int) -> bool:
-    plain = _is_plain_norm(q_norm, stock, width) and _is_plain_norm(k_norm, stock, width)
+    plain = is_plain_norm(q_norm, stock, width) and is_plain_norm(k_norm, stock, width)
     return plain and q_norm.variance_epsilon == k_norm.variance_epsilon and x.dtype in FLOATS and x.dim() == 3
 
 

@@ -11,19 +11,21 @@ from accel._context import can_read
 from accel._op import FLOATS, is_autocasting
 from accel._source import locate
 from accel._splice import Splice, splice
-from accel.ops._add_norm import add_layer_norm
+from accel.ops._add_norm import add_layer_norm, add_rms_norm
 from accel.ops._attention import varlen_attention
 from accel.ops._rotary import rotary_qk
 from accel.patches.callees import Function, has_bare_weights, is_stock_sdpa, stock_rotate_half, torch_forward
 from accel.patches.families import Family
 from accel.patches.matmul import product
+from accel.patches.norms import stock_norm
+from accel.patches.text_layer import sum_fits
 
 
-def embed_by_matmul(family: Family, module: ModuleType) -> Splice:
+def embed_by_matmul(embedding: str, module: ModuleType) -> Splice:
     """The convolution's window is its whole input, and libraries have no fast kernel for that."""
     return splice(
         module,
-        f"{family.vision}PatchEmbed.forward",
+        f"{embedding}.forward",
         pattern="X = self.proj(X.to(dtype=DTYPE)).view(-1, self.embed_dim)",
         guard="is_one_window(self.proj, stock_convolution, X)",
         fused="X = product(X.to(dtype=DTYPE).flatten(1), self.proj.weight.flatten(1), self.proj.bias)",
@@ -51,11 +53,11 @@ def fuse_rotary(family: Family, module: ModuleType) -> Splice:
     )
 
 
-def split_in_place(family: Family, module: ModuleType) -> Splice:
+def split_in_place(attention: str, module: ModuleType) -> Splice:
     """The same views. Stock's backward stacks their gradients in another order, and must then copy them."""
     return splice(
         module,
-        f"{family.vision}Attention.forward",
+        f"{attention}.forward",
         pattern="Q, K, V = self.qkv(X).reshape(LENGTH, 3, self.num_heads, -1).permute(1, 0, 2, 3).unbind(0)",
         guard="X.requires_grad",
         fused="Q, K, V = self.qkv(X).reshape(LENGTH, 3, self.num_heads, -1).unbind(1)",
@@ -63,25 +65,37 @@ def split_in_place(family: Family, module: ModuleType) -> Splice:
     )
 
 
-def fuse_residual(family: Family, module: ModuleType) -> Splice:
-    """The first sum of a block, with the norm after it. The second is the block's result."""
-    attend = "self.attn(self.norm1(X), cu_seqlens=cu_seqlens, {}position_embeddings=position_embeddings, **kwargs)"
-    calls = [attend.format(older) for older in ("", "rotary_pos_emb=rotary_pos_emb, ")]
-    arguments = locate(module, f"{family.vision}Block.forward").__code__.co_varnames
-    call = calls["rotary_pos_emb" in arguments]
-    return splice(
+def fuse_residual(block: str, module: ModuleType) -> Splice:
+    return _fuse_first_sum(
+        block,
         module,
-        f"{family.vision}Block.forward",
-        pattern=f"X = X + {call}; X = X + self.mlp(self.norm2(X))",
         guard="is_plain_layer_norm(self.norm2, stock_layer_norm, X)",
-        fused=f"_normed, X = add_and_norm(self.norm2, {call}, X); X = X + self.mlp(_normed)",
         otherwise="the norm is hooked or wrapped, or autocast may widen it",
         helpers={
             "is_plain_layer_norm": _is_plain_layer_norm,
             "stock_layer_norm": torch_forward(nn.LayerNorm),
-            "add_and_norm": _add_and_norm,
+            "add_and_norm": _add_and_layer_norm,
         },
     )
+
+
+def fuse_residual_with_rms_norm(family: Family, module: ModuleType) -> Splice:
+    return _fuse_first_sum(
+        family.name("vision_block", module),
+        module,
+        guard="sum_fits(self.norm2, stock_norm, X, X)",
+        otherwise="the norm is hooked or wrapped, or its input is not fp32, bf16 or fp16",
+        helpers={"sum_fits": sum_fits, "stock_norm": stock_norm(family, module), "add_and_norm": _add_and_rms_norm},
+    )
+
+
+def _fuse_first_sum(block: str, module: ModuleType, **details: Any) -> Splice:
+    """The first sum of a block, with the norm after it. The second is the block's result."""
+    path = f"{block}.forward"
+    older = "rotary_pos_emb=rotary_pos_emb, " * ("rotary_pos_emb" in locate(module, path).__code__.co_varnames)
+    call = f"self.attn(self.norm1(X), cu_seqlens=cu_seqlens, {older}position_embeddings=position_embeddings, **kwargs)"
+    fused = f"_normed, X = add_and_norm(self.norm2, {call}, X); X = X + self.mlp(_normed)"
+    return splice(module, path, pattern=f"X = X + {call}; X = X + self.mlp(self.norm2(X))", fused=fused, **details)
 
 
 def _is_plain_layer_norm(norm: Any, stock: Function, x: Tensor) -> bool:
@@ -90,18 +104,25 @@ def _is_plain_layer_norm(norm: Any, stock: Function, x: Tensor) -> bool:
     return bool(norm.weight.shape == x.shape[-1:] and norm.weight.dtype == norm.bias.dtype == x.dtype)
 
 
-def _add_and_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+def _add_and_layer_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     if x.dtype == residual.dtype and x.shape == residual.shape:
         return add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps)
     total = residual + x  # a hook on the attention can return anything
     return norm(total), total
 
 
-def attend_once(family: Family, module: ModuleType) -> Splice:
+def _add_and_rms_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    if x.dtype in FLOATS and x.shape == residual.shape:
+        return add_rms_norm(x, residual, norm.weight, norm.variance_epsilon, True)
+    total = residual + x
+    return norm(total), total
+
+
+def attend_once(attention: str, module: ModuleType) -> Splice:
     """Stock attends to each picture in turn and joins the results. Any implementation but SDPA is left to do so."""
     return splice(
         module,
-        f"{family.vision}Attention.forward",
+        f"{attention}.forward",
         pattern="""
             PIECES = [torch.split(TENSOR, lengths.tolist(), dim=2) for TENSOR in (QUERY, KEY, VALUE)]
             RESULTS = [

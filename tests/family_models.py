@@ -1,0 +1,178 @@
+"""A tiny model with random weights, and a batch for it, for each family in accel.patches.families.
+
+`tiny_model.train` and `tiny_model.train_and_generate` run any of them.
+"""
+
+import copy
+import importlib
+import importlib.util
+
+import pytest
+import torch
+
+from accel._cli import tiny_model
+from accel._cli.tiny_model import END, IMAGE, PAD, START, STOP, VIDEO
+from accel._models import MODEL_TYPES, new_config, transformers_release
+from accel._registry import registry
+from accel.benchmarks.counter import counting
+from accel.patches.families import FAMILIES
+
+AUDIO_START, AUDIO, AUDIO_END = 253, 254, 255
+OMNI = "qwen3_omni_moe"
+BY_TYPE = {family.model_type: family for family in FAMILIES}
+on_demand_on_rigs = pytest.mark.skipif("config.option.rig and not config.option.on_demand", reason="rigs are slow")
+
+_TEXT = {
+    "vocab_size": VIDEO + 1,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "pad_token_id": PAD,
+    "bos_token_id": None,
+    "eos_token_id": STOP,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_DENSE_THEN_EXPERTS = _EXPERTS | {"mlp_only_layers": [0]}
+_DELTA_NET_THEN_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 256,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+_TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": START, "vision_end_token_id": END}
+_BLOCKS = {"depth": 2, "num_heads": 2, "patch_size": 4}
+_TOWER = _BLOCKS | {"hidden_size": 144, "intermediate_size": 96, "out_hidden_size": 128}
+_LEARNT_POSITIONS = {"num_position_embeddings": 16}
+_AUDIO = {
+    "num_mel_bins": 16,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 48,
+    "d_model": 128,
+    "output_dim": 128,
+    "downsample_hidden_size": 4,
+}
+
+
+def mrope(*sections, **more):
+    rope = {"rope_type": "default", "mrope_section": list(sections), **more}
+    return {"rope_scaling": rope} if transformers_release() < (5, 0) else {"rope_parameters": rope}
+
+
+def _multimodal(text, vision, **more):
+    return {"text_config": _TEXT | text, "vision_config": vision, "tie_word_embeddings": False, **_TOKENS, **more}
+
+
+def _settings(model_type):
+    qwen3_5 = _DELTA_NET_THEN_ATTENTION | mrope(11, 11, 10, partial_rotary_factor=0.25)
+    return {
+        "llama": _TEXT,
+        "qwen2": _TEXT,
+        "qwen3": _TEXT,
+        "qwen3_moe": _TEXT | _DENSE_THEN_EXPERTS,
+        "qwen2_vl": _multimodal(mrope(8, 12, 12), _BLOCKS | {"embed_dim": 160, "mlp_ratio": 1, "hidden_size": 128}),
+        # The first block has windows of 4 by 4 patches, and the second sees whole pictures.
+        "qwen2_5_vl": _multimodal(
+            mrope(8, 12, 12), _TOWER | {"hidden_size": 160, "window_size": 16, "fullatt_block_indexes": [1]}
+        ),
+        "qwen3_5": _multimodal(qwen3_5, _TOWER | _LEARNT_POSITIONS),
+        "qwen3_5_moe": _multimodal(
+            qwen3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, _TOWER | _LEARNT_POSITIONS
+        ),
+        OMNI: _multimodal(
+            _DENSE_THEN_EXPERTS | mrope(12, 10, 10),
+            _TOWER | _LEARNT_POSITIONS | {"deepstack_visual_indexes": [0]},
+            audio_config=_AUDIO,
+            audio_start_token_id=AUDIO_START,
+            audio_token_id=AUDIO,
+            position_id_per_seconds=13,
+        ),
+    }[model_type]
+
+
+def patch_names():
+    return {patch.name for patch in registry().patches if patch.module.startswith("transformers.")}
+
+
+def model_class(model_type):
+    """Skips the test on a release that lacks the family. For Omni, this is the thinker."""
+    if not importlib.util.find_spec(f"transformers.models.{model_type}"):
+        pytest.skip(f"this release has no {model_type}")
+    family = BY_TYPE[model_type]
+    return getattr(importlib.import_module(family.module), family.head)
+
+
+def config(model_type):
+    if model_type in MODEL_TYPES:
+        return new_config(tiny_model.describe(model_type))
+    return model_class(model_type).config_class(**_settings(model_type))
+
+
+def build(model_type, attention="sdpa"):
+    """In fp32 on the CPU, and the same every time."""
+    return randomised(lambda: model_class(model_type)._from_config(config(model_type), attn_implementation=attention))
+
+
+def randomised(new_model):
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        model = new_model()
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1:  # ones and zeros would hide a kernel that ignores them
+                parameter += torch.empty_like(parameter).uniform_(-0.5, 0.5) * (0.1 if name.endswith("bias") else 1)
+            elif ".experts." in name or name.endswith("gate.weight"):  # which some releases leave unset, or zero
+                parameter.normal_(std=0.02)
+    return model.eval()
+
+
+def batch(model_type, device="cpu"):
+    """Two rows, one of them left-padded, with each medium that the family takes."""
+    inputs = tiny_model.batch()
+    if not BY_TYPE[model_type].vision:
+        inputs = {name: inputs[name] for name in ("input_ids", "attention_mask")}
+    elif model_type in ("qwen2_vl", "qwen2_5_vl", OMNI):
+        inputs |= _with_one_run_of_video(inputs, audio=model_type == OMNI)
+    if model_type == OMNI and transformers_release() < (5, 1):  # stock fails on images and videos together
+        inputs = without_video(inputs)
+    if model_type == OMNI:
+        inputs.pop("mm_token_type_ids", None)
+        inputs |= {
+            "input_features": torch.randn(2, 16, 24, generator=torch.Generator().manual_seed(1)),
+            "feature_attention_mask": (torch.arange(24) < torch.tensor([[13], [24]])).long(),
+        }
+        inputs |= {"video_second_per_grid": torch.tensor([0.5])} if "video_grid_thw" in inputs else {}
+    return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
+def _with_one_run_of_video(inputs, audio):
+    """These families put no time stamps between a video's frames."""
+    first, second = inputs["input_ids"][0].tolist(), [7, START, *[VIDEO] * 4, END, 9, 10]
+    if audio:
+        first, second = [*first, AUDIO_START, *[AUDIO] * 2, AUDIO_END, 12], [*second, AUDIO_START, *[AUDIO] * 3]
+        second += [AUDIO_END, 12]
+    ids = torch.tensor([first, [PAD] * (len(first) - len(second)) + second])
+    changed = {"input_ids": ids, "attention_mask": (ids != PAD).long(), "video_grid_thw": torch.tensor([[2, 2, 4]])}
+    return changed | tiny_model.token_types(ids, IMAGE, VIDEO)
+
+
+def without_video(inputs):
+    ids = inputs["input_ids"]
+    ids = ids.masked_fill((ids == VIDEO) | ((ids == START) & (ids.roll(-1, 1) == VIDEO)), 13)
+    kept = {name: tensor for name, tensor in inputs.items() if "video" not in name}
+    return kept | {"input_ids": ids} | tiny_model.token_types(ids, IMAGE, VIDEO)
+
+
+def host_syncs(model, inputs):
+    """Those of one forward, counted in bf16, which is all that PyTorch's grouped matmul can be counted in."""
+    model = copy.deepcopy(model).bfloat16().eval()
+    inputs = {name: tensor.bfloat16() if name == "input_features" else tensor for name, tensor in inputs.items()}
+    with torch.no_grad():
+        model(**inputs)  # a kernel's first use reads its results
+        with counting(model) as totals:
+            model(**inputs)
+    return totals["host_syncs"]
