@@ -3,16 +3,22 @@
 import copy
 import importlib
 import io
+from collections import Counter
+from types import SimpleNamespace
 
+import family_models
 import pytest
 import torch
+from family_models import BY_TYPE, patch_names
 
 import accel
+from accel import _patching
 from accel._accuracy import Error, relative_error
 from accel._cli import tiny_model
 from accel._models import MODEL_TYPES
 from helpers import assert_close, fallback_reasons, kernel_calls
 
+CPU = SimpleNamespace(backend="cpu")
 each_family = pytest.mark.parametrize("model_type", MODEL_TYPES)
 
 
@@ -25,9 +31,18 @@ def build(model_type, target, dtype=torch.float32):
 
 
 def one_forward(model_type, target):
-    """Four norms in each of two layers and a last one; rotary in two layers, and in two blocks for each medium."""
-    rotary = {"rotary_mul": 12} if target.backend == "npu" else {"rotary_qk": 6}
-    return {"rms_norm": 9, "swiglu": 1 if model_type.endswith("moe") else 2, **rotary}
+    """Two layers, of which the MoE model has one dense, and two vision blocks for each of two media."""
+    mlps = 1 if model_type.endswith("moe") else 2
+    calls = Counter(rms_norm=3, add_rms_norm=2, norm_rotary_qk=2, add_layer_norm=4)
+    return calls + Counter(
+        {"rotary_mul": 8, "linear_swiglu": mlps} if target.backend == "npu" else {"rotary_qk": 4, "swiglu": mlps}
+    )
+
+
+def in_layers(calls):
+    """Without the ops that have tests of their own."""
+    elsewhere = ("cross_entropy", "experts", "linear", "varlen_attention")
+    return Counter({op: n for op, n in calls.items() if op not in elsewhere})
 
 
 def assert_identical(values, expected):
@@ -45,7 +60,7 @@ def test_fp32_training_and_generation(target, model_type):
     built_before, built_after = model, build(model_type, target)
     with kernel_calls(target.backend) as calls:
         tiny_model.train(built_before, batch)
-    assert calls == one_forward(model_type, target)
+    assert in_layers(calls) == one_forward(model_type, target)
     assert_close(tiny_model.train_and_generate(built_after, batch), stock, 1e-4)
     assert not fallback_reasons()
 
@@ -60,7 +75,7 @@ def test_bf16_is_no_worse_than_stock_against_float64(target, model_type):
     accel.patch_all(strict=True)
     with kernel_calls(target.backend) as calls:
         patched = tiny_model.train(model, batch)
-    assert calls == one_forward(model_type, target)
+    assert in_layers(calls) == one_forward(model_type, target)
     # The loss alone is one number, whose error is a matter of luck.
     for kind in (
         "logits",
@@ -83,7 +98,7 @@ def test_gradient_checkpointing_stays_on(target, reentrant):
     accel.patch_all(strict=True)
     with kernel_calls(target.backend) as calls:
         assert_close(tiny_model.train(model, batch), stock, 1e-4)
-    assert calls["swiglu"] == 4, "two layers, each computed twice"
+    assert calls["swiglu"] + calls["linear_swiglu"] == 4, "two layers, each computed twice"
 
 
 def test_autocast_with_fp32_weights(target):
@@ -97,7 +112,7 @@ def test_autocast_with_fp32_weights(target):
     accel.patch_all(strict=True)
     with kernel_calls(target.backend) as calls:
         assert_close(logits(), stock, 2e-2)
-    assert calls == one_forward("qwen3_vl", target)
+    assert in_layers(calls) == one_forward("qwen3_vl", target) - Counter(add_layer_norm=4)
 
 
 @each_family
@@ -184,7 +199,7 @@ def test_lora_adapters_run_and_learn():
     accel.patch_all(strict=True)
     with kernel_calls("cpu") as calls:
         assert_close(tiny_model.train(model, batch), stock, 1e-4)
-    assert calls == {"rms_norm": 9, "swiglu": 2, "rotary_qk": 6}
+    assert in_layers(calls) == one_forward("qwen3_vl", CPU)
 
 
 def test_a_model_that_accelerate_has_already_offloaded_is_reached():
@@ -196,4 +211,48 @@ def test_a_model_that_accelerate_has_already_offloaded_is_reached():
     accel.patch_all(strict=True)
     with kernel_calls("cpu") as calls:
         assert_close(model(**batch).logits, stock, 1e-4)
-    assert calls == {"rms_norm": 9, "swiglu": 2, "rotary_qk": 6}
+    # A norm's weight is not there until accelerate's hook has run, so no fusion may go around its call.
+    assert in_layers(calls) == {"rms_norm": 9, "swiglu": 2, "rotary_qk": 6, "add_layer_norm": 4}
+
+
+@pytest.mark.parametrize("name", [name for name in BY_TYPE["qwen3_vl"].patches if name in patch_names()])
+def test_each_patch_can_be_skipped_and_the_others_are_right_without_it(stock_run, name):
+    model, batch, stock = stock_run
+    status = accel.patch_all(skip=name, strict=True)
+    assert {p.reason for p in status.patches if p.name == name} == {"named in skip="}
+    assert_close(tiny_model.train(model, batch), stock, 1e-4)
+
+
+def test_with_every_patch_skipped_stock_runs(stock_run):
+    model, batch, stock = stock_run
+    accel.patch_all(skip=patch_names())
+    with kernel_calls("cpu") as calls:
+        assert_identical(tiny_model.train(model, batch), stock)
+    assert not calls
+    assert not _patching.diffs()
+
+
+@pytest.fixture(scope="module")
+def stock_run():
+    model, batch = family_models.build("qwen3_vl"), tiny_model.batch()
+    return model, batch, tiny_model.train(model, batch)
+
+
+@pytest.mark.on_demand
+@pytest.mark.parametrize(
+    ("model_type", "backend"), [("qwen3_vl", "inductor"), ("qwen2_5_vl", "aot_eager"), ("llama", "aot_eager")]
+)
+def test_generating_with_a_static_cache_and_compiled_steps(model_type, backend):
+    model, batch = family_models.build(model_type), family_models.batch(model_type)
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    compiled = pytest.importorskip("transformers").CompileConfig(fullgraph=True, backend=backend, mode=None)
+    compiled._compile_all_devices = True
+    stock = model.generate(**batch, **options, cache_implementation="static", disable_compile=True)
+    accel.patch_all(strict=True)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with kernel_calls("cpu") as calls:
+        patched = model.generate(**batch, **options, cache_implementation="static", compile_config=compiled)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
+    assert torch.equal(patched.sequences, stock.sequences)
+    assert_close(patched.logits, stock.logits, 1e-4)
+    assert calls["swiglu"] >= 8, "two layers, in each of four steps"

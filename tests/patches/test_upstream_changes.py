@@ -9,6 +9,7 @@ import traceback
 import types
 from pathlib import Path
 
+import family_models
 import pytest
 import torch
 from torch import nn
@@ -17,25 +18,31 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
 import accel
 from accel._cli import tiny_model
 from accel._splice import rewrite
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
+
+
+def is_refused(patch):
+    return patch.state != "applied" and "needs patch_all" not in patch.reason
 
 
 def states():
-    return {p.name: p.reason or p.state for p in accel.status().patches if p.module == upstream.__name__}
+    """Of a patch with several splices, a refusal if there is one."""
+    patches = sorted((p for p in accel.status().patches if p.module == upstream.__name__), key=lambda p: p.reason)
+    return {p.name: p.reason or p.state for p in patches}
 
 
 def refused():
-    return {name for name, state in states().items() if state != "applied"}
+    return {p.name for p in accel.status().patches if p.module == upstream.__name__ and is_refused(p)}
 
 
 @pytest.fixture
 def edited(tmp_path, monkeypatch):
     """Puts an edited copy of the installed modeling file in the module's place."""
 
-    def load(old="", new=""):
+    def load(old="", new="", upstream=upstream):
         source = Path(upstream.__file__).read_text()
         assert old in source
-        path = tmp_path / "qwen3_vl/modeling_qwen3_vl.py"
+        path = tmp_path.joinpath(*Path(upstream.__file__).parts[-2:])
         path.parent.mkdir()
         path.write_text(source.replace(old, new) if old else source)
         spec = importlib.util.spec_from_file_location(upstream.__name__, path)
@@ -50,18 +57,32 @@ def edited(tmp_path, monkeypatch):
 MLP = "down_proj = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))"
 
 
+NORMS = {"text_norm", "text_add_norm", "text_norm_rotary"}
+ROTATIONS = {"text_rotary", "text_norm_rotary", "vision_rotary"}
+
+
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
-        ("self.weight * hidden_states", "(1 + self.weight) * hidden_states", {"text_norm"}),
-        ("variance + self.variance_epsilon)", "variance) + self.variance_epsilon", {"text_norm"}),
+        ("self.weight * hidden_states", "(1 + self.weight) * hidden_states", NORMS),
+        on_demand("variance + self.variance_epsilon)", "variance) + self.variance_epsilon", NORMS),
         ("self.up_proj(x))", "self.up_proj(x).clamp(max=7))", {"text_mlp"}),
-        ("self.up_proj(x))", "self.up_proj(self))", {"text_mlp"}),
+        on_demand("self.up_proj(x))", "self.up_proj(self))", {"text_mlp"}),
         (MLP, f"{MLP}; {MLP}", {"text_mlp"}),
-        ("(-x2, x1)", "(x2, -x1)", {"text_rotary", "vision_rotary"}),
-        ("q_embed = (q * cos)", "k = (q * cos)", {"text_rotary", "vision_rotary"}),
+        ("(-x2, x1)", "(x2, -x1)", ROTATIONS),
+        on_demand("q_embed = (q * cos)", "k = (q * cos)", ROTATIONS),
         ("q, k = q.float(), k.float()", "q, k = q.half(), k.half()", {"vision_rotary"}),
-        ("class Qwen3VLTextMLP(", "Qwen3VLTextMLP = None\nclass Renamed(", {"text_mlp"}),
+        ("class Qwen3VLTextMLP(", "Qwen3VLTextMLP = None\nclass Renamed(", {"text_mlp", "linear"}),
+        ("= residual + hidden_states", "= residual + 0.5 * hidden_states", {"text_add_norm"}),
+        ("self.k_norm(self.k_proj(", "self.q_norm(self.k_proj(", {"text_norm_rotary"}),
+        on_demand("cos = cos.unsqueeze(unsqueeze_dim)", "cos = -cos.unsqueeze(unsqueeze_dim)", {"text_norm_rotary"}),
+        (")).view(-1, self.embed_dim)", ")).relu().view(-1, self.embed_dim)", {"vision_patch_embed"}),
+        on_demand("permute(1, 0, 2, 3)", "flip(1).permute(1, 0, 2, 3)", {"vision_rotary"}),
+        ("self.mlp(self.norm2(hidden_states))", "self.mlp(self.norm1(hidden_states))", {"vision_add_norm"}),
+        ("is_causal=False", "is_causal=True", {"vision_attention"}),
+        ("lengths = cu_seqlens[1:] - ", "lengths = cu_seqlens[1:] + 1 - ", {"vision_grids"}),
+        (" + visual_embeds", " - visual_embeds", {"deepstack"}),
+        on_demand("[video_mask_joint, :] = vid_embed", "[video_mask_joint, :] = 2 * vid_embed", {"deepstack"}),
         # These change no meaning of what is fused.
         ("q_embed = (q * cos)", "q_embed = (  # a comment\nq * cos)", set()),
         (MLP, f"x = 2 * x; {MLP}", set()),
@@ -73,6 +94,24 @@ def test_planted_changes(edited, caplog, old, new, expected):
     accel.patch_all()
     assert refused() == expected
     assert caplog.text.count("cannot be applied") == len(expected)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "old", "new", "expected"),
+    [
+        ("qwen3_5", "1.0 + self.weight.float()", "2.0 + self.weight.float()", {"text_norm"}),
+        on_demand("qwen3_5", "keepdim=True) + self.eps)", "keepdim=True)) + self.eps", {"text_norm"}),
+        on_demand(
+            "qwen3_5", "self.weight * hidden_states.to(input_dtype)", "self.weight * hidden_states", {"text_norm"}
+        ),
+        on_demand("qwen3_5", "(rotate_half(k_rot) * sin)", "(rotate_half(k_rot) * -sin)", {"text_rotary"}),
+        ("qwen2_5_vl", "* self.up_proj(hidden_state))", "+ self.up_proj(hidden_state))", {"vision_mlp"}),
+        ("qwen2_5_vl", "self.mlp(self.norm2(", "self.mlp(self.norm1(", {"vision_add_rms_norm"}),
+    ],
+)
+def test_planted_changes_in_other_families(edited, model_type, old, new, expected):
+    module = edited(old, new, sys.modules[family_models.model_class(model_type).__module__])
+    assert {p.name for p in accel.patch_all().patches if p.module == module.__name__ and is_refused(p)} == expected
 
 
 def test_statements_around_the_match_still_run(edited):
@@ -91,7 +130,7 @@ def test_strict_raises_and_leaves_things_as_they_were(edited):
     accel.patch_all(only="text_mlp")
     with pytest.raises(RuntimeError, match=r"text_rotary.*rotate_half is not the code that accel knows"):
         accel.patch_all(strict=True)
-    assert refused() == {"text_norm", "text_rotary", "vision_rotary"}
+    assert {name for name, state in states().items() if state == "applied"} == {"text_mlp"}
 
 
 @pytest.mark.parametrize(("damage", "reason"), [("delete", "is not available"), ("upgrade", "not what its source")])
@@ -125,7 +164,8 @@ def test_another_library_keeps_what_it_replaced(monkeypatch, ours_first):
     monkeypatch.setattr(upstream.Qwen3VLTextMLP, "forward", functools.wraps(stock_forward)(lambda self, x: x))
     if not ours_first:
         accel.patch_all()
-    assert refused() == {"text_norm", "text_mlp", "text_rotary"}
+    # Fusions that were in place first check their callees at each call.
+    assert refused() == {"text_mlp", "text_rotary", "linear"} | ({"text_norm"} if ours_first else NORMS)
     assert f"replaced by code from {__name__}" in states()["text_mlp"]
     accel.unpatch_all()
     assert upstream.Qwen3VLTextMLP.forward(None, 7) == 7
@@ -138,7 +178,7 @@ def test_rotate_half_replaced_after_patching(monkeypatch):
     monkeypatch.setattr(upstream, "rotate_half", lambda x: x.flip(-1))
     with kernel_calls("cpu") as calls:
         patched = model(**batch).logits
-    assert "rotary_qk" not in calls
+    assert calls.keys().isdisjoint({"rotary_qk", "norm_rotary_qk"})
     assert "rotate_half has been replaced" in fallback_reasons("apply_rotary_pos_emb")
     accel.unpatch_all()
     assert_close(patched, model(**batch).logits)
