@@ -62,6 +62,7 @@ class Unrounded(Tensor):
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _is_param = True  # compiled graphs refuse any other subclass that has no __torch_dispatch__
 
     def to(self, *args: Any, **options: Any) -> Tensor:
         moved = super().to(*args, **options)

@@ -47,7 +47,7 @@ class Collator:
 
     def __call__(self, samples: Iterable[Batch]) -> dict[str, Any]:
         ready = [self._shortened(self._labelled(sample)) for sample in read_all(samples, self._config)]
-        return self._in_rows(ready) if self._fixed_length else in_one_row(ready)
+        return self._in_rows(ready) if self._fixed_length else in_one_row(ready, self._config)
 
     def _labelled(self, sample: Sample) -> Sample:
         if sample.labels is not None:

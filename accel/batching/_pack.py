@@ -3,6 +3,7 @@ from typing import Any
 
 import torch
 
+from accel._models import transformers_release
 from accel.batching._media import Batch, supported
 from accel.batching._positions import protected
 from accel.batching._sample import IGNORED, Sample, joined_media, read_all
@@ -15,7 +16,7 @@ def pack(samples: Iterable[Batch], config: Any) -> dict[str, Any]:
     they are: with an attention mask or a cache, transformers would let the samples see each other.
     """
     config = packable(config)
-    return in_one_row(read_all(samples, config))
+    return in_one_row(read_all(samples, config), config)
 
 
 def packable(config: Any) -> Any:
@@ -28,7 +29,17 @@ def packable(config: Any) -> Any:
     return config
 
 
-def in_one_row(samples: Sequence[Sample]) -> dict[str, Any]:
+def _require_separate_audio(samples: Sequence[Sample], config: Any) -> None:
+    heard = [sample.name for sample in samples if "input_features" in sample.media]
+    if heard[1:] and transformers_release() < (5, 17) and "flash" not in str(config.audio_config._attn_implementation):
+        raise ValueError(
+            f"{heard[0]} and {heard[1]} both have audio, and older audio towers let clips attend to each other: "
+            "use transformers 5.17 or later, or FlashAttention"
+        )
+
+
+def in_one_row(samples: Sequence[Sample], config: Any) -> dict[str, Any]:
+    _require_separate_audio(samples, config)
     # transformers finds the samples by a fourth row of ids, which restarts with each.
     positions = [torch.cat([torch.arange(len(s.ids), device="cpu")[None], s.positions]) for s in samples]
     batch = {

@@ -88,7 +88,6 @@ class TokenBudgetSampler(Sampler[list[int]]):
 
 def rates(config: Any) -> tuple[float, float]:
     """In text tokens: the work of a patch, and of attention for each unit of a sample's squared length."""
-    config = getattr(config, "thinker_config", config)
     one = flops.count(config, [1], [[1, 1, 1]])
     token = one.text_linear + one.lm_head
     return one.vision_linear / token, one.text_attention / token

@@ -1,7 +1,9 @@
 """On the real processor's output, and in a real Trainer."""
 
 import functools
+import json
 import pickle
+import socket
 
 import media
 import pytest
@@ -16,7 +18,7 @@ import accel
 from accel._cli import demo_inputs, tiny_model
 from accel._models import new_config
 from accel.batching import Collator, TokenBudgetSampler, pack, position_ids
-from helpers import assert_close
+from helpers import TESTS, assert_close, finish, start_python
 
 
 @functools.cache
@@ -143,3 +145,48 @@ def test_trainer_makes_the_same_updates_from_packed_and_padded_batches(tmp_path)
     accel.patch_all(strict=True)
     for with_sampler in (False, True):
         assert_close(train(with_sampler), stock[with_sampler], 1e-4)
+
+
+_ON_A_RANK = """
+    import json, re, sys, pathlib, transformers, media
+    from torch.utils.data import DataLoader
+    from accel._cli import demo_inputs, tiny_model
+    from accel.batching import Collator, TokenBudgetSampler
+
+    exec(re.search(r"(?s)class SetEpoch.*?(?=\\n\\n\\nargs)", pathlib.Path({page!r}).read_text())[0])
+    lengths = list(range(2, 14))
+    samples = [media.sample(("text", n)) for n in lengths]
+
+    def train(checkpoint=None):
+        model, seen = tiny_model.build(), []
+        model.model.visual.requires_grad_(False)
+        model.register_forward_pre_hook(lambda _, a, k: seen.append(k["position_ids"][0, 0].tolist()), with_kwargs=True)
+        args = transformers.TrainingArguments(
+            {folder!r}, num_train_epochs=2, save_steps=4, use_cpu=True, ddp_backend="gloo", report_to=[]
+        )
+        collator = Collator(model.config, demo_inputs.byte_level_processor())
+        trainer = BudgetTrainer(model, args, collator, train_dataset=samples)
+        trainer.sampler = TokenBudgetSampler(lengths, 16, ranks=args.world_size)
+        trainer.train(checkpoint)
+        return [[n + 1 for n, after in zip(row, [*row[1:], 0]) if not after] for row in seen]
+
+    whole = train()
+    print(json.dumps([whole, train({folder!r} + "/checkpoint-4")]))
+"""
+
+
+@pytest.mark.on_demand
+def test_the_documented_trainer_on_two_ranks_and_after_resuming(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    code = _ON_A_RANK.format(page=str(TESTS.parent / "docs/batching.md"), folder=str(tmp_path))
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": 2}
+    ranks = [start_python(code, RANK=rank, LOCAL_RANK=rank, LOCAL_WORLD_SIZE=2, **group) for rank in range(2)]
+    for rank, (out, _) in enumerate(list(map(finish, ranks))):
+        whole, resumed = json.loads(out.splitlines()[-1])
+        sampler, expected = TokenBudgetSampler(range(2, 14), 16, ranks=2, rank=rank), []
+        for epoch in range(2):
+            sampler.set_epoch(epoch)
+            expected += [[index + 2 for index in batch] for batch in sampler]
+        assert len(sampler) == 3, "so that step 4 is within the second epoch"
+        assert (whole, resumed) == (expected, expected[4:])

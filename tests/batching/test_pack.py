@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
 from accel._cli import tiny_model
-from accel._models import MODEL_TYPES
+from accel._models import MODEL_TYPES, transformers_release
 from accel.batching import pack
 from helpers import assert_close, fallback_reasons, kernel_calls
 
@@ -83,6 +83,10 @@ def test_omni():
         [("text", 6)],
     ]
     model, samples = media.thinker().train(), samples_of(mix)
+    if transformers_release() < (5, 17):
+        with pytest.raises(ValueError, match="sample 0 and sample 1 both have audio"):
+            pack(samples, model.config)
+        samples[1] = sample(("text", 4))
     separate = run(model, *(s | {"use_audio_in_video": True} for s in samples))
     assert_close(run(model, pack(samples, model.config)), separate, 1e-4)
     accel.patch_all(only=["packed_attention"], strict=True)

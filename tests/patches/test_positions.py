@@ -158,8 +158,8 @@ def shard(tmp_path, monkeypatch):
 
 
 def test_omni_ids_from_a_worker_pass_through_fsdp2_unrounded(shard):
-    (model, seen), inputs = shard(), sample(*LONG)
-    exact, _ = rope_index(body("omni"), inputs, use_audio_in_video=True)
+    (model, seen), inputs = shard(), sample(("text", 300), ("clip", (3, 4, 2, 2 / 1.97)), ("text", 9))
+    exact, _ = rope_index(body("omni"), inputs, use_audio_in_video=False)
     model(**inputs, position_ids=exact)
     assert not torch.equal(seen.pop().float(), exact), "stock rounds them"
 
@@ -196,3 +196,8 @@ def test_omni_generates_as_stock_does():
     accel.patch_all(only=["position_ids"], strict=True)
     assert_equal(logits(), stock)
     assert not fallback_reasons()
+
+
+def test_omni_ids_can_enter_a_compiled_graph():
+    ids = position_ids(body("omni").config, sample(*LONG))
+    assert_equal(torch.compile(lambda ids: ids[1:] * 2, backend="aot_eager", fullgraph=True)(ids), ids[1:] * 2)
