@@ -54,6 +54,12 @@ def differentiable(op: Op, kernel: Kernel) -> Callable[..., Any]:
     return apply
 
 
+def refuse_second_derivative(what: str, advice: str) -> None:
+    """For a backward that autograd cannot follow, and would silently take for a constant."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"accel: {what} has no second derivative, which create_graph=True asks for. {advice}")
+
+
 def _kinds(tensors: Sequence[Tensor | None]) -> list[Args]:
     return [() if t is None else (t.dtype, t.shape, t.device) for t in tensors]
 

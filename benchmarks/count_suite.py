@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from accel import Backend
+from accel import Backend, _choice
 from accel._machine import require
 from accel._models import timed_generation
 from accel._registry import registry
@@ -92,10 +92,14 @@ def _as_on_a_card(rival: str, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context
         # Nothing is computed, so the check would fail.
-        patch(mock.patch.object(Candidate, "_check_once", return_value=None))
+        patch(mock.patch.object(Candidate, "_check_once", lambda *args: None))
+        patch(mock.patch("accel._layouts.rows._empty_strided_cpu", None))  # which the counter would not see
         if rival == "accel" and device == _CPU:
             require("triton")
+            _choice.switch_off(_choice.switched_off())  # forgets the choices made on either side of this
+            stack.callback(lambda: _choice.switch_off(_choice.switched_off()))
             patch(mock.patch.object(registry(), "backends", [_cuda_backend()]))
+            patch(mock.patch.object(registry(), "loaded", {}))
             patch(mock.patch("accel.backends.cuda.launch.processors", return_value=_PROCESSORS))
         elif rival.startswith("liger"):
             # Its loss has a much leaner path for CUDA tensors, which it picks by comparing with "cuda".

@@ -46,8 +46,11 @@ _PASSES = {
 
 @contextlib.contextmanager
 def counting(model: torch.nn.Module) -> Iterator[collections.Counter[str]]:
-    """Yields running totals of launches, bytes moved outside matmul and attention, bytes saved, and syncs."""
-    totals = collections.Counter(launches=0, bytes_moved=0, bytes_saved=0, host_syncs=0)
+    """Yields running totals of launches, bytes moved outside matmul and attention, bytes saved, and syncs.
+
+    `peak_bytes` is the most that was allocated at once, beyond what existed before.
+    """
+    totals = collections.Counter(launches=0, bytes_moved=0, bytes_saved=0, host_syncs=0, peak_bytes=0)
     storages = weakref.WeakSet(t.untyped_storage() for t in (*model.parameters(), *model.buffers()))
     host = _Host(totals, next(model.parameters()).is_cpu)
 
@@ -122,9 +125,23 @@ class _Operators(TorchDispatchMode):
     def __init__(self, totals: collections.Counter[str], host: _Host) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.totals, self.host = totals, host
+        self.allocated = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs, name, inputs = kwargs or {}, func.overloadpacket.__name__, _tensors(args)
+        result = self._count(func, args, kwargs or {})
+        given = {id(t.untyped_storage()) for t in _tensors((args, kwargs))}
+        for storage in (t.untyped_storage() for t in _tensors(result) if not self.host.holds(t)):
+            if id(storage) not in given:
+                self._allocate(storage.nbytes())
+                weakref.finalize(storage, self._allocate, -storage.nbytes())
+        return result
+
+    def _allocate(self, size: int) -> None:
+        self.allocated += size
+        self.totals["peak_bytes"] = max(self.totals["peak_bytes"], self.allocated)
+
+    def _count(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, inputs = func.overloadpacket.__name__, _tensors(args)
         if self.host.runs(inputs):
             result = func(*args, **kwargs)
             self.host.storages.update(t.untyped_storage() for t in _tensors(result))

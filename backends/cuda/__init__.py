@@ -26,6 +26,6 @@ def _load() -> list[Kernel]:
 
 
 def kernels() -> list[Kernel]:
-    from accel.backends.cuda import attention, norm, norm_rotary, rotary, swiglu
+    from accel.backends.cuda import attention, cross_entropy, norm, norm_rotary, rotary, swiglu
 
-    return [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, norm_rotary.KERNEL, attention.KERNEL]
+    return [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, norm_rotary.KERNEL, attention.KERNEL, cross_entropy.KERNEL]

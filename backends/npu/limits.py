@@ -13,6 +13,7 @@ from torch import Tensor
 
 from accel._layouts import rotary
 
+CROSS_ENTROPY_ROWS = 200_000
 _PRODUCTS = {
     r"Ascend910B\d": "A2",
     r"Ascend910_93": "A3",
@@ -122,3 +123,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequenc
     if heads > 256 or width > 768:
         return "npu_fusion_attention takes up to 256 heads of up to 768"
     return _unsupported("npu_fusion_attention", {"A2", "950"}, q, k, v)
+
+
+def cross_entropy(logits: Tensor, *_: object) -> str | None:
+    return _unsupported("npu_cross_entropy_loss", {"A2", "A3", "950"}, logits)

@@ -192,6 +192,31 @@ def npu_fusion_attention_grad(*args, **kwargs):
 npu_fusion_attention_v3, npu_fusion_attention_grad_v3 = npu_fusion_attention, npu_fusion_attention_grad
 
 
+def _require_cross_entropy(x, target, options):
+    require_support({"A2", "A3", "950"}, x)
+    require(x.dim() == 2 and 0 < len(x) <= 200_000 and target.shape == x.shape[:1], "shapes")
+    require(target.dtype == torch.int64 and 0 <= target.min() <= target.max() < x.shape[1], "targets in [0, C)")
+    plain = options.reduction == "none" and options.weight is None and not options.label_smoothing
+    require(plain, "only the plain loss of each row is modelled")
+
+
+def npu_cross_entropy_loss(x, target, *args, **kwargs):
+    _require_cross_entropy(x, target, _named("npu_cross_entropy_loss", (x, target, *args), kwargs))
+    logprobs = x.float().log_softmax(1)
+    return -logprobs.gather(1, target[:, None])[:, 0], logprobs, ...
+
+
+def npu_cross_entropy_loss_backward(dy, logprobs, target, *args, **kwargs):
+    options = _named("npu_cross_entropy_loss_backward", (dy, logprobs, target, *args), kwargs)
+    _require_cross_entropy(logprobs, target, options)
+    require((dy.shape, dy.dtype) == (target.shape, logprobs.dtype), "a gradient for each row")
+    return (logprobs.float().exp() - torch.nn.functional.one_hot(target, logprobs.shape[1])) * dy[:, None]
+
+
+def npu_gather_backward(dy, shape, dim, index, sparse):
+    return dy.new_zeros(shape).scatter_add_(dim, index, dy)
+
+
 def npu_format_cast(x, acl_format, **_):
     require(acl_format in (0, 2), "only the plain formats, NCHW and ND, are modelled")
     return x

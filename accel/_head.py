@@ -1,0 +1,146 @@
+"""From hidden states and the head's weight to cross entropies, with logits for only some labelled rows at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from accel._autograd import refuse_second_derivative
+from accel._choice import is_offered
+from accel._op import at_least_float32, autocast
+from accel._products import add_product, product
+from accel.ops._cross_entropy import cross_entropy
+
+CHUNK_BYTES = 384 << 20  # of logits, and as much again for their gradient
+_REFERENCE_BYTES = 16  # for each logit, where no kernel spares the fp32 copies
+_TILE_ROWS = 128
+# A sum's gradient is taken before its scale is known. This keeps it within fp16's range, and is exact in any dtype.
+_HEADROOM = 2.0**14
+_IN_CHUNKS = "a loss taken in chunks", "Use the model's logits"
+
+
+def checked_labels(labels: Tensor, words: int, ignore_index: int) -> Tensor:
+    """The labels, flat and with -1 for the ignored. Raises if one is not in the vocabulary."""
+    ignored = labels == ignore_index
+    stray = ~ignored & ((labels < 0) | (labels >= words))
+    if is_dynamo_compiling() or labels.is_meta:
+        torch._assert_async(~stray.any(), "a label is outside the vocabulary")
+    elif stray.any():
+        raise IndexError(
+            f"the label {labels[stray][0]} is outside the vocabulary of {words} words, and is not {ignore_index}"
+        )
+    return labels.masked_fill(ignored, -1).flatten()
+
+
+def token_losses(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float = 1.0, entropy: bool = False
+) -> Tensor:
+    """`cross_entropy` of `hidden @ weight.T` for each of the labels, of which -100 gives zeros."""
+    rows, *args = _labelled(hidden, weight, labels, -100)
+    fits = len(_chunks(*args[:2])) == 1
+    found = (_all_at_once if fits else _InChunks.apply)(*args, temperature, entropy)
+    return found.new_zeros(labels.numel(), 1 + entropy).index_copy(0, rows, found).view(*labels.shape, 1 + entropy)
+
+
+def summed_loss(hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int = -100) -> tuple[Tensor, int]:
+    """The sum of `token_losses`, for which no logit is computed twice, and the number of labels in it."""
+    rows, hidden, weight, labels = _labelled(hidden, weight, labels, ignore_index)
+    if len(_chunks(hidden, weight)) == 1:
+        return _all_at_once(hidden, weight, labels, 1.0, False).sum(), len(rows)
+    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
+        return _SumInChunks.apply(hidden, weight, labels), len(rows)
+    return _InChunks.apply(hidden, weight, labels, 1.0, False).sum(), len(rows)
+
+
+def _labelled(hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, ...]:
+    """The labelled rows' numbers, their hidden states, the weight and their labels. The host waits once."""
+    if hidden.shape[:-1].numel() != labels.numel():
+        raise ValueError(f"the hidden states are {list(hidden.shape)}, but the labels are {list(labels.shape)}")
+    labels = labels.to(hidden.device).flatten()
+    count = int((checked_labels(labels.cpu(), len(weight), ignore_index) >= 0).sum())
+    # Found again on the device, since sending them there would be a second wait.
+    rows = (labels == ignore_index).float().sort(stable=True).indices[:count]
+    return rows, *autocast(hidden.flatten(0, -2).index_select(0, rows), weight), labels.index_select(0, rows)
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    """As few as fit the budget, of equal heights in whole tiles. There is one even for no rows."""
+    each = weight.element_size() if is_offered("cross_entropy", weight.device) else _REFERENCE_BYTES
+    most = max(1, CHUNK_BYTES // (len(weight) * each))
+    tile, rows = min(most, _TILE_ROWS), max(1, len(hidden))
+    count = -(-rows // (most // tile * tile))
+    height = -(-rows // (count * tile)) * tile
+    return [slice(first, first + height) for first in range(0, rows, height)]
+
+
+def _all_at_once(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, entropy: bool) -> Tensor:
+    return cross_entropy(product(hidden, weight), labels, temperature, entropy)
+
+
+def _with_gradients(
+    hidden: Tensor, weight: Tensor, labels: Tensor, options: tuple[float, bool], upstream: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The losses, and the gradients of the hidden states and the weight, which are still in fp32."""
+    dhidden, dweight = (
+        t.new_empty(t.shape, dtype=at_least_float32(t.dtype)) if needed else None
+        for t, needed in zip((hidden, weight), needs, strict=False)
+    )
+
+    def one_chunk(rows: slice) -> Tensor:
+        logits = product(hidden[rows], weight).requires_grad_()
+        with torch.enable_grad():
+            losses = cross_entropy(logits, labels[rows], *options)
+        (dlogits,) = torch.autograd.grad(losses, logits, upstream[rows])
+        if dhidden is not None:
+            add_product(dhidden[rows], dlogits, weight, beta=0)
+        if dweight is not None:
+            add_product(dweight, dlogits.T, hidden[rows], beta=int(rows.start > 0))
+        return losses.detach()
+
+    # The caller's hooks would offload or checkpoint each chunk's logits, which are gone a moment later.
+    as_it_is = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.autocast(hidden.device.type, enabled=False), as_it_is:
+        return torch.cat(list(map(one_chunk, _chunks(hidden, weight)))), dhidden, dweight
+
+
+class _InChunks(torch.autograd.Function):
+    """The backward computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, entropy: bool) -> Tensor:
+        ctx.save_for_backward(hidden, weight, labels)
+        ctx.options = temperature, entropy
+        return torch.cat([_all_at_once(hidden[r], weight, labels[r], *ctx.options) for r in _chunks(hidden, weight)])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative(*_IN_CHUNKS)
+        hidden, weight, labels = ctx.saved_tensors
+        return *_with_gradients(hidden, weight, labels, ctx.options, upstream, ctx.needs_input_grad)[1:], *[None] * 3
+
+
+class _SumInChunks(torch.autograd.Function):
+    """All rows share one upstream gradient, so the forward can take the rest while it has the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        upstream = hidden.new_full((len(hidden), 1), _HEADROOM, dtype=at_least_float32(hidden.dtype))
+        losses, *gradients = _with_gradients(hidden, weight, labels, (1.0, False), upstream, ctx.needs_input_grad)
+        ctx.save_for_backward(*gradients)
+        ctx.dtype = hidden.dtype
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative(*_IN_CHUNKS)
+        return *(t if t is None else _scaled(t, upstream / _HEADROOM, ctx.dtype) for t in ctx.saved_tensors), None
+
+
+def _scaled(wide: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In slices, since some devices make an fp32 result before they round it."""
+    result = torch.empty_like(wide, dtype=dtype)
+    for part, out in zip(wide.chunk(16), result.chunk(16), strict=True):
+        torch.mul(part, factor, out=out)
+    return result

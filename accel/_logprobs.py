@@ -1,0 +1,117 @@
+"""Token log-probs through the model's own call, by hooks on its head that last for that call."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from accel._bare import why_not_a_bare_head
+from accel._head import checked_labels, token_losses
+from accel._log import note_fallback
+from accel.ops._cross_entropy import cross_entropy
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """In fp32, shaped [batch, length - 1]. Entry i belongs to token i + 1, and is zero if that label is -100."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+
+
+def token_logprobs(
+    model: nn.Module, *, labels: Tensor, temperature: float = 1.0, entropy: bool = False, **batch: Any
+) -> TokenLogprobs:
+    """Runs `model(**batch)`, and gives the log-probability of each label without building the full logits.
+
+    `labels` are aligned with `input_ids`, as for the loss. It works with or without `patch_all()`.
+    """
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be positive and finite, not {temperature}")
+    if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
+        raise TypeError("labels must be a tensor of integers, shaped [batch, length]")
+    reader = _Reader(_head_of(model), pad(labels[:, 1:].long(), (0, 1), value=-100), float(temperature), bool(entropy))
+    with reader.in_place():
+        output = model(**{"use_cache": False} | batch)
+    losses = reader.received(output["logits"] if isinstance(output, Mapping) else output[0])[:, :-1]
+    return TokenLogprobs(0 - losses[..., 0], losses[..., 1] if entropy else None)
+
+
+def _head_of(model: nn.Module) -> nn.Module:
+    heads = (module.lm_head for module in model.modules() if "lm_head" in module._modules)
+    if (head := next(heads, None)) is None:
+        raise TypeError(f"token_logprobs needs a language model with an lm_head, and {type(model).__name__} has none")
+    return head  # type: ignore[return-value]
+
+
+class _Reader:
+    """Has the head return losses for logits. They leave by the model's output, where DDP and FSDP2 look for them."""
+
+    def __init__(self, head: Any, labels: Tensor, temperature: float, entropy: bool) -> None:
+        self.head, self.labels, self.options = head, labels, (temperature, entropy)
+        self.thread, self.hooks = threading.get_ident(), contextlib.ExitStack()
+        self.hidden: Tensor | None = None
+        self.losses: Tensor | None = None
+        self.sent: Tensor | None = None
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        with self.hooks:
+            self.hooks.enter_context(self.head.register_forward_pre_hook(torch.compiler.disable(self._before)))
+            yield
+
+    def _before(self, head: Any, args: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        if threading.get_ident() != self.thread:
+            return None
+        self.hooks.close()  # or the head would not be bare
+        reason = why_not_a_bare_head(head, args[0])
+        self.hooks.enter_context(head.register_forward_hook(torch.compiler.disable(self._after)))
+        if reason:
+            note_fallback("token_logprobs", args[0].device, reason)
+            return None
+        self.hidden = self._fitting(args[0])
+        return (args[0][:, :0],)
+
+    def _after(self, head: Any, args: object, logits: Tensor) -> Tensor | None:
+        if threading.get_ident() != self.thread:
+            return None
+        self.hooks.close()
+        if self.hidden is None:
+            self.losses = self._from_logits(logits)
+        else:
+            self.losses = token_losses(self.hidden, head.weight, self.labels, *self.options)
+        self.sent = self.losses.clone()
+        return self.sent
+
+    def _from_logits(self, logits: Any) -> Tensor:
+        logits = self._fitting(logits.full_tensor() if hasattr(logits, "full_tensor") else logits)
+        labels = checked_labels(self.labels.to(logits.device), logits.shape[-1], -100)
+        return cross_entropy(logits.flatten(0, 1), labels, *self.options).unflatten(0, self.labels.shape)
+
+    def _fitting(self, states: Tensor) -> Tensor:
+        if states.shape[:-1] != self.labels.shape:
+            shapes = f"{list(self.labels.shape)}, but the head is given {list(states.shape[:-1])} tokens"
+            raise ValueError(f"the labels are {shapes}. Align them with input_ids, and leave out logits_to_keep")
+        return states
+
+    def received(self, output: Tensor) -> Tensor:
+        if self.losses is None:  # a compiled graph does not see new hooks
+            note_fallback("token_logprobs", output.device, "the head's hooks did not run, so the logits were built")
+            return self._from_logits(output)
+        untouched = output is self.sent and not output.is_inference() and not output._version
+        if not (untouched or _same(output, self.losses)):
+            raise RuntimeError(
+                "token_logprobs cannot serve this model: it, or a wrapper such as FSDP2's output_dtype, "
+                "changes the logits after lm_head"
+            )
+        return output
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(a.nan_to_num(), b.nan_to_num().to(a.device))

@@ -1,0 +1,66 @@
+"""The operator answers in its input's dtype and returns every log-probability, so it gets fp32 blocks of rows."""
+
+from collections.abc import Sequence
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from accel import Kernel
+from accel.backends.npu import limits
+
+
+def _blocks(logits: Tensor) -> list[slice]:
+    rows, words = logits.shape
+    height = min(max(2**24 // words, rows // 16, 1), limits.CROSS_ENTROPY_ROWS)
+    return [slice(first, first + height) for first in range(0, rows, height)]
+
+
+def _targets(logits: Tensor, labels: Tensor) -> Tensor:
+    return labels.clamp(0, logits.shape[1] - 1)  # a negative ignore_index ignores nothing
+
+
+def _loss_and_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> Sequence[Tensor]:
+    wide = logits.float().contiguous()
+    results: Sequence[Tensor] = torch_npu.npu_cross_entropy_loss(
+        wide if temperature == 1 else wide / temperature, targets, reduction="none"
+    )
+    return results[:2]
+
+
+def _entropy_terms(logprobs: Tensor) -> Tensor:
+    """p log p, which is 0 for a forbidden word."""
+    return logprobs.exp().mul_(logprobs.clamp(min=-200))
+
+
+def _forward(logits: Tensor, labels: Tensor, temperature: float, entropy: bool) -> Tensor:
+    def results(rows: slice) -> Tensor:
+        loss, logprobs = _loss_and_logprobs(logits[rows], targets[rows], temperature)
+        return torch.stack([loss, -_entropy_terms(logprobs).sum(1)], 1) if entropy else loss.unsqueeze(1)
+
+    targets = _targets(logits, labels)
+    return torch.cat(list(map(results, _blocks(logits)))).masked_fill_(labels.unsqueeze(1) < 0, 0)
+
+
+def _backward(
+    upstream: Tensor, logits: Tensor, labels: Tensor, temperature: float, entropy: bool, *, needs: Sequence[bool]
+) -> tuple[Tensor]:
+    def gradient(rows: slice) -> Tensor:
+        logprobs = _loss_and_logprobs(logits[rows], targets[rows], temperature)[1]
+        result: Tensor = torch_npu.npu_cross_entropy_loss_backward(
+            upstream[0, rows], logprobs, targets[rows], reduction="none"
+        )
+        if entropy:
+            terms = _entropy_terms(logprobs)
+            terms -= logprobs.exp_().mul_(terms.sum(1, keepdim=True))
+            result -= terms.mul_(upstream[1, rows, None])
+        return result
+
+    targets, dlogits = _targets(logits, labels), logits.new_empty(logits.shape)
+    upstream = (upstream.T.masked_fill(labels < 0, 0) / temperature).contiguous()
+    for rows in _blocks(logits):
+        dlogits[rows] = gradient(rows)
+    return (dlogits,)
+
+
+KERNEL = Kernel("cross_entropy", _forward, _backward, refuses=limits.cross_entropy)
