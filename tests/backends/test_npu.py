@@ -91,7 +91,8 @@ def test_the_vendors_operators_in_the_fused_ops(name, forward, backward, make, v
     for _ in range(2):  # the first-use check calls them too
         vendor_calls.clear()
         compare(OPS[name], FUNCTIONS[name], first_sample(OPS[name], make), backward=True)
-    assert {key: n for key, n in vendor_calls.items() if "cast" not in key} == forward | backward
+    stocks = ("cast", "_v3")  # its attention is the operator's third version
+    assert {key: n for key, n in vendor_calls.items() if not key.endswith(stocks)} == forward | backward
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])
+
 from rigs import ascend_operators
 
 aten = torch.ops.aten
@@ -121,6 +124,9 @@ def _through_the_host(name, tensor, *args, **kwargs):
 
 
 def _matmul_backward(grad, a, b, mask):
+    if a.dim() == 1:
+        da, db = _matmul_backward(grad.unsqueeze(-2), a[None], b, mask)
+        return da[0], db
     return (grad @ b.mT).sum_to_size(a.shape), (a.mT @ grad).sum_to_size(b.shape)
 
 
@@ -157,5 +163,5 @@ def _on_npu(tensor):
 if __name__ == "__main__":  # runs a command, with the rig in each of its Python processes
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "sitecustomize.py").write_text("from rigs import ascend_device; ascend_device.install()")
-        path = os.pathsep.join([folder, str(Path(__file__).parents[1])])
+        path = os.pathsep.join(filter(None, [folder, str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
         sys.exit(subprocess.call(sys.argv[1:], env=os.environ | {"PYTHONPATH": path}))
