@@ -5,6 +5,7 @@ import torch_npu
 from torch import Tensor
 
 from accel import Kernel
+from accel._context import PLAIN_TYPES
 from accel._layouts.norm import refuses_unrounded_gradient
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward, promoted
@@ -46,6 +47,12 @@ def _add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, e
     return guard_backward(y), total
 
 
+def _refuses_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> str | None:
+    if type(x) not in PLAIN_TYPES and limits.needs_gradient(x, residual, weight, bias):
+        return "the compiler cannot trace npu_add_layer_norm's backward"
+    return limits.add_layer_norm(x, residual, weight, bias, eps)
+
+
 KERNELS = [
     Kernel("rms_norm", rms_norm, refuses=limits.rms_norm, composite=True),
     Kernel(
@@ -54,5 +61,5 @@ KERNELS = [
         refuses=lambda *args: limits.add_rms_norm(*args[:3]) or refuses_unrounded_gradient(*args),
         composite=True,
     ),
-    Kernel("add_layer_norm", _add_layer_norm, refuses=limits.add_layer_norm, composite=True),
+    Kernel("add_layer_norm", _add_layer_norm, refuses=_refuses_layer_norm, composite=True),
 ]

@@ -135,6 +135,21 @@ def test_vision_rotary(arch, dtype, width):
     assert_lean(compiled, bits, bits)
 
 
+@each_arch
+@each_dtype
+@pytest.mark.parametrize("entropy", [on_demand(False), True])
+def test_cross_entropy(arch, dtype, entropy):
+    with compiling_for(arch) as compiled:
+        for rows in (3, 1, 16):
+            logits, labels = torch.empty(rows, 151936, dtype=dtype), torch.zeros(rows, dtype=torch.int64)
+            launch("cross_entropy", logits, labels, 0.7, entropy)
+    forward, backward = map(inspect, compiled[:2])
+    assert forward.spilled_bytes == backward.spilled_bytes == 0
+    assert 128 in forward.load_bits & backward.load_bits  # the narrow ones are of a row's label and gradient
+    assert backward.store_bits == {128}
+    assert compiled == compiled[:2] * 3
+
+
 def test_batch_and_length_compile_nothing_new():
     with compiling_for(90) as compiled:
         for batch, tokens in [(1, 1), (1, 16), (2, 1), (3, 7), (16, 33)]:

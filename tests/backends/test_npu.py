@@ -123,6 +123,13 @@ def test_fused_attention_stays_out_of_graphs(make, vendor_calls, monkeypatch, gr
     assert not vendor_calls["npu_fusion_attention"]
 
 
+@pytest.mark.parametrize("name", [on_demand(name, unless=name == "add_layer_norm") for name in OPS])
+def test_each_op_compiles_both_ways(make, name):
+    torch.compiler.reset()
+    compiled = torch.compile(FUNCTIONS[name], fullgraph=True, backend="aot_eager")
+    compare(OPS[name], compiled, first_sample(OPS[name], make), backward=True)
+
+
 def test_nine_dimensions(make):
     x = make(2, *[1] * 7, 64)
     with kernel_calls("npu") as calls:

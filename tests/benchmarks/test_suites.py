@@ -102,6 +102,7 @@ def test_counts_against_liger(tmp_path):
 @pytest.mark.rig("ascend")
 @pytest.mark.on_demand
 def test_counts_against_verl(tmp_path):
+    pytest.importorskip("matplotlib")
     command = f"{TESTS}/rigs/ascend_device.py {sys.executable} -m accel bench counts --device npu --layers 2 --out"
     subprocess.run([sys.executable, *command.split(), tmp_path / "run.json"], check=True)
     assert_ahead_of("verl", {(row.case, row.rival): row for row in result_file.load(tmp_path / "run.json").rows})

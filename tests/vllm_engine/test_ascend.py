@@ -100,7 +100,8 @@ def test_patches_that_came_first_reach_its_attention_and_let_it_register(worker)
     from vllm.model_executor.layers.layernorm import RMSNorm
 
     assert [p.state for p in worker.patches if p.module == THEIR_PATCH] == ["applied"] * 2
-    assert not [p for p in worker.patches if p.state == "skipped" and p.name.startswith("vllm")]
+    skipped = [p for p in worker.patches if p.state == "skipped" and p.name.startswith("vllm")]
+    assert all(p.name == "vllm_norm_rotary" and "replaced by" in p.reason for p in skipped)  # by its own fusion
     assert type(RMSNorm(8)).__name__ == "AscendRMSNorm"
 
 
