@@ -94,7 +94,7 @@ def _part(output: Any, pictures: slice, tokens: slice, patches: slice) -> Any:
 
 
 def _call_each_tower_once(family: Family, module: ModuleType) -> Splice:
-    path = f"{'Qwen3OmniMoeThinkerModel' if hasattr(module, 'Qwen3OmniMoeThinkerModel') else family.body}.forward"
+    path = f"{family.name('body', module)}.forward"
     pixels = "inputs_embeds, pixel_values, pixel_values_videos"
     see = f"{pixels} = see(self, {pixels}, video_grid_thw)"
     if "input_features" in locate(module, path).__code__.co_varnames:

@@ -1,0 +1,228 @@
+"""What the ranks do, and the same work by stock in one process."""
+
+import contextlib
+import warnings
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest import mock
+
+import family_models
+import pytest
+import torch
+from ranks.samples import sample
+from torch import distributed
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, init_device_mesh
+
+import accel
+from accel import _head
+from helpers import TESTS, fallback_reasons, kernel_calls
+
+EXAMPLES = TESTS.parent / "examples"
+_UNITS = ("DecoderLayer", "VisionBlock", "AudioEncoderLayer")
+_SMALL_UNITS = (*_UNITS, "PatchMerger", "VisionModel", "VisionEncoder", "AudioEncoder")
+
+
+@dataclass(frozen=True)
+class Job:
+    contents: tuple[str, ...]
+    """Of the batches, which the ranks take in turn: each gets another in the second step."""
+    model_type: str = "qwen3_vl"
+    trained: str = ""
+    """What the names of the trained parameters hold."""
+    checkpointing: bool | None = None
+    """Its `use_reentrant`, if it is on."""
+    idle_experts: bool = False
+    patches: dict = field(default_factory=lambda: {"mixed_batches": True})
+
+    def model(self):
+        model = family_models.build(self.model_type).train()
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(self.trained in name)
+        if self.idle_experts:
+            for name, module in model.named_modules():
+                if hasattr(module, "top_k"):
+                    module.top_k = 1
+                if name.endswith("mlp.gate"):  # its one weight is then always 1, and its gradient only rounding
+                    module.requires_grad_(False)
+        if self.checkpointing is not None:
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": self.checkpointing})
+        return model
+
+    def batch(self, index):
+        index %= len(self.contents)
+        return sample(self.model_type, self.contents[index], seed=index) | {"use_cache": False}
+
+    def loss(self, model, batch, patched):
+        return model(**batch).loss
+
+
+@dataclass(frozen=True)
+class SharedSequence(Job):
+    """The ranks have the same batch, and each the loss of its own half, as under sequence parallelism."""
+
+    def batch(self, index):
+        batch = super().batch(0)
+        labels = batch["input_ids"] % 200
+        labels.tensor_split(2, dim=1)[index % 2].fill_(-100)
+        return batch | {"labels": labels}
+
+
+@dataclass(frozen=True)
+class Head(Job):
+    """The fused loss, or else a loss that weighs each token's log-prob and entropy differently."""
+
+    logprobs: bool = False
+    chunk_bytes: int = _head.CHUNK_BYTES
+    unlabelled: int | None = None
+    """The batch that has no label."""
+    patches: dict = field(default_factory=lambda: {"mixed_batches": True, "fused_loss": True})
+
+    def batch(self, index):
+        batch = super().batch(index)
+        if index % len(self.contents) == self.unlabelled:
+            batch["labels"].fill_(-100)
+        return batch
+
+    def loss(self, model, batch, patched):
+        with mock.patch.object(_head, "CHUNK_BYTES", self.chunk_bytes):
+            if not self.logprobs:
+                output = model(**batch, num_items_in_batch=10)  # or stock would divide by no labels
+                assert (output.logits is None) == patched
+                return output.loss
+            if patched:
+                found = accel.token_logprobs(model, temperature=0.7, entropy=True, **batch)
+                each = found.logprobs + found.entropy
+            else:
+                labels = batch["labels"][:, 1:]
+                policy = torch.distributions.Categorical(logits=model(**batch).logits[:, :-1] / 0.7)
+                each = (policy.log_prob(labels.clamp(min=0)) + policy.entropy()) * (labels >= 0)
+        return (each * torch.linspace(1, 2, each.shape[1])).sum()
+
+
+def gradients(model):
+    def whole(gradient):
+        return gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.clone()
+
+    # The softmax cancels a bias on the audio tower's keys, so its gradient is only rounding.
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad and "k_proj.bias" not in name}
+    return {name: torch.zeros(p.shape) if p.grad is None else whole(p.grad) for name, p in trained.items()}
+
+
+def in_one_process(job):
+    """Stock's loss for each batch, and the gradients of their mean."""
+    model = job.model()
+    losses = torch.stack([job.loss(model, job.batch(index), False) for index in range(2)])
+    losses.mean().backward()
+    return SimpleNamespace(losses=losses.detach(), gradients=gradients(model))
+
+
+def distribute(model, how):
+    if how == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.1)
+    options = {"mesh": init_device_mesh("cpu", (distributed.get_world_size(),))}
+    if "bf16" in how:
+        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    units = _SMALL_UNITS if "small" in how else _UNITS
+    for module in reversed(list(model.modules())):
+        if type(module).__name__.endswith(units) or ("head" in how and module is model.lm_head):
+            fully_shard(module, **options)
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # as stock's do
+    return fully_shard(model, **options, reshard_after_forward="resharded" in how)
+
+
+@contextlib.contextmanager
+def collectives():
+    """Yields a list, which on exit holds those that were started, in order, and the FSDP2 units that they were for."""
+    started = []
+    with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as recording:
+        yield started
+    events = sorted(recording.kineto_results.events(), key=lambda event: event.start_ns())
+    wanted = ("c10d::", "FSDP::all_gather", "FSDP::post_backward_reduce")
+    started += [(event.name(), event.shapes()) for event in events if event.name().startswith(wanted)]
+
+
+def train(job, how):
+    """Two steps, since DDP finds an unused parameter only in the next. The second is reported."""
+    accel.patch_all(**job.patches, strict=True)
+    model = job.model()
+    wrapped = distribute(model, how)
+    for step, watch in ((1, contextlib.nullcontext), (0, collectives)):
+        model.zero_grad()
+        batch = job.batch(distributed.get_rank() + step)
+        shared = isinstance(job, SharedSequence)
+        sharing = accel.parallel.share_vision(wrapped, batch) if shared else contextlib.nullcontext(batch)
+        with kernel_calls("cpu") as calls, watch() as forward, sharing as batch:
+            loss = job.loss(wrapped, batch, True)
+        with watch() as backward:
+            loss.backward()
+    return SimpleNamespace(
+        loss=loss.detach(),
+        gradients=gradients(model),
+        without_gradient=[name for name, p in model.named_parameters() if p.requires_grad and p.grad is None],
+        forward=forward,
+        backward=backward,
+        calls=calls,
+        fallbacks=fallback_reasons(),
+        patches={name: len(batch[name]) for name in batch if name.startswith("pixel_values")},
+    )
+
+
+def evaluate(job):
+    accel.patch_all(**job.patches, strict=True)
+    model = distribute(job.model(), "fsdp").eval()
+    with torch.no_grad(), collectives() as forward:
+        loss = job.loss(model, job.batch(distributed.get_rank()), True)
+    return loss, forward
+
+
+def tensor_parallel(job, folder, patched):
+    """By transformers' own plan. Both ranks have the same batch."""
+    from transformers import AutoModelForImageTextToText
+    from transformers.distributed import DistributedConfig
+
+    accel.patch_all(**job.patches, strict=True) if patched else accel.unpatch_all()
+    plan = DistributedConfig(tp_size=distributed.get_world_size())
+    model = AutoModelForImageTextToText.from_pretrained(folder, distributed_config=plan).train()
+    with kernel_calls("cpu") as calls:
+        loss = job.loss(model, job.batch(0), patched)
+    loss.backward()
+    with torch.no_grad():  # where transformers works on local shards instead
+        logits = model.eval()(**job.batch(0)).logits
+    return SimpleNamespace(
+        results={"loss": loss.detach(), "logits": logits, **gradients(model)},
+        sharded=[name for name, parameter in model.named_parameters() if isinstance(parameter, DTensor)],
+        calls=calls,
+        fallbacks=fallback_reasons(),
+    )
+
+
+def misuse_share_vision(mistake):
+    """The error that this rank gets, and the number of hooks that stay on the tower."""
+    job, rank = Job(("image image video",)), distributed.get_rank()
+    model, batch = job.model(), job.batch(0)
+    hooks = len(model.model.visual._forward_hooks) + len(model.model.visual._forward_pre_hooks)
+    if mistake == "other pixels":
+        batch["pixel_values"] += rank
+    elif mistake == "text on one rank" and rank:
+        batch = sample(job.model_type, "text")
+    elif mistake == "too few patches":
+        batch["pixel_values"] = batch["pixel_values"][1:]
+    try:
+        with accel.parallel.share_vision(model, batch) as share:
+            if mistake == "nested":
+                accel.parallel.share_vision(model, batch).__enter__()
+            model(**(batch if mistake == "the whole batch" else share))
+    except (ValueError, RuntimeError) as error:
+        return str(error), len(model.model.visual._forward_hooks) + len(model.model.visual._forward_pre_hooks) - hooks
+
+
+def example(*arguments):
+    """Its losses, and the calls that the kernels served."""
+    with pytest.MonkeyPatch.context() as patch, kernel_calls("cpu") as calls:
+        patch.syspath_prepend(EXAMPLES)
+        import finetune
+
+        losses = finetune.train(finetune.parse(arguments), torch.device("cpu"))
+    return losses, calls

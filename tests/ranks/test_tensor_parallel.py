@@ -1,0 +1,37 @@
+"""Under transformers' tensor parallelism, patched equals stock."""
+
+import pytest
+from ranks import jobs
+from ranks.jobs import Head, Job
+
+from accel._models import transformers_release
+from helpers import assert_close
+
+pytestmark = pytest.mark.skipif(transformers_release() < (5, 27), reason="the plans are the newest release's")
+
+
+def against_stock(ranks, job, folder):
+    job.model().save_pretrained(folder)
+    stock, patched = (ranks.run(jobs.tensor_parallel, job, folder, patched) for patched in (False, True))
+    for ours, theirs in zip(patched, stock, strict=True):
+        assert {"lm_head.weight", "model.language_model.layers.0.mlp.up_proj.weight"} <= set(ours.sharded)
+        assert_close(ours.results, theirs.results, 1e-4)
+        assert not theirs.calls
+    assert_close(patched[0].results["loss"], jobs.in_one_process(job).losses[0])
+    return patched[0]
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", pytest.param("qwen3_vl_moe", marks=pytest.mark.on_demand)])
+def test_patched_equals_stock(ranks, tmp_path, model_type):
+    patched = against_stock(ranks, Job(("image video",), model_type, patches={}), tmp_path)
+    assert {"rms_norm", "add_rms_norm", "swiglu", "rotary_qk", "add_layer_norm"} <= patched.calls.keys()
+    if model_type == "qwen3_vl":  # whose plan sums these norms' gradients in a hook, which a fusion would skip
+        assert "the q or k norm is hooked" in patched.fallbacks
+
+
+@pytest.mark.on_demand
+@pytest.mark.parametrize("logprobs", [False, True], ids=["fused loss", "log-probs"])
+def test_a_split_head_builds_the_logits_and_says_so(ranks, tmp_path, logprobs):
+    patched = against_stock(ranks, Head(("image video",), logprobs=logprobs), tmp_path)
+    assert patched.calls["cross_entropy"] == 1
+    assert "the head" in patched.fallbacks
