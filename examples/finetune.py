@@ -1,0 +1,141 @@
+"""Fine-tune Qwen3-VL under FSDP2, on packed batches of text, images and video.
+
+torchrun --nproc-per-node 2 examples/finetune.py
+torchrun --nproc-per-node 8 examples/finetune.py --model Qwen3-VL-8B-Instruct --data chats.jsonl --budget 16384
+"""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+import torch
+import toy
+from torch import distributed
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.data import DataLoader, Dataset
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import accel
+from accel.batching import Collator, TokenBudgetSampler
+from accel.parallel import share_vision
+
+
+def parse(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", help="a checkpoint's folder or name (default: a tiny one with random weights)")
+    parser.add_argument("--data", type=Path, help='lines of JSON, each with its "messages" (default: generated)')
+    parser.add_argument("--output", type=Path, help="a new folder to save the result in")
+    parser.add_argument("--budget", type=int, default=1024, help="tokens in a rank's batch (default: %(default)s)")
+    parser.add_argument("--epochs", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--learning-rate", type=float, help="default: 1e-5, or 1e-3 for the tiny model")
+    parser.add_argument("--share", type=int, default=1, help="ranks that share a batch's vision work (default: 1)")
+    options = parser.parse_args(arguments)
+    if "WORLD_SIZE" not in os.environ:
+        parser.error("start this with torchrun")
+    if options.share < 1 or int(os.environ["WORLD_SIZE"]) % options.share:
+        parser.error(f"--share must divide the number of ranks, which is {os.environ['WORLD_SIZE']}")
+    if options.output and options.output.exists():
+        parser.error(f"{options.output} exists already")
+    return options
+
+
+class Chats(Dataset):
+    def __init__(self, chats, processor):
+        self.chats, self.processor = chats, processor
+
+    def __len__(self):
+        return len(self.chats)
+
+    def __getitem__(self, index):
+        chat = self.chats[index]
+        return self.processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+
+    def sizes(self):
+        """The tokens and the patches of each. For a large set, work them out once and store them."""
+        for sample in map(self.__getitem__, range(len(self))):
+            patches = sum(len(sample.get(name, ())) for name in ("pixel_values", "pixel_values_videos"))
+            yield sample["input_ids"].shape[1], patches
+
+
+def load(options):
+    if options.model:
+        model = AutoModelForImageTextToText.from_pretrained(options.model, dtype=torch.float32)
+        processor = AutoProcessor.from_pretrained(options.model)
+    else:
+        model, processor = toy.model_and_processor()
+    if options.data:
+        chats = [json.loads(line)["messages"] for line in options.data.read_bytes().splitlines() if line.strip()]
+    else:
+        chats = toy.chats()
+    return model.train(), processor, Chats(chats, processor)
+
+
+def shard(model, device):
+    precision = MixedPrecisionPolicy() if device.type == "cpu" else MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
+    for unit in [*model.model.visual.blocks, *model.model.language_model.layers, model]:
+        fully_shard(unit, mesh=mesh, mp_policy=precision)
+
+
+def train(options, device):
+    """Returns the loss of each step."""
+    accel.patch_all(mixed_batches=True, fused_loss=True)
+    model, processor, chats = load(options)
+    shard(model, device)
+    optimizer = torch.optim.AdamW(model.parameters(), options.learning_rate or (1e-5 if options.model else 1e-3))
+
+    # The ranks of a group get the same batches. Each runs all the text, which sequence parallelism would split too.
+    group, groups = distributed.new_subgroups(options.share)
+    lengths, patches = zip(*chats.sizes(), strict=True)
+    place = {"ranks": len(groups), "rank": distributed.get_rank() // options.share}
+    sampler = TokenBudgetSampler(lengths, options.budget, patches=patches, config=model.config, **place)
+    loader = DataLoader(chats, batch_sampler=sampler, collate_fn=Collator(model.config, processor))
+
+    losses = []
+    for epoch in range(options.epochs):
+        sampler.set_epoch(epoch)
+        for batch in loader:
+            losses.append(backward(model, batch, group, device))
+            optimizer.step()
+            optimizer.zero_grad()
+            if distributed.get_rank() == 0:
+                print(f"epoch {epoch + 1}, step {len(losses)}: loss {losses[-1]:.3f}", flush=True)
+    if options.output:
+        save(model, processor, options.output)
+    return losses
+
+
+def backward(model, batch, group, device):
+    """Of the mean loss over the labelled tokens of all ranks, which it returns."""
+    labelled = (batch["labels"] != -100).sum().to(device)
+    with share_vision(model, batch, group) as mine:
+        inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in mine.items()}
+        total = model(**inputs).loss * labelled
+    sums = torch.stack([total.detach(), labelled.float()])
+    distributed.all_reduce(sums)
+    (total * distributed.get_world_size() / sums[1]).backward()  # FSDP2 takes the mean over ranks
+    return (sums[0] / sums[1]).item()
+
+
+def save(model, processor, folder):
+    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    if distributed.get_rank() == 0:
+        model.save_pretrained(folder, state_dict=weights)
+        processor.save_pretrained(folder)
+
+
+def main():
+    options = parse()
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    distributed.init_process_group(distributed.get_default_backend_for_device(device))
+    train(options, device)
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
