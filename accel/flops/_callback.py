@@ -111,17 +111,23 @@ def _mostly_frozen(parameters: Iterable[Tensor]) -> bool:
     return sum(getattr(p, "ds_numel", p.numel()) * (-1 if p.requires_grad else 1) for p in parameters) > 0
 
 
-def _logit_rows(output: Any) -> int:
+def _logit_rows(output: Any) -> Tensor | int | None:
     candidates = output[:2] if isinstance(output, tuple) else [getattr(output, "logits", None)]
-    return next((t.shape[:-1].numel() for t in candidates if isinstance(t, Tensor) and t.dim() > 1), 0)
+    logits = next((t for t in candidates if isinstance(t, Tensor) and t.dim() > 1), None)
+    if logits is None:
+        return None
+    # Under `token_logprobs` a row holds just a loss and an entropy, which are zero if it was skipped.
+    return logits.shape[:-1].numel() if logits.shape[-1] > 2 else logits.detach()[..., 0].ne(0).sum()
 
 
 def _head_rows(batch: dict[str, Any], tokens: int) -> int:
     """Those of the logits. A loss that builds none, whoever fused it, has need of the labelled rows alone."""
-    labels = batch["shift_labels"]
+    rows, labels = batch["logit_rows"], batch["shift_labels"]
     if labels is None and batch["labels"] is not None:
         labels = batch["labels"][..., 1:]
-    return min(tokens, batch["logit_rows"] or (tokens if labels is None else int(labels.ne(-100).sum())))
+    if rows is None:
+        rows = tokens if labels is None else labels.ne(-100).sum()
+    return min(tokens, int(rows))
 
 
 def _clips(batch: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import accel
 from accel import flops
 from accel._cli import tiny_model
-from accel._models import MODEL_TYPES, RELEASED, new_model
+from accel._models import MODEL_TYPES, RELEASED, new_model, transformers_release
 from accel.flops import _callback
 from helpers import finish, start_python
 
@@ -80,6 +80,8 @@ def heard_and_seen(clips):
 @pytest.mark.parametrize("clips", [[37], [300, 100]], ids=str)
 @pytest.mark.parametrize("options", [{}, {"backward": False}, {"frozen_audio": True}], ids=str)
 def test_omnis_thinker_equals_pytorchs_counter(clips, options):
+    if len(clips) > 1 and transformers_release() < (5, 0):
+        pytest.skip("this release's eager audio attention ignores the windows")
     model, batch = thinker(), heard_and_seen(clips)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not ("audio_tower" in name and "frozen_audio" in options))
@@ -246,12 +248,23 @@ def test_the_callback_counts_neither_padding_nor_evaluation(tmp_path):
     assert timed_training(tmp_path) == [(2 * (18 + 13), expected_mfu())] * 2
 
 
-@pytest.mark.parametrize(("fused_loss", "rows"), [(False, 18 + 13)])
+@pytest.mark.parametrize(("fused_loss", "rows"), [(False, 18 + 13), (True, 2 * 3)])
 def test_the_callback_credits_the_head_with_the_rows_that_it_computed(tmp_path, fused_loss, rows):
     accel.patch_all(fused_loss=fused_loss)
     batch = tiny_model.batch()
     batch["labels"] = batch["input_ids"].masked_fill(torch.arange(18) < 15, -100)
     assert timed_training(tmp_path, batch=batch) == [(2 * (18 + 13), expected_mfu(labelled_tokens=rows))] * 2
+
+
+def test_the_callback_credits_token_logprobs_with_its_labelled_rows(tmp_path, monkeypatch):
+    def compute_loss(trainer, model, inputs, return_outputs=False, **_):
+        loss = -accel.token_logprobs(model, **inputs, entropy=True).logprobs.mean()
+        return (loss, {}) if return_outputs else loss
+
+    monkeypatch.setattr(transformers.Trainer, "compute_loss", compute_loss)
+    batch = tiny_model.batch()
+    batch["labels"] = batch["input_ids"].masked_fill(torch.arange(18) < 15, -100)
+    assert timed_training(tmp_path, batch=batch) == [(2 * (18 + 13), expected_mfu(labelled_tokens=2 * 3))] * 2
 
 
 def test_the_callback_counts_audio(tmp_path):
