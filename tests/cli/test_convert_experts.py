@@ -90,16 +90,38 @@ def test_qwen3_vl_loads_the_right_experts(tmp_path, width):
             assert torch.equal(matrix, experts[f"{PREFIX}experts.{n}.{name}_proj.weight"])
 
 
-def test_transformers_own_conversion_agrees_in_both_directions(tmp_path):
-    if transformers_release() < (5, 0):
-        pytest.skip("this release has no stacked Qwen3-MoE")
-    sizes = {"hidden_size": 32, "moe_intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(vocab_size=64, num_experts=12, **sizes))
+def experts_in(folder):
+    """By layer and name, since transformers gives Omni's another prefix in each layout."""
+    return {name.partition("layers.")[2]: data for name, data in bits(read(folder)).items() if ".experts." in name}
+
+
+def sibling(name):
+    text = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
+    text |= {"num_key_value_heads": 2, "num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    towers = {"vision_config": tiny_model.describe()["vision_config"]} if name.endswith("Generation") else {}
+    if "Omni" in name:
+        towers["audio_config"] = {"encoder_layers": 1, "d_model": 40, "encoder_ffn_dim": 8, "downsample_hidden_size": 2}
+    kind = getattr(transformers, name)
+    return kind(kind.config_class(**({"text_config": text, **towers} if towers else text)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen3MoeForCausalLM",
+        pytest.param("Qwen3OmniMoeThinkerForConditionalGeneration", marks=pytest.mark.on_demand),
+        pytest.param("Qwen3_5MoeForConditionalGeneration", marks=pytest.mark.on_demand),
+    ],
+)
+def test_transformers_own_conversion_agrees_in_both_directions(tmp_path, name):
+    if transformers_release() < (5, 3):
+        pytest.skip("this release does not save both layouts")
+    model = sibling(name)
     model.save_pretrained(tmp_path / "apart", max_shard_size="100KB")
     model.save_pretrained(tmp_path / "stacked", save_original_format=False)
     for source, expected in [("apart", "stacked"), ("stacked", "apart")]:
         convert(tmp_path / source, tmp_path / f"from-{source}")
-        assert bits(read(tmp_path / f"from-{source}")) == bits(read(tmp_path / expected))
+        assert experts_in(tmp_path / f"from-{source}") == experts_in(tmp_path / expected)
         assert bits(type(model).from_pretrained(tmp_path / f"from-{source}").state_dict()) == bits(model.state_dict())
 
 
