@@ -38,9 +38,9 @@ def token_losses(
     hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float = 1.0, entropy: bool = False
 ) -> Tensor:
     """`cross_entropy` of `hidden @ weight.T` for each of the labels, of which -100 gives zeros."""
-    rows, *args = _labelled(hidden, weight, labels, -100)
-    fits = len(_chunks(*args[:2])) == 1
-    found = (_all_at_once if fits else _InChunks.apply)(*args, temperature, entropy)
+    rows, hidden, weight, picked = _labelled(hidden, weight, labels, -100)
+    run = _all_at_once if len(_chunks(hidden, weight)) == 1 else _InChunks.apply
+    found: Tensor = run(hidden, weight, picked, temperature, entropy)
     return found.new_zeros(labels.numel(), 1 + entropy).index_copy(0, rows, found).view(*labels.shape, 1 + entropy)
 
 

@@ -32,6 +32,10 @@ class Unavailable(RuntimeError):
     """Something accel would use is absent or unfamiliar. The message is the whole story."""
 
 
+class NothingToPatch(Unavailable):
+    """The installed release predates what a patch is for, which is no cause for a warning."""
+
+
 def _is_first_rank() -> bool:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():

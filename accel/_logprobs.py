@@ -92,7 +92,7 @@ class _Reader:
     def _from_logits(self, logits: Any) -> Tensor:
         logits = self._fitting(logits.full_tensor() if hasattr(logits, "full_tensor") else logits)
         labels = checked_labels(self.labels.to(logits.device), logits.shape[-1], -100)
-        return cross_entropy(logits.flatten(0, 1), labels, *self.options).unflatten(0, self.labels.shape)
+        return torch.unflatten(cross_entropy(logits.flatten(0, 1), labels, *self.options), 0, self.labels.shape)
 
     def _fitting(self, states: Tensor) -> Tensor:
         if states.shape[:-1] != self.labels.shape:

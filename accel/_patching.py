@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 
-from accel._log import describe, warn_once
+from accel._log import NothingToPatch, describe, warn_once
 from accel._plugin import Patch
 from accel._registry import registry
 from accel._splice import Splice
@@ -109,6 +109,8 @@ def _apply(patch: Patch, module: ModuleType, strict: bool) -> None:
         return
     try:
         _undo[patch] = patch.apply(module)
+    except NothingToPatch as error:
+        _refused[patch] = str(error)
     except Exception as error:
         _refused[patch] = describe(error)
         message = f"patch {patch.name} cannot be applied to {patch.module}: {describe(error)}"

@@ -1,3 +1,122 @@
-from accel.patches.families import Splicer
+"""The experts of an MoE block. The router stays stock, and with it the router logits and the balancing loss.
 
-SPLICERS: list[Splicer] = []
+From 5.0, transformers has a registry of implementations, and this takes the place of the default one. It can go once
+that default fuses its gathers and runs on an NPU's grouped matmul.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from accel._bare import Function, is_bare
+from accel._choice import is_offered
+from accel._context import PLAIN_TYPES, transform
+from accel._log import NothingToPatch, note_fallback
+from accel._op import FLOATS, autocast
+from accel._source import recognise
+from accel._splice import Splice, splice
+from accel.ops._experts import experts
+from accel.patches.callees import stock_silu_forwards
+from accel.patches.families import Family, Splicer, Undo
+
+_REGISTRY = "transformers.integrations.moe"
+_STACKED = "0b919e2b8f72 dd78327836b9"  # the class's own forward, which defines what any implementation computes
+_TRANSPOSED = "96dc549e7fbb"
+_served: set[type] = set()
+
+
+def _apply(family: Family, module: ModuleType) -> Undo:
+    name = f"{family.text}Experts"
+    if _REGISTRY not in sys.modules:
+        if not hasattr(module, name):
+            raise NothingToPatch("this release has a module for each expert")
+        return _splice_transposed(name, module)
+    recognise(module, f"{name}.forward", _STACKED)
+    moe, kind = sys.modules[_REGISTRY], getattr(module, name)
+    gate, table = recognise(moe, "_default_apply_gate", "2d137a95e85e"), moe.ALL_EXPERTS_FUNCTIONS
+    default = "auto" if "auto" in table else "grouped_mm"
+    if not _is_ours(table[default]):
+        table[default] = _in_place_of(table[default], gate, stock_silu_forwards())
+    _served.add(kind)
+
+    def undo() -> None:
+        _served.discard(kind)
+        if not _served and _is_ours(ours := table[default]):
+            del table[default]
+            if table[default] is not ours.__wrapped__:  # someone else's override was there before
+                table[default] = ours.__wrapped__
+
+    return undo
+
+
+def _is_ours(function: Any) -> bool:
+    return getattr(function, "__globals__", None) is globals()
+
+
+def _in_place_of(stock: Function, gate: Function, silu: tuple[Function, ...]) -> Callable[..., Any]:
+    @wraps(stock)
+    def forward(self: Any, *args: Any, **options: Any) -> Any:
+        # The compiler fuses stock's gathers by itself, and cannot follow the op.
+        if is_dynamo_compiling() or options or _served.isdisjoint(type(self).__mro__):
+            return stock(self, *args, **options)
+        # Each is read once, since PEFT's adapters on experts compute them.
+        (x, chosen, shares), gate_up, down = args, self.gate_up_proj, self.down_proj
+        if not (_is_plain(self, gate, down) and _fits(self, silu, x, gate_up, down)):
+            return stock(self, *args)
+        return experts(x.to(down.dtype), shares, gate_up, down, chosen.long()).to(x.dtype)
+
+    return forward
+
+
+def _is_plain(layer: Any, gate: Function, down: Tensor) -> bool:
+    """The layout comes from the flags that the class declares, never from shapes."""
+    flags = vars(layer)
+    unusual = any(map(flags.get, ["has_bias", "is_transposed", "has_post_expert_norm", "_is_expert_parallel"]))
+    usual = flags.get("has_gate", True) and flags.get("is_concatenated", True)
+    whole = len(down) == layer.config.num_experts  # if not, some tokens are marked as another rank's
+    if usual and whole and not unusual and getattr(layer._apply_gate, "__func__", None) is gate:
+        return True
+    return _stepped_aside(down, "the experts are shared among ranks, or have biases or a gate of their own")
+
+
+def _fits(layer: Any, silu: tuple[Function, ...], x: Tensor, gate_up: Tensor, down: Tensor) -> bool:
+    if is_dynamo_compiling() or transform() or not is_offered("experts", x.device):
+        return False
+    if not all(type(t) in PLAIN_TYPES and t.dtype in FLOATS for t in (x, gate_up, down)) or gate_up.dtype != down.dtype:
+        return _stepped_aside(x, "the weights are sharded or quantised, or are not fp32, bf16 or fp16")
+    return is_bare(layer.act_fn, silu) or _stepped_aside(x, "the activation is not SiLU, or is hooked or wrapped")
+
+
+def _stepped_aside(tensor: Tensor, reason: str) -> bool:
+    note_fallback("experts", tensor.device, reason)
+    return False
+
+
+def _splice_transposed(name: str, module: ModuleType) -> Splice:
+    """4.57 stores each matrix as [in, out], and is given every expert's share."""
+    return splice(
+        module,
+        f"{name}.forward",
+        fingerprint=_TRANSPOSED,
+        guard="experts_fit(self, hidden_states)",
+        fused="return transposed_experts(self, hidden_states, routing_weights, router_indices)",
+        helpers={"experts_fit": partial(_transposed_fits, stock_silu_forwards()), "transposed_experts": _transposed},
+    )
+
+
+def _transposed_fits(silu: tuple[Function, ...], layer: Any, x: Tensor) -> bool:
+    return _fits(layer, silu, x, layer.gate_up_proj, layer.down_proj)
+
+
+def _transposed(layer: Any, x: Tensor, all_shares: Tensor, chosen: Tensor) -> Tensor:
+    rows, gate_up, down = autocast(x.reshape(-1, x.shape[-1]), layer.gate_up_proj, layer.down_proj)
+    result = experts(rows, all_shares.gather(1, chosen), gate_up.mT, down.mT, chosen)
+    return result.to(x.dtype).view(len(x), -1, x.shape[-1])
+
+
+SPLICERS: list[Splicer] = [_apply]

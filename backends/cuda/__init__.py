@@ -26,6 +26,14 @@ def _load() -> list[Kernel]:
 
 
 def kernels() -> list[Kernel]:
-    from accel.backends.cuda import attention, cross_entropy, norm, norm_rotary, rotary, swiglu
+    from accel.backends.cuda import attention, cross_entropy, experts, norm, norm_rotary, rotary, swiglu
 
-    return [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, norm_rotary.KERNEL, attention.KERNEL, cross_entropy.KERNEL]
+    return [
+        *norm.KERNELS,
+        swiglu.KERNEL,
+        *rotary.KERNELS,
+        norm_rotary.KERNEL,
+        attention.KERNEL,
+        cross_entropy.KERNEL,
+        experts.KERNEL,
+    ]

@@ -27,6 +27,6 @@ def _load() -> list[Kernel]:
     if not torch_npu.npu.device_count():
         raise Unavailable("no NPU is visible")
 
-    from accel.backends.npu import attention, cross_entropy, norm, rotary, swiglu
+    from accel.backends.npu import attention, cross_entropy, experts, norm, rotary, swiglu
 
-    return [*norm.KERNELS, *swiglu.KERNELS, *rotary.KERNELS, attention.KERNEL, cross_entropy.KERNEL]
+    return [*norm.KERNELS, *swiglu.KERNELS, *rotary.KERNELS, attention.KERNEL, cross_entropy.KERNEL, experts.KERNEL]

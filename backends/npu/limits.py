@@ -127,3 +127,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequenc
 
 def cross_entropy(logits: Tensor, *_: object) -> str | None:
     return _unsupported("npu_cross_entropy_loss", {"A2", "A3", "950"}, logits)
+
+
+def experts(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> str | None:
+    if len(down) > 1024 or max(gate_up.shape[1:]) >= 65536 or chosen.numel() >= 2**24 - 1:
+        return "the operators take up to 1024 experts, widths below 65536, and 16 million choices of expert"
+    return _unsupported("npu_grouped_matmul", {"A2", "A3"}, x, shares, gate_up, down)
+
+
+def moe_permute(x: Tensor, shares: Tensor) -> str | None:
+    if not x.dtype == shares.dtype == torch.bfloat16 or shares.shape[1] > 512:
+        return "npu_moe_token_permute takes bf16, and up to 512 experts for each token"
+    return None

@@ -159,3 +159,22 @@ def test_batch_and_length_compile_nothing_new():
             launch("rotary_qk", *text_rotary(batch, tokens, 16, 8, torch.bfloat16))
             launch("norm_rotary_qk", *norm_rotary((batch, tokens), 16, 8, torch.bfloat16))
     assert len(set(compiled)) == 8
+
+
+@each_arch
+@each_dtype
+def test_experts(arch, dtype, monkeypatch):
+    """With accel's own grouped products, as on cards for which PyTorch has none."""
+    from accel.backends.cuda import experts, grouped
+
+    monkeypatch.setattr(grouped, "_has_kernel", lambda device: False)
+    monkeypatch.setattr(experts, "_launcher", experts._launcher.__wrapped__)
+    shapes = [(5, 2048), (5, 8), (128, 1536, 2048), (128, 2048, 768)]
+    args = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    with compiling_for(arch) as compiled:
+        result = experts.KERNEL.forward(*args, torch.arange(40).view(5, 8))
+        torch.autograd.grad(result, args, torch.empty_like(result))
+    assert len(compiled) == 5 + 8
+    for binary in map(inspect, set(compiled)):
+        assert binary.spilled_bytes == 0
+        assert 128 in binary.store_bits

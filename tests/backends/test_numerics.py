@@ -24,7 +24,8 @@ from helpers import (
     usual_sample,
 )
 
-_EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk", "cross_entropy"}
+_EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk"}
+_EVERYWHERE |= {"cross_entropy", "experts"}
 KERNELS = {
     "cpu": {*_EVERYWHERE, "rotary_qk", "linear"},
     "cuda": {*_EVERYWHERE, "rotary_qk", "varlen_attention"},
@@ -282,8 +283,8 @@ def test_second_derivative_is_right_or_raises(target, op, args):
         first = torch.autograd.grad(loss, leaves, create_graph=True)
         return torch.autograd.grad(sum(t.pow(2).sum() for t in first), leaves)
 
-    if all(kernel.composite for kernel in kernels_for(op, target.device)) and target.backend != "cpu":
-        # Autograd is the vendor's, which has no formula for it.
+    composite = all(kernel.composite for kernel in kernels_for(op, target.device))
+    if composite and (target.backend != "cpu" or op.name == "experts"):  # autograd is then the kernel's own
         with pytest.raises(RuntimeError, match=r"no second derivative|no autograd formula"):
             second(FUNCTIONS[op.name])
     else:

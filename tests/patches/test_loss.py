@@ -177,7 +177,8 @@ def test_token_logprobs(model):
         found = accel.token_logprobs(model, **labelled())
     assert found.entropy is None
     assert_close(-found.logprobs.sum() / 10, model(**labelled()).loss)
-    assert not (fallback_reasons() or model.lm_head._forward_hooks or model.lm_head._forward_pre_hooks)
+    assert not fallback_reasons()
+    assert model.lm_head._forward_hooks == model.lm_head._forward_pre_hooks == {}
 
 
 @each_head
@@ -198,7 +199,7 @@ def test_token_logprobs_calls_a_head_that_is_not_bare(model, meddle):
 def test_token_logprobs_names_bad_input(model, change, error, message):
     with pytest.raises(error, match=message):
         accel.token_logprobs(model, **labelled() | change)
-    assert not (model.lm_head._forward_hooks or model.lm_head._forward_pre_hooks)
+    assert model.lm_head._forward_hooks == model.lm_head._forward_pre_hooks == {}
 
 
 def test_token_logprobs_refuses_a_model_that_changes_its_logits(model):

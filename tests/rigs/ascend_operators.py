@@ -213,6 +213,57 @@ def npu_cross_entropy_loss_backward(dy, logprobs, target, *args, **kwargs):
     return (logprobs.float().exp() - torch.nn.functional.one_hot(target, logprobs.shape[1])) * dy[:, None]
 
 
+def npu_grouped_matmul(xs, weights, *, group_list, split_item, group_type, group_list_type=0):
+    (x,), (weight,) = xs, weights
+    require_support({"A2", "A3"}, x, weight)
+    require(split_item in (2, 3) and group_list_type == 0, "only one output, and running totals, are modelled")
+    require(x.dtype == weight.dtype and group_list.dtype == torch.int64 and len(group_list) <= 1024, "dtypes, groups")
+    require((group_list.diff() >= 0).all() and group_list[-1] == x.shape[group_type // 2], "groups that cover x")
+    bounds = group_list[:-1].tolist()
+    if group_type == 0:
+        require(x.is_contiguous() and (weight.is_contiguous() or weight.mT.is_contiguous()), "dense or transposed")
+        return torch.cat([a @ b for a, b in zip(x.float().tensor_split(bounds), weight.float(), strict=True)])
+    require(group_type == 2 and x.T.is_contiguous() and weight.is_contiguous(), "x transposed, and the weight not")
+    pairs = zip(x.float().tensor_split(bounds, 1), weight.float().tensor_split(bounds), strict=True)
+    return torch.stack([a @ b for a, b in pairs])
+
+
+def _require_moe(*tensors):
+    require_support({"A2", "A3"}, *tensors)
+    require(all(t.dtype == torch.bfloat16 and t.dim() == 2 for t in tensors), "matrices in bf16")
+
+
+def npu_moe_token_permute(tokens, indices, num_out_tokens=None, padded_mode=False):
+    _require_moe(tokens)
+    require(indices.dtype == torch.int64 and indices.shape[1] <= 512 and not (num_out_tokens or padded_mode), "indices")
+    order = indices.flatten().argsort(stable=True)
+    return tokens[order // indices.shape[1]], order.argsort()
+
+
+def npu_moe_token_permute_grad_v2(dy, places, tokens, dtype, k, padded_mode=False):
+    _require_moe(dy)
+    return dy.float()[places.long()].unflatten(0, (tokens, k)).sum(1)
+
+
+def _unpermuted(places, rows, probs):
+    return (rows.float()[places.long()].unflatten(0, probs.shape) * probs.float()[..., None]).sum(1)
+
+
+def _npu_moe_token_unpermute(rows, places, probs, padded_mode=False, restore_shape=None):
+    _require_moe(rows, probs)
+    require(places.dtype == torch.int32 and not padded_mode, "the permutation's own map")
+    return _unpermuted(places, rows, probs), ...
+
+
+def npu_moe_token_unpermute(*args):
+    return _npu_moe_token_unpermute(*args)[0]
+
+
+def npu_moe_token_unpermute_grad_v2(dy, places, count, dtype, probs, padded_mode, restore_shape, rows):
+    _require_moe(dy, rows, probs)
+    return gradients(lambda rows, probs: _unpermuted(places, rows, probs), (rows, probs), dy)
+
+
 def npu_gather_backward(dy, shape, dim, index, sparse):
     return dy.new_zeros(shape).scatter_add_(dim, index, dy)
 

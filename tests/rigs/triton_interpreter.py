@@ -112,3 +112,8 @@ def _(load, builder, pointers, mask, other, *rest):
 def _(store, builder, pointers, values, mask, *rest):
     Launch.stores.append(active_addresses(pointers, mask, "store"))
     return store(builder, pointers, values, mask, *rest)
+
+
+@around(Builder, "create_dot")
+def _(dot, builder, a, b, *rest):
+    return dot(builder, widened(a), widened(b), *rest)

@@ -1,0 +1,50 @@
+"""`npu_grouped_matmul` has no backward, and does not say so: its gradients would stay None."""
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from accel import Kernel
+from accel._layouts.experts import Grouped
+from accel.backends.npu import limits
+from accel.backends.npu.operators import guard_backward
+
+_ALONG_ROWS, _ALONG_DEPTH = 0, 2  # the operator's group types
+
+
+def _grouped(a: Tensor, b: Tensor, ends: Tensor, axis: int) -> Tensor:
+    b = b if b.is_contiguous() or b.mT.is_contiguous() else b.contiguous()
+    result: Tensor = torch_npu.npu_grouped_matmul([a], [b], group_list=ends, split_item=3, group_type=axis)[0]
+    return result
+
+
+_GROUPED = Grouped(
+    multiply=lambda rows, weight, ends: _grouped(rows, weight, ends, _ALONG_ROWS),
+    outer=lambda a, b, ends: _grouped(a.T, b, ends, _ALONG_DEPTH),
+)
+
+
+def _mlp(rows: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
+    ends = torch.histc(chosen.float(), len(down), -0.5, len(down) - 0.5).long().cumsum(0)
+    both = _GROUPED.linear(rows, gate_up, ends)
+    if limits.swiglu(both):
+        gate, up = both.chunk(2, 1)
+        return _GROUPED.linear(torch.nn.functional.silu(gate) * up, down, ends)
+    active = guard_backward(torch_npu.npu_swiglu(both, -1))
+    return _GROUPED.linear(active, down, ends)
+
+
+def _experts(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
+    with torch.autocast("npu", enabled=False):
+        if not limits.moe_permute(x, shares):
+            rows, places = torch_npu.npu_moe_token_permute(x.contiguous(), chosen.contiguous())
+            results = _mlp(guard_backward(rows), gate_up, down, chosen)
+            return guard_backward(torch_npu.npu_moe_token_unpermute(results, places, shares.contiguous()))
+        # As floats, since integers are sorted off the vector cores.
+        visits = chosen.flatten().float().sort(stable=True).indices
+        results = _mlp(x.index_select(0, visits // chosen.shape[1]), gate_up, down, chosen)
+        by_token = results.index_select(0, visits.float().sort().indices).unflatten(0, chosen.shape)
+        return torch.sum(by_token * shares.unsqueeze(2), 1).to(x.dtype)
+
+
+KERNEL = Kernel("experts", _experts, refuses=limits.experts, composite=True)
