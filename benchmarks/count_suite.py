@@ -52,7 +52,8 @@ class CountCase:
 
     @property
     def rivals(self) -> list[str]:
-        return ["stock", *(["verl"] if self.device.type == "npu" else ["liger", "liger-tuned"]), "accel"]
+        peers = ["verl"] if self.device.type == "npu" else ["liger", "liger-tuned"]
+        return ["stock", *peers, "accel", *["accel-fused"] * (self.name in ("training step", "forward"))]
 
     def warm_up(self, rival: str) -> Turn:
         return self.turn(rival)  # counts do not vary, so this is the only turn
@@ -62,9 +63,10 @@ class CountCase:
         subjects = [self.subject.with_depth(*depth) for depth in depths] if depths else [self.subject]
         with _as_on_a_card(rival, self.device), accel_at_work(rival) as evidence:
             first, *others = (_count(subject, rival, work, self.device) for subject in subjects)
-        return Turn(
-            metrics={name: n - sum(other[name] for other in others) for name, n in first.items()}, note=evidence.note
-        )
+        if self.name != "training step":
+            del first["peak_bytes"]  # peaks do not subtract
+        metrics: dict[str, float] = {name: n - sum(other[name] for other in others) for name, n in first.items()}
+        return Turn(metrics=metrics, note=evidence.note)
 
 
 def _count(subject: Subject, rival: str, work: str, device: torch.device) -> dict[str, int]:
@@ -92,9 +94,9 @@ def _as_on_a_card(rival: str, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context
         # Nothing is computed, so the check would fail.
-        patch(mock.patch.object(Candidate, "_check_once", lambda *args: None))
+        patch(mock.patch.object(Candidate, "_check_once", lambda *args: None))  # noqa: PT008  (a mock keeps tensors)
         patch(mock.patch("accel._layouts.rows._empty_strided_cpu", None))  # which the counter would not see
-        if rival == "accel" and device == _CPU:
+        if rival.startswith("accel") and device == _CPU:
             require("triton")
             _choice.switch_off(_choice.switched_off())  # forgets the choices made on either side of this
             stack.callback(lambda: _choice.switch_off(_choice.switched_off()))

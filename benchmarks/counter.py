@@ -175,6 +175,9 @@ def _without_values(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
         return kwargs.get("out", args[0])
     if name == "equal":
         return True
+    if name == "npu_add_layer_norm_backward":  # torch_npu has no meta kernel for it
+        dx, dweight = _hollow(args[1], args[1].device), args[5].new_zeros(args[5].shape, dtype=torch.float32)
+        return dx, dx, dweight, dweight.clone()
     if name == "masked_select":
         return args[0].new_empty(int(args[1].sum()) * (args[0].numel() // args[1].numel()))
     if name in _INDEXING:  # a meta tensor cannot be indexed by a mask

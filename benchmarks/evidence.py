@@ -19,7 +19,7 @@ def accel_at_work(rival: str) -> Iterator[Evidence]:
     """If the rival is accel: raises unless a kernel ran inside, and notes what fell back."""
     evidence, before = Evidence(), snapshot()
     yield evidence
-    if rival == "accel":
+    if rival.startswith("accel"):
         after = snapshot()
         reasons = [f"{f.name}: {f.reason}" for f in after.fallbacks if f not in before.fallbacks]
         skipped = [p for p in after.patches if p.state == "skipped" and p.module in sys.modules]

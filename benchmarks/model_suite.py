@@ -1,11 +1,9 @@
 """Whole steps of a model. Each rival has a process of its own, since patches are global."""
 
 import contextlib
-import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from accel import flops
 from accel._machine import require, synchronize
 from accel._models import timed_generation
 from accel.benchmarks.evidence import accel_at_work
+from accel.benchmarks.memory import host_bytes, peak_memory
 from accel.benchmarks.race import Turn, sample
 from accel.benchmarks.subject import Subject, always_token_one, fill, train_step
 
@@ -42,13 +41,14 @@ class ModelCase:
     def rivals(self) -> list[str]:
         # Many processors have no bf16 matmul, and a careful user runs fp32 on them.
         fp32 = ["stock-fp32"] * (self.device.type == "cpu" and self.subject.dtype != torch.float32)
-        return ["stock", *fp32, "compiled", "liger", "liger-tuned", *["verl"] * (self.device.type == "npu"), "accel"]
+        verl, fused = ["verl"] * (self.device.type == "npu"), ["accel-fused"] * self.name.endswith("step")
+        return ["stock", *fp32, "compiled", "liger", "liger-tuned", *verl, "accel", *fused]
 
     def warm_up(self, rival: str) -> Turn:
         runner = runner_for(self, rival)
         with accel_at_work(rival) as evidence, runner.resident():
             answers = sample(*runner.step()[1])
-        metrics = {"tokens": 1 if self.name == "decode" else self.subject.tokens, "flops": self._flops()}
+        metrics = {"tokens": 1 if self.name == "decode" else self.subject.tokens, "flops": self._flops(rival)}
         return Turn(
             None, metrics | ({"peak_tflops": self.peak_tflops} if self.peak_tflops else {}), evidence.note, answers
         )
@@ -58,10 +58,10 @@ class ModelCase:
         with runner.resident():
             if self.device.type != "cpu":
                 runner.step()  # refills the allocator's pool
-            with _peak_memory(self.device, runner.idle_bytes) as metrics:
+            with peak_memory(self.device, runner.idle_bytes) as metrics:
                 return Turn(runner.step()[0], metrics)
 
-    def _flops(self) -> float:
+    def _flops(self, rival: str) -> float:
         config, tokens, grids = self.subject.description, self.subject.tokens, self.subject.grids
         if self.name == "prefill":  # which makes logits for the last token alone
             work = flops.count(config, [tokens], grids, backward=False)
@@ -69,8 +69,8 @@ class ModelCase:
         if self.name == "decode":
             before, after = (flops.count(config, [n], backward=False).total for n in (tokens, tokens + _DECODED))
             return (after - before) // _DECODED
-        lora = self.name == "LoRA step"
-        return flops.count(config, [tokens], grids, frozen_vision=lora, frozen_text=lora).total
+        lora, rows = self.name == "LoRA step", tokens // 4 if rival == "accel-fused" else None
+        return flops.count(config, [tokens], grids, labelled_tokens=rows, frozen_vision=lora, frozen_text=lora).total
 
 
 class Runner:
@@ -83,7 +83,7 @@ class Runner:
         self.batch = case.subject.batch(self.model.config, case.device)
         if rival == "compiled":
             _compile(self.model)
-        self.idle_bytes = _host_bytes("VmRSS")  # the weights are not resident yet
+        self.idle_bytes = host_bytes("VmRSS")  # the weights are not resident yet
         self._adapted = self._filled = False
 
     def switch_to(self, case: ModelCase) -> None:
@@ -149,28 +149,3 @@ def _compile(model: Any) -> None:
     for block in (*layers, *model.model.visual.blocks):
         block.compile()
     model.loss_function = torch.compile(model.loss_function)
-
-
-@contextlib.contextmanager
-def _peak_memory(device: torch.device, idle_bytes: int) -> Iterator[dict[str, float]]:
-    """Yields metrics, which on exit hold the peak, weights included."""
-    metrics: dict[str, float] = {}
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        module.reset_peak_memory_stats(device)
-        yield metrics
-        metrics["peak_bytes"] = module.max_memory_allocated(device)
-        return
-    try:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    except OSError:
-        yield metrics
-    else:
-        yield metrics
-        metrics["peak_bytes"] = _host_bytes("VmHWM") - idle_bytes
-
-
-def _host_bytes(field: str) -> int:
-    status = Path("/proc/self/status")
-    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
-    return int(found[1]) * 1024 if found else 0

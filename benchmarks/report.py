@@ -20,6 +20,7 @@ _COLOURS = {
     "liger-tuned": "#d55e00",
     "verl": "#0072b2",
     "accel": "#009e73",
+    "accel-fused": "#004d38",
 }
 _CHARTED_COUNTS = {"launches": "launches", "bytes_moved": "bytes moved", "bytes_saved": "bytes saved"}
 

@@ -15,14 +15,25 @@ from accel import flops
 from accel._log import Unavailable
 from accel._models import RELEASED, resized
 from accel._patching import is_installed
-from accel.benchmarks import count_suite, model_suite, op_suite, peers, result_file, subject, vllm_suite
+from accel.benchmarks import (
+    batching_suite,
+    count_suite,
+    model_suite,
+    op_suite,
+    part_suites,
+    peers,
+    result_file,
+    subject,
+    trained_suite,
+    vllm_suite,
+)
 from accel.benchmarks.profile import profile
 from accel.benchmarks.race import Case, race
 from accel.benchmarks.result_file import Results, Row
 from accel.benchmarks.subject import Subject
 from accel.benchmarks.worker import Failed, Worker
 
-SUITES = ["ops", "models", "counts", "vllm"]
+SUITES = ["ops", "models", "loss", "experts", "counts", "batching", "trained", "vllm"]
 DEFAULT_SUITES = ["ops", "models"]
 _ALL_TOKENS = [1, 16, 256, 4096, 32768]
 
@@ -37,8 +48,10 @@ class _Defaults:
     rounds: dict[str, int]
 
 
-_ON_A_CARD = _Defaults("Qwen3-VL-8B", 4, None, 4096, torch.bfloat16, {"ops": 15, "models": 5, "vllm": 9})
-_ON_A_CPU = _Defaults("Qwen3-VL-2B", 1, 8192, 64, torch.float32, {"ops": 7, "models": 5, "vllm": 9})
+_ON_A_CARD = _Defaults("Qwen3-VL-8B", 4, None, 4096, torch.bfloat16, {"ops": 15, "batching": 3, "vllm": 9})
+_ON_A_CPU = _Defaults("Qwen3-VL-2B", 1, 8192, 64, torch.float32, {"ops": 7, "batching": 2, "vllm": 9})
+_USUAL_ROUNDS = 5
+_UNTIMED = ("counts", "trained")
 
 
 class Plan:
@@ -56,16 +69,25 @@ class Plan:
             return list(op_suite.cases(list(map(subject.describe, names)), tokens, self.device, self.dtype))
         if suite == "models":
             return [case for s in self.subjects() for case in model_suite.cases(s, self.device, self._peak())]
+        if suite == "loss":
+            return [case for s in self.subjects() for case in part_suites.loss_cases(s, self.device)]
+        if suite == "experts":
+            subjects = self.subjects(usual="Qwen3-VL-30B-A3B")
+            return [case for s in subjects for case in part_suites.experts_cases(s, self.device)]
+        if suite == "trained":
+            return list(trained_suite.cases(trained_suite.MODEL, self.device))
+        if suite == "batching":
+            return batching_suite.cases(self.subjects(), self.device)
         if suite == "vllm":
             if not is_installed("vllm"):
                 raise Unavailable("vllm is not installed")
             return [case for s in self.subjects() for case in vllm_suite.cases(s, self.device)]
         return [case for s in self.subjects(counted=True) for case in count_suite.cases(s, self.device)]
 
-    def subjects(self, counted: bool = False) -> list[Subject]:
+    def subjects(self, counted: bool = False, usual: str = "") -> list[Subject]:
         """A model that the user names is whole unless they cut it. Counts are a card's, and cost no memory."""
         options, defaults = self.options, _ON_A_CARD if counted else self.defaults
-        name, cut = options.model or defaults.model, not (options.model or counted)
+        name, cut = options.model or usual or defaults.model, not (options.model or counted)
         whole = subject.describe(name)
         layers, vocab = options.layers or (cut and defaults.layers), options.vocab or (cut and defaults.vocab)
         blocks = layers and min(layers, whole["vision_config"]["depth"])
@@ -117,7 +139,7 @@ def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[R
     chosen = [r for r in case.rivals if r in ("stock", "copy") or r in (plan.options.rivals or case.rivals)]
     absent = {rival: peers.absence(rival, None if counted else plan.device.type) for rival in chosen}
     workers = {rival: worker_for(rival) for rival in chosen if not absent[rival]}
-    rounds = 0 if counted else plan.options.rounds or plan.defaults.rounds[case.suite]
+    rounds = 0 if case.suite in _UNTIMED else plan.options.rounds or plan.defaults.rounds.get(case.suite, _USUAL_ROUNDS)
     # Loose enough for another order of rounding through a whole model, and far below what a fault gives.
     tolerance = 1e-3 if plan.dtype == torch.float32 else 0.02 if case.suite == "ops" else 0.2
     rows = {row.rival: row for row in race(case, workers, rounds, plan.time_limit(case.suite), tolerance)}

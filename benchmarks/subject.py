@@ -75,15 +75,18 @@ class Subject:
             f"{dtype_name(self.dtype)}"
         )
 
-    def build(self, rival: str, device: torch.device) -> Any:
-        """Patches the whole process for `rival`. The weights are allocated and not touched."""
+    def patch_for(self, rival: str) -> None:
         model_type = self.description["model_type"]
-        if rival == "accel":
-            accel.patch_all()
+        if rival.startswith("accel"):
+            accel.patch_all(fused_loss=rival == "accel-fused")
         elif rival.startswith("liger"):
             peers.patch_with_liger(model_type, tuned=rival == "liger-tuned")
         elif rival == "verl":
             peers.patch_with_verl(model_type)
+
+    def build(self, rival: str, device: torch.device) -> Any:
+        """Patches the whole process for `rival`. The weights are allocated and not touched."""
+        self.patch_for(rival)
         with torch.device("meta"):
             model = new_model(self.description, dtype=torch.float32 if rival == "stock-fp32" else self.dtype)
         model.to_empty(device=device).tie_weights()

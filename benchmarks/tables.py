@@ -121,6 +121,17 @@ _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
             "MFU": _mfu,
         },
     ),
+    "loss": ("Head and loss, forward + backward, measured", _TIMES | {"peak memory": _metric("peak_bytes", _size)}),
+    "experts": ("Experts, measured", _TIMES | {"peak memory": _metric("peak_bytes", _size)}),
+    "batching": (
+        "Batching, with times measured and shares counted",
+        _TIMES
+        | {
+            "useful tokens/s": _TOKENS["tokens/s"],
+            "wasted": _metric("waste", "{:.1%}".format),
+            "rank imbalance": _metric("imbalance", "{:.1%}".format),
+        },
+    ),
     "vllm": ("vLLM, measured", _TIMES | _TOKENS),
     "counts": (
         "Counted",
@@ -128,6 +139,7 @@ _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
             "launches": _metric("launches", "{:.0f}".format),
             "moved outside matmuls": _metric("bytes_moved", _size),
             "saved for backward": _metric("bytes_saved", _size),
+            "peak above weights": _metric("peak_bytes", _size),
             "host syncs": _metric("host_syncs", "{:.0f}".format),
         },
     ),

@@ -13,7 +13,18 @@ from accel.benchmarks import report, result_file
 from accel.benchmarks.compare import compare
 from accel.benchmarks.run import DEFAULT_SUITES, SUITES, Plan, measure, profiles
 
-_RIVALS = ["stock", "stock-fp32", "pytorch", "compiled", "liger", "liger-tuned", "verl", "accel"]
+_RIVALS = [
+    "stock",
+    "stock-fp32",
+    "stock-eager",
+    "pytorch",
+    "compiled",
+    "liger",
+    "liger-tuned",
+    "verl",
+    "accel",
+    "accel-fused",
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +83,7 @@ def run(options: argparse.Namespace) -> int:
     _show(measured, path)
     if any(row.suite == "models" and row.seconds and "peak_tflops" not in row.metrics for row in measured.rows):
         print("The peak of this device in this dtype is not known. For MFU, pass --peak-tflops.")
-    return int(any(row.rival == "accel" and row.failure.startswith("wrong result") for row in measured.rows))
+    return int(any(row.rival.startswith("accel") and row.failure.startswith("wrong result") for row in measured.rows))
 
 
 def _show(measured: result_file.Results, path: Path) -> None:

@@ -44,7 +44,7 @@ def test_ops_and_models(folder, capsys, monkeypatch, names):
     options = "--layers 1 --tokens 32 --rounds 2 --rivals pytorch,liger,accel --peak-tflops 1"
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # so that the workers, too, are offered `linear`
     rows = bench(folder, f"ops models --model {folder} {options}")
-    timed = [name for name in names if not OPS[name].optional or kernels_for(OPS[name], "cpu")]
+    timed = [n for n in names if n != "experts" and (not OPS[n].optional or kernels_for(OPS[n], "cpu"))]
     ops = [f"{op} {direction}" for op in timed for direction in ("forward", "forward + backward")]
     assert {case for case, _ in rows} == {*ops, *model_suite.WORKLOADS}
     for (_, rival), row in rows.items():
