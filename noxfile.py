@@ -14,6 +14,7 @@ nox.options.reuse_venv = "yes"
 
 TOOLS = ["pytest", "pytest-xdist", "hypothesis", "setuptools>=69", "numpy", "pillow", "jinja2", "pyyaml"]
 TRANSFORMERS = "transformers==5.27.1"
+CLIENTS = ["accelerate", "peft", "trl", "matplotlib"]
 STACKS = {  # by vLLM's release; the older is the one that vllm-ascend 0.23 pins
     "0.35.0": ["torch==2.14.1", "torchvision==0.29.1", TRANSFORMERS],
     "0.23.0": ["torch==2.10.0", "torchvision==0.25.0", "transformers==5.5.4"],
@@ -28,25 +29,44 @@ NOT_FROM_VLLM = (
 def main(session: nox.Session) -> None:
     """Lint; the tests on the CPU and on any card; the CUDA kernels in Triton's interpreter; and vLLM."""
     install_torch(session, *STACKS["0.35.0"][:2])
-    install(session, TRANSFORMERS, "accelerate", "peft", "matplotlib", "ruff==0.17.8", "mypy==2.5.0", *TOOLS)
+    install(session, TRANSFORMERS, "ruff==0.17.8", "mypy==2.5.0", *CLIENTS, *TOOLS)
     install(session, "--no-deps", "liger-kernel==0.8.7")
     install_accel(session)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     pytest(session, *session.posargs)
-    pytest(session, "--rig=triton", "-k", "not test_check_passes")  # which repeats the numerical tests, slowly
+    pytest(
+        session, "--rig=triton", "-k", "not test_check_passes", *session.posargs
+    )  # which repeats the numerical tests, slowly
     install_vllm(session, "0.35.0")
     pytest(session, "--rig=vllm", "--dist=loadfile")  # an engine is too slow to start in every worker
 
 
-@nox.session
-def older(session: nox.Session) -> None:
-    """On demand, the patches on transformers 4.57, and the CUDA kernels on Triton 3.6."""
-    install_cpu_torch(session)
-    install(session, "transformers==4.57.1", "triton==3.6.0", *TOOLS)
+@nox.session(python="3.10", venv_backend="uv|venv")
+def oldest(session: nox.Session) -> None:
+    """On demand, the oldest stack that accel declares, which Ascend users still run."""
+    install(session, "torch==2.7.1", "torchvision==0.22.1", "transformers==4.57.1", "accelerate", *TOOLS)
     install_accel(session)
-    pytest(session, "patches", "backends/test_cuda_compiled.py")
+    pytest(session, "core", "patches", "batching", "backends/test_numerics.py", *session.posargs)
+
+
+@nox.session
+def newest(session: nox.Session) -> None:
+    """On demand, the newest releases."""
+    install_torch(session, "--upgrade", "torch", "torchvision")
+    install(session, "--upgrade", "transformers", *CLIENTS, *TOOLS)
+    install_accel(session)
+    pytest(session, *session.posargs)
+
+
+@nox.session
+def older_triton(session: nox.Session) -> None:
+    """On demand, the CUDA kernels on Triton 3.6."""
+    install_cpu_torch(session)
+    install(session, TRANSFORMERS, "triton==3.6.0", *TOOLS)
+    install_accel(session)
+    pytest(session, "backends/test_cuda_compiled.py")
     pytest(session, "--rig=triton", "backends", "rigs")
 
 
@@ -54,12 +74,12 @@ def older(session: nox.Session) -> None:
 def ascend(session: nox.Session) -> None:
     """The real torch_npu on host memory. Merely installing it breaks torch, hence an environment of its own."""
     install_cpu_torch(session)
-    install(session, "torch-npu==2.13.0", TRANSFORMERS, "scipy", *TOOLS)
+    install(session, "torch-npu==2.13.0", TRANSFORMERS, "scipy", "matplotlib", *TOOLS)
     install(session, "--no-deps", "verl==0.9.1")
     install_accel(session)
     libraries = str(Path(session.create_tmp(), "cann").absolute())
     session.run("python", "tests/rigs/ascend_runtime.py", libraries)
-    pytest(session, "--rig=ascend", LD_LIBRARY_PATH=libraries)
+    pytest(session, "--rig=ascend", *session.posargs, LD_LIBRARY_PATH=libraries)
     install_vllm(session, "0.35.0")
     install(session, "--no-deps", "vllm-ascend==0.35.0rc1")
     pytest(session, "--rig=vllm-ascend", "--numprocesses=0", "vllm_engine", LD_LIBRARY_PATH=libraries)
@@ -86,6 +106,35 @@ def transformers(session: nox.Session) -> None:
     for release in session.posargs:
         install(session, f"transformers=={release}", *TOOLS)
         pytest(session, "patches")
+
+
+@nox.session
+def releases(session: nox.Session) -> None:
+    """On demand, every patch against the source of each transformers release, or of the named ones."""
+    install_cpu_torch(session)
+    install(session, TRANSFORMERS, *TOOLS)
+    install_accel(session)
+    session.run("python", "tests/match_releases.py", *session.posargs)
+
+
+@nox.session(name="install", reuse_venv=False)
+@nox.parametrize("source", ["wheel", "git"])
+def install_as_a_user(session: nox.Session, source: str) -> None:
+    """On demand, the demo and a benchmark away from the checkout. The git URL has what is committed."""
+    install_torch(session, *STACKS["0.35.0"][:2])
+    with tempfile.TemporaryDirectory() as folder:
+        origin = f"git+{Path.cwd().as_uri()}"
+        if source == "wheel":
+            session.run("pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={folder}", origin)
+            origin = next(Path(folder).glob("*.whl")).as_uri()
+        session.install(f"accel-kernels[demo,bench] @ {origin}")
+        with session.chdir(folder):
+            code = "import importlib.metadata as m; print(*{f.parts[0] for f in m.files('accel-kernels')} - {'..'})"
+            names = str(session.run("python", "-c", code, silent=True)).split()
+            if [name for name in names if not name.endswith(".dist-info")] != ["accel"]:
+                session.error(f"site-packages got {names}")
+            session.run("accel", "demo")
+            session.run("accel", "bench", "loss", "--rivals=accel", "--rounds=1")
 
 
 def install(session: nox.Session, *arguments: str) -> None:
