@@ -76,7 +76,7 @@ _QWEN3 = (*_LLAMA, "text_norm_rotary")
 _VISION = ("vision_patch_embed", "vision_rotary", "vision_attention", "vision_grids")
 _LAYER_NORM_VISION = (*_VISION, "vision_add_norm")
 _RMS_NORM_VISION = (*_VISION, "vision_add_rms_norm", "vision_mlp")
-_QWEN3_5 = ("text_norm", "text_mlp", "text_rotary", "linear", *_LAYER_NORM_VISION)
+_QWEN3_5 = ("text_norm", "text_mlp", "text_rotary", "linear", *_LAYER_NORM_VISION, "position_ids")
 _TRAINING = ("loss", "fused_loss", "packed_attention", "mixed_batches")
 _QWEN3_VL = (*_QWEN3, *_LAYER_NORM_VISION, "deepstack", "position_ids", *_TRAINING)
 _THINKER = "Qwen3OmniMoeThinkerForConditionalGeneration"
@@ -106,7 +106,7 @@ FAMILIES = [
         "Qwen3OmniMoeVision",
         _THINKER,
         _THINKER,
-        (*_QWEN3, *_LAYER_NORM_VISION, "deepstack", *_TRAINING, "experts"),
+        (*_QWEN3, *_LAYER_NORM_VISION, "deepstack", "position_ids", *_TRAINING, "experts"),
         {
             "final_norm": "Qwen3OmniMoeTextRMSNorm",
             "tower": "{vision}Encoder",

@@ -171,6 +171,7 @@ def host_syncs(model, inputs):
     """Those of one forward, counted in bf16, which is all that PyTorch's grouped matmul can be counted in."""
     model = copy.deepcopy(model).bfloat16().eval()
     inputs = {name: tensor.bfloat16() if name == "input_features" else tensor for name, tensor in inputs.items()}
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])  # old releases make masks under vmap, uncountably
     with torch.no_grad():
         model(**inputs)  # a kernel's first use reads its results
         with counting(model) as totals:

@@ -9,7 +9,7 @@ import accel
 from accel._choice import is_offered
 from accel._cli import tiny_model
 from accel._cli.tiny_model import END, IMAGE, START, VIDEO
-from accel._models import new_model, resized, token_types
+from accel._models import new_model, resized, token_types, transformers_release
 from helpers import assert_close, kernel_calls, on_demand
 
 
@@ -35,14 +35,16 @@ def pictures(images, videos, device):
 @family_models.on_demand_on_rigs
 @pytest.mark.parametrize("with_video", [on_demand(False), True])
 def test_ten_host_syncs_at_most_whatever_the_depth_and_the_number_of_pictures(target, with_video):
+    # Where the CPU plays the card, the counter takes the tensors that the tower makes on the host for the card's.
+    if target.device == "cpu" and transformers_release() < (5, 15):
+        pytest.skip("this release makes some for each picture")
+    miscounted = (1 + with_video) * (target.device == "cpu")
     small, large = (
         (deep_model(depth, target.device), pictures(count, with_video * count, target.device))
         for depth, count in ((2, 2), (3, 4))
     )
     assert family_models.host_syncs(*large) > 30
     accel.patch_all(strict=True)
-    # Where the CPU plays the card, the counter takes a tensor that the tower makes on the host for the card's.
-    miscounted = (1 + with_video) * (target.device == "cpu")
     assert family_models.host_syncs(*small) == family_models.host_syncs(*large) <= 10 + miscounted
 
 
