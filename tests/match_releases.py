@@ -22,11 +22,13 @@ import types
 from pathlib import Path
 
 import accel
+from accel._log import Unavailable
+from accel._machine import require
 from accel._status import table
 from accel.patches.families import FAMILIES
 
 OLDEST = "4.57.1"
-KEPT = {"auto", "encoder_decoder", *(family.model_type for family in FAMILIES)}
+MODEL_TYPES = [family.model_type for family in FAMILIES]
 # Slow to import, and the same for every release.
 SHARED = ["torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp", "torch.nn.attention.flex_attention"]
 # transformers imports these if it finds them, and an old release may not know today's.
@@ -45,7 +47,7 @@ def published():
 
 
 def fetch(release, cache):
-    folder = cache / f"{release}-{len(KEPT)}"  # a new family needs a new copy
+    folder = cache / f"{release}-{len(FAMILIES)}"  # a new family needs a new copy
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
@@ -54,11 +56,19 @@ def fetch(release, cache):
             # uv is the faster, but does not read pip's settings for a mirror.
             if subprocess.run([sys.executable, "-m", "uv", "pip", *arguments, "--no-cache"]).returncode:
                 subprocess.run([sys.executable, "-m", "pip", *arguments, "--no-compile"], check=True)
-            for model in (target / "transformers/models").iterdir():
-                if model.is_dir() and model.name not in KEPT:
-                    shutil.rmtree(model)
+            _drop_other_models(target / "transformers")
             target.rename(folder)
     return folder
+
+
+def _drop_other_models(package):
+    shared = [
+        file for file in package.rglob("*.py") if file.relative_to(package).parts[0] not in ("models", "__init__.py")
+    ]
+    imported = {name for file in shared for name in re.findall(r"from \.+models\.(\w+)", file.read_text("utf-8"))}
+    for model in (package / "models").iterdir():
+        if model.is_dir() and model.name not in {*MODEL_TYPES, *imported, "encoder_decoder"}:
+            shutil.rmtree(model)
 
 
 def match(folder):
@@ -70,18 +80,24 @@ def match(folder):
     pins.dep_version_check = lambda *_: None
     logging.disable(logging.WARNING)
     present = [family for family in FAMILIES if (folder / "transformers/models" / family.model_type).exists()]
-    for family in present:
-        importlib.import_module(family.module)
-    patches = accel.patch_all(fused_loss=True, mixed_batches=True).patches
+    broken = {family: why for family in present if (why := _why_no_import(family.module))}
+    refused = [p for p in accel.patch_all(fused_loss=True, mixed_batches=True).patches if p.state != "applied"]
     return {
-        family.model_type: {p.name: p.reason for p in patches if p.module == family.module and p.state != "applied"}
+        family.model_type: {p.name: broken.get(family, p.reason) for p in refused if p.module == family.module}
         for family in present
     }
 
 
+def _why_no_import(module):
+    try:
+        require(module)
+    except Unavailable as error:
+        return str(error)
+
+
 def report(results):
     """`results` is what `match` found, by release. Neighbours that came out alike share a row."""
-    rows, refusals = [["", *(family.model_type for family in FAMILIES)]], []
+    rows, refusals = [["", *MODEL_TYPES]], []
     for found, group in itertools.groupby(results, results.get):
         first, *rest = group
         span = f"{first} to {rest[-1]}" if rest else first

@@ -143,7 +143,7 @@ def prove(model_type, name, backend, device):
     stock, called = stock_run(model_type, device, proof.dtype, proof.reshape)
     before = proof.fewer and proof.fewer(stock)
 
-    accel.patch_all(only=name, strict=True, **{option: option == name for option in OPTIONS})
+    accel.patch_all(skip=patch_names() - {name}, strict=True, **{option: option == name for option in OPTIONS})
     run = step(stock.model, stock.batch, backend)
     assert not fallback_reasons()
     # The NPU rotates q and k in turn.

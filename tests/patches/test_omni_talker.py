@@ -3,10 +3,12 @@
 import sys
 
 import family_models
+import pytest
 import torch
 from family_models import OMNI
 
 import accel
+from accel._models import transformers_release
 from helpers import assert_close, kernel_calls
 
 TURN, USER, ASSISTANT = 240, 241, 242
@@ -45,6 +47,7 @@ def whole_model():
     return family_models.randomised(lambda: omni.Qwen3OmniMoeForConditionalGeneration._from_config(config))
 
 
+@pytest.mark.skipif(transformers_release() == (5, 3), reason="stock's talker fails to generate")
 def test_the_whole_model_says_what_stock_says():
     model, batch = whole_model(), family_models.without_video(family_models.batch(OMNI))
     ids = torch.tensor([[TURN, USER, 10, *batch["input_ids"][0].tolist(), TURN, ASSISTANT, 10]])
