@@ -71,13 +71,14 @@ class On:
         return self.splicer(family.name(self.part, module), module)
 
 
-_LLAMA = ("text_norm", "text_add_norm", "text_mlp", "text_rotary", "linear")
+_EVERY_FAMILY = ("text_norm", "text_mlp", "text_rotary", "linear", "loss", "fused_loss")
+_LLAMA = (*_EVERY_FAMILY, "text_add_norm")
 _QWEN3 = (*_LLAMA, "text_norm_rotary")
 _VISION = ("vision_patch_embed", "vision_rotary", "vision_attention", "vision_grids")
 _LAYER_NORM_VISION = (*_VISION, "vision_add_norm")
 _RMS_NORM_VISION = (*_VISION, "vision_add_rms_norm", "vision_mlp")
-_QWEN3_5 = ("text_norm", "text_mlp", "text_rotary", "linear", *_LAYER_NORM_VISION, "position_ids")
-_TRAINING = ("loss", "fused_loss", "packed_attention", "mixed_batches")
+_QWEN3_5 = (*_EVERY_FAMILY, *_LAYER_NORM_VISION, "position_ids")
+_TRAINING = ("packed_attention", "mixed_batches")
 _QWEN3_VL = (*_QWEN3, *_LAYER_NORM_VISION, "deepstack", "position_ids", *_TRAINING)
 _THINKER = "Qwen3OmniMoeThinkerForConditionalGeneration"
 _QWEN3_5_NAMES = {"gated_norm": "{text}RMSNormGated", "delta_net": "{text}GatedDeltaNet"}
