@@ -33,9 +33,18 @@ def locate(module: ModuleType, path: str) -> FunctionType:
             target = target.__wrapped__
         elif target.__globals__ is vars(module) and target.__qualname__ == path:
             return target
+        elif inner := _enclosed(target, path):
+            target = inner
         else:
             break
     raise Unavailable(f"{path} has been replaced by code from {_home(target)}")
+
+
+def _enclosed(wrapper: FunctionType, path: str) -> FunctionType | None:
+    """What a decorator has wrapped, if it did so without `functools.wraps`."""
+    variables = inspect.getclosurevars(wrapper).nonlocals.values()
+    found = [value for value in variables if isinstance(value, FunctionType) and value.__qualname__ == path]
+    return found[0] if len(found) == 1 else None
 
 
 def definition(function: FunctionType) -> ast.FunctionDef:

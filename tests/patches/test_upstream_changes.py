@@ -125,6 +125,17 @@ def test_statements_around_the_match_still_run(edited):
     assert calls == {"swiglu": 1}
 
 
+def test_a_decorator_of_upstream_that_hides_its_function_still_runs(edited):
+    config = tiny_model.build().config
+    decorate = "Qwen3VLTextMLP.forward = (lambda inner: lambda self, x: 2 * inner(self, x))(Qwen3VLTextMLP.forward)"
+    mlp, x = edited("__all__ = ", f"{decorate}\n__all__ = ").Qwen3VLTextMLP(config.text_config), torch.randn(3, 128)
+    stock = mlp(x)
+    accel.patch_all(strict=True)
+    with kernel_calls("cpu") as calls:
+        assert_close(mlp(x), stock)
+    assert calls == {"swiglu": 1}
+
+
 def test_strict_raises_and_leaves_things_as_they_were(edited):
     edited("(-x2, x1)", "(x2, -x1)")
     accel.patch_all(only="text_mlp")
