@@ -115,7 +115,7 @@ FAMILIES = [
         },
     ),
     _multimodal("qwen3_5", "Qwen3_5", *_QWEN3_5, **_QWEN3_5_NAMES),
-    _multimodal("qwen3_5_moe", "Qwen3_5Moe", *_QWEN3_5, **_QWEN3_5_NAMES),
+    _multimodal("qwen3_5_moe", "Qwen3_5Moe", *_QWEN3_5, "experts", **_QWEN3_5_NAMES),
     _multimodal(
         "qwen2_5_vl",
         "Qwen2_5_VL",
@@ -140,7 +140,7 @@ FAMILIES = [
         merger="PatchMerger",
     ),
     _text_only("qwen3", "Qwen3", *_QWEN3),
-    _text_only("qwen3_moe", "Qwen3Moe", *_QWEN3),
+    _text_only("qwen3_moe", "Qwen3Moe", *_QWEN3, "experts"),
     _text_only("qwen2", "Qwen2", *_LLAMA),
     _text_only("llama", "Llama", *_LLAMA),
 ]

@@ -143,7 +143,10 @@ def prove(model_type, name, backend, device):
     stock, called = stock_run(model_type, device, proof.dtype, proof.reshape)
     before = proof.fewer and proof.fewer(stock)
 
-    accel.patch_all(skip=patch_names() - {name}, strict=True, **{option: option == name for option in OPTIONS})
+    status = accel.patch_all(skip=patch_names() - {name}, strict=True, **{option: option == name for option in OPTIONS})
+    own = [p for p in status.patches if (p.name, p.module) == (name, BY_TYPE[model_type].module)]
+    if reason := "".join(p.reason for p in own):  # in spite of `strict`, so the release predates what it is for
+        pytest.skip(reason)
     run = step(stock.model, stock.batch, backend)
     assert not fallback_reasons()
     # The NPU rotates q and k in turn.
