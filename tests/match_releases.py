@@ -1,4 +1,4 @@
-"""Match every patch against each transformers release, and print the table. Exits with 1 if one is refused.
+"""Match every patch against each transformers release, and print the table. Exits with 1 on an unexpected refusal.
 
     python tests/match_releases.py                 # all since 4.57.1
     python tests/match_releases.py 5.3.0 5.17.0
@@ -9,6 +9,7 @@ models, whose files take most of an import. Reading its text alone would miss de
 
 import argparse
 import importlib
+import io
 import itertools
 import logging
 import multiprocessing
@@ -22,12 +23,13 @@ import types
 from pathlib import Path
 
 import accel
-from accel._log import Unavailable
+from accel._log import Unavailable, logger
 from accel._machine import require
 from accel._status import table
 from accel.patches.families import FAMILIES
 
 OLDEST = "4.57.1"
+EXPECTED = "as expected: "
 MODEL_TYPES = [family.model_type for family in FAMILIES]
 # Slow to import, and the same for every release.
 SHARED = ["torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp", "torch.nn.attention.flex_attention"]
@@ -78,14 +80,18 @@ def match(folder):
     # One set of dependencies serves all releases, so their pins are not checked.
     pins = sys.modules["transformers.dependency_versions_check"] = types.ModuleType("pins")
     pins.dep_version_check = lambda *_: None
-    logging.disable(logging.WARNING)
+    warnings = io.StringIO()
+    logger.addHandler(logging.StreamHandler(warnings))
     present = [family for family in FAMILIES if (folder / "transformers/models" / family.model_type).exists()]
     broken = {family: why for family in present if (why := _why_no_import(family.module))}
     refused = [p for p in accel.patch_all(fused_loss=True, mixed_batches=True).patches if p.state != "applied"]
-    return {
-        family.model_type: {p.name: broken.get(family, p.reason) for p in refused if p.module == family.module}
-        for family in present
-    }
+
+    def reason(family, patch):
+        # A patch keeps quiet if the release predates what it is for.
+        is_expected = f"patch {patch.name} cannot be applied to {patch.module}:" not in warnings.getvalue()
+        return broken.get(family) or EXPECTED * is_expected + patch.reason
+
+    return {f.model_type: {p.name: reason(f, p) for p in refused if p.module == f.module} for f in present}
 
 
 def _why_no_import(module):
@@ -117,6 +123,8 @@ def main():
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser.add_argument("--cache", type=Path, default=home / "accel/releases", help="where the releases are kept")
     options = parser.parse_args()
+    for variable in ("ACCEL_DISABLE", "ACCEL_SKIP", "RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"):
+        os.environ.pop(variable, None)  # each would silence a refusal
     for module in SHARED:
         importlib.import_module(module)
     results = {}
@@ -125,7 +133,8 @@ def main():
         with multiprocessing.get_context("fork").Pool(1) as child:
             results[release] = child.apply(match, [fetch(release, options.cache)])
     print(report(results))
-    return int(any(refused for found in results.values() for refused in found.values()))
+    reasons = [why for found in results.values() for refused in found.values() for why in refused.values()]
+    return int(not all(why.startswith(EXPECTED) for why in reasons))
 
 
 if __name__ == "__main__":
