@@ -74,8 +74,9 @@ class Plan:
         if suite == "experts":
             subjects = self.subjects(usual="Qwen3-VL-30B-A3B")
             return [case for s in subjects for case in part_suites.experts_cases(s, self.device)]
-        if suite == "trained":
-            return list(trained_suite.cases(trained_suite.MODEL, self.device))
+        if suite == "trained":  # beside another suite, --model is that one's
+            named = options.model if set(options.suites) == {suite} else None
+            return list(trained_suite.cases(named or trained_suite.MODEL, self.device))
         if suite == "batching":
             return batching_suite.cases(self.subjects(), self.device)
         if suite == "vllm":
@@ -99,7 +100,7 @@ class Plan:
         return [Subject.of(label, description, tokens, dtype) for tokens in lengths]
 
     def time_limit(self, suite: str) -> float:
-        return float(self.options.time_limit or (600 if suite == "vllm" else 90))  # an engine is slow to start
+        return float(self.options.time_limit or (600 if suite in ("vllm", "trained") else 90))  # slow to start
 
     def _peak(self) -> float | None:
         if self.options.peak_tflops or self.dtype == torch.float32:  # the table is for half precision
@@ -142,6 +143,7 @@ def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[R
     rounds = 0 if case.suite in _UNTIMED else plan.options.rounds or plan.defaults.rounds.get(case.suite, _USUAL_ROUNDS)
     # Loose enough for another order of rounding through a whole model, and far below what a fault gives.
     tolerance = 1e-3 if plan.dtype == torch.float32 else 0.02 if case.suite == "ops" else 0.2
+    tolerance = getattr(case, "tolerance", tolerance)
     rows = {row.rival: row for row in race(case, workers, rounds, plan.time_limit(case.suite), tolerance)}
     return [rows.get(r) or Row(case.suite, case.name, case.size, r, failure=absent[r] or "") for r in chosen]
 

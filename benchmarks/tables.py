@@ -133,6 +133,15 @@ _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
         },
     ),
     "vllm": ("vLLM, measured", _TIMES | _TOKENS),
+    "trained": (
+        "Trained weights, measured",
+        {
+            "tokens": _metric("tokens", "{:.0f}".format),
+            "perplexity": _metric("perplexity", "{:.3f}".format),
+            "first loss": _metric("first_loss", "{:.5f}".format),
+            "last loss": _metric("last_loss", "{:.5f}".format),
+        },
+    ),
     "counts": (
         "Counted",
         {

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites = f"{', '.join(SUITES)} (default: {' '.join(DEFAULT_SUITES)})"
     add("suites", nargs="*", type=_one_of(SUITES), metavar="SUITE", help=suites)
     add("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
-    add("--model", help="a released name such as 8B, a folder or a config.json; the weights are made up")
+    add("--model", help="a name such as 8B, a folder or a config.json, for made-up weights; `trained` alone loads it")
     add("--layers", type=_at_least(1), metavar="N", help="keep N text layers and N vision blocks")
     add("--vocab", type=_at_least(16), metavar="N", help="cut the vocabulary to N words")
     add("--tokens", type=_list_of(_at_least(1)), metavar="N,N", help="the sequence lengths")
@@ -40,7 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--full", action="store_true", help="ops at every released model's widths and 1 to 32768 tokens")
     add("--rivals", type=_list_of(_one_of(_RIVALS)), metavar="A,B", help=f"beside stock, of {', '.join(_RIVALS[1:])}")
     add("--rounds", type=_at_least(1), metavar="N", help="how often each rival is timed")
-    add("--time-limit", type=_positive, metavar="SECONDS", help="for each row (default: 90, or 600 in vLLM)")
+    add(
+        "--time-limit",
+        type=_positive,
+        metavar="SECONDS",
+        help="for each row (default: 90, or 600 for vllm and trained)",
+    )
     add("--peak-tflops", type=_positive, metavar="X", help="the device's peak, for MFU, if accel does not know it")
     add("--out", type=Path, metavar="FILE.json", help="default: a new file in accel-results/; a folder for --profile")
     instead = parser.add_mutually_exclusive_group().add_argument
