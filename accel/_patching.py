@@ -1,5 +1,6 @@
 """Keep each patch in the state that the user asked for, as modules come and options change."""
 
+import functools
 import importlib.util
 import os
 import sys
@@ -67,7 +68,12 @@ def state(patch: Patch) -> tuple[str, str]:
 def is_installed(module: str) -> bool:
     """Goes by the top package, since looking deeper would import it."""
     package = module.partition(".")[0]
-    return package in sys.modules or importlib.util.find_spec(package) is not None
+    return package in sys.modules or _is_on_path(package)
+
+
+@functools.cache  # each of some 250 patches asks
+def _is_on_path(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
 
 
 def applied() -> list[Patch]:

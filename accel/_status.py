@@ -1,5 +1,6 @@
 """A picture of accel's state at one moment: plain data that prints as a report."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 
@@ -63,7 +64,7 @@ class Status:
     def __str__(self) -> str:
         patches = [p for p in self.patches if _patching.is_installed(p.module)]
         sections: dict[str, Sequence[Sequence[str]]] = {
-            "Patches": list(dict.fromkeys((p.name, p.module.rpartition(".")[2], p.state, p.reason) for p in patches)),
+            "Patches": [[line] for line in _summary(patches)],
             "Backends": [(b.name, b.state, b.reason) for b in self.backends],
             "Kernels": [
                 (k.op, f"on {k.device}", f"by {k.backend}", k.state, f"{k.calls} calls", k.reason) for k in self.kernels
@@ -72,6 +73,20 @@ class Status:
             "Broken plugins": [astuple(plugin) for plugin in self.broken_plugins],
         }
         return "\n\n".join(table(title, rows) for title, rows in sections.items() if rows)
+
+
+def _summary(patches: Sequence[PatchStatus]) -> Iterator[str]:
+    """The names that fared alike in a module share an entry, and so do the modules that have the same entry."""
+    names: dict[tuple[str, str, str], dict[str, None]] = {}
+    for p in patches:
+        names.setdefault((p.state, p.reason, p.module), {})[p.name] = None
+    modules: dict[tuple[str, str, str], list[str]] = {}
+    for (state, reason, module), alike in names.items():
+        listing = "" if state == "pending" else f": {', '.join(alike)}"
+        modules.setdefault((state, reason, listing), []).append(module.rpartition(".")[2].removeprefix("modeling_"))
+    for (state, reason, listing), where in sorted(modules.items(), key=lambda entry: entry[0][0]):
+        entry = f"{state} in {', '.join(where)}{listing}" + (f" ({reason})" if reason else "")
+        yield from textwrap.wrap(entry, 116, subsequent_indent="    ")
 
 
 def table(title: str, rows: Sequence[Sequence[str]]) -> str:

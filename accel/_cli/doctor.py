@@ -14,6 +14,7 @@ from accel._accuracy import maker
 from accel._choice import choose, is_offered
 from accel._cli import host_settings
 from accel._log import Unavailable
+from accel._models import MODEL_TYPES
 from accel._op import OPS, Op
 from accel._status import table
 
@@ -23,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def _is_later_family(error: BaseException | None) -> bool:
+    """Whether transformers merely predates a sibling of Qwen3-VL."""
+    folder, _, model_type = str(error.name if isinstance(error, ModuleNotFoundError) else "").rpartition(".")
+    return folder == "transformers.models" and model_type not in MODEL_TYPES
+
+
 def run(options: argparse.Namespace) -> int:
     patches = [p for p in accel.patch_all().patches if _patching.is_installed(p.module)]
     problems = [] if patches else ["there is nothing to patch: neither transformers nor vllm is installed"]
@@ -30,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
         try:
             machine.require(module)
         except Unavailable as error:
-            problems.append(str(error))
+            problems += [] if _is_later_family(error.__cause__) else [str(error)]
 
     devices = machine.devices()
     # One card of each kind, since trying a card takes memory on it.
