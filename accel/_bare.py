@@ -25,6 +25,11 @@ def is_bare_linear(module: Any) -> bool:
     return forward.__globals__["__name__"] == nn.Linear.__module__ and has_bare_weights(module, (forward,))
 
 
+def is_bare_sequence(module: Any) -> bool:
+    forward = nn.Sequential.forward
+    return forward.__globals__["__name__"] == nn.Sequential.__module__ and is_bare(module, (forward,))
+
+
 def has_bare_weights(module: Any, forwards: tuple[Function, ...]) -> bool:
     """Whether the module is bare, and its parameters whole and plain, so that they can be read in its place."""
     if not is_bare(module, forwards):

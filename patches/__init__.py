@@ -39,7 +39,7 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "linear": (("linear",), matmul.SPLICERS),
     "experts": (("experts",), experts.SPLICERS),
     "loss": (("cross_entropy",), loss.SPLICERS),
-    "fused_loss": ((), loss.FUSED_SPLICERS),
+    "fused_loss": (("cross_entropy",), loss.FUSED_SPLICERS),
     "packed_attention": (("varlen_attention",), packed.SPLICERS),
     "mixed_batches": ((), mixed_batches.SPLICERS),
 }

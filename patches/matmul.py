@@ -10,28 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from accel._choice import is_offered
-from accel._op import is_autocasting
+from accel._bare import is_bare_linear, is_bare_sequence
+from accel._products import is_slow
 from accel._splice import Splice, reroute
 from accel.ops._linear import linear
-from accel.patches.callees import is_bare_linear, is_bare_sequence, is_stock_sdpa
+from accel.patches.callees import is_stock_sdpa
 from accel.patches.families import On
 
 
-def _is_slow(x: Tensor) -> bool:
-    if not is_offered("linear", x.device):
-        return False
-    return (torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else x.dtype) == torch.bfloat16
-
-
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return linear(x, weight, bias) if _is_slow(x) else functional.linear(x, weight, bias)
-
-
 def _project(layer: Any, x: Tensor) -> Any:
-    if _is_slow(x):
+    if is_slow(x):
         if is_bare_linear(layer):
             return linear(x, layer.weight, layer.bias)
         if is_bare_sequence(layer):
@@ -43,7 +32,7 @@ def _project(layer: Any, x: Tensor) -> Any:
 
 def _attend(interface: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Any:
     """The products inside attention are just as slow, so there it runs in fp32."""
-    if not (_is_slow(q) and is_stock_sdpa(interface, options) and q.dtype == k.dtype == v.dtype == torch.bfloat16):
+    if not (is_slow(q) and is_stock_sdpa(interface, options) and q.dtype == k.dtype == v.dtype == torch.bfloat16):
         return interface(module, q, k, v, *args, **options)
     mask = args[0] if args else options.get("attention_mask")
     if mask is not None and mask.dtype != torch.bool:

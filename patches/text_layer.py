@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from accel import ops
+from accel._bare import Function, is_bare, is_bare_linear
 from accel._choice import is_offered
 from accel._op import FLOATS
 from accel._source import recognise
@@ -14,13 +15,7 @@ from accel.ops._add_norm import add_rms_norm
 from accel.ops._linear import linear_swiglu
 from accel.ops._norm_rotary import norm_rotary_qk
 from accel.ops._rotary import rotary_qk
-from accel.patches.callees import (
-    Function,
-    is_bare,
-    is_bare_linear,
-    stock_rotate_half,
-    stock_silu_forwards,
-)
+from accel.patches.callees import stock_rotate_half, stock_silu_forwards
 from accel.patches.families import Family
 from accel.patches.norms import is_plain_norm, stock_norm
 

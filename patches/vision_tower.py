@@ -6,17 +6,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from accel._bare import Function, has_bare_weights
 from accel._choice import is_offered
 from accel._context import can_read
 from accel._op import FLOATS, is_autocasting
+from accel._products import product
 from accel._source import locate
 from accel._splice import Splice, splice
 from accel.ops._add_norm import add_layer_norm, add_rms_norm
 from accel.ops._attention import varlen_attention
 from accel.ops._rotary import rotary_qk
-from accel.patches.callees import Function, has_bare_weights, is_stock_sdpa, stock_rotate_half, torch_forward
+from accel.patches.callees import is_stock_sdpa, stock_rotate_half, torch_forward
 from accel.patches.families import Family
-from accel.patches.matmul import product
 from accel.patches.norms import stock_norm
 from accel.patches.text_layer import sum_fits
 

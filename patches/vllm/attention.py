@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._bare import is_bare
 from accel._choice import is_offered
 from accel._source import recognise
 from accel._splice import splice
 from accel.ops._norm_rotary import norm_rotary_qk
-from accel.patches.callees import is_bare
 from accel.patches.vllm import layers
 from accel.patches.vllm.cos_sin import MROPE_NATIVE, has_memo, memo_of
 from accel.patches.vllm.engine import is_ours
