@@ -28,12 +28,12 @@ class Ranks:
 
     def run(self, function, *args, **options):
         """What `function` returns on each rank. It must be importable, so not from a test file."""
-        if not self.processes:
-            self._start()
-        for pipe in self.pipes:
-            pipe.send_bytes(pickle.dumps((function, args, options)))
         results = {}
         try:
+            if not self.processes:
+                self._start()
+            for pipe in self.pipes:
+                pipe.send_bytes(pickle.dumps((function, args, options)))
             while waiting := [pipe for pipe in self.pipes if pipe not in results]:
                 ready = multiprocessing.connection.wait(waiting, TIMEOUT)
                 if not ready:
@@ -52,10 +52,11 @@ class Ranks:
         store = (self.folder / uuid.uuid4().hex).as_uri()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, store, rank, self.size), daemon=True)
+            with theirs:
+                process.start()
             self.pipes.append(ours)
-            self.processes.append(context.Process(target=_serve, args=(theirs, store, rank, self.size), daemon=True))
-            self.processes[-1].start()
-            theirs.close()
+            self.processes.append(process)
 
     def stop(self):
         for process in self.processes:
