@@ -1,5 +1,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class Collator:
         max_length: int | None = None,
         fixed_length: bool = False,
     ) -> None:
-        if max_length is not None and not (isinstance(max_length, int) and max_length > 0):
+        if max_length is not None and not (isinstance(max_length, Integral) and max_length > 0):
             raise ValueError(f"max_length must be a positive integer, not {max_length!r}")
         if fixed_length and not max_length:
             raise ValueError("fixed_length needs a max_length to pad to")

@@ -33,9 +33,16 @@ def placeholders(config: Any) -> dict[str, int]:
     return {name: getattr(config, f"{name}_token_id") for name in (ITEMS if config.model_type == OMNI else PIXELS)}
 
 
+def as_tensor(value: Any) -> Tensor:
+    """Also of a list of tensors or arrays, which torch refuses or is slow to read."""
+    if isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0):
+        return torch.stack([torch.as_tensor(row) for row in value])
+    return torch.as_tensor(value, device=value.device if isinstance(value, Tensor) else "cpu")
+
+
 def grids(batch: Batch, medium: str) -> Tensor:
     found = batch.get(f"{medium}_grid_thw")
-    return torch.as_tensor([] if found is None else found, dtype=torch.long, device="cpu").reshape(-1, 3)
+    return as_tensor([] if found is None else found).to("cpu", torch.long).reshape(-1, 3)
 
 
 def token_counts(config: Any, batch: Batch, medium: str) -> Tensor:
@@ -44,5 +51,5 @@ def token_counts(config: Any, batch: Batch, medium: str) -> Tensor:
         return grids(batch, medium).prod(1) // int(config.vision_config.spatial_merge_size**2)
     if (mask := batch.get("feature_attention_mask")) is None:
         return torch.zeros(0, dtype=torch.long, device="cpu")
-    frames, window = torch.as_tensor(mask, device="cpu").long().sum(1), 2 * int(config.audio_config.n_window)
+    frames, window = as_tensor(mask).to("cpu", torch.long).sum(1), 2 * int(config.audio_config.n_window)
     return frames // window * _TOKENS_PER_WINDOW + (frames % window + _FRAMES_PER_TOKEN - 1) // _FRAMES_PER_TOKEN

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from accel import _mrope
 from accel._mrope import Irregular
-from accel.batching._media import OMNI, PIXELS, Batch, grids, placeholders, supported, token_counts
+from accel.batching._media import OMNI, PIXELS, Batch, as_tensor, grids, placeholders, supported, token_counts
 
 
 def position_ids(config: Any, batch: Batch) -> Tensor:
@@ -15,8 +15,8 @@ def position_ids(config: Any, batch: Batch) -> Tensor:
 
     They are int64, or for Qwen3-Omni fp32 that ignores a cast to half precision, such as FSDP2's.
     """
-    ids, mask = torch.as_tensor(batch["input_ids"]), batch.get("attention_mask")
-    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else torch.as_tensor(mask).bool()
+    ids, mask = as_tensor(batch["input_ids"]), batch.get("attention_mask")
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else as_tensor(mask).bool()
     if ids.dim() != 2 or not ids.numel() or real.shape != ids.shape:
         shapes = f"{list(ids.shape)} and {list(real.shape)}"
         raise ValueError(f"input_ids and attention_mask must both be [samples, tokens], not {shapes}")
@@ -36,7 +36,7 @@ def on_host(config: Any, batch: Batch, ids: Tensor, real: Tensor) -> Tensor:
     images, videos = grids(batch, "image"), grids(batch, "video")
     if config.model_type == OMNI:
         given = batch.get("video_second_per_grid")
-        seconds = torch.as_tensor([] if given is None else given).flatten().tolist()
+        seconds = as_tensor([] if given is None else given).flatten().tolist()
         if len(seconds) != len(videos):
             raise ValueError(f"there are {len(videos)} videos, but video_second_per_grid has {len(seconds)} entries")
         audios = token_counts(config, batch, "audio").tolist()

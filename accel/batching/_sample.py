@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from accel._mrope import Irregular
 from accel.batching import _positions
-from accel.batching._media import ITEMS, PIXELS, Batch, grids, placeholders, token_counts
+from accel.batching._media import ITEMS, PIXELS, Batch, as_tensor, grids, placeholders, token_counts
 
 IGNORED = -100
 _MEDIA = [*PIXELS.values(), *(key for keys in ITEMS.values() for key in keys)]
@@ -34,6 +34,8 @@ def read_all(samples: Iterable[Batch], config: Any) -> list[Sample]:
 
 
 def _read(name: str, inputs: Batch, config: Any) -> Sample:
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"{name} is a {type(inputs).__name__}: it must be the processor's output, with return_dict=True")
     if inputs.get("input_ids") is None:
         raise ValueError(f"{name} has no input_ids: it must be the processor's output")
     ids, labels, mask = (_row(name, inputs, key) for key in ("input_ids", "labels", "attention_mask"))
@@ -44,8 +46,7 @@ def _read(name: str, inputs: Batch, config: Any) -> Sample:
     if mask is not None:
         ids, labels = ids[mask.bool()], None if labels is None else labels[mask.bool()]
 
-    media = {key: torch.atleast_1d(torch.as_tensor(inputs[key])) for key in _MEDIA if inputs.get(key) is not None}
-    media = {key: value for key, value in media.items() if value.numel()}
+    media = _read_media(name, inputs)
     for medium, token in placeholders(config).items():
         found, made = int((ids == token).sum()), int(token_counts(config, media, medium).sum())
         if found != made:
@@ -60,13 +61,28 @@ def _read(name: str, inputs: Batch, config: Any) -> Sample:
         positions = _positions.on_host(config, media, ids[None], torch.ones_like(ids[None], dtype=torch.bool))
     except Irregular as error:
         raise ValueError(f"{name} {error.problem}") from None
+    except ValueError as error:
+        raise ValueError(f"in {name}, {error}") from None
     return Sample(name, ids, labels, positions[:, 0], media)
+
+
+def _read_media(name: str, inputs: Batch) -> dict[str, Tensor]:
+    """Each with a row for each item, even where a data set has squeezed a lone one."""
+    media = {key: torch.atleast_1d(as_tensor(inputs[key])) for key in _MEDIA if inputs.get(key) is not None}
+    media = {key: value for key, value in media.items() if value.numel()}
+    for key, dimensions in zip(ITEMS["audio"], (3, 2), strict=True):
+        if key in media and media[key].dim() < dimensions:
+            media[key] = media[key][None]
+    clips, masks = (len(media.get(key, ())) for key in ITEMS["audio"])
+    if clips != masks:  # without its clip, a placeholder would be read as text
+        raise ValueError(f"{name} has {clips} clips in input_features, but {masks} in feature_attention_mask")
+    return media
 
 
 def _row(name: str, inputs: Batch, key: str) -> Tensor | None:
     if inputs.get(key) is None:
         return None
-    row = torch.as_tensor(inputs[key], dtype=torch.long, device="cpu")
+    row = as_tensor(inputs[key]).to("cpu", torch.long)
     if not (row.dim() == 1 or (row.dim() == 2 and len(row) == 1)):
         raise ValueError(f"{name} must be one sequence, but its {key} has the shape {list(row.shape)}")
     return row.flatten()

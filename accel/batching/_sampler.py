@@ -1,6 +1,7 @@
 import heapq
 import math
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import Sampler
 
 from accel import flops
+from accel.flops._config import get
 
 _LEAST_GROWTH = 0.005  # of the number of batches, after a plan that did not fit; it bounds the attempts
 
@@ -34,8 +36,11 @@ class TokenBudgetSampler(Sampler[list[int]]):
         seed: int = 0,
     ) -> None:
         for name, value in (("budget", budget), ("ranks", ranks)):
-            if not (isinstance(value, int) and value > 0):
+            if not (isinstance(value, Integral) and value > 0):
                 raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        if not isinstance(seed, Integral):  # None and strings hash differently in each process
+            raise ValueError(f"seed must be an integer, the same on every rank, not {seed!r}")
+        budget, ranks, seed = int(budget), int(ranks), int(seed)
         if rank is not None and rank not in range(ranks):
             raise ValueError(f"rank must be from 0 to {ranks - 1} when ranks is {ranks}, not {rank!r}")
         if patches is not None and config is None:
@@ -46,6 +51,8 @@ class TokenBudgetSampler(Sampler[list[int]]):
             raise ValueError(f"there are {len(tokens)} lengths, but {len(vision)} counts of patches")
 
         per_patch, per_pair = (0.0, 0.0) if config is None else rates(config)
+        if vision.any() and not per_patch:
+            raise ValueError("there are patches, but the config has no Qwen vision tower to weigh them by")
         self._costs = tokens + (vision.double() * per_patch).ceil().long()
         self._work = self._costs + tokens.double() ** 2 * per_pair
         if over := (self._costs > budget).nonzero().flatten().tolist():
@@ -60,7 +67,7 @@ class TokenBudgetSampler(Sampler[list[int]]):
         self._sizes = self._slots.bincount()
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self._epoch = int(epoch)
 
     @property
     def sampler(self) -> "TokenBudgetSampler":
@@ -88,13 +95,23 @@ class TokenBudgetSampler(Sampler[list[int]]):
 
 def rates(config: Any) -> tuple[float, float]:
     """In text tokens: the work of a patch, and of attention for each unit of a sample's squared length."""
-    one = flops.count(config, [1], [[1, 1, 1]])
+    try:
+        one = flops.count(config, [1], [[1, 1, 1]])
+    except ValueError:
+        return _estimated_rates(config)
     token = one.text_linear + one.lm_head
     return one.vision_linear / token, one.text_attention / token
 
 
+def _estimated_rates(config: Any) -> tuple[float, float]:
+    """A transformer's layer multiplies each token by about 12 squares of its width."""
+    text, vision = get(config, "text_config", None) or config, get(config, "vision_config", None)
+    width, vision_width = get(text, "hidden_size"), get(vision, "embed_dim", 0) or get(vision, "hidden_size", 0)
+    return get(vision, "depth", 0) * vision_width**2 / (get(text, "num_hidden_layers") * width**2), 1 / (12 * width)
+
+
 def _counts(name: str, values: Sequence[int] | Tensor, least: int) -> Tensor:
-    counts = torch.as_tensor(values if hasattr(values, "shape") else list(values), device="cpu")
+    counts = torch.as_tensor(values.tolist() if hasattr(values, "tolist") else list(values), device="cpu")
     if counts.dim() != 1 or not len(counts) or counts.is_floating_point():
         raise ValueError(f"{name} must hold one integer for each sample, and there must be a sample")
     if counts.min() < least:

@@ -3,10 +3,10 @@
 import copy
 import functools
 
+import family_models
 import media
 import pytest
 import torch
-import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from media import sample
@@ -187,7 +187,19 @@ def test_padding_lists_and_flat_rows_are_read_and_the_samples_left_alone():
     other = [{key: value.tolist() for key, value in s.items()} for s in samples]
     other = [s | {key: [filler, *s[key][0], filler] for key, filler in fillers.items()} for s in other]
     torch.testing.assert_close(pack(other, config), expected)
+    rows = [{key: list(value) for key, value in s.items()} for s in samples]
+    torch.testing.assert_close(pack(rows, config), expected)
     assert "labels" not in pack([{"input_ids": [1, 2]}], config)
+
+
+def test_omni_inputs_may_be_squeezed_but_not_missing():
+    config, whole = media.thinker().config, sample(("clip", (1, 2, 2, 1.0), 130), ("image", 2, 2))
+    squeezed = {key: value.squeeze(0) for key, value in whole.items()}
+    torch.testing.assert_close(pack([squeezed], config), pack([whole], config))
+    with pytest.raises(ValueError, match="sample 0 has 0 clips in input_features, but 1 in feature_attention_mask"):
+        pack([whole | {"input_features": None}], config)
+    with pytest.raises(ValueError, match="in sample 0, there are 1 videos, but video_second_per_grid has 0"):
+        pack([whole | {"video_second_per_grid": None}], config)
 
 
 @pytest.mark.parametrize(
@@ -217,8 +229,12 @@ def test_what_cannot_be_packed_is_refused():
         pack([{"input_ids": []}], config)
     with pytest.raises(TypeError, match="not a batch"):
         pack(one, config)
-    with pytest.raises(ValueError, match="not qwen2_vl"):
-        pack([one], transformers.Qwen2VLConfig())
-    if hasattr(transformers, "Qwen3_5Config"):
-        with pytest.raises(ValueError, match="qwen3_5: its linear_attention layers would carry"):
-            pack([one], transformers.Qwen3_5Config())
+    with pytest.raises(TypeError, match="sample 0 is a Tensor: it must be the processor's output"):
+        pack([one["input_ids"]], config)
+
+
+@pytest.mark.parametrize("model_type", sorted(family_models.BY_TYPE.keys() - {*MODEL_TYPES, family_models.OMNI}))
+def test_every_other_family_is_refused_by_name(model_type):
+    message = f"{model_type}: its linear_attention layers would carry" if "3_5" in model_type else f"not {model_type}$"
+    with pytest.raises(ValueError, match=message):
+        pack([sample(("text", 2))], family_models.config(model_type))

@@ -1,3 +1,5 @@
+import family_models
+import numpy
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,6 +9,7 @@ from torch.utils.data import DataLoader
 from accel import flops
 from accel._models import RELEASED
 from accel.batching import TokenBudgetSampler
+from accel.batching._sampler import rates
 
 CONFIG = RELEASED["Qwen3-VL-2B"]
 
@@ -65,6 +68,30 @@ def test_the_order_depends_on_the_seed_and_the_epoch_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_numpy_values_give_the_same_plan():
+    lengths = long_tailed(50).tolist()
+    expected = TokenBudgetSampler(lengths, 4096, ranks=2, seed=3)
+    stored = numpy.array(lengths[::-1], numpy.uint16)[::-1]
+    found = TokenBudgetSampler(stored, numpy.uint16(4096), ranks=numpy.int64(2), seed=numpy.int64(3))
+    expected.set_epoch(1)
+    found.set_epoch(torch.tensor(1))
+    assert list(found) == list(expected)
+
+
+@pytest.mark.parametrize("model_type", family_models.BY_TYPE)
+def test_the_config_of_any_family_will_do(model_type):
+    config, has_tower = family_models.config(model_type), bool(family_models.BY_TYPE[model_type].vision)
+    assert len(TokenBudgetSampler([50, 50], 100, config=config)) == 1
+    assert len(TokenBudgetSampler([50, 50], 100, patches=[4 * has_tower, 0], config=config)) == 1 + has_tower
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_without_a_formula_the_rates_are_estimated_within_a_factor_of_two(name):
+    counted, estimated = rates(RELEASED[name]), rates(RELEASED[name] | {"model_type": "unknown"})
+    assert estimated != counted
+    assert all(0.5 < guess / count < 2 for guess, count in zip(estimated, counted, strict=True))
+
+
 def test_accelerate_shards_it_and_sets_its_epoch():
     prepare = pytest.importorskip("accelerate.data_loader").prepare_data_loader
     lengths = long_tailed(100)
@@ -88,6 +115,8 @@ def test_accelerate_shards_it_and_sets_its_epoch():
         ([5, 0], {}, "sample 1 has 0 in lengths"),
         ([], {}, "one integer for each sample"),
         ([1.5], {}, "one integer for each sample"),
+        ([5], {"patches": [4], "config": CONFIG["text_config"]}, "no Qwen vision tower"),
+        ([5], {"seed": None}, "seed must be an integer, the same on every rank"),
         ([5], {"rank": 1}, "rank must be from 0 to 0"),
         ([5], {"ranks": 0}, "ranks must be a positive integer"),
     ],
