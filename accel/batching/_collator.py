@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from accel._log import warn_once
 from accel.batching._media import Batch, placeholders, supported
-from accel.batching._pack import in_one_row, packable
+from accel.batching._pack import Whole, in_one_row, packable
 from accel.batching._positions import protected
 from accel.batching._sample import IGNORED, Sample, joined_media, read_all, truncated
 
@@ -82,13 +82,13 @@ class Collator:
         def stacked(rows: list[Any], filler: int) -> Tensor:
             return torch.stack([pad(row, (0, self._max_length - row.shape[-1]), value=filler) for row in rows], -2)
 
-        return {
-            "input_ids": stacked([sample.ids for sample in samples], self._padding),
-            "attention_mask": stacked([torch.ones_like(sample.ids) for sample in samples], 0),
-            "position_ids": protected(stacked([sample.positions for sample in samples], 0)),
-            "labels": stacked([sample.labels for sample in samples], IGNORED),
+        return Whole(
+            input_ids=stacked([sample.ids for sample in samples], self._padding),
+            attention_mask=stacked([torch.ones_like(sample.ids) for sample in samples], 0),
+            position_ids=protected(stacked([sample.positions for sample in samples], 0)),
+            labels=stacked([sample.labels for sample in samples], IGNORED),
             **joined_media(samples),
-        }
+        )
 
 
 def _places(wanted: Tensor, ids: Tensor) -> list[int]:

@@ -2,11 +2,31 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from accel._models import transformers_release
 from accel.batching._media import Batch, supported
 from accel.batching._positions import protected
 from accel.batching._sample import IGNORED, Sample, joined_media, read_all
+
+
+class Whole(dict[str, Any]):
+    """A batch that refuses to be cut by rows, since its position ids and pixels do not have one for each sample.
+
+    accelerate does that to a stream's batches, and the model would broadcast what is left. It makes the pieces
+    with the batch's own type, which is how they come to be checked.
+    """
+
+    def __init__(self, *args: Any, **inputs: Any) -> None:
+        super().__init__(*args, **inputs)
+        ids, positions = self.get("input_ids"), self.get("position_ids")
+        if not (isinstance(ids, Tensor) and isinstance(positions, Tensor)):
+            return
+        if positions.shape[:2] not in ((3, *ids.shape[:1]), (4, *ids.shape[:1])):
+            raise ValueError(
+                "a batch from accel.batching cannot be cut or joined by rows, as accelerate does for an "
+                "IterableDataset. Pass dispatch_batches=False in accelerator_config, or in DataLoaderConfiguration"
+            )
 
 
 def pack(samples: Iterable[Batch], config: Any) -> dict[str, Any]:
@@ -50,4 +70,4 @@ def in_one_row(samples: Sequence[Sample], config: Any) -> dict[str, Any]:
         if unlabelled := [sample.name for sample in samples if sample.labels is None]:
             raise ValueError(f"{unlabelled[0]} has no labels, though others do")
         batch["labels"] = torch.cat(labels)[None].masked_fill(batch["position_ids"][0] == 0, IGNORED)
-    return {**batch, **joined_media(samples), "use_cache": False}
+    return Whole(batch, **joined_media(samples), use_cache=False)

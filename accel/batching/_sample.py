@@ -35,7 +35,9 @@ def read_all(samples: Iterable[Batch], config: Any) -> list[Sample]:
 
 def _read(name: str, inputs: Batch, config: Any) -> Sample:
     if not isinstance(inputs, Mapping):
-        raise TypeError(f"{name} is a {type(inputs).__name__}: it must be the processor's output, with return_dict=True")
+        raise TypeError(
+            f"{name} is a {type(inputs).__name__}: it must be the processor's output, with return_dict=True"
+        )
     if inputs.get("input_ids") is None:
         raise ValueError(f"{name} has no input_ids: it must be the processor's output")
     ids, labels, mask = (_row(name, inputs, key) for key in ("input_ids", "labels", "attention_mask"))

@@ -12,7 +12,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from media import sample
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import accel
 from accel._cli import demo_inputs, tiny_model
@@ -145,6 +145,25 @@ def test_trainer_makes_the_same_updates_from_packed_and_padded_batches(tmp_path)
     accel.patch_all(strict=True)
     for with_sampler in (False, True):
         assert_close(train(with_sampler), stock[with_sampler], 1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_length": 16, "fixed_length": True}], ids=["packed", "rows"])
+def test_a_streamed_batch_arrives_whole_or_is_refused(tmp_path, options):
+    pytest.importorskip("accelerate")
+    samples, collate = [sample(("image", 4, 6), ("text", 3))], Collator(config(), processor(), **options)
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(samples)
+
+    def first_batch(**settings):
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=1, report_to=[], use_cpu=True, **settings)
+        trainer = transformers.Trainer(tiny_model.build(), arguments, collate, train_dataset=Stream())
+        return next(iter(trainer.get_train_dataloader()))
+
+    with pytest.raises(ValueError, match="Pass dispatch_batches=False"):
+        first_batch()
+    torch.testing.assert_close(first_batch(accelerator_config={"dispatch_batches": False}), collate(samples))
 
 
 _ON_A_RANK = """
