@@ -33,7 +33,7 @@ class Collator:
         max_length: int | None = None,
         fixed_length: bool = False,
     ) -> None:
-        if max_length is not None and not (isinstance(max_length, Integral) and max_length > 0):
+        if max_length is not None and not (isinstance(max_length, int | Integral) and max_length > 0):
             raise ValueError(f"max_length must be a positive integer, not {max_length!r}")
         if fixed_length and not max_length:
             raise ValueError("fixed_length needs a max_length to pad to")

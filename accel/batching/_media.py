@@ -35,7 +35,7 @@ def placeholders(config: Any) -> dict[str, int]:
 
 def as_tensor(value: Any) -> Tensor:
     """Also of a list of tensors or arrays, which torch refuses or is slow to read."""
-    if isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0):
+    if isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0) > 0:
         return torch.stack([torch.as_tensor(row) for row in value])
     return torch.as_tensor(value, device=value.device if isinstance(value, Tensor) else "cpu")
 

@@ -36,9 +36,9 @@ class TokenBudgetSampler(Sampler[list[int]]):
         seed: int = 0,
     ) -> None:
         for name, value in (("budget", budget), ("ranks", ranks)):
-            if not (isinstance(value, Integral) and value > 0):
+            if not (isinstance(value, int | Integral) and value > 0):
                 raise ValueError(f"{name} must be a positive integer, not {value!r}")
-        if not isinstance(seed, Integral):  # None and strings hash differently in each process
+        if not isinstance(seed, int | Integral):  # None and strings hash differently in each process
             raise ValueError(f"seed must be an integer, the same on every rank, not {seed!r}")
         budget, ranks, seed = int(budget), int(ranks), int(seed)
         if rank is not None and rank not in range(ranks):
