@@ -11,7 +11,7 @@ from accel import _compiler
 from accel._choice import choose, routes, validate
 from accel._context import is_plain, transform
 from accel._log import note_fallback
-from accel._op import Args, Op
+from accel._op import OPS, Args, Op
 from accel._plan import Key, Launch, Planned, layout_key, remember
 from accel._trust import Candidate
 
@@ -31,6 +31,12 @@ def dispatcher(op: Op) -> Callable[[Args], Any]:
     traced = _compiler.define(op, dispatch)
     functions[op.name] = lambda *args: dispatch(args)
     return dispatch
+
+
+def has_kernel(name: str, args: Args) -> bool:
+    """Whether a kernel would serve this call, for callers that have something better than the reference."""
+    key = layout_key((OPS[name], is_grad_enabled(), transform()), args)
+    return (routes.get(key) or _new_route(OPS[name], args, key))[1] is not None
 
 
 def _new_route(op: Op, args: Args, key: Key) -> tuple[Launch, Candidate | None]:

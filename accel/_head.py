@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accel._autograd import refuse_second_derivative
-from accel._choice import is_offered
+from accel._context import is_capturing
+from accel._dispatch import has_kernel
 from accel._op import at_least_float32, autocast
 from accel._products import add_product, product
 from accel.ops._cross_entropy import cross_entropy
@@ -25,7 +26,7 @@ def checked_labels(labels: Tensor, words: int, ignore_index: int) -> Tensor:
     """The labels, flat and with -1 for the ignored. Raises if one is not in the vocabulary."""
     ignored = labels == ignore_index
     stray = ~ignored & ((labels < 0) | (labels >= words))
-    if is_dynamo_compiling() or labels.is_meta:
+    if is_dynamo_compiling() or labels.is_meta or is_capturing(labels.device):
         torch._assert_async(~stray.any(), "a label is outside the vocabulary")
     elif stray.any():
         raise IndexError(
@@ -67,7 +68,8 @@ def _labelled(hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int)
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     """As few as fit the budget, of equal heights in whole tiles. There is one even for no rows."""
-    each = weight.element_size() if is_offered("cross_entropy", weight.device) else _REFERENCE_BYTES
+    like_a_chunk = weight.new_empty(2, len(weight)), weight.new_empty(2, dtype=torch.int64), 1.0, False
+    each = weight.element_size() if has_kernel("cross_entropy", like_a_chunk) else _REFERENCE_BYTES
     most = max(1, CHUNK_BYTES // (len(weight) * each))
     tile, rows = min(most, _TILE_ROWS), max(1, len(hidden))
     count = -(-rows // (most // tile * tile))
@@ -80,9 +82,16 @@ def _all_at_once(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: fl
 
 
 def _with_gradients(
-    hidden: Tensor, weight: Tensor, labels: Tensor, options: tuple[float, bool], upstream: Tensor, needs: Sequence[bool]
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    options: tuple[float, bool],
+    upstream: Tensor,
+    needs: Sequence[bool],
+    *,
+    final: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The losses, and the gradients of the hidden states and the weight, which are still in fp32."""
+    """The losses, and fp32 gradients of the hidden states and the weight. If `final`, they will not be scaled."""
     dhidden, dweight = (
         t.new_empty(t.shape, dtype=at_least_float32(t.dtype)) if needed else None
         for t, needed in zip((hidden, weight), needs, strict=False)
@@ -93,7 +102,9 @@ def _with_gradients(
         with torch.enable_grad():
             losses = cross_entropy(logits, labels[rows], *options)
         (dlogits,) = torch.autograd.grad(losses, logits, upstream[rows])
-        if dhidden is not None:
+        if dhidden is not None and final:
+            dhidden[rows] = product(dlogits, weight.T)
+        elif dhidden is not None:
             add_product(dhidden[rows], dlogits, weight, beta=0)
         if dweight is not None:
             add_product(dweight, dlogits.T, hidden[rows], beta=int(rows.start > 0))
@@ -118,7 +129,8 @@ class _InChunks(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(*_IN_CHUNKS)
         hidden, weight, labels = ctx.saved_tensors
-        return *_with_gradients(hidden, weight, labels, ctx.options, upstream, ctx.needs_input_grad)[1:], *[None] * 3
+        found = _with_gradients(hidden, weight, labels, ctx.options, upstream, ctx.needs_input_grad, final=True)
+        return *found[1:], None, None, None
 
 
 class _SumInChunks(torch.autograd.Function):
@@ -127,7 +139,9 @@ class _SumInChunks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         upstream = hidden.new_full((len(hidden), 1), _HEADROOM, dtype=at_least_float32(hidden.dtype))
-        losses, *gradients = _with_gradients(hidden, weight, labels, (1.0, False), upstream, ctx.needs_input_grad)
+        losses, *gradients = _with_gradients(
+            hidden, weight, labels, (1.0, False), upstream, ctx.needs_input_grad, final=False
+        )
         ctx.save_for_backward(*gradients)
         ctx.dtype = hidden.dtype
         return losses.sum()

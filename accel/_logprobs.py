@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +38,8 @@ def token_logprobs(
         raise TypeError("labels must be a tensor of integers, shaped [batch, length]")
     reader = _Reader(_head_of(model), pad(labels[:, 1:].long(), (0, 1), value=-100), float(temperature), bool(entropy))
     with reader.in_place():
-        output = model(**{"use_cache": False} | batch)
-    losses = reader.received(output["logits"] if isinstance(output, Mapping) else output[0])[:, :-1]
+        output = model(**{"use_cache": False} | batch | {"return_dict": True})
+    losses = reader.received(output["logits"])[:, :-1]
     return TokenLogprobs(0 - losses[..., 0], losses[..., 1] if entropy else None)
 
 
@@ -97,7 +97,9 @@ class _Reader:
     def _fitting(self, states: Tensor) -> Tensor:
         if states.shape[:-1] != self.labels.shape:
             shapes = f"{list(self.labels.shape)}, but the head is given {list(states.shape[:-1])} tokens"
-            raise ValueError(f"the labels are {shapes}. Align them with input_ids, and leave out logits_to_keep")
+            raise ValueError(
+                f"the labels are {shapes}. Align them with input_ids, and leave out logits_to_keep and prompt tuning"
+            )
         return states
 
     def received(self, output: Tensor) -> Tensor:

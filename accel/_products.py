@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from accel._accuracy import maker, relative_error
 from accel._choice import is_offered
+from accel._log import note_fallback
 from accel._op import is_autocasting
 from accel.ops._linear import linear
 
@@ -27,15 +28,19 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
     """`total = beta * total + a @ b`, without rounding the product to a narrower dtype than the total's."""
-    if a.dtype == total.dtype:
-        total.addmm_(a, b, beta=beta)
-    elif _has_wide_addmm(a.device, a.dtype):
+    if a.dtype != total.dtype and _has_wide_addmm(a.device, a.dtype):
         torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
-    else:
-        for k in range(0, len(b), _SLICE):
-            wide = b[k : k + _SLICE].to(total.dtype)
-            for i in range(0, len(a), _SLICE):
-                total[i : i + _SLICE].addmm_(a[i : i + _SLICE, k : k + _SLICE].to(wide), wide, beta=1 if k else beta)
+        return
+    if not beta:
+        total.zero_()  # some of an NPU's paths would multiply what was there by 0
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+        return
+    note_fallback("lm_head", a.device, "PyTorch has no matmul with an fp32 result here, so gradients are taken in fp32")
+    for k in range(0, len(b), _SLICE):
+        wide = b[k : k + _SLICE].to(total.dtype)
+        for i in range(0, len(a), _SLICE):
+            total[i : i + _SLICE].addmm_(a[i : i + _SLICE, k : k + _SLICE].to(wide), wide)
 
 
 @functools.cache

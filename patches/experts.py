@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from accel._bare import Function, is_bare
 from accel._choice import is_offered
 from accel._context import PLAIN_TYPES, transform
+from accel._dispatch import has_kernel
 from accel._log import NothingToPatch, note_fallback
 from accel._op import FLOATS, autocast
 from accel._source import recognise
@@ -66,9 +67,11 @@ def _in_place_of(stock: Function, gate: Function, silu: tuple[Function, ...]) ->
             return stock(self, *args, **options)
         # Each is read once, since PEFT's adapters on experts compute them.
         (x, chosen, shares), gate_up, down = args, self.gate_up_proj, self.down_proj
-        if not (_is_plain(self, gate, down) and _fits(self, silu, x, gate_up, down)):
-            return stock(self, *args)
-        return experts(x.to(down.dtype), shares, gate_up, down, chosen.long()).to(x.dtype)
+        if _is_plain(self, gate, down) and _fits(self, silu, x, gate_up, down):
+            inputs = x.to(down.dtype), shares, gate_up, down, chosen.long()
+            if has_kernel("experts", inputs):
+                return experts(*inputs).to(x.dtype)
+        return stock(self, *args)
 
     return forward
 

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from accel._bare import why_not_a_bare_head
-from accel._context import PLAIN_TYPES, transform
+from accel._context import PLAIN_TYPES, is_capturing, transform
 from accel._head import checked_labels, summed_loss
 from accel._log import Unavailable, note_fallback
 from accel._op import FLOATS
@@ -80,6 +80,10 @@ def _is_traced() -> bool:
     return not is_dynamo_compiling() and transform() is not None
 
 
+def _is_captured(x: Tensor) -> bool:
+    return not is_dynamo_compiling() and is_capturing(x.device)
+
+
 def _is_usual(logits: Tensor, labels: Tensor, words: int) -> bool:
     if type(logits) not in PLAIN_TYPES or logits.dtype not in FLOATS or _is_traced():
         return False
@@ -120,8 +124,8 @@ def _skips_logits(model: Any, labels: Tensor | None, loss: _Loss) -> bool:
 
 def _unbuilt(head: Any, hidden: Tensor) -> Any:
     reason = why_not_a_bare_head(head, hidden)
-    if not reason and (hidden.dtype not in FLOATS or _is_traced()):
-        reason = "the hidden states are float64, or are being traced, so the logits are built"
+    if not reason and (hidden.dtype not in FLOATS or _is_traced() or _is_captured(hidden)):
+        reason = "the hidden states are float64, or are being traced or captured, so the logits are built"
     if reason and not is_dynamo_compiling():
         note_fallback("fused_loss", hidden.device, reason)
     return head(hidden) if reason else _Unbuilt(hidden, head.weight)

@@ -3,7 +3,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import nll_loss
 
 from accel._dispatch import dispatcher
 from accel._op import Args, Make, Op, Widths, at_least_float32
@@ -22,7 +21,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, temperature: float = 1.0, entr
 def _reference(logits: Tensor, labels: Tensor, temperature: float, entropy: bool) -> Tensor:
     wide = logits.to(at_least_float32(logits.dtype))
     logprobs = (wide if temperature == 1 else wide / temperature).log_softmax(1)
-    result = nll_loss(logprobs, labels.clamp(min=0), reduction="none").unsqueeze(1)
+    result = -logprobs[torch.arange(logits.shape[0], device=logits.device), labels.clamp(min=0), None]
     if entropy:
         finite = logprobs.clamp(min=-1000)  # or a forbidden word would add 0 * inf
         result = torch.cat([result, -(logprobs.exp() * finite).sum(1, keepdim=True)], 1)

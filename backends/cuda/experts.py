@@ -155,4 +155,13 @@ def _experts(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen: T
     return result
 
 
-KERNEL = Kernel("experts", _experts, composite=True)
+def _refuses(x: Tensor, *_: Tensor) -> str | None:
+    matmul = torch.backends.cuda.matmul
+    if x.dtype == torch.float32 and (
+        matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    ):
+        return "TF32 is allowed, and stock's products are then the faster"
+    return None
+
+
+KERNEL = Kernel("experts", _experts, refuses=_refuses, composite=True)

@@ -18,6 +18,14 @@ def _bounds(ends_ptr: tl.tensor, group: tl.tensor, count: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def _add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, always: tl.tensor) -> tl.tensor:
+    if a.dtype == tl.float32:
+        # One long chain of sums is less exact than stock's. The choice keeps the compiler from joining the two.
+        return total + tl.where(always, tl.dot(a, b, input_precision="ieee"), 0.0)
+    return tl.dot(a, b, total)
+
+
+@triton.jit
 def grouped_multiply(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,
@@ -54,7 +62,7 @@ def grouped_multiply(
             b = tl.load(
                 columns_ptr + k[:, None].to(tl.int64) * depth_step, (k[:, None] < depth) & (column < width), other=0.0
             )
-            total = tl.dot(a, b, total, input_precision="ieee")
+            total = _add_product(total, a, b, first >= 0)
         tl.store(out_ptr + row * width + column, total, (row < end) & (column < width))
 
 
@@ -81,7 +89,7 @@ def grouped_outer(
         k = (first + tl.arange(0, DEPTH)).to(tl.int64)
         a = tl.load(a_ptr + k[None, :] * height + row, (k[None, :] < end) & (row < height), other=0.0)
         b = tl.load(b_ptr + k[:, None] * width + column, (k[:, None] < end) & (column < width), other=0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
+        total = _add_product(total, a, b, first >= 0)
     tl.store(out_ptr + (group.to(tl.int64) * height + row) * width + column, total, (row < height) & (column < width))
 
 
@@ -113,14 +121,16 @@ _PYTORCHS = Grouped(
 
 
 def products_for(*weights: Tensor) -> Grouped:
-    return _PYTORCHS if _has_kernel(weights[0].device) and all(map(_suits_pytorch, weights)) else _OURS
+    return _for_bf16(weights[0].device) if all(map(_suits_pytorch, weights)) else _OURS
 
 
 @functools.cache
-def _has_kernel(device: torch.device) -> bool:
-    if torch.__version__ < (2, 9):  # type: ignore[operator]
-        return False
-    return device.type != "cuda" or (not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10))
+def _for_bf16(device: torch.device) -> Grouped:
+    if torch.__version__ < (2, 9) or torch.version.hip:  # type: ignore[operator]
+        return _OURS
+    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9
+    # On Blackwell, PyTorch's leaves the gradient of an idle expert unwritten.
+    return {9: _PYTORCHS, 10: Grouped(_PYTORCHS.multiply, _outer)}.get(generation, _OURS)
 
 
 def _suits_pytorch(weight: Tensor) -> bool:

@@ -34,16 +34,22 @@ def _mlp(rows: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
     return _GROUPED.linear(active, down, ends)
 
 
+def _permuted(x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows in the order of their experts, and the row of each of `chosen`."""
+    if limits.permutes(chosen, x):
+        rows, places = torch_npu.npu_moe_token_permute(x.contiguous(), chosen.contiguous())
+        return guard_backward(rows), places
+    visits = chosen.flatten().float().sort(stable=True).indices  # integers are sorted off the vector cores
+    return x.index_select(0, visits // chosen.shape[1]), visits.float().sort().indices
+
+
 def _experts(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
     with torch.autocast("npu", enabled=False):
-        if not limits.moe_permute(x, shares):
-            rows, places = torch_npu.npu_moe_token_permute(x.contiguous(), chosen.contiguous())
-            results = _mlp(guard_backward(rows), gate_up, down, chosen)
+        rows, places = _permuted(x, chosen)
+        results = _mlp(rows, gate_up, down, chosen)
+        if limits.permutes(chosen, x, shares):
             return guard_backward(torch_npu.npu_moe_token_unpermute(results, places, shares.contiguous()))
-        # As floats, since integers are sorted off the vector cores.
-        visits = chosen.flatten().float().sort(stable=True).indices
-        results = _mlp(x.index_select(0, visits // chosen.shape[1]), gate_up, down, chosen)
-        by_token = results.index_select(0, visits.float().sort().indices).unflatten(0, chosen.shape)
+        by_token = results.index_select(0, places).unflatten(0, chosen.shape)
         return torch.sum(by_token * shares.unsqueeze(2), 1).to(x.dtype)
 
 

@@ -135,7 +135,6 @@ def experts(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen: Te
     return _unsupported("npu_grouped_matmul", {"A2", "A3"}, x, shares, gate_up, down)
 
 
-def moe_permute(x: Tensor, shares: Tensor) -> str | None:
-    if not x.dtype == shares.dtype == torch.bfloat16 or shares.shape[1] > 512:
-        return "npu_moe_token_permute takes bf16, and up to 512 experts for each token"
-    return None
+def permutes(chosen: Tensor, *values: Tensor) -> bool:
+    """Whether npu_moe_token_permute and its inverse take these. Indexing does the same, in more passes."""
+    return chosen.shape[1] <= 512 and all(t.dtype == torch.bfloat16 for t in values)

@@ -167,7 +167,7 @@ def test_experts(arch, dtype, monkeypatch):
     """With accel's own grouped products, as on cards for which PyTorch has none."""
     from accel.backends.cuda import experts, grouped
 
-    monkeypatch.setattr(grouped, "_has_kernel", lambda device: False)
+    monkeypatch.setattr(grouped, "_for_bf16", lambda device: grouped._OURS)
     monkeypatch.setattr(experts, "_launcher", experts._launcher.__wrapped__)
     shapes = [(5, 2048), (5, 8), (128, 1536, 2048), (128, 2048, 768)]
     args = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]

@@ -95,6 +95,7 @@ def test_compiled_ops_keep_the_strides_that_they_promise(op):
         on_demand(op, backend, unless=backend == "aot_eager" or name == "swiglu", id=f"{name}, {backend}")
         for name, op in OPS.items()
         for backend in ("eager", "aot_eager")
+        if name != "experts"  # its patch leaves the compiler to stock
     ],
 )
 def test_each_op_with_dynamic_shapes(op, backend):

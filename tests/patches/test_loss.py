@@ -220,3 +220,14 @@ def test_compiled(model, fused_loss):
         assert_close(list(step(compiled, batch)[0].values()), list(stock.values()), 1e-4)
     assert calls["cross_entropy"]
     assert_close(accel.token_logprobs(torch.compile(model, backend="eager"), **batch).logprobs, expected)
+
+
+@each_mode
+def test_the_host_reads_nothing_during_graph_capture(model, monkeypatch, fused_loss):
+    stock = model(**labelled()).loss
+    patch(fused_loss=fused_loss)
+    model(**labelled())  # the warm-up that capture needs
+    monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
+    assert_close(model(**labelled()).loss, stock)
+    with pytest.raises(RuntimeError, match="a label is outside the vocabulary"):  # which is the device's assertion
+        model(**labelled() | {"labels": torch.full((2, 18), 263)})
