@@ -13,7 +13,7 @@ def patch_all(
     code is skipped with a warning, or raises if `strict`. The options of the latest call hold.
 
     With `fused_loss`, a training forward with labels returns no logits. With `mixed_batches`, every
-    training forward calls each tower equally often, so that ranks with unlike batches stay in step.
+    forward calls each tower equally often, so that ranks with unlike batches stay in step.
     """
     only, skip = listed(only), listed(skip)
     off = resolve(only, skip, fused_loss=fused_loss, mixed_batches=mixed_batches)

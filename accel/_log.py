@@ -33,7 +33,7 @@ class Unavailable(RuntimeError):
 
 
 class NothingToPatch(Unavailable):
-    """The installed release predates what a patch is for, which is no cause for a warning."""
+    """The installed code lacks what a patch is for, which is no fault, even with `strict`."""
 
 
 def _is_first_rank() -> bool:

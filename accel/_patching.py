@@ -81,6 +81,10 @@ def applied() -> list[Patch]:
         return [patch for patch in _undo if not _displaced(patch)]
 
 
+def is_requested() -> bool:
+    return _request is not None
+
+
 def forces_vllm() -> bool:
     return _request is not None and _request.force_vllm
 

@@ -119,6 +119,10 @@ def _beneath_hub_kernel(target: object) -> object:
     return inspect.getclosurevars(forward).nonlocals.get("func", target)
 
 
+def is_the_hosts(function: object, package: str) -> bool:
+    return _package(_home(function)) == package
+
+
 def _home(target: object) -> str:
     # Not `__module__`, which functools.wraps copies from the function that was replaced.
     if isinstance(target, FunctionType):

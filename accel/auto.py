@@ -1,7 +1,8 @@
 """Importing this module calls `accel.patch_all()`, for frameworks that take a module's name in their config."""
 
-from accel import patch_all
+from accel import _patching, patch_all
 
 __all__: list[str] = []
 
-patch_all()
+if not _patching.is_requested():  # an earlier call keeps its options
+    patch_all()

@@ -63,6 +63,7 @@ class Chats(Dataset):
 def load(options):
     if options.model:
         model = AutoModelForImageTextToText.from_pretrained(options.model, dtype=torch.float32)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
         processor = AutoProcessor.from_pretrained(options.model)
     else:
         model, processor = toy.model_and_processor()

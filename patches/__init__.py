@@ -53,4 +53,6 @@ def accel_patches() -> Iterator[Patch]:
             for splicer in splicers:
                 if not isinstance(splicer, On) or splicer.part in family.parts:
                     yield Patch(name, family.module, partial(splicer, family), ops=ops)
+        if family.vision and "mixed_batches" not in family.patches:
+            yield Patch("mixed_batches", family.module, partial(mixed_batches.warn_of_absence, family))
     yield from vllm.patches()

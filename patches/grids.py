@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from accel._context import can_read
+from accel._source import is_the_hosts
 from accel._splice import reroute, rewrite, rewrite_if_present
 from accel.patches.families import On, Undo
 
@@ -55,6 +56,8 @@ def _send(device: torch.device, result: Tensor) -> Tensor:
 
 def _read_and_keep(reader: Callable[..., Any], grids: Tensor, *args: Any, **options: Any) -> Any:
     """For a reader whose results stock leaves on the host."""
+    if can_read(grids) and not is_the_hosts(getattr(reader, "__func__", reader), "transformers"):
+        return reader(grids, *args, **options)  # verl's, for one, makes its tensors where the grids are
     return reader(_on_host(_with_host_copy(grids)), *args, **options)
 
 

@@ -8,12 +8,13 @@ equal backwards. This can go once transformers keeps its ranks in step itself.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from accel._log import NothingToPatch, warn_once
 from accel._source import locate
 from accel._splice import Splice, reroute, rewrite
 from accel._towers import blank_picture
@@ -132,3 +133,9 @@ def _keep_idle_experts(family: Family, module: ModuleType) -> Callable[[], None]
 
 
 SPLICERS: list[Splicer] = [_call_each_tower_once, _keep_idle_experts]
+
+
+def warn_of_absence(family: Family, module: ModuleType) -> NoReturn:
+    """For the other families with a tower. It is no error, since importing one is not using it."""
+    warn_once(f"mixed_batches=True does not cover {family.model_type}: give every rank the same kinds of media")
+    raise NothingToPatch("it does not cover this family")

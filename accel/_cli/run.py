@@ -47,7 +47,7 @@ def _command(words: list[str], is_module: bool) -> list[str]:
     python = [sys.executable, *["-u"] * getattr(sys.stdout, "write_through", False)]  # as torchrun starts its ranks
     if is_module:
         return [*python, "-m", *words]
-    script, program = Path(words[0]), shutil.which(words[0])
+    script, program = Path(words[0]), shutil.which(words[0]) or shutil.which(Path(words[0]).absolute())
     if script.suffix != ".py" and program:
         return [program, *words[1:]]
     if not script.exists():

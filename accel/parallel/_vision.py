@@ -54,7 +54,9 @@ def _agreed_grids(batch: Mapping[str, Any], group: Any) -> dict[str, tuple[Grid,
     """By the name of their pixels. The ranks compare before any can raise, so that none is left waiting."""
     pixels = {name: batch[name] for name in _GRIDS_OF if batch.get(name) is not None}
     given = {name: batch.get(_GRIDS_OF[name]) for name in pixels}
-    grids = {name: () if grid is None else tuple(map(tuple, grid.tolist())) for name, grid in given.items()}
+    grids = {
+        name: () if grid is None else tuple(map(tuple, torch.as_tensor(grid).tolist())) for name, grid in given.items()
+    }
     samples = [(len(each), each[:: len(each) // 64 + 1, ::16].tolist()) for each in pixels.values()]
     digests: list[Any] = [None] * distributed.get_world_size(group)
     distributed.all_gather_object(digests, hashlib.sha256(repr((grids, samples)).encode()).digest(), group)
@@ -76,9 +78,11 @@ class _Sharing:
     rank: int
     current: Sequence[Shares] = ()
 
-    def narrow(self, tower: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def narrow(self, tower: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
         pixels, whole = args[0], options["grid_thw"]
         self.current = self.calls.get(tuple(map(tuple, whole.tolist())), ())
+        if not self.current and torch.equal(whole, blank_picture(tower, pixels)[1]):
+            return None  # `mixed_batches` keeps step with it, on every rank alike
         mine = [grid for shares in self.current for grid in shares[self.rank]]
         if not self.current or len(pixels) != patches(mine):
             raise ValueError("within share_vision, the model must be given the batch that it yields")
@@ -88,6 +92,8 @@ class _Sharing:
         return (pixels,), {"grid_thw": grids} | {name: options[name] for name in options.keys() & {"return_dict"}}
 
     def gather(self, tower: Any, args: Any, output: Any) -> Any:
+        if not self.current:
+            return None
         is_tuple = isinstance(output, tuple)  # as in transformers 4
         last, levels = output[-2:] if is_tuple else (output.pooler_output, output.deepstack_features)
         area = tower.spatial_merge_size**2

@@ -29,7 +29,7 @@ def test_with_no_arguments(capsys, monkeypatch):
     out = capsys.readouterr().out
     assert set(calls) >= {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_qk", "norm_rotary_qk"}
     assert "RANDOM weights" in out
-    assert re.search(r"text_norm_rotary .*applied", out)
+    assert re.search(r"applied in [^:]*qwen3_vl[^(]*text_norm_rotary", out)
     assert 0 < float(re.search(r"differ by (\S+)", out)[1]) < 1e-4
     assert "all 8 are the same" in out
     assert re.search(r"prefill +[\d.]+ ms +[\d.]+ ms +[\d.]+x", out)

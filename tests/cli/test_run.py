@@ -1,5 +1,6 @@
 """`accel run` and `accel.auto`, in real processes."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import textwrap
 
 import pytest
 
+import accel
 from accel._cli import main, new_parser
 from helpers import finish, run_python
 
@@ -111,3 +113,10 @@ def test_importing_auto_is_patch_all():
         assert {p.state for p in accel.status().patches if p.name == "text_norm"} == {"pending"}
         assert accel.status().patches == accel.patch_all().patches
     """)
+
+
+def test_importing_auto_keeps_the_options_of_an_earlier_call(monkeypatch):
+    monkeypatch.delitem(sys.modules, "accel.auto", raising=False)
+    before = accel.patch_all(mixed_batches=True, skip="text_norm").patches
+    importlib.import_module("accel.auto")
+    assert accel.status().patches == before

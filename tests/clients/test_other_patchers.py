@@ -70,3 +70,12 @@ def test_verl(modeling, ours_first):
     assert {"text_norm", "text_mlp"} <= skipped
     assert (calls["swiglu"], calls["rms_norm"], calls["add_rms_norm"]) == (0, 0, 0)
     assert {"rotary_mul", "add_layer_norm", "cross_entropy"} <= calls.keys()
+
+
+def test_a_replaced_reader_of_the_grids_gets_them_on_the_device(target):
+    """verl replaces one on the releases that have it as a method, and makes its tensors where the grids are."""
+    from accel.patches import grids
+
+    seen, on_device = [], tiny_model.batch(target.device)["image_grid_thw"]
+    grids._read_and_send(seen.append, on_device)
+    assert seen[0] is on_device

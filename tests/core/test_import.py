@@ -20,7 +20,8 @@ def test_nothing_heavy_is_imported_and_no_driver_is_touched():
         added = set(sys.modules) - modules
         packages = {name.partition(".")[0] for name in added} - sys.stdlib_module_names
         assert packages <= {"accel", "pluggy", "wrapt"}, packages
-        assert {part.state for part in status.patches + status.backends} == {"pending"}
+        waiting = {part.name for part in status.patches + status.backends if part.state != "pending"}
+        assert waiting == {"fused_loss", "mixed_batches"}  # for their options
         assert threading.active_count() == 1
         accel.unpatch_all()
         assert environment == dict(os.environ)

@@ -227,3 +227,11 @@ def support_table():
 def test_the_docs_have_the_table():
     page = (TESTS.parent / "docs/models.md").read_text()
     assert f"\n\n{support_table()}\n" in page, f"put this in docs/models.md:\n\n{support_table()}"
+
+
+def test_mixed_batches_warns_of_a_family_that_it_does_not_cover(caplog):
+    family_models.model_class("qwen2_vl")
+    accel.patch_all(strict=True)
+    assert not caplog.text
+    accel.patch_all(mixed_batches=True, strict=True)
+    assert "mixed_batches=True does not cover qwen2_vl" in caplog.text
