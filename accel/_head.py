@@ -138,23 +138,21 @@ class _SumInChunks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        upstream = hidden.new_full((len(hidden), 1), _HEADROOM, dtype=at_least_float32(hidden.dtype))
-        losses, *gradients = _with_gradients(
-            hidden, weight, labels, (1.0, False), upstream, ctx.needs_input_grad, final=False
-        )
-        ctx.save_for_backward(*gradients)
-        ctx.dtype = hidden.dtype
+        ctx.save_for_backward(hidden, weight, labels)
+        losses, *ctx.gradients = _of_the_sum(hidden, weight, labels, ctx.needs_input_grad)
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(*_IN_CHUNKS)
-        return *(t if t is None else _scaled(t, upstream / _HEADROOM, ctx.dtype) for t in ctx.saved_tensors), None
+        hidden, weight, labels = ctx.saved_tensors
+        # They are scaled in place and handed over, so a second backward has to take them anew.
+        gradients = vars(ctx).pop("gradients", None) or _of_the_sum(hidden, weight, labels, ctx.needs_input_grad)[1:]
+        return *(t if t is None else t.mul_(upstream / _HEADROOM) for t in gradients), None
 
 
-def _scaled(wide: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In slices, since some devices make an fp32 result before they round it."""
-    result = torch.empty_like(wide, dtype=dtype)
-    for part, out in zip(wide.chunk(16), result.chunk(16), strict=True):
-        torch.mul(part, factor, out=out)
-    return result
+def _of_the_sum(
+    hidden: Tensor, weight: Tensor, labels: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    upstream = hidden.new_full((len(hidden), 1), _HEADROOM, dtype=at_least_float32(hidden.dtype))
+    return _with_gradients(hidden, weight, labels, (1.0, False), upstream, needs, final=False)
