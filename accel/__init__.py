@@ -5,7 +5,7 @@ from accel import _import_torch  # noqa: F401  (must come before anything import
 # isort: split
 from accel import batching, flops, ops, parallel
 from accel._api import patch_all, status, unpatch_all
-from accel._logprobs import token_logprobs
+from accel._loss._logprobs import token_logprobs
 from accel._plugin import Backend, Kernel, Patch, hookimpl
 from accel._status import Status
 from accel._version import VERSION

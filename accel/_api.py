@@ -1,6 +1,8 @@
-from accel import _choice, _compiler, _patching, _vllm
+from accel import _vllm
+from accel._dispatching import _choice, _compiler
 from accel._options import Names, listed, resolve
 from accel._registry import registry
+from accel._splicing import _patching
 from accel._status import Status, snapshot
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from accel._op import OPS
+from accel._dispatching._op import OPS
 from accel._plugin import Groundwork
 from accel._registry import registry
 

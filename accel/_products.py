@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from accel._accuracy import maker, relative_error
-from accel._choice import is_offered
+from accel._dispatching._accuracy import maker, relative_error
+from accel._dispatching._choice import is_offered
+from accel._dispatching._op import is_autocasting
 from accel._log import note_fallback
-from accel._op import is_autocasting
 from accel.ops._linear import linear
 
 _SLICE = 4096

@@ -10,8 +10,8 @@ from typing import Any
 
 import pluggy
 
+from accel._dispatching._op import OPS
 from accel._log import Unavailable, describe, warn_once
-from accel._op import OPS
 from accel._plugin import Backend, Hooks, Kernel, Patch
 
 

@@ -4,12 +4,12 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 
-from accel import _patching
-from accel._choice import candidates, switched_off
+from accel._dispatching._choice import candidates, switched_off
+from accel._dispatching._op import OPS
 from accel._log import fallbacks
-from accel._op import OPS
 from accel._plugin import Backend
 from accel._registry import registry
+from accel._splicing import _patching
 
 
 @dataclass(frozen=True)

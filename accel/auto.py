@@ -1,6 +1,7 @@
 """Importing this module calls `accel.patch_all()`, for frameworks that take a module's name in their config."""
 
-from accel import _patching, patch_all
+from accel import patch_all
+from accel._splicing import _patching
 
 __all__: list[str] = []
 

@@ -11,11 +11,12 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from accel import Backend, _choice
+from accel import Backend
+from accel._dispatching import _choice
+from accel._dispatching._trust import Candidate
 from accel._machine import require
 from accel._models import timed_generation
 from accel._registry import registry
-from accel._trust import Candidate
 from accel.benchmarks.counter import counting
 from accel.benchmarks.evidence import accel_at_work
 from accel.benchmarks.race import Turn

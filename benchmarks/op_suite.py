@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._choice import is_offered
-from accel._dispatch import functions
+from accel._dispatching._choice import is_offered
+from accel._dispatching._dispatch import functions
+from accel._dispatching._op import OPS, Args, Widths, as_tuple
 from accel._machine import dtype_name, synchronize
 from accel._models import Description
-from accel._op import OPS, Args, Widths, as_tuple
 from accel.benchmarks import peers
 from accel.benchmarks.evidence import accel_at_work
 from accel.benchmarks.race import Turn, sample

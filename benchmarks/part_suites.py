@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from accel import _head
 from accel._log import Unavailable
+from accel._loss import _head
 from accel._machine import dtype_name, require, synchronize
 from accel._models import new_config
 from accel.benchmarks.evidence import accel_at_work

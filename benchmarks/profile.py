@@ -11,11 +11,11 @@ from unittest import mock
 
 import torch
 
-from accel import _choice
+from accel._dispatching import _choice
+from accel._dispatching._trust import Candidate
 from accel._log import Unavailable
 from accel._machine import require
 from accel._status import table
-from accel._trust import Candidate
 from accel.benchmarks.model_suite import ModelCase, runner_for
 
 Times = collections.Counter[str]  # microseconds by kernel or operator

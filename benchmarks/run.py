@@ -14,7 +14,7 @@ from accel import _machine as machine
 from accel import flops
 from accel._log import Unavailable
 from accel._models import RELEASED, resized
-from accel._patching import is_installed
+from accel._splicing._patching import is_installed
 from accel.benchmarks import (
     batching_suite,
     count_suite,

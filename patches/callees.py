@@ -1,4 +1,4 @@
-"""What a fusion skips over has to be known code. `accel._bare` checks that it still is at the time of the call."""
+"""What a fusion skips over has to be known code, and still be so at the time of the call."""
 
 import sys
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from accel._bare import Function
-from accel._source import locate, recognise
+from accel._splicing._bare import Function
+from accel._splicing._source import locate, recognise
 
 _SDPA = "transformers.integrations.sdpa_attention"
 

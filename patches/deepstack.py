@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._context import PLAIN_TYPES, can_read
-from accel._splice import Splice, rewrite, rewrite_if_present, splice
+from accel._dispatching._context import PLAIN_TYPES, can_read
+from accel._splicing._splice import Splice, rewrite, rewrite_if_present, splice
 from accel.patches.families import Family, Splicer, Undo
 
 _MERGE = """

@@ -13,14 +13,14 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._bare import Function, is_bare
-from accel._choice import is_offered
-from accel._context import PLAIN_TYPES, transform
-from accel._dispatch import has_kernel
+from accel._dispatching._choice import is_offered
+from accel._dispatching._context import PLAIN_TYPES, transform
+from accel._dispatching._dispatch import has_kernel
+from accel._dispatching._op import FLOATS, autocast
 from accel._log import NothingToPatch, note_fallback
-from accel._op import FLOATS, autocast
-from accel._source import recognise
-from accel._splice import Splice, splice
+from accel._splicing._bare import Function, is_bare
+from accel._splicing._source import recognise
+from accel._splicing._splice import Splice, splice
 from accel.ops._experts import experts
 from accel.patches.callees import stock_silu_forwards
 from accel.patches.families import Family, Splicer, Undo

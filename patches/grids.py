@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from accel._context import can_read
-from accel._source import is_the_hosts
-from accel._splice import reroute, rewrite, rewrite_if_present
+from accel._dispatching._context import can_read
+from accel._splicing._source import is_the_hosts
+from accel._splicing._splice import reroute, rewrite, rewrite_if_present
 from accel.patches.families import On, Undo
 
 # What makes indices from the grids, in one release or another. Each takes them first.

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from accel._bare import why_not_a_bare_head
-from accel._context import PLAIN_TYPES, is_capturing, transform
-from accel._head import checked_labels, summed_loss
+from accel._dispatching._context import PLAIN_TYPES, is_capturing, transform
+from accel._dispatching._op import FLOATS
 from accel._log import Unavailable, note_fallback
-from accel._op import FLOATS
-from accel._pattern import dotted
-from accel._source import definition, locate, recognise
-from accel._splice import Splice, splice
+from accel._loss._head import checked_labels, summed_loss
+from accel._splicing._bare import why_not_a_bare_head
+from accel._splicing._pattern import dotted
+from accel._splicing._source import definition, locate, recognise
+from accel._splicing._splice import Splice, splice
 from accel.ops._cross_entropy import cross_entropy
 from accel.patches.families import Family, Splicer
 

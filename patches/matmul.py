@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._bare import is_bare_linear, is_bare_sequence
 from accel._products import is_slow
-from accel._splice import Splice, reroute
+from accel._splicing._bare import is_bare_linear, is_bare_sequence
+from accel._splicing._splice import Splice, reroute
 from accel.ops._linear import linear
 from accel.patches.callees import is_stock_sdpa
 from accel.patches.families import On

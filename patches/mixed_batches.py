@@ -15,8 +15,8 @@ from torch import Tensor, distributed, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel._log import NothingToPatch, warn_once
-from accel._source import locate
-from accel._splice import Splice, reroute, rewrite
+from accel._splicing._source import locate
+from accel._splicing._splice import Splice, reroute, rewrite
 from accel._towers import blank_picture
 from accel.patches.families import Family, Splicer
 

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from accel import ops
-from accel._bare import Function, has_bare_weights
-from accel._op import FLOATS
-from accel._source import recognise
-from accel._splice import Splice, splice
+from accel._dispatching._op import FLOATS
+from accel._splicing._bare import Function, has_bare_weights
+from accel._splicing._source import recognise
+from accel._splicing._splice import Splice, splice
 from accel.patches.families import Family, On, Undo
 
 _NORM = "11441300081e"

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._choice import is_offered
-from accel._context import can_read
+from accel._dispatching._choice import is_offered
+from accel._dispatching._context import can_read
 from accel._log import note_fallback
-from accel._splice import Splice, rewrite, splice
+from accel._splicing._splice import Splice, rewrite, splice
 from accel.ops._attention import varlen_attention
 from accel.patches.callees import is_stock_sdpa
 from accel.patches.families import Family, Splicer

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from accel import _mrope
-from accel._context import can_read
+from accel._dispatching._context import can_read
 from accel._log import note_fallback, warn_once
-from accel._source import definition, fingerprint, locate, recognise
-from accel._splice import Splice, rewrite, splice
+from accel._splicing._source import definition, fingerprint, locate, recognise
+from accel._splicing._splice import Splice, rewrite, splice
 from accel.patches.families import Family
 
 # By fingerprint, the releases that find pictures by token ids, and the position that each gives to padding.

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from accel import ops
-from accel._bare import Function, is_bare, is_bare_linear
-from accel._choice import is_offered
-from accel._op import FLOATS
-from accel._source import recognise
-from accel._splice import Splice, contains, splice
+from accel._dispatching._choice import is_offered
+from accel._dispatching._op import FLOATS
+from accel._splicing._bare import Function, is_bare, is_bare_linear
+from accel._splicing._source import recognise
+from accel._splicing._splice import Splice, contains, splice
 from accel.ops._add_norm import add_rms_norm
 from accel.ops._linear import linear_swiglu
 from accel.ops._norm_rotary import norm_rotary_qk

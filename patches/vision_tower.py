@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel._bare import Function, has_bare_weights
-from accel._choice import is_offered
-from accel._context import can_read
-from accel._op import FLOATS, is_autocasting
+from accel._dispatching._choice import is_offered
+from accel._dispatching._context import can_read
+from accel._dispatching._op import FLOATS, is_autocasting
 from accel._products import product
-from accel._source import locate
-from accel._splice import Splice, splice
+from accel._splicing._bare import Function, has_bare_weights
+from accel._splicing._source import locate
+from accel._splicing._splice import Splice, splice
 from accel.ops._add_norm import add_layer_norm, add_rms_norm
 from accel.ops._attention import varlen_attention
 from accel.ops._rotary import rotary_qk

@@ -115,7 +115,8 @@ def add_plugin():
     from types import SimpleNamespace
 
     import accel
-    from accel import _choice, _registry
+    from accel import _registry
+    from accel._dispatching import _choice
 
     found = _registry.registry()
     backends, patches, loaded = found.backends[:], found.patches[:], set(found.loaded)

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import accel
-from accel._accuracy import maker, relative_error
-from accel._choice import candidates_for
-from accel._dispatch import functions
-from accel._op import OPS
+from accel._dispatching._accuracy import maker, relative_error
+from accel._dispatching._choice import candidates_for
+from accel._dispatching._dispatch import functions
+from accel._dispatching._op import OPS
 
 TESTS = Path(__file__).parent
 FUNCTIONS = functions | {name: getattr(accel.ops, name) for name in accel.ops.__all__}

@@ -8,13 +8,13 @@ import torch
 
 import accel
 from accel import _machine as machine
-from accel._accuracy import Disagreement, compare, maker, relative_error
-from accel._choice import candidates_for, switched_off
 from accel._cli import tiny_model
+from accel._dispatching._accuracy import Disagreement, compare, maker, relative_error
+from accel._dispatching._choice import candidates_for, switched_off
+from accel._dispatching._op import FLOATS, OPS
+from accel._dispatching._trust import Candidate
 from accel._log import Unavailable, describe
 from accel._models import MODEL_TYPES
-from accel._op import FLOATS, OPS
-from accel._trust import Candidate
 
 Row = tuple[str, str, str]  # verdict, subject, detail
 

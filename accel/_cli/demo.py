@@ -9,8 +9,8 @@ import torch
 
 import accel
 from accel import _machine as machine
-from accel._accuracy import relative_error
 from accel._cli import demo_inputs
+from accel._dispatching._accuracy import relative_error
 from accel._log import Unavailable, describe
 from accel._models import Generation, timed_generation
 from accel._status import table

@@ -9,13 +9,13 @@ import torch
 
 import accel
 from accel import _machine as machine
-from accel import _patching
-from accel._accuracy import maker
-from accel._choice import choose, is_offered
 from accel._cli import host_settings
+from accel._dispatching._accuracy import maker
+from accel._dispatching._choice import choose, is_offered
+from accel._dispatching._op import OPS, Op
 from accel._log import Unavailable
 from accel._models import MODEL_TYPES
-from accel._op import OPS, Op
+from accel._splicing import _patching
 from accel._status import table
 
 

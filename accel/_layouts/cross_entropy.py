@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from accel._dispatching._plan import Launch, Planned
 from accel._layouts.rows import allocator, has_dense_rows
-from accel._plan import Launch, Planned
 from accel._plugin import Kernel
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel._autograd import refuse_second_derivative
+from accel._dispatching._autograd import refuse_second_derivative
 
 
 class Routing(NamedTuple):

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from accel._dispatching._plan import Launch, Planned
 from accel._layouts.rows import allocator, has_even_rows
-from accel._plan import Launch, Planned
 from accel._plugin import Kernel
 
 Planner = Callable[..., Launch]

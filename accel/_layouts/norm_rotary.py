@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from accel._dispatching._plan import Launch, Planned
 from accel._layouts.rows import allocator, row_step
-from accel._plan import Launch, Planned
 from accel._plugin import Kernel
 
 

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from accel._dispatching._plan import Launch, Planned
 from accel._layouts.rows import allocator, has_dense_rows, output_strides
-from accel._plan import Launch, Planned
 from accel._plugin import Kernel
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
-from accel._dispatch import dispatcher
-from accel._op import OPS, Args, Make, Op, Widths, at_least_float32
+from accel._dispatching._dispatch import dispatcher
+from accel._dispatching._op import OPS, Args, Make, Op, Widths, at_least_float32
 from accel.ops import _rms_norm  # noqa: F401  (an op is defined after its parts)
 
 

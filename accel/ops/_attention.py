@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from accel._dispatch import dispatcher
-from accel._op import Args, Make, Op, Widths, autocast
+from accel._dispatching._dispatch import dispatcher
+from accel._dispatching._op import Args, Make, Op, Widths, autocast
 
 _SHORT = 128  # tokens; PyTorch has another kernel for longer sequences
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from accel._dispatch import dispatcher
-from accel._op import Args, Make, Op, Widths, at_least_float32
+from accel._dispatching._dispatch import dispatcher
+from accel._dispatching._op import Args, Make, Op, Widths, at_least_float32
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, temperature: float = 1.0, entropy: bool = False) -> Tensor:

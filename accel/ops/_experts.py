@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from accel._dispatch import dispatcher
-from accel._op import Args, Make, Op
+from accel._dispatching._dispatch import dispatcher
+from accel._dispatching._op import Args, Make, Op
 
 _TOKENS = 100  # in a check. With few, the error of the shares' gradient would be a matter of luck.
 

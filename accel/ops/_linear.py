@@ -7,8 +7,8 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
-from accel._dispatch import dispatcher
-from accel._op import OPS, Args, Make, Op, Widths, autocast
+from accel._dispatching._dispatch import dispatcher
+from accel._dispatching._op import OPS, Args, Make, Op, Widths, autocast
 from accel.ops import _swiglu  # noqa: F401  (an op is defined after its parts)
 
 FEW_ROWS = 8  # up to here, a product is bound by reading the weight

@@ -3,8 +3,8 @@ from functools import partial
 
 from torch import Tensor
 
-from accel._dispatch import dispatcher
-from accel._op import OPS, Args, Make, Op, Widths
+from accel._dispatching._dispatch import dispatcher
+from accel._dispatching._op import OPS, Args, Make, Op, Widths
 from accel.ops import _rms_norm  # noqa: F401  (an op is defined after its parts)
 from accel.ops._rotary import model_tables, tables
 

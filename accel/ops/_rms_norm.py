@@ -2,8 +2,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from accel._dispatch import dispatcher
-from accel._op import Args, Make, Op, Widths, at_least_float32
+from accel._dispatching._dispatch import dispatcher
+from accel._dispatching._op import Args, Make, Op, Widths, at_least_float32
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -4,8 +4,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from accel._dispatch import dispatcher
-from accel._op import Args, Make, Op, Widths, at_least_float32
+from accel._dispatching._dispatch import dispatcher
+from accel._dispatching._op import Args, Make, Op, Widths, at_least_float32
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -3,8 +3,8 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn.functional import silu
 
-from accel._dispatch import dispatcher
-from accel._op import Args, Make, Op, Widths
+from accel._dispatching._dispatch import dispatcher
+from accel._dispatching._op import Args, Make, Op, Widths
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

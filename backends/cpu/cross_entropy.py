@@ -1,7 +1,7 @@
 from torch import Tensor, get_num_threads
 
+from accel._dispatching._plan import Launch
 from accel._layouts.cross_entropy import kernel
-from accel._plan import Launch
 from accel.backends.cpu import build
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from accel import Kernel
-from accel._autograd import differentiable
+from accel._dispatching._autograd import differentiable
+from accel._dispatching._op import OPS
 from accel._layouts.experts import Grouped, route
-from accel._op import OPS
 from accel._products import is_slow
 from accel.backends.cpu import linear, swiglu
 

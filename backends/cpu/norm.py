@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor, get_num_threads
 
+from accel._dispatching._plan import Launch
 from accel._layouts.norm import kernels
 from accel._layouts.rows import row_step, rows_and_width
-from accel._plan import Launch
 from accel.backends.cpu import build
 from accel.backends.cpu.build import address
 

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor, get_num_threads
 
+from accel._dispatching._plan import Launch
 from accel._layouts.norm_rotary import Geometry, kernel
-from accel._plan import Launch
 from accel.backends.cpu import build
 
 _WIDEST = 2048  # a head is kept on the stack

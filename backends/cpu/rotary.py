@@ -2,8 +2,8 @@ from array import array
 
 from torch import Tensor, get_num_threads
 
+from accel._dispatching._plan import Launch
 from accel._layouts.rotary import Geometry, kernels
-from accel._plan import Launch
 from accel.backends.cpu import build
 
 

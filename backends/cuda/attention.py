@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accel import Kernel
-from accel._op import OPS
+from accel._dispatching._op import OPS
 
 
 @functools.cache

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from accel._dispatching._plan import Launch
 from accel._layouts.cross_entropy import kernel
-from accel._plan import Launch
 from accel.backends.cuda.launch import launcher
 
 _COLUMNS, _WARPS = 8192, 16

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from accel import Kernel
-from accel._autograd import refuse_second_derivative
+from accel._dispatching._autograd import refuse_second_derivative
 from accel._layouts.experts import route
 from accel.backends.cuda.grouped import products_for
 from accel.backends.cuda.launch import WARPS, launcher, tiles

@@ -2,9 +2,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from accel._dispatching._plan import Launch
 from accel._layouts.norm import kernels
 from accel._layouts.rows import row_step, rows_and_width
-from accel._plan import Launch
 from accel.backends.cuda.launch import TILE, WARPS, launcher, power_of_two, resident_programs, summed_parts, tiles
 
 _WIDEST = 8192  # a row is held in registers, to be read only once, and a wider one would spill

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from accel._dispatching._plan import Launch
 from accel._layouts.rotary import Geometry, kernels
-from accel._plan import Launch
 from accel.backends.cuda.launch import TILE, TYPES, WARPS, launcher, power_of_two, tiles
 
 _STRIDES = [

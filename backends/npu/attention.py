@@ -8,8 +8,8 @@ import torch_npu
 from torch import Tensor
 
 from accel import Kernel
-from accel._context import PLAIN_TYPES, is_capturing
-from accel._op import OPS
+from accel._dispatching._context import PLAIN_TYPES, is_capturing
+from accel._dispatching._op import OPS
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward
 

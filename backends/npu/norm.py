@@ -5,7 +5,7 @@ import torch_npu
 from torch import Tensor
 
 from accel import Kernel
-from accel._context import PLAIN_TYPES
+from accel._dispatching._context import PLAIN_TYPES
 from accel._layouts.norm import refuses_unrounded_gradient
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward, promoted

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from accel._splice import Splice, rewrite
+from accel._splicing._splice import Splice, rewrite
 
 MROPE_NATIVE = "f6d92182260f"  # the fingerprint of MRotaryEmbedding.forward_native
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from accel import ops
-from accel._patching import forces_vllm
-from accel._source import recognise, require_known
-from accel._splice import Splice, splice
+from accel._splicing._patching import forces_vllm
+from accel._splicing._source import recognise, require_known
+from accel._splicing._splice import Splice, splice
 from accel.ops._add_norm import add_rms_norm
 from accel.ops._rotary import rotary_qk
 from accel.patches.vllm import engine

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import accel
-from accel._accuracy import compare, maker
-from accel._op import OPS, as_tuple
+from accel._dispatching._accuracy import compare, maker
+from accel._dispatching._op import OPS, as_tuple
 from helpers import (
     FUNCTIONS,
     assert_close,

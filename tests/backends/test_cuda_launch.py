@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 from triton.runtime import driver
 
-from accel._op import OPS, as_tuple
+from accel._dispatching._op import OPS, as_tuple
 from accel.backends import cuda
 from accel.backends.cuda.launch import launcher
 from accel.backends.cuda.swiglu import swiglu_forward

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import accel
-from accel._accuracy import compare, maker
-from accel._op import OPS
+from accel._dispatching._accuracy import compare, maker
+from accel._dispatching._op import OPS
 from helpers import FUNCTIONS, fallback_reasons, first_sample, kernel_calls, on_demand, run_python
 
 pytestmark = pytest.mark.rig("ascend")
@@ -162,8 +162,8 @@ def test_a_cpu_tensor_on_an_ascend_host_gets_the_cpu_kernel():
 def test_other_products_get_what_the_vendor_lists(chip, expected):
     code = """
         import accel, torch
-        from accel._accuracy import compare, maker
-        from accel._op import OPS
+        from accel._dispatching._accuracy import compare, maker
+        from accel._dispatching._op import OPS
         from helpers import FUNCTIONS, fallback_reasons, kernel_calls
         from rigs import ascend_device
 

@@ -8,8 +8,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from accel._accuracy import compare, maker
-from accel._op import FLOATS, OPS, as_tuple
+from accel._dispatching._accuracy import compare, maker
+from accel._dispatching._op import FLOATS, OPS, as_tuple
 from helpers import (
     FUNCTIONS,
     assert_close,

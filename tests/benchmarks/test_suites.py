@@ -13,9 +13,9 @@ import torch
 
 import accel
 from accel._cli import main, tiny_model
+from accel._dispatching._op import OPS
 from accel._log import Unavailable
 from accel._models import RELEASED
-from accel._op import OPS
 from accel.benchmarks import model_suite, op_suite, peers, profile, result_file, subject
 from accel.benchmarks.race import _largest_error
 from helpers import TESTS, kernel_calls, kernels_for, on_demand, run_python

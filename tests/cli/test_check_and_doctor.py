@@ -8,8 +8,8 @@ import torch
 
 import accel
 from accel._cli import main
+from accel._dispatching._op import FLOATS, OPS
 from accel._machine import dtype_name
-from accel._op import FLOATS, OPS
 from helpers import on_demand
 
 

@@ -3,9 +3,9 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 
 import accel
-from accel._accuracy import compare, maker
 from accel._cli import tiny_model
-from accel._op import OPS, as_tuple
+from accel._dispatching._accuracy import compare, maker
+from accel._dispatching._op import OPS, as_tuple
 from helpers import (
     FUNCTIONS,
     assert_close,

@@ -9,9 +9,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import silu
 
 import accel
-from accel import Backend, Kernel, _choice, _plan
-from accel._accuracy import maker
-from accel._op import OPS
+from accel import Backend, Kernel
+from accel._dispatching import _choice, _plan
+from accel._dispatching._accuracy import maker
+from accel._dispatching._op import OPS
 from accel.ops import swiglu
 from helpers import FUNCTIONS, assert_close, each_op, fallback_reasons, first_sample, kernel_calls
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from accel import _head
-from accel._accuracy import Error, maker, relative_error
+from accel._dispatching._accuracy import Error, maker, relative_error
+from accel._loss import _head
 from accel.benchmarks.count_suite import _as_on_a_card
 from accel.benchmarks.counter import counting
 from helpers import assert_close, kernel_calls

@@ -53,7 +53,7 @@ def test_an_installed_plugin_serves_a_model_and_a_broken_one_is_reported(install
 
 def test_a_backend_with_rotary_mul_alone_serves_q_and_k(add_plugin):
     from accel._cli import tiny_model
-    from accel._op import OPS
+    from accel._dispatching._op import OPS
 
     add_plugin(Backend("new", "cpu", lambda: [Kernel("rotary_mul", OPS["rotary_mul"].reference, composite=True)]))
     accel.patch_all(only="new")

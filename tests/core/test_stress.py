@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map
 
 import accel
 from accel import Backend, Kernel
-from accel._accuracy import compare, maker
 from accel._cli import tiny_model
-from accel._op import OPS
+from accel._dispatching._accuracy import compare, maker
+from accel._dispatching._op import OPS
 from accel.backends.cpu import build
 from helpers import FUNCTIONS, assert_close, each_op, first_sample, kernel_calls, on_demand, run_python
 

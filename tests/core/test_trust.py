@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import accel
 from accel import Backend, Kernel
-from accel._accuracy import maker
+from accel._dispatching._accuracy import maker
 from accel._log import Unavailable
 from accel.ops import swiglu
 from helpers import assert_close, fallback_reasons, kernel_calls

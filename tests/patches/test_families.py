@@ -17,10 +17,10 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
-from accel._accuracy import Error, relative_error
-from accel._choice import is_offered
 from accel._cli import tiny_model
-from accel._op import OPS
+from accel._dispatching._accuracy import Error, relative_error
+from accel._dispatching._choice import is_offered
+from accel._dispatching._op import OPS
 from accel._registry import registry
 from accel.patches.families import FAMILIES
 from helpers import TESTS, assert_close, fallback_reasons, kernel_calls, on_demand

@@ -6,9 +6,9 @@ import torch
 from torch.nn import functional
 
 import accel
-from accel._choice import is_offered
 from accel._cli import tiny_model
 from accel._cli.tiny_model import END, IMAGE, START, VIDEO
+from accel._dispatching._choice import is_offered
 from accel._models import new_model, resized, token_types, transformers_release
 from helpers import assert_close, kernel_calls, on_demand
 

@@ -5,8 +5,8 @@ import torch
 from transformers.loss import loss_utils
 
 import accel
-from accel import _head
 from accel._cli import tiny_model
+from accel._loss import _head
 from accel._models import transformers_release
 from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
 

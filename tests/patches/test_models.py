@@ -12,10 +12,10 @@ import torch
 from family_models import BY_TYPE, patch_names
 
 import accel
-from accel import _patching
-from accel._accuracy import Error, relative_error
 from accel._cli import tiny_model
+from accel._dispatching._accuracy import Error, relative_error
 from accel._models import MODEL_TYPES
+from accel._splicing import _patching
 from helpers import assert_close, fallback_reasons, kernel_calls
 
 CPU = SimpleNamespace(backend="cpu")

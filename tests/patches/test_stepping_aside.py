@@ -8,7 +8,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import accel
-from accel._choice import is_offered
+from accel._dispatching._choice import is_offered
 from helpers import assert_close, kernel_calls, on_demand
 
 LAYER, BLOCK = "model.language_model.layers.0", "model.visual.blocks.0"

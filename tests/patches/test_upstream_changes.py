@@ -17,7 +17,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
 
 import accel
 from accel._cli import tiny_model
-from accel._splice import rewrite
+from accel._splicing._splice import rewrite
 from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
 
 

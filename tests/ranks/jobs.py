@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 
 import accel
-from accel import _head
+from accel._loss import _head
 from helpers import TESTS, fallback_reasons, kernel_calls
 
 EXAMPLES = TESTS.parent / "examples"

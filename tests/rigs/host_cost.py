@@ -11,9 +11,9 @@ from triton.runtime import driver
 from triton_compiler import AbsentCard
 
 from accel import Backend, ops
+from accel._dispatching._trust import Candidate
 from accel._layouts import rows
 from accel._registry import registry
-from accel._trust import Candidate
 from accel.backends import cuda
 from accel.backends.cuda import norm, swiglu
 from accel.ops._add_norm import add_rms_norm

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import accel
-from accel._op import OPS
+from accel._dispatching._op import OPS
 from accel.patches.vllm.cos_sin import _with_memo
 from helpers import assert_close, fallback_reasons, kernel_calls
 

@@ -13,8 +13,8 @@ import torch
 
 import accel
 from accel import _vllm
-from accel._accuracy import Error, relative_error
-from accel._op import OPS
+from accel._dispatching._accuracy import Error, relative_error
+from accel._dispatching._op import OPS
 from helpers import assert_close, fallback_reasons, kernel_calls
 
 pytestmark = pytest.mark.rig("vllm")

@@ -15,8 +15,8 @@ from types import CodeType, FunctionType, ModuleType
 
 from torch.compiler import is_dynamo_compiling
 
-from accel import _pattern, _source
 from accel._log import Unavailable, describe, note_fallback
+from accel._splicing import _pattern, _source
 
 _in_place: dict[FunctionType, list["Splice"]] = {}
 _built: dict[tuple[object, ...], tuple[str, CodeType]] = {}  # so that a change of options compiles nothing twice

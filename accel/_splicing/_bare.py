@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as all_modules
 
-from accel._context import PLAIN_TYPES
+from accel._dispatching._context import PLAIN_TYPES
 
 Function = Callable[..., Any]
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._autograd import refuse_second_derivative
-from accel._context import is_capturing
-from accel._dispatch import has_kernel
-from accel._op import at_least_float32, autocast
+from accel._dispatching._autograd import refuse_second_derivative
+from accel._dispatching._context import is_capturing
+from accel._dispatching._dispatch import has_kernel
+from accel._dispatching._op import at_least_float32, autocast
 from accel._products import add_product, product
 from accel.ops._cross_entropy import cross_entropy
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._op import Args, Make, Op, as_tuple
+from accel._dispatching._op import Args, Make, Op, as_tuple
 
 _SLACK = 4 * torch.finfo(torch.float32).eps
 

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._autograd import differentiable
-from accel._choice import candidates, choose, validate
-from accel._context import PLAIN_TYPES
+from accel._dispatching._autograd import differentiable
+from accel._dispatching._choice import candidates, choose, validate
+from accel._dispatching._context import PLAIN_TYPES
+from accel._dispatching._op import Args, Op, as_tuple
+from accel._dispatching._trust import Candidate
 from accel._log import note_fallback
-from accel._op import Args, Op, as_tuple
 from accel._plugin import Kernel
-from accel._trust import Candidate
 from accel._version import VERSION
 
 _library = torch.library.Library("accel", "DEF")

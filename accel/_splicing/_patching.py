@@ -12,7 +12,7 @@ from types import ModuleType
 from accel._log import NothingToPatch, describe, warn_once
 from accel._plugin import Patch
 from accel._registry import registry
-from accel._splice import Splice
+from accel._splicing._splice import Splice
 
 
 @dataclass(frozen=True)

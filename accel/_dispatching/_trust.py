@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._accuracy import compare, maker
-from accel._autograd import differentiable
-from accel._context import is_capturing
+from accel._dispatching._accuracy import compare, maker
+from accel._dispatching._autograd import differentiable
+from accel._dispatching._context import is_capturing
+from accel._dispatching._op import Args, Op
 from accel._log import Unavailable, describe, warn_once
-from accel._op import Args, Op
 from accel._plugin import Kernel
 
 _WIDEST_PROBE = 32768

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from accel import _compiler
-from accel._choice import choose, routes, validate
-from accel._context import is_plain, transform
+from accel._dispatching import _compiler
+from accel._dispatching._choice import choose, routes, validate
+from accel._dispatching._context import is_plain, transform
+from accel._dispatching._op import OPS, Args, Op
+from accel._dispatching._plan import Key, Launch, Planned, layout_key, remember
+from accel._dispatching._trust import Candidate
 from accel._log import note_fallback
-from accel._op import OPS, Args, Op
-from accel._plan import Key, Launch, Planned, layout_key, remember
-from accel._trust import Candidate
 
 functions: dict[str, Callable[..., Any]] = {}  # by op
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from accel._bare import why_not_a_bare_head
-from accel._head import checked_labels, token_losses
 from accel._log import note_fallback
+from accel._loss._head import checked_labels, token_losses
+from accel._splicing._bare import why_not_a_bare_head
 from accel.ops._cross_entropy import cross_entropy
 
 

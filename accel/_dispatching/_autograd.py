@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._context import PLAIN_TYPES, is_plain, transform
+from accel._dispatching._context import PLAIN_TYPES, is_plain, transform
+from accel._dispatching._op import Args, Op, as_tuple
 from accel._log import note_fallback
-from accel._op import Args, Op, as_tuple
 from accel._plugin import Kernel
 
 

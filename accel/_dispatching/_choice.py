@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._dispatching._op import FLOATS, OPS, Args, Op
+from accel._dispatching._trust import NOT_CHECKED_YET, Candidate
 from accel._log import note_fallback, warn_once
-from accel._op import FLOATS, OPS, Args, Op
 from accel._options import Off, resolve
 from accel._registry import registry
-from accel._trust import NOT_CHECKED_YET, Candidate
 
 # By op, device and backend. Verdicts outlive changes of options, so a failed kernel stays off.
 candidates: dict[tuple[str, torch.device, str], list[Candidate]] = {}

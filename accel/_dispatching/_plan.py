@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from accel._context import PLAIN_TYPES
-from accel._op import Args
+from accel._dispatching._context import PLAIN_TYPES
+from accel._dispatching._op import Args
 
 Launch = Callable[..., Any]
 Fits = Callable[[Tensor], bool]

@@ -1,0 +1,1 @@
+"""The loss and token log-probs without the full logits."""

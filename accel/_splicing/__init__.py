@@ -1,0 +1,1 @@
+"""How a patch changes a host's function, and when."""
