@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from accel._dispatching._choice import is_offered
 from accel._dispatching._dispatch import functions
@@ -83,12 +84,18 @@ class OpCase:
             return Turn(metrics={"bytes": 2 * BEYOND_CACHES})
         with accel_at_work(rival) as evidence:
             # On a copy, since some rivals write to their inputs.
-            answers = sample(*bench.step(rival)(copy.deepcopy(bench.inputs[0])))
+            inputs = copy.deepcopy(bench.inputs[0])
+            # The others are held to stock's answers in fp32: in bf16, some of its own sums are 5% off.
+            answers = sample(*bench.step(rival)(tree_map_only(Tensor, _wide, inputs) if rival == "stock" else inputs))
         metrics: dict[str, float] = {"bytes": bench.bytes, "in_cache": int(bench.in_cache)}
         return Turn(metrics=metrics, note=evidence.note, answers=answers)
 
     def turn(self, rival: str) -> Turn:
         return _bench(self).turn(rival)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
 
 
 class _Bench:
