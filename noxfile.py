@@ -43,10 +43,11 @@ def main(session: nox.Session) -> None:
     pytest(session, "--rig=vllm", "--dist=loadfile")  # an engine is too slow to start in every worker
 
 
-@nox.session(python="3.10", venv_backend="uv|venv")
+@nox.session(python="3.10")
 def oldest(session: nox.Session) -> None:
     """On demand, the oldest stack that accel declares, which Ascend users still run."""
-    install(session, "torch==2.7.1", "torchvision==0.22.1", "transformers==4.57.1", "accelerate", *TOOLS)
+    install_torch(session, "torch==2.7.1", "torchvision==0.22.1")
+    install(session, "transformers==4.57.1", "accelerate", *TOOLS)
     install_accel(session)
     pytest(session, "core", "patches", "batching", "backends/test_numerics.py", *session.posargs)
 

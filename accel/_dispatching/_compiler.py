@@ -52,13 +52,23 @@ def define(op: Op, eager: Callable[..., Any]) -> Callable[..., Any]:
     operator = getattr(_ops, op.name).default
 
     def traced(args: Args) -> Any:
-        # torch 2.7's Dynamo traces no generator here, and takes `is_exporting()` to be always true.
+        # torch 2.7's Dynamo traces no generator here.
         plain = all([type(a) in PLAIN_TYPES for a in args if isinstance(a, Tensor)])  # noqa: C419
-        if plain and not torch._C._are_functorch_transforms_active() and not torch.compiler._is_exporting_flag:
+        if plain and not torch._C._are_functorch_transforms_active() and not _is_exporting():
             return operator(*args)
         return op.reference(*args)
 
     return traced
+
+
+def _is_exporting() -> bool:
+    """Asked of Dynamo itself, since in torch 2.7 it takes `torch.compiler.is_exporting()` to be always true."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().export)
+
+
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def forget_graphs() -> None:

@@ -31,6 +31,7 @@ def counted_by_pytorch(model, batch, backward):
     [{}, {"backward": False}, {"frozen_vision": True}, {"frozen_vision": True, "frozen_text": True}],
     ids=["training", "forward", "frozen tower", "all frozen"],
 )
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it runs every expert on every token")
 def test_equals_pytorchs_counter_once_its_text_attention_is_halved(model_type, options):
     model, batch = tiny_model.build(model_type), tiny_model.batch()
     model.config.text_config._experts_implementation = "eager"  # the counter does not see grouped_mm

@@ -80,6 +80,7 @@ def test_cards_repeat_bit_for_bit_and_never_wait_for_the_host(target, dtype):
         assert (calls, totals["host_syncs"]) == ({"experts": 1}, 0)
 
 
+@pytest.mark.skipif(transformers_release() < (5, 0), reason="stock raises")
 def test_autocast_with_fp32_weights():
     block = block_of(build()).train()
     run = torch.autocast("cpu", torch.bfloat16)(block.forward)

@@ -198,6 +198,7 @@ def test_omni_generates_as_stock_does():
     assert not fallback_reasons()
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 8), reason="its compiler cannot slice a tensor subclass")
 def test_omni_ids_can_enter_a_compiled_graph():
     ids = position_ids(body("omni").config, sample(*LONG))
     assert_equal(torch.compile(lambda ids: ids[1:] * 2, backend="aot_eager", fullgraph=True)(ids), ids[1:] * 2)
