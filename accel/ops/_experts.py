@@ -7,7 +7,7 @@ from torch.nn.functional import linear, silu
 from accel._dispatching._dispatch import dispatcher
 from accel._dispatching._op import Args, Make, Op
 
-_TOKENS = 100  # in a check. With few, the error of the shares' gradient would be a matter of luck.
+_SHARES = 384  # in a check. With fewer, the error of the shares' gradient would be a matter of luck.
 
 
 def experts(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
@@ -42,8 +42,8 @@ def _validate(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen: 
         raise TypeError("experts: x and the weights must have one dtype, and chosen must be int64")
 
 
-def _inputs(make: Make, tokens: int, hidden: int, width: int, count: int, k: int, idle: bool = False) -> Args:
-    x, scores = make(tokens, hidden), make(tokens, count).cpu().float()
+def _inputs(make: Make, hidden: int, width: int, count: int, k: int, idle: bool = False) -> Args:
+    x, scores = make(_SHARES // k + 1, hidden), make(_SHARES // k + 1, count).cpu().float()
     scores[:, 1] -= 100 * idle
     shares, chosen = scores.softmax(1).topk(k)
     gate_up, down = make(count, 2 * width, hidden) / math.sqrt(hidden), make(count, hidden, width) / math.sqrt(width)
@@ -55,25 +55,25 @@ def _transposed(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen
 
 
 def _probe(make: Make, hidden: int, transposed: bool, aligned: bool) -> Args:
-    args = _inputs(make, _TOKENS, hidden, 32 if aligned else 27, 4, 2, idle=True)
+    args = _inputs(make, hidden, 32 if aligned else 27, 4, 2, idle=True)
     return _transposed(*args) if transposed else args
 
 
 def _samples(make: Make) -> dict[str, Args]:
-    x, shares, gate_up, down, chosen = args = _inputs(make, _TOKENS, 64, 32, 4, 2, idle=True)
+    x, shares, gate_up, down, chosen = args = _inputs(make, 64, 32, 4, 2, idle=True)
     return {
         "an idle expert, and square weights": args,
-        "top 1": _inputs(make, _TOKENS, 64, 24, 3, 1),
-        "every expert": _inputs(make, _TOKENS, 64, 48, 3, 3),
-        "odd sizes": _inputs(make, _TOKENS, 37, 19, 2, 2),
+        "top 1": _inputs(make, 64, 24, 3, 1),
+        "every expert": _inputs(make, 64, 48, 3, 3),
+        "odd sizes": _inputs(make, 37, 19, 2, 2),
         "transposed weights": _transposed(*args),
         "fp32 shares": (x, shares.float(), gate_up, down, chosen),
-        "strided": (make(64, _TOKENS).T, shares.T.contiguous().T, gate_up, down, chosen.T.contiguous().T),
+        "strided": (make(64, len(x)).T, shares.T.contiguous().T, gate_up, down, chosen.T.contiguous().T),
     }
 
 
 def _bad_inputs(make: Make) -> dict[str, Args]:
-    x, shares, gate_up, down, chosen = _inputs(make, 4, 64, 24, 3, 2)
+    x, shares, gate_up, down, chosen = _inputs(make, 64, 24, 3, 2)
     return {
         "the other layout": (x, shares, gate_up.mT, down.mT, chosen),
         "too few tokens": (x[:3], shares, gate_up, down, chosen),
