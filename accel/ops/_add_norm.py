@@ -13,7 +13,7 @@ from accel.ops import _rms_norm  # noqa: F401  (an op is defined after its parts
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> tuple[Tensor, Tensor]:
-    """transformers rounds the sum before it normalises it, and vLLM does not."""
+    """transformers rounds the sum before it normalises it, and vLLM does not. Both round before the weight."""
     result: tuple[Tensor, Tensor] = _dispatch_rms((x, residual, weight, eps, round_sum))
     return result
 
@@ -32,7 +32,7 @@ def _add_then_rms(
         return rms_norm(total, weight, eps), total
     dtype = torch.promote_types(x.dtype, residual.dtype)
     wide = x.to(at_least_float32(dtype)) + residual
-    return rms_norm(wide, weight, eps).to(torch.promote_types(dtype, weight.dtype)), wide.to(dtype)
+    return weight * rms_norm(wide, torch.ones_like(weight), eps).to(dtype), wide.to(dtype)
 
 
 def _add_then_layer(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -75,7 +75,7 @@ extern "C" void forward(const Forward& shared) {
         __builtin_prefetch(later.x + i, 0, 2);
         if (ADD) __builtin_prefetch(later.residual + i, 0, 2);
         Vec unit = less(row.again(i, n), m.mean, LANES) * m.scale, weight = load(call.weight + i, n);
-        store(y + i, CENTRED ? unit * weight + load(call.bias + i, n) : (ROUND_SUM ? round_to<SUM>(unit) : unit) * weight, n);
+        store(y + i, CENTRED ? unit * weight + load(call.bias + i, n) : round_to<SUM>(unit) * weight, n);
       });
     }
   });

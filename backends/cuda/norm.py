@@ -49,7 +49,9 @@ def norm_forward(
     if bias_ptr is not None:
         y = unit * weight + tl.load(bias_ptr + column + 0 * row, inside, other=0.0).to(tl.float32)
     else:
-        y = unit.to(x.dtype).to(tl.float32) * weight  # stock rounds here
+        # Stock rounds here.
+        rounded = unit.to(x.dtype) if residual_ptr is None else unit.to(total_ptr.dtype.element_ty)
+        y = rounded.to(tl.float32) * weight
     tl.store(y_ptr + row * WIDTH + column, y, inside)
 
 

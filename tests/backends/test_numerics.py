@@ -119,6 +119,19 @@ def test_own_kernels_round_where_stock_does(target, op, dtype):
         assert (value != stock).float().mean() < (0.002 if target.device == "cpu" else 0.4)
 
 
+def test_an_unrounded_sum_is_still_rounded_before_the_weight(target):
+    """As vLLM and transformers both do. Leaving it out would widen the gap between their log-probs."""
+    if target.backend == "npu":
+        pytest.skip("the vendor's operators round once")
+    x, residual, weight, eps, _ = args = OPS["add_rms_norm"].samples(maker(target.device, torch.bfloat16))[
+        "unrounded sum"
+    ]
+    wide = x.float() + residual
+    expected = (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).bfloat16() * weight
+    with served(OPS["add_rms_norm"], target.backend, target.device):
+        assert (FUNCTIONS["add_rms_norm"](*args)[0] != expected).float().mean() < 0.002
+
+
 @st.composite
 def layouts(draw, rank):
     """A function that gives the same values in other strides."""

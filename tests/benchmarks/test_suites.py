@@ -122,7 +122,7 @@ def test_the_vllm_suite(tmp_path):
     bench(tmp_path, f"vllm --model {tmp_path} --tokens 32 --rounds 1")
     rows = result_file.load(tmp_path / "run.json").rows
     assert [(row.failure, len(row.seconds)) for row in rows] == [("", 1)] * 8
-    assert "add_rms_norm, norm_rotary_qk, rms_norm, rotary_mul, swiglu" in rows[1].note
+    assert "add_rms_norm, norm_rotary_qk, rms_norm, rotary_mul, rotary_qk, swiglu" in rows[1].note
     assert "rms_norm" not in rows[-1].note  # left to Inductor
 
 

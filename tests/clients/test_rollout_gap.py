@@ -12,7 +12,7 @@ from accel._cli import demo_inputs
 from accel._models import MODEL_TYPES
 from helpers import kernel_calls
 
-TOKENS = torch.randint(256, (96,), generator=torch.Generator().manual_seed(0))
+TEXTS, LENGTH = 6, 32
 TEXT, MEDIA = rollout.REQUESTS[0]
 NOISE = 1.1
 
@@ -34,17 +34,17 @@ def training_forward(model, processor, tokens):
 def assert_no_wider(what, sample, model, processor):
     """`sample` returns tokens, and the log-probs that it chose them from."""
 
-    def gap():
-        tokens, logprobs = sample()
-        return (logprobs - training_forward(model, processor, tokens)).abs().mean().item()
+    def gap(seed):
+        tokens, logprobs = sample(seed)
+        return (logprobs - training_forward(model, processor, tokens)).abs().mean()
 
-    stock = gap()
-    accel.patch_all()
+    stock = torch.stack([*map(gap, range(TEXTS))])
+    accel.patch_all(skip="linear")  # as on a card, or a processor with bf16
     with kernel_calls("cpu") as calls:
-        patched = gap()
-    print(f"{what}: mean gap {stock:.2e} on stock, {patched:.2e} patched")
+        patched = torch.stack([*map(gap, range(TEXTS))])
+    print(f"{what}: mean gap {stock.mean():.2e} on stock, {patched.mean():.2e} patched; ratios {patched / stock}")
     assert calls["rms_norm"]
-    assert patched <= NOISE * stock
+    assert patched.mean() <= NOISE * stock.mean()
 
 
 @pytest.mark.on_demand
@@ -52,16 +52,16 @@ def assert_no_wider(what, sample, model, processor):
 def test_cached_decoding_against_a_full_forward(tmp_path, model_type):
     model, processor = demo_inputs.checkpoint(rollout.save_checkpoint(tmp_path, model_type, 4), torch.bfloat16)
 
-    def sample():
-        inputs = prompt(processor)
+    def sample(seed):
+        inputs, tokens = prompt(processor), torch.randint(256, (LENGTH,), generator=torch.Generator().manual_seed(seed))
         output = model.eval().generate(
             **inputs,
-            max_new_tokens=len(TOKENS),
-            prefix_allowed_tokens_fn=lambda _, ids: [TOKENS[len(ids) - inputs["input_ids"].shape[1]].item()],
+            max_new_tokens=LENGTH,
+            prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - inputs["input_ids"].shape[1]].item()],
             output_logits=True,
             return_dict_in_generate=True,
         )
-        return TOKENS, torch.cat(output.logits).log_softmax(-1)
+        return tokens, torch.cat(output.logits).log_softmax(-1)
 
     assert_no_wider(f"cache, {model_type}", sample, model, processor)
 
@@ -78,9 +78,9 @@ def test_vllm_against_the_training_forward(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr("vllm.model_executor.models.qwen3_vl.HAS_TRITON", False)
     folder = rollout.save_checkpoint(tmp_path, model_type, 4)
     llm = rollout.start(folder, dtype="bfloat16", max_logprobs=-1)
-    options = SamplingParams(seed=0, max_tokens=len(TOKENS), allowed_token_ids=list(range(256)), logprobs=-1)
 
-    def sample():
+    def sample(seed):
+        options = SamplingParams(seed=seed, max_tokens=LENGTH, allowed_token_ids=list(range(256)), logprobs=-1)
         output = llm.generate([{"prompt": TEXT, "multi_modal_data": MEDIA}], options, use_tqdm=False)[0].outputs[0]
         logprobs = [[step[token].logprob for token in sorted(step)] for step in output.logprobs]
         return torch.tensor(output.token_ids), torch.tensor(logprobs)
