@@ -18,7 +18,7 @@ from accel._layouts.experts import route
 from accel.backends.cuda.grouped import products_for
 from accel.backends.cuda.launch import WARPS, launcher, tiles
 
-_TILE = {"ROWS": 8, "COLUMNS": 256, "num_warps": WARPS}
+_TILE = {"ROWS": 8, "COLUMNS": 256, "num_warps": 2 * WARPS}
 
 
 @triton.jit(do_not_specialize=["count"])

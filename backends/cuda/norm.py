@@ -119,6 +119,8 @@ def _forward(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | 
 def _backward(dy: Tensor, dtotal: Tensor | None, x: Tensor, weight: Tensor, centred: bool, vectors: int) -> Launch:
     rows, width = rows_and_width(x)
     tile = _tile(width)
+    if centred:  # with a second running sum, fewer would spill on Blackwell
+        tile["num_warps"] = max(tile["num_warps"], 2 * WARPS)
     programs = min(tiles(rows, tile["ROWS"]), resident_programs(x.device, tile["num_warps"]))
     run = launcher(norm_backward, programs, rows, *map(row_step, (dy, dtotal, x)), CENTRED=int(centred), **tile)
     return lambda *args: summed_parts(args[3], programs, vectors, lambda parts: run((*args[:5], parts), float(args[5])))
