@@ -124,7 +124,7 @@ def install_as_a_user(session: nox.Session, source: str) -> None:
     """On demand, the demo and a benchmark away from the checkout. The git URL has what is committed."""
     install_torch(session, *STACKS["0.35.0"][:2])
     with tempfile.TemporaryDirectory() as folder:
-        origin = f"git+{Path.cwd().as_uri()}"
+        origin = f"git+{Path.cwd().as_uri()}".replace("///", "//localhost/")  # older pips want a host
         if source == "wheel":
             session.run("pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={folder}", origin)
             origin = next(Path(folder).glob("*.whl")).as_uri()
