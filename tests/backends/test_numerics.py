@@ -296,7 +296,8 @@ def test_second_derivative_is_right_or_raises(target, op, args):
         first = torch.autograd.grad(loss, leaves, create_graph=True)
         return torch.autograd.grad(sum(t.pow(2).sum() for t in first), leaves)
 
-    composite = any(kernel.composite for kernel in kernels_for(op, target.device))
+    parts = [kernel for name in op.built_from for kernel in kernels_for(OPS[name], target.device)]
+    composite = any(kernel.composite for kernel in kernels_for(op, target.device) or parts)
     if composite and (target.backend != "cpu" or op.name == "experts"):  # autograd is then the kernel's own
         with pytest.raises(RuntimeError, match=r"no second derivative|no autograd formula"):
             second(FUNCTIONS[op.name])
