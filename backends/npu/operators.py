@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from accel._dispatching._autograd import refuse_second_derivative
+
 
 def promoted(*tensors: Tensor) -> list[Tensor]:
     """The operators return their first input's dtype and round the others to it, where stock promotes."""
@@ -19,10 +21,5 @@ def guard_backward(result: Tensor) -> Tensor:
 
 
 def _before_backward(upstream: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    # The backward operators have no derivative, and autograd would take them for constants.
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "accel: torch_npu's fused operators have no second derivative. "
-            "For create_graph=True, use accel.patch_all(skip='npu') or ACCEL_SKIP=npu"
-        )
+    refuse_second_derivative("a fused operator of torch_npu", "Use accel.patch_all(skip='npu') or ACCEL_SKIP=npu")
     return tuple(None if t is None else t.contiguous() for t in upstream)
