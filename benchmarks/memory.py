@@ -14,7 +14,7 @@ def peak_memory(device: torch.device, idle_bytes: int) -> Iterator[dict[str, flo
     metrics: dict[str, float] = {}
     if device.type != "cpu":
         module = torch.get_device_module(device)
-        module.resetpeak_memory_stats(device)
+        module.reset_peak_memory_stats(device)
         yield metrics
         metrics["peak_bytes"] = module.max_memory_allocated(device)
         module.empty_cache()  # for the rival whose turn is next
