@@ -1,8 +1,11 @@
 """Messages to the user, and the record of fallbacks that `status()` shows."""
 
+import inspect
 import logging
 import os
 import sys
+import traceback
+from itertools import pairwise
 
 logger = logging.getLogger("accel")
 _said: dict[str, object] = {}
@@ -26,6 +29,18 @@ def describe(error: BaseException) -> str:
     """An exception as one line."""
     text = " ".join(str(error).split())
     return text if type(error) is Unavailable else f"{type(error).__name__}: {text}"
+
+
+def raise_if_interruption(error: BaseException) -> None:
+    """What a signal handler raises, such as the caller's timeout, is no fault of the code that it interrupted."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, callee in pairwise(frames):
+        # A handler is given the frame that it interrupts.
+        names, rest, _, values = inspect.getargvalues(callee)
+        if any(value is caller for value in (*map(values.get, names), *values.get(rest or "", ()))):
+            raise error
+    if error.__cause__:
+        raise_if_interruption(error.__cause__)
 
 
 class Unavailable(RuntimeError):

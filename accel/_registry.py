@@ -11,7 +11,7 @@ from typing import Any
 import pluggy
 
 from accel._dispatching._op import OPS
-from accel._log import Unavailable, describe, warn_once
+from accel._log import Unavailable, describe, raise_if_interruption, warn_once
 from accel._plugin import Backend, Hooks, Kernel, Patch
 
 
@@ -46,6 +46,7 @@ class Registry:
                 raise Unavailable(f"the backend name {min(taken)!r} is taken")
             _require_known({op for patch in patches for op in patch.ops})
         except Exception as error:
+            raise_if_interruption(error)
             self.broken_plugins[name] = describe(error)
             warn_once(f"plugin {name} is skipped: {describe(error)}")
         else:
@@ -89,6 +90,7 @@ def _load(backend: Backend) -> dict[str, list[Kernel]] | str:
             kernels.setdefault(kernel.op, []).append(kernel)
         _require_known(set(kernels))
     except Exception as error:
+        raise_if_interruption(error)
         return describe(error)
     return kernels
 

@@ -1,6 +1,7 @@
 """Work out a launch once for each layout of its arguments, so that a call has only pointers to fill in."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from accel._dispatching._op import Args
 Launch = Callable[..., Any]
 Fits = Callable[[Tensor], bool]
 Key = tuple[Any, ...]
+_NUMBERS = (float, int, bool)  # far quicker to tell than `Real`
 _MOST_REMEMBERED = 4096  # each new sequence length adds a few
 
 
@@ -26,8 +28,10 @@ def layout_key(key: Key, args: Args) -> Key:
                 a.requires_grad,
                 a.is_contiguous() or (a.stride(), a.is_neg()),
             )
+        elif type(a) in (list, tuple):
+            key += (type(a), tuple(a))
         else:
-            key += (type(a), tuple(a) if type(a) in (list, tuple) else a is True)
+            key += (type(a), a if type(a) in _NUMBERS or isinstance(a, Real) else None)
     return key
 
 

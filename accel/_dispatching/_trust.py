@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from accel._dispatching._accuracy import compare, maker
 from accel._dispatching._autograd import differentiable
-from accel._dispatching._context import is_capturing
+from accel._dispatching._context import PLAIN_TYPES, is_capturing
 from accel._dispatching._op import Args, Op
-from accel._log import Unavailable, describe, warn_once
+from accel._log import Unavailable, describe, raise_if_interruption, warn_once
 from accel._plugin import Kernel
 
 _WIDEST_PROBE = 32768
@@ -25,6 +26,7 @@ class _Variant:
     """What a kernel is usually compiled for, and so what is checked separately."""
 
     dtypes: tuple[torch.dtype | None, ...]
+    gaps: tuple[int, ...]
     width: int
     traits: Args
     backward: bool
@@ -60,6 +62,7 @@ class Candidate:
         except torch.OutOfMemoryError:
             return NOT_CHECKED_YET
         except Exception as error:
+            raise_if_interruption(error)
             self.failure = self.failure or describe(error)
             message = f"{self.backend}'s {self.op.name} is switched off on {self.device}: {self.failure}"
             warn_once(message, every_rank=not isinstance(error, Unavailable))
@@ -71,6 +74,7 @@ class Candidate:
     def _check_once(self, args: Args, backward: bool) -> str | None:
         variant = _Variant(
             dtypes=tuple(None if a is None else a.dtype for a in args if isinstance(a, Tensor | None)),
+            gaps=tuple(_gap(a) for a in args if isinstance(a, Tensor | None)),
             width=min(int(args[0].shape[-1]), _WIDEST_PROBE),
             traits=self.op.traits(*args),
             backward=backward,
@@ -81,26 +85,26 @@ class Candidate:
             return NOT_CHECKED_YET
         # Grad mode, autocast, checkpointing's hooks, fake mode and the compiler all belong to a thread,
         # so a new thread neither feels nor disturbs them.
-        outcome: list[str | BaseException | None] = []
+        outcome: Future[str | None] = Future()
 
         def work() -> None:
             try:
-                outcome.append(self._check(variant))
+                outcome.set_result(self._check(variant))
             except BaseException as error:
-                outcome.append(error)
+                outcome.set_exception(error)
 
         thread = threading.Thread(target=work, name="accel first-use check")
         thread.start()
+        outcome.exception()  # waits. An interrupted `join` takes the thread for ended, and exit would not wait for it
         thread.join()
-        if isinstance(outcome[0], BaseException):
-            raise outcome[0]
-        return outcome[0]
+        return outcome.result()
 
     def _check(self, variant: _Variant) -> str | None:
         if set_device := getattr(getattr(torch, self.device.type, None), "set_device", None):
             set_device(self.device)  # or this thread would open a context on card 0
         probe = self.op.probe(maker("cpu", torch.float32), variant.width, *variant.traits)
-        tensors = [dtype and t.to(dtype).to(self.device) for t, dtype in zip(probe, variant.dtypes, strict=False)]
+        kinds = zip(probe, variant.dtypes, variant.gaps, strict=False)
+        tensors = [dtype and _with_gap(t.to(dtype).to(self.device), gap) for t, dtype, gap in kinds]
         args = (*tensors, *probe[len(tensors) :])
         if reason := self._refuses(args):
             return f"it refuses the small input of the first-use check: {reason}"
@@ -109,3 +113,22 @@ class Candidate:
             compare(self.op, self.function(variant.backward), args, backward=variant.backward)
         self.passed.add(variant)
         return None
+
+
+def _gap(tensor: Tensor | None) -> int:
+    """The innermost axis, counted from the end, along which memory is skipped, as in a slice of qkv. Else 0."""
+    if tensor is None or type(tensor) not in PLAIN_TYPES or tensor.is_contiguous():
+        return 0
+    dense = 1
+    for axis in sorted(range(-tensor.dim(), 0), key=tensor.stride):
+        if tensor.shape[axis] > 1 and tensor.stride(axis) > dense:
+            return axis
+        dense *= tensor.shape[axis] if tensor.stride(axis) else 1
+    return 0
+
+
+def _with_gap(tensor: Tensor, axis: int) -> Tensor:
+    if not axis:
+        return tensor
+    after, other = max(0, tensor.dim() + axis) + 1, torch.ones_like(tensor)
+    return torch.stack([other, tensor, other], after).select(after, 1)

@@ -76,6 +76,8 @@ def _probe(make: Make, width: int) -> Args:
 
 
 def _probe_pair(make: Make, width: int, upcast: bool) -> Args:
+    if upcast:  # as the vision tower has them
+        return make(6, 4, width), make(6, 4, width), *tables(make, 6, 1, width), upcast
     q, cos, sin = _probe(make, width)
     return q, _text(make, 2, 2, 3, width), cos, sin, upcast
 

@@ -189,3 +189,13 @@ def test_status_prints_and_pickles(x):
     status = accel.status()
     assert pickle.loads(pickle.dumps(status)) == status
     assert ["swiglu", "on", "cpu", "by", "cpu", "active"] in [line.split()[:6] for line in str(status).splitlines()]
+
+
+@pytest.mark.parametrize(("refused", "served"), [(0, 1), (0.0, 1e-6)])
+def test_a_guard_may_depend_on_a_number(add_plugin, x, refused, served):
+    kernel = Kernel("rms_norm", OPS["rms_norm"].reference, refuses=lambda x, weight, eps: None if eps else "eps is 0")
+    add_plugin(Backend("mine", "cpu", lambda: [kernel]))
+    with kernel_calls("mine") as calls:
+        for eps in (served, refused, served):
+            accel.ops.rms_norm(x.detach(), x[0].detach(), eps)
+    assert calls == {"rms_norm": 2}

@@ -11,9 +11,10 @@ from torch.utils.checkpoint import checkpoint
 import accel
 from accel import Backend, Kernel
 from accel._dispatching._accuracy import maker
+from accel._dispatching._op import OPS
 from accel._log import Unavailable
 from accel.ops import swiglu
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import FUNCTIONS, assert_close, fallback_reasons, kernel_calls
 
 
 def right(gate, up):
@@ -182,3 +183,26 @@ def test_other_ranks_speak_only_of_their_own_device(offer, x, caplog, monkeypatc
     swiglu(x, x)
     assert verdict().state == "off"
     assert bool(caplog.records) == heard
+
+
+def test_the_check_sees_the_gaps_of_the_real_input(offer, x):
+    def assumes_dense(gate, up):
+        return right(gate, up.as_strided(up.shape, up.contiguous().stride()))
+
+    offer(assumes_dense)
+    swiglu(x, x)
+    assert verdict().state == "active"
+    gate, up = torch.cat([x, 2 * x], 1).chunk(2, 1)
+    assert_close(swiglu(gate, up), right(gate, up))
+    assert verdict().state == "off"
+
+
+def test_the_check_of_attention_has_v_as_a_slice_of_qkv(add_plugin):
+    def forward(q, k, v, *rest):
+        strides.append(v.stride(0) // (v.shape[1] * v.shape[2]))
+        return OPS["varlen_attention"].reference(q, k, v, *rest)
+
+    strides, (q, k, v) = [], maker("cpu", torch.bfloat16)(10, 3, 2, 8).unbind(1)
+    add_plugin(Backend("new", "cpu", lambda: [Kernel("varlen_attention", forward, composite=True)]))
+    FUNCTIONS["varlen_attention"](q.contiguous(), k.contiguous(), v, torch.tensor([0, 4, 10]), [4, 6], 0.3, False)
+    assert strides == [3, 3]
