@@ -1,56 +1,60 @@
-"""PyTorch's own variable-length FlashAttention, which needs no other package."""
+"""PyTorch's own variable-length FlashAttention, which needs no other package.
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
+Its operator is called directly. `varlen_attn` may lead to cuDNN, which would build a plan for each new batch.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from accel import Kernel
+from accel._dispatching._context import PLAIN_TYPES
 from accel._dispatching._op import OPS
 
-
-@functools.cache
-def _varlen_attn() -> Callable[..., Tensor] | None:
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-    except ImportError:
-        return None
-    return varlen_attn if {"scale", "window_size"} <= inspect.signature(varlen_attn).parameters.keys() else None  # type: ignore[return-value]
+# From about this many patches an image, cuDNN's faster kernel makes up for a call for each image.
+_LONG = 1024
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequence[int], scale: float, causal: bool
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
 ) -> Tensor:
-    varlen_attn = _varlen_attn()
-    if not (varlen_attn and torch.backends.cuda.flash_sdp_enabled()):  # as under `sdpa_kernel(MATH)`
-        return OPS["varlen_attention"].reference(q, k, v, offsets, lengths, scale, causal)  # type: ignore[no-any-return]
-    options = {}
-    if q.shape[1] != k.shape[1]:
-        if "enable_gqa" in inspect.signature(varlen_attn).parameters:
-            options["enable_gqa"] = True
-        else:
-            k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
+    if not torch.backends.cuda.flash_sdp_enabled():  # as under `sdpa_kernel(MATH)`
+        return OPS["varlen_attention"].reference(q, k, v, cu_seqlens, lengths, scale, causal)  # type: ignore[no-any-return]
     q, k, v = (t if _is_aligned(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v))
-    offsets, longest, window = offsets.to(torch.int32).contiguous(), max(lengths), (-1, 0 if causal else -1)
-    return varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=window, **options)
+    cu_seqlens, longest = cu_seqlens.to(torch.int32).contiguous(), max(lengths)
+    results: Sequence[Tensor] = torch.ops.aten._flash_attention_forward.default(
+        q, k, v, cu_seqlens, cu_seqlens, longest, longest, 0.0, causal, False, scale=scale
+    )
+    return results[0]
 
 
 def _is_aligned(x: Tensor) -> bool:
     return x.stride(2) == 1 and all(x.stride()) and not any(n % 8 for n in (*x.stride()[:2], x.storage_offset()))
 
 
-def _refuses(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequence[int], *_: object) -> str | None:
-    if not _varlen_attn():
-        return "it needs PyTorch 2.11"
+def _refuses(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
+) -> str | None:
     if q.dtype == torch.float32:
         return "FlashAttention takes bf16 and fp16"
     if q.shape[2] % 8 or q.shape[2] > 128 or min(lengths) == 0:
         return "it takes heads of up to 128, in multiples of 8, and no empty sequence"
     if q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0):
         return "FlashAttention needs Ampere or later"
+    # Stock attends to each image in turn, so doing the same pays for no plan that it would not. Packed text it
+    # takes as one masked row, and there a plan for each sample's length would be new.
+    if not causal and sum(n * n for n in lengths) > _LONG**2 * len(lengths) and _sdpa_runs_cudnn(q, k, v):
+        return "SDPA has cuDNN here, which is the faster on images this large"
     return None
+
+
+def _sdpa_runs_cudnn(*heads_last: Tensor) -> bool:
+    if type(heads_last[0]) not in PLAIN_TYPES:
+        return False
+    q, k, v = (t.transpose(0, 1).unsqueeze(0) for t in heads_last)
+    return torch._fused_sdp_choice(q, k, v, enable_gqa=q.shape[1] != k.shape[1]) == SDPBackend.CUDNN_ATTENTION.value
 
 
 KERNEL = Kernel("varlen_attention", _forward, refuses=_refuses, composite=True)

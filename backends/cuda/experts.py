@@ -3,8 +3,6 @@
 The activation is weighted by the token's share before the second product, whose wide result is then not needed again.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +12,10 @@ from torch import Tensor
 
 from accel import Kernel
 from accel._dispatching._autograd import refuse_second_derivative
+from accel._dispatching._batched import sample_by_sample
 from accel._layouts.experts import route
 from accel.backends.cuda.grouped import products_for
-from accel.backends.cuda.launch import WARPS, launcher, tiles
+from accel.backends.cuda.launch import WARPS, launch, tiles
 
 _TILE = {"ROWS": 8, "COLUMNS": 256, "num_warps": 2 * WARPS}
 
@@ -96,14 +95,8 @@ def experts_activate(
         tl.store(dshares_ptr + visit, tl.sum(dshare, 1, keep_dims=True), row < count)
 
 
-@functools.lru_cache(maxsize=256)
-def _launcher(kernel: Any, count: int, across: int, _kinds: object, **sizes: int) -> Callable[..., None]:
-    """Kept with its binary, for each of the `_kinds` of tensors that it has been given."""
-    return launcher(kernel, tiles(count, _TILE["ROWS"]) * across, count, **sizes, **_TILE)
-
-
 def _launch(kernel: Any, tensors: tuple[Tensor | None, ...], count: int, across: int = 1, **sizes: int) -> None:
-    _launcher(kernel, count, across, tuple(t if t is None else (t.dtype, t.device) for t in tensors), **sizes)(tensors)
+    launch(kernel, tiles(count, _TILE["ROWS"]) * across, tensors, count, **sizes, **_TILE)
 
 
 def _gather(x: Tensor, visits: Tensor) -> Tensor:
@@ -134,6 +127,7 @@ class _Experts(torch.autograd.Function):
         return _combine(grouped.multiply(weighted, down.mT, ends), rows)
 
     @staticmethod
+    @sample_by_sample
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("the experts op", "Use accel.patch_all(skip='experts')")
         x, shares, gate_up, down, both, visits, rows, ends = ctx.saved_tensors

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from accel._layouts.experts import Grouped
-from accel.backends.cuda.launch import launcher, power_of_two, tiles
+from accel.backends.cuda.launch import launch, power_of_two, tiles
 
 
 @triton.jit
@@ -102,15 +102,15 @@ def _multiply(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     (count, _, width), tile = weight.shape, _tile(rows.dtype)
     out = rows.new_empty(len(rows), width)
     programs = (len(rows) // tile["ROWS"] + min(count, len(rows))) * tiles(width, tile["COLUMNS"])
-    run = launcher(grouped_multiply, programs, *weight.shape, *weight.stride(), GROUPS=power_of_two(count), **tile)
-    run((rows, weight, ends, out))
+    sizes = *weight.shape, *weight.stride()
+    launch(grouped_multiply, programs, (rows, weight, ends, out), *sizes, GROUPS=power_of_two(count), **tile)
     return out
 
 
 def _outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     out, tile = a.new_empty(len(ends), a.shape[1], b.shape[1]), _tile(a.dtype)
     programs = len(ends) * tiles(a.shape[1], tile["ROWS"]) * tiles(b.shape[1], tile["COLUMNS"])
-    launcher(grouped_outer, programs, *out.shape, **tile)((a, b, ends, out))
+    launch(grouped_outer, programs, (a, b, ends, out), *out.shape, **tile)
     return out
 
 

@@ -1,5 +1,6 @@
 """Launching, and the sizes of tiles."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,17 @@ def launcher(kernel: Any, programs: int, *sizes: int, **constants: object) -> Ca
                 kernel.run(*arguments, grid=grid, warmup=False, **constants)
 
     return launch
+
+
+def launch(kernel: Any, programs: int, tensors: tuple[Tensor | None, ...], *sizes: int, **constants: int) -> None:
+    """For a caller that has no plan in which to keep a `launcher`."""
+    kinds = tuple(None if t is None else (t.dtype, t.device) for t in tensors)
+    _kept_launcher(kinds, kernel, programs, *sizes, **constants)(tensors)
+
+
+@functools.lru_cache(maxsize=512)
+def _kept_launcher(_kinds: object, kernel: Any, programs: int, *sizes: int, **constants: int) -> Callable[..., None]:
+    return launcher(kernel, programs, *sizes, **constants)
 
 
 def processors(device: torch.device) -> int:

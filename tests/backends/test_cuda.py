@@ -1,9 +1,11 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
 from accel._dispatching._accuracy import compare, maker
 from accel._dispatching._op import OPS, as_tuple
+from accel.ops._attention import varlen_attention
 from helpers import (
     FUNCTIONS,
     assert_close,
@@ -85,15 +87,28 @@ def test_all_sequences_go_to_flash_attention_at_once(change):
 
 
 @pytest.mark.rig("triton")
-def test_attention_on_a_pytorch_that_does_not_group_heads(monkeypatch):
-    from torch.nn.attention.varlen import varlen_attn
+@pytest.mark.parametrize(
+    ("lengths", "causal", "cudnn", "in_turn"),
+    [
+        ([40, 24], False, True, True),
+        ([40, 24], False, False, False),
+        ([40, 24], True, True, False),
+        ([9, 24], False, True, False),
+    ],
+    ids=["large images", "without cuDNN", "packed text", "small images"],
+)
+def test_large_images_are_left_to_cudnn(monkeypatch, lengths, causal, cudnn, in_turn):
+    from torch.nn.attention import SDPBackend
 
-    def older(q, k, v, *args, scale, window_size):
-        assert q.shape == k.shape == v.shape
-        return varlen_attn(q, k, v, *args, scale=scale, window_size=window_size)
-
-    monkeypatch.setattr("accel.backends.cuda.attention._varlen_attn", lambda: older)
-    assert flash_calls(packed_text()) == (1, 1)
+    choice = SDPBackend.CUDNN_ATTENTION if cudnn else SDPBackend.FLASH_ATTENTION
+    q, k, v = maker("cpu", torch.bfloat16)(3, sum(lengths), 2, 64)
+    args = q, k, v, torch.tensor([0, *lengths]).cumsum(0), lengths, 0.1, causal
+    assert flash_calls(args) == (1, 1)
+    accel.unpatch_all()  # which forgets the routes
+    monkeypatch.setattr("accel.backends.cuda.attention._LONG", 30)
+    monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *_, **__: choice.value)
+    assert flash_calls(args) == ((0, 0) if in_turn else (1, 1))
+    assert ("SDPA has cuDNN" in fallback_reasons()) == in_turn
 
 
 @pytest.mark.rig("triton")
@@ -126,3 +141,35 @@ def test_graph_capture_records_checked_kernels_on_the_capturing_stream(op):
     graph.replay()
     assert calls
     assert_close(result, op.reference(*args), 1e-5 if args[0].dtype == torch.float32 else 2e-2)
+
+
+def attention_operators(work):
+    """Those of PyTorch's fused attention that ran, with the lengths of their queries."""
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "attention" in func.__name__:
+                seen.append((func.overloadpacket.__name__, args[0].shape[2 if args[0].dim() == 4 else 0]))
+            return func(*args, **kwargs or {})
+
+    seen = []
+    work()  # the first-use check
+    with Operators():
+        work()
+    return seen
+
+
+@on_a_card
+@pytest.mark.parametrize(
+    ("lengths", "causal"),
+    [([4096], True), ([4096], False), ([3000, 4000], False), ([3000, 4000], True), ([64, 256], False)],
+)
+def test_attention_gives_cudnn_only_shapes_that_stock_would(lengths, causal):
+    q, k, v = maker("cuda", torch.bfloat16)(3, sum(lengths), 16, 72)
+    args = q, k, v, torch.tensor([0, *lengths]).cumsum(0).cuda(), lengths, 0.1, causal
+    stock = attention_operators(lambda: OPS["varlen_attention"].reference(*args))
+    ours = attention_operators(lambda: varlen_attention(*args))
+    if len(lengths) == 1 or (min(lengths) > 2000 and not causal and "cudnn" in stock[0][0]):
+        assert ours == stock
+    else:
+        assert ours == [("_flash_attention_forward", sum(lengths))]

@@ -168,7 +168,7 @@ def test_experts(arch, dtype, monkeypatch):
     from accel.backends.cuda import experts, grouped
 
     monkeypatch.setattr(grouped, "_for_bf16", lambda device: grouped._OURS)
-    monkeypatch.setattr(experts, "_launcher", experts._launcher.__wrapped__)
+    monkeypatch.setattr("accel.backends.cuda.launch._kept_launcher", cuda.launch._kept_launcher.__wrapped__)
     shapes = [(5, 2048), (5, 8), (128, 1536, 2048), (128, 2048, 768)]
     args = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
     with compiling_for(arch) as compiled:

@@ -299,7 +299,7 @@ def test_second_derivative_is_right_or_raises(target, op, args):
     parts = [kernel for name in op.built_from for kernel in kernels_for(OPS[name], target.device)]
     composite = any(kernel.composite for kernel in kernels_for(op, target.device) or parts)
     if composite and (target.backend != "cpu" or op.name == "experts"):  # autograd is then the kernel's own
-        with pytest.raises(RuntimeError, match=r"no second derivative|no autograd formula"):
+        with pytest.raises(RuntimeError, match=r"no second derivative|no autograd formula|derivative for .* not impl"):
             second(FUNCTIONS[op.name])
     else:
         assert_close(second(FUNCTIONS[op.name]), second(op.reference), 1e-4)

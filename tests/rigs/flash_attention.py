@@ -1,4 +1,4 @@
-"""CPU kernels for the two FlashAttention operators, so that PyTorch's real `varlen_attn` runs without a card.
+"""CPU kernels for the two FlashAttention operators, so that their real schemas and autograd run without a GPU.
 
 They hold to the checks in PyTorch's flash_api.cpp.
 """
