@@ -12,12 +12,14 @@ from torch import Tensor
 from accel import flops
 from accel._machine import require, synchronize
 from accel._models import timed_generation
+from accel.benchmarks import peers
 from accel.benchmarks.evidence import accel_at_work
 from accel.benchmarks.memory import host_bytes, peak_memory
 from accel.benchmarks.race import Turn, sample
 from accel.benchmarks.subject import Subject, always_token_one, fill, train_step
 
-WORKLOADS = ["prefill", "decode", "fine-tuning step", "LoRA step"]
+_VARYING = "varying-length step"
+WORKLOADS = ["prefill", "decode", "fine-tuning step", _VARYING, "LoRA step"]
 _DECODED = 16  # tokens
 
 
@@ -42,27 +44,34 @@ class ModelCase:
         # Many processors have no bf16 matmul, and a careful user runs fp32 on them.
         fp32 = ["stock-fp32"] * (self.device.type == "cpu" and self.subject.dtype != torch.float32)
         verl, fused = ["verl"] * (self.device.type == "npu"), ["accel-fused"] * self.name.endswith("step")
-        return ["stock", *fp32, "compiled", "liger", "liger-tuned", *verl, "accel", *fused]
+        return ["stock", *fp32, "compiled", "hub-kernels", "liger", "liger-tuned", *verl, "accel", *fused]
 
     def warm_up(self, rival: str) -> Turn:
         runner = runner_for(self, rival)
         with accel_at_work(rival) as evidence, runner.resident():
+            if self.name == _VARYING:
+                runner.next_batch()  # so that a compiler has seen the lengths change
             answers = sample(*runner.step()[1])
-        metrics = {"tokens": 1 if self.name == "decode" else self.subject.tokens, "flops": self._flops(rival)}
-        return Turn(
-            None, metrics | ({"peak_tflops": self.peak_tflops} if self.peak_tflops else {}), evidence.note, answers
-        )
+        metrics = self._work(runner) | ({"peak_tflops": self.peak_tflops} if self.peak_tflops else {})
+        return Turn(None, metrics, evidence.note, answers)
 
     def turn(self, rival: str) -> Turn:
         runner = runner_for(self, rival)
         with runner.resident():
             if self.device.type != "cpu":
                 runner.step()  # refills the allocator's pool
+            if self.name == _VARYING:
+                runner.next_batch()
             with peak_memory(self.device, runner.idle_bytes) as metrics:
-                return Turn(runner.step()[0], metrics)
+                seconds = runner.step()[0]
+        return Turn(seconds, metrics | self._work(runner))
 
-    def _flops(self, rival: str) -> float:
-        config, tokens, grids = self.subject.description, self.subject.tokens, self.subject.grids
+    def _work(self, runner: "Runner") -> dict[str, float]:
+        tokens, grids = self.subject.varied(runner.batches_seen)
+        return {"tokens": 1 if self.name == "decode" else tokens, "flops": self._flops(runner.rival, tokens, grids)}
+
+    def _flops(self, rival: str, tokens: int, grids: list[list[int]]) -> float:
+        config = self.subject.description
         if self.name == "prefill":  # which makes logits for the last token alone
             work = flops.count(config, [tokens], grids, backward=False)
             return work.total - work.lm_head + work.lm_head // tokens
@@ -80,14 +89,18 @@ class Runner:
         self.case, self.rival = case, rival
         torch.get_device_module(case.device).set_device(case.device)
         self.model = case.subject.build(rival, case.device)
-        self.batch = case.subject.batch(self.model.config, case.device)
+        self.batch, self.batches_seen = case.subject.batch(self.model.config, case.device), 0
         if rival == "compiled":
             _compile(self.model)
+        elif rival == "hub-kernels":
+            peers.use_hub_kernels(self.model)
         self.idle_bytes = host_bytes("VmRSS")  # the weights are not resident yet
         self._adapted = self._filled = False
 
     def switch_to(self, case: ModelCase) -> None:
         """LoRA comes last, so the adapters never have to come off."""
+        if case != self.case and self.batches_seen:
+            self.batch, self.batches_seen = case.subject.batch(self.model.config, case.device), 0
         self.case = case
         if case.name == "LoRA step" and not self._adapted:
             peft = require("peft")
@@ -95,6 +108,10 @@ class Runner:
             with self.resident():
                 self.model = peft.get_peft_model(self.model, config, autocast_adapter_dtype=False)
             self._adapted, self._filled = True, False
+
+    def next_batch(self) -> None:
+        self.batches_seen += 1
+        self.batch = self.case.subject.batch(self.model.config, self.case.device, self.batches_seen)
 
     @contextlib.contextmanager
     def resident(self) -> Iterator[None]:
@@ -144,8 +161,11 @@ def runner_for(case: ModelCase, rival: str) -> Runner:
 
 def _compile(model: Any) -> None:
     """The repeated blocks and the loss. The whole model breaks on the images' shapes, and takes far longer."""
-    layers = model.model.language_model.layers
-    torch._dynamo.config.recompile_limit = 8 * len(layers)  # a layer that uses the cache is compiled for its index
-    for block in (*layers, *model.model.visual.blocks):
+    # Or each layer that uses the cache would be compiled for its own index, which takes minutes in all.
+    cache = require("transformers").DynamicCache
+    cache.update = torch.compiler.disable(cache.update)
+    torch._dynamo.config.allow_unspec_int_on_nn_module = True
+    torch._dynamo.config.recompile_limit = 64
+    for block in (*model.model.language_model.layers, *model.model.visual.blocks):
         block.compile()
     model.loss_function = torch.compile(model.loss_function)

@@ -136,7 +136,7 @@ class _Bench:
         if rival in ("liger", "verl"):
             return (peers.liger_op if rival == "liger" else peers.verl_op)(self.op.name)
         return {
-            "stock": self.op.reference,
+            "stock": peers.stock_op(self.op.name),
             "pytorch": peers.PYTORCH_OPS.get(self.op.name),
             "accel": functions[self.op.name],
         }[rival]

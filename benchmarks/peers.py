@@ -24,6 +24,8 @@ def absence(rival: str, device_type: str | None) -> str | None:
         if importlib.util.find_spec("liger_kernel") is None:
             return "liger-kernel is not installed"
         return "Liger has no CPU kernels" if device_type == "cpu" else None
+    if rival == "hub-kernels" and importlib.util.find_spec("kernels") is None:
+        return "kernels is not installed"
     if rival == "verl" and importlib.util.find_spec("verl") is None:
         return "verl is not installed"
     return None
@@ -36,6 +38,14 @@ def patch_with_liger(model_type: str, *, tuned: bool) -> None:
     if tuned:
         module = require(f"transformers.models.{model_type}.modeling_{model_type}")
         setattr(module, "Qwen3VLMoeTextMLP" if model_type.endswith("moe") else "Qwen3VLTextMLP", liger.LigerSwiGLUMLP)
+
+
+def use_hub_kernels(model: Any) -> None:
+    """What `from_pretrained(use_kernels=True)` does. It downloads them, and keeps quiet if the device has none."""
+    model.use_kernels = True
+    hubs = [m for m in model.modules() if "forward" in vars(m) and m.forward.__func__ is not type(m).forward]
+    if not hubs:
+        raise Unavailable("use_kernels=True has no kernel for this model on this device")
 
 
 def patch_with_verl(model_type: str) -> None:
@@ -100,6 +110,27 @@ def _with_heads_first(rotary_qk: Callable[..., Any], *args: Any) -> Any:
 
 def _pytorchs_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def stock_op(name: str) -> Callable[..., Any]:
+    return _stock_attention if name == "varlen_attention" else OPS[name].reference
+
+
+def _stock_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: list[int], scale: float, causal: bool
+) -> Any:
+    """transformers takes images in turn, but packed text as one row under a mask, with k and v for every head."""
+    if not causal:
+        return OPS["varlen_attention"].reference(q, k, v, cu_seqlens, lengths, scale, causal)
+    q, k, v = (t.transpose(0, 1).unsqueeze(0) for t in (q, k, v))
+    k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    mask = _packed_mask(tuple(lengths), q.device)
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale).squeeze(0).transpose(0, 1)
+
+
+@functools.lru_cache(maxsize=1)  # a model builds it once for all its layers
+def _packed_mask(lengths: tuple[int, ...], device: torch.device) -> Any:
+    return torch.block_diag(*(torch.ones(n, n, dtype=torch.bool).tril() for n in lengths)).to(device)[None, None]
 
 
 PYTORCH_OPS = {

@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +52,7 @@ class _Defaults:
 _ON_A_CARD = _Defaults("Qwen3-VL-8B", 4, None, 4096, torch.bfloat16, {"ops": 15, "batching": 3, "vllm": 9})
 _ON_A_CPU = _Defaults("Qwen3-VL-2B", 1, 8192, 64, torch.float32, {"ops": 7, "batching": 2, "vllm": 9})
 _USUAL_ROUNDS = 5
+_IMPORT_SECONDS = 300
 _UNTIMED = ("counts", "trained")
 
 
@@ -140,12 +142,20 @@ def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[R
     chosen = [r for r in case.rivals if r in ("stock", "copy") or r in (plan.options.rivals or case.rivals)]
     absent = {rival: peers.absence(rival, None if counted else plan.device.type) for rival in chosen}
     workers = {rival: worker_for(rival) for rival in chosen if not absent[rival]}
+    if case.suite in ("models", "loss", "experts"):
+        with ThreadPoolExecutor() as pool:  # side by side, since importing takes longer than many a row
+            pool.map(_import_transformers, workers.values())
     rounds = 0 if case.suite in _UNTIMED else plan.options.rounds or plan.defaults.rounds.get(case.suite, _USUAL_ROUNDS)
     # Loose enough for another order of rounding through a whole model, and far below what a fault gives.
     tolerance = 1e-3 if plan.dtype == torch.float32 else 0.02 if case.suite == "ops" else 0.2
     tolerance = getattr(case, "tolerance", tolerance)
     rows = {row.rival: row for row in race(case, workers, rounds, plan.time_limit(case.suite), tolerance)}
     return [rows.get(r) or Row(case.suite, case.name, case.size, r, failure=absent[r] or "") for r in chosen]
+
+
+def _import_transformers(worker: Worker) -> None:
+    with contextlib.suppress(Failed, TimeoutError):  # the row will say why
+        worker.call(subject.import_transformers, seconds=_IMPORT_SECONDS)
 
 
 @contextlib.contextmanager

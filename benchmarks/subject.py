@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import accel
 from accel._log import Unavailable
-from accel._machine import dtype_name
+from accel._machine import dtype_name, require
 from accel._models import MODEL_TYPES, RELEASED, Description, new_model, resized, token_types
 from accel.benchmarks import peers
 from accel.benchmarks.result_file import read_json
@@ -36,6 +36,10 @@ def describe(name: str) -> Description:
         raise Unavailable(f"{file} is incomplete: {error}") from error
     content.pop("quantization_config", None)  # the weights are made up, in the dtype asked for
     return content
+
+
+def import_transformers() -> None:
+    require("transformers.modeling_utils")
 
 
 @dataclass(frozen=True)
@@ -94,21 +98,29 @@ class Subject:
             frequencies.copy_(torch.logspace(0, -4, frequencies.numel()).view_as(frequencies))
         return model
 
-    def batch(self, config: Any, device: torch.device) -> dict[str, Tensor]:
+    def varied(self, step: int) -> tuple[int, list[list[int]]]:
+        """The tokens and grids of a step in a run whose text and first image keep changing in length."""
+        merge, (first, *others) = self.description["vision_config"]["spatial_merge_size"], self.grids
+        width = first[2] - merge * (step % (first[2] // merge))
+        return self.tokens - step % (self.tokens // 8), [[1, first[1], width], *others]
+
+    def batch(self, config: Any, device: torch.device, step: int = 0) -> dict[str, Tensor]:
         """One sequence: the images, then text."""
         vision, generator = config.vision_config, torch.Generator().manual_seed(0)
-        patches = self.grids[0][1] ** 2
-        image = [config.image_token_id] * (patches // vision.spatial_merge_size**2)
-        start = [config.vision_start_token_id, *image, config.vision_end_token_id] * len(self.grids)
+        tokens, grids = self.varied(step)
+        patches, start = [height * width for _, height, width in grids], []
+        for count in patches:
+            image = [config.image_token_id] * (count // vision.spatial_merge_size**2)
+            start += [config.vision_start_token_id, *image, config.vision_end_token_id]
         words = min(config.vision_start_token_id, config.image_token_id, config.video_token_id)
-        ids = torch.randint(words, (1, self.tokens), generator=generator)
+        ids = torch.randint(words, (1, tokens), generator=generator)
         ids[0, : len(start)] = torch.tensor(start)
         pixels = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
         inputs = {
             "input_ids": ids,
             "attention_mask": torch.ones_like(ids),
-            "pixel_values": torch.randn(patches * len(self.grids), pixels, generator=generator),
-            "image_grid_thw": torch.tensor(self.grids),
+            "pixel_values": torch.randn(sum(patches), pixels, generator=generator),
+            "image_grid_thw": torch.tensor(grids),
             **token_types(ids, config.image_token_id, config.video_token_id),
         }
         return {name: tensor.to(device) for name, tensor in inputs.items()}

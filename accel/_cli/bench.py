@@ -19,6 +19,7 @@ _RIVALS = [
     "stock-eager",
     "pytorch",
     "compiled",
+    "hub-kernels",
     "liger",
     "liger-tuned",
     "verl",

@@ -48,7 +48,7 @@ def _validate(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequenc
         raise TypeError(f"varlen_attention: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}")
 
 
-def _inputs(make: Make, lengths: list[int], heads: int, kv_heads: int, width: int, causal: bool = False) -> Args:
+def _inputs(make: Make, lengths: list[int], heads: int, kv_heads: int, width: int, *, causal: bool = False) -> Args:
     q, (k, v) = make(sum(lengths), heads, width), make(sum(lengths), 2, kv_heads, width).unbind(1)
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=q.device)
     # Not quite the usual scale, to show a kernel that ignores it.
@@ -60,14 +60,14 @@ def _traits(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: list[int]
 
 
 def _probe(make: Make, width: int, grouped: bool, long: bool, causal: bool) -> Args:
-    return _inputs(make, [7, 24 + long * _SHORT, 40], 2 + 2 * grouped, 2, width, causal)
+    return _inputs(make, [7, 24 + long * _SHORT, 40], 2 + 2 * grouped, 2, width, causal=causal)
 
 
 def _samples(make: Make) -> dict[str, Args]:
     return {
         "vision heads of 72": _inputs(make, [24, 8, 16], 2, 2, 72),
         "vision heads of 64": _inputs(make, [4, 200], 2, 2, 64),
-        "packed text": _inputs(make, [1, 30, 9], 4, 2, 128, True),
+        "packed text": _inputs(make, [1, 30, 9], 4, 2, 128, causal=True),
     }
 
 
@@ -80,11 +80,20 @@ def _bad_inputs(make: Make) -> dict[str, Args]:
 
 
 def _workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
-    def images(make: Make, tokens: int) -> Args:
-        count = max(2, tokens // 1024)
-        return _inputs(make, [max(4, tokens // count)] * count, w.vision_heads, w.vision_heads, w.vision_head)
+    def of(shares: Sequence[int], *heads: int, causal: bool = False) -> Callable[[Make, int], Args]:
+        def inputs(make: Make, tokens: int) -> Args:
+            return _inputs(make, [max(4, tokens * share // sum(shares)) for share in shares], *heads, causal=causal)
 
-    return {f"vision heads of {w.vision_head}": images}
+        return inputs
+
+    vision = w.vision_heads, w.vision_heads, w.vision_head
+    return {
+        f"vision heads of {w.vision_head}": of([1] * 4, *vision),
+        f"vision heads of {w.vision_head}, 12 unequal images": of([2, 5, 3, 6] * 3, *vision),
+        f"{w.heads}+{w.kv_heads} heads of {w.head}, 4 packed samples": of(
+            [7, 3, 5, 1], w.heads, w.kv_heads, w.head, causal=True
+        ),
+    }
 
 
 _dispatch = dispatcher(
