@@ -4,7 +4,9 @@ import functools
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
 from torch.nn import functional
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from accel._dispatching._accuracy import maker, relative_error
 from accel._dispatching._choice import is_offered
@@ -17,13 +19,25 @@ _SLICE = 4096
 
 def is_slow(x: Tensor) -> bool:
     """Whether PyTorch's product of `x` is slow, which a backend shows by offering a `linear`."""
-    if not is_offered("linear", x.device):
+    if not (isinstance(x, Tensor) and is_offered("linear", x.device)):  # torch.fx passes proxies
         return False
     return (torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else x.dtype) == torch.bfloat16
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear(x, weight, bias) if is_slow(x) else functional.linear(x, weight, bias)
+
+
+def product_into(out: Tensor, a: Tensor, b: Tensor) -> None:
+    """Writes `a @ b` to `out`. Selective checkpointing may keep a product, and then it must be a tensor of its own."""
+    if _len_torch_dispatch_stack() and any(map(_is_checkpointings, _get_current_dispatch_mode_stack())):
+        out.copy_(a @ b)
+    else:
+        torch.mm(a, b, out=out)
+
+
+def _is_checkpointings(mode: object) -> bool:
+    return type(mode).__module__ == "torch.utils.checkpoint"
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from accel import Patch, hookimpl
+from accel._plugin import Groundwork
 from accel.patches import (
+    checkpointing,
     deepstack,
     experts,
     grids,
@@ -29,7 +31,7 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "text_norm_rotary": (("norm_rotary_qk",), [text_layer.fuse_norm_and_rotary]),
     "vision_patch_embed": ((), [On("patch_embed", vision_tower.embed_by_matmul)]),
     "vision_rotary": (("rotary_qk",), [vision_tower.fuse_rotary, On("vision_attention", vision_tower.split_in_place)]),
-    "vision_add_norm": (("add_layer_norm",), [On("vision_block", vision_tower.fuse_residual)]),
+    "vision_add_norm": (("add_layer_norm",), [vision_tower.fuse_residual]),
     "vision_add_rms_norm": (("add_rms_norm",), [vision_tower.fuse_residual_with_rms_norm]),
     "vision_mlp": (("swiglu", "linear_swiglu"), [On("vision_mlp", text_layer.fuse_mlp)]),
     "vision_attention": (("varlen_attention",), [On("vision_attention", vision_tower.attend_once)]),
@@ -47,6 +49,7 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
 
 @hookimpl
 def accel_patches() -> Iterator[Patch]:
+    yield Groundwork("checkpointing", checkpointing.WAITS_FOR, checkpointing.keep_the_path)
     for family in FAMILIES:
         for name in family.patches:
             ops, splicers = _PATCHES[name]

@@ -1,32 +1,37 @@
-"""What a fusion skips over has to be known code, and still be so at the time of the call."""
+"""Callees that several fusions skip. Each is recognised when patching, and confirmed again at each call."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from accel._splicing._bare import Function
-from accel._splicing._source import locate, recognise
+from accel._splicing._bare import Bypassed
+from accel._splicing._skipped import Skipped
+from accel._splicing._source import recognise
 
-_SDPA = "transformers.integrations.sdpa_attention"
-
-
-def stock_rotate_half(module: ModuleType) -> Function:
-    return recognise(module, "rotate_half", "e72b0b29bb89")
+IsSdpa = Callable[[Any, Mapping[str, Any]], bool]
 
 
-def stock_silu_forwards() -> tuple[Function, ...]:
+def recognise_rotate_half(module: ModuleType) -> None:
+    recognise(module, "rotate_half", "e72b0b29bb89")
+
+
+def stock_silus() -> tuple[Bypassed, ...]:
     activations = sys.modules["transformers.activations"]
-    return recognise(activations, "SiLUActivation.forward", "b657318b7e5e"), torch_forward(nn.SiLU)
+    recognise(activations, "SiLUActivation.forward", "b657318b7e5e")
+    return Bypassed(activations.SiLUActivation), Bypassed(nn.SiLU)
 
 
-def torch_forward(layer: type[nn.Module]) -> Function:
-    return locate(sys.modules[layer.__module__], f"{layer.__name__}.forward")
+def sdpa_guard() -> IsSdpa:
+    """Tells whether an attention function is transformers' plain call of PyTorch's, and is asked for nothing more."""
+    home = sys.modules["transformers.integrations.sdpa_attention"]
+    return partial(_is_stock_sdpa, home, Skipped("transformers", (home, "sdpa_attention_forward")))
 
 
-def is_stock_sdpa(interface: Any, options: Mapping[str, Any]) -> bool:
-    """Whether transformers' attention function is its plain call of PyTorch's, and is asked for nothing more."""
-    is_stock = interface is sys.modules[_SDPA].sdpa_attention_forward and interface.__globals__["__name__"] == _SDPA
-    return is_stock and not any([options.get(name) is not None for name in ("position_bias", "softcap")])  # noqa: C419
+def _is_stock_sdpa(home: Any, skipped: Skipped, interface: Any, options: Mapping[str, Any]) -> bool:
+    if interface is not home.sdpa_attention_forward or skipped.steps_aside("sdpa_attention_forward"):
+        return False
+    return options.get("position_bias") is None and options.get("softcap") is None

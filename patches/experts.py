@@ -17,12 +17,13 @@ from accel._dispatching._choice import is_offered
 from accel._dispatching._context import PLAIN_TYPES, transform
 from accel._dispatching._dispatch import has_kernel
 from accel._dispatching._op import FLOATS, autocast
-from accel._log import NothingToPatch, note_fallback
-from accel._splicing._bare import Function, is_bare
-from accel._splicing._source import recognise
+from accel._log import NothingToPatch, Unavailable
+from accel._splicing._bare import Bypassed, is_bare
+from accel._splicing._skipped import Entries, Skipped, stepped_aside
+from accel._splicing._source import home, recognise
 from accel._splicing._splice import Splice, splice
 from accel.ops._experts import experts
-from accel.patches.callees import stock_silu_forwards
+from accel.patches.callees import stock_silus
 from accel.patches.families import Family, Splicer, Undo
 
 _REGISTRY = "transformers.integrations.moe"
@@ -39,35 +40,53 @@ def _apply(family: Family, module: ModuleType) -> Undo:
         return _splice_transposed(name, module)
     recognise(module, f"{name}.forward", _STACKED)
     moe, kind = sys.modules[_REGISTRY], getattr(module, name)
-    gate, table = recognise(moe, "_default_apply_gate", "2d137a95e85e"), moe.ALL_EXPERTS_FUNCTIONS
-    default = "auto" if "auto" in table else "grouped_mm"
-    if not _is_ours(table[default]):
-        table[default] = _in_place_of(table[default], gate, stock_silu_forwards())
-    _served.add(kind)
+    recognise(moe, "_default_apply_gate", "2d137a95e85e")
+    return _Entry(moe, kind)
 
-    def undo() -> None:
-        _served.discard(kind)
-        if not _served and _is_ours(ours := table[default]):
-            del table[default]
-            if table[default] is not ours.__wrapped__:  # someone else's override was there before
-                table[default] = ours.__wrapped__
 
-    return undo
+class _Entry:
+    """accel's place in the registry, on behalf of one class. Calling it gives that up."""
+
+    def __init__(self, moe: Any, kind: type) -> None:
+        self.table, self.kind = moe.ALL_EXPERTS_FUNCTIONS, kind
+        self.key = "auto" if "auto" in self.table else "grouped_mm"
+        if not _is_ours(self.table[self.key]):
+            if self.key in self.table._local_mapping:
+                raise Unavailable(self._taken())
+            self.table[self.key] = _in_place_of(moe, self.key)
+        _served.add(kind)
+
+    def __call__(self) -> None:
+        _served.discard(self.kind)
+        if not _served and _is_ours(self.table[self.key]):
+            del self.table[self.key]
+
+    def displaced(self) -> str | None:
+        return None if _is_ours(self.table[self.key]) else self._taken()
+
+    def _taken(self) -> str:
+        return f"the experts implementation {self.key!r} has been replaced by code from {home(self.table[self.key])}"
 
 
 def _is_ours(function: Any) -> bool:
     return getattr(function, "__globals__", None) is globals()
 
 
-def _in_place_of(stock: Function, gate: Function, silu: tuple[Function, ...]) -> Callable[..., Any]:
-    @wraps(stock)
+def _in_place_of(moe: Any, key: str) -> Callable[..., Any]:
+    # Ours is a local entry. It hides the global one, which is what `register` replaces.
+    registered = type(moe.ALL_EXPERTS_FUNCTIONS)._global_mapping
+    skipped = Skipped("transformers", (Entries(registered), key), (moe, "_default_apply_gate"))
+    gate, silus = moe._default_apply_gate, stock_silus()
+
+    @wraps(registered[key])
     def forward(self: Any, *args: Any, **options: Any) -> Any:
+        stock = registered[key]
         # The compiler fuses stock's gathers by itself, and cannot follow the op.
-        if is_dynamo_compiling() or options or _served.isdisjoint(type(self).__mro__):
+        if is_dynamo_compiling() or options or _served.isdisjoint(type(self).__mro__) or skipped.steps_aside("experts"):
             return stock(self, *args, **options)
         # Each is read once, since PEFT's adapters on experts compute them.
         (x, chosen, shares), gate_up, down = args, self.gate_up_proj, self.down_proj
-        if _is_plain(self, gate, down) and _fits(self, silu, x, gate_up, down):
+        if _is_plain(self, gate, down) and _fits(self, silus, x, gate_up, down):
             inputs = x.to(down.dtype), shares, gate_up, down, chosen.long()
             if has_kernel("experts", inputs):
                 return experts(*inputs).to(x.dtype)
@@ -76,7 +95,7 @@ def _in_place_of(stock: Function, gate: Function, silu: tuple[Function, ...]) ->
     return forward
 
 
-def _is_plain(layer: Any, gate: Function, down: Tensor) -> bool:
+def _is_plain(layer: Any, gate: object, down: Tensor) -> bool:
     """The layout comes from the flags that the class declares, never from shapes."""
     flags = vars(layer)
     unusual = any(map(flags.get, ["has_bias", "is_transposed", "has_post_expert_norm", "_is_expert_parallel"]))
@@ -84,20 +103,19 @@ def _is_plain(layer: Any, gate: Function, down: Tensor) -> bool:
     whole = len(down) == layer.config.num_experts  # if not, some tokens are marked as another rank's
     if usual and whole and not unusual and getattr(layer._apply_gate, "__func__", None) is gate:
         return True
-    return _stepped_aside(down, "the experts are shared among ranks, or have biases or a gate of their own")
+    return stepped_aside(
+        "experts", "the experts are shared among ranks, or have biases or a gate of their own", down.device
+    )
 
 
-def _fits(layer: Any, silu: tuple[Function, ...], x: Tensor, gate_up: Tensor, down: Tensor) -> bool:
+def _fits(layer: Any, silus: tuple[Bypassed, ...], x: Tensor, gate_up: Tensor, down: Tensor) -> bool:
     if is_dynamo_compiling() or transform() or not is_offered("experts", x.device):
         return False
     if not all(type(t) in PLAIN_TYPES and t.dtype in FLOATS for t in (x, gate_up, down)) or gate_up.dtype != down.dtype:
-        return _stepped_aside(x, "the weights are sharded or quantised, or are not fp32, bf16 or fp16")
-    return is_bare(layer.act_fn, silu) or _stepped_aside(x, "the activation is not SiLU, or is hooked or wrapped")
-
-
-def _stepped_aside(tensor: Tensor, reason: str) -> bool:
-    note_fallback("experts", tensor.device, reason)
-    return False
+        return stepped_aside("experts", "the weights are sharded or quantised, or are not fp32, bf16 or fp16", x.device)
+    return is_bare(layer.act_fn, *silus) or stepped_aside(
+        "experts", "the activation is not SiLU, or is hooked or wrapped", x.device
+    )
 
 
 def _splice_transposed(name: str, module: ModuleType) -> Splice:
@@ -108,12 +126,12 @@ def _splice_transposed(name: str, module: ModuleType) -> Splice:
         fingerprint=_TRANSPOSED,
         guard="experts_fit(self, hidden_states)",
         fused="return transposed_experts(self, hidden_states, routing_weights, router_indices)",
-        helpers={"experts_fit": partial(_transposed_fits, stock_silu_forwards()), "transposed_experts": _transposed},
+        helpers={"experts_fit": partial(_transposed_fits, stock_silus()), "transposed_experts": _transposed},
     )
 
 
-def _transposed_fits(silu: tuple[Function, ...], layer: Any, x: Tensor) -> bool:
-    return _fits(layer, silu, x, layer.gate_up_proj, layer.down_proj)
+def _transposed_fits(silus: tuple[Bypassed, ...], layer: Any, x: Tensor) -> bool:
+    return _fits(layer, silus, x, layer.gate_up_proj, layer.down_proj)
 
 
 def _transposed(layer: Any, x: Tensor, all_shares: Tensor, chosen: Tensor) -> Tensor:

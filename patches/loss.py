@@ -16,13 +16,13 @@ from torch.nn import functional
 
 from accel._dispatching._context import PLAIN_TYPES, is_capturing, transform
 from accel._dispatching._op import FLOATS
-from accel._log import Unavailable, note_fallback
-from accel._loss._head import checked_labels, summed_loss
-from accel._splicing._bare import why_not_a_bare_head
+from accel._log import Unavailable
+from accel._loss._head import checked_labels, losses_of, summed_loss
+from accel._splicing._bare import head_weight, why_logits_are_built
 from accel._splicing._pattern import dotted
+from accel._splicing._skipped import Skipped, stepped_aside
 from accel._splicing._source import definition, locate, recognise
 from accel._splicing._splice import Splice, splice
-from accel.ops._cross_entropy import cross_entropy
 from accel.patches.families import Family, Splicer
 
 _REPLACED = "the loss function has been replaced"
@@ -40,13 +40,13 @@ class _Loss:
     """Stands in for transformers' ForCausalLMLoss."""
 
     def __init__(self) -> None:
-        self.utilities = sys.modules["transformers.loss.loss_utils"]
-        self.stock = recognise(self.utilities, "ForCausalLMLoss", "668a7ecc385d")
-        self.reduce = recognise(self.utilities, "fixed_cross_entropy", "db1728f21917")
+        utilities = sys.modules["transformers.loss.loss_utils"]
+        self.stock = recognise(utilities, "ForCausalLMLoss", "668a7ecc385d")
+        recognise(utilities, "fixed_cross_entropy", "db1728f21917")
+        self.skipped = Skipped("transformers", (utilities, "ForCausalLMLoss"))
 
     def serves(self, model: Any) -> bool:
-        is_stock = model.loss_function is self.stock and self.utilities.fixed_cross_entropy is self.reduce
-        return is_stock and getattr(functional.cross_entropy, "__module__", None) == functional.__name__
+        return model.loss_function is self.stock and not self.skipped.steps_aside("loss_function")
 
     def __call__(
         self,
@@ -66,11 +66,10 @@ class _Loss:
             total, count = run(logits.hidden, logits.weight, shifted, ignore_index)
         elif isinstance(logits, Tensor) and _is_usual(logits, shifted, vocab_size):
             targets = checked_labels(shifted.to(logits.device), vocab_size, ignore_index)
-            total, count = cross_entropy(logits.reshape(-1, vocab_size), targets).sum(), (targets >= 0).sum()
+            total, count = losses_of(logits, targets).sum(), (targets >= 0).sum()
         else:
             logits = functional.linear(logits.hidden, logits.weight) if isinstance(logits, _Unbuilt) else logits
-            if not is_dynamo_compiling():
-                note_fallback("loss_function", "", "the logits are sharded or float64, or the labels do not fit them")
+            stepped_aside("loss_function", "the logits are sharded or float64, or the labels do not fit them")
             return self.stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others)
         count = count if num_items_in_batch is None else num_items_in_batch
         return total / (count.to(total.device) if isinstance(count, Tensor) else count)
@@ -117,18 +116,18 @@ def _without_copies(family: Family, module: ModuleType) -> Splice:
 def _skips_logits(model: Any, labels: Tensor | None, loss: _Loss) -> bool:
     if labels is None or not model.training:
         return False
-    if not (serves := loss.serves(model)) and not is_dynamo_compiling():
-        note_fallback("fused_loss", "", f"{_REPLACED}, so it is given the logits")
-    return serves
+    return loss.serves(model) or stepped_aside("fused_loss", f"{_REPLACED}, so it is given the logits")
 
 
 def _unbuilt(head: Any, hidden: Tensor) -> Any:
-    reason = why_not_a_bare_head(head, hidden)
-    if not reason and (hidden.dtype not in FLOATS or _is_traced() or _is_captured(hidden)):
+    if (weight := head_weight(head, hidden)) is None:
+        reason = why_logits_are_built(head)
+    elif hidden.dtype not in FLOATS or _is_traced() or _is_captured(hidden):
         reason = "the hidden states are float64, or are being traced or captured, so the logits are built"
-    if reason and not is_dynamo_compiling():
-        note_fallback("fused_loss", hidden.device, reason)
-    return head(hidden) if reason else _Unbuilt(hidden, head.weight)
+    else:
+        return _Unbuilt(hidden, weight)
+    stepped_aside("fused_loss", reason, hidden.device)
+    return head(hidden)
 
 
 def _without_logits(family: Family, module: ModuleType) -> Splice:

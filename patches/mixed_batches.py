@@ -104,14 +104,8 @@ def _call_each_tower_once(family: Family, module: ModuleType) -> Splice:
     else:
         pattern, template = "if inputs_embeds is None: ...", f"...; {see}"
     # Only the rerouted calls understand what `see` returns, so they come first and go last.
-    calls = reroute(module, path, dict.fromkeys(["self.get_image_features", "self.get_video_features"], _encode_once))
-    try:
-        helpers = {"hear": _hear, "see": _see}
-        calls.on_undo.callback(rewrite(module, path, pattern=pattern, template=template, helpers=helpers))
-    except BaseException:
-        calls()
-        raise
-    return calls
+    reroute(module, path, dict.fromkeys(["self.get_image_features", "self.get_video_features"], _encode_once))
+    return rewrite(module, path, pattern=pattern, template=template, helpers={"hear": _hear, "see": _see})
 
 
 def _with_idle_experts(output: Tensor, experts: nn.ModuleList, chosen: Tensor) -> Tensor:

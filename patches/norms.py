@@ -8,7 +8,7 @@ from torch import Tensor
 
 from accel import ops
 from accel._dispatching._op import FLOATS
-from accel._splicing._bare import Function, has_bare_weights
+from accel._splicing._bare import Bypassed, has_bare_weights
 from accel._splicing._source import recognise
 from accel._splicing._splice import Splice, splice
 from accel.patches.families import Family, On, Undo
@@ -23,12 +23,13 @@ def _home(norm: str, module: ModuleType) -> ModuleType:
     return sys.modules[_QWEN2] if getattr(getattr(module, norm, None), "__module__", "") == _QWEN2 else module
 
 
-def stock_norm(family: Family, module: ModuleType) -> tuple[Function]:
+def stock_norm(family: Family, module: ModuleType) -> Bypassed:
     norm = family.name("norm", module)
-    return (recognise(_home(norm, module), f"{norm}.forward", _NORM),)
+    recognise(_home(norm, module), f"{norm}.forward", _NORM)
+    return Bypassed(getattr(module, norm))
 
 
-def is_plain_norm(norm: Any, stock: tuple[Function], width: int) -> bool:
+def is_plain_norm(norm: Any, stock: Bypassed, width: int) -> bool:
     return has_bare_weights(norm, stock) and norm.weight.shape == (width,)
 
 
@@ -59,14 +60,15 @@ def _fuse(norm: str, module: ModuleType) -> Undo:
 
 def _fuse_zero_centred(norm: str, module: ModuleType) -> Splice:
     """This one scales by 1 + weight, and rounds only at the end. So the op, which may round earlier, gets fp32."""
+    recognise(module, f"{norm}._norm", "35e9cd34f733")
     return splice(
         module,
         f"{norm}.forward",
         pattern="OUT = self._norm(X.float()); OUT = OUT * (1.0 + self.weight.float())",
-        guard="norm_fits(X, self.weight) and type(self)._norm is stock_unit and '_norm' not in self.__dict__",
+        guard="norm_fits(X, self.weight)",
         fused="OUT = rms_norm(X.float(), 1.0 + self.weight.float(), self.eps)",
-        otherwise=f"{_UNFIT}, or _norm has been replaced",
-        helpers=_HELPERS | {"stock_unit": recognise(module, f"{norm}._norm", "35e9cd34f733")},
+        otherwise=_UNFIT,
+        helpers=_HELPERS,
     )
 
 

@@ -3,22 +3,23 @@
 This can go once transformers gives SDPA the samples' bounds, as it does FlashAttention.
 """
 
+import sys
 from collections.abc import Mapping
 from functools import partial
-from itertools import accumulate, product
+from itertools import product
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from accel._dispatching._choice import is_offered
 from accel._dispatching._context import can_read
-from accel._log import note_fallback
+from accel._splicing._recompute import as_in_forward
+from accel._splicing._skipped import Entries, stepped_aside
 from accel._splicing._splice import Splice, rewrite, splice
 from accel.ops._attention import varlen_attention
-from accel.patches.callees import is_stock_sdpa
+from accel.patches.callees import IsSdpa, sdpa_guard
 from accel.patches.families import Family, Splicer
+from accel.patches.packed_mask import Bounds, PackedMask
 
 _MASKS = [
     f"MASK = create_causal_mask(config=self.config, {embeds}=EMBEDS, attention_mask=MASK, {step}{cache}=CACHE, "
@@ -34,50 +35,38 @@ _ATTENTIONS = [
 ]
 
 
-class _Bounds:
-    """Goes to the layers in the mask's place, so checkpointing keeps it, and code that expects a mask fails loudly."""
-
-    def __init__(self, lengths: list[int], device: torch.device) -> None:
-        self.lengths = lengths
-        self.offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-
-
 def _attend_by_sample(family: Family, module: ModuleType) -> Splice:
-    """Two splices that come and go together."""
-    consumer = rewrite(
+    is_sdpa, forward = sdpa_guard(), getattr(module, f"{family.text}Attention").forward
+    rewrite(
         module,
         f"{family.text}Attention.forward",
         pattern=_ATTENTIONS,
-        template="if isinstance(MASK, Bounds): attention_interface = attend_within\n...",
-        helpers={"Bounds": _Bounds, "attend_within": _attend_within},
+        template="if MASK is not None: attention_interface = by_sample(attention_interface, self, MASK, kwargs)\n...",
+        helpers={"by_sample": partial(_by_sample, is_sdpa)},
     )
-    try:
-        forward = getattr(module, f"{family.text}Attention").forward
-        producer = splice(
-            module,
-            f"{family.text}Model.forward",
-            pattern=_MASKS,
-            guard="MASK is None and CACHE is None and can_pass_bounds(self, POSITIONS, kwargs)",
-            fused="MASK = find_bounds(POSITIONS, EMBEDS)",
-            helpers={"can_pass_bounds": partial(_can_pass_bounds, module, forward), "find_bounds": _find_bounds},
-        )
-    except BaseException:
-        consumer()
-        raise
-    producer.on_undo.callback(consumer)
-    return producer
+    builders = sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
+    return splice(
+        module,
+        f"{family.text}Model.forward",
+        pattern=_MASKS,
+        also_skips=[(Entries(builders), "sdpa")],
+        guard="MASK is None and CACHE is None and can_pass_bounds(self, POSITIONS, kwargs)",
+        fused="MASK = packed_mask(POSITIONS, EMBEDS)",
+        helpers={"can_pass_bounds": partial(_can_pass_bounds, module, is_sdpa, forward), "packed_mask": _packed_mask},
+    )
 
 
-def _can_pass_bounds(host: Any, forward: object, model: Any, positions: Any, options: Mapping[str, Any]) -> bool:
+def _can_pass_bounds(
+    upstream: Any, is_sdpa: IsSdpa, forward: object, model: Any, positions: Any, options: Mapping[str, Any]
+) -> bool:
     if not (can_read(positions) and model.config._attn_implementation == "sdpa"):
         return False
     is_causal = getattr(model.config, "is_causal", True) and options.get("is_causal") in (None, True)
-    if not (is_causal and is_stock_sdpa(host.ALL_ATTENTION_FUNCTIONS["sdpa"], options)):
+    if not (is_causal and is_sdpa(upstream.ALL_ATTENTION_FUNCTIONS["sdpa"], options)):
         return False
     if all(_takes_bounds(layer, forward) for layer in model.layers):
         return True
-    note_fallback("packed_attention", "", "a layer is compiled, or its attention is replaced, hooked or has dropout")
-    return False
+    return stepped_aside("packed_attention", "a layer is compiled, or its attention is replaced, hooked or has dropout")
 
 
 def _takes_bounds(layer: Any, forward: object) -> bool:
@@ -90,22 +79,29 @@ def _takes_bounds(layer: Any, forward: object) -> bool:
     return not is_wrapped and not (attention.training and attention.attention_dropout)
 
 
-def _find_bounds(positions: Tensor, embeds: Tensor) -> _Bounds | None:
+def _packed_mask(positions: Tensor, embeds: Tensor) -> PackedMask | None:
     """As in stock, a sample starts wherever the count does not go up by one. One to a row needs no mask at all."""
     counter = positions.cpu().expand(embeds.shape[:2])
     starts = (counter.diff(prepend=counter[:, :1]) != 1).flatten().nonzero().flatten()
     if len(starts) == len(counter):
         return None
-    return _Bounds(starts.diff(append=starts.new_tensor([counter.numel()])).tolist(), embeds.device)
+    lengths = starts.diff(append=starts.new_tensor([counter.numel()])).tolist()
+    return PackedMask(Bounds(lengths, len(counter), embeds.device))
 
 
-def _attend_within(layer: Any, q: Tensor, k: Tensor, v: Tensor, bounds: _Bounds, **_: Any) -> tuple[Tensor, None]:
-    rows, dtype = len(q), v.dtype
+def _by_sample(is_sdpa: IsSdpa, interface: Any, layer: Any, mask: Any, options: Mapping[str, Any]) -> Any:
+    unused = type(mask) is PackedMask and mask.bounds.dense is None and is_sdpa(interface, options)
+    bounds = as_in_forward("bounds", layer, mask.bounds if unused else None)
+    return interface if bounds is None else partial(_attend_within, bounds)
+
+
+def _attend_within(
+    bounds: Bounds, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    rows = len(q)
     q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (q, k, v))
-    if dtype == torch.bfloat16 and is_offered("linear", q.device):  # bf16 products are slow there: see matmul.py
-        q, k, v = q.float(), k.float(), v.float()
-    result = varlen_attention(q, k, v, bounds.offsets.to(q.device), bounds.lengths, layer.scaling, True)
-    return result.to(dtype).unflatten(0, (rows, -1)), None
+    result = varlen_attention(q, k, v, bounds.cu_seqlens.to(q.device), bounds.lengths, layer.scaling, True)
+    return result.unflatten(0, (rows, -1)), None
 
 
 SPLICERS: list[Splicer] = [_attend_by_sample]

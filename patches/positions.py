@@ -1,6 +1,6 @@
 """mRoPE's position ids with one read of the device. This can go once transformers stops looping over pictures."""
 
-import contextlib
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 
 from accel import _mrope
 from accel._dispatching._context import can_read
-from accel._log import note_fallback, warn_once
+from accel._log import warn_once
+from accel._splicing._skipped import stepped_aside
 from accel._splicing._source import definition, fingerprint, locate, recognise
 from accel._splicing._splice import Splice, rewrite, splice
 from accel.patches.families import Family
@@ -32,11 +33,12 @@ def vectorise(family: Family, module: ModuleType) -> Splice:
         return _vectorise_timed(family, module)
     path = f"{family.body}.get_rope_index"
     inputs = "self, input_ids, attention_mask, image_grid_thw, video_grid_thw"
+    find: Callable[..., Found]
     if (padding := _BY_TOKEN_IDS.get(fingerprint(definition(locate(module, path))))) is not None:
         known, find = " ".join(_BY_TOKEN_IDS), partial(_by_token_ids, padding)
     else:
-        stock = recognise(module, f"{family.body}.get_vision_position_ids", _OF_ONE_PICTURE)
-        known, find, inputs = _BY_TOKEN_TYPES, partial(_by_token_types, stock), f"{inputs}, mm_token_type_ids"
+        recognise(module, f"{family.body}.get_vision_position_ids", _OF_ONE_PICTURE)
+        known, find, inputs = _BY_TOKEN_TYPES, _by_token_types, f"{inputs}, mm_token_type_ids"
     guard = f"_found := find_positions({inputs})"
     return splice(module, path, fingerprint=known, guard=guard, fused="return _found", helpers={"find_positions": find})
 
@@ -45,20 +47,17 @@ def _vectorise_timed(family: Family, module: ModuleType) -> Splice:
     """Qwen3-Omni's ids are floats, so this also sees to it that they reach the rotary embedding unrounded."""
     path = f"{_TIMED}.get_rope_index"
     windowed = _BY_TIME[fingerprint(definition(recognise(module, path, " ".join(_BY_TIME))))]
-    stock = recognise(module, f"{_TIMED}.get_llm_pos_ids_for_vision", "51ce63553afd")
+    recognise(module, f"{_TIMED}.get_llm_pos_ids_for_vision", "51ce63553afd")
     inputs = "input_ids, attention_mask, image_grid_thw, video_grid_thw, second_per_grids, audio_seqlens"
-    with contextlib.ExitStack() as undo:
-        rotary, helpers = f"{family.text}RotaryEmbedding.forward", {"refuse_rounded": _refuse_rounded}
-        undo.callback(rewrite(module, rotary, template="refuse_rounded(position_ids); ...", helpers=helpers))
-        found = splice(
-            module,
-            path,
-            guard=f"_found := find_positions(self, {inputs}, use_audio_in_video)",
-            fused="return _found",
-            helpers={"find_positions": partial(_by_time, module, stock, windowed)},
-        )
-        found.on_undo.push(undo.pop_all())
-    return found
+    rotary, helpers = f"{family.text}RotaryEmbedding.forward", {"refuse_rounded": _refuse_rounded}
+    rewrite(module, rotary, template="refuse_rounded(position_ids); ...", helpers=helpers)
+    return splice(
+        module,
+        path,
+        guard=f"_found := find_positions(self, {inputs}, use_audio_in_video)",
+        fused="return _found",
+        helpers={"find_positions": partial(_by_time, module, windowed)},
+    )
 
 
 def _refuse_rounded(ids: Tensor) -> None:
@@ -71,7 +70,6 @@ def _refuse_rounded(ids: Tensor) -> None:
 
 def _by_time(
     host: Any,
-    stock: object,
     windowed: bool,
     model: Any,
     ids: Tensor,
@@ -88,8 +86,6 @@ def _by_time(
         counted = (mask.float().cumsum(-1) - 1).masked_fill(mask == 0, 1)
         deltas = counted.amax(-1, keepdim=True) + 1 - mask.sum(-1, keepdim=True)
         return counted.expand(3, -1, -1).as_subclass(_mrope.Unrounded), deltas
-    if getattr(model.get_llm_pos_ids_for_vision, "__func__", None) is not stock:
-        return _stepped_aside("get_llm_pos_ids_for_vision is not the thinker's own")
     if getattr(seconds, "dtype", None) in _HALVES:  # not an error, as casting all the inputs is common practice
         warn_once(
             f"video_second_per_grid arrived as {seconds.dtype}, which may have rounded the videos' positions. "
@@ -114,17 +110,19 @@ def _by_time(
 
 
 def _applies(ids: Any, mask: Any, *grids: Tensor | None) -> bool:
-    fits = can_read(ids) and ids.dim() == 2 and ids.numel() and (mask is None or mask.shape == ids.shape)
-    return bool(fits and any(grid is not None for grid in grids))
+    given = [grid for grid in grids if grid is not None]
+    if not (given and can_read(ids) and ids.dim() == 2 and ids.numel()):
+        return False
+    if not all(isinstance(each, Tensor) for each in (*given, ids if mask is None else mask)):
+        return stepped_aside("get_rope_index", "the grids or the mask are not tensors")
+    return mask is None or mask.shape == ids.shape
 
 
 def _by_token_types(
-    stock: object, model: Any, ids: Tensor, mask: Tensor | None, images: Tensor, videos: Tensor, types: Tensor
+    model: Any, ids: Tensor, mask: Tensor | None, images: Tensor, videos: Tensor, types: Tensor
 ) -> Found:
     if not (_applies(ids, mask, images, videos) and can_read(types) and types.shape == ids.shape):
         return None
-    if getattr(model.get_vision_position_ids, "__func__", None) is not stock:
-        return _stepped_aside("get_vision_position_ids has been replaced")
     real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device).bool()
     found = _mrope.positions(types.to(ids), real, images, videos, model.config.vision_config.spatial_merge_size)
     return _if_regular(found.is_regular, found.ids.to(ids.dtype), found.following - real.sum(1, keepdim=True))
@@ -146,5 +144,5 @@ def _if_regular(is_regular: Tensor, ids: Tensor, deltas: Tensor) -> Found:
 
 
 def _stepped_aside(reason: str) -> Found:
-    note_fallback("get_rope_index", "", reason)
+    stepped_aside("get_rope_index", reason)
     return None

@@ -8,14 +8,14 @@ from torch import Tensor
 from accel import ops
 from accel._dispatching._choice import is_offered
 from accel._dispatching._op import FLOATS
-from accel._splicing._bare import Function, is_bare, is_bare_linear
+from accel._splicing._bare import Bypassed, is_bare, is_bare_linear
 from accel._splicing._source import recognise
 from accel._splicing._splice import Splice, contains, splice
 from accel.ops._add_norm import add_rms_norm
 from accel.ops._linear import linear_swiglu
 from accel.ops._norm_rotary import norm_rotary_qk
 from accel.ops._rotary import rotary_qk
-from accel.patches.callees import stock_rotate_half, stock_silu_forwards
+from accel.patches.callees import recognise_rotate_half, stock_silus
 from accel.patches.families import Family
 from accel.patches.norms import is_plain_norm, stock_norm
 
@@ -33,7 +33,7 @@ def fuse_residual(family: Family, module: ModuleType) -> Splice:
     )
 
 
-def sum_fits(norm: Any, stock: tuple[Function], x: Tensor, residual: Tensor) -> bool:
+def sum_fits(norm: Any, stock: Bypassed, x: Tensor, residual: Tensor) -> bool:
     alike = x.shape == residual.shape and x.dtype in FLOATS and residual.dtype in FLOATS
     return alike and is_plain_norm(norm, stock, x.shape[-1])
 
@@ -46,13 +46,13 @@ def fuse_mlp(mlp: str, module: ModuleType) -> Splice:
         module,
         path,
         pattern=f"{result} {product}",
-        guard="is_bare(self.act_fn, silu_forwards)",
+        guard="is_bare(self.act_fn, *silus)",
         fused=f"{result} self.down_proj(linear_swiglu(X, self.gate_proj.weight, self.up_proj.weight)"
         " if projects_together(self, X) else swiglu(self.gate_proj(X), self.up_proj(X)))",
         otherwise="the activation is not SiLU, or is hooked or wrapped",
         helpers={
             "is_bare": is_bare,
-            "silu_forwards": stock_silu_forwards(),
+            "silus": stock_silus(),
             "swiglu": ops.swiglu,
             "linear_swiglu": linear_swiglu,
             "projects_together": _projects_together,
@@ -70,6 +70,7 @@ def _projects_together(mlp: Any, x: Tensor) -> bool:
 
 def fuse_rotary(rotary: str, module: ModuleType) -> Splice:
     """Stock takes ten operators. By then mRoPE is in cos and sin, and q and k are cut to the part that turns."""
+    recognise_rotate_half(module)
     return splice(
         module,
         rotary,
@@ -77,16 +78,15 @@ def fuse_rotary(rotary: str, module: ModuleType) -> Splice:
             Q_OUT = Q * COS + rotate_half(Q) * SIN
             K_OUT = K * COS + rotate_half(K) * SIN
         """,
-        guard="rotate_half is stock_rotate_half",
         fused="Q_OUT, K_OUT = rotary_qk(Q, K, COS, SIN, False)",
-        otherwise="rotate_half has been replaced",
-        helpers={"stock_rotate_half": stock_rotate_half(module), "rotary_qk": rotary_qk},
+        helpers={"rotary_qk": rotary_qk},
     )
 
 
 def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
     """Stock writes q and k after their norms, and reads them again to rotate them."""
     recognise(module, "apply_rotary_pos_emb", "e2a68b734aaa 4ff41d7a4907")
+    recognise_rotate_half(module)
     return splice(
         module,
         f"{family.name('attention', module)}.forward",
@@ -97,16 +97,13 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
             COS, SIN = TABLES
             Q, K = apply_rotary_pos_emb(Q, K, COS, SIN)
         """,
-        guard="apply_rotary_pos_emb is stock_rotary and rotate_half is stock_rotate_half"
-        " and heads_fit(self.q_norm, self.k_norm, stock_norm, X, SHAPE[-1])",
+        guard="heads_fit(self.q_norm, self.k_norm, stock_norm, X, SHAPE[-1])",
         fused="Q, K = self.q_proj(X).view(SHAPE), self.k_proj(X).view(SHAPE);"
         "V = self.v_proj(X).view(SHAPE).transpose(1, 2);"
         "COS, SIN = TABLES;"
         "Q, K = norm_and_rotate(self.q_norm, self.k_norm, Q, K, COS, SIN)",
-        otherwise="the q or k norm is hooked or wrapped, rotary has been replaced, or the input is float64",
+        otherwise="the q or k norm is hooked or wrapped, or the input is float64",
         helpers={
-            "stock_rotary": module.apply_rotary_pos_emb,
-            "stock_rotate_half": stock_rotate_half(module),
             "stock_norm": stock_norm(family, module),
             "heads_fit": _heads_fit,
             "norm_and_rotate": _norm_and_rotate,
@@ -114,7 +111,7 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
     )
 
 
-def _heads_fit(q_norm: Any, k_norm: Any, stock: tuple[Function], x: Tensor, width: int) -> bool:
+def _heads_fit(q_norm: Any, k_norm: Any, stock: Bypassed, x: Tensor, width: int) -> bool:
     plain = is_plain_norm(q_norm, stock, width) and is_plain_norm(k_norm, stock, width)
     return plain and q_norm.variance_epsilon == k_norm.variance_epsilon and x.dtype in FLOATS and x.dim() == 3
 

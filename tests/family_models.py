@@ -96,7 +96,7 @@ def _settings(model_type):
 
 
 def patch_names():
-    return {patch.name for patch in registry().patches if patch.module.startswith("transformers.")}
+    return {patch.name for patch in registry().patches if patch.module.startswith("transformers.models.")}
 
 
 def model_class(model_type):

@@ -79,11 +79,11 @@ def _reference_backward(
 ) -> Sequence[Tensor | None]:
     create_graph = torch.is_grad_enabled()
     # The gradient of a linear op is the same at every point, so zeros stand in for what was not saved.
-    zeros = [torch.zeros(t.shape, dtype=t.dtype, device=t.device) for t in upstream if op.linear]
+    zeros = [torch.zeros(t.shape, dtype=t.dtype, device=t.device, requires_grad=True) for t in upstream if op.linear]
     args = [*zeros, *saved]
     with torch.enable_grad(), torch.autocast(upstream[0].device.type, enabled=False):
         # Views keep the gradients apart when one argument is the other, or was computed from it.
-        args[: len(needs)] = [t if t is None else t.view_as(t).requires_grad_() for t in args[: len(needs)]]
+        args[: len(needs)] = [t if t is None else t.view_as(t) for t in args[: len(needs)]]
         leaves = [t for t, needed in zip(args, needs, strict=False) if needed]
         results = as_tuple(op.reference(*[torch.zeros_like(args[0])] * op.sums, *args))
     gradients = iter(torch.autograd.grad(results, leaves, upstream, create_graph=create_graph))

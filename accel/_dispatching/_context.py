@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.overrides import _get_current_function_mode_stack
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -29,6 +31,20 @@ def transform() -> str | None:
     if _is_tracing() or (_len_torch_dispatch_stack() and _has_tracing_mode()):
         return "a tracer other than torch.compile is recording"
     return None
+
+
+def interceptor() -> str | None:
+    """What can change any of PyTorch's functions just now, without replacing one."""
+    if Module.__call__ is not Module._wrapped_call_impl and _is_fx(Module.__call__):
+        return "torch.fx is tracing"
+    if _len_torch_function_stack():
+        modes = [mode for mode in _get_current_function_mode_stack() if type(mode).__name__ != "DeviceContext"]
+        return f"the TorchFunctionMode {type(modes[0]).__name__} is active" if modes else None
+    return None
+
+
+def _is_fx(function: object) -> bool:
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.fx.")
 
 
 def _has_tracing_mode() -> bool:

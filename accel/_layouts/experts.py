@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from accel._dispatching._autograd import refuse_second_derivative
+from accel._dispatching._batched import sample_by_sample
 
 
 class Routing(NamedTuple):
@@ -55,6 +56,7 @@ class _Linear(torch.autograd.Function):
         return grouped.multiply(rows, weight.mT, bounds)
 
     @staticmethod
+    @sample_by_sample
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("the experts op", "Use accel.patch_all(skip='experts')")
         (rows, weight), dy = ctx.saved_tensors, dy.contiguous()

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatching._autograd import refuse_second_derivative
+from accel._dispatching._batched import sample_by_sample
 from accel._dispatching._context import is_capturing
 from accel._dispatching._dispatch import has_kernel
 from accel._dispatching._op import at_least_float32, autocast
@@ -33,6 +34,13 @@ def checked_labels(labels: Tensor, words: int, ignore_index: int) -> Tensor:
             f"the label {labels[stray][0]} is outside the vocabulary of {words} words, and is not {ignore_index}"
         )
     return labels.masked_fill(ignored, -1).flatten()
+
+
+def losses_of(logits: Tensor, labels: Tensor, temperature: float = 1.0, entropy: bool = False) -> Tensor:
+    """`cross_entropy` of logits that others hold too, and may change before the backward reads them."""
+    if torch.is_grad_enabled() and logits.requires_grad:
+        logits = logits.clone(memory_format=torch.contiguous_format)
+    return cross_entropy(logits.reshape(-1, logits.shape[-1]), labels, temperature, entropy)
 
 
 def token_losses(
@@ -126,6 +134,7 @@ class _InChunks(torch.autograd.Function):
         return torch.cat([_all_at_once(hidden[r], weight, labels[r], *ctx.options) for r in _chunks(hidden, weight)])
 
     @staticmethod
+    @sample_by_sample
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(*_IN_CHUNKS)
         hidden, weight, labels = ctx.saved_tensors
@@ -143,6 +152,7 @@ class _SumInChunks(torch.autograd.Function):
         return losses.sum()
 
     @staticmethod
+    @sample_by_sample
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(*_IN_CHUNKS)
         hidden, weight, labels = ctx.saved_tensors

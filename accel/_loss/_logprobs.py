@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from accel._log import note_fallback
-from accel._loss._head import checked_labels, token_losses
-from accel._splicing._bare import why_not_a_bare_head
-from accel.ops._cross_entropy import cross_entropy
+from accel._loss._head import checked_labels, losses_of, token_losses
+from accel._splicing._bare import head_weight, why_logits_are_built
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,7 @@ class _Reader:
         self.head, self.labels, self.options = head, labels, (temperature, entropy)
         self.thread, self.hooks = threading.get_ident(), contextlib.ExitStack()
         self.hidden: Tensor | None = None
+        self.weight: Tensor | None = None
         self.losses: Tensor | None = None
         self.sent: Tensor | None = None
 
@@ -70,10 +70,10 @@ class _Reader:
         if threading.get_ident() != self.thread:
             return None
         self.hooks.close()  # or the head would not be bare
-        reason = why_not_a_bare_head(head, args[0])
+        self.weight = head_weight(head, args[0])
         self.hooks.enter_context(head.register_forward_hook(torch.compiler.disable(self._after)))
-        if reason:
-            note_fallback("token_logprobs", args[0].device, reason)
+        if self.weight is None:
+            note_fallback("token_logprobs", args[0].device, why_logits_are_built(head))
             return None
         self.hidden = self._fitting(args[0])
         return (args[0][:, :0],)
@@ -82,17 +82,17 @@ class _Reader:
         if threading.get_ident() != self.thread:
             return None
         self.hooks.close()
-        if self.hidden is None:
+        if self.hidden is None or self.weight is None:
             self.losses = self._from_logits(logits)
         else:
-            self.losses = token_losses(self.hidden, head.weight, self.labels, *self.options)
+            self.losses = token_losses(self.hidden, self.weight, self.labels, *self.options)
         self.sent = self.losses.clone()
         return self.sent
 
     def _from_logits(self, logits: Any) -> Tensor:
         logits = self._fitting(logits.full_tensor() if hasattr(logits, "full_tensor") else logits)
         labels = checked_labels(self.labels.to(logits.device), logits.shape[-1], -100)
-        return torch.unflatten(cross_entropy(logits.flatten(0, 1), labels, *self.options), 0, self.labels.shape)
+        return torch.unflatten(losses_of(logits, labels, *self.options), 0, self.labels.shape)
 
     def _fitting(self, states: Tensor) -> Tensor:
         if states.shape[:-1] != self.labels.shape:

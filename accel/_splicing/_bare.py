@@ -1,48 +1,40 @@
 """A module may be skipped, or its weights read in its place, only if it is bare."""
 
-from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 
 from accel._dispatching._context import PLAIN_TYPES
+from accel._splicing._recompute import as_in_forward
+from accel._splicing._skipped import Skipped
 
-Function = Callable[..., Any]
+
+class Bypassed(Skipped):
+    """The `forward` of a class, with any `others` of its methods that a call of it comes to."""
+
+    def __init__(self, kind: Any, *others: str) -> None:
+        self.kind, self.name = kind, f"{kind.__name__}.forward"
+        super().__init__(kind.__module__.partition(".")[0], *((kind, name) for name in ("forward", *others)))
 
 
-def why_not_a_bare_head(head: Any, hidden: object) -> str | None:
-    if type(hidden) in PLAIN_TYPES and is_bare_linear(head) and head.bias is None:
-        return None
+_LINEAR, _SEQUENTIAL = Bypassed(nn.Linear), Bypassed(nn.Sequential)
+
+
+def is_bare(module: Any, *stock: Bypassed) -> bool:
+    """Whether calling `module` would run the stock code of one of these classes, and nothing else."""
+    for each in stock:
+        if getattr(type(module), "forward", None) is each.kind.forward:
+            unhooked = as_in_forward("hooks", module, _only_runs_forward(module))
+            return unhooked and not each.steps_aside(each.name, module)
+    return False
+
+
+def _only_runs_forward(module: nn.Module) -> bool:
     return (
-        f"the head ({type(head).__name__}) is adapted, hooked, sharded on its own, quantised or offloaded, "
-        "or has a bias, so it is called and builds the logits"
-    )
-
-
-def is_bare_linear(module: Any) -> bool:
-    forward = nn.Linear.forward  # which some libraries replace for the whole process
-    return forward.__globals__["__name__"] == nn.Linear.__module__ and has_bare_weights(module, (forward,))
-
-
-def is_bare_sequence(module: Any) -> bool:
-    forward = nn.Sequential.forward
-    return forward.__globals__["__name__"] == nn.Sequential.__module__ and is_bare(module, (forward,))
-
-
-def has_bare_weights(module: Any, forwards: tuple[Function, ...]) -> bool:
-    """Whether the module is bare, and its parameters whole and plain, so that they can be read in its place."""
-    if not is_bare(module, forwards):
-        return False
-    bias = module._parameters.get("bias")
-    return type(module.weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
-
-
-def is_bare(module: object, forwards: tuple[Function, ...]) -> bool:
-    """Whether calling `module` would run one of `forwards`, and nothing else."""
-    return (
-        isinstance(module, nn.Module)
-        and type(module).forward in forwards
+        type(module).__call__ is nn.Module._wrapped_call_impl
         and "forward" not in module.__dict__
         and not (
             module._forward_hooks
@@ -55,3 +47,59 @@ def is_bare(module: object, forwards: tuple[Function, ...]) -> bool:
             or all_modules._global_backward_pre_hooks
         )
     )
+
+
+def has_bare_weights(module: Any, stock: Bypassed) -> bool:
+    """Whether the module is bare, and its parameters whole and plain, so that they can be read in its place."""
+    if not is_bare(module, stock):
+        return False
+    bias = module._parameters.get("bias")
+    return type(module.weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
+
+
+def is_bare_linear(module: Any) -> bool:
+    return has_bare_weights(module, _LINEAR)
+
+
+def is_bare_sequence(module: Any) -> bool:
+    return is_bare(module, _SEQUENTIAL)
+
+
+def head_weight(head: Any, hidden: object) -> Tensor | None:
+    """The weight, if all that the head would do is multiply by it."""
+    if type(hidden) not in PLAIN_TYPES:
+        return None
+    if type(head).__name__ == "ModulesToSaveWrapper":
+        return (torch.compiler.disable(_chosen_weight) if is_dynamo_compiling() else _chosen_weight)(head)
+    return head.weight if is_bare_linear(head) and head.bias is None else None
+
+
+def why_logits_are_built(head: object) -> str:
+    return (
+        f"the head ({type(head).__name__}) is adapted, hooked, sharded on its own, quantised or offloaded, "
+        "or has a bias, so it is called and builds the logits"
+    )
+
+
+def _chosen_weight(wrapper: nn.Module) -> Tensor | None:
+    """PEFT's `modules_to_save` holds copies of the head, and calls one. A stand-in for its input finds out which."""
+    if not all(_only_runs_forward(part) for part in wrapper.modules()):
+        return None
+    try:
+        answer = wrapper(_StandIn())
+    except (AttributeError, TypeError):  # it does more with its input, or with the result
+        return None
+    return answer.weight if isinstance(answer, _StandIn) and type(answer.weight) in PLAIN_TYPES else None
+
+
+class _StandIn:
+    """Supports nothing but one product without a bias, whose weight it keeps."""
+
+    def __init__(self, weight: Tensor | None = None) -> None:
+        self.weight = weight
+
+    @classmethod
+    def __torch_function__(cls, function: object, types: object, args: Any = (), kwargs: object = None) -> Any:
+        if function is torch._C._nn.linear and len(args) == 3 and args[0].weight is None and args[2] is None:
+            return cls(args[1])
+        return NotImplemented

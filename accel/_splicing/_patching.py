@@ -6,13 +6,13 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 
-from accel._log import NothingToPatch, describe, warn_once
+from accel._log import NothingToPatch, describe, raise_if_interruption, warn_once
 from accel._plugin import Patch
 from accel._registry import registry
-from accel._splicing._splice import Splice
+from accel._splicing._splice import Splice, listing_in
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,18 @@ class Request:
     force_vllm: bool
 
 
+@dataclass
+class _Applied:
+    """A patch's changes, which come and go together. It is listed before the first and until the last is undone."""
+
+    splices: list[Splice] = field(default_factory=list)
+    undo: Callable[[], None] | None = None
+    """None while the patch is only partly in place."""
+
+
 lock = threading.RLock()
 _request: Request | None = None
-_undo: dict[Patch, Callable[[], None]] = {}
+_applied: dict[Patch, _Applied] = {}
 _refused: dict[Patch, str] = {}
 _watched: set[str] = set()  # modules that a hook is waiting for
 
@@ -36,14 +45,15 @@ def request(wanted: Request | None) -> bool:
     """Apply and undo patches to match, and say whether any changed. If this raises, none has."""
     global _request
     with lock:
-        previous, before, _request = _request, dict(_undo), wanted
+        previous, before = _request, {patch: entry.undo for patch, entry in _applied.items()}
         try:
+            _request = wanted
             _reconcile(strict=bool(wanted and wanted.strict))
         except BaseException:
             _request = previous
             _reconcile(strict=False)
             raise
-        return _undo != before
+        return {patch: entry.undo for patch, entry in _applied.items()} != before
 
 
 def watch_imports() -> None:
@@ -60,7 +70,7 @@ def state(patch: Patch) -> tuple[str, str]:
     with lock:
         if reason := _unwanted(patch) or _refused.get(patch) or _displaced(patch):
             return "skipped", reason
-        if patch in _undo:
+        if patch in _applied:
             return "applied", ""
     return "pending", "its module is not imported yet" if is_installed(patch.module) else "its package is not installed"
 
@@ -78,7 +88,7 @@ def _is_on_path(package: str) -> bool:
 
 def applied() -> list[Patch]:
     with lock:
-        return [patch for patch in _undo if not _displaced(patch)]
+        return [patch for patch in _applied if not _displaced(patch)]
 
 
 def is_requested() -> bool:
@@ -91,14 +101,14 @@ def forces_vllm() -> bool:
 
 def diffs() -> list[str]:
     with lock:
-        return list(dict.fromkeys(undo.diff for undo in map(_undo.get, applied()) if isinstance(undo, Splice)))
+        return list(dict.fromkeys(splice.diff for patch in applied() for splice in _applied[patch].splices))
 
 
 def _reconcile(strict: bool) -> None:
     _refused.clear()
-    for patch in reversed(list(_undo)):
+    for patch in reversed(list(_applied)):
         if _unwanted(patch) or _displaced(patch):
-            _undo.pop(patch)()
+            _withdraw(patch)
     for patch in registry().patches:
         module = sys.modules.get(patch.module)
         if module and patch.module not in _watched:
@@ -115,18 +125,39 @@ def _on_import(module: ModuleType) -> None:
 
 
 def _apply(patch: Patch, module: ModuleType, strict: bool) -> None:
-    if patch in _undo or _unwanted(patch):
+    if patch in _applied or _unwanted(patch):
         return
+    entry = _applied[patch] = _Applied()
     try:
-        _undo[patch] = patch.apply(module)
-    except NothingToPatch as error:
-        _refused[patch] = str(error)
-    except Exception as error:
-        _refused[patch] = describe(error)
+        with listing_in(entry.splices):
+            entry.undo = patch.apply(module)
+    except BaseException as error:
+        _withdraw(patch)
+        raise_if_interruption(error)
+        if not isinstance(error, Exception):
+            raise
+        _refused[patch] = str(error) if isinstance(error, NothingToPatch) else describe(error)
+        if isinstance(error, NothingToPatch):
+            return
         message = f"patch {patch.name} cannot be applied to {patch.module}: {describe(error)}"
         if strict:
             raise RuntimeError(f"accel: {message}") from error
         warn_once(message)
+
+
+def _withdraw(patch: Patch) -> None:
+    """If this is interrupted, the next request takes it up again."""
+    entry = _applied[patch]
+    for splice in reversed(entry.splices):
+        splice()
+    try:
+        if entry.undo:
+            entry.undo()
+    except Exception as error:
+        raise_if_interruption(error)
+        del _applied[patch]  # it would only fail again
+        raise
+    del _applied[patch]
 
 
 def _unwanted(patch: Patch) -> str | None:
@@ -134,5 +165,10 @@ def _unwanted(patch: Patch) -> str | None:
 
 
 def _displaced(patch: Patch) -> str | None:
-    undo = _undo.get(patch)
-    return undo.displaced() if isinstance(undo, Splice) else None
+    """Why a patch is not wholly in force. An undo can tell too, if it has a method of this name."""
+    if (entry := _applied.get(patch)) is None:
+        return None
+    if entry.undo is None:
+        return "it was interrupted"
+    parts = [part for part in dict.fromkeys([*entry.splices, entry.undo]) if hasattr(part, "displaced")]
+    return next(filter(None, (part.displaced() for part in parts)), None)

@@ -6,18 +6,19 @@ import hashlib
 import inspect
 import linecache
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 from accel._log import Unavailable
 
-swapped: dict[FunctionType, tuple[CodeType, CodeType]] = {}  # the code that accel put in, and the stock code
+SPLICED = "<accel "  # how the file name of spliced code starts
+swapped: dict[FunctionType, CodeType] = {}  # the stock code of each function that accel has spliced
 
 
 def stock_code(function: FunctionType) -> CodeType:
     """What the function would run without accel."""
-    ours, stock = swapped.get(function, (None, None))
-    return stock if stock and function.__code__ is ours else function.__code__
+    code = function.__code__
+    return swapped.get(function, code) if code.co_filename.startswith(SPLICED) else code
 
 
 def locate(module: ModuleType, path: str) -> FunctionType:
@@ -26,9 +27,9 @@ def locate(module: ModuleType, path: str) -> FunctionType:
         target: Any = functools.reduce(getattr, path.split("."), module)
     except AttributeError:
         raise Unavailable(f"{path} is missing from this release") from None
-    target = _beneath_hub_kernel(target)
+    target = beneath_hub_kernel(target)
     hosts = {_package(module.__name__), "torch", "kernels"}  # transformers decorates with the last
-    while isinstance(target, FunctionType) and _package(_home(target)) in hosts:
+    while type(target) is FunctionType and _package(home(target)) in hosts:
         if hasattr(target, "__wrapped__"):
             target = target.__wrapped__
         elif target.__globals__ is vars(module) and target.__qualname__ == path:
@@ -37,7 +38,7 @@ def locate(module: ModuleType, path: str) -> FunctionType:
             target = inner
         else:
             break
-    raise Unavailable(f"{path} has been replaced by code from {_home(target)}")
+    raise Unavailable(f"{path} has been replaced by code from {home(target)}")
 
 
 def _enclosed(wrapper: FunctionType, path: str) -> FunctionType | None:
@@ -111,23 +112,25 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
             yield from code_objects(constant)
 
 
-def _beneath_hub_kernel(target: object) -> object:
+def beneath_hub_kernel(target: object) -> object:
     """With `kernels` installed, transformers turns some functions into modules that call them."""
     forward: Any = getattr(type(target), "forward", None)
-    if _package(_home(forward)) != "kernels":
+    if _package(home(forward)) != "kernels":
         return target
     return inspect.getclosurevars(forward).nonlocals.get("func", target)
 
 
 def is_the_hosts(function: object, package: str) -> bool:
-    return _package(_home(function)) == package
+    return _package(home(function)) == package
 
 
-def _home(target: object) -> str:
-    # Not `__module__`, which functools.wraps copies from the function that was replaced.
-    if isinstance(target, FunctionType):
+def home(target: object) -> str:
+    """The module whose code this is. A proxy can fool `isinstance`, and `functools.wraps` copies `__module__`."""
+    if type(target) is FunctionType:
         return str(target.__globals__.get("__name__"))
-    return type(target).__module__
+    if type(target) is BuiltinFunctionType or isinstance(target, type):
+        return target.__module__ or type(getattr(target, "__self__", None)).__module__
+    return (target.__objclass__ if type(target) is MethodDescriptorType else type(target)).__module__
 
 
 def _package(module_name: str) -> str:

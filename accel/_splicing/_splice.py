@@ -7,19 +7,24 @@ are reached, and no class or module attribute changes.
 import ast
 import contextlib
 import difflib
+import functools
+import io
 import linecache
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 
-from torch.compiler import is_dynamo_compiling
-
-from accel._log import Unavailable, describe, note_fallback
+from accel._log import Unavailable, describe
 from accel._splicing import _pattern, _source
+from accel._splicing._skipped import Name, Skipped, stepped_aside
 
-_in_place: dict[FunctionType, list["Splice"]] = {}
+# By function and code, so that the one assignment of `__code__` is all that changes what is in place.
+_in_place: dict[tuple[FunctionType, int], list["Splice"]] = {}
 _built: dict[tuple[object, ...], tuple[str, CodeType]] = {}  # so that a change of options compiles nothing twice
+_users: dict[tuple[str, str], list[object]] = {}  # of each helper's name in a module
+_journal: ContextVar[list["Splice"]] = ContextVar("journal")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +38,9 @@ class Splice:
     template: str
     """Empty if no statement is replaced, and the calls to `names` are rerouted."""
     names: dict[str, str]
-    on_undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def __call__(self) -> None:
         # The helpers stay in the module, since another thread may be in the middle of the spliced code.
-        self.on_undo.close()
         if self in (splices := _running(self.function)):
             _install(self.function, [other for other in splices if other is not self])
 
@@ -58,6 +61,16 @@ class Splice:
         return "\n".join(difflib.unified_diff(before, after, name, self.function.__code__.co_filename, lineterm=""))
 
 
+@contextlib.contextmanager
+def listing_in(splices: list[Splice]) -> Iterator[None]:
+    """Each splice that is made inside joins the list before it takes effect, so that none can be lost."""
+    token = _journal.set(splices)
+    try:
+        yield
+    finally:
+        _journal.reset(token)
+
+
 def rewrite(
     module: ModuleType,
     path: str,
@@ -70,22 +83,48 @@ def rewrite(
     """Put `template` in place of statements of the function at `path`. They go where it says `...`.
 
     The statements are the one match of `pattern` or of its alternatives, or else the whole body. With a
-    `fingerprint`, the whole function must be known. The template may use the pattern's placeholders and the
-    `helpers`, whose names are shared by all splices in a module.
+    `fingerprint`, the whole function must be known. The template may use the pattern's placeholders and the `helpers`.
     """
     function = _source.recognise(module, path, fingerprint) if fingerprint else _source.locate(module, path)
-    names = {name: f"_accel_{name}" for name in helpers}
-    patterns = [pattern] if isinstance(pattern, str) else pattern
-    return _add(Splice(module, function, _source.definition(function), patterns, template, names), helpers)
+    patterns = _alternatives(pattern)
+    names = {name: _place(module, name, helper, (path, *patterns, template)) for name, helper in helpers.items()}
+    return _add(Splice(module, function, _source.definition(function), patterns, template, names))
 
 
 def reroute(module: ModuleType, path: str, helpers: Mapping[str, Callable[..., object]]) -> Splice:
-    """Turn each `callee(*args)` into `helpers[callee](callee, *args)`, in the other splices' statements too."""
+    """Turn each `callee(*args)` into `helpers[callee](callee, *args)`, in the other splices' statements too.
+
+    If a call is rerouted twice, the later helper's `callee` leads to the earlier helper.
+    """
     function = _source.locate(module, path)
-    stock, names = _source.definition(function), {callee: f"_accel{helpers[callee].__name__}" for callee in helpers}
+    stock = _source.definition(function)
     if _pattern.callees(stock).isdisjoint(helpers):
         raise Unavailable(f"{path} calls none of {', '.join(helpers)}")
-    return _add(Splice(module, function, stock, (), "", names), helpers)
+    vars(module)["_accel_partial"] = functools.partial
+    names = {callee: _place(module, _name_of(helper), helper, _origin(helper)) for callee, helper in helpers.items()}
+    return _add(Splice(module, function, stock, (), "", names))
+
+
+def _origin(helper: Callable[..., object]) -> Callable[..., object]:
+    return helper.func if isinstance(helper, functools.partial) else helper
+
+
+def _name_of(helper: Callable[..., object]) -> str:
+    return _origin(helper).__name__.strip("_<>")
+
+
+def _place(module: ModuleType, name: str, helper: object, user: object) -> str:
+    """Makes the helper a global of the module, under a name that no other `user` has there."""
+    users = _users.setdefault((module.__name__, name), [])
+    if user not in users:
+        users.append(user)
+    placed = f"_accel_{name}_{number}" if (number := users.index(user)) else f"_accel_{name}"
+    vars(module)[placed] = helper
+    return placed
+
+
+def _alternatives(pattern: str | Sequence[str]) -> Sequence[str]:
+    return [pattern] if isinstance(pattern, str) else pattern
 
 
 def contains(module: ModuleType, path: str, pattern: str) -> bool:
@@ -102,8 +141,8 @@ def rewrite_if_present(
     return rewrite(module, path, pattern=pattern, template=template, helpers=helpers)
 
 
-def _add(new: Splice, helpers: Mapping[str, object]) -> Splice:
-    vars(new.module).update({new.names[name]: helper for name, helper in helpers.items()})
+def _add(new: Splice) -> Splice:
+    _journal.get([]).append(new)
     _install(new.function, [*_running(new.function), new])
     return new
 
@@ -114,37 +153,63 @@ def splice(
     *,
     pattern: str | Sequence[str] = (),
     fingerprint: str = "",
-    guard: str,
+    also_skips: Sequence[Name] = (),
+    guard: str = "True",
     fused: str,
     otherwise: str = "",
     helpers: Mapping[str, object],
 ) -> Splice:
-    """The usual `rewrite`: `fused` runs while `guard` holds. `otherwise` is what `status()` says once it has not."""
-    note = f"stepped_aside({path!r}, {otherwise!r}); " if otherwise else ""
-    template = f"if {guard}: {fused}\nelse: {note}..."
-    helpers = {**helpers, "stepped_aside": _stepped_aside}
+    """The usual `rewrite`: `fused` runs while the code that it skips is stock, and `guard` holds.
+
+    That code is all that the statements reach, or with a `fingerprint` the whole function, and what `also_skips`
+    names: callees that they find at run time. `otherwise` is what `status()` says once the guard has not held.
+    """
+    function = _source.locate(module, path)
+    skipped = function if fingerprint else _as_function(function, _alternatives(pattern))
+    instance = ", self" if function.__code__.co_varnames[:1] == ("self",) else ""
+    guard = f"({guard}) or stepped_aside({path!r}, {otherwise!r})" if otherwise else guard
+    template = f"if not skipped.steps_aside({path!r}{instance}) and ({guard}): {fused}\nelse: ..."
+    confirmation = Skipped(module.__name__.partition(".")[0], *also_skips, function=skipped)
+    helpers = {**helpers, "skipped": confirmation, "stepped_aside": stepped_aside}
     return rewrite(module, path, pattern=pattern, fingerprint=fingerprint, template=template, helpers=helpers)
 
 
+def _as_function(function: FunctionType, patterns: Sequence[str]) -> FunctionType:
+    """The matched statements alone, with the function's variables as their parameters."""
+    match, code = _match(_source.definition(function), patterns, function.__qualname__), _source.stock_code(function)
+    tree = ast.parse(f"def skipped({', '.join({*code.co_varnames, *code.co_cellvars})}): ...")
+    tree.body[0].body = match.block[match.span]  # type: ignore[attr-defined]
+    part = FunctionType(next(_source.code_objects(compile(tree, "<skipped>", "exec"))), function.__globals__)
+    part.__qualname__ = function.__qualname__
+    return part
+
+
 def _running(function: FunctionType) -> list[Splice]:
-    return [] if _source.stock_code(function) is function.__code__ else _in_place[function]
+    return _in_place.get((function, id(function.__code__)), [])
 
 
 def _install(function: FunctionType, splices: list[Splice]) -> None:
-    stock = _source.stock_code(function)
-    code = _spliced(function, stock, splices) if splices else stock
-    _in_place[function], _source.swapped[function] = splices, (code, stock)
+    code = _source.swapped[function] = _source.stock_code(function)
+    if splices:
+        code = _spliced(function, code, splices)
+        _in_place[function, id(code)] = splices
     function.__code__ = code
 
 
 def _spliced(function: FunctionType, stock: CodeType, splices: Sequence[Splice]) -> CodeType:
+    """Its file is upstream's, with the spliced text after it.
+
+    The code starts where upstream's does, so `inspect.getsource` gives the text from which other libraries rewrite it.
+    Its statements lie in the spliced text, so tracebacks and debuggers show what runs.
+    """
     key = (function, stock, *((*each.patterns, each.template, *each.names.items()) for each in splices))
     if key not in _built:
-        source = _text(splices)
-        _built[key] = source, _compile(source, function)
-    source, code = _built[key]
-    # With no time stamp the entry never expires, so tracebacks and debuggers show the spliced text.
-    linecache.cache[code.co_filename] = (len(source), None, f"{source}\n".splitlines(keepends=True), code.co_filename)
+        upstream = "".join(linecache.getlines(stock.co_filename, function.__globals__))
+        above, source = f"{upstream}\npass\n", _text(splices)  # a statement ends upstream's last block
+        _built[key] = f"{above}{source}\n", _compile(source, function, stock, above.count("\n"))
+    text, code = _built[key]
+    # With no time stamp the entry never expires.
+    linecache.cache[code.co_filename] = (len(text), None, io.StringIO(text).readlines(), code.co_filename)
     return code
 
 
@@ -159,9 +224,13 @@ def _text(splices: Sequence[Splice]) -> str:
     for match, each in sorted(matches, key=lambda pair: pair[0].span.start, reverse=True):
         ours = _pattern.parse(each.template, match.variables | each.names)
         match.block[match.span] = _pattern.filled(ours, match.block[match.span])
-    rerouted = {callee: name for each in splices if not each.template for callee, name in each.names.items()}
-    for call in _pattern.calls(tree, rerouted) if rerouted else ():
-        call.func, call.args = ast.Name(rerouted[_pattern.dotted(call.func)], ast.Load()), [call.func, *call.args]
+    reroutes = [each.names for each in splices if not each.template]
+    for call in _pattern.calls(tree, {callee for names in reroutes for callee in names}) if reroutes else ():
+        callee = _pattern.dotted(call.func)
+        *earlier, last = [ast.Name(names[callee], ast.Load()) for names in reroutes if callee in names]
+        for helper in earlier:
+            call.func = ast.Call(ast.Name("_accel_partial", ast.Load()), [helper, call.func], [])
+        call.func, call.args = last, [call.func, *call.args]
     return ast.unparse(tree)
 
 
@@ -174,9 +243,10 @@ def _match(tree: ast.FunctionDef, patterns: Sequence[str], path: str) -> _patter
     return matches[0]
 
 
-def _compile(source: str, function: FunctionType) -> CodeType:
-    stock, filename = function.__code__, f"<accel {function.__globals__['__name__']}.{function.__qualname__}>"
-    tree = ast.parse(source)
+def _compile(source: str, function: FunctionType, stock: CodeType, lines_above: int) -> CodeType:
+    filename = f"{_source.SPLICED}{function.__globals__['__name__']}.{function.__qualname__}>"
+    tree = ast.increment_lineno(ast.parse(source), lines_above)
+    tree.body[0].lineno = stock.co_firstlineno
     if owner := function.__qualname__.split(".")[-2:-1]:  # a method needs its class, for super() and __names
         frame = ast.parse(f"class {owner[0]}: ...")
         frame.body[0].body, tree = tree.body, frame  # type: ignore[attr-defined]
@@ -185,8 +255,3 @@ def _compile(source: str, function: FunctionType) -> CodeType:
     if code.co_freevars != stock.co_freevars:
         raise Unavailable(f"{function.__qualname__} uses an enclosing scope, which a splice cannot keep")
     return code
-
-
-def _stepped_aside(path: str, reason: str) -> None:
-    if not is_dynamo_compiling():
-        note_fallback(path, "", reason)

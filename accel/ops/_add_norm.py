@@ -19,7 +19,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_
 
 
 def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Not for use under autocast, which widens layer norms on some devices."""
+    """The normalised sum has the wider of the sum's dtype and the weight's, whatever autocast says."""
     result: tuple[Tensor, Tensor] = _dispatch_layer((x, residual, weight, bias, eps))
     return result
 
@@ -37,7 +37,8 @@ def _add_then_rms(
 
 def _add_then_layer(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total = residual + x
-    return layer_norm(total, weight.shape, weight, bias, eps), total
+    dtype = torch.promote_types(total.dtype, weight.dtype)
+    return layer_norm(total.to(dtype), weight.shape, weight.to(dtype), bias.to(dtype), eps).to(dtype), total
 
 
 def _validate(name: str, x: Tensor, residual: Tensor, *others: object) -> None:
@@ -50,8 +51,8 @@ def _validate(name: str, x: Tensor, residual: Tensor, *others: object) -> None:
 
 def _validate_layer(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
     _validate("add_layer_norm", x, residual, weight, bias)
-    if not x.dtype == residual.dtype == weight.dtype == bias.dtype:
-        raise TypeError("add_layer_norm: the tensors must have one dtype")
+    if weight.dtype != bias.dtype:
+        raise TypeError("add_layer_norm: the weight and the bias must have one dtype")
 
 
 def _inputs(make: Make, *shape: int) -> Args:
@@ -81,6 +82,8 @@ def _layer_samples(make: Make) -> dict[str, Args]:
         "odd width": (*_inputs(make, 2, 19, 75), make(75), 1e-6),
         "far off centre": (make(9, 256) + 30, make(9, 256), make(256), make(256), 1e-6),
         "strided": (*_strided_inputs(make), make(256)[::2], 1e-6),
+        "fp32 weight": (make(9, 256), make(9, 256), make(256).float(), make(256).float(), 1e-6),
+        "as under autocast": (make(9, 256), make(9, 256).float(), make(256).float(), make(256).float(), 1e-6),
     }
 
 

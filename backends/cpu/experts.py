@@ -10,7 +10,7 @@ from accel import Kernel
 from accel._dispatching._autograd import differentiable
 from accel._dispatching._op import OPS
 from accel._layouts.experts import Grouped, route
-from accel._products import is_slow
+from accel._products import is_slow, product_into
 from accel.backends.cpu import linear, swiglu
 
 _swiglu = differentiable(OPS["swiglu"], swiglu.KERNEL)
@@ -21,7 +21,7 @@ def _product(a: Tensor, b: Tensor, out: Tensor) -> None:
     if a.dtype == torch.bfloat16 and is_slow(a):
         linear.multiply(a, b.T, out)
     else:
-        torch.mm(a, b, out=out)
+        product_into(out, a, b)
 
 
 def _multiply(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from accel._dispatching._choice import is_offered
-from accel._splicing._bare import is_bare
+from accel._log import NothingToPatch
+from accel._splicing._bare import Bypassed, is_bare
 from accel._splicing._source import recognise
 from accel._splicing._splice import splice
 from accel.ops._norm_rotary import norm_rotary_qk
@@ -39,10 +40,10 @@ if self.qk_norm:
 
 def fuse(layer: str, module: ModuleType) -> Callable[[], None]:
     if getattr(module, layer).forward.__module__.startswith("vllm_ascend."):
-        return lambda: None  # it has put its own fused attention in place, which ascend.py deals with
+        raise NothingToPatch("vllm-ascend has put its own fused attention in place")  # which ascend.py deals with
     mrope = sys.modules[f"{_LAYERS}.rotary_embedding.mrope"]
     recognise(mrope, "MRotaryEmbedding.forward_native", MROPE_NATIVE)
-    norm = layers.stock_norm(sys.modules[f"{_LAYERS}.layernorm"])
+    norm = Bypassed(layers.stock_norm(sys.modules[f"{_LAYERS}.layernorm"]), "forward_native")
     rotation = layers.stock_rotation(sys.modules[f"{_LAYERS}.rotary_embedding.common"])
     return splice(
         module,
@@ -51,13 +52,15 @@ def fuse(layer: str, module: ModuleType) -> Callable[[], None]:
         guard="can_fuse(self, positions, q)",
         fused="q, k = norm_and_rotate(self, positions, q, k)",
         helpers={
-            "can_fuse": partial(_can_fuse, norm, mrope.MRotaryEmbedding, rotation),
+            "can_fuse": partial(_can_fuse, norm, Bypassed(mrope.MRotaryEmbedding, "forward_native"), rotation),
             "norm_and_rotate": _norm_and_rotate,
         },
     )
 
 
-def _can_fuse(norm_class: Any, rotary_class: Any, rotation: Any, layer: Any, positions: Tensor, q: Tensor) -> bool:
+def _can_fuse(
+    norm_class: Bypassed, rotary_class: Bypassed, rotation: Any, layer: Any, positions: Tensor, q: Tensor
+) -> bool:
     if not (is_ours(q) and has_memo(positions) and getattr(layer, "qk_norm", True) and q.dim() == 2):
         return False
     rotary, q_norm, k_norm = layer.rotary_emb, layer.q_norm, layer.k_norm
@@ -72,11 +75,11 @@ def _can_fuse(norm_class: Any, rotary_class: Any, rotation: Any, layer: Any, pos
     )
 
 
-def _is_exactly(module: Any, stock: Any) -> bool:
-    return type(module) is stock and is_bare(module, (stock.forward,))
+def _is_exactly(module: Any, stock: Bypassed) -> bool:
+    return type(module) is stock.kind and is_bare(module, stock)
 
 
-def _is_plain_norm(norm: Any, stock: Any, q: Tensor) -> bool:
+def _is_plain_norm(norm: Any, stock: Bypassed, q: Tensor) -> bool:
     return (
         _is_exactly(norm, stock)
         and norm.has_weight

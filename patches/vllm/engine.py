@@ -23,7 +23,7 @@ from accel._splicing._splice import Splice, rewrite, splice
 _VARIABLES = (_vllm.OPTIONS, "ACCEL_VLLM", "ACCEL_SKIP", "ACCEL_DISABLE")
 _LAYERS = ("RMSNorm", "SiluAndMul", "MRotaryEmbedding", "ApplyRotaryEmb")
 
-leading_to_ops: list[Callable[..., Any]] = []  # each `forward_native` that is patched just now
+leading_to_ops: set[Callable[..., Any]] = set()  # each `forward_native` that is patched just now
 _inductor = True  # whether it compiles the model; assumed until a layer is built
 
 

@@ -5,6 +5,7 @@ They sit in `forward_native`, so a call that a vendor's kernel serves never reac
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from accel import ops
 from accel._splicing._patching import forces_vllm
 from accel._splicing._source import recognise, require_known
-from accel._splicing._splice import Splice, splice
+from accel._splicing._splice import splice
 from accel.ops._add_norm import add_rms_norm
 from accel.ops._rotary import rotary_qk
 from accel.patches.vllm import engine
@@ -24,11 +25,10 @@ from accel.patches.vllm.engine import is_ours
 _NORM_NATIVE, _ROTARY_NATIVE = "658967b3912f", "c63674df52ea"
 
 
-def _splice_native(module: ModuleType, layer: str, **how: Any) -> Splice:
-    done = splice(module, f"{layer}.forward_native", **how)
-    engine.leading_to_ops.append(done.function)
-    done.on_undo.callback(engine.leading_to_ops.remove, done.function)
-    return done
+def _splice_native(module: ModuleType, layer: str, **how: Any) -> Callable[[], None]:
+    function = splice(module, f"{layer}.forward_native", **how).function
+    engine.leading_to_ops.add(function)
+    return partial(engine.leading_to_ops.discard, function)
 
 
 def stock_norm(module: ModuleType) -> Any:
@@ -39,7 +39,7 @@ def stock_norm(module: ModuleType) -> Any:
     return module.RMSNorm
 
 
-def fuse_norm(module: ModuleType) -> Splice:
+def fuse_norm(module: ModuleType) -> Callable[[], None]:
     stock_norm(module)
     return _splice_native(
         module,
@@ -65,7 +65,7 @@ def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Ten
     return y.to(x.dtype), total.to(x.dtype)
 
 
-def fuse_activation(module: ModuleType) -> Splice:
+def fuse_activation(module: ModuleType) -> Callable[[], None]:
     return _splice_native(
         module,
         "SiluAndMul",
@@ -89,7 +89,7 @@ def full_width(half: Tensor, x: Tensor) -> Tensor:
     return torch.cat([half, half], -1).to(x.dtype).unsqueeze(-2)
 
 
-def fuse_vision_rotary(module: ModuleType) -> Splice:
+def fuse_vision_rotary(module: ModuleType) -> Callable[[], None]:
     return _splice_native(
         module,
         "ApplyRotaryEmb",
@@ -106,7 +106,7 @@ def fuse_vision_rotary(module: ModuleType) -> Splice:
     )
 
 
-def fuse_text_rotary(module: ModuleType) -> Splice:
+def fuse_text_rotary(module: ModuleType) -> Callable[[], None]:
     """All that follows the table: q and k in one launch."""
     return _splice_native(
         module,

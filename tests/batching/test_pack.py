@@ -121,12 +121,13 @@ def test_one_attention_call_for_each_layer_and_no_square_mask(target, reentrant)
         lambda module, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
     )
     assert_close(run(model, batch), separate, tolerance)
-    assert masks.pop().shape[-2:] == square
+    assert masks[0].shape[-2:] == square
 
     accel.patch_all(only=["packed_attention"], strict=True)
     with kernel_calls(target.backend) as calls:
         assert_close(run(model, batch), separate, tolerance)
-    assert masks.pop().lengths == [s["input_ids"].shape[1] for s in samples]
+    assert masks[-1].bounds.dense is None
+    assert torch.equal(masks[-1], masks[0]), "whoever does look sees stock's mask"
     if target.backend == "cpu":  # which has no kernel, and attends to each sample in turn
         with Shapes() as shapes:
             run(model, batch)

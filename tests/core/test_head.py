@@ -153,3 +153,20 @@ def test_logits_stay_under_a_gigabyte_and_the_host_waits_once(function, tokens, 
         function(hidden, head.weight, torch.zeros(1, tokens, dtype=torch.long)).sum().backward()
     assert 0.5e9 < totals["peak_bytes"] < 1e9
     assert totals["host_syncs"] == 1
+
+
+@each_function
+@each_chunking
+@pytest.mark.parametrize("how", ["is_grads_batched", "vmap"])
+def test_a_batch_of_gradients(ours, stock, rows_per_chunk, how):
+    def batched(function):
+        *leaves, labels = inputs()
+        result = function(*leaves, labels)
+        rows = maker("cpu", torch.float32)(2, *result.shape)
+        if how == "vmap":
+            return torch.vmap(lambda row: torch.autograd.grad(result, leaves, row))(rows)
+        return torch.autograd.grad(result, leaves, rows, is_grads_batched=True)
+
+    with kernel_calls("cpu") as calls:
+        assert_close(batched(ours), batched(stock))
+    assert calls["cross_entropy"]

@@ -6,9 +6,11 @@ import torch
 
 import accel
 from accel._cli import tiny_model
+from accel._dispatching._accuracy import maker
+from accel._dispatching._op import OPS
 from accel._models import new_model, transformers_release
 from accel.benchmarks.counter import counting
-from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
+from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, served
 
 has_registry = pytest.mark.skipif(transformers_release() < (5, 0), reason="the registry came with 5.0")
 
@@ -152,3 +154,44 @@ def test_the_compiler_gets_stocks_experts():
     stock = block(x)
     accel.patch_all(strict=True)
     assert_close(torch.compile(block, fullgraph=True, backend="aot_eager")(x), stock, 1e-2)
+
+
+@pytest.mark.parametrize("how", ["is_grads_batched", "vmap"])
+def test_a_batch_of_gradients(target, how):
+    op = OPS["experts"]
+    args = op.needing_gradients(first_sample(op, maker(target.device, torch.float32)))
+    rows = maker(target.device, torch.float32)(2, *args[0].shape)
+
+    def batched(y):
+        if how == "vmap":
+            return torch.vmap(lambda row: torch.autograd.grad(y, op.leaves(args), row))(rows)
+        return torch.autograd.grad(y, op.leaves(args), rows, is_grads_batched=True)
+
+    with served(op, target.backend, target.device):
+        assert_close(batched(FUNCTIONS["experts"](*args)), batched(op.reference(*args)))
+
+
+@pytest.mark.skipif(transformers_release() < (5, 0), reason="this release has no registry")
+@pytest.mark.parametrize("patched_first", [False, True])
+@pytest.mark.parametrize("mapping", ["_global_mapping", "_local_mapping"])
+def test_the_users_entry_in_the_registry_runs(monkeypatch, mapping, patched_first):
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as table
+
+    model, batch = tiny_model.build("qwen3_vl_moe"), tiny_model.batch()
+    key = "auto" if "auto" in table else "grouped_mm"
+    stock = table[key]
+    if patched_first:
+        accel.patch_all()
+    getattr(table, mapping)[key] = lambda *args: 2 * stock(*args)
+    try:
+        status = accel.status() if patched_first else accel.patch_all()
+        with kernel_calls("cpu") as calls:
+            patched = model(**batch).logits
+        accel.unpatch_all()
+        assert_close(patched, model(**batch).logits)
+    finally:
+        table._local_mapping.pop(key, None)
+        table._global_mapping[key] = stock
+    assert not calls["experts"]
+    reasons = fallback_reasons("experts") + "".join(p.reason for p in status.patches if p.name == "experts")
+    assert f"replaced by code from {__name__}" in reasons

@@ -231,3 +231,54 @@ def test_the_host_reads_nothing_during_graph_capture(model, monkeypatch, fused_l
     assert_close(model(**labelled()).loss, stock)
     with pytest.raises(RuntimeError, match="a label is outside the vocabulary"):  # which is the device's assertion
         model(**labelled() | {"labels": torch.full((2, 18), 263)})
+
+
+def halve_through_numpy(logits):
+    logits.detach().numpy()[:] *= 0.5
+
+
+@pytest.mark.parametrize("edit", [halve_through_numpy, lambda logits: logits.detach().mul_(0.5)])
+def test_logits_may_be_changed_before_the_backward(model, edit):
+    def edited_step():
+        output = model(**labelled())
+        edit(output.logits)
+        return gradients(model, output.loss)
+
+    stock = edited_step()
+    patch()
+    with kernel_calls("cpu") as calls:
+        assert_close(edited_step(), stock, 1e-4)
+    assert calls["cross_entropy"]
+
+
+def test_logits_that_a_hook_kept_may_be_changed_before_the_backward_of_token_logprobs(model):
+    def logprob_gradients(edit):
+        logprobs = accel.token_logprobs(model, **labelled()).logprobs
+        edit(kept.pop())
+        return gradients(model, logprobs.sum())
+
+    kept = []
+    model.lm_head.register_forward_hook(lambda module, args, logits: kept.append(logits))
+    assert_close(logprob_gradients(halve_through_numpy), logprob_gradients(id), 0)
+
+
+@pytest.mark.parametrize("state", ["active", "disabled", "hooked", "scaled"])
+def test_a_head_in_modules_to_save(model, state):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["lm_head"]))
+    head = model.base_model.model.lm_head
+    copy = head.modules_to_save["default"]
+    copy.weight.data.mul_(3)  # as training would part it from the original
+    if state == "disabled":
+        head.enable_adapters(False)
+    elif state == "hooked":
+        copy.register_forward_hook(lambda module, args, logits: 2 * logits)
+    elif state == "scaled":
+        head._forward_wrapped = lambda x: 2 * copy(x)
+    stock, logits = step(model, labelled())
+    logprobs = logits.log_softmax(-1)[:, :-1].gather(2, labelled()["labels"][:, 1:, None].clamp(min=0))[..., 0]
+    patch(fused_loss=True)
+    assert_close(step(model, labelled())[0], stock, 1e-4)
+    assert_close(accel.token_logprobs(model, **labelled()).logprobs, logprobs * (labelled()["labels"][:, 1:] >= 0))
+    for name in ("fused_loss", "token_logprobs"):
+        assert ("builds the logits" in fallback_reasons(name)) == (state in ("hooked", "scaled"))

@@ -112,7 +112,7 @@ def test_autocast_with_fp32_weights(target):
     accel.patch_all(strict=True)
     with kernel_calls(target.backend) as calls:
         assert_close(logits(), stock, 2e-2)
-    assert in_layers(calls) == one_forward("qwen3_vl", target) - Counter(add_layer_norm=4)
+    assert in_layers(calls) == one_forward("qwen3_vl", target)
 
 
 @each_family
@@ -229,7 +229,7 @@ def test_with_every_patch_skipped_stock_runs(stock_run):
     with kernel_calls("cpu") as calls:
         assert_identical(tiny_model.train(model, batch), stock)
     assert not calls
-    assert not _patching.diffs()
+    assert [patch.name for patch in _patching.applied()] == ["checkpointing"]
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from media import padded, sample
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import accel
@@ -76,10 +76,10 @@ def test_omni(sound):
     check_against_stock(body("omni"), media.sound_parts if sound else media.silent_parts, use_audio_in_video=sound)
 
 
-class Calls(TorchFunctionMode):
+class Calls(TorchDispatchMode):
     count = 0
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.count += 1
         return function(*args, **kwargs or {})
 
@@ -99,6 +99,16 @@ def test_the_work_does_not_grow_with_a_video(model_type):
     assert calls(20) > 4 * calls(2)
     accel.patch_all(only=["position_ids"], strict=True)
     assert calls(20) == calls(2)
+
+
+@pytest.mark.parametrize("form", [torch.Tensor.numpy, list])
+def test_grids_that_are_not_tensors_are_left_to_stock(form):
+    batch = media.for_stock(sample(("text", 2), ("image", 2, 4), ("text", 1)))
+    batch["image_grid_thw"] = form(batch["image_grid_thw"])
+    stock = rope_index(body(), batch)
+    accel.patch_all(only=["position_ids"], strict=True)
+    assert all(map(torch.equal, rope_index(body(), batch), stock))
+    assert "not tensors" in fallback_reasons("get_rope_index")
 
 
 def test_what_does_not_pair_off_is_left_to_stock():

@@ -9,7 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import accel
 from accel._dispatching._choice import is_offered
-from helpers import assert_close, kernel_calls, on_demand
+from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
 
 LAYER, BLOCK = "model.language_model.layers.0", "model.visual.blocks.0"
 BYPASSED = {
@@ -127,3 +127,25 @@ def test_linear_leaves_a_replaced_forward_of_all_linear_layers_in_charge(monkeyp
     accel.patch_all(strict=True)
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: x.new_ones(*x.shape[:-1], self.out_features))
     assert logits(model, batch).eq(1).all()
+
+
+@pytest.mark.parametrize("hooked", [False, True], ids=["bare", "hooked"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_towers_sum_and_norm_stay_fused_under_autocast(target, dtype, hooked):
+    """Autocast widens a layer norm on some devices, which a hook on the MLP would see."""
+    model, seen = family_models.build("qwen3_vl").to(target.device, dtype), []
+    batch = family_models.without_video(family_models.batch("qwen3_vl", target.device))
+    if hooked:
+        for block in model.model.visual.blocks:
+            block.mlp.register_forward_pre_hook(lambda module, args: seen.append(args[0].dtype))
+    with torch.autocast(model.device.type, torch.bfloat16):
+        stock, by_stock = logits(model, batch), seen[:]
+        seen.clear()
+        accel.patch_all(only="vision_add_norm", strict=True)
+        with kernel_calls(target.backend) as calls:
+            assert_close(logits(model, batch), stock, 1e-2)
+    assert seen == by_stock
+    if target.backend == "npu" and (hooked or dtype == torch.float32):
+        assert calls or "one dtype" in fallback_reasons("add_layer_norm")
+    else:
+        assert calls == {"add_layer_norm": 2}

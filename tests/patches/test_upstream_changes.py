@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import inspect
 import linecache
+import operator
 import sys
 import traceback
 import types
@@ -17,7 +18,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
 
 import accel
 from accel._cli import tiny_model
-from accel._splicing._splice import rewrite
+from accel._splicing._splice import reroute, rewrite
 from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
 
 
@@ -180,7 +181,7 @@ def test_another_library_keeps_what_it_replaced(monkeypatch, ours_first):
     assert f"replaced by code from {__name__}" in states()["text_mlp"]
     accel.unpatch_all()
     assert upstream.Qwen3VLTextMLP.forward(None, 7) == 7
-    assert "accel" not in inspect.getsource(stock_forward)
+    assert stock_forward.__code__.co_filename == upstream.__file__
 
 
 def test_rotate_half_replaced_after_patching(monkeypatch):
@@ -245,17 +246,26 @@ class Host(Base):
         x = x + self.__offset
         return x
 
+    def size(self, x):
+        return abs(x)
 
-@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
-def test_splices_share_a_method_and_are_undone_apart(order):
-    def add(pattern, template):
-        return rewrite(module, "Host.scale", pattern=pattern, template=template, helpers={})
 
-    module = types.ModuleType(__name__)
+@pytest.fixture
+def module(monkeypatch):
+    module = types.ModuleType("host")
     vars(module).update(Base=Base)
     source = inspect.getsource(Host)
     linecache.cache["<host>"] = (len(source), None, source.splitlines(keepends=True), "<host>")
     exec(compile(source, "<host>", "exec"), vars(module))
+    monkeypatch.setitem(sys.modules, "host", module)
+    return module
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_splices_share_a_method_and_are_undone_apart(module, order):
+    def add(pattern, template):
+        return rewrite(module, "Host.scale", pattern=pattern, template=template, helpers={})
+
     host, stock = module.Host(), module.Host.scale.__code__
     splices = [add("X = super().scale(X)", "X = X + 1; ..."), add("return X", "X = -X; ...")]
     with pytest.raises(RuntimeError, match="two patches want the same statements"):
@@ -267,12 +277,45 @@ def test_splices_share_a_method_and_are_undone_apart(order):
     assert module.Host.scale.__code__ is stock
 
 
-def test_signatures_stay_and_tracebacks_show_the_spliced_text():
+def test_splices_keep_their_own_helpers_of_one_name(module):
+    rewrite(module, "Host.scale", pattern="return X", template="X = change(X); ...", helpers={"change": operator.neg})
+    rewrite(module, "Host.size", template="x = change(x); ...", helpers={"change": lambda x: 2 * x})
+    assert (module.Host().scale(1), module.Host().size(-3)) == (-11, 6)
+
+
+def test_two_reroutes_of_one_call_are_both_in_force(module):
+    first = reroute(module, "Host.size", {"abs": lambda callee, x: callee(x) + 1})
+    reroute(module, "Host.size", {"abs": lambda callee, x: callee(x) * 10})
+    assert module.Host().size(-3) == 40
+    first()
+    assert module.Host().size(-3) == 30
+
+
+@pytest.mark.parametrize("fault", ["the second does not fit", "the first is replaced"])
+def test_the_splices_of_a_patch_come_and_go_together(module, add_plugin, fault):
+    def apply(module):
+        rewrite(module, "Host.size", template="x = 2 * x; ...", helpers={})
+        pattern = "return X" if fault == "the first is replaced" else "return -X"
+        return rewrite(module, "Host.scale", pattern=pattern, template="X = -X; ...", helpers={})
+
+    add_plugin(accel.Patch("both", "host", apply))
+    accel.patch_all(only="both")
+    if fault == "the first is replaced":
+        assert (module.Host().size(3), module.Host().scale(1)) == (6, -11)
+        module.Host.size = lambda self, x: abs(x)
+    assert [p.state for p in accel.status().patches if p.name == "both"] == ["skipped"]
+    accel.patch_all(only="both")
+    assert (module.Host().size(3), module.Host().scale(1)) == (3, 11)
+
+
+def test_signatures_and_source_stay_and_tracebacks_show_the_spliced_text():
     norm = upstream.Qwen3VLTextRMSNorm(8, eps=None)
     signature = inspect.signature(norm.forward)
+    methods = norm.forward, upstream.Qwen3VLForConditionalGeneration.forward, upstream.apply_rotary_pos_emb_vision
+    sources = list(map(inspect.getsourcelines, methods))
     accel.patch_all(strict=True)
     assert inspect.signature(norm.forward) == signature
-    assert "_accel_rms_norm(" in inspect.getsource(norm.forward)
+    assert list(map(inspect.getsourcelines, methods)) == sources, "other libraries rewrite a model from its source"
     with pytest.raises(TypeError) as raised:
         norm(torch.ones(8))
     assert "return _accel_rms_norm(hidden_states" in "".join(traceback.format_exception(raised.value))

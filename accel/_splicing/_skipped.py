@@ -1,0 +1,235 @@
+"""A fusion skips only code that is stock at the time of the call.
+
+What the code reaches is read off its bytecode, so no patch has to list it: the global names that it uses, the methods
+of its class and of tensors, and what those functions use in turn.
+"""
+
+import dis
+import functools
+import itertools
+import sys
+import weakref
+from collections.abc import Iterable, Mapping
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from accel._dispatching._context import interceptor
+from accel._log import note_fallback
+from accel._splicing import _source
+from accel._splicing._recompute import as_in_forward
+
+Name = tuple[Any, str]  # an owner, such as a module or a class, and its attribute
+# torch_npu wraps some of PyTorch's functions, to lead them to its device.
+_PORT = "torch_npu"
+_TRUSTED = {"torch", _PORT, "kernels", "numpy", *sys.stdlib_module_names}
+# Libraries that place tensors wrap these, which move values and compute none.
+_MOVES = {"to", "cpu", "tolist"}
+
+
+def stepped_aside(name: str, reason: str, device: object = "") -> bool:
+    """Notes why a fusion gave way to stock. It is false, so that a guard can end with it."""
+    if not is_dynamo_compiling():
+        note_fallback(name, device, reason)
+    return False
+
+
+class Entries:
+    """Lets an entry of a registry be a `Name`."""
+
+    def __init__(self, registry: Mapping[str, object]) -> None:
+        self._registry = registry
+
+    def __getattr__(self, key: str) -> object:
+        return self._registry.get(key)
+
+
+class _Found(NamedTuple):
+    bindings: tuple[tuple[Any, str, object], ...]
+    """Each name that was reached, with its value. While they all hold, so does the rest."""
+    methods: tuple[tuple[str, object], ...]
+    """Those called on `self`, which a subclass or an instance can override."""
+    replaced: str | None
+
+
+class Skipped:
+    """The code of `function` and of the functions that `names` hold, which belongs to the upstream `package`."""
+
+    def __init__(self, package: str, *names: Name, function: FunctionType | None = None) -> None:
+        self._package, self._names, self._function = package, names, function
+        self._first_seen: dict[tuple[str, str], CodeType] = {}
+        self._found = _Walk(self).result()
+        self._number = next(_numbers)
+        _all[self._number] = self
+
+    def why_not_stock(self, instance: object = None) -> str | None:
+        """`instance` is the code's `self`."""
+        if is_dynamo_compiling():
+            _look_while_compiling(self._number)
+            for owner, name, value in self._found.bindings:
+                if type(owner) is ModuleType and getattr(owner, name) is not value:  # read, so that Dynamo guards it
+                    break
+            return self._found.replaced or self._overridden(instance)
+        reason = interceptor() or self._look() or (self._overridden(instance) if self._found.methods else None)
+        return as_in_forward(self, instance, reason)
+
+    def steps_aside(self, name: str, instance: object = None) -> bool:
+        """Whether the fusion called `name` has to give way, which `status()` then explains."""
+        if reason := self.why_not_stock(instance):
+            stepped_aside(name, reason)
+        return reason is not None
+
+    def _look(self) -> str | None:
+        for owner, name, value in self._found.bindings:
+            if getattr(owner, name, None) is not value:
+                self._found = _Walk(self).result()
+                break
+        return self._found.replaced
+
+    def _overridden(self, instance: object) -> str | None:
+        for name, method in self._found.methods:
+            if name in instance.__dict__ or getattr(type(instance), name, None) is not method:
+                return f"{name} has been replaced"
+        return None
+
+
+# By number, which is all that Dynamo can pass to a function that it runs while tracing.
+_all: "weakref.WeakValueDictionary[int, Skipped]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def _look_while_compiling(number: int) -> None:
+    _all[number]._look()
+
+
+_look_while_compiling._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+class _Replaced(Exception):
+    pass
+
+
+class _Walk:
+    def __init__(self, skipped: Skipped) -> None:
+        self.skipped, self.trusted = skipped, _TRUSTED | {skipped._package}
+        self.bindings: dict[tuple[int, str], tuple[Any, str, object]] = {}
+        self.methods: dict[str, object] = {}
+        self.visited: set[FunctionType] = set()
+
+    def result(self) -> _Found:
+        replaced = None
+        try:
+            if self.skipped._function:
+                self.visit(self.skipped._function, is_root=True)
+            for owner, name in self.skipped._names:
+                if function := self.confirm(owner, name):
+                    self.visit(function, is_root=True)
+        except _Replaced as error:
+            replaced = str(error)
+        return _Found(tuple(self.bindings.values()), tuple(self.methods.items()), replaced)
+
+    def visit(self, function: FunctionType, *, is_root: bool = False) -> None:
+        if function in self.visited:
+            return
+        self.visited.add(function)
+        module, (paths, attributes) = _module_of(function), _names_in(_source.stock_code(function))
+        for path in paths:
+            callee = self.follow(module, path)
+            # Further off are logging, checks of versions, and the inside of PyTorch.
+            nearby = _source.home(callee) in (_source.home(function), "torch.nn.functional")
+            if callee and (nearby or (is_root and self.is_upstreams(callee))):
+                self.visit(callee)
+        kind = function.__globals__.get(function.__qualname__.rpartition(".")[0])
+        for name in attributes:
+            if callable(getattr(Tensor, name, None)) and name not in _MOVES:
+                self.confirm(Tensor, name)
+            if isinstance(kind, type) and callable(getattr(kind, name, None)) and not hasattr(nn.Module, name):
+                self.methods[name] = getattr(kind, name)
+                if method := self.confirm(kind, name):
+                    self.visit(method, is_root=is_root)
+
+    def is_upstreams(self, function: object) -> bool:
+        return self.skipped._package != "torch" and _source.is_the_hosts(function, self.skipped._package)
+
+    def follow(self, owner: Any, path: Iterable[str]) -> FunctionType | None:
+        """Through modules, as in `nn.functional.silu`, to the first thing that is none."""
+        for name in path:
+            value = vars(owner).get(name)
+            if not isinstance(value, ModuleType):
+                return self.confirm(owner, name) if callable(value) else None
+            self.bind(owner, name)
+            owner = value
+        return None
+
+    def bind(self, owner: Any, name: str) -> Any:
+        return self.bindings.setdefault((id(owner), name), (owner, name, getattr(owner, name, None)))[2]
+
+    def confirm(self, owner: Any, name: str) -> FunctionType | None:
+        """Raises unless the name holds stock's. Returns the Python function beneath any decorators, if there is one."""
+        value = _source.beneath_hub_kernel(self.bind(owner, name))
+        label = f"{owner.__name__}.{name}" if isinstance(owner, type) else name
+        while True:
+            if type(value) is FunctionType:
+                self.bind(value, "__code__")
+                if _has_foreign_code(value):
+                    raise _Replaced(f"{label} has been given code from {value.__code__.co_filename}")
+            if not self.is_stock(value, name):
+                raise _Replaced(f"{label} has been replaced by code from {_source.home(value)}")
+            if not hasattr(value, "__wrapped__"):
+                break
+            value = value.__wrapped__
+        if type(value) is not FunctionType:
+            return None
+        # One model's `rotate_half` is not another's, though both are upstream's.
+        code, place = _source.stock_code(value), (getattr(owner, "__name__", None) or "", name)
+        if not _source.is_the_hosts(value, _PORT) and self.skipped._first_seen.setdefault(place, code) != code:
+            raise _Replaced(f"{label} has been replaced by other code from {_source.home(value)}")
+        return value
+
+    def is_stock(self, value: Any, name: str) -> bool:
+        package = _source.home(value).partition(".")[0]
+        if type(value) in (FunctionType, BuiltinFunctionType, MethodDescriptorType):
+            # So that `F.silu = F.relu` shows. Upstream's own aliases only add to a name.
+            own, name = value.__name__.strip("_"), name.strip("_")
+            return package in self.trusted and (package == _PORT or own.startswith(name) or name.startswith(own))
+        if isinstance(value, type) or type(value) is functools._lru_cache_wrapper:
+            return package in self.trusted
+        return package in self.trusted - sys.stdlib_module_names  # not a partial, or a mock
+
+
+def _has_foreign_code(function: FunctionType) -> bool:
+    file = _source.stock_code(function).co_filename
+    return file != function.__globals__.get("__file__", file) and not file.startswith("<frozen ")
+
+
+def _module_of(function: FunctionType) -> Any:
+    module = sys.modules.get(_source.home(function))
+    if module and vars(module) is function.__globals__:
+        return module
+    stand_in = _Globals()
+    stand_in.__dict__ = function.__globals__
+    return stand_in
+
+
+class _Globals:
+    """Those of a module that `sys.modules` no longer has."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[list[list[str]], list[str]]:
+    """Each global name that the code loads, with the attributes that it then takes; and all other attributes."""
+    paths: list[list[str]] = []
+    attributes: list[str] = []
+    in_path = False
+    for each in (code, *_source.code_objects(code)):
+        for instruction in dis.get_instructions(each):
+            if instruction.opname == "LOAD_GLOBAL":
+                paths.append([instruction.argval])
+                in_path = True
+            elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                (paths[-1] if in_path else attributes).append(instruction.argval)
+            elif instruction.opname != "EXTENDED_ARG":
+                in_path = False
+    return paths, attributes

@@ -1,0 +1,64 @@
+"""The mask of a packed batch, built only if something other than accel's attention comes to use it."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from accel._splicing._skipped import stepped_aside
+
+_aten = torch.ops.aten
+
+
+class Bounds:
+    """Where the samples lie in the `rows` of a batch."""
+
+    def __init__(self, lengths: list[int], rows: int, device: torch.device) -> None:
+        self.lengths, self.rows, self.width = lengths, rows, sum(lengths) // rows
+        self.cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        self.dense: Tensor | None = None
+
+    def built(self) -> Tensor:
+        """Stock's mask. It is kept, since whoever asked for it may change it in place."""
+        if self.dense is None:
+            stepped_aside("packed_attention", "other code has used the mask, which therefore had to be built")
+            tokens = torch.arange(self.rows * self.width, dtype=torch.int32, device=self.cu_seqlens.device)
+            starts = self.cu_seqlens[torch.searchsorted(self.cu_seqlens, tokens, right=True) - 1]
+            queries, keys = tokens.view(self.rows, 1, -1, 1), tokens.view(self.rows, 1, 1, -1)
+            self.dense = (keys >= starts.view_as(queries)) & (keys <= queries)
+        return self.dense
+
+
+class PackedMask(Tensor):
+    """Has the shape, dtype and device of stock's mask, and turns into it in any operation."""
+
+    bounds: Bounds
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, bounds: Bounds) -> "PackedMask":
+        shape = bounds.rows, 1, bounds.width, bounds.width
+        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=bounds.cu_seqlens.device)
+        mask.bounds = bounds
+        return mask
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        # Checkpointing detaches its inputs, and accelerate moves them to each layer's device.
+        if operator is _aten.detach.default:
+            return cls(args[0].bounds)
+        if operator is _aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool):
+            mask, device = args[0], kwargs.get("device") or args[0].device
+            if mask.bounds.dense is None and device != mask.device:
+                return cls(Bounds(mask.bounds.lengths, mask.bounds.rows, device))
+        args, kwargs = tree_map_only(cls, lambda mask: mask.bounds.built(), (args, kwargs))
+        return operator(*args, **kwargs)
+
+    # These two go around the dispatcher.
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.bounds.built().numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self.bounds.built().tolist()
