@@ -1,3 +1,4 @@
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -8,10 +9,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from accel._log import warn_once
-from accel.batching._media import Batch, placeholders, supported
+from accel.batching._media import placeholders, supported
 from accel.batching._pack import Whole, in_one_row, packable
 from accel.batching._positions import protected
 from accel.batching._sample import IGNORED, Sample, joined_media, read_all, truncated
+from accel.batching._values import Batch
 
 _ANSWER_START, _ANSWER_END = "<|im_start|>assistant", "<|im_end|>"
 
@@ -67,7 +69,8 @@ class Collator:
         """Each with its end token, from which the model learns to stop."""
         answers, ends = torch.zeros_like(ids, dtype=torch.bool), _places(self._end, ids)
         for start in _places(self._start, ids):
-            end = next((end + len(self._end) for end in ends if end > start), len(ids))
+            following = bisect_right(ends, start)
+            end = ends[following] + len(self._end) if following < len(ends) else len(ids)
             # The line break is skipped and not matched, since it can merge with one that starts the answer.
             answers[start + len(self._start) + 1 : end] = True
         return answers

@@ -1,12 +1,11 @@
 """What a processor calls its images, videos and audio, and how many tokens each of them makes."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Batch = Mapping[str, Any]
+from accel.batching._values import Batch, integers
 
 OMNI = "qwen3_omni_moe_thinker"
 _MODEL_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", OMNI)
@@ -19,6 +18,7 @@ ITEMS = {
     "audio": ("input_features", "feature_attention_mask"),
 }
 _TOKENS_PER_WINDOW, _FRAMES_PER_TOKEN = 13, 8
+_MOST_PATCHES = 1 << 24  # four million tokens, in one image or video
 
 
 def supported(config: Any) -> Any:
@@ -33,23 +33,23 @@ def placeholders(config: Any) -> dict[str, int]:
     return {name: getattr(config, f"{name}_token_id") for name in (ITEMS if config.model_type == OMNI else PIXELS)}
 
 
-def as_tensor(value: Any) -> Tensor:
-    """Also of a list of tensors or arrays, which torch refuses or is slow to read."""
-    if isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0) > 0:
-        return torch.stack([torch.as_tensor(row) for row in value])
-    return torch.as_tensor(value, device=value.device if isinstance(value, Tensor) else "cpu")
-
-
 def grids(batch: Batch, medium: str) -> Tensor:
-    found = batch.get(f"{medium}_grid_thw")
-    return as_tensor([] if found is None else found).to("cpu", torch.long).reshape(-1, 3)
+    key = f"{medium}_grid_thw"
+    if (found := integers(batch, key)) is None or not found.numel():
+        return torch.zeros(0, 3, dtype=torch.long, device="cpu")
+    if found.numel() % 3 or (found.dim() > 1 and found.shape[-1] != 3):
+        raise ValueError(f"{key} must be rows of frames, height and width, not of the shape {list(found.shape)}")
+    found = found.cpu().reshape(-1, 3)
+    if len(absurd := found[(found < 0).any(1) | (found.clamp(min=1).double().prod(1) > _MOST_PATCHES)]):
+        raise ValueError(f"{key} has {absurd[0].tolist()}, which no {medium} makes")
+    return found
 
 
 def token_counts(config: Any, batch: Batch, medium: str) -> Tensor:
     """For each item of the medium."""
     if medium in PIXELS:
         return grids(batch, medium).prod(1) // int(config.vision_config.spatial_merge_size**2)
-    if (mask := batch.get("feature_attention_mask")) is None:
+    if (mask := integers(batch, "feature_attention_mask")) is None:
         return torch.zeros(0, dtype=torch.long, device="cpu")
-    frames, window = as_tensor(mask).to("cpu", torch.long).sum(1), 2 * int(config.audio_config.n_window)
+    frames, window = mask.cpu().sum(1), 2 * int(config.audio_config.n_window)
     return frames // window * _TOKENS_PER_WINDOW + (frames % window + _FRAMES_PER_TOKEN - 1) // _FRAMES_PER_TOKEN

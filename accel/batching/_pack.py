@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from accel._models import transformers_release
-from accel.batching._media import Batch, supported
+from accel.batching._media import supported
 from accel.batching._positions import protected
 from accel.batching._sample import IGNORED, Sample, joined_media, read_all
+from accel.batching._values import Batch
 
 
 class Whole(dict[str, Any]):

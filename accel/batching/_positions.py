@@ -1,3 +1,4 @@
+import math
 from itertools import zip_longest
 from typing import Any
 
@@ -7,7 +8,8 @@ from torch.nn.functional import pad
 
 from accel import _mrope
 from accel._mrope import Irregular
-from accel.batching._media import OMNI, PIXELS, Batch, as_tensor, grids, placeholders, supported, token_counts
+from accel.batching._media import OMNI, PIXELS, grids, placeholders, supported, token_counts
+from accel.batching._values import Batch, integers, numbers
 
 
 def position_ids(config: Any, batch: Batch) -> Tensor:
@@ -15,8 +17,10 @@ def position_ids(config: Any, batch: Batch) -> Tensor:
 
     They are int64, or for Qwen3-Omni fp32 that ignores a cast to half precision, such as FSDP2's.
     """
-    ids, mask = as_tensor(batch["input_ids"]), batch.get("attention_mask")
-    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else as_tensor(mask).bool()
+    ids, mask = integers(batch, "input_ids"), integers(batch, "attention_mask")
+    if ids is None:
+        raise ValueError("the batch has no input_ids: it must be the processor's output")
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
     if ids.dim() != 2 or not ids.numel() or real.shape != ids.shape:
         shapes = f"{list(ids.shape)} and {list(real.shape)}"
         raise ValueError(f"input_ids and attention_mask must both be [samples, tokens], not {shapes}")
@@ -35,10 +39,12 @@ def on_host(config: Any, batch: Batch, ids: Tensor, real: Tensor) -> Tensor:
         raise Irregular(empty[0], "has no tokens")
     images, videos = grids(batch, "image"), grids(batch, "video")
     if config.model_type == OMNI:
-        given = batch.get("video_second_per_grid")
-        seconds = as_tensor([] if given is None else given).flatten().tolist()
+        given = numbers(batch, "video_second_per_grid")
+        seconds = [] if given is None else given.flatten().tolist()
         if len(seconds) != len(videos):
             raise ValueError(f"there are {len(videos)} videos, but video_second_per_grid has {len(seconds)} entries")
+        if not all(0 <= apart < math.inf for apart in seconds):
+            raise ValueError(f"video_second_per_grid must be times in seconds, not {seconds}")
         audios = token_counts(config, batch, "audio").tolist()
         return _mrope.timed_positions(config, ids, real, images.tolist(), videos.tolist(), seconds, audios)
     types = _mrope.IMAGE * (ids == config.image_token_id) + _mrope.VIDEO * (ids == config.video_token_id)

@@ -1,7 +1,8 @@
 import heapq
 import math
-from collections.abc import Iterator, Sequence
-from numbers import Integral
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence, Set
+from numbers import Integral, Number
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 from torch.utils.data import Sampler
 
 from accel import flops
+from accel.batching._values import as_list
 from accel.flops._config import get
 
 _LEAST_GROWTH = 0.005  # of the number of batches, after a plan that did not fit; it bounds the attempts
+_LARGEST_COUNT = 1 << 40  # so that no sum overflows
 
 
 class TokenBudgetSampler(Sampler[list[int]]):
@@ -111,12 +114,29 @@ def _estimated_rates(config: Any) -> tuple[float, float]:
 
 
 def _counts(name: str, values: Sequence[int] | Tensor, least: int) -> Tensor:
-    counts = torch.as_tensor(values.tolist() if hasattr(values, "tolist") else list(values), device="cpu")
-    if counts.dim() != 1 or not len(counts) or counts.is_floating_point():
-        raise ValueError(f"{name} must hold one integer for each sample, and there must be a sample")
-    if counts.min() < least:
-        raise ValueError(f"sample {counts.argmin()} has {counts.min()} in {name}, which must be at least {least}")
-    return counts.long()
+    rule = f"{name} must hold one integer for each sample"
+    if isinstance(values, Mapping | Set | Number) or values is None or getattr(values, "ndim", 1) != 1:
+        raise ValueError(f"{rule}, in the data set's order, as a list or a column: this is {reprlib.repr(values)}")
+    if not (items := as_list(values)):
+        raise ValueError(f"{rule}, and there must be a sample")
+    are_plain = set(map(type, items)) == {int} and max(map(abs, items)) < _LARGEST_COUNT  # the quick and usual case
+    counts = items if are_plain else list(map(_count, items))
+    if None in counts:
+        first = counts.index(None)
+        raise ValueError(f"{rule}, but sample {first} has {reprlib.repr(items[first])}")
+    found = torch.tensor(counts, device="cpu")
+    if found.min() < least:
+        raise ValueError(f"sample {found.argmin()} has {found.min()} in {name}, which must be at least {least}")
+    return found
+
+
+def _count(item: Any) -> int | None:
+    """Whole floats count, since pandas turns a column to floats if it has a gap."""
+    try:
+        count = int(item)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+    return count if count == item and abs(count) < _LARGEST_COUNT and not isinstance(item, bool) else None
 
 
 def _plan(costs: list[int], budget: int, ranks: int) -> list[int]:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import accel
 from accel._cli import demo_inputs, tiny_model
 from accel._models import new_config
-from accel.batching import Collator, TokenBudgetSampler, pack, position_ids
+from accel.batching import Collator, TokenBudgetSampler, _collator, pack, position_ids
 from helpers import TESTS, assert_close, finish, start_python
 
 
@@ -64,6 +64,23 @@ def test_labels():
     assert "_pad|>" not in everything
     own = [sample(("text", 4)), sample(("image", 2, 2), ("text", 3))]
     torch.testing.assert_close(collate(own), pack(own, config()))
+
+
+def test_the_ends_of_turns_are_not_searched_from_the_start_for_each_answer(monkeypatch):
+    comparisons, places = [], _collator._places
+
+    class Counted(int):
+        def __gt__(self, other):
+            comparisons.append(other)
+            return int(self) > other
+
+        def __lt__(self, other):
+            comparisons.append(other)
+            return int(self) < other
+
+    monkeypatch.setattr(_collator, "_places", lambda *args: list(map(Counted, places(*args))))
+    assert labelled(Collator(config(), processor())([chat(*["Q", "A"] * 200)])) == "A<|im_end|>" * 200
+    assert 200 <= len(comparisons) <= 200 * 20  # a scan makes 40,000
 
 
 def test_fixed_length_rows_give_the_packed_loss():
