@@ -13,6 +13,7 @@ from accel._log import Unavailable
 from accel._machine import dtype_name, require
 from accel._models import MODEL_TYPES, RELEASED, Description, new_model, resized, token_types
 from accel.benchmarks import peers
+from accel.benchmarks.model_config import checked
 from accel.benchmarks.result_file import read_json
 
 
@@ -30,10 +31,9 @@ def describe(name: str) -> Description:
     if not isinstance(content, dict) or content.get("model_type") not in MODEL_TYPES:
         raise Unavailable(f"{file} is not the config of a {' or '.join(MODEL_TYPES)} model")
     try:
-        accel.flops.count(content, [1])
-        content["vision_config"]["num_heads"]
-    except (ValueError, TypeError, KeyError) as error:
-        raise Unavailable(f"{file} is incomplete: {error}") from error
+        content = checked(content)
+    except ValueError as error:
+        raise Unavailable(f"{file} cannot be used: {error}") from error
     content.pop("quantization_config", None)  # the weights are made up, in the dtype asked for
     return content
 

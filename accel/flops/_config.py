@@ -1,17 +1,54 @@
 """The sizes in a model's config, which may be an object or its config.json as a dict."""
 
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Collection, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 _TEXT_ONLY = ("llama", "qwen2", "qwen3", "qwen3_moe")
 _MULTIMODAL = ("qwen3_vl", "qwen3_vl_moe", "qwen3_omni_moe", "qwen3_omni_moe_thinker")
 
+# Far beyond any model. They keep a damaged config from giving nonsense, or a loop over its layers from never ending.
+_DEPTH, _WIDTH = range(10_001), range(1, (1 << 24) + 1)
+_WIDTH_OR_NONE = range(_WIDTH.stop)  # 0 stands for a part that the model lacks, or for the usual value
+SIZES = {
+    **dict.fromkeys(["num_hidden_layers", "depth", "encoder_layers"], _DEPTH),
+    **dict.fromkeys(["hidden_size", "vocab_size", "num_attention_heads", "decoder_sparse_step"], _WIDTH),
+    **dict.fromkeys(["intermediate_size", "head_dim", "num_key_value_heads", "embed_dim"], _WIDTH_OR_NONE),
+    **dict.fromkeys(["num_experts", "num_local_experts", "num_experts_per_tok"], _WIDTH_OR_NONE),
+    "moe_intermediate_size": _WIDTH_OR_NONE,
+    **dict.fromkeys(["num_heads", "out_hidden_size", "in_channels", "patch_size", "temporal_patch_size"], _WIDTH),
+    "spatial_merge_size": range(1, 33),
+    **dict.fromkeys(["d_model", "encoder_ffn_dim", "output_dim", "downsample_hidden_size"], _WIDTH),
+    **dict.fromkeys(["num_mel_bins", "n_window", "n_window_infer"], _WIDTH),
+}
+_LISTS_OF_LAYERS = ("mlp_only_layers", "deepstack_visual_indexes")
+
 
 def get(config: Any, name: str, default: Any = ...) -> Any:
-    value = config.get(name, default) if isinstance(config, Mapping) else getattr(config, name, default)
-    if value is ...:
-        raise ValueError(f"the config has no {name}")
+    """A null counts as absent."""
+    value = config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
+    if value is None:
+        if default is ...:
+            raise ValueError(f"the config has no {name}")
+        return default
+    if allowed := SIZES.get(name):
+        if not _is_in(allowed, value):
+            wanted = f"a whole number from {allowed[0]} to {allowed[-1]}"
+            raise ValueError(f"the config's {name} must be {wanted}, not {reprlib.repr(value)}")
+        return int(value)
+    if name in _LISTS_OF_LAYERS and not _lists_layers(value):
+        raise ValueError(f"the config's {name} must be a list of layers' numbers, not {reprlib.repr(value)}")
     return value
+
+
+def _is_in(allowed: range, value: Any) -> bool:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return bool(is_number and allowed[0] <= value <= allowed[-1] and value % 1 == 0)
+
+
+def _lists_layers(value: Any) -> bool:
+    return isinstance(value, Collection) and all(isinstance(index, Integral) for index in value)
 
 
 def parts(config: Any) -> tuple[Any, Any, Any]:

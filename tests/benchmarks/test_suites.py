@@ -256,7 +256,7 @@ def test_spellings_of_a_released_model(name):
         ("--model 9B", "no file, folder or released model. Choose from Qwen3-VL-2B"),
         ("--model .", "cannot read config.json"),
         ("--model llama.json", "is not the config of a qwen3_vl"),
-        ("--model partial.json", "is incomplete: the config has no text_config"),
+        ("--model partial.json", "cannot be used: the config has no text_config"),
         ("--out llama.json", "llama.json exists"),
         ("--out run.txt", "must name a .json file"),
         ("--out llama.json/run.json", "cannot write"),

@@ -305,3 +305,9 @@ def test_the_callback_asks_for_an_unknown_peak(tmp_path):
 )
 def test_packed_samples_are_told_apart(inputs, expected):
     assert _callback._lengths(dict.fromkeys(_callback._INPUTS) | {"shape": (1, 5)} | inputs) == expected
+
+
+@pytest.mark.parametrize("value", [float("inf"), float("nan"), 10**12, -1, 2.5, "28", True, [28]], ids=str)
+def test_an_absurd_size_is_named(value):
+    with pytest.raises(ValueError, match="the config's num_hidden_layers must be a whole number from 0 to 10000"):
+        flops.count(TEXT | {"model_type": "llama", "num_hidden_layers": value}, [8])
