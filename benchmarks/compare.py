@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from accel._log import Unavailable
 from accel._status import table
+from accel._text import printable
 from accel.benchmarks.result_file import Results, Row
 from accel.benchmarks.tables import Rivals, duration
 
@@ -20,11 +21,11 @@ def compare(old: Results, new: Results) -> tuple[str, bool]:
         raise Unavailable("the two files have no case of the same size in common")
     same_hardware = old.hardware == new.hardware
     rows = [
-        (f"{key[1]}, {key[2]}", rival, change)
-        for key in shared
-        for rival in before[key]
-        if rival in after[key] and rival != "copy"
-        for change in _regressions(before[key], after[key], rival, same_hardware)
+        [printable(cell) for cell in (f"{key[1]}, {key[2]}", rival, change)]
+        for key, rivals in after.items()
+        for rival in rivals
+        if rival != "copy"
+        for change in _regressions(before.get(key, {}), rivals, rival, same_hardware)
     ]
     only_old, only_new = len(before) - len(shared), len(after) - len(shared)
     lines = [f"{len(shared)} cases compared; {only_old} only in the old file, {only_new} only in the new."]
@@ -34,15 +35,18 @@ def compare(old: Results, new: Results) -> tuple[str, bool]:
 
 
 def _regressions(before: Rivals, after: Rivals, rival: str, same_hardware: bool) -> Iterator[str]:
-    old, new = before[rival], after[rival]
-    if new.failure:
-        if not old.failure and rival == "accel":  # a peer may simply not be installed
+    old, new = before.get(rival), after[rival]
+    if new.is_accel and new.failure:  # a peer may simply not be installed
+        if old and not old.failure:
             yield f"no longer runs: {new.failure}"
+        elif new.is_wrong and not (old and old.is_wrong):
+            yield new.failure
+    if new.failure or not old:
         return
     was, now = _relative(old, before), _relative(new, after)
     if same_hardware and _clearly_slower(old, new):
         yield f"time {duration(old.median)} -> {duration(new.median)}"
-    elif rival == "accel" and was and now and _clearly_slower(was, now):
+    elif new.is_accel and was and now and _clearly_slower(was, now):
         yield f"speed-up over stock {1 / was.median:.2f}x -> {1 / now.median:.2f}x"
     for name, growth in _GROWTH.items():
         comparable = name in old.metrics and name in new.metrics and (same_hardware or name != "peak_bytes")

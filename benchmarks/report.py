@@ -1,16 +1,22 @@
 """A result file as terminal text, and as Markdown with charts."""
 
 import io
+import os
 import textwrap
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from accel._machine import require
 from accel._status import table
+from accel._text import markdown, markdown_code, printable
 from accel.benchmarks.result_file import Results, write_atomically
-from accel.benchmarks.tables import tables
+from accel.benchmarks.tables import Rivals, tables
 
 Bars = dict[str, dict[str, float]]  # by case, then by rival
+Cases = dict[tuple[str, str], Rivals]  # by case and size
 
 _COLOURS = {
     "stock": "#8c8c8c",
@@ -23,32 +29,49 @@ _COLOURS = {
     "accel-fused": "#004d38",
 }
 _CHARTED_COUNTS = {"launches": "launches", "bytes_moved": "bytes moved", "bytes_saved": "bytes saved"}
+_STYLE = {
+    "text.parse_math": False,  # a dollar sign in a name is no formula
+    "text.usetex": False,
+    # Text as text, and no random id: the same results give the same small file.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "accel",
+}
 
 
 def as_text(results: Results) -> str:
-    sections = [table("Run", _facts(results))]
-    sections += ["\n  ".join([table(t.title, t.rows), *t.notes]) for t in tables(results)]
+    sections = [_section("Run", _facts(results), []), *(_section(t.title, t.rows, t.notes) for t in tables(results))]
     return "\n\n".join(sections)
+
+
+def _section(title: str, rows: Sequence[Sequence[str]], notes: list[str]) -> str:
+    cells = [list(map(printable, row)) for row in rows]
+    return "\n  ".join([table(printable(title), cells), *map(printable, notes)])
 
 
 def write_markdown(results: Results, path: Path) -> None:
     """The charts go beside it."""
-    lines = ["# accel bench", "", *(f"- {name}: `{value}`" for name, value in _facts(results))]
-    for suite in dict.fromkeys(row.suite for row in results.rows):
-        if bars := _bars(results, suite):
-            chart = path.with_name(f"{path.stem}-{''.join(filter(str.isalnum, suite))}.svg")
+    lines = ["# accel bench", "", *(f"- {markdown(name)}: {markdown_code(value)}" for name, value in _facts(results))]
+    charts: dict[Path, str] = {}
+    for suite, cases in _by_suite(results).items():
+        if bars := _bars(suite, cases):
+            name = "".join(filter(str.isalnum, suite))[:32]
+            chart = path.with_name(f"{path.stem}-{name}.svg")
+            if chart in charts:  # two suites that differ only in what was left out
+                chart = chart.with_stem(f"{chart.stem}-{len(charts)}")
             axis = (
                 "share of stock's count (less is better)"
                 if suite == "counts"
                 else "speed-up over stock (more is better)"
             )
-            write_atomically(chart, _chart(bars, axis))
-            lines += ["", f"![{suite}: {axis}]({quote(chart.name)})"]
+            charts[chart] = _chart(bars, axis)
+            lines += ["", f"![{name}: {axis}]({quote(os.fsencode(chart.name))})"]
     for t in tables(results):
-        rows = [t.rows[0], ["---"] * len(t.rows[0]), *t.rows[1:]]
-        lines += ["", f"## {t.title}", "", *(f"| {' | '.join(row)} |" for row in rows)]
-        lines += ["", *(f"- {note}" for note in t.notes)] if t.notes else []
-    write_atomically(path, "\n".join(lines) + "\n")
+        header, *body = (list(map(markdown, row)) for row in t.rows)
+        rows = [header, ["---"] * len(header), *body]
+        lines += ["", f"## {markdown(t.title)}", "", *(f"| {' | '.join(row)} |" for row in rows)]
+        lines += ["", *(f"- {markdown(note)}" for note in t.notes)] if t.notes else []
+    for file, text in (charts | {path: "\n".join(lines) + "\n"}).items():
+        write_atomically(file, text)
 
 
 def _facts(results: Results) -> list[tuple[str, str]]:
@@ -57,12 +80,19 @@ def _facts(results: Results) -> list[tuple[str, str]]:
     return facts + ([] if results.complete else [("incomplete", "the run was interrupted")])
 
 
-def _bars(results: Results, suite: str) -> Bars:
+def _by_suite(results: Results) -> dict[str, Cases]:
+    suites: dict[str, Cases] = {}
+    for (suite, case, size), rivals in results.cases().items():
+        suites.setdefault(suite, {})[printable(case), printable(size)] = rivals
+    return suites
+
+
+def _bars(suite: str, cases: Cases) -> Bars:
     bars: Bars = {}
-    one_size = len({row.size for row in results.rows if row.suite == suite}) == 1
-    for (its_suite, case, size), rivals in results.cases().items():
+    one_size = len({size for _, size in cases}) == 1
+    for (case, size), rivals in cases.items():
         stock, its_size = rivals.get("stock"), "" if one_size else f"\n{textwrap.fill(size, 60)}"
-        if its_suite != suite or not stock:
+        if not stock:
             continue
         if suite == "counts":
             for metric, label in _CHARTED_COUNTS.items():
@@ -76,6 +106,14 @@ def _bars(results: Results, suite: str) -> Bars:
 
 
 def _chart(bars: Bars, axis_label: str) -> str:
+    svg = io.StringIO()
+    with require("matplotlib").rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the viewer's fonts draw the text
+        _figure(bars, axis_label).savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def _figure(bars: Bars, axis_label: str) -> Any:
     rivals = list(dict.fromkeys(rival for group in bars.values() for rival in group if rival != "stock"))
     thickness = 0.8 / max(1, len(rivals))
     figure = require("matplotlib.figure").Figure(
@@ -88,15 +126,13 @@ def _chart(bars: Bars, axis_label: str) -> str:
             for row, group in enumerate(bars.values())
             if rival in group
         ]
-        drawn = axes.barh(*zip(*points, strict=True), thickness, label=rival, color=_COLOURS.get(rival))
+        drawn = axes.barh(*zip(*points, strict=True), thickness, color=_COLOURS.get(rival))
         axes.bar_label(drawn, fmt="%.2f", fontsize=7, padding=2)
-    axes.axvline(1, color=_COLOURS["stock"], linestyle="--", linewidth=1, label="stock")
+    stock = axes.axvline(1, color=_COLOURS["stock"], linestyle="--", linewidth=1)
     axes.set_yticks(range(len(bars)), list(bars), fontsize=8)
     axes.set(xlabel=axis_label, ylim=(len(bars) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(rivals) + 1, frameon=False)
-    svg = io.StringIO()
-    # Text as text, and no date or random id: the same results give the same small file.
-    with require("matplotlib").rc_context({"svg.fonttype": "none", "svg.hashsalt": "accel"}):
-        figure.savefig(svg, format="svg", metadata={"Date": None})
-    return svg.getvalue()
+    # Named outright, since matplotlib would leave out a label that starts with an underscore.
+    handles, labels = [stock, *axes.containers], ["stock", *map(printable, rivals)]
+    figure.legend(handles, labels, loc="outside upper center", ncols=len(labels), frameon=False)
+    return figure

@@ -1,7 +1,6 @@
 """The results of one run, and their file."""
 
 import json
-import math
 import os
 import statistics
 from dataclasses import asdict, dataclass, field
@@ -25,6 +24,15 @@ class Row:
     metrics: dict[str, float] = field(default_factory=dict)
     failure: str = ""  # why there are no figures
     note: str = ""
+
+    @property
+    def is_accel(self) -> bool:
+        """With any options, as in accel-fused."""
+        return self.rival.startswith("accel")
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.failure.startswith("wrong result")
 
     @property
     def median(self) -> float:
@@ -86,7 +94,7 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())  # bytes, so that a byte-order mark and UTF-16 are understood
     except OSError as error:
         raise Unavailable(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise Unavailable(f"{path} is damaged, or is not JSON: {error}") from error
 
 
@@ -115,11 +123,16 @@ def _row(content: dict[str, Any], number: int) -> Row:
     try:
         texts = {name: _field(content, name, str) for name in ("suite", "case", "size", "rival", "failure", "note")}
         seconds, metrics = _field(content, "seconds", list, int | float), _field(content, "metrics", dict, int | float)
-        if not all(map(math.isfinite, [*seconds, *metrics.values()])) or min(seconds, default=1) <= 0:
+        if not all(map(_is_figure, [*seconds, *metrics.values()])) or min(seconds, default=1) <= 0:
             raise ValueError("it has a figure that no run gives")
     except ValueError as error:
         raise ValueError(f"in row {number}, {error}") from None
     return Row(**texts, seconds=seconds, metrics=metrics)
+
+
+def _is_figure(value: float) -> bool:
+    """Within these bounds no ratio of figures overflows."""
+    return not isinstance(value, bool) and (value == 0 or 1e-30 < abs(value) < 1e30)
 
 
 def _field(content: dict[str, Any], name: str, kind: type, item_kind: Any = None) -> Any:

@@ -9,6 +9,7 @@ from accel import _vllm
 from accel._cli import bench, check, convert_experts, demo, doctor, run
 from accel._log import Unavailable
 from accel._options import resolve
+from accel._text import printable
 from accel._version import VERSION
 
 
@@ -40,5 +41,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(error: Exception) -> int:
-    print(f"accel: error: {error}", file=sys.stderr)
+    print(f"accel: error: {printable(str(error))}", file=sys.stderr)
     return 2

@@ -9,6 +9,7 @@ from typing import Any
 
 from accel import _machine as machine
 from accel._log import Unavailable
+from accel._text import printable
 from accel.benchmarks import report, result_file
 from accel.benchmarks.compare import compare
 from accel.benchmarks.run import DEFAULT_SUITES, SUITES, Plan, measure, profiles
@@ -71,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
     if options.profile:
         failed = False
         for text, succeeded in profiles(plan, options.out or fresh):
-            print(text, end="\n\n", flush=True)
+            print(printable(text, keep="\n"), end="\n\n", flush=True)
             failed |= not succeeded
         return int(failed)
 
@@ -89,14 +90,14 @@ def run(options: argparse.Namespace) -> int:
     _show(measured, path)
     if any(row.suite == "models" and row.seconds and "peak_tflops" not in row.metrics for row in measured.rows):
         print("The peak of this device in this dtype is not known. For MFU, pass --peak-tflops.")
-    return int(any(row.rival.startswith("accel") and row.failure.startswith("wrong result") for row in measured.rows))
+    return int(any(row.is_accel and row.is_wrong for row in measured.rows))
 
 
 def _show(measured: result_file.Results, path: Path) -> None:
     print(report.as_text(measured), flush=True)
     markdown = path.with_name(f"{path.name.removesuffix('.json')}.md")
     report.write_markdown(measured, markdown)
-    print(f"\nResults: {path}\nReport: {markdown}")
+    print(f"\nResults: {printable(str(path))}\nReport: {printable(str(markdown))}")
 
 
 def _checked(parse: Callable[[str], Any], holds: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:

@@ -14,6 +14,7 @@ from accel._dispatching._accuracy import relative_error
 from accel._log import Unavailable, describe
 from accel._models import Generation, timed_generation
 from accel._status import table
+from accel._text import printable
 
 _MOST_ROUNDS, _SECONDS_OF_TIMING = 7, 8
 
@@ -63,14 +64,14 @@ def run(options: argparse.Namespace) -> int:
     difference = relative_error(patched.logits[0], stock.logits[0])
     print(_what_ran(type(model).__module__), _agreement(difference, stock, patched), _speed(rounds), sep="\n\n")
     if options.model:
-        print(f"\nAnswer\n{processor.decode(patched.tokens, skip_special_tokens=True)}")
+        print("\nAnswer", printable(processor.decode(patched.tokens, skip_special_tokens=True), keep="\n\t"), sep="\n")
     # In half precision, stock differs from itself by more than this from one batch size to the next.
     return int(model.dtype == torch.float32 and not difference <= 1e-4)
 
 
 def _load(name: str | None, dtype: torch.dtype | None) -> tuple[Any, Any]:
     if name:
-        print(f"Model: {name}", flush=True)
+        print(f"Model: {printable(name)}", flush=True)
         return demo_inputs.checkpoint(name, dtype)
     print(
         "Model: Qwen3-VL-2B's widths, with 2 layers, 2 vision blocks and RANDOM weights, so no answer is shown",

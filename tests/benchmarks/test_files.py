@@ -86,6 +86,10 @@ def test_a_failed_write_leaves_the_old_file(run, tmp_path, monkeypatch):
         (lambda text: text.replace('"rival": "liger", ', ""), "in row 2, 'rival' is missing"),
         (lambda text: text.replace("[4.0]", "[0]"), "in row 5, it has a figure that no run gives"),
         (lambda text: text.replace("[4.0]", "[NaN]"), "in row 5, it has a figure that no run gives"),
+        (lambda text: text.replace("[4.0]", "[true]"), "in row 5, it has a figure that no run gives"),
+        (lambda text: text.replace("[4.0]", "[1e-320]"), "in row 5, it has a figure that no run gives"),
+        (lambda text: text.replace("[4.0]", f"[{10**400}]"), "in row 5, it has a figure that no run gives"),
+        (lambda text: "[" * 1_000_000, "is damaged, or is not JSON"),
         (lambda text: json.dumps(json.loads(text) | {"rows": 3}), "'rows' is missing or of the wrong type"),
         (lambda text: json.dumps(json.loads(text) | {"hardware": None}), "'hardware' is missing or of the wrong type"),
     ],
@@ -131,3 +135,72 @@ def test_committed_reports_are_those_of_their_results(path, tmp_path):
     assert result_file.load(path).complete
     assert main(["bench", "--report", shutil.copy(path, tmp_path)]) == 0
     assert (tmp_path / path.name).with_suffix(".md").read_text() == path.with_suffix(".md").read_text()
+
+
+@pytest.mark.parametrize("rival", ["accel", "accel-fused", "liger"])
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ({"seconds": [1.0]}, {"failure": "wrong result: 0.9"}, "no longer runs: wrong result: 0.9"),
+        ({"seconds": [1.0]}, {"seconds": [2.0]}, "speed-up over stock 4.00x -> 2.00x"),
+        ({"failure": "out of memory"}, {"failure": "wrong result: 0.9"}, "wrong result: 0.9"),
+        (None, {"failure": "wrong result: 0.9"}, "wrong result: 0.9"),
+        ({"failure": "wrong result: 0.8"}, {"failure": "wrong result: 0.9"}, None),
+        (None, {"failure": "out of memory"}, None),
+    ],
+)
+def test_every_row_of_accels_is_compared_and_no_peers(rival, old, new, expected):
+    def results(device, fields):
+        rows = [Row("models", "step", "s", rival, **fields)] if fields else []
+        return Results("", "", {"device": device}, {}, [Row("models", "step", "s", "stock", [4.0]), *rows])
+
+    expected = None if rival == "liger" else expected
+    text, regressed = compare(results("one", old), results("another", new))
+    assert regressed == bool(expected)
+    assert text.endswith(f"{rival}  {expected}" if expected else "No regressions.")
+
+
+def everywhere(text):
+    """Results with `text` in every field that holds any."""
+    rows = [Row(text, text, text, rival, [1.0], note=text) for rival in ("stock", text)]
+    return Results(text, text, {text: text}, {text: text}, [*rows, Row(text, text, text, "accel", [1.0])], True)
+
+
+def test_control_codes_are_spelled_out(tmp_path, capsys):
+    results, old, new = everywhere("a\x1b[2J\x9b\r\n\0\u202e\ud800b"), tmp_path / "old.json", tmp_path / "new.json"
+    result_file.save(results, old)
+    results.rows[-1].failure = results.command
+    result_file.save(results, new)
+    assert main(["bench", "--report", str(new)]) == 0
+    assert main(["bench", "--compare", str(old), str(new)]) == 1
+    (chart,) = tmp_path.glob("*.svg")
+    shown = [capsys.readouterr().out, "".join(ElementTree.parse(chart).getroot().itertext())]
+    for text in [*shown, (tmp_path / "new.md").read_text()]:
+        assert text.replace("\n", "").isprintable()
+        assert r"a\x1b[2J\x9b\r\n\x00\u202e\ud800b" in text
+
+
+@pytest.mark.parametrize(
+    "text", ["_a|b\\|c `d` *e* __f__ ~~g~~ $A_$B <b>&amp; ![](x) [y](z) 模型 #", "1. a", "- a", "[a]: b", "``"]
+)
+def test_markup_stays_text(tmp_path, text):
+    parser = pytest.importorskip("markdown_it").MarkdownIt().enable(["table", "strikethrough"])
+    report.write_markdown(everywhere(text), tmp_path / "run.md")
+    page = ElementTree.fromstring(f"<page>{parser.render((tmp_path / 'run.md').read_text())}</page>")
+    shown = {tag: ["".join(each.itertext()) for each in page.iter(tag)] for tag in ("h2", "li", "td")}
+    assert shown["h2"] == [f"{text}: {text}"]
+    assert shown["li"][2] == f"{text}: {text}"
+    assert shown["li"][-1] == f"{text}, {text}: {text}"
+    assert shown["td"][:7] == [text, "stock", "1.00 s", "1 round", "1.00x", "", text]
+    assert len(list(page.iter("img"))) == 1
+    (chart,) = tmp_path.glob("*.svg")
+    assert list(ElementTree.parse(chart).getroot().itertext()).count(text) == 2  # the case, and the legend
+
+
+def test_each_suite_has_a_chart_of_its_own_and_the_rows_are_grouped_a_fixed_number_of_times(tmp_path, monkeypatch):
+    rows = [Row("a" + "/" * n, "case", "size", "stock", [1.0]) for n in range(20)]
+    groupings, cases = [], Results.cases
+    monkeypatch.setattr(Results, "cases", lambda self: groupings.append(self) or cases(self))
+    monkeypatch.setattr(report, "_chart", lambda bars, axis: "<svg/>")
+    report.write_markdown(Results("", "", {}, {}, rows), tmp_path / "run.md")
+    assert (len(list(tmp_path.glob("*.svg"))), len(groupings)) == (20, 2)
