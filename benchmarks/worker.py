@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import subprocess
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -69,6 +70,7 @@ class Worker:
 
 def _serve(pipe: Connection) -> None:
     os.setsid()
+    _end_with_parent()
     with contextlib.suppress(OSError):  # if memory runs out, this is the process to lose
         Path("/proc/self/oom_score_adj").write_text("1000")
     if (os.cpu_count() or 1) <= 4:  # Inductor's pool starts in the background, and would slow the rows timed meanwhile
@@ -81,6 +83,17 @@ def _serve(pipe: Connection) -> None:
         while True:
             function, args = pipe.recv()
             pipe.send(_attempt(function, args))
+
+
+def _end_with_parent() -> None:
+    """Kill this process and all that it starts once the parent has gone, even if that had no time to `stop` it.
+
+    The parent holds the other end of the sentinel, a pipe. A process watches it, since a thread would not run while
+    a stuck call holds the GIL. Linux's parent-death signal would miss the children, and follows the parent's thread.
+    """
+    parent = multiprocessing.parent_process()
+    assert parent
+    subprocess.Popen(["/bin/sh", "-c", "read -r line; kill -s KILL 0"], stdin=parent.sentinel)
 
 
 def _attempt(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[str, bool] | None]:
