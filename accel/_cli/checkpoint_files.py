@@ -1,6 +1,8 @@
 """A safetensors checkpoint on disk: reading one a tensor at a time, and writing one whole or not at all."""
 
+import collections
 import contextlib
+import functools
 import json
 import math
 import os
@@ -20,7 +22,11 @@ from accel.benchmarks.result_file import read_json
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LARGEST_SHARD = 5 * 10**9
+_PASSES = 8
 _BOOKKEEPING = (".git", ".cache")  # records of the old files, and often a second copy of them
+_NUMBERED = re.compile(r"(?<!\d)\d+(-of-(\d{1,9})\.safetensors)$")
+
+Read = Callable[[str], Tensor]  # gives the source's tensor of that name
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Weight:
     shape: tuple[int, ...]
     dtype: str
     size: int  # in bytes
-    load: Callable[[], Tensor]
+    load: Callable[[Read], Tensor]
 
 
 class Checkpoint:
@@ -40,12 +46,13 @@ class Checkpoint:
         if not path.exists():
             raise Unavailable(f"{path} does not exist")
         self.path, self.is_folder = path, path.is_dir()
-        config = (path if self.is_folder else path.parent) / "config.json"
-        self.config = _json_object(config) if os.path.lexists(config) else {}
+        self.config_file = (path if self.is_folder else path.parent) / "config.json"
+        self.config = _json_object(self.config_file) if os.path.lexists(self.config_file) else {}
         self.index = _json_object(path / _INDEX) if os.path.lexists(path / _INDEX) else {}
         self.shards = self._find_shards()
         self.weights: dict[str, Weight] = {}
         self.metadata: dict[str, str] = {}
+        self._shard_of: dict[str, Path] = {}
         self.largest_shard = max(map(self._read_header, self.shards))
         if absent := sorted(self.index.get("weight_map", {}).keys() - self.weights.keys()):
             raise Unavailable(f"{path / _INDEX} lists {absent[0]}, which is in none of its shards")
@@ -57,12 +64,7 @@ class Checkpoint:
                 raise Unavailable(f"{path} is one part of a checkpoint: give its folder")
             return [path]
         if self.index:
-            listed = self.index.get("weight_map")
-            if not (isinstance(listed, dict) and listed and all(isinstance(name, str) for name in listed.values())):
-                raise Unavailable(f"{path / _INDEX} has no weight_map from tensors to files")
-            if (path / _WHOLE).exists() and _WHOLE not in listed.values():
-                raise Unavailable(f"{path} has both {_WHOLE} and an index of other files: move the stale one away")
-            return [path / name for name in sorted(set(listed.values()))]
+            return _listed_shards(path, self.index)
         found = [path / _WHOLE] if os.path.lexists(path / _WHOLE) else sorted(path.glob("[!.]*.safetensors"))
         if not found:
             hint = "".join(f". Did you mean {snapshot}?" for snapshot in sorted(path.glob("snapshots/*"))[:1])
@@ -75,21 +77,30 @@ class Checkpoint:
 
     def _read_header(self, shard: Path) -> int:
         """Returns the bytes of its tensors."""
-        with _opened(shard) as file:
+        with _open(shard) as file:
             self.metadata |= file.metadata() or {}
             for name in (names := file.keys()):
                 if name in self.weights:
                     raise Unavailable(f"{name} is in {shard} and in another shard too")
                 view = file.get_slice(name)
-                self.weights[name] = _weight(shard, name, tuple(view.get_shape()), view.get_dtype())
+                self.weights[name] = _weight(name, tuple(view.get_shape()), view.get_dtype())
+                self._shard_of[name] = shard
             return sum(self.weights[name].size for name in names)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Read]:
+        """Opens each shard once, since that parses its whole header. The pages that were read stay until the end."""
+        with contextlib.ExitStack() as files:
+            opened = functools.cache(lambda shard: files.enter_context(_open(shard)))
+            yield lambda name: opened(self._shard_of[name]).get_tensor(name)
 
     def other_files(self) -> list[Path]:
         """Through links, since a hub cache's snapshot holds nothing else."""
+        rewritten = {*self.shards, self.path / _INDEX}
 
         def walk(folder: Path) -> Iterator[Path]:
             for entry in sorted(folder.iterdir()):
-                if entry.name in _BOOKKEEPING or entry in (*self.shards, self.path / _INDEX):
+                if entry.name in _BOOKKEEPING or entry in rewritten:
                     continue
                 if not (entry.is_dir() or entry.is_file()):
                     raise Unavailable(f"{entry} is a broken link, or no regular file")
@@ -104,34 +115,56 @@ def _json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def _listed_shards(folder: Path, index: dict[str, Any]) -> list[Path]:
+    file, listed = folder / _INDEX, index.get("weight_map")
+    if not (isinstance(listed, dict) and listed and all(isinstance(name, str) for name in listed.values())):
+        raise Unavailable(f"{file} has no weight_map from tensors to files")
+    if not isinstance(index.get("metadata") or {}, dict):
+        raise Unavailable(f"the metadata in {file} is no JSON object")
+    names = sorted(set(map(Path, set(listed.values()))))
+    for name in names:
+        if name.is_absolute() or ".." in name.parts:
+            raise Unavailable(f"{file} lists {name}, which is no file in its folder")
+    if (folder / _WHOLE).exists() and Path(_WHOLE) not in names:
+        raise Unavailable(f"{folder} has both {_WHOLE} and an index of other files: move the stale one away")
+    shards = [folder / name for name in names]
+    # A shard that the index has lost would keep its old layout, or go missing without a trace.
+    sets = set(map(_set_of, shards))
+    for other in sorted(set(folder.iterdir()) - set(shards)):
+        if _set_of(other) in sets:
+            raise Unavailable(f"{file} lists nothing of {other.name}: repair it, or remove it to read every shard")
+    for wanted, count in collections.Counter(map(_shard_count, shards)).items():
+        if count < wanted:
+            raise Unavailable(f"{file} lists only {count} of the {wanted} shards that the files' names count")
+    return shards
+
+
+def _set_of(shard: Path) -> Path:
+    """What the shards that were saved together have in common."""
+    return shard.parent / _NUMBERED.sub(r"N\1", shard.name)
+
+
 def _shard_count(shard: Path) -> int:
-    numbered = re.search(r"\d+-of-(\d+)\.safetensors$", shard.name)
-    return int(numbered[1]) if numbered else 1
+    numbered = _NUMBERED.search(shard.name)
+    return int(numbered[2]) if numbered else 1
 
 
-@contextlib.contextmanager
-def _opened(shard: Path) -> Iterator[Any]:
+def _open(shard: Path) -> Any:
     safetensors = require("safetensors")
     try:
         with shard.open("rb") as file:
             if file.read(23) == b"version https://git-lfs":
                 raise Unavailable(f"{shard} is a Git LFS pointer: run git lfs pull")
-        with safetensors.safe_open(shard, "pt") as file:
-            yield file
-    except OSError as error:
-        raise Unavailable(f"cannot read {shard}: {error.strerror or error}") from error
+        return safetensors.safe_open(shard, "pt")
+    except (OSError, ValueError) as error:  # ValueError: a name that no file can have
+        raise Unavailable(f"cannot read {shard}: {getattr(error, 'strerror', None) or error}") from error
     except safetensors.SafetensorError as error:
         raise Unavailable(f"{shard} is cut short, damaged or not safetensors: {error}") from error
 
 
-def _weight(shard: Path, name: str, shape: tuple[int, ...], dtype: str) -> Weight:
-    def load() -> Tensor:
-        with _opened(shard) as file:  # a mapping of its own, whose pages go when the tensor does
-            tensor: Tensor = file.get_tensor(name)
-            return tensor
-
+def _weight(name: str, shape: tuple[int, ...], dtype: str) -> Weight:
     bits = re.search(r"\d+", dtype)  # as in BF16 and F8_E4M3; BOOL has none
-    return Weight(shape, dtype, math.prod(shape) * (int(bits[0]) if bits else 8) // 8, load)
+    return Weight(shape, dtype, math.prod(shape) * (int(bits[0]) if bits else 8) // 8, lambda read: read(name))
 
 
 def write(
@@ -149,7 +182,7 @@ def write(
             )
             for number, (file, part) in enumerate(shards.items(), 1):
                 say(f"Writing shard {number} of {len(shards)}, {sum(w.size for w in part.values()) / 1e6:,.1f} MB")
-                _save(file, part, metadata)
+                _save(file, _copies(source, part), metadata)
             if len(shards) > 1:
                 totals = {**(source.index.get("metadata") or {}), "total_size": sum(w.size for w in weights.values())}
                 places = {name: file.name for file, part in shards.items() for name in part}
@@ -168,7 +201,12 @@ def write(
 
 def _split(source: Checkpoint, weights: Mapping[str, Weight]) -> list[tuple[str, dict[str, Weight]]]:
     """Into shards no larger than the source's, unless one tensor is."""
-    limit = min(_LARGEST_SHARD, source.largest_shard)
+    parts = _parts(weights, min(_LARGEST_SHARD, source.largest_shard))
+    numbered = [(f"model-{n:05}-of-{len(parts):05}.safetensors", part) for n, part in enumerate(parts, 1)]
+    return numbered if len(parts) > 1 else [(_WHOLE, parts[0])]
+
+
+def _parts(weights: Mapping[str, Weight], limit: int) -> list[dict[str, Weight]]:
     parts: list[dict[str, Weight]] = []
     room = -1
     for name, weight in weights.items():
@@ -177,16 +215,22 @@ def _split(source: Checkpoint, weights: Mapping[str, Weight]) -> list[tuple[str,
             room = limit
         parts[-1][name] = weight
         room -= weight.size
-    numbered = [(f"model-{n:05}-of-{len(parts):05}.safetensors", part) for n, part in enumerate(parts, 1)]
-    return numbered if len(parts) > 1 else [(_WHOLE, parts[0])]
+    return parts
 
 
-def _save(file: Path, weights: Mapping[str, Weight], metadata: dict[str, str]) -> None:
+def _copies(source: Checkpoint, weights: Mapping[str, Weight]) -> dict[str, Tensor]:
+    """In a few passes: a single one would keep all the source's pages, and one for each tensor is quadratic."""
+    copies: dict[str, Tensor] = {}
+    for part in _parts(weights, sum(w.size for w in weights.values()) // _PASSES):
+        with source.reading() as read:
+            copies |= {name: w.load(read).clone(memory_format=torch.contiguous_format) for name, w in part.items()}
+    return copies
+
+
+def _save(file: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     file.parent.mkdir(exist_ok=True)
     file.touch()
     mode = file.stat().st_mode  # safetensors would leave it readable by its owner alone
-    # Copies, since there is a limit to the number of mappings, and each is as large as a shard.
-    tensors = {name: w.load().clone(memory_format=torch.contiguous_format) for name, w in weights.items()}
     require("safetensors.torch").save_file(tensors, file, metadata)
     file.chmod(mode)
 

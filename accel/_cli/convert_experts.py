@@ -3,13 +3,13 @@
 import argparse
 import signal
 import sys
-from functools import partial
 from pathlib import Path
 
 from accel._cli import checkpoint_files, expert_layouts
 from accel._cli.checkpoint_files import Checkpoint
 from accel._cli.expert_layouts import IN_OUT, NOTE, OUT_IN, PER_EXPERT, Experts
 from accel._log import Unavailable
+from accel._text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,19 +44,21 @@ def run(options: argparse.Namespace) -> int:
     note = {NOTE: found[-1] if layout == PER_EXPERT else layout}
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
     try:
-        say = partial(print, file=sys.stderr)
-        checkpoint_files.write(source, dict(sorted(weights.items())), note, options.destination, say)
+        checkpoint_files.write(source, dict(sorted(weights.items())), note, options.destination, _say)
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _say("Interrupted.")
         return 130
     finally:
         signal.signal(signal.SIGTERM, previous)
-    print(
-        f"Wrote {options.destination}: the experts of {len(layers)} layer(s), from {' and '.join(found)} to {layout}."
-    )
+    written = printable(str(options.destination))
+    print(f"Wrote {written}: the experts of {len(layers)} layer(s), from {' and '.join(found)} to {layout}.")
     if caution := _caution(layout, source, layers):
         print(f"Note: {caution}")
     return 0
+
+
+def _say(progress: str) -> None:
+    print(printable(progress), file=sys.stderr)
 
 
 def _target(wanted: str | None, found: list[str], source: Checkpoint, layers: list[Experts]) -> str:

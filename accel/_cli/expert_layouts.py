@@ -7,16 +7,16 @@ stacked-in-out  gate_up_proj [E, H, 2I]                           down_proj [E, 
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel._cli.checkpoint_files import Checkpoint, Weight
+from accel._cli.checkpoint_files import Checkpoint, Read, Weight
 from accel._log import Unavailable
+from accel.flops._config import get
 
 PER_EXPERT, OUT_IN, IN_OUT = "per-expert", "stacked-out-in", "stacked-in-out"
 NOTE = "accel.stacked_experts"  # in the files' metadata: the orientation that they have, or came from
@@ -44,7 +44,7 @@ class Experts:
 
     def _converted(self, layout: str) -> Iterator[tuple[str, Weight]]:
         sample = next(iter(self.stored.values()))
-        for name, shape in _shapes(layout, self.count, self.width, self.hidden).items():
+        for name, shape in _shapes(layout, self.count, self.width, self.hidden):
             if layout == PER_EXPERT:
                 expert, projection, _ = name.split(".")
                 load = partial(self._matrix, int(expert), projection)
@@ -52,26 +52,28 @@ class Experts:
                 load = partial(self._stack, name, layout)
             yield name, Weight(shape, sample.dtype, sample.size // math.prod(sample.shape) * math.prod(shape), load)
 
-    def _matrix(self, expert: int, projection: str) -> Tensor:
+    def _matrix(self, expert: int, projection: str, read: Read) -> Tensor:
         name, parts = next(item for item in _STACKS.items() if projection in item[1])
-        return self._stack(name, OUT_IN)[expert].chunk(len(parts))[parts.index(projection)]
+        return self._stack(name, OUT_IN, read)[expert].chunk(len(parts))[parts.index(projection)]
 
-    def _stack(self, name: str, layout: str) -> Tensor:
+    def _stack(self, name: str, layout: str, read: Read) -> Tensor:
         if self.layout != PER_EXPERT:
-            stack = self.stored[name].load()
+            stack = self.stored[name].load(read)
             return stack if layout == self.layout else stack.mT
-        matrices = [self.stored[f"{n}.{part}.weight"].load() for n in range(self.count) for part in _STACKS[name]]
+        matrices = [self.stored[f"{n}.{part}.weight"].load(read) for n in range(self.count) for part in _STACKS[name]]
         stack = torch.cat(matrices).view(self.count, -1, matrices[0].shape[1])
         return stack if layout == OUT_IN else stack.mT
 
 
-def _shapes(layout: str, count: int, width: int, hidden: int) -> dict[str, tuple[int, ...]]:
+def _shapes(layout: str, count: int, width: int, hidden: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """One at a time, so that a check ends at the first missing expert, however many a file claims."""
     if layout == OUT_IN:
-        return {"gate_up_proj": (count, 2 * width, hidden), "down_proj": (count, hidden, width)}
-    if layout == IN_OUT:
-        return {"gate_up_proj": (count, hidden, 2 * width), "down_proj": (count, width, hidden)}
-    one = {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}
-    return {f"{n}.{projection}.weight": shape for n in range(count) for projection, shape in one.items()}
+        yield from {"gate_up_proj": (count, 2 * width, hidden), "down_proj": (count, hidden, width)}.items()
+    elif layout == IN_OUT:
+        yield from {"gate_up_proj": (count, hidden, 2 * width), "down_proj": (count, width, hidden)}.items()
+    else:
+        one = {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}
+        yield from ((f"{n}.{projection}.weight", shape) for n in range(count) for projection, shape in one.items())
 
 
 def find(source: Checkpoint, orientation: str | None) -> list[Experts]:
@@ -79,7 +81,7 @@ def find(source: Checkpoint, orientation: str | None) -> list[Experts]:
     layers: dict[str, dict[str, Weight]] = {}
     for name, weight in source.weights.items():
         if match := re.fullmatch(r"((?:.*\.)?experts\.)(.*)", name):
-            if not re.fullmatch(r"gate_up_proj|down_proj|\d+\.(gate|up|down)_proj\.weight", match[2]):
+            if not re.fullmatch(r"gate_up_proj|down_proj|[0-9]{1,18}\.(gate|up|down)_proj\.weight", match[2]):
                 raise Unavailable(
                     f"{name} is not a plain gate, up or down weight. Quantised experts, biases and adapters "
                     "cannot be converted: dequantise or merge them first"
@@ -115,15 +117,16 @@ def _layer(source: Checkpoint, prefix: str, stored: dict[str, Weight], orientati
         count = 1 + max(int(name.partition(".")[0]) for name in stored)
     experts = Experts(prefix, stored, layout, _declared_count(source, prefix) or count, width, hidden)
 
-    shapes, dtype = _shapes(layout, experts.count, width, hidden), next(iter(stored.values())).dtype
-    for name, shape in shapes.items():
+    surplus, dtype = set(stored), next(iter(stored.values())).dtype
+    for name, shape in _shapes(layout, experts.count, width, hidden):
         if (shape_of(name), stored[name].dtype) != (shape, dtype):
             raise Unavailable(
                 f"{prefix}{name} is {stored[name].dtype} {list(stored[name].shape)}, where {experts.count} experts "
                 f"in the layout {layout} need {dtype} {list(shape)}"
             )
-    if surplus := sorted(stored.keys() - shapes.keys()):
-        raise Unavailable(f"{prefix}{surplus[0]} is not one of the layer's {experts.count} experts")
+        surplus.remove(name)
+    if surplus:
+        raise Unavailable(f"{prefix}{min(surplus)} is not one of the layer's {experts.count} experts")
     if stacked and experts.has_a_square_stack and layout not in (orientation, source.metadata.get(NOTE)):
         raise Unavailable(
             f"the layout is ambiguous: one stack of {prefix}* is square, so its shape does not show which way it lies. "
@@ -137,7 +140,12 @@ def _declared_count(source: Checkpoint, prefix: str) -> int | None:
     router = source.weights.get(prefix.removesuffix("experts.") + "gate.weight")
     if router and len(router.shape) == 2:
         return router.shape[0]
-    config: Mapping[str, Any] = source.config.get(f"{prefix.partition('.')[0]}_config") or source.config
-    config = config.get("text_config") or config
-    count = config.get("num_experts") or config.get("num_local_experts")
-    return count if isinstance(count, int) else None
+    config = source.config
+    try:
+        for part in (f"{prefix.partition('.')[0]}_config", "text_config"):
+            if not isinstance(config := config.get(part) or config, dict):
+                raise ValueError(f"the config's {part} is no JSON object")
+        count: int | None = get(config, "num_experts", None) or get(config, "num_local_experts", None)
+    except ValueError as error:
+        raise Unavailable(f"{source.config_file} is damaged: {error}") from error
+    return count

@@ -6,6 +6,7 @@ import resource
 import signal
 
 import pytest
+import safetensors
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -200,6 +201,11 @@ BAD_TENSORS = {
     "pass --from stacked-out-in": stacks((3, 8, 4), (3, 4, 4)),
     "down_proj is F32 [3, 4, 6]": stacks((3, 8, 6), (3, 4, 6)),
     "has no experts": {"weight": torch.ones(1)},
+    f"missing: {PREFIX}experts.12.gate_proj.weight": layer() | {f"{PREFIX}gate.weight": torch.ones(10**12, 0)},
+    f"missing: {PREFIX}experts.2.gate_proj.weight": {
+        name.replace(".2.", f".{10**12}."): tensor for name, tensor in layer(count=3).items() if ".experts." in name
+    },
+    r"experts.\x1b[2J is not a plain": layer() | {f"{PREFIX}experts.\x1b[2J": torch.ones(1)},
 }
 
 
@@ -225,6 +231,63 @@ BAD_FILES = {
 def test_bad_files_are_named(tmp_path, capsys, message):
     BAD_FILES[message](write(tmp_path / "src", layer(), shards=2) / "model-00002-of-00002.safetensors")
     assert message in refusal(tmp_path, capsys)
+
+
+@pytest.mark.parametrize("is_on_disk", [True, False])
+def test_an_index_that_has_lost_a_shard(tmp_path, capsys, is_on_disk):
+    folder, first, second = tmp_path / "src", *(f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
+    folder.mkdir()
+    save_file(layer(), folder / first)
+    if is_on_disk:
+        save_file(layer("other.mlp."), folder / second)
+    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(layer(), first)}))
+    assert (f"lists nothing of {second}" if is_on_disk else "lists only 1 of the 2 shards") in refusal(tmp_path, capsys)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"metadata": "text"}, "is no JSON object"),
+        ({"metadata": [1]}, "is no JSON object"),
+        ({"weight_map": {"a": "../model.safetensors"}}, "which is no file in its folder"),
+        ({"weight_map": {"a": "a\0b"}}, r"src/a\x00b: embedded null"),
+    ],
+)
+def test_a_damaged_index(tmp_path, capsys, change, message):
+    index = write(tmp_path / "src", layer(), shards=2) / INDEX
+    index.write_text(json.dumps(json.loads(index.read_text()) | change))
+    assert message in refusal(tmp_path, capsys)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"num_experts": 13.0}, f"missing: {PREFIX}experts.12."),
+        ({"num_experts": 10**7}, f"missing: {PREFIX}experts.12."),
+        ({"num_experts": 10**9}, "config.json is damaged: the config's num_experts must be a whole number"),
+        ({"text_config": {"num_local_experts": "13"}}, "num_local_experts must be a whole number"),
+        ({"text_config": "text"}, "text_config is no JSON object"),
+    ],
+)
+def test_the_configs_count_holds_where_there_is_no_router(tmp_path, capsys, config, message):
+    (write(tmp_path / "src", without("mlp.gate.")) / "config.json").write_text(json.dumps(config))
+    assert message in refusal(tmp_path, capsys)
+
+
+def test_a_header_is_parsed_a_few_times_however_many_tensors_it_lists(tmp_path, monkeypatch):
+    save_file(layer(count=64), tmp_path / "0.safetensors")
+    opened, safe_open = [], safetensors.safe_open
+    monkeypatch.setattr(safetensors, "safe_open", lambda file, kind: opened.append(file.stem) or safe_open(file, kind))
+    for n in (0, 1):
+        convert(tmp_path / f"{n}.safetensors", tmp_path / f"{n + 1}.safetensors")
+    assert set(opened) == {"0", "1"}
+    assert len(opened) < 20  # for 192 tensors, each way
+
+
+def test_a_files_name_stays_text_in_the_terminal(tmp_path, capsys):
+    (write(tmp_path / "src", layer()) / "\x1b[2J").touch()
+    convert(tmp_path / "src", tmp_path / "dst")
+    assert r"Copying \x1b[2J" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
