@@ -15,6 +15,8 @@ _CHAT_TEMPLATE = (
     "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# The least that an image's brightest value may be, and white. A darker one is more likely on some other scale.
+_SCALES = [(0, 1), (16, 255), (4096, 65535)]
 
 
 def random_model() -> Any:
@@ -82,9 +84,24 @@ def picture(file: str | None) -> Any:
     try:
         with images.open(Path(file).expanduser()) as opened:
             image = operations.exif_transpose(opened)
-            if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion would clip to white
-                image = image.convert("I").point(lambda value: value / 257)
+            if image.mode.startswith(("I", "F")):  # a plain conversion would clip it to white, or round it to black
+                image = images.fromarray(_eight_bit_grey(image))
             image = image.convert("RGBA")
     except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
         raise Unavailable(f"cannot read the image {file}: {getattr(error, 'strerror', None) or error}") from error
     return images.alpha_composite(images.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def _eight_bit_grey(image: Any) -> Any:
+    """From 16 bits, 32 bits or floats. These hold arrays of any scale, so the values must tell what white is."""
+    values = require("numpy").asarray(image).astype("float64")
+    darkest, brightest = values.min(), values.max()
+    for least, white in _SCALES:
+        if darkest >= 0 and least <= brightest <= white:
+            grey = (values * (255 / white)).round().astype("uint8")
+            grey[values == image.info.get("transparency", -1)] = 255
+            return grey
+    raise ValueError(
+        f"its values run from {darkest:g} to {brightest:g}, so it is not clear what white is. "
+        "Scale them from 0 to 1, 255 or 65535"
+    )

@@ -1,11 +1,13 @@
 import re
 
+import numpy
 import pytest
 import torch
 from PIL import Image
 
 from accel._cli import demo_inputs, main, tiny_model
 from accel._models import MODEL_TYPES
+from accel._text import printable
 from helpers import kernel_calls, on_demand
 
 
@@ -58,7 +60,8 @@ def test_a_checkpoint_gives_stocks_answer(checkpoint, tmp_path, capsys):
         "cpu",
     ]
     assert main(["demo", *map(str, arguments)]) == 0
-    assert capsys.readouterr().out.endswith(f"Answer\n{processor.decode(answer, skip_special_tokens=True)}\n")
+    expected = printable(processor.decode(answer, skip_special_tokens=True), keep="\n\t")
+    assert capsys.readouterr().out.endswith(f"Answer\n{expected}\n")
 
 
 @pytest.mark.parametrize(
@@ -79,6 +82,41 @@ def test_ordinary_pictures(tmp_path, mode, colour, suffix, expected):
     picture = demo_inputs.picture(str(tmp_path / f"picture.{suffix}"))
     assert picture.mode == "RGB"
     assert picture.getpixel((4, 4)) == pytest.approx(expected, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white", "suffix"),
+    [
+        *[("float32", white, "tiff") for white in (1, 255, 65535)],
+        *[(dtype, white, "tiff") for dtype in ("int32", "uint16", ">u2") for white in (255, 65535)],
+        ("uint16", 255, "png"),
+        ("int32", 65535, "pgm"),
+    ],
+)
+def test_deep_grey_on_each_usual_scale(tmp_path, dtype, white, suffix):
+    ramp = numpy.arange(0, 256, 5)[None]
+    Image.fromarray((ramp * white / 255).astype(dtype)).save(tmp_path / f"ramp.{suffix}")
+    assert (numpy.asarray(demo_inputs.picture(str(tmp_path / f"ramp.{suffix}"))) == ramp[..., None]).all()
+
+
+def test_a_transparent_level_of_16_bits_is_white(tmp_path):
+    Image.fromarray(numpy.array([[0, 100, 90 * 257]], "uint16")).save(tmp_path / "grey.png", transparency=100)
+    assert numpy.asarray(demo_inputs.picture(str(tmp_path / "grey.png")))[0, :, 0].tolist() == [0, 255, 90]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("float32", (-1, 1)),
+        ("float32", (0, 1.5)),
+        ("float32", (0, numpy.nan)),
+        ("int32", (0, 10**6)),
+        ("uint16", (0, 1023)),
+    ],
+)
+def test_deep_grey_on_an_unknown_scale_is_refused(tmp_path, capsys, dtype, values):
+    Image.fromarray(numpy.array([values], dtype)).save(tmp_path / "grey.tiff")
+    assert re.search("grey.tiff: its values run from .* Scale them", failure(capsys, "--image", tmp_path / "grey.tiff"))
 
 
 def test_a_photograph_is_turned_upright(tmp_path):
