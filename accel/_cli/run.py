@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from accel._cli import scripts
 from accel._log import Unavailable
 from accel._options import resolve
 from accel._registry import registry
@@ -48,8 +49,8 @@ def _command(words: list[str], is_module: bool) -> list[str]:
     if is_module:
         return [*python, "-m", *words]
     script, program = Path(words[0]), shutil.which(words[0]) or shutil.which(Path(words[0]).absolute())
-    if script.suffix != ".py" and program:
-        return [program, *words[1:]]
+    if script.suffix != ".py" and (command := scripts.command(program or words[0], is_executable=bool(program))):
+        return [*command, *words[1:]]
     if not script.exists():
         raise Unavailable(f"{script} is no file and no command")
     return [*python, *words]

@@ -104,6 +104,71 @@ def test_mistakes(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.fixture
+def run_file(tmp_path, monkeypatch):
+    """`accel run` on a new file, with a child process in place of this one's replacement."""
+
+    def execve(program, command, environment):
+        sys.exit(subprocess.run(command, executable=program, env=environment).returncode)
+
+    def run(name, text, mode):
+        (tmp_path / name).write_bytes(text.encode())
+        (tmp_path / name).chmod(mode)
+        try:
+            return main(["run", name, "a b"])
+        except SystemExit as error:
+            return error.code
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "execve", execve)
+    return run
+
+
+each_mode = pytest.mark.parametrize("mode", [0o644, 0o755], ids=["plain", "executable"])
+SHELL, PYTHON = 'echo "$1" "${_ACCEL_RUN:+patched}"\n', "import sys; print(sys.argv[1], 'patched')"
+
+
+@each_mode
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("train.sh", f"#!/bin/bash\n{SHELL}"),
+        ("train.sh", SHELL),
+        ("train", f"#! /usr/bin/env bash\n{SHELL}"),
+        ("train job.slurm", f"#!/bin/sh -e\n{SHELL}"),
+        ("train", '#!/usr/bin/awk -f\nBEGIN { print ARGV[1], "patched" }\n'),
+        ("train", f"#!{sys.executable}\n{PYTHON}\n"),
+        ("train", f"\ufeff#!{sys.executable}\r\n{PYTHON}\r\n"),
+        ("train.py", f"#!/absent/python\r\n{PYTHON}\r\n"),
+    ],
+    ids=["bash", "no line", "env", "an option", "awk", "python", "python from Windows", "py"],
+)
+def test_a_script_gets_its_interpreter(run_file, capfd, name, text, mode):
+    assert run_file(name, text, mode) == 0
+    assert capfd.readouterr().out == "a b patched\n"
+
+
+@pytest.mark.parametrize("first_line", ["", "#!/absent/python3.9"])
+def test_any_other_plain_file_is_for_this_python(run_file, capfd, first_line):
+    assert run_file("train", f"{first_line}\nimport sys; print(sys.executable)", 0o644) == 0
+    assert capfd.readouterr().out == f"{sys.executable}\n"
+
+
+@each_mode
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#!/usr/bin/env bash\r\nmkdir out\r\n", "train.sh has Windows line endings"),
+        ("mkdir out\r\n", "train.sh has Windows line endings"),
+        ("\ufeff#!/bin/sh\nmkdir out\n", "or a byte-order mark"),
+        ("#!/absent/bash\nmkdir out\n", "train.sh needs /absent/bash"),
+    ],
+)
+def test_a_script_that_cannot_run_as_written_is_not_started(run_file, capfd, text, message, mode):
+    assert run_file("train.sh", text, mode) == 2
+    assert message in capfd.readouterr().err
+
+
 def test_importing_auto_is_patch_all():
     run_python("""
         import importlib, sys
