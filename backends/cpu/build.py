@@ -20,7 +20,10 @@ from accel._log import Unavailable
 
 Function = tuple[Callable[[bytes], int], Callable[..., bytes]]
 
-_SOURCES = Path(__file__).parent
+# Read with the Python that packs their structs. A kernel may be built hours later, when an upgrade has changed both.
+_SOURCES = {
+    file.name: file.read_bytes() for kind in ("cpp", "h") for file in Path(__file__).parent.glob(f"[!.]*.{kind}")
+}
 _VALUES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16", False: "0", True: "1"}
 _FLAGS = ["-std=c++17", "-O2", "-march=native", "-fopenmp", "-fPIC", "-fno-math-errno"]
 # Fusing a multiplication into an addition would skip one of stock's roundings.
@@ -52,12 +55,13 @@ def _ceiling() -> list[str]:
 
 def has_native_bf16() -> bool:
     """Whether the processor has bf16 instructions, and nothing keeps PyTorch's matmul from them."""
+    predefined = compiler()[1]  # first, so that a missing compiler is reported alike on every processor
     onednn = torch.backends.mkldnn
     if _ceiling() or not (onednn.is_available() and onednn.enabled and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return False
     if (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")).upper() in _EMULATING:
         return False
-    return any(macro in compiler()[1] for macro in (b"__AVX512BF16__", b"__AMX_BF16__", b"__ARM_FEATURE_BF16"))
+    return any(macro in predefined for macro in (b"__AVX512BF16__", b"__AMX_BF16__", b"__ARM_FEATURE_BF16"))
 
 
 def address(tensor: torch.Tensor | None) -> int:
@@ -82,10 +86,10 @@ def function(name: str, symbol: str, fields: str, **macros: torch.dtype | bool) 
 @functools.cache
 def _library(name: str, **macros: torch.dtype | bool) -> ctypes.CDLL:
     command, predefined = compiler()
-    source = _SOURCES / f"{name}.cpp"
+    files = [f"{name}.cpp", *sorted(file for file in _SOURCES if file.endswith(".h"))]
     defines = [f"-D{macro}={_VALUES[value]}" for macro, value in macros.items()]
     defines += ["-DONLY_BFLOAT16"] * (set(macros.values()) - {False, True} == {torch.bfloat16})
-    recipe = [file.read_bytes() for file in (source, *sorted(_SOURCES.glob("*.h")))], sorted(predefined.splitlines())
+    recipe = [_SOURCES[file] for file in files], sorted(predefined.splitlines())
     key = hashlib.sha256(repr([command, defines, platform.libc_ver(), *recipe]).encode()).hexdigest()
     entry = f"{name}-{key[:32]}.bin"
 
@@ -95,7 +99,9 @@ def _library(name: str, **macros: torch.dtype | bool) -> ctypes.CDLL:
         if binary := _read(entry):
             private.write_bytes(binary)
         else:
-            _run([*command, *defines, "-shared", str(source), "-o", str(private)])
+            for file in files:
+                Path(folder, file).write_bytes(_SOURCES[file])
+            _run([*command, *defines, "-shared", str(Path(folder, files[0])), "-o", str(private)])
             _write(entry, private.read_bytes())
         return ctypes.CDLL(str(private))
 

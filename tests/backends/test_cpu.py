@@ -1,5 +1,7 @@
 import platform
 import re
+import runpy
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -181,6 +183,14 @@ def test_a_warm_cache_builds_nothing_but_a_damaged_entry(cache, monkeypatch):
         entry.write_bytes(content)
         assert doubled_gate() == 200
         assert (entry.read_bytes(), sum("-shared" in command for command in commands)) == (whole, builds)
+
+
+def test_an_upgrade_under_a_running_process_does_not_reach_its_kernels(cache, tmp_path, monkeypatch):
+    installed = shutil.copytree(Path(build.__file__).parent, tmp_path / "installed")
+    monkeypatch.setattr(build, "function", runpy.run_path(str(installed / "build.py"))["function"])
+    for file in [*installed.glob("*.cpp"), *installed.glob("*.h")]:
+        file.write_text("#error the next release")
+    assert doubled_gate() == 200
 
 
 def test_a_read_only_cache_is_done_without(cache, monkeypatch):
