@@ -20,12 +20,12 @@ class _Current(threading.local):
     run: "_Run | None" = None
 
 
-_current = _Current()
+current = _Current()
 
 
 def as_in_forward(question: object, subject: object, answer: T) -> T:
     """`answer`, or in a recomputation what it was in the forward."""
-    if is_dynamo_compiling() or (run := _current.run) is None:
+    if is_dynamo_compiling() or (run := current.run) is None:
         return answer
     key = question, id(subject)
     if run.is_recomputation:
@@ -42,11 +42,11 @@ class _Run(AbstractContextManager[Any]):
 
     def __enter__(self) -> Any:
         entered = self.context.__enter__()
-        self.outer, _current.run = _current.run, self
+        self.outer, current.run = current.run, self
         return entered
 
     def __exit__(self, *error: Any) -> bool | None:
-        _current.run = self.outer
+        current.run = self.outer
         return self.context.__exit__(*error)
 
 
@@ -55,6 +55,6 @@ def keeping_answers(
 ) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
     if transform():
         return forward, recomputation
-    outer = _current.run  # a checkpoint within another is part of that one's forward or recomputation
+    outer = current.run  # a checkpoint within another is part of that one's forward or recomputation
     answers: Answers = outer.answers if outer else {}
     return _Run(forward, answers, bool(outer and outer.is_recomputation)), _Run(recomputation, answers, True)

@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from accel._dispatching._context import interceptor
 from accel._log import note_fallback
 from accel._splicing import _source
-from accel._splicing._recompute import as_in_forward
+from accel._splicing._recompute import as_in_forward, current
 
 Name = tuple[Any, str]  # an owner, such as a module or a class, and its attribute
 # torch_npu wraps some of PyTorch's functions, to lead them to its device.
@@ -64,29 +64,35 @@ class Skipped:
         self._number = next(_numbers)
         _all[self._number] = self
 
-    def why_not_stock(self, instance: object = None) -> str | None:
-        """`instance` is the code's `self`."""
-        if is_dynamo_compiling():
-            _look_while_compiling(self._number)
-            for owner, name, value in self._found.bindings:
-                if type(owner) is ModuleType and getattr(owner, name) is not value:  # read, so that Dynamo guards it
-                    break
-            return self._found.replaced or self._overridden(instance)
-        reason = interceptor() or self._look() or (self._overridden(instance) if self._found.methods else None)
-        return as_in_forward(self, instance, reason)
-
     def steps_aside(self, name: str, instance: object = None) -> bool:
-        """Whether the fusion called `name` has to give way, which `status()` then explains."""
-        if reason := self.why_not_stock(instance):
-            stepped_aside(name, reason)
-        return reason is not None
+        """Whether the fusion called `name` has to give way, which `status()` then explains.
 
-    def _look(self) -> str | None:
+        `instance` is the code's `self`. This runs several times in each layer, for each token that is decoded.
+        """
+        if is_dynamo_compiling():
+            return self._is_replaced_while_compiling(instance)
+        found = self._look()
+        reason = interceptor() or found.replaced or (found.methods and self._overridden(instance))
+        if current.run:
+            reason = as_in_forward(self, instance, reason)
+        if reason:
+            stepped_aside(name, reason)
+            return True
+        return False
+
+    def _is_replaced_while_compiling(self, instance: object) -> bool:
+        _look_while_compiling(self._number)
+        for owner, name, value in self._found.bindings:
+            if type(owner) is ModuleType and getattr(owner, name) is not value:  # read, so that Dynamo guards it
+                break
+        return bool(self._found.replaced or self._overridden(instance))
+
+    def _look(self) -> _Found:
         for owner, name, value in self._found.bindings:
             if getattr(owner, name, None) is not value:
                 self._found = _Walk(self).result()
                 break
-        return self._found.replaced
+        return self._found
 
     def _overridden(self, instance: object) -> str | None:
         for name, method in self._found.methods:

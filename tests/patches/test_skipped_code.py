@@ -260,4 +260,4 @@ def test_nothing_of_upstreams_own_is_taken_for_replaced(target):
         if importlib.util.find_spec(f"transformers.models.{family.model_type}"):
             importlib.import_module(family.module)
     accel.patch_all(fused_loss=True, strict=True)
-    assert {each._look() for each in _skipped._all.values()} == {None}
+    assert {each._look().replaced for each in _skipped._all.values()} == {None}
