@@ -9,6 +9,8 @@ _said: dict[str, object] = {}
 
 # (op or patched function, device, reason), in the order first seen.
 fallbacks: dict[tuple[str, str, str], None] = {}
+# By backend: what to know about it although it is available.
+backend_notes: dict[str, str] = {}
 
 
 def note_fallback(name: str, device: object, reason: str) -> None:

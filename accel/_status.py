@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 
 from accel._dispatching._choice import candidates, switched_off
 from accel._dispatching._op import OPS
-from accel._log import fallbacks
+from accel._log import backend_notes, fallbacks
 from accel._plugin import Backend
 from accel._registry import registry
 from accel._splicing import _patching
@@ -114,8 +114,10 @@ def _backend_status(backend: Backend) -> BackendStatus:
         state = "skipped"
     elif kernels is None:
         state, reason = "pending", "it is loaded at first use"
+    elif isinstance(kernels, str):
+        state, reason = "unavailable", kernels
     else:
-        state, reason = ("unavailable", kernels) if isinstance(kernels, str) else ("available", "")
+        state, reason = "available", backend_notes.get(backend.name, "")
     return BackendStatus(backend.name, backend.device_type, state, reason)
 
 

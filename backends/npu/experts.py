@@ -27,9 +27,6 @@ _GROUPED = Grouped(
 def _mlp(rows: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
     ends = torch.histc(chosen.float(), len(down), -0.5, len(down) - 0.5).long().cumsum(0)
     both = _GROUPED.linear(rows, gate_up, ends)
-    if limits.swiglu(both):
-        gate, up = both.chunk(2, 1)
-        return _GROUPED.linear(torch.nn.functional.silu(gate) * up, down, ends)
     active = guard_backward(torch_npu.npu_swiglu(both, -1))
     return _GROUPED.linear(active, down, ends)
 

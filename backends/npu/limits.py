@@ -1,10 +1,9 @@
-"""The vendor's documented limits, from docs/zh/custom_APIs/torch_npu in Ascend/op-plugin.
+"""The vendor's documented limits, from CANN's pages and docs/zh/custom_APIs/torch_npu in Ascend/op-plugin.
 
-torch_npu checks none of them, so each function here says why a call would go beyond them.
+torch_npu checks none of them, so each function here says why a call would go beyond them. A small check cannot find an
+unlisted chip's limits, so that is held to those of the A2, the A3 and the 950 together.
 """
 
-import functools
-import re
 from collections.abc import Sequence
 
 import torch
@@ -12,44 +11,41 @@ import torch_npu
 from torch import Tensor
 
 from accel._layouts import rotary
+from accel.backends.npu.chips import chip
 
 CROSS_ENTROPY_ROWS = 200_000
-_PRODUCTS = {
-    r"Ascend910B\d": "A2",
-    r"Ascend910_93": "A3",
-    r"Ascend950": "950",
-    r"Ascend310P": "310P",
-    r"Ascend910(A|B|Pro[AB]|PremiumA)?$": "910A",  # a bare 910B is of the first generation too
-}
-
-
-@functools.cache
-def _chip(device: torch.device) -> tuple[str, str | None]:
-    name = torch_npu.npu.get_device_name(device)
-    return name, next((product for pattern, product in _PRODUCTS.items() if re.match(pattern, name)), None)
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
 
 
-def _unsupported(operator: str, products: set[str], *tensors: Tensor) -> str | None:
-    name, product = _chip(tensors[0].device)
-    if product not in products:
-        return f"the vendor does not list {operator} for {name}"
-    if product in ("310P", "910A") and any(t.dtype == torch.bfloat16 for t in tensors):
-        return f"{name} has no bf16"
-    if product == "310P" and needs_gradient(*tensors):
-        return f"{name} is for inference, and a gradient is needed"
+def _family(x: Tensor) -> str:
+    return chip(x.device).family
+
+
+def _unsupported(operator: str, *tensors: Tensor) -> str | None:
+    found = chip(tensors[0].device)
+    if not found.has(operator):
+        return f"the vendor does not list {operator} for {found.name}"
+    if found.family in ("310P", "910A") and any(t.dtype == torch.bfloat16 for t in tensors):
+        return f"{found.name} has no bf16"
+    if found.family == "310P" and needs_gradient(*tensors):
+        return f"{found.name} is for inference, and a gradient is needed"
     return None
 
 
+def _row_bytes(width: int, *tensors: Tensor) -> int:
+    """Once the tensors are promoted to one dtype."""
+    return width * max(t.element_size() for t in tensors)
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> str | None:
-    return _unsupported("npu_rms_norm", {"A2", "A3", "310P", "910A"}, x, weight) or _short_rows(x, weight)
+    return _unsupported("npu_rms_norm", x, weight) or _short_rows(x, weight)
 
 
 def _short_rows(x: Tensor, weight: Tensor) -> str | None:
-    if _chip(x.device)[1] == "310P" and x.shape[-1] * max(x.element_size(), weight.element_size()) < 32:
+    if _family(x) == "310P" and _row_bytes(x.shape[-1], x, weight) < 32:
         return "the norms need rows of 32 bytes on a 310P"
     return None
 
@@ -59,39 +55,47 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> str | None:
         return "npu_add_rms_norm takes 2 to 8 dimensions"
     if weight.dtype != torch.promote_types(x.dtype, residual.dtype):
         return "npu_add_rms_norm needs a weight of the sum's dtype"
-    # Training also needs the plain norm's backward, which is not listed for the 950.
-    products = {"A2", "A3", "310P"} | (set() if needs_gradient(x, residual, weight) else {"950"})
-    return _unsupported("npu_add_rms_norm", products, x, residual, weight) or _short_rows(x, weight)
+    return _unsupported("npu_add_rms_norm", x, residual, weight) or _short_rows(x, weight)
 
 
 def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> str | None:
     if not 2 <= x.dim() <= 8:
         return "npu_add_layer_norm takes 2 to 8 dimensions"
-    return _unsupported("npu_add_layer_norm", {"A2"}, x, residual, weight, bias)
+    return _unsupported("npu_add_layer_norm", x, residual, weight, bias) or _short_rows(x, weight)
 
 
-def swiglu(*tensors: Tensor) -> str | None:
-    if tensors[0].dim() > 8:
+def swiglu(gate: Tensor, up: Tensor) -> str | None:
+    if gate.dim() > 8:
         return "npu_swiglu takes at most 8 dimensions"
-    return _unsupported("npu_swiglu", {"A2"}, *tensors)
+    return _swiglu(gate.shape[-1], gate, up)
+
+
+def linear_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> str | None:
+    return _swiglu(gate_weight.shape[0], x, gate_weight, up_weight)
+
+
+def _swiglu(width: int, *tensors: Tensor) -> str | None:
+    if _family(tensors[0]) == "310P" and _row_bytes(width, *tensors) % 64:
+        return "npu_swiglu needs rows in multiples of 64 bytes on a 310P"
+    return _unsupported("npu_swiglu", *tensors)
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
-    if reason := _unsupported("npu_rotary_mul", {"A2", "A3", "310P", "910A"}, x, cos, sin):
-        return reason
-    if reason := rotary.refuses(x, cos, sin):
+    if reason := _unsupported("npu_rotary_mul", x, cos, sin) or rotary.refuses(x, cos, sin):
         return reason
     order = rotary.axes(x.shape, x.shape, cos.shape)
     assert order is not None
     batch, _, heads = (rotary.padded(x.shape, 1)[axis] for axis in order)
-    product = _chip(x.device)[1]
-    if batch >= 1000 or heads >= 1000:
+    shared_positions = rotary.padded(cos.shape, 1)[order[0]] == 1
+    family, width = _family(x), x.shape[-1]
+    if family != "950" and (batch >= 1000 or heads >= 1000):
         return "npu_rotary_mul needs a batch and a head count below 1000"
-    if product in ("A2", "A3") and torch_npu.npu.is_jit_compile_false():
-        return "npu_rotary_mul needs heads narrower than 896" if x.shape[-1] >= 896 else None
-    if product == "A3":
-        return "the vendor does not list npu_rotary_mul with JIT compilation for Atlas A3"
-    if x.shape[-1] != 128 or batch * heads > 1024 or rotary.padded(cos.shape, 1)[order[0]] != 1:
+    if family not in ("310P", "910A") and torch_npu.npu.is_jit_compile_false():
+        widest = 1024 if family == "950" else 894
+        return f"npu_rotary_mul takes heads of up to {widest}" if width > widest else None
+    if family not in ("A2", "310P", "910A"):
+        return f"the vendor does not list npu_rotary_mul with JIT compilation for {chip(x.device).name}"
+    if width != 128 or batch * heads > 1024 or not shared_positions:
         return (
             "with JIT compilation, npu_rotary_mul needs heads of 128, at most 1024 of them in the batch, "
             "and positions that the batch shares"
@@ -106,7 +110,7 @@ def apply_rotary_pos_emb(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> str 
         return "npu_apply_rotary_pos_emb needs heads of 64 or 128, and positions for each row of the batch"
     if not q.dtype == k.dtype == cos.dtype == sin.dtype:
         return "npu_apply_rotary_pos_emb needs one dtype"
-    return _unsupported("npu_apply_rotary_pos_emb", {"A2", "A3", "310P"}, q)
+    return _unsupported("npu_apply_rotary_pos_emb", q)
 
 
 def norm_rotary_qk(
@@ -120,19 +124,21 @@ def attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequenc
     tokens, heads, width = q.shape
     if len(lengths) > 1024 or tokens > 1_000_000 or min(lengths) == 0:
         return "npu_fusion_attention takes up to 1024 sequences, none of them empty, and a million tokens"
-    if heads > 256 or width > 768:
-        return "npu_fusion_attention takes up to 256 heads of up to 768"
-    return _unsupported("npu_fusion_attention", {"A2", "950"}, q, k, v)
+    if heads > 256 or width > 512:
+        return "npu_fusion_attention takes up to 256 heads of up to 512"
+    return _unsupported("npu_fusion_attention", q, k, v)
 
 
 def cross_entropy(logits: Tensor, *_: object) -> str | None:
-    return _unsupported("npu_cross_entropy_loss", {"A2", "A3", "950"}, logits)
+    return _unsupported("npu_cross_entropy_loss", logits)
 
 
 def experts(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> str | None:
     if len(down) > 1024 or max(gate_up.shape[1:]) >= 65536 or chosen.numel() >= 2**24 - 1:
         return "the operators take up to 1024 experts, widths below 65536, and 16 million choices of expert"
-    return _unsupported("npu_grouped_matmul", {"A2", "A3"}, x, shares, gate_up, down)
+    if x.dtype == torch.float32 and _family(x) in ("950", "unlisted"):
+        return f"the vendor does not list npu_grouped_matmul in fp32 for {chip(x.device).name}"
+    return _unsupported("npu_grouped_matmul", x, shares, gate_up, down)
 
 
 def permutes(chosen: Tensor, *values: Tensor) -> bool:

@@ -48,5 +48,5 @@ def _linear_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
 
 KERNELS = [
     Kernel("swiglu", _swiglu, refuses=limits.swiglu, composite=True),
-    Kernel("linear_swiglu", _linear_swiglu, refuses=limits.swiglu, composite=True),
+    Kernel("linear_swiglu", _linear_swiglu, refuses=limits.linear_swiglu, composite=True),
 ]

@@ -51,7 +51,7 @@ def test_the_vendors_operator_runs_once_each_way(name, make, vendor_calls):
         ((2, 5000, 2, 8), None),
         ((40, 2, 32, 8), None),  # 1024 limits batch times heads only if the tables need gradients
         ((2, 2, 2, 894), None),
-        ((2, 2, 2, 896), "narrower than 896"),
+        ((2, 2, 2, 896), "heads of up to 894"),
     ],
 )
 def test_rotary_at_its_limits(make, sizes, refusal):

@@ -1,6 +1,6 @@
 """What CANN does for each `npu::` operator: its documented limits, then its formula, in fp32.
 
-Written from the vendor's manual and not from the backend's guards, so that the two check each other.
+Written from CANN's pages and torch_npu's manual, and not from the backend's guards, so that the two check each other.
 """
 
 import os
@@ -13,35 +13,43 @@ from torch.nn.functional import silu
 from rigs.formulas import gradients, require
 
 
+CURRENT = {"A2", "A3", "950"}
+PRODUCTS = {
+    "Ascend910B3": "A2",
+    "Ascend910_9392": "A3",
+    "Ascend950PR_9599": "950",
+    "Ascend310P3": "310P",
+    "Ascend910B": "910A",
+    "Ascend310B1": "310B",
+}
+
+
 def product():
-    soc = os.environ.get("RIG_SOC", "Ascend910B3")
-    known = {"Ascend910B3": "A2", "Ascend910_9392": "A3", "Ascend310P3": "310P", "Ascend910B": "910A"}
-    if soc.startswith("Ascend950"):
-        return "950"
-    return known.get(soc, soc)
+    return PRODUCTS[os.environ.get("RIG_SOC", "Ascend910B3")]
 
 
 def require_support(products, *tensors):
     require(product() in products, f"not listed for {product()}")
-    dtypes = {torch.float32, torch.float16} | ({torch.bfloat16} if product() in ("A2", "A3", "950") else set())
+    dtypes = {torch.float32, torch.float16} | ({torch.bfloat16} if product() in CURRENT else set())
     require({t.dtype for t in tensors} <= dtypes, "dtype")
 
 
+def _require_norm_rows(x):
+    require(product() != "310P" or x.shape[-1] * x.element_size() >= 32, "rows of 32 bytes")
+
+
 def npu_rms_norm(x, gamma, epsilon=1e-6):
-    require_support({"A2", "A3", "310P", "910A"}, x, gamma)
+    require_support({*CURRENT, "310P", "910A"}, x, gamma)
     require(2 <= x.dim() <= 8, "rank")
     require(gamma.shape == x.shape[-1:], "gamma's shape")
-    require(
-        gamma.dtype == x.dtype or (gamma.dtype == torch.float32 and product() in ("A2", "A3")),
-        "gamma's dtype",
-    )
-    require(product() != "310P" or x.shape[-1] * x.element_size() >= 32, "row of 32 bytes")
+    require(gamma.dtype == x.dtype or (gamma.dtype == torch.float32 and product() in CURRENT), "gamma's dtype")
+    _require_norm_rows(x)
     rstd = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
     return x.float() * rstd * gamma.float(), rstd
 
 
 def npu_rms_norm_backward(dy, x, gamma, rstd):
-    require_support({"A2", "A3", "910A"}, dy, x, gamma)
+    require_support({*CURRENT, "910A"}, dy, x, gamma)
     require((dy.shape, dy.dtype) == (x.shape, x.dtype), "dy is like x")
     normal, weighted = x.float() * rstd, dy.float() * gamma.float()
     dx = (weighted - normal * (weighted * normal).mean(-1, keepdim=True)) * rstd
@@ -49,7 +57,8 @@ def npu_rms_norm_backward(dy, x, gamma, rstd):
 
 
 def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
-    require_support({"A2", "A3", "950", "310P"}, x1, x2, gamma)
+    require_support({*CURRENT, "310P"}, x1, x2, gamma)
+    _require_norm_rows(x1)
     require(1 <= x1.dim() <= 8 and x1.numel(), "rank, and not empty")
     require(x1.shape == x2.shape and gamma.shape == x1.shape[-1:], "shapes")
     require(x1.dtype == x2.dtype == gamma.dtype, "one dtype")
@@ -59,7 +68,8 @@ def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
 
 
 def npu_add_layer_norm(x1, x2, gamma, beta, epsilon=1e-5, additional_output=False):
-    require_support({"A2"}, x1, x2, gamma, beta)
+    require_support({*CURRENT, "310P"}, x1, x2, gamma, beta)
+    _require_norm_rows(x1)
     require(x1.shape == x2.shape and gamma.shape == beta.shape == x1.shape[-1:], "shapes")
     total = x1.float() + x2.float()
     variance, mean = torch.var_mean(total, -1, correction=0, keepdim=True)
@@ -69,6 +79,7 @@ def npu_add_layer_norm(x1, x2, gamma, beta, epsilon=1e-5, additional_output=Fals
 
 
 def npu_add_layer_norm_backward(dy, x1, x2, rstd, mean, gamma, dsum):
+    require_support(CURRENT, x1, x2, gamma)
     dy = torch.zeros_like(x1).float() if dy is None else dy.float()
     normal, weighted = (x1.float() + x2.float() - mean) * rstd, dy * gamma.float()
     dx = (weighted - weighted.mean(-1, keepdim=True) - normal * (weighted * normal).mean(-1, keepdim=True)) * rstd
@@ -77,10 +88,11 @@ def npu_add_layer_norm_backward(dy, x1, x2, rstd, mean, gamma, dsum):
 
 
 def npu_swiglu(x, dim=-1):
-    require_support({"A2"}, x)
+    require_support({*CURRENT, "310P"}, x)
     require(1 <= x.dim() <= 8, "rank")
     require(x.shape[dim] % 2 == 0, "even split")
     require(x.numel() and x.is_contiguous(), "contiguous and not empty")
+    require(product() != "310P" or x.shape[dim:].numel() // 2 * x.element_size() % 64 == 0, "halves of 64 bytes")
     gate, up = x.float().chunk(2, dim)
     return silu(gate) * up
 
@@ -93,12 +105,16 @@ def npu_swiglu_backward(dy, x, dim=-1):
 
 
 def _require_rotary(x, cos, sin, mode):
-    require_support({"A2", "A3", "310P", "910A"}, x, cos, sin)
+    require_support({*CURRENT, "310P", "910A"}, x, cos, sin)
     require(mode == "half", "only half mode is modelled")
     require(x.dim() == cos.dim() == 4 and cos.shape == sin.shape, "rank")
     require(x.numel() and x.shape[-1] % 2 == 0, "even width")
     require(not (cos.abs() > 1).any() and not (sin.abs() > 1).any(), "cos and sin within [-1, 1]")
     jit = product() in ("310P", "910A") or not torch_npu.npu.is_jit_compile_false()
+    require(not (jit and product() in ("A3", "950")), "JIT compilation")
+    if product() == "950":
+        require(x.shape[-1] <= 1024 and all(n in (1, m) for n, m in zip(cos.shape, x.shape, strict=True)), "shape")
+        return
     layouts = {
         "BNSD": ["11SD", "B1SD", "BNSD"],
         "BSND": ["1S1D", "BS1D", "BSND"],
@@ -113,7 +129,6 @@ def _require_rotary(x, cos, sin, mode):
             return size["D"] == 128 and max(size["B"], size["N"]) <= 1000 and size["B"] * size["N"] <= 1024
         return size["D"] < 896 and max(size["B"], size["N"]) < 1000
 
-    require(not (jit and product() == "A3"), "JIT compilation on A3")
     require(any(allows(layout, tables[:1] if jit else tables) for layout, tables in layouts.items()), "shape")
 
 
@@ -134,7 +149,7 @@ def npu_rotary_mul_backward(dy, x, cos, sin, rotary_mode="half"):
 
 
 def npu_apply_rotary_pos_emb(query, key, cos, sin, layout="BSND", rotary_mode="half"):
-    require_support({"A2", "A3", "950", "310P"}, query, key, cos, sin)
+    require_support({*CURRENT, "310P"}, query, key, cos, sin)
     require((layout, rotary_mode) == ("BSND", "half"), "only BSND and half mode are modelled")
     require(query.dim() == 4 and query.shape[3] == key.shape[3] and query.shape[3] in (64, 128), "heads of 64 or 128")
     require(cos.shape == sin.shape == (*query.shape[:2], 1, query.shape[3]), "tables with q's B and S")
@@ -145,10 +160,10 @@ def npu_apply_rotary_pos_emb(query, key, cos, sin, layout="BSND", rotary_mode="h
 
 def _attention(query, key, value, o):
     """`o` holds the operator's other arguments."""
-    require_support({"A2", "950"}, query, key, value)
+    require_support(CURRENT, query, key, value)
     require(o.input_layout in ("TND", "BNSD"), "only TND and BNSD are modelled")
     require(o.keep_prob == 1 and o.pse is None, "dropout and position bias are not modelled")
-    require(query.dtype == key.dtype == value.dtype and 1 <= query.shape[-1] <= 768, "dtype and head size")
+    require(query.dtype == key.dtype == value.dtype and 1 <= query.shape[-1] <= 512, "dtype and head size")
     require(o.head_num == query.shape[1] <= 256 and o.head_num % key.shape[1] == 0, "heads")
     compressed = o.atten_mask is not None and o.sparse_mode in (2, 3)  # without a mask, the mode is ignored
     if compressed:
@@ -193,7 +208,7 @@ npu_fusion_attention_v3, npu_fusion_attention_grad_v3 = npu_fusion_attention, np
 
 
 def _require_cross_entropy(x, target, options):
-    require_support({"A2", "A3", "950"}, x)
+    require_support(CURRENT, x)
     require(x.dim() == 2 and 0 < len(x) <= 200_000 and target.shape == x.shape[:1], "shapes")
     require(target.dtype == torch.int64 and 0 <= target.min() <= target.max() < x.shape[1], "targets in [0, C)")
     plain = options.reduction == "none" and options.weight is None and not options.label_smoothing
@@ -215,7 +230,8 @@ def npu_cross_entropy_loss_backward(dy, logprobs, target, *args, **kwargs):
 
 def npu_grouped_matmul(xs, weights, *, group_list, split_item, group_type, group_list_type=0):
     (x,), (weight,) = xs, weights
-    require_support({"A2", "A3"}, x, weight)
+    require_support(CURRENT, x, weight)
+    require(product() != "950" or x.dtype != torch.float32, "no fp32 on the 950")
     require(split_item in (2, 3) and group_list_type == 0, "only one output, and running totals, are modelled")
     require(x.dtype == weight.dtype and group_list.dtype == torch.int64 and len(group_list) <= 1024, "dtypes, groups")
     require((group_list.diff() >= 0).all() and group_list[-1] == x.shape[group_type // 2], "groups that cover x")
@@ -229,7 +245,7 @@ def npu_grouped_matmul(xs, weights, *, group_list, split_item, group_type, group
 
 
 def _require_moe(*tensors):
-    require_support({"A2", "A3"}, *tensors)
+    require_support(CURRENT, *tensors)
     require(all(t.dtype == torch.bfloat16 and t.dim() == 2 for t in tensors), "matrices in bf16")
 
 
