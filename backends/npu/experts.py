@@ -10,25 +10,29 @@ from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward
 
 _ALONG_ROWS, _ALONG_DEPTH = 0, 2  # the operator's group types
+_RUNNING_TOTALS, _COUNTS = 0, 1  # and its group list types
 
 
-def _grouped(a: Tensor, b: Tensor, ends: Tensor, axis: int) -> Tensor:
+def _grouped(a: Tensor, b: Tensor, counts: Tensor, axis: int) -> Tensor:
     b = b if b.is_contiguous() or b.mT.is_contiguous() else b.contiguous()
-    result: Tensor = torch_npu.npu_grouped_matmul([a], [b], group_list=ends, split_item=3, group_type=axis)[0]
-    return result
+    form = _COUNTS if len(counts) > 1 else _RUNNING_TOTALS  # it takes no single count, which is its own total
+    results: list[Tensor] = torch_npu.npu_grouped_matmul(
+        [a], [b], group_list=counts, group_list_type=form, split_item=3, group_type=axis
+    )
+    return results[0]
 
 
 _GROUPED = Grouped(
-    multiply=lambda rows, weight, ends: _grouped(rows, weight, ends, _ALONG_ROWS),
-    outer=lambda a, b, ends: _grouped(a.T, b, ends, _ALONG_DEPTH),
+    multiply=lambda rows, weight, counts: _grouped(rows, weight, counts, _ALONG_ROWS),
+    outer=lambda a, b, counts: _grouped(a.T, b, counts, _ALONG_DEPTH),
 )
 
 
 def _mlp(rows: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
-    ends = torch.histc(chosen.float(), len(down), -0.5, len(down) - 0.5).long().cumsum(0)
-    both = _GROUPED.linear(rows, gate_up, ends)
-    active = guard_backward(torch_npu.npu_swiglu(both, -1))
-    return _GROUPED.linear(active, down, ends)
+    # Not their running totals: an int64 cumsum runs on the AI CPU.
+    counts = torch.histc(chosen.float(), len(down), -0.5, len(down) - 0.5).long()
+    active = guard_backward(torch_npu.npu_swiglu(_GROUPED.linear(rows, gate_up, counts), -1))
+    return _GROUPED.linear(active, down, counts)
 
 
 def _permuted(x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:

@@ -130,6 +130,19 @@ def test_each_op_compiles_both_ways(make, name):
     compare(OPS[name], compiled, first_sample(OPS[name], make), backward=True)
 
 
+@pytest.mark.parametrize("count", [1, 4])
+def test_grouped_matmul_needs_no_cumsum(count, vendor_calls, monkeypatch):
+    from rigs.ascend_device import HOST_KERNELS
+
+    x, shares, gate_up, down, chosen = first_sample(OPS["experts"], maker("npu", torch.bfloat16))
+    args = x, shares, gate_up[:count], down[:count], chosen % count
+    compare(OPS["experts"], FUNCTIONS["experts"], args, backward=True)
+    monkeypatch.setitem(HOST_KERNELS, torch.ops.aten.cumsum, lambda *_: pytest.fail("it would run on the AI CPU"))
+    vendor_calls.clear()
+    compare(OPS["experts"], FUNCTIONS["experts"], args, backward=True)
+    assert vendor_calls["npu_grouped_matmul"] == 6
+
+
 def test_nine_dimensions(make):
     x = make(2, *[1] * 7, 64)
     with kernel_calls("npu") as calls:

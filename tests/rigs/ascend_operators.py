@@ -232,10 +232,12 @@ def npu_grouped_matmul(xs, weights, *, group_list, split_item, group_type, group
     (x,), (weight,) = xs, weights
     require_support(CURRENT, x, weight)
     require(product() != "950" or x.dtype != torch.float32, "no fp32 on the 950")
-    require(split_item in (2, 3) and group_list_type == 0, "only one output, and running totals, are modelled")
+    require(split_item in (2, 3) and group_list_type in (0, 1), "only one output, and dense group lists, are modelled")
+    require(group_list_type == 0 or len(group_list) > 1, "more than one count")
     require(x.dtype == weight.dtype and group_list.dtype == torch.int64 and len(group_list) <= 1024, "dtypes, groups")
-    require((group_list.diff() >= 0).all() and group_list[-1] == x.shape[group_type // 2], "groups that cover x")
-    bounds = group_list[:-1].tolist()
+    ends = group_list.cumsum(0) if group_list_type == 1 else group_list
+    require((ends.diff() >= 0).all() and ends[-1] == x.shape[group_type // 2], "groups that cover x")
+    bounds = ends[:-1].tolist()
     if group_type == 0:
         require(x.is_contiguous() and (weight.is_contiguous() or weight.mT.is_contiguous()), "dense or transposed")
         return torch.cat([a @ b for a, b in zip(x.float().tensor_split(bounds), weight.float(), strict=True)])
