@@ -14,6 +14,7 @@ from accel._layouts import rotary
 from accel.backends.npu.chips import chip
 
 CROSS_ENTROPY_ROWS = 200_000
+_HEADS_ON_CHIP = 76  # 2560 bytes for each, and 2048 more, in a buffer of 192 KiB
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
@@ -81,15 +82,21 @@ def _swiglu(width: int, *tensors: Tensor) -> str | None:
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
+    return _rotary_mul(x, cos, sin, backward=needs_gradient(x))
+
+
+def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, *, backward: bool) -> str | None:
     if reason := _unsupported("npu_rotary_mul", x, cos, sin) or rotary.refuses(x, cos, sin):
         return reason
     order = rotary.axes(x.shape, x.shape, cos.shape)
     assert order is not None
-    batch, _, heads = (rotary.padded(x.shape, 1)[axis] for axis in order)
+    batch, tokens, heads = (rotary.padded(x.shape, 1)[axis] for axis in order)
     shared_positions = rotary.padded(cos.shape, 1)[order[0]] == 1
     family, width = _family(x), x.shape[-1]
     if family != "950" and (batch >= 1000 or heads >= 1000):
         return "npu_rotary_mul needs a batch and a head count below 1000"
+    if family != "950" and backward and not shared_positions and batch >= tokens:
+        return "with positions for each row, npu_rotary_mul's gradient needs fewer rows than tokens"
     if family not in ("310P", "910A") and torch_npu.npu.is_jit_compile_false():
         widest = 1024 if family == "950" else 894
         return f"npu_rotary_mul takes heads of up to {widest}" if width > widest else None
@@ -110,6 +117,8 @@ def apply_rotary_pos_emb(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> str 
         return "npu_apply_rotary_pos_emb needs heads of 64 or 128, and positions for each row of the batch"
     if not q.dtype == k.dtype == cos.dtype == sin.dtype:
         return "npu_apply_rotary_pos_emb needs one dtype"
+    if _family(q) != "950" and q.shape[2] + k.shape[2] > _HEADS_ON_CHIP:
+        return f"npu_apply_rotary_pos_emb has room for {_HEADS_ON_CHIP} heads of q and k"
     return _unsupported("npu_apply_rotary_pos_emb", q)
 
 
@@ -117,7 +126,10 @@ def norm_rotary_qk(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
 ) -> str | None:
     tables = cos.unsqueeze(-2), sin.unsqueeze(-2)
-    return rms_norm(q, q_weight, eps) or rms_norm(k, k_weight, eps) or rotary_mul(q, *tables) or rotary_mul(k, *tables)
+    for x, weight in ((q, q_weight), (k, k_weight)):
+        if reason := rms_norm(x, weight, eps) or _rotary_mul(x, *tables, backward=needs_gradient(x, weight)):
+            return reason
+    return None
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequence[int], *_: object) -> str | None:

@@ -7,7 +7,8 @@ import torch
 import accel
 from accel._dispatching._accuracy import compare, maker
 from accel._dispatching._op import OPS
-from helpers import FUNCTIONS, fallback_reasons, first_sample, kernel_calls, on_demand, run_python
+from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, run_python
+from rigs.ascend_runtime import product
 
 pytestmark = pytest.mark.rig("ascend")
 
@@ -50,15 +51,27 @@ def test_the_vendors_operator_runs_once_each_way(name, make, vendor_calls):
         ((2, 2, 1000, 8), "below 1000"),
         ((2, 5000, 2, 8), None),
         ((40, 2, 32, 8), None),  # 1024 limits batch times heads only if the tables need gradients
+        ((3, 4, 2, 8, 3), None),
+        ((4, 4, 2, 8, 4), "fewer rows than tokens"),
         ((2, 2, 2, 894), None),
         ((2, 2, 2, 896), "heads of up to 894"),
     ],
 )
 def test_rotary_at_its_limits(make, sizes, refusal):
+    refusal = None if product() == "950" else refusal
     with kernel_calls("npu") as calls:
         compare(OPS["rotary_mul"], accel.ops.rotary_mul, rotary(make, *sizes), backward=True)
     assert calls == ({} if refusal else {"rotary_mul": 1})
     assert (refusal or "") in fallback_reasons()
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_trained_norm_counts_for_the_limit_on_rotarys_gradient(make, trained):
+    angles, weight = make(4, 2, 72), make(72).requires_grad_(trained)
+    args = make(4, 2, 4, 72), make(4, 2, 2, 72), weight, weight, angles.cos(), angles.sin(), 1e-6
+    with kernel_calls("npu") as calls:
+        assert_close(FUNCTIONS["norm_rotary_qk"](*args), OPS["norm_rotary_qk"].reference(*args))
+    assert calls == ({"rms_norm": 2} if trained and product() != "950" else {"norm_rotary_qk": 1})
 
 
 @pytest.mark.parametrize(
@@ -66,6 +79,7 @@ def test_rotary_at_its_limits(make, sizes, refusal):
     [((2, 7, 4, 128), True), ((2, 7, 4, 72), False), ((40, 3, 32, 128), False), ((2, 7, 4, 128, 2), False)],
 )
 def test_rotary_with_jit_compilation(make, sizes, fused, monkeypatch):
+    fused &= product() == "A2"
     monkeypatch.setattr(torch.npu, "is_jit_compile_false", lambda: False)
     with kernel_calls("npu") as calls:
         compare(OPS["rotary_mul"], accel.ops.rotary_mul, rotary(make, *sizes), backward=True)
@@ -96,11 +110,13 @@ def test_the_vendors_operators_in_the_fused_ops(name, forward, backward, make, v
 
 
 @pytest.mark.parametrize(
-    ("tokens", "table", "together"), [((2, 3), (2, 3), True), ((2, 3), (1, 3), False), ((1, 1), (1,), False)]
+    ("tokens", "table", "heads", "together"),
+    [((2, 3), (2, 3), 74, True), ((2, 3), (2, 3), 75, False), ((2, 3), (1, 3), 4, False), ((1, 1), (1,), 4, False)],
 )
-def test_q_and_k_rotate_together_without_gradients(make, vendor_calls, tokens, table, together):
+def test_q_and_k_rotate_together_without_gradients(make, vendor_calls, tokens, table, heads, together):
+    together |= (product(), heads) == ("950", 75)
     op, angles = OPS["norm_rotary_qk"], make(*table, 128)
-    args = make(*tokens, 4, 128), make(*tokens, 2, 128), make(128), make(128), angles.cos(), angles.sin(), 1e-6
+    args = make(*tokens, heads, 128), make(*tokens, 2, 128), make(128), make(128), angles.cos(), angles.sin(), 1e-6
     for _ in range(2):
         vendor_calls.clear()
         compare(op, FUNCTIONS[op.name], args, backward=False)

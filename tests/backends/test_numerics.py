@@ -188,7 +188,7 @@ def assert_right_on_drawn_layout(target, op, args, tolerance, data):
 
     with kernel_calls(target.backend) as calls:
         assert_close(both_ways(FUNCTIONS[op.name]), both_ways(op.reference), tolerance)
-    assert calls or re.search("no axis of heads|takes 2 to 8 dimensions", fallback_reasons())
+    assert calls or re.search("no axis of heads|takes 2 to 8 dimensions|fewer rows than tokens", fallback_reasons())
 
 
 @each_op

@@ -3,29 +3,17 @@
 Written from CANN's pages and torch_npu's manual, and not from the backend's guards, so that the two check each other.
 """
 
-import os
 from types import SimpleNamespace
 
 import torch
 import torch_npu
 from torch.nn.functional import silu
 
+from rigs.ascend_runtime import product
 from rigs.formulas import gradients, require
 
 
 CURRENT = {"A2", "A3", "950"}
-PRODUCTS = {
-    "Ascend910B3": "A2",
-    "Ascend910_9392": "A3",
-    "Ascend950PR_9599": "950",
-    "Ascend310P3": "310P",
-    "Ascend910B": "910A",
-    "Ascend310B1": "310B",
-}
-
-
-def product():
-    return PRODUCTS[os.environ.get("RIG_SOC", "Ascend910B3")]
 
 
 def require_support(products, *tensors):
@@ -142,6 +130,9 @@ def npu_rotary_mul(x, cos, sin, rotary_mode="half", rotate=None):
 
 def npu_rotary_mul_backward(dy, x, cos, sin, rotary_mode="half"):
     _require_rotary(x, cos, sin, rotary_mode)
+    require((dy.shape, dy.dtype) == (x.shape, x.dtype), "dy is like x")
+    if product() in ("A2", "A3") and len(cos) > 1 and cos.shape != x.shape:  # BS1D or B1SD
+        require(len(cos) < cos.shape[1] * cos.shape[2], "B < S")
     first, second = (dy.float() * sin.to(x.dtype).float()).chunk(2, -1)
     dx = dy.float() * cos.to(x.dtype).float() + torch.cat([second, -first], -1)
     # CANN is not given x unless the tables need gradients, so theirs are not to be relied on.
@@ -154,6 +145,10 @@ def npu_apply_rotary_pos_emb(query, key, cos, sin, layout="BSND", rotary_mode="h
     require(query.dim() == 4 and query.shape[3] == key.shape[3] and query.shape[3] in (64, 128), "heads of 64 or 128")
     require(cos.shape == sin.shape == (*query.shape[:2], 1, query.shape[3]), "tables with q's B and S")
     require(query.shape[:2] == key.shape[:2] and query.dtype == key.dtype == cos.dtype == sin.dtype, "k is like q")
+    heads, size = query.shape[2] + key.shape[2], query.element_size()
+    widened = query.dtype == torch.bfloat16
+    buffer = 128 * (5 * heads * (4 if widened else size) + 4 * size + 8 * widened)
+    require(product() not in ("A2", "A3") or buffer <= 192 * 1024, "all heads in the on-chip buffer")
     halves = (x.float().chunk(2, -1) for x in (query, key))
     return tuple(torch.cat([a, b], -1) * cos.float() + torch.cat([-b, a], -1) * sin.float() for a, b in halves)
 

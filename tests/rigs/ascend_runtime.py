@@ -2,14 +2,24 @@
 
     python tests/rigs/ascend_runtime.py FOLDER      # then put FOLDER on LD_LIBRARY_PATH
 
-Launches do nothing; `ascend_device` supplies the values. RIG_SOC names the chip.
+Launches do nothing; `ascend_device` supplies the values. RIG_SOC names the chip, one of `PRODUCTS`.
 """
 
 import importlib.util
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+PRODUCTS = {
+    "Ascend910B3": "A2",
+    "Ascend910_9392": "A3",
+    "Ascend950PR_9599": "950",
+    "Ascend310P3": "310P",
+    "Ascend910B": "910A",
+    "Ascend310B1": "310B",
+}
 
 PRELUDE = """
 #include <stdlib.h>
@@ -65,6 +75,10 @@ LATE_BOUND = [
     "aclrtSynchronizeDeviceWithTimeout",
     "aclrtSynchronizeStreamWithTimeout",
 ]
+
+
+def product():
+    return PRODUCTS[os.environ.get("RIG_SOC", "Ascend910B3")]
 
 
 def runtime_source(package):

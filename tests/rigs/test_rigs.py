@@ -29,6 +29,27 @@ def test_ascend_rejects_what_the_manual_forbids(operator, shapes):
 
 
 @pytest.mark.rig("ascend")
+@pytest.mark.parametrize(
+    ("chip", "operator", "shapes", "limit"),
+    [
+        ("Ascend910_9392", "npu_rotary_mul_backward", [(4, 4, 2, 8)] * 2 + [(4, 4, 1, 8)] * 2, "B < S"),
+        ("Ascend910B3", "npu_apply_rotary_pos_emb", [(1, 1, 76, 128)] + [(1, 1, 1, 128)] * 3, "on-chip buffer"),
+        ("Ascend950PR_9599", "npu_rotary_mul", [(1, 2, 1, 1026)] * 3, "shape"),
+        ("Ascend310P3", "npu_swiglu", [(4, 48)], "64 bytes"),
+        ("Ascend310P3", "npu_add_layer_norm", [(4, 6), (4, 6), (6,), (6,)], "32 bytes"),
+        ("Ascend910B", "npu_swiglu", [(4, 64)], "not listed"),
+    ],
+)
+def test_each_ascend_chip_has_its_own_limits(monkeypatch, chip, operator, shapes, limit):
+    from rigs.formulas import BeyondLimits
+
+    inputs = [torch.ones(shape, device="npu") for shape in shapes]
+    monkeypatch.setenv("RIG_SOC", chip)  # torch_npu has read it by now, so only the limits change
+    with pytest.raises(BeyondLimits, match=limit):
+        getattr(torch.ops.npu, operator)(*inputs)
+
+
+@pytest.mark.rig("ascend")
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_the_stock_model_gives_the_cpus_values_on_ascend(model_type):
     """An operator that slipped past the rig would leave its output unwritten, and say nothing."""
