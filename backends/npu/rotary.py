@@ -1,3 +1,6 @@
+from typing import Any
+
+import torch
 import torch_npu
 from torch import Tensor
 
@@ -6,6 +9,20 @@ from accel._layouts import rotary
 from accel.backends.npu import limits
 from accel.backends.npu.norm import rms_norm
 from accel.backends.npu.operators import guard_backward, promoted
+
+
+class _Rotate(torch.autograd.Function):
+    """The vendor's autograd saves x, which only the gradients of cos and sin would need."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        ctx.save_for_backward(cos, sin)
+        return torch_npu.npu_rotary_mul(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        like_x = grad_output  # for its shape and dtype
+        return torch_npu.npu_rotary_mul_backward(grad_output, like_x, *ctx.saved_tensors)[0], None, None
 
 
 def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -17,7 +34,8 @@ def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     x, cos, sin = (t[(None,) * (4 - t.dim())].permute(*order, 3) for t in promoted(x, cos, sin))
     if cos.shape[1] != x.shape[1]:  # the operator does not broadcast along the tokens
         cos, sin = (t.expand(-1, x.shape[1], -1, -1).contiguous() for t in (cos, sin))
-    y = guard_backward(torch_npu.npu_rotary_mul(x, cos, sin))
+    rotate = _Rotate.apply if limits.needs_gradient(x) else torch_npu.npu_rotary_mul
+    y = guard_backward(rotate(x, cos, sin))
     return y.movedim((0, 1, 2), order).view(shape)
 
 
