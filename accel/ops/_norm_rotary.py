@@ -42,8 +42,14 @@ def _inputs(make: Make, batch: int, tokens: int, heads: int, kv_heads: int, widt
     return make(batch, tokens, heads, width), make(batch, tokens, kv_heads, width), make(width), make(width)
 
 
-def _probe(make: Make, width: int) -> Args:
-    return *_inputs(make, 2, 5, 4, 2, width), *tables(make, 1, 5, width), 0.1
+def _traits(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, *_: object) -> Args:
+    """Whether there are several rows, and positions for each. The NPU picks its operator by that."""
+    return q.dim() == 4 and bool(q.shape[0] > 1), cos.dim() == 3 and bool(cos.shape[0] > 1)
+
+
+def _probe(make: Make, width: int, several_rows: bool, own_positions: bool) -> Args:
+    batch, tokens = (2, 5) if several_rows else (1, 10)
+    return *_inputs(make, batch, tokens, 4, 2, width), *tables(make, batch if own_positions else 1, tokens, width), 0.1
 
 
 def _samples(make: Make) -> dict[str, Args]:
@@ -86,6 +92,7 @@ _dispatch = dispatcher(
         differentiable=4,
         built_from=("rms_norm", "rotary_qk"),
         composition=_in_turn,
+        traits=_traits,
         probe=_probe,
         samples=_samples,
         bad_inputs=_bad_inputs,
