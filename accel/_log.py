@@ -30,6 +30,10 @@ def describe(error: BaseException) -> str:
     return text if type(error) is Unavailable else f"{type(error).__name__}: {text}"
 
 
+class NoGain(str):
+    """A kernel's reason for refusing a call that stock serves as well. Nothing is lost, so it is no fallback."""
+
+
 class Unavailable(RuntimeError):
     """Something accel would use is absent or unfamiliar. The message is the whole story."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel._dispatching._op import FLOATS, OPS, Args, Op
 from accel._dispatching._trust import NOT_CHECKED_YET, Candidate
-from accel._log import note_fallback, warn_once
+from accel._log import NoGain, note_fallback, warn_once
 from accel._options import Off, resolve
 from accel._registry import registry
 
@@ -88,7 +88,8 @@ def choose(op: Op, args: Args) -> Choice:
         reason = candidate.objection(args, backward)
         if reason is None:
             return Choice(candidate, False, backward, lasting)
-        note_fallback(op.name, device, f"{candidate.backend}: {reason}")
+        if not isinstance(reason, NoGain):
+            note_fallback(op.name, device, f"{candidate.backend}: {reason}")
         lasting &= reason != NOT_CHECKED_YET
         if was_on and candidate.failure:
             _forget()
