@@ -5,6 +5,7 @@ from functools import partial
 
 from accel import Patch, hookimpl
 from accel.patches import (
+    attention,
     deepstack,
     experts,
     grids,
@@ -27,6 +28,7 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "text_mlp": (("swiglu", "linear_swiglu"), [On("mlp", text_layer.fuse_mlp)]),
     "text_rotary": (("rotary_qk",), [On("rotary", text_layer.fuse_rotary)]),
     "text_norm_rotary": (("norm_rotary_qk",), [text_layer.fuse_norm_and_rotary]),
+    "attention": (("attention",), attention.SPLICERS),
     "vision_patch_embed": ((), [On("patch_embed", vision_tower.embed_by_matmul)]),
     "vision_rotary": (("rotary_qk",), [vision_tower.fuse_rotary, On("vision_attention", vision_tower.split_in_place)]),
     "vision_add_norm": (("add_layer_norm",), [On("vision_block", vision_tower.fuse_residual)]),

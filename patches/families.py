@@ -71,7 +71,7 @@ class On:
         return self.splicer(family.name(self.part, module), module)
 
 
-_EVERY_FAMILY = ("text_norm", "text_mlp", "text_rotary", "linear", "loss", "fused_loss")
+_EVERY_FAMILY = ("text_norm", "text_mlp", "text_rotary", "attention", "linear", "loss", "fused_loss")
 _LLAMA = (*_EVERY_FAMILY, "text_add_norm")
 _QWEN3 = (*_LLAMA, "text_norm_rotary")
 _VISION = ("vision_patch_embed", "vision_rotary", "vision_attention", "vision_grids")

@@ -3,19 +3,16 @@
 This can go once PyTorch's bf16 matmul keeps up with its fp32 one on every processor.
 """
 
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from accel._products import is_slow
 from accel._splicing._bare import is_bare_linear, is_bare_sequence
 from accel._splicing._splice import Splice, reroute
 from accel.ops._linear import linear
-from accel.patches.callees import is_stock_sdpa
 from accel.patches.families import On
 
 
@@ -30,20 +27,8 @@ def _project(layer: Any, x: Tensor) -> Any:
     return layer(x)
 
 
-def _attend(interface: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Any:
-    """The products inside attention are just as slow, so there it runs in fp32."""
-    if not (is_slow(q) and is_stock_sdpa(interface, options) and q.dtype == k.dtype == v.dtype == torch.bfloat16):
-        return interface(module, q, k, v, *args, **options)
-    mask = args[0] if args else options.get("attention_mask")
-    if mask is not None and mask.dtype != torch.bool:
-        return interface(module, q, k, v, *args, **options)
-    result, weights = interface(module, q.float(), k.float(), v.float(), *args, **options)
-    return result.to(q.dtype), weights
-
-
 def _reroute(layers: str, name: str, module: ModuleType) -> Splice:
-    helpers: dict[str, Callable[..., Any]] = dict.fromkeys(layers.split(), _project)
-    return reroute(module, f"{name}.forward", helpers | {"attention_interface": _attend})
+    return reroute(module, f"{name}.forward", dict.fromkeys(layers.split(), _project))
 
 
 _GATED = "self.gate_proj self.up_proj self.down_proj"

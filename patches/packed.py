@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._dispatching._choice import is_offered
 from accel._dispatching._context import can_read
 from accel._log import note_fallback
 from accel._splicing._splice import Splice, rewrite, splice
@@ -102,8 +101,6 @@ def _find_bounds(positions: Tensor, embeds: Tensor) -> _Bounds | None:
 def _attend_within(layer: Any, q: Tensor, k: Tensor, v: Tensor, bounds: _Bounds, **_: Any) -> tuple[Tensor, None]:
     rows, dtype = len(q), v.dtype
     q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (q, k, v))
-    if dtype == torch.bfloat16 and is_offered("linear", q.device):  # bf16 products are slow there: see matmul.py
-        q, k, v = q.float(), k.float(), v.float()
     result = varlen_attention(q, k, v, bounds.offsets.to(q.device), bounds.lengths, layer.scaling, True)
     return result.to(dtype).unflatten(0, (rows, -1)), None
 

@@ -29,4 +29,4 @@ def _load() -> list[Kernel]:
 
     from accel.backends.npu import attention, cross_entropy, experts, norm, rotary, swiglu
 
-    return [*norm.KERNELS, *swiglu.KERNELS, *rotary.KERNELS, attention.KERNEL, cross_entropy.KERNEL, experts.KERNEL]
+    return [*norm.KERNELS, *swiglu.KERNELS, *rotary.KERNELS, *attention.KERNELS, cross_entropy.KERNEL, experts.KERNEL]

@@ -1,3 +1,5 @@
+"""`npu_fusion_attention`. SDPA reaches it too, but builds a causal mask and copies q, k and v in every call."""
+
 import functools
 from collections.abc import Sequence
 from itertools import accumulate
@@ -10,6 +12,7 @@ from torch import Tensor
 from accel import Kernel
 from accel._dispatching._context import PLAIN_TYPES, is_capturing
 from accel._dispatching._op import OPS
+from accel._log import NoGain
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward
 
@@ -23,23 +26,49 @@ def _causal_mask(device: torch.device) -> Tensor:
         return torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1).to(device)
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequence[int], scale: float, causal: bool
-) -> Tensor:
+def _masking(causal: bool, device: torch.device) -> dict[str, Any]:
+    return {"atten_mask": _causal_mask(device), "sparse_mode": _CAUSAL_FROM_THE_END} if causal else {}
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: None, scale: float, causal: bool) -> Tensor:
     if is_capturing(q.device):  # the vendor does not support the operator in graphs
-        return OPS["varlen_attention"].reference(q, k, v, offsets, lengths, scale, causal)  # type: ignore[no-any-return]
-    ends = list(accumulate(lengths))
-    mask = {"atten_mask": _causal_mask(q.device), "sparse_mode": _CAUSAL_FROM_THE_END} if causal else {}
+        return OPS["attention"].reference(q, k, v, mask, scale, causal)  # type: ignore[no-any-return]
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # as they lie in memory
     results = torch_npu.npu_fusion_attention(
-        q, k, v, q.shape[1], "TND", scale=float(scale), actual_seq_qlen=ends, actual_seq_kvlen=ends, **mask
+        q, k, v, q.shape[2], "BSND", scale=float(scale), **_masking(causal, q.device)
+    )
+    return guard_backward(results[0]).transpose(1, 2)
+
+
+def _varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
+) -> Tensor:
+    if is_capturing(q.device):
+        return OPS["varlen_attention"].reference(q, k, v, cu_seqlens, lengths, scale, causal)  # type: ignore[no-any-return]
+    ends, masking = list(accumulate(lengths)), _masking(causal, q.device)
+    results = torch_npu.npu_fusion_attention(
+        q, k, v, q.shape[1], "TND", scale=float(scale), actual_seq_qlen=ends, actual_seq_kvlen=ends, **masking
     )
     return guard_backward(results[0])
 
 
-def _refuses(q: Tensor, *rest: Any) -> str | None:
-    if type(q) not in PLAIN_TYPES:
-        return "the vendor does not support npu_fusion_attention in compiled graphs"
-    return limits.attention(q, *rest)
+def _refuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: object) -> str | None:
+    if mask is not None or q.shape[2] != k.shape[2]:
+        return NoGain("with a mask or cached keys, SDPA's call of the same operator is as good")
+    return _compiled(q) or limits.attention(q, k, v)
 
 
-KERNEL = Kernel("varlen_attention", _forward, refuses=_refuses, composite=True)
+def _refuses_varlen(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], *_: object
+) -> str | None:
+    return _compiled(q) or limits.varlen_attention(q, k, v, lengths)
+
+
+def _compiled(q: Tensor) -> str | None:
+    return None if type(q) in PLAIN_TYPES else "the vendor does not support npu_fusion_attention in compiled graphs"
+
+
+KERNELS = [
+    Kernel("attention", _attention, refuses=_refuses, composite=True),
+    Kernel("varlen_attention", _varlen_attention, refuses=_refuses_varlen, composite=True),
+]

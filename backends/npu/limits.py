@@ -132,11 +132,21 @@ def norm_rotary_qk(
     return None
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequence[int], *_: object) -> str | None:
-    tokens, heads, width = q.shape
-    if len(lengths) > 1024 or tokens > 1_000_000 or min(lengths) == 0:
+def attention(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    batch, _, tokens, _ = q.shape
+    if batch > 2_000_000 or tokens > 1_000_000:
+        return "npu_fusion_attention takes up to two million rows of a million tokens"
+    return _fusion_attention(q, k, v)
+
+
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> str | None:
+    if len(lengths) > 1024 or q.shape[0] > 1_000_000 or min(lengths) == 0:
         return "npu_fusion_attention takes up to 1024 sequences, none of them empty, and a million tokens"
-    if heads > 256 or width > 512:
+    return _fusion_attention(q, k, v)
+
+
+def _fusion_attention(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    if q.shape[1] > 256 or q.shape[-1] > 512:
         return "npu_fusion_attention takes up to 256 heads of up to 512"
     return _unsupported("npu_fusion_attention", q, k, v)
 

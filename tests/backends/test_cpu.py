@@ -129,10 +129,11 @@ def test_other_instruction_sets(processor, tmp_path):
 
 
 @pytest.mark.parametrize("native", [False, True])
-def test_linear_steps_aside_for_bf16_instructions(monkeypatch, native):
+def test_linear_and_attention_step_aside_for_bf16_instructions(monkeypatch, native):
     monkeypatch.setattr(build, "has_native_bf16", lambda: native)
     (backend,) = cpu.accel_backends()
-    assert ("linear" in {kernel.op for kernel in backend.load()}) != native
+    for_slow_bf16 = {"linear", "attention", "varlen_attention"}
+    assert for_slow_bf16 & {kernel.op for kernel in backend.load()} == (set() if native else for_slow_bf16)
 
 
 @pytest.mark.skipif(not has_flag("avx512_bf16"), reason="needs bf16 instructions to turn off")

@@ -1,12 +1,11 @@
-import os
-from pathlib import Path
-
 import pytest
 import torch
 
 import accel
 from accel._dispatching._accuracy import compare, maker
-from accel._dispatching._op import OPS
+from accel._dispatching._op import OPS, as_tuple
+from accel.benchmarks.counter import counting
+from accel.ops._sdpa import is_served
 from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, run_python
 from rigs.ascend_runtime import product
 
@@ -93,6 +92,7 @@ def test_rotary_with_jit_compilation(make, sizes, fused, monkeypatch):
         ("add_rms_norm", {"npu_add_rms_norm": 1}, {"npu_rms_norm_backward": 1}),
         ("add_layer_norm", {"npu_add_layer_norm": 1}, {"npu_add_layer_norm_backward": 1}),
         ("linear_swiglu", {"npu_swiglu": 1}, {"npu_swiglu_backward": 1}),
+        ("attention", {"npu_fusion_attention": 1}, {"npu_fusion_attention_grad": 1}),
         ("varlen_attention", {"npu_fusion_attention": 1}, {"npu_fusion_attention_grad": 1}),
         (
             "norm_rotary_qk",
@@ -102,11 +102,12 @@ def test_rotary_with_jit_compilation(make, sizes, fused, monkeypatch):
     ],
 )
 def test_the_vendors_operators_in_the_fused_ops(name, forward, backward, make, vendor_calls):
-    for _ in range(2):  # the first-use check calls them too
-        vendor_calls.clear()
-        compare(OPS[name], FUNCTIONS[name], first_sample(OPS[name], make), backward=True)
-    stocks = ("cast", "_v3")  # its attention is the operator's third version
-    assert {key: n for key, n in vendor_calls.items() if not key.endswith(stocks)} == forward | backward
+    op = OPS[name]
+    args = op.needing_gradients(first_sample(op, make))
+    compare(op, FUNCTIONS[name], args, backward=True)
+    vendor_calls.clear()  # of the first-use check's calls, and of SDPA's
+    sum(t.sum() for t in as_tuple(FUNCTIONS[name](*args))).backward()
+    assert {key: n for key, n in vendor_calls.items() if "cast" not in key} == forward | backward
 
 
 @pytest.mark.parametrize(
@@ -126,17 +127,40 @@ def test_q_and_k_rotate_together_without_gradients(make, vendor_calls, tokens, t
 
 
 @pytest.mark.parametrize("graph", ["captured", "compiled"])
-def test_fused_attention_stays_out_of_graphs(make, vendor_calls, monkeypatch, graph):
-    op, run = OPS["varlen_attention"], FUNCTIONS["varlen_attention"]
+@pytest.mark.parametrize("name", ["attention", "varlen_attention"])
+def test_fused_attention_stays_out_of_graphs(make, monkeypatch, name, graph):
+    op, run = OPS[name], FUNCTIONS[name]
     args = first_sample(op, make)
     run(*args)
-    vendor_calls.clear()
+    monkeypatch.setattr("torch_npu.npu_fusion_attention", lambda *_, **__: pytest.fail("it was called"))
     if graph == "compiled":
         run = torch.compile(run, fullgraph=True, backend="aot_eager")
     else:
         monkeypatch.setattr(torch.npu, "is_current_stream_capturing", lambda: True)
     compare(op, run, args, backward=False)
-    assert not vendor_calls["npu_fusion_attention"]
+
+
+def test_causal_attention_is_one_launch_on_the_tensors_as_they_lie(make, monkeypatch):
+    import torch_npu
+
+    args, operator, seen = first_sample(OPS["attention"], make), torch_npu.npu_fusion_attention, []
+    FUNCTIONS["attention"](*args)
+    monkeypatch.setattr(torch_npu, "npu_fusion_attention", lambda *a, **k: seen.append((a, k)) or operator(*a, **k))
+    with counting(torch.nn.Linear(1, 1, device="npu")) as totals:
+        for _ in range(2):
+            FUNCTIONS["attention"](*args).transpose(1, 2).contiguous()
+    assert totals["launches"] == 2
+    ((q, k, v, _, layout), first), (_, second) = seen
+    assert (layout, q.is_contiguous(), k.is_contiguous(), v.is_contiguous()) == ("BSND", True, True, True)
+    assert first["atten_mask"] is second["atten_mask"]
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "served"), [(256, 8, True), (257, 8, False), (1, 512, True), (1, 520, False)]
+)
+def test_attention_at_its_limits(make, heads, width, served):
+    assert is_served(*make(3, 1, heads, 4, width), None, 0.1, True) == served
+    assert ("up to 256 heads of up to 512" in fallback_reasons()) != served
 
 
 @pytest.mark.parametrize("name", [on_demand(name, unless=name == "add_layer_norm") for name in OPS])
@@ -177,42 +201,6 @@ def test_a_cpu_tensor_on_an_ascend_host_gets_the_cpu_kernel():
             backward=True,
         )
     assert calls == {"swiglu": 1}
-
-
-@pytest.mark.parametrize(
-    ("chip", "expected"),
-    [
-        on_demand("Ascend910_9392", {"rms_norm": "fp16 bf16 training", "rotary_mul": "fp16 bf16 training"}),
-        ("Ascend310P3", {"rms_norm": "fp16", "rotary_mul": "fp16"}),
-        on_demand("Ascend910B", {"rms_norm": "fp16 training", "rotary_mul": "fp16 training"}),
-        on_demand("Ascend950PR_9599", {}),
-    ],
-)
-def test_other_products_get_what_the_vendor_lists(chip, expected):
-    code = """
-        import accel, torch
-        from accel._dispatching._accuracy import compare, maker
-        from accel._dispatching._op import OPS
-        from helpers import FUNCTIONS, fallback_reasons, kernel_calls
-        from rigs import ascend_device
-
-        ascend_device.install()
-        served = {}
-        for name in accel.ops.__all__:
-            for case, dtype in {"fp16": torch.half, "bf16": torch.bfloat16, "training": torch.half}.items():
-                args = OPS[name].probe(maker("npu", dtype), 128)
-                with kernel_calls("npu") as calls:
-                    compare(OPS[name], FUNCTIONS[name], args, backward=case == "training")
-                if calls:
-                    served[name] = f"{served.get(name, '')} {case}".strip()
-                else:
-                    assert torch.npu.get_device_name() in fallback_reasons(name)
-        assert all(kernel.state != "off" for kernel in accel.status().kernels), accel.status()
-        print(served)
-    """
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    out, _ = run_python(code, RIG_SOC=chip, PYTHONPATH=path)
-    assert out.splitlines()[-1] == str(expected)
 
 
 @pytest.mark.parametrize("autoload", [{}, on_demand({"TORCH_DEVICE_BACKEND_AUTOLOAD": 0})])

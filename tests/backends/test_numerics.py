@@ -24,12 +24,13 @@ from helpers import (
     usual_sample,
 )
 
+ATTENTIONS = ("attention", "varlen_attention")
 _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk"}
 _EVERYWHERE |= {"cross_entropy", "experts"}
 KERNELS = {
-    "cpu": {*_EVERYWHERE, "rotary_qk", "linear"},
+    "cpu": {*_EVERYWHERE, "rotary_qk", "linear", *ATTENTIONS},
     "cuda": {*_EVERYWHERE, "rotary_qk", "varlen_attention"},
-    "npu": {*_EVERYWHERE, "linear_swiglu", "varlen_attention"},
+    "npu": {*_EVERYWHERE, "linear_swiglu", *ATTENTIONS},
 }
 
 
@@ -42,6 +43,13 @@ def refusal(backend, op, name, dtype, backward):
     if (backend, op.name, dtype) == ("cuda", "varlen_attention", torch.float32):
         return "takes bf16 and fp16"
     return None
+
+
+def is_left_to_stock(backend, op, name, dtype):
+    """The samples on which a kernel would gain nothing."""
+    if backend == "cpu":
+        return op.name in ATTENTIONS and dtype != torch.bfloat16
+    return (backend, op.name) == ("npu", "attention") and name.startswith(("padded", "one token"))
 
 
 def grid():
@@ -101,6 +109,11 @@ def test_is_no_worse_than_stock_against_float64(target, op, name, dtype):
         if reason := refusal(target.backend, op, name, dtype, backward):
             compare(op, FUNCTIONS[op.name], args, backward=backward)
             assert reason in fallback_reasons(op.name)
+        elif is_left_to_stock(target.backend, op, name, dtype):
+            with kernel_calls(target.backend) as calls:
+                compare(op, FUNCTIONS[op.name], args, backward=backward)
+            assert not calls
+            assert not fallback_reasons()
         else:
             with served(op, target.backend, target.device, times=1):
                 compare(op, FUNCTIONS[op.name], args, backward=backward)
@@ -244,12 +257,12 @@ def test_autocast_changes_nothing_that_it_does_not_change_in_stock(target, op, d
         assert_close(FUNCTIONS[op.name](*args), op.reference(*args), 1e-5 if dtype == torch.float32 else 1e-2)
 
 
-@ops_named("linear", "linear_swiglu", "varlen_attention")
+@ops_named("linear", "linear_swiglu", *ATTENTIONS)
 @pytest.mark.usefixtures("on_the_kernel")
 def test_autocast_narrows_products_as_in_stock(target, op):
-    from accel.ops import _attention, _linear
+    from accel.ops import _attention, _linear, _sdpa
 
-    run = getattr(_attention if op.name == "varlen_attention" else _linear, op.name)
+    run = getattr({"attention": _sdpa, "varlen_attention": _attention}.get(op.name, _linear), op.name)
     args = op.needing_gradients(first_sample(op, maker(target.device, torch.float32)))
     with torch.autocast(torch.device(target.device).type, torch.bfloat16):
         results = run(*args), op.reference(*args)
@@ -298,8 +311,10 @@ def test_second_derivative_is_right_or_raises(target, op, args):
 
     parts = [kernel for name in op.built_from for kernel in kernels_for(OPS[name], target.device)]
     composite = any(kernel.composite for kernel in kernels_for(op, target.device) or parts)
-    if composite and (target.backend != "cpu" or op.name == "experts"):  # autograd is then the kernel's own
-        with pytest.raises(RuntimeError, match=r"no second derivative|no autograd formula"):
+    if composite and (target.backend != "cpu" or op.name in ("experts", *ATTENTIONS)):  # the kernel's own autograd
+        with pytest.raises(
+            RuntimeError, match=r"no second derivative|no autograd formula|derivative for .* not implemented"
+        ):
             second(FUNCTIONS[op.name])
     else:
         assert_close(second(FUNCTIONS[op.name]), second(op.reference), 1e-4)
@@ -317,7 +332,7 @@ def test_checkpointing(op, args, tolerance, reentrant):
 @pytest.mark.usefixtures("on_the_kernel")
 def test_result_can_be_changed_in_place(op, args, tolerance):
     """Unless the backward needs it: stock's does the sum before a norm, and fused attention's its result."""
-    free = 0 if op.name == "varlen_attention" else op.outputs - op.sums
+    free = 0 if op.name in ATTENTIONS else op.outputs - op.sums
 
     def doubled(run):
         return lambda *args: [t.mul_(2) if i < free else t for i, t in enumerate(as_tuple(run(*args)))]
@@ -333,7 +348,7 @@ def test_nan_and_infinity_spread_as_in_stock(target, op, dtype):
     args = list(usual_sample(op, target.device, dtype))
     poisoned = args[0].cpu().contiguous()
     # Stock's attention makes zeros of a row of infinite scores, on some devices.
-    second = torch.nan if op.name == "varlen_attention" else torch.inf
+    second = torch.nan if op.name in ATTENTIONS else torch.inf
     poisoned.view(-1)[[3, -3]] = torch.tensor([torch.nan, second], dtype=poisoned.dtype)
     args[0] = poisoned.to(target.device)
     for value, stock in zip(as_tuple(FUNCTIONS[op.name](*args)), as_tuple(op.reference(*args)), strict=True):

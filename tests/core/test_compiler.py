@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -102,10 +104,13 @@ def test_each_op_with_dynamic_shapes(op, backend):
     require_kernels(op, "cpu")
     compiled = torch.compile(FUNCTIONS[op.name], fullgraph=True, dynamic=True, backend=backend)
     args = first_sample(op, maker("cpu", torch.bfloat16))
-    with served(op, "cpu", times=2):
+    # A composite kernel dissolves into the graph, where no call is counted.
+    dissolves = backend != "eager" and any(kernel.composite for kernel in kernels_for(op, "cpu"))
+    with contextlib.nullcontext() if dissolves else served(op, "cpu", times=2):
         compare(op, compiled, args, backward=True)
         with torch.inference_mode():
             compare(op, compiled, args, backward=False)
+    assert not dissolves or f":{op.name}=cpu;" in torch.compiler.config.cache_key_tag
 
 
 def test_a_compiled_model_follows_patching_and_options():

@@ -27,7 +27,7 @@ from helpers import TESTS, assert_close, fallback_reasons, kernel_calls, on_dema
 
 each_family = pytest.mark.parametrize("model_type", BY_TYPE)
 ROWS = [(family.model_type, name) for family in FAMILIES for name in family.patches if name in patch_names()]
-ATTENTIONS = ("vision_attention", "packed_attention")
+ATTENTIONS = ("attention", "vision_attention", "packed_attention")
 OPTIONS = ("fused_loss", "mixed_batches")
 
 
@@ -81,6 +81,10 @@ def text_only(batch):
     return {"input_ids": batch["input_ids"] % 200, "attention_mask": batch["attention_mask"]}
 
 
+def unpadded(batch):
+    return batch | {"attention_mask": torch.ones_like(batch["attention_mask"])}
+
+
 def packed(batch):
     """Three samples in one row. The first of the four axes is the text's own count."""
     ids = batch["input_ids"][:1, :12] % 200
@@ -119,6 +123,7 @@ PROOFS = {
     "text_mlp": Proof(r"^(?!.*visual).*\.gate_proj:"),
     "text_rotary": Proof(r"^(?!.*audio).*self_attn:"),
     "text_norm_rotary": Proof("q_norm:"),
+    "attention": Proof(r"^(?!.*audio).*self_attn:", dtype=torch.bfloat16, reshape=lambda b: unpadded(text_only(b))),
     # Routers, and Omni's audio tower, are left to PyTorch.
     "linear": Proof(r"^(?!.*(audio|gate:)).*: Linear$", dtype=torch.bfloat16),
     "vision_patch_embed": Proof(fewer=Run.convolutions_3d),
@@ -178,7 +183,7 @@ def by_kind(results):
 
 
 def is_essential(model_type, name):
-    """The CPU has no kernel for attention. Counting syncs is slow, and alike in the dense and MoE siblings."""
+    """Attention is proved on each backend. Counting syncs is slow, and alike in the dense and MoE siblings."""
     if PROOFS.get(name, Proof()).fewer is Run.host_syncs:
         return "moe" not in model_type
     return name not in ATTENTIONS

@@ -12,7 +12,6 @@ from torch.nn.functional import silu
 from rigs.ascend_runtime import product
 from rigs.formulas import gradients, require
 
-
 CURRENT = {"A2", "A3", "950"}
 
 
@@ -156,7 +155,10 @@ def npu_apply_rotary_pos_emb(query, key, cos, sin, layout="BSND", rotary_mode="h
 def _attention(query, key, value, o):
     """`o` holds the operator's other arguments."""
     require_support(CURRENT, query, key, value)
-    require(o.input_layout in ("TND", "BNSD"), "only TND and BNSD are modelled")
+    require(o.input_layout in ("TND", "BNSD", "BSND"), "only TND, BNSD and BSND are modelled")
+    require(query.dim() == key.dim() == len(o.input_layout) and key.shape == value.shape, "rank, and v is like k")
+    if o.input_layout == "BSND":
+        query, key, value = (t.transpose(1, 2) for t in (query, key, value))
     require(o.keep_prob == 1 and o.pse is None, "dropout and position bias are not modelled")
     require(query.dtype == key.dtype == value.dtype and 1 <= query.shape[-1] <= 512, "dtype and head size")
     require(o.head_num == query.shape[1] <= 256 and o.head_num % key.shape[1] == 0, "heads")
@@ -172,8 +174,10 @@ def _attention(query, key, value, o):
             hidden = torch.ones(rows, columns, dtype=torch.bool).triu(1 + (columns - rows) * (o.sparse_mode == 3))
         return (scores if hidden is None else scores.masked_fill(hidden, -1e30)).softmax(-1) @ v
 
-    if o.input_layout == "BNSD":
-        return attend(query, key, value)
+    if o.input_layout != "TND":
+        require(len(query) == len(key), "one batch size")
+        result = attend(query, key, value)
+        return result.transpose(1, 2) if o.input_layout == "BSND" else result
     ends = list(o.actual_seq_qlen)
     require(ends == list(o.actual_seq_kvlen) and len(ends) <= 1024, "at most 1024 sequences")
     require(ends[0] > 0 and ends == sorted(ends) and ends[-1] == len(query), "running totals with no leading 0")
@@ -279,6 +283,10 @@ def npu_moe_token_unpermute_grad_v2(dy, places, count, dtype, probs, padded_mode
 
 def npu_gather_backward(dy, shape, dim, index, sparse):
     return dy.new_zeros(shape).scatter_add_(dim, index, dy)
+
+
+def repeat_interleave_backward_int(dy, x, repeats, dim):
+    return dy.unflatten(dim % x.dim(), (-1, repeats)).sum(dim % x.dim() + 1)
 
 
 def npu_format_cast(x, acl_format, **_):
