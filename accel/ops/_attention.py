@@ -5,8 +5,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from accel._dispatching._choice import is_offered
 from accel._dispatching._dispatch import dispatcher
 from accel._dispatching._op import Args, Make, Op, Widths, autocast
+from accel.ops._sdpa import attention, is_served
 
 _SHORT = 128  # tokens; PyTorch has another kernel for longer sequences
 
@@ -20,6 +22,10 @@ def varlen_attention(
     their running totals from 0, `offsets`, on the device.
     """
     args: Args = (*autocast(q, k, v), offsets, lengths, scale, causal)
+    if len(lengths) == 1 and is_offered("attention", q.device):
+        batch_of_one: Args = (*(t.transpose(0, 1).unsqueeze(0) for t in args[:3]), None, scale, causal)
+        if is_served(*batch_of_one):
+            return attention(*batch_of_one).squeeze(0).transpose(0, 1)
     result: Tensor = _reference(*args) if len(lengths) == 1 else _dispatch(args)
     return result
 
@@ -29,7 +35,7 @@ def _reference(
 ) -> Tensor:
     def attend(*heads_last: Tensor) -> Tensor:
         q, k, v = (t.transpose(0, 1).unsqueeze(0) for t in heads_last)
-        grouped = q.shape[1] != k.shape[1]
+        grouped = bool(q.shape[1] != k.shape[1])
         result = scaled_dot_product_attention(q, k, v, scale=scale, is_causal=causal, enable_gqa=grouped)
         return result.squeeze(0).transpose(0, 1)
 
