@@ -34,6 +34,8 @@ def cases(
     for op in OPS.values():
         if op.optional and not is_offered(op.name, device):
             continue
+        if device.type == "cpu" and op.name in ("attention", "varlen_attention") and dtype != torch.bfloat16:
+            continue  # the CPU's kernels are for bf16 alone
         shapes = {label: widths for widths in map(_widths, models) for label in op.workloads(widths)}
         for (label, widths), count, backward in itertools.product(shapes.items(), tokens, (False, True)):
             if count > 1 or not backward:  # nobody trains on one token
