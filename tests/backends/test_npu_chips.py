@@ -148,7 +148,7 @@ class TestThisChip:
         turn = count_suite.CountCase("text layer, training", model, torch.device("npu:0")).turn("accel")
         assert not turn.note
         assert turn.metrics["launches"] == 46
-        assert turn.metrics["bytes_saved"] <= 608_862_224, "verl's, in benchmarks/results/counts-npu.json"
+        assert turn.metrics["bytes_saved"] == pytest.approx(571e6, rel=0.001), "verl saves 609 MB"
 
 
 def test_a_chip_newer_than_the_table_is_tried_and_said_to_be_unlisted():
