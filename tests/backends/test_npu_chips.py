@@ -38,7 +38,7 @@ def expected_ops(dtype, backward):
         return _ALL - {"experts"}
     if product() in ("A2", "A3", "950"):
         return _ALL
-    if dtype == torch.bfloat16 or product() == "310B":
+    if dtype == torch.bfloat16:
         return set()
     if product() == "310P":
         return set() if backward else _FOR_INFERENCE
@@ -69,9 +69,7 @@ def pytest_as(chip, monkeypatch, *arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(
-    "chip", ["Ascend910_9392", "Ascend950PR_9599", "Ascend310P3", on_demand("Ascend910B"), on_demand("Ascend310B1")]
-)
+@pytest.mark.parametrize("chip", ["Ascend910_9392", "Ascend950PR_9599", "Ascend310P3", on_demand("Ascend910B")])
 def test_as_another_chip(chip, monkeypatch, pytestconfig):
     pytest_as(chip, monkeypatch, f"{__file__}::TestThisChip", *["--on-demand"] * pytestconfig.option.on_demand)
 
@@ -149,6 +147,14 @@ class TestThisChip:
         assert not turn.note
         assert turn.metrics["launches"] == 46
         assert turn.metrics["bytes_saved"] == pytest.approx(571e6, rel=0.001), "verl saves 609 MB"
+
+
+@pytest.mark.parametrize("name", ["Ascend310", "Ascend310B1"])
+def test_an_older_chip_without_the_operators_is_not_taken_for_a_newer(monkeypatch, name):
+    from accel.backends.npu.chips import chip
+
+    monkeypatch.setattr(torch.npu, "get_device_name", lambda device: name)
+    assert not chip.__wrapped__(torch.device("npu:0")).has("npu_rms_norm")
 
 
 def test_a_chip_newer_than_the_table_is_tried_and_said_to_be_unlisted():

@@ -18,7 +18,6 @@ PRODUCTS = {
     "Ascend950PR_9599": "950",
     "Ascend310P3": "310P",
     "Ascend910B": "910A",
-    "Ascend310B1": "310B",
 }
 
 PRELUDE = """
