@@ -11,7 +11,7 @@ from accel._dispatching._accuracy import maker
 from accel._dispatching._choice import is_offered
 from accel._dispatching._op import OPS
 from accel.patches.attention import _attend
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
 
 
 class AttentionDtypes(TorchDispatchMode):
@@ -121,12 +121,16 @@ def test_autocast_with_fp32_weights(target):
 
 
 @pytest.mark.usefixtures("offered")
-def test_it_compiles_whole(target):
+@pytest.mark.parametrize("masked", [False, on_demand(True)])
+def test_it_compiles_whole(target, masked):
     model, ids = text_model(target.device)
-    stock = model(ids, use_cache=False).logits
+    mask = torch.ones(2, 1, 12, 12, dtype=torch.bool).triu().to(target.device) if masked else None
+    stock = model(ids, mask, use_cache=False).logits
     accel.patch_all(only="attention", strict=True)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_close(compiled(ids, use_cache=False).logits, stock, 2e-2)
+    assert_close(compiled(ids, mask, use_cache=False).logits, stock, 2e-2)
+    # On an NPU the vendor's operator stays out of graphs.
+    assert f":attention={'cpu' if target.backend == 'cpu' else 'none'};" in torch.compiler.config.cache_key_tag
 
 
 @pytest.mark.parametrize(
