@@ -12,6 +12,8 @@ _said: dict[str, object] = {}
 
 # (op or patched function, device, reason), in the order first seen.
 fallbacks: dict[tuple[str, str, str], None] = {}
+# By backend: what to know about it although it is available.
+backend_notes: dict[str, str] = {}
 
 
 def note_fallback(name: str, device: object, reason: str) -> None:
@@ -41,6 +43,10 @@ def raise_if_interruption(error: BaseException) -> None:
             raise error
     if error.__cause__:
         raise_if_interruption(error.__cause__)
+
+
+class NoGain(str):
+    """A kernel's reason for refusing a call that stock serves as well. Nothing is lost, so it is no fallback."""
 
 
 class Unavailable(RuntimeError):

@@ -6,6 +6,7 @@ from functools import partial
 from accel import Patch, hookimpl
 from accel._plugin import Groundwork
 from accel.patches import (
+    attention,
     checkpointing,
     deepstack,
     experts,
@@ -29,6 +30,7 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "text_mlp": (("swiglu", "linear_swiglu"), [On("mlp", text_layer.fuse_mlp)]),
     "text_rotary": (("rotary_qk",), [On("rotary", text_layer.fuse_rotary)]),
     "text_norm_rotary": (("norm_rotary_qk",), [text_layer.fuse_norm_and_rotary]),
+    "attention": (("attention",), attention.SPLICERS),
     "vision_patch_embed": ((), [On("patch_embed", vision_tower.embed_by_matmul)]),
     "vision_rotary": (("rotary_qk",), [vision_tower.fuse_rotary, On("vision_attention", vision_tower.split_in_place)]),
     "vision_add_norm": (("add_layer_norm",), [vision_tower.fuse_residual]),

@@ -3,7 +3,6 @@
 This can go once PyTorch's bf16 matmul keeps up with its fp32 one on every processor.
 """
 
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -29,8 +28,7 @@ def _project(layer: Any, x: Tensor) -> Any:
 
 
 def _reroute(layers: str, name: str, module: ModuleType) -> Splice:
-    helpers: dict[str, Callable[..., Any]] = dict.fromkeys(layers.split(), _project)
-    return reroute(module, f"{name}.forward", helpers)
+    return reroute(module, f"{name}.forward", dict.fromkeys(layers.split(), _project))
 
 
 _GATED = "self.gate_proj self.up_proj self.down_proj"

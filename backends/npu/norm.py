@@ -43,7 +43,7 @@ def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round
 
 
 def _add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    y, _, _, total = torch_npu.npu_add_layer_norm(x, residual, weight, bias, float(eps), True)
+    y, _, _, total = torch_npu.npu_add_layer_norm(*promoted(x, residual, weight, bias), float(eps), True)
     return guard_backward(y), total
 
 

@@ -7,6 +7,7 @@ import torch_npu
 from torch import Tensor
 
 from accel import Kernel
+from accel._products import product_into
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward, promoted
 
@@ -19,7 +20,7 @@ def _project(rows: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
     """Each product is written straight to its half, so nothing is concatenated."""
     both = rows.new_empty(2 * rows.shape[0], gate_weight.shape[0])
     for half, weight in zip(both.chunk(2), (gate_weight, up_weight), strict=True):
-        torch.mm(rows, weight.T, out=half)
+        product_into(half, rows, weight.T)
     return both
 
 
@@ -48,5 +49,5 @@ def _linear_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
 
 KERNELS = [
     Kernel("swiglu", _swiglu, refuses=limits.swiglu, composite=True),
-    Kernel("linear_swiglu", _linear_swiglu, refuses=limits.swiglu, composite=True),
+    Kernel("linear_swiglu", _linear_swiglu, refuses=limits.linear_swiglu, composite=True),
 ]

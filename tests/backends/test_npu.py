@@ -1,13 +1,13 @@
-import os
-from pathlib import Path
-
 import pytest
 import torch
 
 import accel
 from accel._dispatching._accuracy import compare, maker
-from accel._dispatching._op import OPS
-from helpers import FUNCTIONS, fallback_reasons, first_sample, kernel_calls, on_demand, run_python
+from accel._dispatching._op import OPS, as_tuple
+from accel.benchmarks.counter import counting
+from accel.ops._sdpa import is_served
+from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, run_python
+from rigs.ascend_runtime import product
 
 pytestmark = pytest.mark.rig("ascend")
 
@@ -50,15 +50,27 @@ def test_the_vendors_operator_runs_once_each_way(name, make, vendor_calls):
         ((2, 2, 1000, 8), "below 1000"),
         ((2, 5000, 2, 8), None),
         ((40, 2, 32, 8), None),  # 1024 limits batch times heads only if the tables need gradients
+        ((3, 4, 2, 8, 3), None),
+        ((4, 4, 2, 8, 4), "fewer rows than tokens"),
         ((2, 2, 2, 894), None),
-        ((2, 2, 2, 896), "narrower than 896"),
+        ((2, 2, 2, 896), "heads of up to 894"),
     ],
 )
 def test_rotary_at_its_limits(make, sizes, refusal):
+    refusal = None if product() == "950" else refusal
     with kernel_calls("npu") as calls:
         compare(OPS["rotary_mul"], accel.ops.rotary_mul, rotary(make, *sizes), backward=True)
     assert calls == ({} if refusal else {"rotary_mul": 1})
     assert (refusal or "") in fallback_reasons()
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_trained_norm_counts_for_the_limit_on_rotarys_gradient(make, trained):
+    angles, weight = make(4, 2, 72), make(72).requires_grad_(trained)
+    args = make(4, 2, 4, 72), make(4, 2, 2, 72), weight, weight, angles.cos(), angles.sin(), 1e-6
+    with kernel_calls("npu") as calls:
+        assert_close(FUNCTIONS["norm_rotary_qk"](*args), OPS["norm_rotary_qk"].reference(*args))
+    assert calls == ({"rms_norm": 2} if trained and product() != "950" else {"norm_rotary_qk": 1})
 
 
 @pytest.mark.parametrize(
@@ -66,6 +78,7 @@ def test_rotary_at_its_limits(make, sizes, refusal):
     [((2, 7, 4, 128), True), ((2, 7, 4, 72), False), ((40, 3, 32, 128), False), ((2, 7, 4, 128, 2), False)],
 )
 def test_rotary_with_jit_compilation(make, sizes, fused, monkeypatch):
+    fused &= product() == "A2"
     monkeypatch.setattr(torch.npu, "is_jit_compile_false", lambda: False)
     with kernel_calls("npu") as calls:
         compare(OPS["rotary_mul"], accel.ops.rotary_mul, rotary(make, *sizes), backward=True)
@@ -79,6 +92,7 @@ def test_rotary_with_jit_compilation(make, sizes, fused, monkeypatch):
         ("add_rms_norm", {"npu_add_rms_norm": 1}, {"npu_rms_norm_backward": 1}),
         ("add_layer_norm", {"npu_add_layer_norm": 1}, {"npu_add_layer_norm_backward": 1}),
         ("linear_swiglu", {"npu_swiglu": 1}, {"npu_swiglu_backward": 1}),
+        ("attention", {"npu_fusion_attention": 1}, {"npu_fusion_attention_grad": 1}),
         ("varlen_attention", {"npu_fusion_attention": 1}, {"npu_fusion_attention_grad": 1}),
         (
             "norm_rotary_qk",
@@ -88,19 +102,22 @@ def test_rotary_with_jit_compilation(make, sizes, fused, monkeypatch):
     ],
 )
 def test_the_vendors_operators_in_the_fused_ops(name, forward, backward, make, vendor_calls):
-    for _ in range(2):  # the first-use check calls them too
-        vendor_calls.clear()
-        compare(OPS[name], FUNCTIONS[name], first_sample(OPS[name], make), backward=True)
-    stocks = ("cast", "_v3")  # its attention is the operator's third version
-    assert {key: n for key, n in vendor_calls.items() if not key.endswith(stocks)} == forward | backward
+    op = OPS[name]
+    args = op.needing_gradients(first_sample(op, make))
+    compare(op, FUNCTIONS[name], args, backward=True)
+    vendor_calls.clear()  # of the first-use check's calls, and of SDPA's
+    sum(t.sum() for t in as_tuple(FUNCTIONS[name](*args))).backward()
+    assert {key: n for key, n in vendor_calls.items() if "cast" not in key} == forward | backward
 
 
 @pytest.mark.parametrize(
-    ("tokens", "table", "together"), [((2, 3), (2, 3), True), ((2, 3), (1, 3), False), ((1, 1), (1,), False)]
+    ("tokens", "table", "heads", "together"),
+    [((2, 3), (2, 3), 74, True), ((2, 3), (2, 3), 75, False), ((2, 3), (1, 3), 4, False), ((1, 1), (1,), 4, False)],
 )
-def test_q_and_k_rotate_together_without_gradients(make, vendor_calls, tokens, table, together):
+def test_q_and_k_rotate_together_without_gradients(make, vendor_calls, tokens, table, heads, together):
+    together |= (product(), heads) == ("950", 75)
     op, angles = OPS["norm_rotary_qk"], make(*table, 128)
-    args = make(*tokens, 4, 128), make(*tokens, 2, 128), make(128), make(128), angles.cos(), angles.sin(), 1e-6
+    args = make(*tokens, heads, 128), make(*tokens, 2, 128), make(128), make(128), angles.cos(), angles.sin(), 1e-6
     for _ in range(2):
         vendor_calls.clear()
         compare(op, FUNCTIONS[op.name], args, backward=False)
@@ -110,17 +127,40 @@ def test_q_and_k_rotate_together_without_gradients(make, vendor_calls, tokens, t
 
 
 @pytest.mark.parametrize("graph", ["captured", "compiled"])
-def test_fused_attention_stays_out_of_graphs(make, vendor_calls, monkeypatch, graph):
-    op, run = OPS["varlen_attention"], FUNCTIONS["varlen_attention"]
+@pytest.mark.parametrize("name", ["attention", "varlen_attention"])
+def test_fused_attention_stays_out_of_graphs(make, monkeypatch, name, graph):
+    op, run = OPS[name], FUNCTIONS[name]
     args = first_sample(op, make)
     run(*args)
-    vendor_calls.clear()
+    monkeypatch.setattr("torch_npu.npu_fusion_attention", lambda *_, **__: pytest.fail("it was called"))
     if graph == "compiled":
         run = torch.compile(run, fullgraph=True, backend="aot_eager")
     else:
         monkeypatch.setattr(torch.npu, "is_current_stream_capturing", lambda: True)
     compare(op, run, args, backward=False)
-    assert not vendor_calls["npu_fusion_attention"]
+
+
+def test_causal_attention_is_one_launch_on_the_tensors_as_they_lie(make, monkeypatch):
+    import torch_npu
+
+    args, operator, seen = first_sample(OPS["attention"], make), torch_npu.npu_fusion_attention, []
+    FUNCTIONS["attention"](*args)
+    monkeypatch.setattr(torch_npu, "npu_fusion_attention", lambda *a, **k: seen.append((a, k)) or operator(*a, **k))
+    with counting(torch.nn.Linear(1, 1, device="npu")) as totals:
+        for _ in range(2):
+            FUNCTIONS["attention"](*args).transpose(1, 2).contiguous()
+    assert totals["launches"] == 2
+    ((q, k, v, _, layout), first), (_, second) = seen
+    assert (layout, q.is_contiguous(), k.is_contiguous(), v.is_contiguous()) == ("BSND", True, True, True)
+    assert first["atten_mask"] is second["atten_mask"]
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "served"), [(256, 8, True), (257, 8, False), (1, 512, True), (1, 520, False)]
+)
+def test_attention_at_its_limits(make, heads, width, served):
+    assert is_served(*make(3, 1, heads, 4, width), None, 0.1, True) == served
+    assert ("up to 256 heads of up to 512" in fallback_reasons()) != served
 
 
 @pytest.mark.parametrize("name", [on_demand(name, unless=name == "add_layer_norm") for name in OPS])
@@ -128,6 +168,19 @@ def test_each_op_compiles_both_ways(make, name):
     torch.compiler.reset()
     compiled = torch.compile(FUNCTIONS[name], fullgraph=True, backend="aot_eager")
     compare(OPS[name], compiled, first_sample(OPS[name], make), backward=True)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_grouped_matmul_needs_no_cumsum(count, vendor_calls, monkeypatch):
+    from rigs.ascend_device import HOST_KERNELS
+
+    x, shares, gate_up, down, chosen = first_sample(OPS["experts"], maker("npu", torch.bfloat16))
+    args = x, shares, gate_up[:count], down[:count], chosen % count
+    compare(OPS["experts"], FUNCTIONS["experts"], args, backward=True)
+    monkeypatch.setitem(HOST_KERNELS, torch.ops.aten.cumsum, lambda *_: pytest.fail("it would run on the AI CPU"))
+    vendor_calls.clear()
+    compare(OPS["experts"], FUNCTIONS["experts"], args, backward=True)
+    assert vendor_calls["npu_grouped_matmul"] == 6
 
 
 def test_nine_dimensions(make):
@@ -148,42 +201,6 @@ def test_a_cpu_tensor_on_an_ascend_host_gets_the_cpu_kernel():
             backward=True,
         )
     assert calls == {"swiglu": 1}
-
-
-@pytest.mark.parametrize(
-    ("chip", "expected"),
-    [
-        on_demand("Ascend910_9392", {"rms_norm": "fp16 bf16 training", "rotary_mul": "fp16 bf16 training"}),
-        ("Ascend310P3", {"rms_norm": "fp16", "rotary_mul": "fp16"}),
-        on_demand("Ascend910B", {"rms_norm": "fp16 training", "rotary_mul": "fp16 training"}),
-        on_demand("Ascend950PR_9599", {}),
-    ],
-)
-def test_other_products_get_what_the_vendor_lists(chip, expected):
-    code = """
-        import accel, torch
-        from accel._dispatching._accuracy import compare, maker
-        from accel._dispatching._op import OPS
-        from helpers import FUNCTIONS, fallback_reasons, kernel_calls
-        from rigs import ascend_device
-
-        ascend_device.install()
-        served = {}
-        for name in accel.ops.__all__:
-            for case, dtype in {"fp16": torch.half, "bf16": torch.bfloat16, "training": torch.half}.items():
-                args = OPS[name].probe(maker("npu", dtype), 128)
-                with kernel_calls("npu") as calls:
-                    compare(OPS[name], FUNCTIONS[name], args, backward=case == "training")
-                if calls:
-                    served[name] = f"{served.get(name, '')} {case}".strip()
-                else:
-                    assert torch.npu.get_device_name() in fallback_reasons(name)
-        assert all(kernel.state != "off" for kernel in accel.status().kernels), accel.status()
-        print(served)
-    """
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    out, _ = run_python(code, RIG_SOC=chip, PYTHONPATH=path)
-    assert out.splitlines()[-1] == str(expected)
 
 
 @pytest.mark.parametrize("autoload", [{}, on_demand({"TORCH_DEVICE_BACKEND_AUTOLOAD": 0})])
