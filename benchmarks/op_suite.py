@@ -26,6 +26,8 @@ from accel.benchmarks.race import Turn, sample
 BEYOND_CACHES = 256 << 20  # bytes
 _MOST_COPIES = 256  # of the inputs; too few for the smallest, which stay in the cache as they do in a model
 _SECONDS_PER_TURN = 0.02
+_CALLS_QUEUED = 10
+_CYCLES_PER_SECOND = 2e9  # of a GPU, at most
 
 
 def cases(
@@ -164,7 +166,22 @@ class _Bench:
             # Few enough for a card's launch queue, so that the host's time is not the card's.
             self._calls_per_turn[rival] = min(200, math.ceil(_SECONDS_PER_TURN / self._time(rival, 1)[1]))
         host_seconds, seconds = self._time(rival, self._calls_per_turn[rival])
-        return Turn(seconds, {"host_seconds": float(f"{host_seconds:.4g}")})
+        metrics = {"host_seconds": host_seconds}
+        if self.case.device.type == "cuda":
+            metrics["device_seconds"] = self._device_time(rival, host_seconds)
+        return Turn(seconds, {name: float(f"{value:.4g}") for name, value in metrics.items()})
+
+    def _device_time(self, rival: str, host_seconds: float) -> float:
+        """The GPU idles until all calls are issued, so that it never waits for the host, as in a large model's step."""
+        step, slots = self.step(rival), list(itertools.islice(self._slots, _CALLS_QUEUED))
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(int(2 * host_seconds * len(slots) * _CYCLES_PER_SECOND))
+        start.record()
+        for slot in slots:
+            self._outputs[slot] = step(self.inputs[slot])
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / len(slots)
 
     def _time(self, rival: str, calls: int) -> tuple[float, float]:
         step, inputs, outputs = self.step(rival), self.inputs, self._outputs

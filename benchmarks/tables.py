@@ -25,6 +25,8 @@ def tables(results: Results) -> Iterator[Table]:
         title, columns = _SUITES.get(suite, (suite, _TIMES))
         if any("stock-fp32" in rivals for rivals in cases):
             columns = _TIMES | {"over stock-fp32": partial(_speed_up, "stock-fp32")} | columns
+        if any("device_seconds" in row.metrics for rivals in cases for row in rivals.values()):
+            columns = columns | {"device time": _metric("device_seconds", duration)}
         if suite == "counts":
             title += ", for an NPU" if results.hardware.get("device", "").startswith("npu") else ", for a CUDA card"
         rows = [["case", "rival", *columns]]
@@ -74,6 +76,8 @@ def bandwidth_share(row: Row, rivals: Rivals) -> float | None:
     ratio = row.speed_up_over(copy)
     if not (copy and ratio and copy.metrics.get("bytes") and "bytes" in row.metrics) or row.metrics.get("in_cache"):
         return None
+    if row.metrics.get("device_seconds") and "device_seconds" in copy.metrics:
+        ratio = copy.metrics["device_seconds"] / row.metrics["device_seconds"]
     return ratio * row.metrics["bytes"] / copy.metrics["bytes"]
 
 

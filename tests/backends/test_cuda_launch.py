@@ -1,6 +1,7 @@
 """Launches of a kept binary, against Triton's own."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -91,3 +92,17 @@ def test_a_launch_happens_with_the_tensors_device_current(launches, monkeypatch)
         run((x, x))
     assert [launch.call[1] for launch in launches] == [(3, 3)] * len(indices)
     assert card.index == 1
+
+
+def test_grouped_matmuls_search_for_their_binary_once(launches, monkeypatch):
+    from accel.backends.cuda import grouped, launch
+
+    monkeypatch.setattr(launch, "_kept_launcher", functools.cache(launch._kept_launcher.__wrapped__))
+    rows, weight = torch.ones(8, 32, dtype=torch.bfloat16), torch.ones(2, 32, 32, dtype=torch.bfloat16)
+    for _ in range(2):
+        grouped._OURS.multiply(rows, weight, torch.tensor([3, 8], dtype=torch.int32))
+        grouped._OURS.outer(rows, rows, torch.tensor([3, 8], dtype=torch.int32))
+        for kernel in (grouped.grouped_multiply, grouped.grouped_outer):
+            monkeypatch.setattr(kernel, "run", None)
+    assert len(launches) == 4
+    assert launches[:2] == launches[2:]

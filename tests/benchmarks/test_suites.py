@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import sys
+import types
 from dataclasses import replace
 
 import pytest
@@ -61,6 +62,29 @@ def test_ops_and_models(folder, capsys, monkeypatch, names):
     assert step.metrics["flops"] > rows["LoRA step", "accel"].metrics["flops"]
     assert step.metrics["peak_bytes"] > 0
     assert re.search(r"prefill +stock .* \d+\.\d%", capsys.readouterr().out)
+
+
+def test_each_round_of_the_varying_step_has_new_lengths(monkeypatch):
+    def train_step(model, batch, rival):
+        seen.append((batch["input_ids"].shape[1], len(batch["pixel_values"])))
+        return subject.train_step(model, batch, rival)
+
+    seen, tiny = [], subject.Subject.of("tiny", tiny_model.describe(), 256, torch.float32)
+    monkeypatch.setattr(model_suite, "train_step", train_step)
+    monkeypatch.setattr(model_suite, "_runners", {})
+    fixed, varying = model_suite.cases(tiny, torch.device("cpu"), None)[2:4]
+    turns = [varying.warm_up("stock"), varying.turn("stock"), varying.turn("stock"), fixed.turn("stock")]
+    assert seen == [(255, 224), (254, 192), (253, 160), (256, 256)]
+    assert [turn.metrics["tokens"] for turn in turns] == [255, 254, 253, 256]
+
+
+def test_the_hubs_kernels_are_a_baseline_only_if_some_are_in_use():
+    model = torch.nn.Sequential(torch.nn.SiLU())
+    with pytest.raises(Unavailable, match="no kernel for this model"):
+        peers.use_hub_kernels(model)
+    assert model.use_kernels
+    model[0].forward = types.MethodType(lambda self, x: x, model[0])  # as `kernelize` does
+    peers.use_hub_kernels(model)
 
 
 def test_counts_of_an_8b_layer():
