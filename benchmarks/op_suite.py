@@ -181,7 +181,7 @@ class _Bench:
             self._outputs[slot] = step(self.inputs[slot])
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / 1e3 / len(slots)
+        return float(start.elapsed_time(end)) / 1e3 / len(slots)
 
     def _time(self, rival: str, calls: int) -> tuple[float, float]:
         step, inputs, outputs = self.step(rival), self.inputs, self._outputs

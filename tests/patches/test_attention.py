@@ -11,6 +11,7 @@ from accel._dispatching._accuracy import maker
 from accel._dispatching._choice import is_offered
 from accel._dispatching._op import OPS
 from accel.patches.attention import _attend
+from accel.patches.callees import sdpa_guard
 from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
 
 
@@ -152,5 +153,6 @@ def test_each_option_means_what_it_does_in_transformers(options, served):
     make, options = maker("cpu", torch.bfloat16), {"attention_mask": None, **options}
     args = layer, make(2, 2, 6, 64), make(2, 1, 6, 64), make(2, 1, 6, 64)
     with kernel_calls("cpu") as calls:
-        assert_close(_attend(sdpa_attention_forward, *args, **options), sdpa_attention_forward(*args, **options), 1e-2)
+        ours = _attend(sdpa_guard(), sdpa_attention_forward, *args, **options)
+        assert_close(ours, sdpa_attention_forward(*args, **options), 1e-2)
     assert bool(calls) == served

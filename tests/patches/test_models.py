@@ -112,7 +112,9 @@ def test_autocast_with_fp32_weights(target):
     accel.patch_all(strict=True)
     with kernel_calls(target.backend) as calls:
         assert_close(logits(), stock, 2e-2)
-    assert in_layers(calls) == one_forward("qwen3_vl", target)
+    # The tower's sum is in bf16 and its weight in fp32, a mix that the NPU's operator does not take.
+    refused = Counter(add_layer_norm=4 * (target.backend == "npu"))
+    assert in_layers(calls) == one_forward("qwen3_vl", target) - refused
 
 
 @each_family

@@ -180,7 +180,7 @@ def test_a_recorded_forward_replays_on_new_positions(llm, forward, monkeypatch):
 def test_the_workers_report_their_status(llm):
     accel.patch_all(skip="swiglu", strict=True)
     (status,) = llm.collective_rpc("accel_status")
-    states = {p["name"]: p["state"] for p in status["patches"] if "layers" in p["module"]}
+    states = {p["name"]: p["state"] for p in status["patches"] if ".layers." in p["module"]}
     assert states == {
         "vllm_cos_sin": "applied",
         "vllm_norm": "applied",
