@@ -49,7 +49,8 @@ def oldest(session: nox.Session) -> None:
     install_torch(session, "torch==2.7.1", "torchvision==0.22.1")
     install(session, "transformers==4.57.1", "accelerate", *TOOLS)
     install_accel(session)
-    pytest(session, "core", "patches", "batching", "backends/test_numerics.py", *session.posargs)
+    folders = ["api", "registry", "dispatch", "splicing", "ops", "loss", "flops", "patches", "batching", "released"]
+    pytest(session, *folders, *session.posargs)
 
 
 @nox.session
@@ -68,7 +69,7 @@ def older_triton(session: nox.Session) -> None:
     install(session, TRANSFORMERS, "triton==3.6.0", *TOOLS)
     install_accel(session)
     pytest(session, "backends/test_cuda_compiled.py")
-    pytest(session, "--rig=triton", "backends", "rigs")
+    pytest(session, "--rig=triton", "ops", "backends", "rigs")
 
 
 @nox.session
@@ -83,7 +84,7 @@ def ascend(session: nox.Session) -> None:
     pytest(session, "--rig=ascend", *session.posargs, LD_LIBRARY_PATH=libraries)
     install_vllm(session, "0.35.0")
     install(session, "--no-deps", "vllm-ascend==0.35.0rc1")
-    pytest(session, "--rig=vllm-ascend", "--numprocesses=0", "vllm_engine", LD_LIBRARY_PATH=libraries)
+    pytest(session, "--rig=vllm-ascend", "--numprocesses=0", "patches/vllm", LD_LIBRARY_PATH=libraries)
 
 
 @nox.session
@@ -106,7 +107,7 @@ def transformers(session: nox.Session) -> None:
     install_accel(session)
     for release in session.posargs:
         install(session, f"transformers=={release}", *TOOLS)
-        pytest(session, "patches")
+        pytest(session, "splicing", "patches")
 
 
 @nox.session

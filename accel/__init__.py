@@ -1,13 +1,13 @@
 """Fused kernels for Qwen3-VL on Ascend NPU, CUDA and CPU: `import accel; accel.patch_all()`."""
 
-from accel import _import_torch  # noqa: F401  (must come before anything imports torch)
+from accel._support import _import_torch  # noqa: F401  (must come before anything imports torch)
 
 # isort: split
 from accel import batching, flops, ops, parallel
-from accel._api import patch_all, status, unpatch_all
+from accel._api._patch_all import patch_all, status, unpatch_all
+from accel._api._status import Status
 from accel._loss._logprobs import token_logprobs
-from accel._plugin import Backend, Kernel, Patch, hookimpl
-from accel._status import Status
+from accel._registry._hooks import Backend, Kernel, Patch, hookimpl
 from accel._version import VERSION
 
 __version__ = VERSION

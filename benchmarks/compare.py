@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from accel._log import Unavailable
-from accel._status import table
-from accel._text import printable
+from accel._api._status import table
+from accel._support._log import Unavailable
+from accel._support._text import printable
 from accel.benchmarks.result_file import Results, Row
 from accel.benchmarks.tables import Rivals, duration
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from accel import Backend
-from accel._dispatching import _choice
-from accel._dispatching._trust import Candidate
-from accel._machine import require
-from accel._models import timed_generation
-from accel._registry import registry
+from accel._dispatch import _select
+from accel._dispatch._verify import Candidate
+from accel._models._released import timed_generation
+from accel._registry._discovery import registry
+from accel._support._runtime import require
 from accel.benchmarks.counter import counting
 from accel.benchmarks.evidence import accel_at_work
 from accel.benchmarks.race import Turn
@@ -96,11 +96,11 @@ def _as_on_a_card(rival: str, device: torch.device) -> Iterator[None]:
         patch = stack.enter_context
         # Nothing is computed, so the check would fail.
         patch(mock.patch.object(Candidate, "_check_once", lambda *args: None))  # noqa: PT008  (a mock keeps tensors)
-        patch(mock.patch("accel._layouts.rows._empty_strided_cpu", None))  # which the counter would not see
+        patch(mock.patch("accel.ops._rows._empty_strided_cpu", None))  # which the counter would not see
         if rival.startswith("accel") and device == _CPU:
             require("triton")
-            _choice.switch_off(_choice.switched_off())  # forgets the choices made on either side of this
-            stack.callback(lambda: _choice.switch_off(_choice.switched_off()))
+            _select.switch_off(_select.switched_off())  # forgets the choices made on either side of this
+            stack.callback(lambda: _select.switch_off(_select.switched_off()))
             patch(mock.patch.object(registry(), "backends", [_cuda_backend()]))
             patch(mock.patch.object(registry(), "loaded", {}))
             patch(mock.patch("accel.backends.cuda.launch.processors", return_value=_PROCESSORS))

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from accel._log import Unavailable
-from accel._status import snapshot
+from accel._api._status import snapshot
+from accel._support._log import Unavailable
 
 
 @dataclass

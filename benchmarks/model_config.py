@@ -1,7 +1,7 @@
 """Check a user's config.json, so that a mistake is named before a worker has started."""
 
 from accel import flops
-from accel._models import Description
+from accel._models._released import Description
 from accel.flops._config import SIZES, get
 
 # What the suites read beyond what `flops.count` does, or need to be above 0.

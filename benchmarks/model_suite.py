@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from accel import flops
-from accel._machine import require, synchronize
-from accel._models import timed_generation
+from accel._models._released import timed_generation
+from accel._support._runtime import require, synchronize
 from accel.benchmarks import peers
 from accel.benchmarks.evidence import accel_at_work
 from accel.benchmarks.memory import host_bytes, peak_memory

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from accel._dispatching._choice import is_offered
-from accel._dispatching._dispatch import functions
-from accel._dispatching._op import OPS, Args, Widths, as_tuple
-from accel._machine import dtype_name, synchronize
-from accel._models import Description
+from accel._api._machine import dtype_name
+from accel._dispatch._route import functions
+from accel._dispatch._select import is_offered
+from accel._models._released import Description
+from accel._registry._op import OPS, Args, Widths, as_tuple
+from accel._support._runtime import synchronize
 from accel.benchmarks import peers
 from accel.benchmarks.evidence import accel_at_work
 from accel.benchmarks.race import Turn, sample

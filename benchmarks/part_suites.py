@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from accel._log import Unavailable
+from accel._api._machine import dtype_name
 from accel._loss import _head
-from accel._machine import dtype_name, require, synchronize
-from accel._models import new_config
+from accel._models._released import new_config
+from accel._support._log import Unavailable
+from accel._support._runtime import require, synchronize
 from accel.benchmarks.evidence import accel_at_work
 from accel.benchmarks.memory import host_bytes, peak_memory
 from accel.benchmarks.race import Turn, sample

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._dispatching._op import OPS
-from accel._log import Unavailable
-from accel._machine import require
+from accel._registry._op import OPS
+from accel._support._log import Unavailable
+from accel._support._runtime import require
 
 # Liger's loss takes 64 or 128 rows at a time by default. This is its own switch for 16 times as many.
 LIGER_TUNED = {"chunk_mem_const": 16}

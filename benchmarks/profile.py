@@ -11,11 +11,11 @@ from unittest import mock
 
 import torch
 
-from accel._dispatching import _choice
-from accel._dispatching._trust import Candidate
-from accel._log import Unavailable
-from accel._machine import require
-from accel._status import table
+from accel._api._status import table
+from accel._dispatch import _select
+from accel._dispatch._verify import Candidate
+from accel._support._log import Unavailable
+from accel._support._runtime import require
 from accel.benchmarks.model_suite import ModelCase, runner_for
 
 Times = collections.Counter[str]  # microseconds by kernel or operator
@@ -98,7 +98,7 @@ def _kernels_named() -> Iterator[None]:
         run = function(candidate, backward)
         return run if backward else torch.profiler.record_function(f"accel_{candidate.op.name}")(run)
 
-    _choice.routes.clear()
+    _select.routes.clear()
     with mock.patch.object(Candidate, "function", labelled):
         yield
-    _choice.routes.clear()
+    _select.routes.clear()

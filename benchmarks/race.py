@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from accel._dispatching._accuracy import relative_error
+from accel._dispatch._accuracy import relative_error
 from accel.benchmarks.result_file import Row
 from accel.benchmarks.worker import Failed, Worker
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from accel._machine import require
-from accel._status import table
-from accel._text import markdown, markdown_code, printable
+from accel._api._status import table
+from accel._support._runtime import require
+from accel._support._text import markdown, markdown_code, printable
 from accel.benchmarks.result_file import Results, write_atomically
 from accel.benchmarks.tables import Rivals, tables
 

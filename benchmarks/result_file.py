@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accel._log import Unavailable
+from accel._support._log import Unavailable
 
 FORMAT, VERSION = "accel-bench", 1
 

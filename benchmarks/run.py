@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 
-from accel import _machine as machine
 from accel import flops
-from accel._log import Unavailable
-from accel._models import RELEASED, resized
+from accel._api import _machine as machine
+from accel._models._released import RELEASED, resized
 from accel._splicing._patching import is_installed
+from accel._support._log import Unavailable
+from accel._support._runtime import require
 from accel.benchmarks import (
     batching_suite,
     count_suite,
@@ -117,7 +118,7 @@ def measure(plan: Plan, path: Path) -> Results:
     """The file is written after every case, so an interruption loses no finished one."""
     hardware = {"device": f"{plan.device.type}: {machine.device_name(plan.device)}", "host cores": str(os.cpu_count())}
     run = Results(plan.options.command_line, datetime.date.today().isoformat(), hardware, machine.versions())
-    with machine.require("tqdm").tqdm(total=sum(map(len, plan.cases.values())), unit="case", leave=False) as bar:
+    with require("tqdm").tqdm(total=sum(map(len, plan.cases.values())), unit="case", leave=False) as bar:
         result_file.save(run, path)
         for suite, cases in plan.cases.items():
             # Models of two sizes would not fit in a worker together.

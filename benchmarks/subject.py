@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 import accel
-from accel._log import Unavailable
-from accel._machine import dtype_name, require
-from accel._models import MODEL_TYPES, RELEASED, Description, new_model, resized, token_types
+from accel._api._machine import dtype_name
+from accel._models._released import MODEL_TYPES, RELEASED, Description, new_model, resized, token_types
+from accel._support._log import Unavailable
+from accel._support._runtime import require
 from accel.benchmarks import peers
 from accel.benchmarks.model_config import checked
 from accel.benchmarks.result_file import read_json

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 import accel
-from accel._log import Unavailable, describe
-from accel._machine import dtype_name, require
+from accel._api._machine import dtype_name
+from accel._support._log import Unavailable, describe
+from accel._support._runtime import require
 from accel.benchmarks.evidence import accel_at_work
 from accel.benchmarks.race import Turn
 

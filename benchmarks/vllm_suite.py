@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 import accel
-from accel._cli import demo_inputs, tiny_model
-from accel._log import Unavailable
-from accel._machine import require
-from accel._models import new_config
+from accel._cli import demo_inputs
+from accel._models import tiny_model
+from accel._models._released import new_config
+from accel._support._log import Unavailable
+from accel._support._runtime import require
 from accel.benchmarks.race import Turn, sample
 from accel.benchmarks.subject import Subject, fill
 

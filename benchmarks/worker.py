@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from accel._log import Unavailable, describe
+from accel._support._log import Unavailable, describe
 
 
 class Failed(Exception):

@@ -4,7 +4,8 @@ import random
 
 from PIL import Image
 
-from accel._cli import demo_inputs, tiny_model
+from accel._cli import demo_inputs
+from accel._models import tiny_model
 
 COLOURS = ["red", "green", "blue", "yellow"]
 

@@ -43,7 +43,7 @@ def pytest_configure(config):
         # isort: split
         import rigs.flash_attention  # noqa: F401
         from accel import Backend
-        from accel._registry import registry
+        from accel._registry._discovery import registry
         from accel.backends import cuda
 
         registry().backends = [Backend("cuda", "cpu", cuda.kernels)]
@@ -68,7 +68,7 @@ def pytest_generate_tests(metafunc):
 
 
 def _targets(rig):
-    from accel._machine import devices
+    from accel._api._machine import devices
 
     if RIGS.get(rig):
         return [RIGS[rig]]
@@ -102,7 +102,7 @@ def _private_cache(tmp_path_factory, pytestconfig):
 def _stock_afterwards():
     yield
     import accel
-    from accel import _log
+    from accel._support import _log
 
     accel.unpatch_all()
     _log.fallbacks.clear()
@@ -115,8 +115,8 @@ def add_plugin():
     from types import SimpleNamespace
 
     import accel
-    from accel import _registry
-    from accel._dispatching import _choice
+    from accel._dispatch import _select
+    from accel._registry import _discovery as _registry
 
     found = _registry.registry()
     backends, patches, loaded = found.backends[:], found.patches[:], set(found.loaded)
@@ -127,13 +127,13 @@ def add_plugin():
 
         plugin = SimpleNamespace(accel_backends=hook(accel.Backend), accel_patches=hook(accel.Patch))
         found.add_plugin(name, lambda: plugin)
-        _choice.switch_off(None)
+        _select.switch_off(None)
 
     yield add
     accel.unpatch_all()
     added = {backend.name for backend in found.backends} - {backend.name for backend in backends}
-    for key in [key for key in _choice.candidates if key[2] in added]:
-        del _choice.candidates[key]
+    for key in [key for key in _select.candidates if key[2] in added]:
+        del _select.candidates[key]
     for name in added - loaded:
         found.loaded.pop(name, None)
     found.backends, found.patches, found.broken_plugins = backends, patches, {}

@@ -1,4 +1,4 @@
-"""A tiny model with random weights, and a batch for it, for each family in accel.patches.families.
+"""A tiny model with random weights, and a batch for it, for each family in accel._models._families.
 
 `tiny_model.train` and `tiny_model.train_and_generate` run any of them.
 """
@@ -10,12 +10,12 @@ import importlib.util
 import pytest
 import torch
 
-from accel._cli import tiny_model
-from accel._cli.tiny_model import END, IMAGE, PAD, START, STOP, VIDEO
-from accel._models import MODEL_TYPES, new_config, transformers_release
-from accel._registry import registry
+from accel._models import tiny_model
+from accel._models._families import FAMILIES
+from accel._models._released import MODEL_TYPES, new_config, transformers_release
+from accel._models.tiny_model import END, IMAGE, PAD, START, STOP, VIDEO
+from accel._registry._discovery import registry
 from accel.benchmarks.counter import counting
-from accel.patches.families import FAMILIES
 
 AUDIO_START, AUDIO, AUDIO_END = 253, 254, 255
 OMNI = "qwen3_omni_moe"

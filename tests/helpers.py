@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import accel
-from accel._dispatching._accuracy import maker, relative_error
-from accel._dispatching._choice import candidates_for
-from accel._dispatching._dispatch import functions
-from accel._dispatching._op import OPS
+from accel._dispatch._accuracy import maker, relative_error
+from accel._dispatch._route import functions
+from accel._dispatch._select import candidates_for
+from accel._registry._op import OPS
 
 TESTS = Path(__file__).parent
 FUNCTIONS = functions | {name: getattr(accel.ops, name) for name in accel.ops.__all__}

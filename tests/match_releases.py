@@ -23,10 +23,10 @@ import types
 from pathlib import Path
 
 import accel
-from accel._log import Unavailable, logger
-from accel._machine import require
-from accel._status import table
-from accel.patches.families import FAMILIES
+from accel._api._status import table
+from accel._models._families import FAMILIES
+from accel._support._log import Unavailable, logger
+from accel._support._runtime import require
 
 OLDEST = "4.57.1"
 EXPECTED = "as expected: "

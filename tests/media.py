@@ -4,8 +4,8 @@ import torch
 import transformers
 from hypothesis import strategies as st
 
-from accel._cli.tiny_model import END, IMAGE, PAD, START, VIDEO
-from accel._models import token_types, transformers_release
+from accel._models._released import token_types, transformers_release
+from accel._models.tiny_model import END, IMAGE, PAD, START, VIDEO
 
 AUDIO, AUDIO_START, AUDIO_END = range(VIDEO + 1, VIDEO + 4)
 PIXELS, MELS = 96, 16

@@ -5,7 +5,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from accel._cli import demo_inputs, tiny_model
+from accel._cli import demo_inputs
+from accel._models import tiny_model
 
 STEPS = 6
 IMAGE, VIDEO = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))

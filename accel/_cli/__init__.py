@@ -5,11 +5,11 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from accel import _vllm
+from accel._api import _vllm
 from accel._cli import bench, check, convert_experts, demo, doctor, run
-from accel._log import Unavailable
-from accel._options import resolve
-from accel._text import printable
+from accel._registry._options import resolve
+from accel._support._log import Unavailable
+from accel._support._text import printable
 from accel._version import VERSION
 
 

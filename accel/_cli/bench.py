@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from accel import _machine as machine
-from accel._log import Unavailable
-from accel._text import printable
+from accel._api import _machine as machine
+from accel._support._log import Unavailable
+from accel._support._runtime import require
+from accel._support._text import printable
 from accel.benchmarks import report, result_file
 from accel.benchmarks.compare import compare
 from accel.benchmarks.run import DEFAULT_SUITES, SUITES, Plan, measure, profiles
@@ -81,7 +82,7 @@ def run(options: argparse.Namespace) -> int:
         raise Unavailable(f"--out must name a .json file, not {path}")
     if path.exists():
         raise Unavailable(f"{path} exists: remove it, or choose another name")
-    machine.require("matplotlib")  # better missed now than after the run
+    require("matplotlib")  # better missed now than after the run
     try:
         measured = measure(plan, path)
     except KeyboardInterrupt:

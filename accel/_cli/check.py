@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import torch
 
 import accel
-from accel import _machine as machine
-from accel._cli import tiny_model
-from accel._dispatching._accuracy import Disagreement, compare, maker, relative_error
-from accel._dispatching._choice import candidates_for, switched_off
-from accel._dispatching._op import FLOATS, OPS
-from accel._dispatching._trust import Candidate
-from accel._log import Unavailable, describe
-from accel._models import MODEL_TYPES
+from accel._api import _machine as machine
+from accel._dispatch._accuracy import Disagreement, compare, maker, relative_error
+from accel._dispatch._select import candidates_for, switched_off
+from accel._dispatch._verify import Candidate
+from accel._models import tiny_model
+from accel._models._released import MODEL_TYPES
+from accel._registry._op import FLOATS, OPS
+from accel._support._log import Unavailable, describe
 
 Row = tuple[str, str, str]  # verdict, subject, detail
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._log import Unavailable
-from accel._machine import require
+from accel._support._log import Unavailable
+from accel._support._runtime import require
 from accel.benchmarks.result_file import read_json
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -8,8 +8,8 @@ from pathlib import Path
 from accel._cli import checkpoint_files, expert_layouts
 from accel._cli.checkpoint_files import Checkpoint
 from accel._cli.expert_layouts import IN_OUT, NOTE, OUT_IN, PER_EXPERT, Experts
-from accel._log import Unavailable
-from accel._text import printable
+from accel._support._log import Unavailable
+from accel._support._text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 import accel
-from accel import _machine as machine
+from accel._api import _machine as machine
+from accel._api._status import table
 from accel._cli import demo_inputs
-from accel._dispatching._accuracy import relative_error
-from accel._log import Unavailable, describe
-from accel._models import Generation, timed_generation
-from accel._status import table
-from accel._text import printable
+from accel._dispatch._accuracy import relative_error
+from accel._models._released import Generation, timed_generation
+from accel._support._log import Unavailable, describe
+from accel._support._text import printable
 
 _MOST_ROUNDS, _SECONDS_OF_TIMING = 7, 8
 

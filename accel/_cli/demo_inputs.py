@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from accel._cli import tiny_model
-from accel._log import Unavailable, describe
-from accel._machine import require
-from accel._models import MODEL_TYPES
+from accel._models import tiny_model
+from accel._models._released import MODEL_TYPES
+from accel._support._log import Unavailable, describe
+from accel._support._runtime import require
 
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"

@@ -8,15 +8,16 @@ import os
 import torch
 
 import accel
-from accel import _machine as machine
+from accel._api import _machine as machine
+from accel._api._status import table
 from accel._cli import host_settings
-from accel._dispatching._accuracy import maker
-from accel._dispatching._choice import choose, is_offered
-from accel._dispatching._op import OPS, Op
-from accel._log import Unavailable
-from accel._models import MODEL_TYPES
+from accel._dispatch._accuracy import maker
+from accel._dispatch._select import choose, is_offered
+from accel._models._released import MODEL_TYPES
+from accel._registry._op import OPS, Op
 from accel._splicing import _patching
-from accel._status import table
+from accel._support._log import Unavailable
+from accel._support._runtime import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
     problems = [] if patches else ["there is nothing to patch: neither transformers nor vllm is installed"]
     for module in dict.fromkeys(p.module for p in patches if p.state == "pending"):
         try:
-            machine.require(module)
+            require(module)
         except Unavailable as error:
             problems += [] if _is_later_family(error.__cause__) else [str(error)]
 

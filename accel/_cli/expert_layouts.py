@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from accel._cli.checkpoint_files import Checkpoint, Read, Weight
-from accel._log import Unavailable
+from accel._support._log import Unavailable
 from accel.flops._config import get
 
 PER_EXPERT, OUT_IN, IN_OUT = "per-expert", "stacked-out-in", "stacked-in-out"

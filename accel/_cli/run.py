@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from accel._cli import scripts
-from accel._log import Unavailable
-from accel._options import resolve
-from accel._registry import registry
+from accel._registry._discovery import registry
+from accel._registry._options import resolve
+from accel._support._log import Unavailable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
-from accel._log import Unavailable
+from accel._support._log import Unavailable
 
 _SHELLS = {".sh": "bash", ".bash": "bash", ".zsh": "zsh"}  # for a script with no #! line
 

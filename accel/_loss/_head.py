@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatching._autograd import refuse_second_derivative
-from accel._dispatching._batched import sample_by_sample
-from accel._dispatching._context import is_capturing
-from accel._dispatching._dispatch import has_kernel
-from accel._dispatching._op import at_least_float32, autocast
-from accel._products import add_product, product
+from accel._dispatch._autograd import refuse_second_derivative
+from accel._dispatch._composite import sample_by_sample
+from accel._dispatch._context import is_capturing
+from accel._dispatch._route import has_kernel
+from accel._registry._op import at_least_float32, autocast
 from accel.ops._cross_entropy import cross_entropy
+from accel.ops._linear.matmul import add_product, product
 
 CHUNK_BYTES = 384 << 20  # of logits, and as much again for their gradient
 _REFERENCE_BYTES = 16  # for each logit, where no kernel spares the fp32 copies

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from accel._log import note_fallback
 from accel._loss._head import checked_labels, losses_of, token_losses
 from accel._splicing._bare import head_weight, why_logits_are_built
+from accel._support._log import note_fallback
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 
-from accel._dispatching._context import PLAIN_TYPES
+from accel._dispatch._context import PLAIN_TYPES
 from accel._splicing._recompute import as_in_forward
 from accel._splicing._skipped import Skipped
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
 
-from accel._log import NothingToPatch, describe, raise_if_interruption, warn_once
-from accel._plugin import Patch
-from accel._registry import registry
+from accel._registry._discovery import registry
+from accel._registry._hooks import Patch
 from accel._splicing._splice import Splice, listing_in
+from accel._support._log import NothingToPatch, describe, raise_if_interruption, warn_once
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatching._context import transform
+from accel._dispatch._context import transform
 
 T = TypeVar("T")
 Answers = dict[tuple[object, int], Any]

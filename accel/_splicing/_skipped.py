@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatching._context import interceptor
-from accel._log import note_fallback
+from accel._dispatch._context import interceptor
 from accel._splicing import _source
 from accel._splicing._recompute import as_in_forward, current
+from accel._support._log import note_fallback
 
 Name = tuple[Any, str]  # an owner, such as a module or a class, and its attribute
 # torch_npu wraps some of PyTorch's functions, to lead them to its device.

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
-from accel._log import Unavailable
+from accel._support._log import Unavailable
 
 SPLICED = "<accel "  # how the file name of spliced code starts
 swapped: dict[FunctionType, CodeType] = {}  # the stock code of each function that accel has spliced

@@ -16,9 +16,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 
-from accel._log import Unavailable, describe
 from accel._splicing import _pattern, _source
 from accel._splicing._skipped import Name, Skipped, stepped_aside
+from accel._support._log import Unavailable, describe
 
 # By function and code, so that the one assignment of `__code__` is all that changes what is in place.
 _in_place: dict[tuple[FunctionType, int], list["Splice"]] = {}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from accel._log import warn_once
+from accel._support._log import warn_once
 from accel.batching._media import placeholders, supported
 from accel.batching._pack import Whole, in_one_row, packable
 from accel.batching._positions import protected

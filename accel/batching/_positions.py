@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from accel import _mrope
-from accel._mrope import Irregular
+from accel._models import _mrope
+from accel._models._mrope import Irregular
 from accel.batching._media import OMNI, PIXELS, grids, placeholders, supported, token_counts
 from accel.batching._values import Batch, integers, numbers
 

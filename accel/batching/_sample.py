@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from accel._mrope import Irregular
+from accel._models._mrope import Irregular
 from accel.batching import _positions
 from accel.batching._media import ITEMS, PIXELS, grids, placeholders, token_counts
 from accel.batching._values import Batch, as_list, integers, numbers

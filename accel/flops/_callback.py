@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, distributed
 from transformers import TrainerCallback
 
-from accel._machine import synchronize
+from accel._support._runtime import synchronize
 from accel.flops import _peaks
 from accel.flops._count import count
 

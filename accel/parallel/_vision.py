@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from accel._towers import blank_picture
+from accel._models._blank import blank_picture
 from accel.parallel._shares import Grid, Shares, divide, patches, rows
 
 _GRIDS_OF = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}

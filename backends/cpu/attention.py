@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from accel import Kernel
-from accel._dispatching._op import OPS
-from accel._log import NoGain
+from accel._registry._op import OPS
+from accel._support._log import NoGain
 
 
 def _in_fp32(op: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from accel._log import Unavailable
+from accel._support._log import Unavailable
 
 Function = tuple[Callable[[bytes], int], Callable[..., bytes]]
 

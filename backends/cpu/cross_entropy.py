@@ -1,8 +1,8 @@
 from torch import Tensor, get_num_threads
 
-from accel._dispatching._plan import Launch
-from accel._layouts.cross_entropy import kernel
+from accel._dispatch._plan import Launch
 from accel.backends.cpu import build
+from accel.ops._cross_entropy.layout import kernel
 
 
 def _plan(logits: Tensor, entropy: bool, backward: bool) -> Launch:

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from accel import Kernel
-from accel._dispatching._autograd import differentiable
-from accel._dispatching._op import OPS
-from accel._layouts.experts import Grouped, route
-from accel._products import is_slow, product_into
+from accel._dispatch._autograd import differentiable
+from accel._registry._op import OPS
 from accel.backends.cpu import linear, swiglu
+from accel.ops._experts.layout import Grouped, route
+from accel.ops._linear.matmul import is_slow, product_into
 
 _swiglu = differentiable(OPS["swiglu"], swiglu.KERNEL)
 Groups = tuple[int, dict[int, slice]]  # the number of experts, and the rows of those that have any

@@ -1,11 +1,11 @@
 import torch
 from torch import Tensor, get_num_threads
 
-from accel._dispatching._plan import Launch
-from accel._layouts.norm import kernels
-from accel._layouts.rows import row_step, rows_and_width
+from accel._dispatch._plan import Launch
 from accel.backends.cpu import build
 from accel.backends.cpu.build import address
+from accel.ops._norm.layout import kernels
+from accel.ops._rows import row_step, rows_and_width
 
 
 def _macros(x: Tensor, residual: Tensor | None, weight: Tensor) -> dict[str, torch.dtype | bool]:

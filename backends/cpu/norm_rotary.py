@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor, get_num_threads
 
-from accel._dispatching._plan import Launch
-from accel._layouts.norm_rotary import Geometry, kernel
+from accel._dispatch._plan import Launch
 from accel.backends.cpu import build
+from accel.ops._norm_rotary.layout import Geometry, kernel
 
 _WIDEST = 2048  # a head is kept on the stack
 

@@ -2,9 +2,9 @@ from array import array
 
 from torch import Tensor, get_num_threads
 
-from accel._dispatching._plan import Launch
-from accel._layouts.rotary import Geometry, kernels
+from accel._dispatch._plan import Launch
 from accel.backends.cpu import build
+from accel.ops._rotary.layout import Geometry, kernels
 
 
 def _plan(g: Geometry, backward: bool) -> Launch:

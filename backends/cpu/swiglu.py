@@ -5,9 +5,9 @@ from torch import Tensor
 from torch import get_num_threads as threads
 
 from accel import Kernel
-from accel._dispatching._plan import Launch, planned
-from accel._layouts.rows import allocator, has_even_rows, row_step, rows_and_width
+from accel._dispatch._plan import Launch, planned
 from accel.backends.cpu import build
+from accel.ops._rows import allocator, has_even_rows, row_step, rows_and_width
 
 
 def _function(symbol: str, fields: str, gate: Tensor, up: Tensor) -> build.Function:

@@ -5,7 +5,7 @@ import importlib.util
 import torch
 
 from accel import Backend, Kernel, hookimpl
-from accel._log import Unavailable
+from accel._support._log import Unavailable
 
 
 @hookimpl

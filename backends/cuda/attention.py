@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from accel import Kernel
-from accel._dispatching._context import PLAIN_TYPES
-from accel._dispatching._op import OPS
+from accel._dispatch._context import PLAIN_TYPES
+from accel._registry._op import OPS
 
 # From about this many patches an image, cuDNN's faster kernel makes up for a call for each image.
 _LONG = 1024

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel._dispatching._plan import Launch
-from accel._layouts.cross_entropy import kernel
+from accel._dispatch._plan import Launch
 from accel.backends.cuda.launch import launcher
+from accel.ops._cross_entropy.layout import kernel
 
 _COLUMNS, _WARPS = 8192, 16
 

@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from accel import Kernel
-from accel._dispatching._autograd import refuse_second_derivative
-from accel._dispatching._batched import sample_by_sample
-from accel._layouts.experts import route
+from accel._dispatch._autograd import refuse_second_derivative
+from accel._dispatch._composite import sample_by_sample
 from accel.backends.cuda.grouped import products_for
 from accel.backends.cuda.launch import WARPS, launch, tiles
+from accel.ops._experts.layout import route
 
 _TILE = {"ROWS": 8, "COLUMNS": 256, "num_warps": 2 * WARPS}
 

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel._layouts.experts import Grouped
 from accel.backends.cuda.launch import launch, power_of_two, tiles
+from accel.ops._experts.layout import Grouped
 
 
 @triton.jit

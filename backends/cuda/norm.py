@@ -2,10 +2,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel._dispatching._plan import Launch
-from accel._layouts.norm import kernels
-from accel._layouts.rows import row_step, rows_and_width
+from accel._dispatch._plan import Launch
 from accel.backends.cuda.launch import TILE, WARPS, launcher, power_of_two, resident_programs, summed_parts, tiles
+from accel.ops._norm.layout import kernels
+from accel.ops._rows import row_step, rows_and_width
 
 _WIDEST = 8192  # a row is held in registers, to be read only once, and a wider one would spill
 

@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from accel._dispatching._plan import Launch
-from accel._layouts.norm_rotary import Geometry, kernel
+from accel._dispatch._plan import Launch
 from accel.backends.cuda.launch import TYPES, launcher, resident_programs, summed_parts, tiles
 from accel.backends.cuda.rotary import beyond_limits, halves, head_tile, rotated, rounded
+from accel.ops._norm_rotary.layout import Geometry, kernel
 
 _SIZES = ["tokens", "table_rows", "q_heads", "k_heads", "q_step", "k_step"]
 

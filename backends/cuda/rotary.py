@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel._dispatching._plan import Launch
-from accel._layouts.rotary import Geometry, kernels
+from accel._dispatch._plan import Launch
 from accel.backends.cuda.launch import TILE, TYPES, WARPS, launcher, power_of_two, tiles
+from accel.ops._rotary.layout import Geometry, kernels
 
 _STRIDES = [
     *(f"{table}_{axis}" for table in ("cos", "sin") for axis in ("batch", "token")),

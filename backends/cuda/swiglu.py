@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from accel import Kernel
-from accel._dispatching._plan import Launch, planned
-from accel._layouts.rows import allocator, has_even_rows, row_step, rows_and_width
+from accel._dispatch._plan import Launch, planned
 from accel.backends.cuda.launch import TILE, WARPS, launcher, power_of_two, tiles
+from accel.ops._rows import allocator, has_even_rows, row_step, rows_and_width
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from accel import Backend, Kernel, hookimpl
-from accel._log import Unavailable, describe
+from accel._support._log import Unavailable, describe
 
 
 @hookimpl

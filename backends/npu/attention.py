@@ -10,9 +10,9 @@ import torch_npu
 from torch import Tensor
 
 from accel import Kernel
-from accel._dispatching._context import PLAIN_TYPES, is_capturing
-from accel._dispatching._op import OPS
-from accel._log import NoGain
+from accel._dispatch._context import PLAIN_TYPES, is_capturing
+from accel._registry._op import OPS
+from accel._support._log import NoGain
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import torch_npu
 
-from accel._log import backend_notes
+from accel._support._log import backend_notes
 
 _FAMILIES = {
     r"Ascend910B\d": "A2",

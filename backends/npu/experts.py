@@ -5,9 +5,9 @@ import torch_npu
 from torch import Tensor
 
 from accel import Kernel
-from accel._layouts.experts import Grouped
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward
+from accel.ops._experts.layout import Grouped
 
 _ALONG_ROWS, _ALONG_DEPTH = 0, 2  # the operator's group types
 _RUNNING_TOTALS, _COUNTS = 0, 1  # and its group list types

@@ -10,8 +10,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from accel._layouts import rotary
 from accel.backends.npu.chips import chip
+from accel.ops._rotary import layout as rotary
 
 CROSS_ENTROPY_ROWS = 200_000
 _HEADS_ON_CHIP = 76  # 2560 bytes for each, and 2048 more, in a buffer of 192 KiB

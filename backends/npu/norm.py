@@ -5,10 +5,10 @@ import torch_npu
 from torch import Tensor
 
 from accel import Kernel
-from accel._dispatching._context import PLAIN_TYPES
-from accel._layouts.norm import refuses_unrounded_gradient
+from accel._dispatch._context import PLAIN_TYPES
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward, promoted
+from accel.ops._norm.layout import refuses_unrounded_gradient
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

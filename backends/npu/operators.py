@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from accel._dispatching._autograd import refuse_second_derivative
+from accel._dispatch._autograd import refuse_second_derivative
 
 
 def promoted(*tensors: Tensor) -> list[Tensor]:

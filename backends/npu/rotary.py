@@ -5,10 +5,10 @@ import torch_npu
 from torch import Tensor
 
 from accel import Kernel
-from accel._layouts import rotary
 from accel.backends.npu import limits
 from accel.backends.npu.norm import rms_norm
 from accel.backends.npu.operators import guard_backward, promoted
+from accel.ops._rotary import layout as rotary
 
 
 class _Rotate(torch.autograd.Function):

@@ -7,9 +7,9 @@ import torch_npu
 from torch import Tensor
 
 from accel import Kernel
-from accel._products import product_into
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward, promoted
+from accel.ops._linear.matmul import product_into
 
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:

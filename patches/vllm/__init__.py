@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
 
-from accel._plugin import Groundwork, Patch
+from accel._registry._hooks import Groundwork, Patch
 from accel.patches.vllm import ascend, attention, cos_sin, engine, layers
 
 _MODELS, _LAYERS = "vllm.model_executor.models", "vllm.model_executor.layers"

@@ -4,9 +4,9 @@ from types import ModuleType
 
 import torch
 
-from accel._log import note_fallback
 from accel._splicing._patching import forces_vllm
 from accel._splicing._splice import Splice, rewrite
+from accel._support._log import note_fallback
 from accel.patches.vllm.cos_sin import hoist
 
 _ATTENTION = "forward_with_split_qkv_rmsnorm_mrope"

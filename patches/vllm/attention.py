@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._dispatching._choice import is_offered
-from accel._log import NothingToPatch
+from accel._dispatch._select import is_offered
 from accel._splicing._bare import Bypassed, is_bare
 from accel._splicing._source import recognise
 from accel._splicing._splice import splice
+from accel._support._log import NothingToPatch
 from accel.ops._norm_rotary import norm_rotary_qk
 from accel.patches.vllm import layers
 from accel.patches.vllm.cos_sin import MROPE_NATIVE, has_memo, memo_of

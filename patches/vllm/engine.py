@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 import accel
-from accel import _vllm
-from accel._dispatching._choice import switched_off
-from accel._dispatching._context import PLAIN_TYPES
-from accel._log import Unavailable, note_fallback, warn_once
-from accel._registry import registry
+from accel._api import _vllm
+from accel._dispatch._context import PLAIN_TYPES
+from accel._dispatch._select import switched_off
+from accel._registry._discovery import registry
 from accel._splicing import _patching
 from accel._splicing._patching import forces_vllm
 from accel._splicing._splice import Splice, rewrite, splice
+from accel._support._log import Unavailable, note_fallback, warn_once
 
 _VARIABLES = (_vllm.OPTIONS, "ACCEL_VLLM", "ACCEL_SKIP", "ACCEL_DISABLE")
 _LAYERS = ("RMSNorm", "SiluAndMul", "MRotaryEmbedding", "ApplyRotaryEmb")

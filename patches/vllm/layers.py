@@ -16,7 +16,7 @@ from accel import ops
 from accel._splicing._patching import forces_vllm
 from accel._splicing._source import recognise, require_known
 from accel._splicing._splice import splice
-from accel.ops._add_norm import add_rms_norm
+from accel.ops._norm import add_rms_norm
 from accel.ops._rotary import rotary_qk
 from accel.patches.vllm import engine
 from accel.patches.vllm.cos_sin import MROPE_NATIVE, memo_of

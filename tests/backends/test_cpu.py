@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accel._dispatching._accuracy import compare, maker
-from accel._dispatching._op import OPS
+from accel._dispatch._accuracy import compare, maker
+from accel._registry._op import OPS
 from accel.backends import cpu
 from accel.backends.cpu import build
 from helpers import FUNCTIONS, finish, first_sample, kernel_calls, on_demand, run_python, start_python
@@ -153,9 +153,9 @@ def test_linear_and_attention_step_aside_for_bf16_instructions(monkeypatch, nati
 def test_the_instructions_follow_pytorchs_settings(setting, native, avx512):
     code = """
         import accel, torch
-        from accel._dispatching._accuracy import compare, maker
-        from accel._dispatching._dispatch import functions
-        from accel._dispatching._op import OPS
+        from accel._dispatch._accuracy import compare, maker
+        from accel._dispatch._route import functions
+        from accel._registry._op import OPS
         from accel.backends.cpu import build
 
         args = OPS["linear"].samples(maker("cpu", torch.bfloat16))["odd sizes"]

@@ -3,9 +3,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
-from accel._dispatching._accuracy import compare, maker
-from accel._dispatching._op import OPS, as_tuple
-from accel.ops._attention import varlen_attention
+from accel._dispatch._accuracy import compare, maker
+from accel._registry._op import OPS, as_tuple
+from accel.ops._varlen_attention import varlen_attention
 from helpers import (
     FUNCTIONS,
     assert_close,

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from accel._dispatching._op import FLOATS, OPS, as_tuple
+from accel._registry._op import FLOATS, OPS, as_tuple
 from accel.backends import cuda
 from helpers import on_demand
 from rigs.triton_compiler import compiling_for, inspect

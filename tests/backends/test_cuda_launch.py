@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from triton.runtime import driver
 
-from accel._dispatching._op import OPS, as_tuple
+from accel._registry._op import OPS, as_tuple
 from accel.backends import cuda
 from accel.backends.cuda.launch import launcher
 from accel.backends.cuda.swiglu import swiglu_forward

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import accel
-from accel._dispatching._accuracy import compare, maker
-from accel._dispatching._op import OPS, as_tuple
+from accel._dispatch._accuracy import compare, maker
+from accel._registry._op import OPS, as_tuple
 from accel.benchmarks.counter import counting
-from accel.ops._sdpa import is_served
+from accel.ops._attention import is_served
 from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, run_python
 from rigs.ascend_runtime import product
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import accel
-from accel._cli import tiny_model
-from accel._dispatching._accuracy import compare, maker
-from accel._dispatching._op import OPS
+from accel._dispatch._accuracy import compare, maker
+from accel._models import tiny_model
+from accel._registry._op import OPS
 from accel.benchmarks import count_suite, subject
 from helpers import (
     FUNCTIONS,
@@ -77,7 +77,9 @@ def test_as_another_chip(chip, monkeypatch, pytestconfig):
 @pytest.mark.on_demand
 @pytest.mark.parametrize("chip", ["Ascend910_9392", "Ascend950PR_9599"])
 def test_the_limits_as_another_chip(chip, monkeypatch):
-    pytest_as(chip, monkeypatch, "backends/test_npu.py", "patches/test_attention.py", "-k", "not without_cann")
+    pytest_as(
+        chip, monkeypatch, "backends/test_npu.py", "patches/transformers/test_attention.py", "-k", "not without_cann"
+    )
 
 
 class TestThisChip:
@@ -161,8 +163,8 @@ def test_a_chip_newer_than_the_table_is_tried_and_said_to_be_unlisted():
     """torch_npu refuses a chip that it does not know, so a 950 goes by another name, and loses one operator."""
     code = """
         import accel, torch
-        from accel._dispatching._accuracy import compare, maker
-        from accel._dispatching._op import OPS
+        from accel._dispatch._accuracy import compare, maker
+        from accel._registry._op import OPS
         from helpers import FUNCTIONS, first_sample
         from rigs import ascend_device, ascend_operators
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from accel._cli import tiny_model
+from accel._models import tiny_model
 from accel.benchmarks import batching_suite
 from accel.benchmarks.race import _largest_error
 from accel.benchmarks.subject import Subject

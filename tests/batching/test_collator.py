@@ -15,8 +15,9 @@ from media import sample
 from torch.utils.data import DataLoader, IterableDataset
 
 import accel
-from accel._cli import demo_inputs, tiny_model
-from accel._models import new_config
+from accel._cli import demo_inputs
+from accel._models import tiny_model
+from accel._models._released import new_config
 from accel.batching import Collator, TokenBudgetSampler, _collator, pack, position_ids
 from helpers import TESTS, assert_close, finish, start_python
 
@@ -186,7 +187,8 @@ def test_a_streamed_batch_arrives_whole_or_is_refused(tmp_path, options):
 _ON_A_RANK = """
     import json, re, sys, pathlib, transformers, media
     from torch.utils.data import DataLoader
-    from accel._cli import demo_inputs, tiny_model
+    from accel._models import tiny_model
+    from accel._cli import demo_inputs
     from accel.batching import Collator, TokenBudgetSampler
 
     exec(re.search(r"(?s)class SetEpoch.*?(?=\\n\\n\\nargs)", pathlib.Path({page!r}).read_text())[0])

@@ -13,8 +13,8 @@ from media import sample
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
-from accel._cli import tiny_model
-from accel._models import MODEL_TYPES, transformers_release
+from accel._models import tiny_model
+from accel._models._released import MODEL_TYPES, transformers_release
 from accel.batching import pack
 from helpers import assert_close, fallback_reasons, kernel_calls
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from accel import flops
-from accel._models import RELEASED
+from accel._models._released import RELEASED
 from accel.batching import TokenBudgetSampler
 from accel.batching._sampler import rates
 

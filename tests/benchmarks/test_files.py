@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from accel._cli import main
-from accel._log import Unavailable
+from accel._support._log import Unavailable
 from accel.benchmarks import report, result_file
 from accel.benchmarks.compare import compare
 from accel.benchmarks.result_file import Results, Row

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from accel._cli import main
-from accel._models import RELEASED
+from accel._models._released import RELEASED
 from accel.benchmarks import subject
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from accel._cli import tiny_model
-from accel._log import Unavailable
-from accel._models import RELEASED
+from accel._models import tiny_model
+from accel._models._released import RELEASED
+from accel._support._log import Unavailable
 from accel.benchmarks import batching_suite, count_suite, part_suites
 from accel.benchmarks.race import _largest_error
 from accel.benchmarks.subject import Subject

@@ -13,10 +13,11 @@ import pytest
 import torch
 
 import accel
-from accel._cli import main, tiny_model
-from accel._dispatching._op import OPS
-from accel._log import Unavailable
-from accel._models import RELEASED
+from accel._cli import main
+from accel._models import tiny_model
+from accel._models._released import RELEASED
+from accel._registry._op import OPS
+from accel._support._log import Unavailable
 from accel.benchmarks import model_suite, op_suite, peers, profile, result_file, subject
 from accel.benchmarks.race import _largest_error
 from helpers import TESTS, kernel_calls, kernels_for, on_demand, run_python
@@ -223,7 +224,7 @@ def test_models_on_an_npu():
         """
         import accel, torch
         from rigs import ascend_device
-        from accel._cli import tiny_model
+        from accel._models import tiny_model
         from accel.benchmarks import model_suite, race, subject
 
         ascend_device.install()

@@ -6,7 +6,7 @@ import transformers
 
 import accel
 from accel._cli import demo_inputs
-from accel._log import Unavailable
+from accel._support._log import Unavailable
 from accel.benchmarks import trained_suite
 from accel.benchmarks.race import _largest_error
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import accel
+from accel._api._machine import dtype_name
 from accel._cli import main
-from accel._dispatching._op import FLOATS, OPS
-from accel._machine import dtype_name
+from accel._registry._op import FLOATS, OPS
 from helpers import on_demand
 
 

@@ -5,9 +5,10 @@ import pytest
 import torch
 from PIL import Image
 
-from accel._cli import demo_inputs, main, tiny_model
-from accel._models import MODEL_TYPES
-from accel._text import printable
+from accel._cli import demo_inputs, main
+from accel._models import tiny_model
+from accel._models._released import MODEL_TYPES
+from accel._support._text import printable
 from helpers import kernel_calls, on_demand
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 import accel
-from accel._cli import demo_inputs, tiny_model
+from accel._cli import demo_inputs
+from accel._models import tiny_model
 from helpers import assert_close, kernel_calls
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from accel._cli import tiny_model
-from accel._models import MODEL_TYPES
+from accel._models import tiny_model
+from accel._models._released import MODEL_TYPES
 
 MODES = {
     "greedy": {},

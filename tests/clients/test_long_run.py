@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import accel
-from accel._cli import tiny_model
-from accel._models import MODEL_TYPES
+from accel._models import tiny_model
+from accel._models._released import MODEL_TYPES
 from helpers import kernel_calls
 
 

@@ -9,7 +9,7 @@ import torch
 import accel
 import rollout
 from accel._cli import demo_inputs
-from accel._models import MODEL_TYPES
+from accel._models._released import MODEL_TYPES
 from helpers import kernel_calls
 
 TEXTS, LENGTH = 6, 32

@@ -6,8 +6,8 @@ import transformers
 from PIL import Image
 
 import accel
-from accel._cli import tiny_model
-from accel._models import MODEL_TYPES
+from accel._models import tiny_model
+from accel._models._released import MODEL_TYPES
 from helpers import assert_close, kernel_calls, run_python
 
 with_and_without_logits = pytest.mark.parametrize("fused_loss", [False, True], ids=["logits", "fused_loss"])

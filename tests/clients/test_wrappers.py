@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import accel
-from accel._cli import tiny_model
-from accel._models import MODEL_TYPES
+from accel._models import tiny_model
+from accel._models._released import MODEL_TYPES
 from helpers import assert_close, kernel_calls
 
 PROJECTIONS = ["q_proj", "k_proj", "gate_proj", "up_proj", "down_proj", "qkv", "linear_fc1"]

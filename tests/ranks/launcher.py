@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import distributed
 
-from accel import _log
+from accel._support import _log
 
 TIMEOUT = 180  # seconds, with room to build the CPU kernels on a busy machine
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

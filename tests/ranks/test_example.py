@@ -14,7 +14,8 @@ from ranks import jobs
 from ranks.launcher import LOOPBACK, TIMEOUT
 
 import rollout
-from accel._cli import demo_inputs, tiny_model
+from accel._cli import demo_inputs
+from accel._models import tiny_model
 
 pytest.importorskip("torchvision")
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import accel
-from accel._cli import tiny_model
+from accel._models import tiny_model
 from helpers import assert_close, kernel_calls
 
 

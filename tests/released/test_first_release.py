@@ -12,9 +12,10 @@ import pytest
 import torch
 
 import accel
-from accel._cli import main, tiny_model
-from accel._dispatching._accuracy import maker
-from accel._dispatching._op import OPS
+from accel._cli import main
+from accel._dispatch._accuracy import maker
+from accel._models import tiny_model
+from accel._registry._op import OPS
 from helpers import FUNCTIONS, assert_close, first_sample, kernel_calls
 
 HERE = Path(__file__).parent

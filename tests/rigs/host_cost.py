@@ -11,12 +11,12 @@ from triton.runtime import driver
 from triton_compiler import AbsentCard
 
 from accel import Backend, ops
-from accel._dispatching._trust import Candidate
-from accel._layouts import rows
-from accel._registry import registry
+from accel._dispatch._verify import Candidate
+from accel._registry._discovery import registry
 from accel.backends import cuda
 from accel.backends.cuda import norm, swiglu
-from accel.ops._add_norm import add_rms_norm
+from accel.ops import _rows as rows
+from accel.ops._norm import add_rms_norm
 
 CALLS, ROUNDS = 500, 41
 

@@ -61,7 +61,7 @@ class AbsentCard:
 def compiling_for(arch):
     """Yields a list, which gets each launch. Nothing runs."""
     # A plan is for one device, and here all tensors are on the same.
-    with mock.patch.object(driver, "_active", AbsentCard(arch)), mock.patch("accel._dispatching._plan.remember"):
+    with mock.patch.object(driver, "_active", AbsentCard(arch)), mock.patch("accel._dispatch._plan.remember"):
         yield driver.active.launches
 
 

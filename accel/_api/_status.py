@@ -1,0 +1,132 @@
+"""A picture of accel's state at one moment: plain data that prints as a report."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+
+from accel._dispatch._select import candidates, switched_off
+from accel._registry._discovery import registry
+from accel._registry._hooks import Backend
+from accel._registry._op import OPS
+from accel._splicing import _patching
+from accel._support._log import backend_notes, fallbacks
+
+
+@dataclass(frozen=True)
+class PatchStatus:
+    name: str
+    module: str
+    state: str  # pending, applied or skipped
+    reason: str
+
+
+@dataclass(frozen=True)
+class BackendStatus:
+    name: str
+    device_type: str
+    state: str  # pending, available, unavailable or skipped
+    reason: str
+
+
+@dataclass(frozen=True)
+class KernelStatus:
+    op: str
+    device: str
+    backend: str
+    state: str  # unchecked, active or off
+    calls: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Fallback:
+    name: str  # an op, or a patched function
+    device: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class BrokenPlugin:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Status:
+    """What `accel.status()` returns. docs/usage.md describes the fields."""
+
+    patches: tuple[PatchStatus, ...]
+    backends: tuple[BackendStatus, ...]
+    kernels: tuple[KernelStatus, ...]
+    fallbacks: tuple[Fallback, ...]
+    broken_plugins: tuple[BrokenPlugin, ...]
+
+    def __str__(self) -> str:
+        patches = [p for p in self.patches if _patching.is_installed(p.module)]
+        sections: dict[str, Sequence[Sequence[str]]] = {
+            "Patches": [[line] for line in _summary(patches)],
+            "Backends": [(b.name, b.state, b.reason) for b in self.backends],
+            "Kernels": [
+                (k.op, f"on {k.device}", f"by {k.backend}", k.state, f"{k.calls} calls", k.reason) for k in self.kernels
+            ],
+            "Fallbacks": [astuple(fallback) for fallback in self.fallbacks],
+            "Broken plugins": [astuple(plugin) for plugin in self.broken_plugins],
+        }
+        return "\n\n".join(table(title, rows) for title, rows in sections.items() if rows)
+
+
+def _summary(patches: Sequence[PatchStatus]) -> Iterator[str]:
+    """The names that fared alike in a module share an entry, and so do the modules that have the same entry."""
+    names: dict[tuple[str, str, str], dict[str, None]] = {}
+    for p in patches:
+        names.setdefault((p.state, p.reason, p.module), {})[p.name] = None
+    modules: dict[tuple[str, str, str], list[str]] = {}
+    for (state, reason, module), alike in names.items():
+        listing = "" if state == "pending" else f": {', '.join(alike)}"
+        modules.setdefault((state, reason, listing), []).append(module.rpartition(".")[2].removeprefix("modeling_"))
+    for (state, reason, listing), where in sorted(modules.items(), key=lambda entry: entry[0][0]):
+        entry = f"{state} in {', '.join(where)}{listing}" + (f" ({reason})" if reason else "")
+        yield from textwrap.wrap(entry, 116, subsequent_indent="    ")
+
+
+def table(title: str, rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n  ".join([title, *lines])
+
+
+def snapshot() -> Status:
+    found = registry()
+    backends = [_backend_status(backend) for backend in found.backends]
+    loaded = [backend for backend in found.backends if isinstance(found.loaded.get(backend.name), dict)]
+    return Status(
+        patches=tuple(PatchStatus(p.name, p.module, *_patching.state(p)) for p in found.patches),
+        backends=tuple(backends),
+        kernels=tuple(row for op in OPS for backend in loaded for row in _kernel_rows(op, backend)),
+        fallbacks=tuple(Fallback(*fallback) for fallback in list(fallbacks)),
+        broken_plugins=tuple(BrokenPlugin(*item) for item in found.broken_plugins.items()),
+    )
+
+
+def _backend_status(backend: Backend) -> BackendStatus:
+    kernels = registry().loaded.get(backend.name)
+    if reason := switched_off().backends.get(backend.name):
+        state = "skipped"
+    elif kernels is None:
+        state, reason = "pending", "it is loaded at first use"
+    elif isinstance(kernels, str):
+        state, reason = "unavailable", kernels
+    else:
+        state, reason = "available", backend_notes.get(backend.name, "")
+    return BackendStatus(backend.name, backend.device_type, state, reason)
+
+
+def _kernel_rows(op: str, backend: Backend) -> Iterator[KernelStatus]:
+    skipped = switched_off().ops.get(op) or switched_off().backends.get(backend.name, "")
+    used = [c for key, group in list(candidates.items()) if key[::2] == (op, backend.name) for c in group]
+    for candidate in used:
+        reason = candidate.failure or skipped
+        state = "off" if reason else "active" if candidate.passed else "unchecked"
+        yield KernelStatus(op, str(candidate.device), backend.name, state, candidate.calls, reason)
+    if not used and op in registry().load(backend):
+        yield KernelStatus(op, backend.device_type, backend.name, "off" if skipped else "unchecked", 0, skipped)

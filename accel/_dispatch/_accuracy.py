@@ -1,0 +1,98 @@
+"""Compare a computation with stock's, both against float64."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._registry._op import Args, Make, Op, as_tuple
+
+_SLACK = 4 * torch.finfo(torch.float32).eps
+
+
+class Disagreement(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Error:
+    """Relative L2 errors against float64."""
+
+    of: str
+    ours: float
+    stock: float
+
+    @property
+    def allowed(self) -> float:
+        return 1.1 * self.stock + _SLACK
+
+    def require_no_worse(self) -> None:
+        if not self.ours <= self.allowed:  # written so that NaN fails
+            raise Disagreement(f"the error of the {self.of} is {self.ours:.2e}, stock's is {self.stock:.2e}")
+
+
+def relative_error(value: Tensor, truth: Tensor) -> float:
+    value, truth = _float64(value), _float64(truth)
+    return float((value - truth).norm() / truth.norm().clamp_min(1e-300))
+
+
+def maker(device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> Make:
+    """Seeded inputs that leave the global random state alone."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def make(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype).to(device)
+
+    return make
+
+
+def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> list[Error]:
+    """Raise `Disagreement` unless `run` is as good as the op's reference, and return its errors."""
+    with torch.no_grad():
+        results = as_tuple(op.reference(*args))
+    upstream = [maker(t.device, t.dtype, 1 + i)(*t.shape) for i, t in enumerate(results)] if backward else []
+    given = [t for t in (*args, *upstream) if isinstance(t, Tensor)]
+    before = [_float64(t) for t in given]
+
+    exact_args = tuple(map(_exact, args))
+    truths = _evaluate(op, op.reference, exact_args, [_float64(t) for t in upstream])
+    stocks = _evaluate(op, op.reference, args, upstream)
+    values = _evaluate(op, run, args, upstream)
+
+    if not all(torch.equal(_float64(t), old) for t, old in zip(given, before, strict=True)):
+        raise Disagreement("it overwrites an input or the incoming gradient")
+    errors = []
+    for (name, value), stock, truth in zip(values.items(), stocks.values(), truths.values(), strict=True):
+        if (value.dtype, value.shape, value.device) != (stock.dtype, stock.shape, stock.device):
+            raise Disagreement(f"the {name} is {_kind(value)}, stock's is {_kind(stock)}")
+        errors.append(Error(name, relative_error(value, truth), relative_error(stock, truth)))
+        errors[-1].require_no_worse()
+    return errors
+
+
+def _evaluate(op: Op, run: Callable[..., Any], args: Args, upstream: Sequence[Tensor]) -> dict[str, Tensor]:
+    args = op.needing_gradients(args, bool(upstream))
+    results = as_tuple(run(*args))
+    values = {f"result {i + 1}" if i else "result": t for i, t in enumerate(results)}
+    if upstream:
+        gradients = torch.autograd.grad(results, op.leaves(args), upstream)
+        names = [name for name, arg in zip(op.parameters, args, strict=True) if arg is not None]
+        values |= {f"gradient of {name}": t for name, t in zip(names, gradients, strict=False)}
+    return values
+
+
+def _exact(arg: Any) -> Any:
+    if not isinstance(arg, Tensor):
+        return arg
+    return _float64(arg) if arg.is_floating_point() else arg.cpu()
+
+
+def _float64(tensor: Tensor) -> Tensor:
+    # On the host, since an NPU has no float64.
+    return tensor.detach().cpu().to(torch.float64, copy=True)
+
+
+def _kind(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"

@@ -1,0 +1,128 @@
+"""Choose the kernel for a call, and keep the reasons for passing others over."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._dispatch._verify import NOT_CHECKED_YET, Candidate
+from accel._registry._discovery import registry
+from accel._registry._op import FLOATS, OPS, Args, Op
+from accel._registry._options import Off, resolve
+from accel._support._log import NoGain, note_fallback, warn_once
+
+# By op, device and backend. Verdicts outlive changes of options, so a failed kernel stays off.
+candidates: dict[tuple[str, torch.device, str], list[Candidate]] = {}
+# What the dispatcher remembers of earlier choices. Emptied whenever one of them may no longer hold.
+routes: dict[tuple[Any, ...], tuple[Callable[..., Any], Candidate | None]] = {}
+_offered: dict[tuple[str, torch.device], bool] = {}
+_off: Off | None = None
+_KINDS: dict[str, Any] = {"Tensor": Tensor, "Tensor?": Tensor | None, "int[]": list | tuple}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A kernel; or else other ops to build the result from; or else the reference."""
+
+    candidate: Candidate | None = None
+    composed: bool = False
+    backward: bool = False
+    lasting: bool = True
+
+
+def switched_off() -> Off:
+    global _off
+    if _off is None:
+        _off = resolve()
+    return _off
+
+
+def switch_off(off: Off | None) -> bool:
+    """Set what is off (None: whatever the environment says), and say whether that is a change."""
+    global _off
+    changed, _off = off != _off, off
+    _forget()
+    return changed
+
+
+def _forget() -> None:
+    routes.clear()
+    _offered.clear()
+
+
+def is_offered(name: str, device: torch.device) -> bool:
+    """Whether a kernel for the op is on there. For ops that are worth calling only on a kernel."""
+    if (found := _offered.get((name, device))) is None:
+        on = name not in switched_off().ops
+        found = _offered[name, device] = on and any(not c.failure for c in candidates_for(OPS[name], device))
+    return found
+
+
+# What torch.compiler.assume_constant_result does, without importing Dynamo.
+is_offered._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def validate(op: Op, args: Args) -> None:
+    for (name, kind), arg in zip(op.parameters.items(), args, strict=True):
+        if not isinstance(arg, _KINDS.get(kind, Real | torch.SymFloat)):
+            raise TypeError(f"{op.name}: {name} must be a {kind}, not {type(arg).__name__}")
+    op.validate(*args)
+
+
+def choose(op: Op, args: Args) -> Choice:
+    """The arguments are valid plain tensors, or the compiler's stand-ins for them."""
+    device = args[0].device
+    if reason := switched_off().ops.get(op.name) or _unfit_for_any_kernel(op, args):
+        note_fallback(op.name, device, reason)
+        return Choice()
+
+    backward, lasting = any(map(_needs_gradient, op.leaves(args))), True
+    offers = candidates_for(op, device)
+    if not offers and not op.composition:
+        note_fallback(op.name, device, "no backend has a kernel for it")
+    for candidate in offers:
+        was_on = not candidate.failure
+        reason = candidate.objection(args, backward)
+        if reason is None:
+            return Choice(candidate, False, backward, lasting)
+        if not isinstance(reason, NoGain):
+            note_fallback(op.name, device, f"{candidate.backend}: {reason}")
+        lasting &= reason != NOT_CHECKED_YET
+        if was_on and candidate.failure:
+            _forget()
+    return Choice(None, bool(op.built_from), backward, lasting)
+
+
+def _needs_gradient(arg: object) -> bool:
+    return torch.is_grad_enabled() and isinstance(arg, Tensor) and arg.requires_grad
+
+
+def _unfit_for_any_kernel(op: Op, args: Args) -> str | None:
+    named = list(zip(op.parameters, args, strict=True))
+    if any(a.device != args[0].device for a in args if isinstance(a, Tensor)):
+        return "the tensors are on different devices"
+    values = [a for name, a in named if isinstance(a, Tensor) and name not in op.indices]
+    if unusual := [t.dtype for t in values if t.dtype not in FLOATS]:
+        return f"kernels take fp32, bf16 and fp16, not {unusual[0]}"
+    if any(t.numel() <= 1 for t in values):
+        return "a tensor is empty or has one element"
+    return next((f"{name} needs a gradient" for name, a in named[op.differentiable :] if _needs_gradient(a)), None)
+
+
+def candidates_for(op: Op, device: torch.device) -> list[Candidate]:
+    found: list[Candidate] = []
+    for backend in registry().backends:
+        if backend.device_type != device.type:
+            continue
+        if reason := switched_off().backends.get(backend.name):
+            note_fallback(op.name, device, f"{backend.name}: {reason}")
+        elif isinstance(kernels := registry().load(backend), str):
+            note_fallback(op.name, device, f"{backend.name}: {kernels}")
+            warn_once(f"the {backend.name} backend is unavailable: {kernels}")
+        else:
+            fresh = [Candidate(op, backend.name, kernel, device) for kernel in kernels.get(op.name, ())]
+            found += candidates.setdefault((op.name, device, backend.name), fresh)
+    return found

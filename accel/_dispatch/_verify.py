@@ -1,0 +1,134 @@
+"""The first-use check: a kernel serves only inputs of a kind on which it has matched the reference."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._dispatch._accuracy import compare, maker
+from accel._dispatch._autograd import differentiable
+from accel._dispatch._context import PLAIN_TYPES, is_capturing
+from accel._registry._hooks import Kernel
+from accel._registry._op import Args, Op
+from accel._support._log import Unavailable, describe, raise_if_interruption, warn_once
+
+_WIDEST_PROBE = 32768
+NOT_CHECKED_YET = "it could not be checked yet, during graph capture or for lack of memory"
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """What a kernel is usually compiled for, and so what is checked separately."""
+
+    dtypes: tuple[torch.dtype | None, ...]
+    gaps: tuple[int, ...]
+    width: int
+    traits: Args
+    backward: bool
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A kernel on one device, and what is known of it there."""
+
+    op: Op
+    backend: str
+    kernel: Kernel
+    device: torch.device
+    passed: set[_Variant] = field(default_factory=set)
+    failure: str | None = None
+    calls: int = 0
+
+    def function(self, backward: bool) -> Callable[..., Any]:
+        return self._with_autograd if backward else self.kernel.forward
+
+    @cached_property
+    def _with_autograd(self) -> Callable[..., Any]:
+        return differentiable(self.op, self.kernel)
+
+    def objection(self, args: Args, backward: bool) -> str | None:
+        """Why this kernel cannot serve the call. Runs the check if that is still due."""
+        if self.failure:
+            return self.failure
+        if backward and not (self.kernel.backward or self.kernel.composite):
+            return "it has no backward"
+        try:
+            return self._refuses(args) or self._check_once(args, backward)
+        except torch.OutOfMemoryError:
+            return NOT_CHECKED_YET
+        except Exception as error:
+            raise_if_interruption(error)
+            self.failure = self.failure or describe(error)
+            message = f"{self.backend}'s {self.op.name} is switched off on {self.device}: {self.failure}"
+            warn_once(message, every_rank=not isinstance(error, Unavailable))
+            return self.failure
+
+    def _refuses(self, args: Args) -> str | None:
+        return self.kernel.refuses(*args) if self.kernel.refuses else None
+
+    def _check_once(self, args: Args, backward: bool) -> str | None:
+        variant = _Variant(
+            dtypes=tuple(None if a is None else a.dtype for a in args if isinstance(a, Tensor | None)),
+            gaps=tuple(_gap(a) for a in args if isinstance(a, Tensor | None)),
+            width=min(int(args[0].shape[-1]), _WIDEST_PROBE),
+            traits=self.op.traits(*args),
+            backward=backward,
+        )
+        if variant in self.passed:
+            return None
+        if is_capturing(self.device):
+            return NOT_CHECKED_YET
+        # Grad mode, autocast, checkpointing's hooks, fake mode and the compiler all belong to a thread,
+        # so a new thread neither feels nor disturbs them.
+        outcome: Future[str | None] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(self._check(variant))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        thread = threading.Thread(target=work, name="accel first-use check")
+        thread.start()
+        outcome.exception()  # waits. An interrupted `join` takes the thread for ended, and exit would not wait for it
+        thread.join()
+        return outcome.result()
+
+    def _check(self, variant: _Variant) -> str | None:
+        if set_device := getattr(getattr(torch, self.device.type, None), "set_device", None):
+            set_device(self.device)  # or this thread would open a context on card 0
+        probe = self.op.probe(maker("cpu", torch.float32), variant.width, *variant.traits)
+        kinds = zip(probe, variant.dtypes, variant.gaps, strict=False)
+        tensors = [dtype and _with_gap(t.to(dtype).to(self.device), gap) for t, dtype, gap in kinds]
+        args = (*tensors, *probe[len(tensors) :])
+        if reason := self._refuses(args):
+            return f"it refuses the small input of the first-use check: {reason}"
+        # Autograd's worker for this device may be the very thread that is waiting for us.
+        with torch.autograd.set_multithreading_enabled(False):
+            compare(self.op, self.function(variant.backward), args, backward=variant.backward)
+        self.passed.add(variant)
+        return None
+
+
+def _gap(tensor: Tensor | None) -> int:
+    """The innermost axis, counted from the end, along which memory is skipped, as in a slice of qkv. Else 0."""
+    if tensor is None or type(tensor) not in PLAIN_TYPES or tensor.is_contiguous():
+        return 0
+    dense = 1
+    for axis in sorted(range(-tensor.dim(), 0), key=tensor.stride):
+        if tensor.shape[axis] > 1 and tensor.stride(axis) > dense:
+            return axis
+        dense *= tensor.shape[axis] if tensor.stride(axis) else 1
+    return 0
+
+
+def _with_gap(tensor: Tensor, axis: int) -> Tensor:
+    if not axis:
+        return tensor
+    after, other = max(0, tensor.dim() + axis) + 1, torch.ones_like(tensor)
+    return torch.stack([other, tensor, other], after).select(after, 1)

@@ -1,1 +1,0 @@
-"""How kernels see their tensors: what the backends that work on raw memory have in common."""

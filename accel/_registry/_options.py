@@ -1,0 +1,90 @@
+"""Turn `only`, `skip` and the environment into the set of things that are switched off."""
+
+import difflib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from accel._registry._discovery import registry
+from accel._registry._hooks import Groundwork
+from accel._registry._op import OPS
+
+Names = str | Iterable[str]
+
+
+@dataclass(frozen=True)
+class Off:
+    """Why each switched-off patch, op and backend is off, by name."""
+
+    patches: dict[str, str]
+    ops: dict[str, str]
+    backends: dict[str, str]
+
+
+def resolve(only: Names = (), skip: Names = (), **opted_in: bool) -> Off:
+    """`opted_in` has the patches that an option of their own name turns on, whatever `only` says."""
+    backends = [backend.name for backend in registry().backends]
+    ops_of: dict[str, set[str]] = {}
+    for patch in registry().patches:
+        if not isinstance(patch, Groundwork):
+            ops_of.setdefault(patch.name, set()).update(patch.ops)
+    choices = {"patches": list(ops_of), "ops": list(OPS), "backends": backends}
+
+    wanted = _parse("only", only, choices)
+    if wanted - set(backends):
+        wanted |= {name for name, on in opted_in.items() if on}
+    off = dict.fromkeys(_left_out(wanted, ops_of, set(backends)), "not named in only=")
+    off |= {name: f"it needs patch_all({name}=True)" for name, on in opted_in.items() if not on}
+    off |= dict.fromkeys(_parse("skip", skip, choices), "named in skip=")
+    off |= dict.fromkeys(_parse("ACCEL_SKIP", os.environ.get("ACCEL_SKIP", ""), choices), "named in ACCEL_SKIP")
+    if _flag("ACCEL_DISABLE"):
+        everything = [patch.name for patch in registry().patches], OPS, backends
+        return Off(*(dict.fromkeys(names, "ACCEL_DISABLE is set") for names in everything))
+
+    for op in OPS.values():
+        for part in sorted(off.keys() & op.built_from):
+            off.setdefault(op.name, f"{part} is off: {off[part]}")
+    for name, ops in ops_of.items():
+        if ops and ops <= off.keys():
+            off.setdefault(name, f"{min(ops)} is off: {off[min(ops)]}")
+    return Off(*({name: off[name] for name in names if name in off} for names in choices.values()))
+
+
+def _left_out(wanted: set[str], ops_of: dict[str, set[str]], backends: set[str]) -> set[str]:
+    """Backends are chosen apart from the rest; an op brings its patches, and a patch its ops."""
+    left_out = backends - wanted if wanted & backends else set()
+    if features := wanted - backends:
+        ops = features & OPS.keys()
+        for op in OPS.values():  # each comes after its parts
+            ops |= {op.name} if op.built_from and ops.issuperset(op.built_from) else set()
+        patches = {name for name, used in ops_of.items() if name in features or used & ops}
+        ops = ops.union(*(ops_of[name] for name in patches))
+        for op in reversed(OPS.values()):
+            ops.update(op.built_from if op.name in ops else ())
+        left_out |= (ops_of.keys() - patches) | (OPS.keys() - ops)
+    return left_out
+
+
+def listed(names: Names) -> list[str]:
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
+def _parse(source: str, names: Names, choices: dict[str, list[str]]) -> set[str]:
+    items = listed(names)
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError(f"{source} takes a name or a list of names, not {items!r}")
+    known = {name.lower(): name for group in choices.values() for name in group}
+    words = " ".join(items).replace(",", " ").lower().split()
+    for word in words:
+        if word not in known:
+            hint = "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(word, known, 1))
+            listing = "; ".join(f"{kind}: {', '.join(sorted(group))}" for kind, group in choices.items())
+            raise ValueError(f"unknown name {word!r} in {source}{hint}. Choose from {listing}")
+    return {known[word] for word in words}
+
+
+def _flag(variable: str) -> bool:
+    value = os.environ.get(variable, "").strip().lower()
+    if value not in ("1", "true", "yes", "on", "", "0", "false", "no", "off"):
+        raise ValueError(f"{variable} is {value!r}. Choose from 1, true, yes, on, or 0, false, no, off")
+    return value in ("1", "true", "yes", "on")

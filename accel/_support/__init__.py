@@ -1,0 +1,1 @@
+"""What every other part needs: messages, imports and text."""

@@ -1,0 +1,60 @@
+"""Attention by a backend's own kernel, for the calls where it has one that beats SDPA.
+
+This can go once PyTorch's SDPA is the fastest call on every device.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from accel._dispatch._select import is_offered
+from accel._registry._op import Args, autocast
+from accel._splicing._splice import Splice, reroute
+from accel.ops._attention import attention, is_served
+from accel.patches.transformers.callees import IsSdpa, sdpa_guard
+from accel.patches.transformers.splicers import On
+
+
+def _attend(
+    is_sdpa: IsSdpa, interface: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any
+) -> Any:
+    offered = isinstance(q, Tensor) and is_offered("attention", q.device)  # torch.fx passes proxies
+    if offered and is_sdpa(interface, options) and _asks_no_more(rest, options):
+        q, k, v = autocast(q, k, v)  # which SDPA would do next, so it is not wasted if no kernel serves
+        args = _as_sdpa_gets_them(layer, q, k, v, rest[0] if rest else options["attention_mask"], options)
+        if args and is_served(*args):
+            return attention(*args).transpose(1, 2).contiguous(), None
+    return interface(layer, q, k, v, *rest, **options)
+
+
+def _asks_no_more(rest: Args, options: Mapping[str, Any]) -> bool:
+    """Whether the call has a mask or None, and nothing that the op would leave out."""
+    if len(rest) + ("attention_mask" in options) != 1:
+        return False
+    return not options.get("dropout") and not options.get("output_attentions") and options.get("head_mask") is None
+
+
+def _as_sdpa_gets_them(
+    layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Mapping[str, Any]
+) -> Args | None:
+    """The op's arguments, by transformers' rules. None where those differ between its releases."""
+    queries, causal, scale = q.shape[2], options.get("is_causal"), options.get("scaling")
+    if queries == 1 or mask is not None:
+        if causal:
+            return None
+        causal = False
+    elif causal is None:
+        causal = getattr(layer, "is_causal", True)
+    if causal and k.shape[2] > queries:  # the prefill of a static cache, whose later places are empty
+        k, v = k[:, :, :queries], v[:, :, :queries]
+    return q, k, v, mask, q.shape[3] ** -0.5 if scale is None else scale, bool(causal)
+
+
+def _reroute(name: str, module: ModuleType) -> Splice:
+    return reroute(module, f"{name}.forward", {"attention_interface": partial(_attend, sdpa_guard())})
+
+
+SPLICERS = [On("attention", _reroute), On("vision_attention", _reroute)]

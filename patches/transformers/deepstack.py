@@ -1,0 +1,116 @@
+"""DeepStack by row numbers. Stock indexes by a mask, which makes the host wait each time for its count.
+
+This can go once transformers finds the rows once per forward.
+"""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._dispatch._context import PLAIN_TYPES, can_read
+from accel._models._families import Family
+from accel._splicing._splice import Splice, rewrite, rewrite_if_present, splice
+from accel.patches.transformers.splicers import Splicer, Undo
+
+_MERGE = """
+    LEVELS = {empty}
+    IMAGE_ROWS = image_mask[visual_pos_masks]
+    VIDEO_ROWS = video_mask[visual_pos_masks]
+    for IMAGE, VIDEO in zip(IMAGES, VIDEOS):
+        {join}JOINT = IMAGE.new_zeros(visual_pos_masks.sum(), IMAGE.shape[-1]){move}
+        JOINT[IMAGE_ROWS, :] = IMAGE
+        JOINT[VIDEO_ROWS, :] = VIDEO
+        {append}
+"""
+# As the families and the releases spell it.
+_MERGES = [
+    _MERGE.format(empty=empty, append=append, join=join, move=move)
+    for empty, append in [("[]", "LEVELS.append(JOINT)"), ("()", "LEVELS = LEVELS + (JOINT,)")]
+    for join in ["", "IMAGE = torch.cat(IMAGE, dim=0); VIDEO = torch.cat(VIDEO, dim=0); "]
+    for move in ["", ".to(IMAGE.device)"]
+]
+
+
+def _rows(mask: Tensor) -> Tensor:
+    return mask.flatten().nonzero().squeeze(1)
+
+
+def _with_rows(mask: Any) -> Any:
+    if not (can_read(mask) and mask.dtype == torch.bool):
+        return mask
+    alias = mask[...]  # the caller may refill the original
+    alias.accel_rows = _rows(mask[..., 0] if mask.dim() == 3 else mask)
+    return alias
+
+
+def _find_rows_once(family: Family, module: ModuleType) -> Splice:
+    return rewrite(
+        module,
+        f"{family.text}Model.forward",
+        pattern="hidden_states = inputs_embeds",
+        template="visual_pos_masks = with_rows(visual_pos_masks); ...",
+        helpers={"with_rows": _with_rows},
+    )
+
+
+def _carry_rows(wide: Any, narrow: Any) -> None:
+    if can_read(wide) and hasattr(wide, "accel_rows") and wide.dim() == 3:
+        narrow.accel_rows = wide.accel_rows
+
+
+def _keep_rows(family: Family, module: ModuleType) -> Undo:
+    """In transformers 4.57, Omni's mask is as wide as the hidden states until it gets here."""
+    return rewrite_if_present(
+        module,
+        f"{family.text}Model._deepstack_process",
+        pattern="MASK = MASK[..., 0]",
+        template="_wide = MASK; ...; carry_rows(_wide, MASK)",
+        helpers={"carry_rows": _carry_rows},
+    )
+
+
+def _rows_fit(hidden: Tensor, mask: Tensor, embeds: Tensor) -> bool:
+    if not (can_read(mask) and hasattr(mask, "accel_rows") and type(hidden) in PLAIN_TYPES and hidden.is_contiguous()):
+        return False
+    return mask.shape == hidden.shape[:-1] and embeds.shape == (len(mask.accel_rows), hidden.shape[-1])
+
+
+def _add_by_rows(family: Family, module: ModuleType) -> Splice:
+    return splice(
+        module,
+        f"{family.text}Model._deepstack_process",
+        pattern=[f"SUM = HIDDEN[MASK, :]{copy} + EMBEDS; HIDDEN[MASK, :] = SUM" for copy in ("", ".clone()")],
+        guard="rows_fit(HIDDEN, MASK, EMBEDS)",
+        fused="HIDDEN.view(-1, HIDDEN.shape[-1]).index_add_(0, MASK.accel_rows, EMBEDS)",
+        helpers={"rows_fit": _rows_fit},
+    )
+
+
+def _interleaved(image_mask: Tensor, video_mask: Tensor, images: Sequence[Any], videos: Sequence[Any]) -> list[Tensor]:
+    """For each level, the features of the images and the videos in the order of their tokens."""
+    image_count, video_count = image_mask.flatten().cumsum(0), video_mask.flatten().cumsum(0)
+    source = torch.where(image_mask.flatten(), image_count, image_count[-1] + video_count) - 1
+    order = source[_rows(image_mask | video_mask)]
+    levels = ([*_pieces(image), *_pieces(video)] for image, video in zip(images, videos, strict=False))
+    return [torch.cat(pieces).index_select(0, order.to(pieces[0].device)) for pieces in levels]
+
+
+def _pieces(features: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [features] if isinstance(features, Tensor) else features
+
+
+def _merge_by_rows(family: Family, module: ModuleType) -> Splice:
+    return splice(
+        module,
+        f"{family.name('body', module)}.forward",
+        pattern=_MERGES,
+        guard="can_read(image_mask) and image_mask.dim() == 2",
+        fused="LEVELS = interleaved(image_mask, video_mask, IMAGES, VIDEOS)",
+        helpers={"can_read": can_read, "interleaved": _interleaved},
+    )
+
+
+SPLICERS: list[Splicer] = [_find_rows_once, _keep_rows, _add_by_rows, _merge_by_rows]

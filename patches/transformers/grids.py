@@ -1,0 +1,144 @@
+"""The image grids cross to the host once, and upstream's own index code then runs there.
+
+Each read of a device tensor makes the host wait, and stock makes three in every vision block. The copy hangs on
+an alias of the grids that ends with the forward. This can go once transformers keeps the grids on the host.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from accel._dispatch._context import can_read
+from accel._splicing._source import is_the_hosts
+from accel._splicing._splice import reroute, rewrite, rewrite_if_present
+from accel.patches.transformers.splicers import On, Undo
+
+# What makes indices from the grids, in one release or another. Each takes them first.
+_READERS = [
+    "get_vision_interpolation_indices_and_weights",
+    "get_vision_bilinear_indices_and_weights",
+    "get_vision_position_ids",
+    "get_vision_attention_seqlens",
+    "get_vision_cu_seqlens",
+    "get_vision_window_index",
+    "self.fast_pos_embed_interpolate",
+    "self.rot_pos_emb",
+]
+
+
+def _with_host_copy(tensor: Any) -> Any:
+    if not can_read(tensor) or hasattr(tensor, "accel_host_copy"):
+        return tensor
+    alias = tensor[...]  # the caller may refill the original
+    alias.accel_host_copy = tensor.cpu()
+    return alias
+
+
+def _on_host(tensor: Any) -> Any:
+    """The copy, or else the tensor itself, for stock to read."""
+    return getattr(tensor, "accel_host_copy", tensor) if can_read(tensor) else tensor
+
+
+def _send(device: torch.device, result: Tensor) -> Tensor:
+    if not (can_read(result) and result.is_cpu) or result.requires_grad:
+        return result
+    # From memory that is not pinned, the copy would wait for the device after all.
+    pin = device.type != "cpu" and torch.accelerator.current_accelerator() == torch.device(device.type)
+    sent: Any = (result.pin_memory() if pin else result).to(device, non_blocking=True)[...]
+    sent.accel_host_copy = result
+    return sent  # type: ignore[no-any-return]
+
+
+def _read_and_keep(reader: Callable[..., Any], grids: Tensor, *args: Any, **options: Any) -> Any:
+    """For a reader whose results stock leaves on the host."""
+    if can_read(grids) and not is_the_hosts(getattr(reader, "__func__", reader), "transformers"):
+        return reader(grids, *args, **options)  # verl's, for one, makes its tensors where the grids are
+    return reader(_on_host(_with_host_copy(grids)), *args, **options)
+
+
+def _read_and_send(reader: Callable[..., Any], grids: Tensor, *args: Any, **options: Any) -> Any:
+    results = _read_and_keep(reader, grids, *args, **options)
+    return tree_map_only(Tensor, partial(_send, grids.device), results) if can_read(grids) else results
+
+
+_HELPERS = {"with_host_copy": _with_host_copy, "on_host": _on_host, "send": _send}
+
+
+def _copy_on_entry(medium: str, pixels: str, body: str, module: ModuleType) -> Undo:
+    """Some families hand their videos to the method for images."""
+    return (rewrite if medium == "image" else rewrite_if_present)(
+        module,
+        f"{body}.get_{medium}_features",
+        pattern=f"{pixels} = {pixels}.type(self.visual.dtype)",
+        template=f"{medium}_grid_thw = with_host_copy({medium}_grid_thw); ...",
+        helpers=_HELPERS,
+    )
+
+
+def _split_by_the_copy(medium: str, body: str, module: ModuleType) -> Undo:
+    return rewrite_if_present(
+        module,
+        f"{body}.get_{medium}_features",
+        pattern="SIZES = (GRIDS.prod(-1) // self.visual.spatial_merge_size ** 2).tolist()",
+        template="_grids, GRIDS = GRIDS, on_host(GRIDS); ...; GRIDS = _grids",
+        helpers=_HELPERS,
+    )
+
+
+def _index_on_host(tower: str, module: ModuleType) -> Undo:
+    readers = dict.fromkeys(_READERS, _read_and_send) | {"self.get_window_index": _read_and_keep}
+    return reroute(module, f"{tower}.forward", readers)
+
+
+def _offsets_on_host(tower: str, module: ModuleType) -> Undo:
+    """For the releases that work them out in line."""
+    return rewrite_if_present(
+        module,
+        f"{tower}.forward",
+        pattern="""
+            OFFSETS = torch.repeat_interleave(GRIDS[:, 1] * GRIDS[:, 2], GRIDS[:, 0]).cumsum(
+                dim=0, dtype=GRIDS.dtype if torch.jit.is_tracing() else torch.int32
+            )
+            OFFSETS = F.pad(OFFSETS, (1, 0), value=0)
+        """,
+        template="_grids, GRIDS = GRIDS, on_host(with_host_copy(GRIDS)); ...;"
+        "GRIDS, OFFSETS = _grids, send(_grids.device, OFFSETS)",
+        helpers=_HELPERS,
+    )
+
+
+def _copy_window_offsets(tower: str, module: ModuleType) -> Undo:
+    return rewrite_if_present(
+        module,
+        f"{tower}.forward",
+        pattern="OFFSETS = torch.unique_consecutive(OFFSETS)",
+        template="...; OFFSETS = with_host_copy(OFFSETS)",
+        helpers=_HELPERS,
+    )
+
+
+def _lengths_from_the_copy(attention: str, module: ModuleType) -> Undo:
+    return rewrite(
+        module,
+        f"{attention}.forward",
+        pattern="lengths = OFFSETS[1:] - OFFSETS[:-1]",
+        template="_offsets, OFFSETS = OFFSETS, on_host(OFFSETS); ...; OFFSETS = _offsets",
+        helpers=_HELPERS,
+    )
+
+
+SPLICERS = [
+    On("body", partial(_copy_on_entry, "image", "pixel_values")),
+    On("body", partial(_copy_on_entry, "video", "pixel_values_videos")),
+    On("body", partial(_split_by_the_copy, "image")),
+    On("body", partial(_split_by_the_copy, "video")),
+    On("tower", _index_on_host),
+    On("tower", _offsets_on_host),
+    On("tower", _copy_window_offsets),
+    On("vision_attention", _lengths_from_the_copy),
+]

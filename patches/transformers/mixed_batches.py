@@ -1,0 +1,136 @@
+"""One call of each tower in a forward, whatever the batch holds, so that ranks meet in the same collectives.
+
+Stock calls the vision tower twice for images and videos, and skips a tower that has no input. Here images and videos
+go through together, and an idle tower gets a blank. Autograd runs the latest operation first, so equal forwards have
+equal backwards. This can go once transformers keeps its ranks in step itself.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from accel._models._blank import blank_picture
+from accel._models._families import Family
+from accel._splicing._source import locate
+from accel._splicing._splice import Splice, reroute, rewrite
+from accel._support._log import NothingToPatch, warn_once
+from accel.patches.transformers.splicers import Splicer
+
+_BLANK_FRAMES = 8  # of mel features, which make one token
+
+
+def _must_keep_step(model: nn.Module, embeds: Tensor) -> bool:
+    """Evaluation too gathers sharded weights. A step of decoding has no media on any rank."""
+    return model.training or (distributed.is_available() and distributed.is_initialized() and embeds.shape[1] > 1)
+
+
+def _tied(tensor: Tensor, unused: Iterable[Any]) -> Tensor:
+    """The same values, from which the backward reaches `unused` with zeros. A product with 0 would pass on a NaN."""
+    zeros = [each[:0].sum().to(tensor) for each in unused if isinstance(each, Tensor) and each.requires_grad]
+    return tensor + torch.stack(zeros).sum() if zeros else tensor
+
+
+def _hear(model: Any, embeds: Tensor, features: Tensor | None) -> Tensor:
+    if features is not None or not _must_keep_step(model, embeds):
+        return embeds
+    silence = embeds.new_zeros(model.audio_tower.config.num_mel_bins, _BLANK_FRAMES)
+    output = model.audio_tower(silence, feature_lens=torch.tensor([_BLANK_FRAMES], device=embeds.device))
+    return _tied(embeds, tree_leaves(output))
+
+
+@dataclass
+class _Together:
+    """Stands for the pixels of both the images and the videos, up to the calls that encode them."""
+
+    tower: Any
+    images: Tensor
+    videos: Tensor
+    video_grids: Tensor
+    video_features: Any = None
+
+
+def _see(model: Any, embeds: Tensor, images: Any, videos: Any, video_grids: Tensor) -> tuple[Tensor, Any, Any]:
+    if not _must_keep_step(model, embeds):
+        return embeds, images, videos
+    if torch.is_grad_enabled() and not embeds.requires_grad and any(p.requires_grad for p in model.visual.parameters()):
+        # A blank is tied on here, but DeepStack's real features enter later: both backwards must come this far.
+        embeds = embeds.detach().requires_grad_()
+    if images is None and videos is None:
+        pixels, grid = blank_picture(model.visual, embeds)
+        embeds = _tied(embeds, tree_leaves(model.visual(pixels, grid_thw=grid)))
+    elif images is not None and videos is not None:
+        images = videos = _Together(model.visual, images, videos, video_grids)
+    return embeds, images, videos
+
+
+def _encode_once(encode: Any, pixels: Any, grids: Tensor, **options: Any) -> Any:
+    if not isinstance(pixels, _Together):
+        return encode(pixels, grids, **options)
+    if pixels.video_features is not None:
+        return pixels.video_features
+    tower = pixels.tower
+    joined = torch.cat([pixels.images.to(tower.dtype), pixels.videos.to(tower.dtype)])
+    # Indices that the caller worked out beforehand hold for one kind alone.
+    options = {name: value for name, value in options.items() if not name.startswith(("image_", "video_"))}
+    features = encode(joined, torch.cat([grids, pixels.video_grids]), **options)
+    patches = int(grids.prod(-1).sum())
+    ends = len(grids), patches // tower.spatial_merge_size**2, patches
+    pixels.video_features = _part(features, *(slice(end, None) for end in ends))
+    return _part(features, *map(slice, ends))
+
+
+def _part(output: Any, pictures: slice, tokens: slice, patches: slice) -> Any:
+    def cut(features: Any) -> Any:  # some releases split them by picture
+        return features[tokens if isinstance(features, Tensor) else pictures]
+
+    if isinstance(output, tuple):  # transformers 4
+        return cut(output[0]), [*map(cut, output[1])]
+    merged = {"pooler_output": cut(output.pooler_output), "deepstack_features": [*map(cut, output.deepstack_features)]}
+    states = {name: output.get(name) for name in ("last_hidden_state", "hidden_states")}
+    return type(output)(**merged, **tree_map_only(Tensor, lambda state: state[patches], states))
+
+
+def _call_each_tower_once(family: Family, module: ModuleType) -> Splice:
+    path = f"{family.name('body', module)}.forward"
+    pixels = "inputs_embeds, pixel_values, pixel_values_videos"
+    see = f"{pixels} = see(self, {pixels}, video_grid_thw)"
+    if "input_features" in locate(module, path).__code__.co_varnames:
+        pattern = "if input_features is not None: ..."
+        template = f"...; inputs_embeds = hear(self, inputs_embeds, input_features); {see}"
+    else:
+        pattern, template = "if inputs_embeds is None: ...", f"...; {see}"
+    # Only the rerouted calls understand what `see` returns, so they come first and go last.
+    reroute(module, path, dict.fromkeys(["self.get_image_features", "self.get_video_features"], _encode_once))
+    return rewrite(module, path, pattern=pattern, template=template, helpers={"hear": _hear, "see": _see})
+
+
+def _with_idle_experts(output: Tensor, experts: nn.ModuleList, chosen: Tensor) -> Tensor:
+    busy = set(chosen.flatten().tolist())
+    return _tied(output, (p for index, expert in enumerate(experts) if index not in busy for p in expert.parameters()))
+
+
+def _keep_idle_experts(family: Family, module: ModuleType) -> Callable[[], None]:
+    """Stacked experts share one gradient. Where each is a module, as in transformers 4's Omni, an idle one has none."""
+    if not hasattr(module, f"{family.text}SparseMoeBlock") or hasattr(module, f"{family.text}Experts"):
+        return lambda: None
+    return rewrite(
+        module,
+        f"{family.text}SparseMoeBlock.forward",
+        pattern="OUTPUT = OUTPUT.reshape(batch_size, sequence_length, hidden_dim)",
+        template="...; OUTPUT = with_idle_experts(OUTPUT, self.experts, selected_experts)",
+        helpers={"with_idle_experts": _with_idle_experts},
+    )
+
+
+SPLICERS: list[Splicer] = [_call_each_tower_once, _keep_idle_experts]
+
+
+def warn_of_absence(family: Family, module: ModuleType) -> NoReturn:
+    """For the other families with a tower. It is no error, since importing one is not using it."""
+    warn_once(f"mixed_batches=True does not cover {family.model_type}: give every rank the same kinds of media")
+    raise NothingToPatch("it does not cover this family")

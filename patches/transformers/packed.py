@@ -1,0 +1,108 @@
+"""Attention within each sample of a packed row. For SDPA, stock builds a mask and pays for the whole row squared.
+
+This can go once transformers gives SDPA the samples' bounds, as it does FlashAttention.
+"""
+
+import sys
+from collections.abc import Mapping
+from functools import partial
+from itertools import product
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from accel._dispatch._context import can_read
+from accel._models._families import Family
+from accel._splicing._recompute import as_in_forward
+from accel._splicing._skipped import Entries, stepped_aside
+from accel._splicing._splice import Splice, rewrite, splice
+from accel.ops._varlen_attention import varlen_attention
+from accel.patches.transformers.callees import IsSdpa, sdpa_guard
+from accel.patches.transformers.packed_mask import Bounds, PackedMask
+from accel.patches.transformers.splicers import Splicer
+
+_MASKS = [
+    f"MASK = create_causal_mask(config=self.config, {embeds}=EMBEDS, attention_mask=MASK, {step}{cache}=CACHE, "
+    "position_ids=POSITIONS)"
+    for embeds, step, cache in product(
+        ("input_embeds", "inputs_embeds"), ("cache_position=cache_position, ", ""), ("past_key_values", "cache")
+    )
+]
+_ATTENTIONS = [
+    "OUT, WEIGHTS = attention_interface(self, Q, K, V, MASK, "
+    f"dropout=0.0 if not self.training else self.attention_dropout, scaling=self.scaling, {window}**kwargs)"
+    for window in ("", "sliding_window=self.sliding_window, ")
+]
+
+
+def _attend_by_sample(family: Family, module: ModuleType) -> Splice:
+    is_sdpa, forward = sdpa_guard(), getattr(module, f"{family.text}Attention").forward
+    rewrite(
+        module,
+        f"{family.text}Attention.forward",
+        pattern=_ATTENTIONS,
+        template="if MASK is not None: attention_interface = by_sample(attention_interface, self, MASK, kwargs)\n...",
+        helpers={"by_sample": partial(_by_sample, is_sdpa)},
+    )
+    builders = sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
+    return splice(
+        module,
+        f"{family.text}Model.forward",
+        pattern=_MASKS,
+        also_skips=[(Entries(builders), "sdpa")],
+        guard="MASK is None and CACHE is None and can_pass_bounds(self, POSITIONS, kwargs)",
+        fused="MASK = packed_mask(POSITIONS, EMBEDS)",
+        helpers={"can_pass_bounds": partial(_can_pass_bounds, module, is_sdpa, forward), "packed_mask": _packed_mask},
+    )
+
+
+def _can_pass_bounds(
+    upstream: Any, is_sdpa: IsSdpa, forward: object, model: Any, positions: Any, options: Mapping[str, Any]
+) -> bool:
+    if not (can_read(positions) and model.config._attn_implementation == "sdpa"):
+        return False
+    is_causal = getattr(model.config, "is_causal", True) and options.get("is_causal") in (None, True)
+    if not (is_causal and is_sdpa(upstream.ALL_ATTENTION_FUNCTIONS["sdpa"], options)):
+        return False
+    if all(_takes_bounds(layer, forward) for layer in model.layers):
+        return True
+    return stepped_aside("packed_attention", "a layer is compiled, or its attention is replaced, hooked or has dropout")
+
+
+def _takes_bounds(layer: Any, forward: object) -> bool:
+    if layer._compiled_call_impl or hasattr(layer, "_orig_mod"):  # it would be compiled anew for each batch's lengths
+        return False
+    attention = getattr(layer, "self_attn", None)
+    if attention is None or type(attention).forward is not forward or attention._forward_pre_hooks:
+        return False
+    is_wrapped = "forward" in vars(attention) and not hasattr(attention, "_hf_hook")  # accelerate's only moves tensors
+    return not is_wrapped and not (attention.training and attention.attention_dropout)
+
+
+def _packed_mask(positions: Tensor, embeds: Tensor) -> PackedMask | None:
+    """As in stock, a sample starts wherever the count does not go up by one. One to a row needs no mask at all."""
+    counter = positions.cpu().expand(embeds.shape[:2])
+    starts = (counter.diff(prepend=counter[:, :1]) != 1).flatten().nonzero().flatten()
+    if len(starts) == len(counter):
+        return None
+    lengths = starts.diff(append=starts.new_tensor([counter.numel()])).tolist()
+    return PackedMask(Bounds(lengths, len(counter), embeds.device))
+
+
+def _by_sample(is_sdpa: IsSdpa, interface: Any, layer: Any, mask: Any, options: Mapping[str, Any]) -> Any:
+    unused = type(mask) is PackedMask and mask.bounds.dense is None and is_sdpa(interface, options)
+    bounds = as_in_forward("bounds", layer, mask.bounds if unused else None)
+    return interface if bounds is None else partial(_attend_within, bounds)
+
+
+def _attend_within(
+    bounds: Bounds, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    rows = len(q)
+    q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (q, k, v))
+    result = varlen_attention(q, k, v, bounds.cu_seqlens.to(q.device), bounds.lengths, layer.scaling, True)
+    return result.unflatten(0, (rows, -1)), None
+
+
+SPLICERS: list[Splicer] = [_attend_by_sample]

@@ -1,0 +1,148 @@
+"""mRoPE's position ids with one read of the device. This can go once transformers stops looping over pictures."""
+
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from accel._dispatch._context import can_read
+from accel._models import _mrope
+from accel._models._families import Family
+from accel._splicing._skipped import stepped_aside
+from accel._splicing._source import definition, fingerprint, locate, recognise
+from accel._splicing._splice import Splice, rewrite, splice
+from accel._support._log import warn_once
+
+# By fingerprint, the releases that find pictures by token ids, and the position that each gives to padding.
+_BY_TOKEN_IDS = {"dd5aa93b1e50": 1, "a3a260bfef95": 0}
+_BY_TOKEN_TYPES = "e202aced398c e3bc2bb7ba13 e45e854ca3c3"
+_OF_ONE_PICTURE = "2ed00521c565 c81dafa49b9e 647424378473 4ff3fc64d90c"
+# Qwen3-Omni's, by whether they tell the audio's window to the function that counts its tokens.
+_BY_TIME = {"bfc443573979": False, "1ba40f4a52ce": True}
+_TIMED = "Qwen3OmniMoePreTrainedModelForConditionalGeneration"
+_HALVES = (torch.bfloat16, torch.float16)
+Found = tuple[Tensor, Tensor] | None
+
+
+def vectorise(family: Family, module: ModuleType) -> Splice:
+    if hasattr(module, _TIMED):
+        return _vectorise_timed(family, module)
+    path = f"{family.body}.get_rope_index"
+    inputs = "self, input_ids, attention_mask, image_grid_thw, video_grid_thw"
+    find: Callable[..., Found]
+    if (padding := _BY_TOKEN_IDS.get(fingerprint(definition(locate(module, path))))) is not None:
+        known, find = " ".join(_BY_TOKEN_IDS), partial(_by_token_ids, padding)
+    else:
+        recognise(module, f"{family.body}.get_vision_position_ids", _OF_ONE_PICTURE)
+        known, find, inputs = _BY_TOKEN_TYPES, _by_token_types, f"{inputs}, mm_token_type_ids"
+    guard = f"_found := find_positions({inputs})"
+    return splice(module, path, fingerprint=known, guard=guard, fused="return _found", helpers={"find_positions": find})
+
+
+def _vectorise_timed(family: Family, module: ModuleType) -> Splice:
+    """Qwen3-Omni's ids are floats, so this also sees to it that they reach the rotary embedding unrounded."""
+    path = f"{_TIMED}.get_rope_index"
+    windowed = _BY_TIME[fingerprint(definition(recognise(module, path, " ".join(_BY_TIME))))]
+    recognise(module, f"{_TIMED}.get_llm_pos_ids_for_vision", "51ce63553afd")
+    inputs = "input_ids, attention_mask, image_grid_thw, video_grid_thw, second_per_grids, audio_seqlens"
+    rotary, helpers = f"{family.text}RotaryEmbedding.forward", {"refuse_rounded": _refuse_rounded}
+    rewrite(module, rotary, template="refuse_rounded(position_ids); ...", helpers=helpers)
+    return splice(
+        module,
+        path,
+        guard=f"_found := find_positions(self, {inputs}, use_audio_in_video)",
+        fused="return _found",
+        helpers={"find_positions": partial(_by_time, module, windowed)},
+    )
+
+
+def _refuse_rounded(ids: Tensor) -> None:
+    if ids.dtype in _HALVES:
+        raise ValueError(
+            f"accel: position_ids arrived as {ids.dtype}, which has rounded them. FSDP2 and DeepSpeed cast every "
+            "float input: take the ids from accel.batching, whose ids are exempt, or set cast_forward_inputs=False"
+        )
+
+
+def _by_time(
+    host: Any,
+    windowed: bool,
+    model: Any,
+    ids: Tensor,
+    mask: Tensor | None,
+    images: Tensor | None,
+    videos: Tensor | None,
+    seconds: Any,
+    frames: Tensor | None,
+    audio_in_video: bool,
+) -> Found:
+    if mask is None or not _applies(ids, mask, ids):
+        return None
+    if images is None and videos is None:  # text and audio simply count up
+        counted = (mask.float().cumsum(-1) - 1).masked_fill(mask == 0, 1)
+        deltas = counted.amax(-1, keepdim=True) + 1 - mask.sum(-1, keepdim=True)
+        return counted.expand(3, -1, -1).as_subclass(_mrope.Unrounded), deltas
+    if getattr(seconds, "dtype", None) in _HALVES:  # not an error, as casting all the inputs is common practice
+        warn_once(
+            f"video_second_per_grid arrived as {seconds.dtype}, which may have rounded the videos' positions. "
+            "Keep it in fp32, or under FSDP2 pass the ids of accel.batching.position_ids"
+        )
+
+    config, tokens, real = model.config, ids.cpu(), mask.cpu() == 1
+    has_sound = (tokens[:, :-1] == config.vision_start_token_id) & (tokens[:, 1:] == config.audio_start_token_id)
+    grids, clips, apart = ([] if t is None else torch.as_tensor(t).tolist() for t in (images, videos, seconds))
+    if has_sound.sum() != len(clips) * bool(audio_in_video) or len(apart) != len(clips) or not real.any(1).all():
+        return _stepped_aside("a row is empty, or the videos disagree with use_audio_in_video or with their timing")
+    audios = []
+    if frames is not None:
+        window = [config.audio_config.n_window] if windowed else []
+        audios = host._get_feat_extract_output_lengths(torch.as_tensor(frames).cpu(), *window).tolist()
+    try:
+        found = _mrope.timed_positions(config, tokens, real, grids, clips, apart, audios)
+    except _mrope.Irregular:
+        return _stepped_aside("the placeholders and the grids do not pair off")
+    deltas = (found.amax((0, 2)) + 1 - real.sum(1)).unsqueeze(1)
+    return found.to(ids.device).as_subclass(_mrope.Unrounded), deltas.to(ids.device)
+
+
+def _applies(ids: Any, mask: Any, *grids: Tensor | None) -> bool:
+    given = [grid for grid in grids if grid is not None]
+    if not (given and can_read(ids) and ids.dim() == 2 and ids.numel()):
+        return False
+    if not all(isinstance(each, Tensor) for each in (*given, ids if mask is None else mask)):
+        return stepped_aside("get_rope_index", "the grids or the mask are not tensors")
+    return mask is None or mask.shape == ids.shape
+
+
+def _by_token_types(
+    model: Any, ids: Tensor, mask: Tensor | None, images: Tensor, videos: Tensor, types: Tensor
+) -> Found:
+    if not (_applies(ids, mask, images, videos) and can_read(types) and types.shape == ids.shape):
+        return None
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device).bool()
+    found = _mrope.positions(types.to(ids), real, images, videos, model.config.vision_config.spatial_merge_size)
+    return _if_regular(found.is_regular, found.ids.to(ids.dtype), found.following - real.sum(1, keepdim=True))
+
+
+def _by_token_ids(padding: int, model: Any, ids: Tensor, mask: Tensor | None, images: Tensor, videos: Tensor) -> Found:
+    if not _applies(ids, mask, images, videos):
+        return None
+    config, real = model.config, torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device) == 1
+    types = _mrope.IMAGE * (ids == config.image_token_id) + _mrope.VIDEO * (ids == config.video_token_id)
+    found = _mrope.positions(types, real, images, videos, config.vision_config.spatial_merge_size)
+    announced = pad(((ids == config.vision_start_token_id) & real)[:, :-1], (1, 0))
+    is_regular = found.is_regular & (announced == found.starts).all()
+    return _if_regular(is_regular, found.ids.masked_fill(~real, padding).to(ids.dtype), found.following - ids.shape[1])
+
+
+def _if_regular(is_regular: Tensor, ids: Tensor, deltas: Tensor) -> Found:
+    return (ids, deltas) if is_regular else _stepped_aside("the placeholders and the grids do not pair off")
+
+
+def _stepped_aside(reason: str) -> Found:
+    stepped_aside("get_rope_index", reason)
+    return None

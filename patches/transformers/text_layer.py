@@ -1,0 +1,121 @@
+"""The text layer. Each patch can go once transformers itself runs one kernel there on every device."""
+
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from accel import ops
+from accel._dispatch._select import is_offered
+from accel._models._families import Family
+from accel._registry._op import FLOATS
+from accel._splicing._bare import Bypassed, is_bare, is_bare_linear
+from accel._splicing._source import recognise
+from accel._splicing._splice import Splice, contains, splice
+from accel.ops._linear import linear_swiglu
+from accel.ops._norm import add_rms_norm
+from accel.ops._norm_rotary import norm_rotary_qk
+from accel.ops._rotary import rotary_qk
+from accel.patches.transformers.callees import recognise_rotate_half, stock_silus
+from accel.patches.transformers.norms import is_plain_norm, stock_norm
+
+
+def fuse_residual(family: Family, module: ModuleType) -> Splice:
+    """Stock writes the sum and reads it again, and its backward adds two gradients in a pass of their own."""
+    return splice(
+        module,
+        f"{family.name('layer', module)}.forward",
+        pattern="X = RESIDUAL + X; RESIDUAL = X; X = self.post_attention_layernorm(X)",
+        guard="sum_fits(_norm := self.post_attention_layernorm, stock_norm, X, RESIDUAL)",
+        fused="X, RESIDUAL = add_rms_norm(X, RESIDUAL, _norm.weight, _norm.variance_epsilon, True)",
+        otherwise="the norm is hooked or wrapped, or its input is not fp32, bf16 or fp16",
+        helpers={"sum_fits": sum_fits, "stock_norm": stock_norm(family, module), "add_rms_norm": add_rms_norm},
+    )
+
+
+def sum_fits(norm: Any, stock: Bypassed, x: Tensor, residual: Tensor) -> bool:
+    alike = x.shape == residual.shape and x.dtype in FLOATS and residual.dtype in FLOATS
+    return alike and is_plain_norm(norm, stock, x.shape[-1])
+
+
+def fuse_mlp(mlp: str, module: ModuleType) -> Splice:
+    """Stock writes and saves the activation. Projections with adapters or hooks are still called."""
+    path, product = f"{mlp}.forward", "self.down_proj(self.act_fn(self.gate_proj(X)) * self.up_proj(X))"
+    result = "return" if contains(module, path, f"return {product}") else "OUT ="
+    return splice(
+        module,
+        path,
+        pattern=f"{result} {product}",
+        guard="is_bare(self.act_fn, *silus)",
+        fused=f"{result} self.down_proj(linear_swiglu(X, self.gate_proj.weight, self.up_proj.weight)"
+        " if projects_together(self, X) else swiglu(self.gate_proj(X), self.up_proj(X)))",
+        otherwise="the activation is not SiLU, or is hooked or wrapped",
+        helpers={
+            "is_bare": is_bare,
+            "silus": stock_silus(),
+            "swiglu": ops.swiglu,
+            "linear_swiglu": linear_swiglu,
+            "projects_together": _projects_together,
+        },
+    )
+
+
+def _projects_together(mlp: Any, x: Tensor) -> bool:
+    if not is_offered("linear_swiglu", x.device):
+        return False
+    return (
+        is_bare_linear(mlp.gate_proj) and is_bare_linear(mlp.up_proj) and mlp.gate_proj.bias is mlp.up_proj.bias is None
+    )
+
+
+def fuse_rotary(rotary: str, module: ModuleType) -> Splice:
+    """Stock takes ten operators. By then mRoPE is in cos and sin, and q and k are cut to the part that turns."""
+    recognise_rotate_half(module)
+    return splice(
+        module,
+        rotary,
+        pattern="""
+            Q_OUT = Q * COS + rotate_half(Q) * SIN
+            K_OUT = K * COS + rotate_half(K) * SIN
+        """,
+        fused="Q_OUT, K_OUT = rotary_qk(Q, K, COS, SIN, False)",
+        helpers={"rotary_qk": rotary_qk},
+    )
+
+
+def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
+    """Stock writes q and k after their norms, and reads them again to rotate them."""
+    recognise(module, "apply_rotary_pos_emb", "e2a68b734aaa 4ff41d7a4907")
+    recognise_rotate_half(module)
+    return splice(
+        module,
+        f"{family.name('attention', module)}.forward",
+        pattern="""
+            Q = self.q_norm(self.q_proj(X).view(SHAPE)).transpose(1, 2)
+            K = self.k_norm(self.k_proj(X).view(SHAPE)).transpose(1, 2)
+            V = self.v_proj(X).view(SHAPE).transpose(1, 2)
+            COS, SIN = TABLES
+            Q, K = apply_rotary_pos_emb(Q, K, COS, SIN)
+        """,
+        guard="heads_fit(self.q_norm, self.k_norm, stock_norm, X, SHAPE[-1])",
+        fused="Q, K = self.q_proj(X).view(SHAPE), self.k_proj(X).view(SHAPE);"
+        "V = self.v_proj(X).view(SHAPE).transpose(1, 2);"
+        "COS, SIN = TABLES;"
+        "Q, K = norm_and_rotate(self.q_norm, self.k_norm, Q, K, COS, SIN)",
+        otherwise="the q or k norm is hooked or wrapped, or the input is float64",
+        helpers={
+            "stock_norm": stock_norm(family, module),
+            "heads_fit": _heads_fit,
+            "norm_and_rotate": _norm_and_rotate,
+        },
+    )
+
+
+def _heads_fit(q_norm: Any, k_norm: Any, stock: Bypassed, x: Tensor, width: int) -> bool:
+    plain = is_plain_norm(q_norm, stock, width) and is_plain_norm(k_norm, stock, width)
+    return plain and q_norm.variance_epsilon == k_norm.variance_epsilon and x.dtype in FLOATS and x.dim() == 3
+
+
+def _norm_and_rotate(q_norm: Any, k_norm: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    q, k = norm_rotary_qk(q, k, q_norm.weight, k_norm.weight, cos, sin, q_norm.variance_epsilon)
+    return q.transpose(1, 2), k.transpose(1, 2)

@@ -1,0 +1,208 @@
+"""The first-use check."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.nn.functional import silu
+from torch.utils.checkpoint import checkpoint
+
+import accel
+from accel import Backend, Kernel
+from accel._dispatch._accuracy import maker
+from accel._registry._op import OPS
+from accel._support._log import Unavailable
+from accel.ops import swiglu
+from helpers import FUNCTIONS, assert_close, fallback_reasons, kernel_calls
+
+
+def right(gate, up):
+    return silu(gate) * up
+
+
+def right_backward(dout, gate, up, *, needs):
+    return torch.ops.aten.silu_backward(dout * up, gate), dout * silu(gate)
+
+
+def fails_to_build(*args):
+    raise OSError("no such instruction")
+
+
+@pytest.fixture
+def x():
+    return maker("cpu", torch.float32)(4, 64)
+
+
+@pytest.fixture
+def offer(add_plugin):
+    def add(forward=right, backward=right_backward, **options):
+        add_plugin(Backend("new", "cpu", lambda: [Kernel("swiglu", forward, backward, **options)]))
+
+    return add
+
+
+def verdict():
+    (kernel,) = (kernel for kernel in accel.status().kernels if kernel.backend == "new")
+    return kernel
+
+
+def step(function, x):
+    gate, up = x.clone().requires_grad_(), x.flip(0).requires_grad_()
+    result = function(gate, up)
+    return result, *torch.autograd.grad(result, (gate, up), x.clone())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        ({"forward": lambda g, u: right(u, g)}, "error of the result"),
+        ({"forward": lambda g, u: right(g, u) * (1 + 3e-6)}, "error of the result"),
+        ({"forward": lambda g, u: right(g, u) * torch.nan}, "is nan"),
+        ({"forward": lambda g, u: right(g, u).double()}, "torch.float64"),
+        ({"forward": lambda g, u: right(g, u).flatten()}, "[2048]"),
+        ({"forward": lambda g, u: right(g, u.data.mul_(2)) / 2}, "overwrites"),
+        ({"forward": fails_to_build}, "OSError: no such instruction"),
+        ({"refuses": fails_to_build}, "OSError: no such instruction"),
+        ({"backward": lambda d, g, u, needs: (d * u, d * silu(g))}, "gradient of gate"),
+        (
+            {"backward": lambda d, g, u, needs: (right_backward(d, g, u, needs=0)[0], d.mul_(silu(g)))},
+            "overwrites",
+        ),
+        ({"forward": lambda g, u: right(g.detach(), u), "composite": True}, "not have been used"),
+    ],
+)
+def test_a_faulty_kernel_is_switched_off_with_one_warning(offer, x, caplog, kernel, reason):
+    offer(**kernel)
+    for rows in (4, 4, 2):
+        assert_close(step(swiglu, x[:rows]), step(right, x[:rows]))
+    assert (verdict().state, verdict().calls) == ("off", 0)
+    assert reason in verdict().reason
+    assert caplog.text.count("switched off") == 1
+
+
+def test_a_failure_also_ends_choices_already_made(offer, x):
+    offer(backward=lambda d, g, u, needs: (d, d))
+    swiglu(x, x)
+    step(swiglu, x)
+    swiglu(x, x)
+    assert (verdict().state, verdict().calls) == ("off", 1)
+
+
+def test_each_dtype_and_width_is_checked_once(offer, x):
+    probes = []
+    offer(lambda g, u: probes.append((g.dtype, g.shape[-1])) or right(g, u) if g.dim() == 3 else right(g, u))
+    assert verdict().state == "unchecked"
+    for gate in (x, x[:2], x.half(), x[:, :32], x):
+        swiglu(gate, gate)
+    assert probes == [(torch.float32, 64), (torch.float16, 64), (torch.float32, 32)]
+    assert (verdict().state, verdict().calls) == ("active", 5)
+
+
+def test_a_kernel_that_refuses_the_probe_is_not_trusted(offer, x):
+    offer(refuses=lambda gate, up: "only matrices" if gate.dim() != 2 else None)
+    swiglu(x, x)
+    assert verdict().calls == 0
+    assert "first-use check: only matrices" in fallback_reasons()
+
+
+@pytest.mark.parametrize(
+    "circumstance",
+    [
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: torch.device("meta"),
+        torch.autograd.detect_anomaly,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Anomaly")
+def test_the_check_neither_feels_nor_disturbs_its_surroundings(offer, x, circumstance):
+    offer()
+    x.requires_grad_()
+    random_state = torch.get_rng_state()
+    with circumstance():
+        assert_close(swiglu(x, x), right(x, x))
+    assert verdict().calls == 1
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_first_use_inside_a_checkpoint(target, add_plugin, reentrant):
+    """Reentrant checkpointing first needs the backward on autograd's own thread, which must not deadlock."""
+    add_plugin(Backend("new", torch.device(target.device).type, lambda: [Kernel("swiglu", right, right_backward)]))
+    ours, stock = (maker(target.device, torch.float32)(4, 64).requires_grad_() for _ in range(2))
+    checkpoint(swiglu, ours, ours, use_reentrant=reentrant).sum().backward()
+    right(stock, stock).sum().backward()
+    assert_close(ours.grad, stock.grad)
+    assert verdict().calls == 2
+
+
+def test_during_graph_capture_an_unchecked_kernel_yields(offer, x, monkeypatch):
+    offer()
+    swiglu(x, x)
+    with monkeypatch.context() as capturing, kernel_calls("new") as calls:
+        capturing.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
+        swiglu(x[:2], x[:2])  # checked already
+        assert_close(swiglu(x.half(), x.half()), right(x.half(), x.half()), 1e-3)
+    assert calls == {"swiglu": 1}
+    assert "graph capture" in fallback_reasons()
+    swiglu(x.half(), x.half())
+    assert verdict().calls == 3
+
+
+def test_running_out_of_memory_is_no_verdict(offer, x):
+    errors = [torch.OutOfMemoryError("full")]
+
+    def forward(gate, up):
+        if errors:
+            raise errors.pop()
+        return right(gate, up)
+
+    offer(forward)
+    swiglu(x, x)
+    swiglu(x, x)
+    assert (verdict().state, verdict().calls) == ("active", 1)
+
+
+def test_threads_racing_to_a_wrong_kernel(offer, x, caplog):
+    offer(torch.mul)
+    start = threading.Barrier(4)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: (start.wait(), swiglu(x, x))[1], range(4)))
+    assert_close(results, [right(x, x)] * 4)
+    assert caplog.text.count("switched off") == 1
+
+
+@pytest.mark.parametrize(("error", "heard"), [(Unavailable("no compiler"), False), (OSError("bad card"), True)])
+def test_other_ranks_speak_only_of_their_own_device(offer, x, caplog, monkeypatch, error, heard):
+    def forward(gate, up):
+        raise error
+
+    monkeypatch.setenv("RANK", "3")
+    offer(forward)
+    swiglu(x, x)
+    assert verdict().state == "off"
+    assert bool(caplog.records) == heard
+
+
+def test_the_check_sees_the_gaps_of_the_real_input(offer, x):
+    def assumes_dense(gate, up):
+        return right(gate, up.as_strided(up.shape, up.contiguous().stride()))
+
+    offer(assumes_dense)
+    swiglu(x, x)
+    assert verdict().state == "active"
+    gate, up = torch.cat([x, 2 * x], 1).chunk(2, 1)
+    assert_close(swiglu(gate, up), right(gate, up))
+    assert verdict().state == "off"
+
+
+def test_the_check_of_attention_has_v_as_a_slice_of_qkv(add_plugin):
+    def forward(q, k, v, *rest):
+        strides.append(v.stride(0) // (v.shape[1] * v.shape[2]))
+        return OPS["varlen_attention"].reference(q, k, v, *rest)
+
+    strides, (q, k, v) = [], maker("cpu", torch.bfloat16)(10, 3, 2, 8).unbind(1)
+    add_plugin(Backend("new", "cpu", lambda: [Kernel("varlen_attention", forward, composite=True)]))
+    FUNCTIONS["varlen_attention"](q.contiguous(), k.contiguous(), v, torch.tensor([0, 4, 10]), [4, 6], 0.3, False)
+    assert strides == [3, 3]

@@ -1,0 +1,150 @@
+"""vllm-ascend's real modules, over the real vLLM and torch_npu, on `npu:0` tensors.
+
+Its Triton kernel needs the card's compiler, so a stand-in with that kernel's signature computes the values.
+"""
+
+import ast
+import collections
+import importlib
+import inspect
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import accel
+from accel._registry._op import OPS
+from accel.patches.vllm.cos_sin import _with_memo
+from helpers import assert_close, fallback_reasons, kernel_calls
+
+pytestmark = pytest.mark.rig("vllm-ascend")
+THEIR_PATCH, KERNEL = "vllm_ascend.patch.worker.patch_qwen3vl", "triton_split_qkv_rmsnorm_mrope"
+
+
+@pytest.fixture(scope="module")
+def worker():
+    """In a worker's order: the plugins, then vllm-ascend's patches, then its layers. Gives the status then."""
+    importlib.import_module("transformers.image_processing_backends")
+    # Imported on the way, and never called here: one needs CANN, and no build of the other fits this torch.
+    sys.modules.update(dict.fromkeys(["fla_npu.ops.ascendc", "torchvision", "torchvision.transforms.v2"], mock.Mock()))
+    from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+    from vllm_ascend.utils import register_ascend_customop
+
+    accel.patch_all(strict=True)
+    importlib.import_module(THEIR_PATCH)
+    register_ascend_customop()
+    with set_current_vllm_config(VllmConfig(compilation_config=CompilationConfig(mode=0, custom_ops=["all"]))):
+        yield accel.status()
+
+
+@pytest.fixture
+def attention(worker):
+    """vllm-ascend's forward, on vLLM's layers."""
+    from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
+    from vllm.model_executor.models.qwen3 import Qwen3Attention
+
+    def build():
+        layer = SimpleNamespace(num_heads=4, num_kv_heads=2, head_dim=128, q_size=512, kv_size=256)
+        layer.qkv_proj = layer.o_proj = lambda x: (x, None)
+        layer.attn = lambda *qkv: torch.cat(qkv, -1)
+        layer.q_norm, layer.k_norm = (RMSNorm(128).npu().requires_grad_(False) for _ in range(2))
+        layer.q_norm.weight.copy_(Q_WEIGHT)
+        layer.rotary_emb = MRotaryEmbedding(128, 128, 64, 100.0, True, torch.float32, [24, 20, 20], True).npu()
+        return layer, lambda positions: Qwen3Attention.forward(layer, positions, QKV.npu())
+
+    return build
+
+
+_random = torch.Generator().manual_seed(0)
+QKV, Q_WEIGHT = torch.randn(9, 1024, generator=_random), torch.randn(128, generator=_random)
+POSITIONS = torch.randint(99, (3, 9), generator=_random)
+
+
+def norm_and_rotate(qkv, q_weight, k_weight, cos_sin):
+    axis = [i % 3 if i < 60 else 0 for i in range(64)]
+    cos, sin = (half[axis, :, range(64)].T.repeat(1, 2)[:, None] for half in cos_sin.chunk(2, -1))
+    q, k, v = qkv.split([512, 256, 256], -1)
+    q, k = (OPS["rms_norm"].reference(x.unflatten(-1, (-1, 128)), w, 1e-6) for x, w in [(q, q_weight), (k, k_weight)])
+    return *(OPS["rotary_mul"].reference(x, cos, sin).flatten(1) for x in (q, k)), v
+
+
+def expected(layer):
+    table = layer.rotary_emb.cos_sin_cache.cpu()[POSITIONS]
+    return torch.cat(norm_and_rotate(QKV, Q_WEIGHT, torch.ones(128), table), -1)
+
+
+@pytest.fixture
+def their_kernel(worker, monkeypatch):
+    """The tables that it was given."""
+    file = Path(sys.modules["vllm_ascend"].__file__).parent / "ops/triton/linearnorm/split_qkv_rmsnorm_mrope.py"
+    (real,) = (node for node in ast.parse(file.read_text()).body if getattr(node, "name", "") == KERNEL)
+    exec(f"def real({ast.unparse(real.args)}): ...", namespace := {"torch": torch})
+    tables = []
+
+    def kernel(**arguments):
+        inspect.signature(namespace["real"]).bind(**arguments)
+        tables.append(arguments["cos_sin"])
+        tensors = (arguments[name].cpu() for name in ("qkv", "q_weight", "k_weight", "cos_sin"))
+        return *(t.npu() for t in norm_and_rotate(*tensors)), None
+
+    monkeypatch.setitem(vars(torch.ops.vllm), KERNEL, kernel)
+    accel.unpatch_all()
+    return tables
+
+
+def test_patches_that_came_first_reach_its_attention_and_let_it_register(worker):
+    from vllm.model_executor.layers.layernorm import RMSNorm
+
+    assert [p.state for p in worker.patches if p.module == THEIR_PATCH] == ["applied"] * 2
+    skipped = [p for p in worker.patches if p.state == "skipped" and p.name.startswith("vllm")]
+    assert all(p.name == "vllm_norm_rotary" and "replaced by" in p.reason for p in skipped)  # by its own fusion
+    assert type(RMSNorm(8)).__name__ == "AscendRMSNorm"
+
+
+def test_its_kernel_stays_and_gets_one_table(attention, their_kernel):
+    accel.patch_all(strict=True)
+    layer, forward = attention()
+    with kernel_calls("npu") as calls:
+        for step in (_with_memo(POSITIONS.npu()) for _ in range(2)):
+            for _ in range(3):
+                assert_close(forward(step).cpu(), expected(layer))
+    assert list(collections.Counter(map(id, their_kernel)).values()) == [3, 3]
+    assert not calls
+    assert f"left to vllm_ascend's {KERNEL}" in fallback_reasons()
+    assert "left to vllm_ascend's AscendRMSNorm.forward_oot" in fallback_reasons("RMSNorm")
+
+
+def test_without_its_kernel_the_cached_table_goes_to_npu_rotary_mul(attention):
+    from rigs.ascend_device import calls as vendor_calls
+
+    accel.patch_all(strict=True)
+    (layer, forward), step, before = attention(), _with_memo(POSITIONS.npu()), vendor_calls.copy()
+    right = expected(layer)
+    with kernel_calls("npu") as calls:
+        assert_close(forward(step).cpu(), right)
+        layer.rotary_emb.cos_sin_cache.zero_()
+        assert_close(forward(step).cpu(), right)
+    assert calls == {"rotary_mul": 4}
+    assert set(vendor_calls - before) == {"npu_rotary_mul", "npu_rms_norm"}
+
+
+def test_force_sends_its_layers_to_the_registry(attention, their_kernel, monkeypatch):
+    monkeypatch.setenv("ACCEL_VLLM", "force")
+    accel.patch_all(strict=True)
+    layer, forward = attention()
+    with kernel_calls("npu") as calls:
+        assert_close(forward(POSITIONS.npu()).cpu(), expected(layer))
+    assert (calls, their_kernel) == ({"rms_norm": 2, "rotary_mul": 2}, [])
+
+
+def test_force_leaves_a_norm_that_has_a_bias(attention, monkeypatch):
+    norm, x = attention()[0].q_norm, QKV[:, :128].npu()
+    norm.bias, norm.bias_loaded = torch.ones(128).npu(), True
+    stock = norm(x).cpu()
+    monkeypatch.setenv("ACCEL_VLLM", "force")
+    accel.patch_all(strict=True)
+    assert torch.equal(norm(x).cpu(), stock)

@@ -1,0 +1,111 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import accel
+from accel import Backend, Kernel, Patch
+from accel._registry._discovery import registry
+from helpers import fallback_reasons, kernel_calls, run_python
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A PYTHONPATH on which pip has installed the example plugin."""
+    folder = tmp_path_factory.mktemp("plugin")
+    source = shutil.copytree(Path(__file__).parents[1] / "plugin", folder / "source")
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", folder / "site", source], check=True)
+    (folder / "site/example_model.py").write_text("def gate(a, b): return a * a.sigmoid() * b")
+    return os.pathsep.join([str(folder / "site"), os.environ.get("PYTHONPATH", "")])
+
+
+def test_an_installed_plugin_serves_a_model_and_a_broken_one_is_reported(installed):
+    code = """
+        import accel, torch
+        from accel._models import tiny_model
+
+        model, batch = tiny_model.build(), tiny_model.batch()
+        stock = tiny_model.train(model, batch)
+        accel.patch_all(strict=True)
+        torch.testing.assert_close(tiny_model.train(model, batch), stock)
+
+        import example_model
+        assert example_model.gate is accel.ops.swiglu
+        status = accel.status()
+        print([(k.backend, k.calls) for k in status.kernels if k.op in ("rms_norm", "swiglu")])
+        print([(p.name, p.reason) for p in status.broken_plugins])
+        accel.patch_all(skip="example_gate")
+        assert example_model.gate is not accel.ops.swiglu
+    """
+    out, err = run_python(code, PYTHONPATH=installed)
+    assert out.splitlines()[-2:] == [
+        str([("cpu", 3), ("example", 2), ("cpu", 0)]),
+        str([("broken", "ImportError: libvendor.so is missing")]),
+    ]
+    assert err.count("plugin broken is skipped") == 1
+
+
+def test_a_backend_with_rotary_mul_alone_serves_q_and_k(add_plugin):
+    from accel._models import tiny_model
+    from accel._registry._op import OPS
+
+    add_plugin(Backend("new", "cpu", lambda: [Kernel("rotary_mul", OPS["rotary_mul"].reference, composite=True)]))
+    accel.patch_all(only="new")
+    with kernel_calls("new") as calls:
+        tiny_model.build()(**tiny_model.batch())
+    assert calls == {"rotary_mul": 12}
+
+
+def hooks(**functions):
+    return SimpleNamespace(**{name: accel.hookimpl(function) for name, function in functions.items()})
+
+
+@pytest.mark.parametrize(
+    ("plugin", "reason"),
+    [
+        (hooks(), "no function marked with accel.hookimpl"),
+        (hooks(accel_backend=lambda: []), "unknown hook 'accel_backend'"),
+        (hooks(accel_backends=lambda: 1 / 0), "ZeroDivisionError"),
+        (hooks(accel_backends=lambda: ["cpu"]), "no accel.Backend"),
+        (hooks(accel_backends=lambda: [Backend("cpu", "cpu", list)]), "'cpu' is taken"),
+        (hooks(accel_patches=lambda: [Patch("p", "m", id, ops=("gelu",))]), "unknown op, 'gelu'"),
+    ],
+)
+def test_a_faulty_plugin_is_reported_and_skipped(add_plugin, plugin, reason):
+    before = accel.status()
+    registry().add_plugin("faulty", lambda: plugin)
+    after = accel.status()
+    assert (after.backends, after.patches) == (before.backends, before.patches)
+    assert reason in after.broken_plugins[0].reason
+
+
+@pytest.mark.parametrize(
+    ("load", "reason"),
+    [
+        (lambda: __import__("vendor_sdk"), "No module named 'vendor_sdk'"),
+        (lambda: [Kernel("gelu", id)], "unknown op"),
+    ],
+)
+def test_a_backend_that_fails_to_load_is_passed_over(add_plugin, load, reason):
+    add_plugin(Backend("new", "cpu", load))
+    with kernel_calls("cpu") as calls:
+        accel.ops.swiglu(torch.ones(8), torch.ones(8))
+    assert calls == {"swiglu": 1}
+    assert reason in accel.status().backends[0].reason
+    assert reason in fallback_reasons()
+
+
+def test_strict_raises_when_a_pending_patch_fails(add_plugin, tmp_path, monkeypatch):
+    (tmp_path / "late_model.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    add_plugin(Patch("late", "late_model", lambda module: module.missing))
+    assert accel.patch_all(strict=True).patches[0].state == "pending"
+    with pytest.raises(RuntimeError, match="patch late cannot be applied to late_model"):
+        import late_model  # noqa: F401
+    assert accel.status().patches[0].state == "skipped"
