@@ -29,12 +29,13 @@ NOT_FROM_VLLM = (
 def main(session: nox.Session) -> None:
     """Lint; the tests on the CPU and on any card; the CUDA kernels in Triton's interpreter; and vLLM."""
     install_torch(session, *STACKS["0.35.0"][:2])
-    install(session, TRANSFORMERS, "ruff==0.17.8", "mypy==2.5.0", *CLIENTS, *TOOLS)
+    install(session, TRANSFORMERS, "ruff==0.17.8", "mypy==2.5.0", "import-linter", *CLIENTS, *TOOLS)
     install(session, "--no-deps", "liger-kernel==0.8.7")
     install_accel(session)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
     pytest(session, *session.posargs)
     pytest(
         session, "--rig=triton", "-k", "not test_check_passes", *session.posargs
@@ -114,7 +115,7 @@ def transformers(session: nox.Session) -> None:
 def releases(session: nox.Session) -> None:
     """On demand, every patch against the source of each transformers release, or of the named ones."""
     install_cpu_torch(session)
-    install(session, TRANSFORMERS, *TOOLS)
+    install(session, TRANSFORMERS, "httpx", "requests", *TOOLS)  # which older releases import
     install_accel(session)
     session.run("python", "tests/match_releases.py", *session.posargs)
 

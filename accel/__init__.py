@@ -3,11 +3,12 @@
 from accel._support import _import_torch  # noqa: F401  (must come before anything imports torch)
 
 # isort: split
-from accel import batching, flops, ops, parallel
+from accel import batching, flops, ops, parallel, plugin
 from accel._api._patch_all import patch_all, status, unpatch_all
 from accel._api._status import Status
 from accel._loss._logprobs import token_logprobs
-from accel._registry._hooks import Backend, Kernel, Patch, hookimpl
+from accel._registry._hooks import Backend, Patch, hookimpl
+from accel._registry._kernel import Kernel
 from accel._version import VERSION
 
 __version__ = VERSION
@@ -22,6 +23,7 @@ __all__ = [
     "ops",
     "parallel",
     "patch_all",
+    "plugin",
     "status",
     "token_logprobs",
     "unpatch_all",

@@ -1,19 +1,15 @@
 """One step under the device's own profiler, and where its time went."""
 
 import collections
-import contextlib
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 from accel._api._status import table
-from accel._dispatch import _select
-from accel._dispatch._verify import Candidate
 from accel._support._log import Unavailable
 from accel._support._runtime import require
 from accel.benchmarks.model_suite import ModelCase, runner_for
@@ -24,7 +20,8 @@ Times = collections.Counter[str]  # microseconds by kernel or operator
 _KINDS = {
     "attention": r"attention|attn|flash|fmha|sdpa",
     "fused norm, SwiGLU and rotary": r"rms_?norm|add_?layer_?norm|^norm_(for|back)ward|swi_?glu|rotary|_rope",
-    "matmul": r"gemm|gemv|matmul|nvjet|cutlass|conv(olution|3d)|::(add|b|_grouped_)?mm|accel_(linear|experts)",
+    "matmul": r"gemm|gemv|matmul|nvjet|cutlass|conv(olution|3d)|::(add|b|_grouped_)?mm"
+    r"|accel(_|::)(linear|(grouped_)?experts)",
     "loss": r"cross_?entropy|log_?softmax|nll_?loss",
     "copies and casts": r"copy|memcpy|cast|transpose|transdata|concat|::cat|CatArray",
 }
@@ -35,7 +32,7 @@ def profile(case: ModelCase, rival: str, folder: Path) -> str:
     runner = runner_for(case, rival)
     trace = folder / f"{case.name}-{rival}".lower().replace(" ", "-")
     folder.mkdir(parents=True, exist_ok=True)
-    with runner.resident(), _kernels_named() if case.device.type == "cpu" else contextlib.nullcontext():
+    with runner.resident():
         runner.step()
         times, trace = (_on_npu if case.device.type == "npu" else _on_cuda_or_cpu)(runner.step, case.device, trace)
     return summary(f"{case.name}, {rival} (trace: {trace})", times)
@@ -87,18 +84,3 @@ def ascend_times(files: set[Path]) -> Times:
             name = kernel.get("Type", "N/A")
             times[kernel["Name"] if name == "N/A" else name] += round(float(kernel["Duration(us)"]))
     return times
-
-
-@contextlib.contextmanager
-def _kernels_named() -> Iterator[None]:
-    """On the CPU the profiler sees only PyTorch's operators, so calls to ours are labelled."""
-    function = Candidate.function
-
-    def labelled(candidate: Candidate, backward: bool) -> Callable[..., Any]:
-        run = function(candidate, backward)
-        return run if backward else torch.profiler.record_function(f"accel_{candidate.op.name}")(run)
-
-    _select.routes.clear()
-    with mock.patch.object(Candidate, "function", labelled):
-        yield
-    _select.routes.clear()

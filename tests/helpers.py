@@ -11,8 +11,10 @@ import torch
 
 import accel
 from accel._dispatch._accuracy import maker, relative_error
+from accel._dispatch._autograd import needs_of
 from accel._dispatch._route import functions
 from accel._dispatch._select import candidates_for
+from accel._registry._kernel import saved_by
 from accel._registry._op import OPS
 
 TESTS = Path(__file__).parent
@@ -71,6 +73,14 @@ def usual_sample(op, device="cpu", dtype=torch.float32):
 
 def fallback_reasons(name=None):
     return " | ".join(f.reason for f in accel.status().fallbacks if name in (None, f.name))
+
+
+def run_backward(kernel, op, args, results, frozen=False):
+    """Directly, with the results for their own gradients. If `frozen`, only the input's gradient is needed."""
+    values = dict(zip((*op.parameters, *op.outputs), (*args, *results), strict=True))
+    needed = op.sum_of or op.differentiable[:1] if frozen else op.differentiable
+    needs = needs_of(op, [name in needed for name in op.parameters])
+    return kernel.backward(*results, *map(values.get, saved_by(kernel)), needs=needs)
 
 
 def first_sample(op, make):

@@ -9,7 +9,7 @@ from accel._registry._discovery import registry
 from accel._registry._hooks import Backend
 from accel._registry._op import OPS
 from accel._splicing import _patching
-from accel._support._log import backend_notes, fallbacks
+from accel._support._log import fallbacks
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class KernelStatus:
     state: str  # unchecked, active or off
     calls: int
     reason: str
+    name: str = ""  # of the kernel's forward
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ class Status:
             "Patches": [[line] for line in _summary(patches)],
             "Backends": [(b.name, b.state, b.reason) for b in self.backends],
             "Kernels": [
-                (k.op, f"on {k.device}", f"by {k.backend}", k.state, f"{k.calls} calls", k.reason) for k in self.kernels
+                (k.op, f"on {k.device}", f"by {k.backend}", k.state, f"{k.calls} calls", k.name, k.reason)
+                for k in self.kernels
             ],
             "Fallbacks": [astuple(fallback) for fallback in self.fallbacks],
             "Broken plugins": [astuple(plugin) for plugin in self.broken_plugins],
@@ -117,7 +119,7 @@ def _backend_status(backend: Backend) -> BackendStatus:
     elif isinstance(kernels, str):
         state, reason = "unavailable", kernels
     else:
-        state, reason = "available", backend_notes.get(backend.name, "")
+        state, reason = "available", backend.note() if backend.note else ""
     return BackendStatus(backend.name, backend.device_type, state, reason)
 
 
@@ -127,6 +129,9 @@ def _kernel_rows(op: str, backend: Backend) -> Iterator[KernelStatus]:
     for candidate in used:
         reason = candidate.failure or skipped
         state = "off" if reason else "active" if candidate.passed else "unchecked"
-        yield KernelStatus(op, str(candidate.device), backend.name, state, candidate.calls, reason)
-    if not used and op in registry().load(backend):
-        yield KernelStatus(op, backend.device_type, backend.name, "off" if skipped else "unchecked", 0, skipped)
+        yield KernelStatus(
+            op, str(candidate.device), backend.name, state, candidate.calls, reason, candidate.kernel.name
+        )
+    if not used and isinstance(kernels := registry().load(backend), dict) and op in kernels:
+        state = "off" if skipped else "unchecked"
+        yield KernelStatus(op, backend.device_type, backend.name, state, 0, skipped, kernels[op][0].name)

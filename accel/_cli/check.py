@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -69,7 +70,7 @@ def _check_kernel(candidate: Candidate, dtype: torch.dtype) -> Row:
                     return "FAILED", subject, f"switched off: {reason}"
                 refusals.append(reason)
                 continue
-            errors += compare(op, candidate.function(backward), args, backward=backward)
+            errors += compare(op, functools.partial(candidate.run, backward=backward), args, backward=backward)
             directions.add("forward and backward" if backward else "forward")
     except Exception as error:
         return "FAILED", subject, f"{name}: {describe(error)}"

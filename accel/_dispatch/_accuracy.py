@@ -52,14 +52,14 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
     """Raise `Disagreement` unless `run` is as good as the op's reference, and return its errors."""
     with torch.no_grad():
         results = as_tuple(op.reference(*args))
-    upstream = [maker(t.device, t.dtype, 1 + i)(*t.shape) for i, t in enumerate(results)] if backward else []
-    given = [t for t in (*args, *upstream) if isinstance(t, Tensor)]
+    grad_outputs = [maker(t.device, t.dtype, 1 + i)(*t.shape) for i, t in enumerate(results)] if backward else []
+    given = [t for t in (*args, *grad_outputs) if isinstance(t, Tensor)]
     before = [_float64(t) for t in given]
 
     exact_args = tuple(map(_exact, args))
-    truths = _evaluate(op, op.reference, exact_args, [_float64(t) for t in upstream])
-    stocks = _evaluate(op, op.reference, args, upstream)
-    values = _evaluate(op, run, args, upstream)
+    truths = _evaluate(op, op.reference, exact_args, [_float64(t) for t in grad_outputs])
+    stocks = _evaluate(op, op.reference, args, grad_outputs)
+    values = _evaluate(op, run, args, grad_outputs)
 
     if not all(torch.equal(_float64(t), old) for t, old in zip(given, before, strict=True)):
         raise Disagreement("it overwrites an input or the incoming gradient")
@@ -72,14 +72,16 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
     return errors
 
 
-def _evaluate(op: Op, run: Callable[..., Any], args: Args, upstream: Sequence[Tensor]) -> dict[str, Tensor]:
-    args = op.needing_gradients(args, bool(upstream))
+def _evaluate(op: Op, run: Callable[..., Any], args: Args, grad_outputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    args = op.needing_gradients(args, bool(grad_outputs))
     results = as_tuple(run(*args))
     values = {f"result {i + 1}" if i else "result": t for i, t in enumerate(results)}
-    if upstream:
-        gradients = torch.autograd.grad(results, op.leaves(args), upstream)
-        names = [name for name, arg in zip(op.parameters, args, strict=True) if arg is not None]
-        values |= {f"gradient of {name}": t for name, t in zip(names, gradients, strict=False)}
+    if grad_outputs:
+        gradients = torch.autograd.grad(results, op.leaves(args), grad_outputs)
+        names = [
+            name for name, arg in zip(op.parameters, args, strict=True) if name in op.differentiable and arg is not None
+        ]
+        values |= {f"gradient of {name}": t for name, t in zip(names, gradients, strict=True)}
     return values
 
 

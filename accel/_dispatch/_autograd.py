@@ -1,73 +1,116 @@
 """Make a kernel's forward and backward into one differentiable function."""
 
-from collections.abc import Callable, Sequence
+import collections
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._profiler import _RecordFunctionFast
+from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatch._context import PLAIN_TYPES, is_plain, transform
-from accel._registry._hooks import Kernel
+from accel._dispatch._context import PLAIN_TYPES, Key, is_plain, layout_key, remember, transform
+from accel._dispatch._plan import bound
+from accel._registry._kernel import Gradients, Kernel, Needs, name_of, saved_by
 from accel._registry._op import Args, Op, as_tuple
 from accel._support._log import note_fallback
 
 
-def differentiable(op: Op, kernel: Kernel) -> Callable[..., Any]:
-    if kernel.composite:
-        return kernel.forward
-    kernel_backward = kernel.backward
-    assert kernel_backward is not None
-    scalars = sum(not kind.startswith("Tensor") for kind in op.parameters.values())
+def differentiable(op: Op, kernel: Kernel, args: Args) -> Callable[..., Any]:
+    """The kernel with its gradient, for arguments of this layout."""
+    return functools.partial(_function_of(op.name).apply, _Call(op, kernel, args))
 
-    def forward(ctx: Any, *args: Any) -> Any:
-        result = kernel.forward(*args)
-        saved = op.saved(args, as_tuple(result))
-        tensors, ctx.scalars = saved[: len(saved) - scalars], saved[len(saved) - scalars :]
+
+def needs_of(op: Op, needed: Iterable[bool]) -> Needs:
+    return _needs_type(op)(*needed)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _needs_type(op: Op) -> Any:
+    return collections.namedtuple("Needs", op.parameters)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: "_Call", *args: Any) -> Any:
+        ctx.call = call
+        return call.forward(ctx, args)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> Gradients:
+        if is_dynamo_compiling():  # `loss.backward()` in a compiled function: a launch is not for tracing
+            return None, *torch.compiler.disable(ctx.call.backward)(ctx, grad_outputs)
+        return None, *ctx.call.backward(ctx, grad_outputs)
+
+
+@functools.cache
+def _function_of(op: str) -> Any:
+    """A class for each op, so that `grad_fn` names it."""
+    return type(f"accel_{op}", (_Function,), {})
+
+
+class _Call:
+    """A kernel on one layout of its arguments."""
+
+    def __init__(self, op: Op, kernel: Kernel, args: Args) -> None:
+        assert kernel.backward is not None
+        self.op, self.saves = op, saved_by(kernel)
+        self.run_forward, self.kernel_backward = bound(kernel.forward, args), kernel.backward
+        self.backwards: dict[Key, Callable[..., Gradients]] = {}
+        self.names = (*op.parameters, *op.outputs)
+        self.saved_tensors = [name for name in self.saves if name in op.tensors or name in op.outputs]
+        self.numbers = list(op.parameters)[len(op.tensors) :]
+
+    def forward(self, ctx: Any, args: Args) -> Any:
+        result = self.run_forward(*args)
+        outputs = (result,) if isinstance(result, Tensor) else result
+        values = dict(zip(self.names, (*args, *outputs), strict=True))
+        tensors = [values[name] for name in self.saved_tensors]
         ctx.save_for_backward(*tensors)
+        ctx.numbers = {name: values[name] for name in self.numbers}
         # The compiler's stand-in tensors are not plain, but it follows the kernel as a custom op.
         ctx.saved_kinds = _kinds(tensors) if type(args[0]) in PLAIN_TYPES else None
-        if op.linear:
-            pairs = zip(as_tuple(result), ctx.needs_input_grad, strict=False)
+        if self.op.linear:
+            pairs = zip(outputs, ctx.needs_input_grad[1:], strict=False)
             ctx.mark_non_differentiable(*(output for output, needed in pairs if not needed))
         return result
 
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if is_dynamo_compiling():  # `loss.backward()` in a compiled function: a launch is not for tracing
-            return torch.compiler.disable(backward)(ctx, *upstream)  # type: ignore[no-any-return]
-        saved = (*ctx.saved_tensors, *ctx.scalars)
-        needs = ctx.needs_input_grad[: op.differentiable]
-        if op.sums:
-            needs = needs[0] or needs[1], *needs[2:]
-        if reason := ctx.saved_kinds and _beyond_kernels(upstream, saved[: len(ctx.saved_kinds)], ctx.saved_kinds):
-            note_fallback(op.name, upstream[0].device, reason)
-            gradients = _reference_backward(op, upstream, saved, needs)
+    def backward(self, ctx: Any, grad_outputs: Sequence[Tensor]) -> Gradients:
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        saved = dict(zip(self.saved_tensors, tensors, strict=True)) | ctx.numbers
+        args = (*grad_outputs, *[saved[name] for name in self.saves])
+        if ctx.saved_kinds is None:
+            gradients = self.kernel_backward(*args, needs=needs_of(self.op, needed))
+        elif reason := _beyond_kernels(grad_outputs, tensors, ctx.saved_kinds):
+            note_fallback(self.op.name, grad_outputs[0].device, reason)
+            gradients = _reference_backward(self.op, grad_outputs, saved, needed)
         else:
-            gradients = kernel_backward(*upstream, *saved, needs=needs)
-        gradients = [gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)]
-        return (*gradients[: op.sums], *gradients, *[None] * (len(op.parameters) - op.differentiable))
+            gradients = self.launch_backward(args, needed)
+        if len(gradients) != len(needed):
+            wanted = f"one gradient for each of {', '.join(self.op.parameters)}"
+            raise TypeError(f"{name_of(self.kernel_backward)} must return {wanted}, but returned {len(gradients)}")
+        return [gradient if wanted else None for gradient, wanted in zip(gradients, needed, strict=True)]
 
-    # A class for each op, so that profiles and `grad_fn` name it.
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"accel_{op.name}", (torch.autograd.Function,), methods)
-    apply: Callable[..., Any] = function.apply
-    return apply
-
-
-def refuse_second_derivative(what: str, advice: str) -> None:
-    """For a backward that autograd cannot follow, and would silently take for a constant."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"accel: {what} has no second derivative, which create_graph=True asks for. {advice}")
+    def launch_backward(self, args: Args, needed: tuple[bool, ...]) -> Gradients:
+        key = layout_key(needed, args)
+        if (run := self.backwards.get(key)) is None:
+            run = remember(self.backwards, key, bound(self.kernel_backward, args, needs=needs_of(self.op, needed)))
+        if profiler._is_profiler_enabled:
+            with _RecordFunctionFast(f"accel::{name_of(self.kernel_backward)}"):
+                return run(*args)
+        return run(*args)
 
 
 def _kinds(tensors: Sequence[Tensor | None]) -> list[Args]:
     return [() if t is None else (t.dtype, t.shape, t.device) for t in tensors]
 
 
-def _beyond_kernels(upstream: Sequence[Tensor], saved: Args, saved_kinds: list[Args]) -> str | None:
+def _beyond_kernels(grad_outputs: Sequence[Tensor], saved: Args, saved_kinds: list[Args]) -> str | None:
     if torch.is_grad_enabled():
         return "the backward must itself be differentiable (create_graph=True)"
-    if not all(is_plain(t) for t in (*upstream, *saved) if t is not None):
+    if not all(is_plain(t) for t in (*grad_outputs, *saved) if t is not None):
         return "the incoming gradient or a saved tensor is no plain tensor"
     if _kinds(saved) != saved_kinds:  # by saved_tensors_hooks, or by assigning to .data
         return "a saved tensor has changed its dtype, shape or device"
@@ -75,16 +118,26 @@ def _beyond_kernels(upstream: Sequence[Tensor], saved: Args, saved_kinds: list[A
 
 
 def _reference_backward(
-    op: Op, upstream: Sequence[Tensor], saved: Args, needs: Sequence[bool]
-) -> Sequence[Tensor | None]:
+    op: Op, grad_outputs: Sequence[Tensor], saved: dict[str, Any], needed: Sequence[bool]
+) -> Gradients:
     create_graph = torch.is_grad_enabled()
-    # The gradient of a linear op is the same at every point, so zeros stand in for what was not saved.
-    zeros = [torch.zeros(t.shape, dtype=t.dtype, device=t.device, requires_grad=True) for t in upstream if op.linear]
-    args = [*zeros, *saved]
-    with torch.enable_grad(), torch.autocast(upstream[0].device.type, enabled=False):
-        # Views keep the gradients apart when one argument is the other, or was computed from it.
-        args[: len(needs)] = [t if t is None else t.view_as(t) for t in args[: len(needs)]]
-        leaves = [t for t, needed in zip(args, needs, strict=False) if needed]
-        results = as_tuple(op.reference(*[torch.zeros_like(args[0])] * op.sums, *args))
-    gradients = iter(torch.autograd.grad(results, leaves, upstream, create_graph=create_graph))
-    return [next(gradients) if needed else None for needed in needs]
+    if not all(name in saved for name in op.sum_of):  # the sum stands for both addends or for neither
+        saved = {name: value for name, value in saved.items() if name not in op.sum_of}
+    with torch.enable_grad(), torch.autocast(grad_outputs[0].device.type, enabled=False):
+        args = [_stand_in(op, name, saved, grad_outputs) for name in op.parameters]
+        leaves = [arg for arg, wanted in zip(args, needed, strict=True) if wanted]
+        results = as_tuple(op.reference(*args))
+    gradients = iter(torch.autograd.grad(results, leaves, grad_outputs, create_graph=create_graph))
+    return [next(gradients) if wanted else None for wanted in needed]
+
+
+def _stand_in(op: Op, name: str, saved: dict[str, Any], grad_outputs: Sequence[Tensor]) -> Any:
+    """An argument at which the reference has the gradients that it had at the real one."""
+    if name not in op.differentiable or (name in saved and saved[name] is None):
+        return saved[name]
+    like = op.shaped_like(name, saved, grad_outputs)
+    is_whole_sum = name in op.sum_of[1:]
+    if name in saved or is_whole_sum:
+        return like.view_as(like)  # which keeps the gradients apart when one argument is the other, or made from it
+    # The other addend, or the argument of a linear op, whose gradient is the same at every point.
+    return torch.zeros(like.shape, dtype=like.dtype, device=like.device, requires_grad=True)

@@ -6,20 +6,21 @@ graph is the reference, a composite kernel's own operators, or the opaque `accel
 `accel::<op>_backward`.
 """
 
+import itertools
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel._dispatch._autograd import differentiable
+from accel._dispatch._autograd import differentiable, needs_of
 from accel._dispatch._context import PLAIN_TYPES
-from accel._dispatch._select import candidates, choose, validate
+from accel._dispatch._select import candidates, select, validate
 from accel._dispatch._verify import Candidate
-from accel._registry._hooks import Kernel
+from accel._registry._kernel import Gradients, Kernel, Needs, saved_by, saves
 from accel._registry._op import Args, Op, as_tuple
 from accel._support._log import note_fallback
 from accel._version import VERSION
@@ -28,37 +29,35 @@ _library = torch.library.Library("accel", "DEF")
 _ops = torch.ops.accel
 
 
-def define(op: Op, eager: Callable[..., Any]) -> Callable[..., Any]:
-    """Register the op's operators, and return the function for Dynamo to trace."""
+def define(op: Op, eager: Callable[..., Any]) -> None:
+    """Register the op's three operators."""
     parameters = [f"{kind} {name}" for name, kind in op.parameters.items()]
-    saved = list(op.saved(tuple(parameters), ("Tensor total",)))
-    upstream = [f"Tensor upstream{i}" for i in range(op.outputs)]
-    returns = f"({', '.join(['Tensor'] * op.outputs)})"
-
-    _library.define(f"{op.name}({', '.join(parameters)}) -> {returns}")
+    signature = f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(op.outputs))})"
+    _library.define(f"{op.name}{signature}")
     _library.impl(op.name, partial(_decompose, op, eager), "CompositeImplicitAutograd")
-    for suffix, schema, real, fake in [
-        ("forward", f"({', '.join(parameters)}) -> {returns}", partial(_forward, eager), _fake_forward),
-        (
-            "backward",
-            f"(str backend, int index, bool[] needs, {', '.join(upstream + saved)}) -> Tensor[]",
-            partial(_backward, op),
-            _fake_backward,
-        ),
-    ]:
-        _library.define(f"{op.name}_{suffix}{schema}", tags=[torch.Tag.needs_fixed_stride_order])
-        _library.impl(f"{op.name}_{suffix}", real, "CompositeExplicitAutograd")
-        _library.impl(f"{op.name}_{suffix}", partial(fake, op), "Meta")
-    operator = getattr(_ops, op.name).default
+    _define_opaque(f"{op.name}_forward", signature, partial(_forward, eager), partial(_fake_forward, op))
 
-    def traced(args: Args) -> Any:
-        # torch 2.7's Dynamo traces no generator here.
-        plain = all([type(a) in PLAIN_TYPES for a in args if isinstance(a, Tensor)])  # noqa: C419
-        if plain and not torch._C._are_functorch_transforms_active() and not _is_exporting():
-            return operator(*args)
-        return op.reference(*args)
+    # It gets each argument and output of the forward, or None for a tensor that the kernel did not save.
+    kernel = ["str backend", "int index", "bool[] needed", "Tensor[] grad_outputs"]
+    values = [f"{'Tensor?' if name in op.tensors else kind} value_{name}" for name, kind in op.parameters.items()]
+    values += [f"Tensor? value_{name}" for name in op.outputs]
+    signature = f"({', '.join(kernel + values)}) -> Tensor[]"
+    _define_opaque(f"{op.name}_backward", signature, partial(_backward, op), partial(_fake_backward, op))
 
-    return traced
+
+def _define_opaque(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    _library.define(f"{name}{signature}", tags=[torch.Tag.needs_fixed_stride_order])
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, fake, "Meta")
+
+
+def traced(op: Op, args: Args) -> Any:
+    """What Dynamo sees of a call."""
+    # torch 2.7's Dynamo traces no generator here.
+    plain = all([type(a) in PLAIN_TYPES for a in args if isinstance(a, Tensor)])  # noqa: C419
+    if plain and not torch._C._are_functorch_transforms_active() and not _is_exporting():
+        return getattr(_ops, op.name).default(*args)
+    return op.reference(*args)
 
 
 def _is_exporting() -> bool:
@@ -80,14 +79,14 @@ def forget_graphs() -> None:
 
 def _decompose(op: Op, eager: Callable[..., Any], *args: Any) -> Any:
     if type(args[0]) in PLAIN_TYPES:  # a compiler backend that runs Dynamo's graph as it is
-        return eager(args)
+        return eager(*args)
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # slow to import
 
     if any(free_unbacked_symbols(a.shape) for a in args if isinstance(a, Tensor)):
         note_fallback(op.name, args[0].device, "under torch.compile, a size depends on data")
         return op.reference(*args)
     validate(op, args)
-    choice = choose(op, args)
+    choice = select(op, args)
     candidate = choice.candidate
     _add_to_cache_key(f"{op.name}={candidate.backend if candidate else 'none'}")
     if choice.composed and op.composition:
@@ -96,8 +95,12 @@ def _decompose(op: Op, eager: Callable[..., Any], *args: Any) -> Any:
         return op.reference(*args)
     if candidate.kernel.composite:
         return candidate.kernel.forward(*args)
-    opaque = _opaque(candidate)
-    return differentiable(op, opaque)(*args) if choice.backward else opaque.forward(*args)
+    forward = getattr(_ops, f"{op.name}_forward")
+    if not choice.backward:
+        return forward(*args)
+    forward = saves(*saved_by(candidate.kernel))(partial(forward))
+    opaque = Kernel(op.name, forward, partial(_call_backward, candidate, args[len(op.tensors) :]))
+    return differentiable(op, opaque, args)(*args)
 
 
 def _add_to_cache_key(choice: str) -> None:
@@ -107,42 +110,64 @@ def _add_to_cache_key(choice: str) -> None:
         config.cache_key_tag += entry
 
 
-def _opaque(candidate: Candidate) -> Kernel:
-    name = candidate.op.name
-    where = candidate.backend, candidates[name, candidate.device, candidate.backend].index(candidate)
-
-    def backward(*args: Any, needs: Sequence[bool]) -> list[Tensor | None]:
-        gradients = iter(getattr(_ops, f"{name}_backward")(*where, needs, *args))
-        return [next(gradients) if needed else None for needed in needs]
-
-    return Kernel(name, getattr(_ops, f"{name}_forward"), backward)
+def _call_backward(candidate: Candidate, numbers: Args, *args: Any, needs: Needs) -> Gradients:
+    op, count = candidate.op, len(candidate.op.outputs)
+    saved = dict(zip(saved_by(candidate.kernel), args[count:], strict=True))
+    values = [*map(saved.get, op.tensors), *numbers, *map(saved.get, op.outputs)]
+    needed = {name: getattr(needs, name) for name in op.parameters}
+    shared = op.sum_of and all(needed[name] for name in op.sum_of)
+    if shared:  # an operator cannot return one tensor twice
+        needed[op.sum_of[1]] = False
+    index = candidates[op.name, candidate.device, candidate.backend].index(candidate)
+    found = getattr(_ops, f"{op.name}_backward")(candidate.backend, index, list(needed.values()), args[:count], *values)
+    gradients = dict(zip((name for name in needed if needed[name]), found, strict=True))
+    if shared:
+        gradients[op.sum_of[1]] = gradients[op.sum_of[0]]
+    return [gradients.get(name) for name in op.parameters]
 
 
 def _forward(eager: Callable[..., Any], *args: Any) -> Any:
-    # Chooses and checks for itself: vLLM loads a saved graph into a process that has traced nothing.
-    pairs = zip(as_tuple(eager(args)), args, strict=False)
-    return _unpack([_laid_out_as(_promised(result, arg), result) for result, arg in pairs])
+    # Selects and checks for itself: vLLM loads a saved graph into a process that has traced nothing.
+    results = as_tuple(eager(*args))
+    return _unpack(list(map(_laid_out_as, _promised(results, args), results)))
 
 
 def _fake_forward(op: Op, *args: Any) -> Any:
-    pairs = zip(as_tuple(op.reference(*args)), args, strict=False)
-    return _unpack([_promised(result, arg) for result, arg in pairs])
+    return _unpack(_promised(as_tuple(op.reference(*args)), args))
 
 
-def _promised(result: Tensor, arg: Tensor) -> Tensor:
+def _promised(results: Args, args: Args) -> list[Tensor]:
     """Output i is laid out as argument i if they are of one shape."""
-    return torch.empty_like(arg, dtype=result.dtype) if arg.shape == result.shape else result.new_empty(result.shape)
+    promised = []
+    for result, arg in itertools.zip_longest(results, args[: len(results)]):
+        if isinstance(arg, Tensor) and arg.shape == result.shape:
+            promised.append(torch.empty_like(arg, dtype=result.dtype))
+        else:
+            promised.append(result.new_empty(result.shape))
+    return promised
 
 
-def _backward(op: Op, backend: str, index: int, needs: list[bool], *args: Any) -> list[Tensor]:
-    backward: Any = candidates[op.name, args[0].device, backend][index].kernel.backward
-    gradients = [t for t, needed in zip(backward(*args, needs=tuple(needs)), needs, strict=True) if needed]
-    return list(map(_laid_out_as, _fake_backward(op, backend, index, needs, *args), gradients))
+def _backward(
+    op: Op, backend: str, index: int, needed: list[bool], grad_outputs: list[Tensor], *values: Any
+) -> list[Tensor]:
+    kernel = candidates[op.name, grad_outputs[0].device, backend][index].kernel
+    assert kernel.backward is not None
+    saved = _by_name(op, values)
+    gradients = kernel.backward(*grad_outputs, *map(saved.get, saved_by(kernel)), needs=needs_of(op, needed))
+    wanted: list[Any] = list(itertools.compress(gradients, needed))
+    return list(map(_laid_out_as, _fake_backward(op, backend, index, needed, grad_outputs, *values), wanted))
 
 
-def _fake_backward(op: Op, backend: str, index: int, needs: list[bool], *args: Any) -> list[Tensor]:
-    models = args if op.linear else args[op.outputs :]
-    return [torch.empty_like(model) for model, needed in zip(models, needs, strict=False) if needed]
+def _fake_backward(
+    op: Op, backend: str, index: int, needed: list[bool], grad_outputs: list[Tensor], *values: Any
+) -> list[Tensor]:
+    saved, names = _by_name(op, values), itertools.compress(op.parameters, needed)
+    return [torch.empty_like(op.shaped_like(name, saved, grad_outputs)) for name in names]
+
+
+def _by_name(op: Op, values: Args) -> dict[str, Any]:
+    named = zip((*op.parameters, *op.outputs), values, strict=True)
+    return {name: value for name, value in named if value is not None}
 
 
 def _laid_out_as(promised: Tensor, result: Tensor) -> Tensor:

@@ -1,7 +1,4 @@
-"""Backwards that work on raw memory, under `is_grads_batched` or a vmap of `autograd.grad`.
-
-PyTorch calls an operator that has no batching rule once for each sample. So such a backward is run from within one.
-"""
+"""For composite kernels and the loss, whose `autograd.Function` is their own."""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +6,41 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 Gradients = tuple[Tensor | None, ...]
 _MOST = 4  # gradients; an operator has a fixed number of results
 _running: dict[int, Callable[[Tensor], Gradients]] = {}
+
+
+def refuse_second_derivative(what: str, advice: str) -> None:
+    """Raises under `create_graph=True`. For a backward that autograd cannot follow, and would take for a constant.
+
+    Args:
+        what: The subject of the message, such as "the experts op".
+        advice: A sentence on what to do instead.
+    """
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"accel: {what} has no second derivative, which create_graph=True asks for. {advice}")
+
+
+def matmul_into(out: Tensor, a: Tensor, b: Tensor) -> None:
+    """`torch.mm(a, b, out=out)`, made safe for selective checkpointing, which may keep a matmul's result.
+
+    Args:
+        out: Where to write, which may be part of a larger tensor.
+        a: The left matrix.
+        b: The right matrix.
+    """
+    if _len_torch_dispatch_stack() and any(map(_is_checkpointings, _get_current_dispatch_mode_stack())):
+        out.copy_(a @ b)
+    else:
+        torch.mm(a, b, out=out)
+
+
+def _is_checkpointings(mode: object) -> bool:
+    return type(mode).__module__ == "torch.utils.checkpoint"
 
 
 def _one_sample(grad_output: Tensor, key: int) -> tuple[Tensor, ...]:
@@ -20,6 +48,7 @@ def _one_sample(grad_output: Tensor, key: int) -> tuple[Tensor, ...]:
     return tuple(grad_output.new_empty(1) if gradient is None else gradient for gradient in gradients)
 
 
+# PyTorch calls an operator that has no batching rule once for each sample.
 _library = torch.library.Library("accel", "FRAGMENT")
 _library.define(f"backward_of_each_sample(Tensor grad_output, int key) -> ({', '.join(['Tensor'] * _MOST)})")
 for _key in ("CompositeExplicitAutograd", "Autograd"):  # the backward may use autograd itself
@@ -27,7 +56,11 @@ for _key in ("CompositeExplicitAutograd", "Autograd"):  # the backward may use a
 
 
 def sample_by_sample(backward: Callable[[Any, Tensor], Gradients]) -> Callable[[Any, Tensor], Gradients]:
-    """For the backward of an `autograd.Function` with one output."""
+    """Lets a backward that works on raw memory run under `is_grads_batched`, or a vmap of `autograd.grad`.
+
+    Args:
+        backward: That of an `autograd.Function` with one output, and gradients for its first four inputs at most.
+    """
 
     @functools.wraps(backward)
     def of_any_gradient(ctx: Any, grad_output: Tensor) -> Gradients:

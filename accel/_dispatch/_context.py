@@ -1,18 +1,53 @@
-"""Circumstances in which a kernel that works on raw memory would give a wrong result, silently."""
+"""All that a call's route depends on: the layout of its arguments, and what is following PyTorch just now."""
+
+from numbers import Real
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.overrides import _get_current_function_mode_stack
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, Parameter)
+Key = tuple[Any, ...]
+T = TypeVar("T")
+_MOST_REMEMBERED = 4096  # each new sequence length adds a few
+
+
+def layout_key(key: Key, args: tuple[Any, ...]) -> Key:
+    """`key`, extended by all that a choice of kernel or a plan may depend on."""
+    for arg in args:
+        kind = type(arg)
+        if kind is Tensor or kind is Parameter:
+            if arg.is_contiguous():
+                key += (arg.dtype, arg.device, arg.requires_grad, arg.shape)
+            else:  # views with a pending negation (`z.conj().imag`) are strided, or of one element
+                key += (arg.dtype, arg.device, arg.requires_grad, arg.shape, arg.stride(), arg.is_neg())
+        elif kind is float or kind is bool:  # far quicker to tell than `Real`
+            key += (kind, arg)
+        elif isinstance(arg, list | tuple):
+            key += (kind, tuple(arg))
+        else:
+            key += (kind, arg if isinstance(arg, Real) else None)
+    return key
+
+
+def remember(table: dict[Key, T], key: Key, value: T) -> T:
+    if len(table) >= _MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
+    return value
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's values are simply what its memory holds."""
+    """Whether the tensor's values are simply what its memory holds. The compiler's stand-in tensors are not plain.
+
+    Args:
+        tensor: Any tensor, of any subclass.
+    """
     dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and torch._C._has_storage(tensor)
     return dense and not tensor.is_neg() and not tensor._is_zerotensor()
 
@@ -37,9 +72,13 @@ def interceptor() -> str | None:
     """What can change any of PyTorch's functions just now, without replacing one."""
     if Module.__call__ is not Module._wrapped_call_impl and _is_fx(Module.__call__):
         return "torch.fx is tracing"
-    if _len_torch_function_stack():
-        modes = [mode for mode in _get_current_function_mode_stack() if type(mode).__name__ != "DeviceContext"]
-        return f"the TorchFunctionMode {type(modes[0]).__name__} is active" if modes else None
+    return function_mode() if _len_torch_function_stack() else None
+
+
+def function_mode() -> str | None:
+    for mode in _get_current_function_mode_stack():
+        if type(mode).__name__ != "DeviceContext":  # that of `torch.device`, which changes no value
+            return f"the TorchFunctionMode {type(mode).__name__} is active"
     return None
 
 
@@ -53,6 +92,10 @@ def _has_tracing_mode() -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether launches on the device are being recorded into a graph instead of run."""
+    """Whether launches on the device are being recorded into a graph instead of run.
+
+    Args:
+        device: That of a kernel's tensors.
+    """
     module = getattr(torch, device.type, None)
     return bool(getattr(module, "is_current_stream_capturing", bool)())

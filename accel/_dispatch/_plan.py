@@ -1,74 +1,69 @@
 """Work out a launch once for each layout of its arguments, so that a call has only pointers to fill in."""
 
-from collections.abc import Callable
-from numbers import Real
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
 
-from accel._dispatch._context import PLAIN_TYPES
+from accel._dispatch._context import Key, layout_key, remember
 from accel._registry._op import Args
 
-Launch = Callable[..., Any]
 Fits = Callable[[Tensor], bool]
-Key = tuple[Any, ...]
-_NUMBERS = (float, int, bool)  # far quicker to tell than `Real`
-_MOST_REMEMBERED = 4096  # each new sequence length adds a few
-
-
-def layout_key(key: Key, args: Args) -> Key:
-    """`key`, extended by all that a choice of kernel or a plan may depend on."""
-    for a in args:
-        if type(a) in PLAIN_TYPES:
-            # Views with a pending negation (`z.conj().imag`) are strided, or of one element.
-            key += (
-                a.dtype,
-                a.device,
-                a.shape,
-                a.requires_grad,
-                a.is_contiguous() or (a.stride(), a.is_neg()),
-            )
-        elif type(a) in (list, tuple):
-            key += (type(a), tuple(a))
-        else:
-            key += (type(a), a if type(a) in _NUMBERS or isinstance(a, Real) else None)
-    return key
-
-
-def remember(table: dict[Key, Any], key: Key, value: object) -> None:
-    if len(table) >= _MOST_REMEMBERED:
-        table.clear()
-    table[key] = value
 
 
 class Planned:
-    """A function made from `plan`, which takes its arguments and returns the launch for their layout.
+    """A kernel's forward or backward, whose first parameter is its plan. It is called without that."""
 
-    A launch must not hold on to the tensors that it was planned for. A tensor that does not pass `fits`, or the
-    test that `exceptions` has for its place, is made contiguous first.
-    """
-
-    def __init__(self, plan: Callable[..., Launch], fits: Fits, exceptions: dict[int, Fits] | None = None) -> None:
-        self._plan, self._fits, self._exceptions = plan, fits, exceptions or {}
-        self._launches: dict[Key, Launch] = {}
+    def __init__(self, function: Callable[..., Any], plan: Callable[..., object], strided: Mapping[str, Fits]) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._plan, self._strided = function, plan, strided
+        self._parameters = list(inspect.signature(function).parameters)[1:]
+        self._planned_from = inspect.signature(plan).parameters.keys()
+        self._bound: dict[Key, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any, **options: Any) -> Any:
+        """For callers other than the dispatcher, which keeps what `bind` gives it."""
         key = layout_key(tuple(options.values()), args)
-        if (launch := self._launches.get(key)) is None:
-            launch = self.launch_for(*args, **options)
-            remember(self._launches, key, launch)
-        return launch(*args)
+        if (run := self._bound.get(key)) is None:
+            run = remember(self._bound, key, self.bind(args, **options))
+        return run(*args)
 
-    def launch_for(self, *args: Any, **options: Any) -> Launch:
-        unfit = [isinstance(a, Tensor) and not self._exceptions.get(i, self._fits)(a) for i, a in enumerate(args)]
-        if not any(unfit):
-            return self._plan(*args, **options)
+    def bind(self, args: Args, **options: Any) -> Callable[..., Any]:
+        named = dict(zip(self._parameters, args, strict=False))
+        to_copy = [not self._takes(name, arg) for name, arg in named.items()]
+        if any(to_copy):
+            return functools.partial(self._on_copies, to_copy, **options)
+        plan = self._plan(**{name: arg for name, arg in (named | options).items() if name in self._planned_from})
+        if plan is not None and not options:
+            return MethodType(self._function, plan)  # which Python calls faster than a partial
+        return functools.partial(self._function, plan, **options)
 
-        def copy_first(*args: Any) -> Any:
-            return self(*(a.contiguous() if copy else a for a, copy in zip(args, unfit, strict=True)), **options)
+    def _takes(self, name: str, arg: object) -> bool:
+        if not isinstance(arg, Tensor) or arg.is_contiguous():
+            return True
+        return name in self._strided and self._strided[name](arg)
 
-        return copy_first
+    def _on_copies(self, to_copy: list[bool], *args: Any, **options: Any) -> Any:
+        return self(*(arg.contiguous() if copy else arg for arg, copy in zip(args, to_copy, strict=True)), **options)
 
 
-def planned(fits: Fits) -> Callable[[Callable[..., Launch]], Planned]:
-    return lambda plan: Planned(plan, fits)
+def planned(plan: Callable[..., object], **strided: Fits) -> Callable[[Callable[..., Any]], Planned]:
+    """Gives a forward or a backward a first parameter: what `plan` has worked out for the layout of the others.
+
+    Args:
+        plan: Gets, by name, those of the function's arguments for which it has a parameter. It runs once for each
+            combination of dtypes, shapes, strides, device and numbers. What it returns must not hold the tensors.
+        strided: By parameter, a test of whether the kernel takes a tensor as it lies in memory. A tensor that fails
+            its test is made contiguous first, and so is one that has no test.
+    """
+    return functools.partial(Planned, plan=plan, strided=strided)
+
+
+def bound(function: Callable[..., Any], args: Args, **options: Any) -> Callable[..., Any]:
+    """What to call with any arguments of this layout."""
+    if isinstance(function, Planned):
+        return function.bind(args, **options)
+    return functools.partial(function, **options)

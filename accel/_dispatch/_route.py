@@ -5,58 +5,90 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
+from torch._C._profiler import _RecordFunctionFast
+from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch import _compile
-from accel._dispatch._context import is_plain, transform
-from accel._dispatch._plan import Key, Launch, Planned, layout_key, remember
-from accel._dispatch._select import choose, routes, validate
-from accel._dispatch._verify import Candidate
+from accel._dispatch._context import Key, is_plain, layout_key, remember, transform
+from accel._dispatch._select import Route, routes, select, validate
 from accel._registry._op import OPS, Args, Op
 from accel._support._log import note_fallback
 
 functions: dict[str, Callable[..., Any]] = {}  # by op
 
 
-def dispatcher(op: Op) -> Callable[[Args], Any]:
-    def dispatch(args: Args) -> Any:
-        if is_dynamo_compiling():
-            return traced(args)
-        key = layout_key((op, is_grad_enabled(), transform()), args)
-        run, candidate = routes.get(key) or _new_route(op, args, key)
-        if candidate:
-            candidate.calls += 1
-        return run(*args)
+def dispatch(op: Op, *args: Any) -> Any:
+    """Runs the best checked kernel for the arguments' device, or else the op's reference.
 
-    traced = _compile.define(op, dispatch)
-    functions[op.name] = lambda *args: dispatch(args)
-    return dispatch
+    Args:
+        op: One that is registered.
+        args: All of the op's arguments, in order. Autocast does not reach a kernel, so cast them first if it should.
+    """
+    if is_dynamo_compiling():
+        return _compile.traced(op, args)
+    key = layout_key((op, is_grad_enabled(), transform()), args)
+    route = routes.get(key) or _new_route(op, args, key)
+    run = route.run
+    if candidate := route.candidate:
+        candidate.calls += 1
+        if profiler._is_profiler_enabled:
+            with _RecordFunctionFast(candidate.label):
+                return run(*args)
+    return run(*args)
+
+
+def register_op(op: Op) -> Op:
+    """Makes an op known to backends, options, `accel check`, `accel bench` and the compiler, and returns it.
+
+    Args:
+        op: Its name must be new, and the ops that it is built from registered already.
+    """
+    if op.name in OPS:
+        raise ValueError(f"the op name {op.name!r} is taken")
+    for part in op.built_from:
+        find_op(part)
+    OPS[op.name], functions[op.name] = op, partial(dispatch, op)
+    _compile.define(op, functions[op.name])
+    return op
+
+
+def find_op(name: str) -> Op:
+    """A registered op, to `dispatch` it or to call its `reference`.
+
+    Args:
+        name: As `accel doctor` lists it.
+    """
+    if name not in OPS:
+        raise ValueError(f"there is no op {name!r}. Choose from {', '.join(OPS)}")
+    return OPS[name]
 
 
 def has_kernel(name: str, args: Args) -> bool:
     """Whether a kernel would serve this call, for callers that have something better than the reference."""
     key = layout_key((OPS[name], is_grad_enabled(), transform()), args)
-    return (routes.get(key) or _new_route(OPS[name], args, key))[1] is not None
+    route = routes.get(key) or _new_route(OPS[name], args, key)
+    return route.candidate is not None
 
 
-def _new_route(op: Op, args: Args, key: Key) -> tuple[Launch, Candidate | None]:
+def _new_route(op: Op, args: Args, key: Key) -> Route:
     validate(op, args)
-    unusual = [f"a {type(a).__name__} is no plain tensor" for a in args if _is_unusual(a)]
-    if reason := transform() or next(iter(unusual), None):
+    if reason := transform() or _why_not_plain(args):
         note_fallback(op.name, args[0].device, reason)
-        return op.reference, None
-    choice = choose(op, args)
+        return Route(op.reference, None)
+    choice = select(op, args)
     if choice.candidate:
-        run = choice.candidate.function(choice.backward)
-        run = run.launch_for(*args) if isinstance(run, Planned) else run
+        run = choice.candidate.bind(args, backward=choice.backward)
     elif choice.composed and op.composition:
         run = partial(op.composition, *(functions[name] for name in op.built_from))
     else:
         run = op.reference
-    if choice.lasting:
-        remember(routes, key, (run, choice.candidate))
-    return run, choice.candidate
+    route = Route(run, choice.candidate)
+    return remember(routes, key, route) if choice.lasting else route
 
 
-def _is_unusual(arg: object) -> bool:
-    return isinstance(arg, Tensor) and not is_plain(arg)
+def _why_not_plain(args: Args) -> str | None:
+    for arg in args:
+        if isinstance(arg, Tensor) and not is_plain(arg):
+            return f"a {type(arg).__name__} is no plain tensor"
+    return None

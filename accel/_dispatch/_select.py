@@ -1,4 +1,4 @@
-"""Choose the kernel for a call, and keep the reasons for passing others over."""
+"""Select the kernel for a call, and keep the reasons for passing others over."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,16 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._dispatch._context import Key
 from accel._dispatch._verify import NOT_CHECKED_YET, Candidate
 from accel._registry._discovery import registry
+from accel._registry._kernel import NoGain
 from accel._registry._op import FLOATS, OPS, Args, Op
 from accel._registry._options import Off, resolve
-from accel._support._log import NoGain, note_fallback, warn_once
+from accel._support._log import note_fallback, warn_once
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    run: Callable[..., Any]
+    candidate: Candidate | None
+
 
 # By op, device and backend. Verdicts outlive changes of options, so a failed kernel stays off.
 candidates: dict[tuple[str, torch.device, str], list[Candidate]] = {}
 # What the dispatcher remembers of earlier choices. Emptied whenever one of them may no longer hold.
-routes: dict[tuple[Any, ...], tuple[Callable[..., Any], Candidate | None]] = {}
+routes: dict[Key, Route] = {}
 _offered: dict[tuple[str, torch.device], bool] = {}
 _off: Off | None = None
 _KINDS: dict[str, Any] = {"Tensor": Tensor, "Tensor?": Tensor | None, "int[]": list | tuple}
@@ -54,7 +63,12 @@ def _forget() -> None:
 
 
 def is_offered(name: str, device: torch.device) -> bool:
-    """Whether a kernel for the op is on there. For ops that are worth calling only on a kernel."""
+    """Whether a kernel for an op is on. For ops that are worth calling only on a kernel.
+
+    Args:
+        name: The op's.
+        device: That of the tensors that it would get.
+    """
     if (found := _offered.get((name, device))) is None:
         on = name not in switched_off().ops
         found = _offered[name, device] = on and any(not c.failure for c in candidates_for(OPS[name], device))
@@ -72,7 +86,7 @@ def validate(op: Op, args: Args) -> None:
     op.validate(*args)
 
 
-def choose(op: Op, args: Args) -> Choice:
+def select(op: Op, args: Args) -> Choice:
     """The arguments are valid plain tensors, or the compiler's stand-ins for them."""
     device = args[0].device
     if reason := switched_off().ops.get(op.name) or _unfit_for_any_kernel(op, args):
@@ -109,7 +123,10 @@ def _unfit_for_any_kernel(op: Op, args: Args) -> str | None:
         return f"kernels take fp32, bf16 and fp16, not {unusual[0]}"
     if any(t.numel() <= 1 for t in values):
         return "a tensor is empty or has one element"
-    return next((f"{name} needs a gradient" for name, a in named[op.differentiable :] if _needs_gradient(a)), None)
+    for name, arg in named:
+        if name not in op.differentiable and _needs_gradient(arg):
+            return f"{name} needs a gradient"
+    return None
 
 
 def candidates_for(op: Op, device: torch.device) -> list[Candidate]:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor
 from accel._dispatch._accuracy import compare, maker
 from accel._dispatch._autograd import differentiable
 from accel._dispatch._context import PLAIN_TYPES, is_capturing
-from accel._registry._hooks import Kernel
+from accel._dispatch._plan import bound
+from accel._registry._kernel import Kernel
 from accel._registry._op import Args, Op
 from accel._support._log import Unavailable, describe, raise_if_interruption, warn_once
 
@@ -44,12 +45,19 @@ class Candidate:
     failure: str | None = None
     calls: int = 0
 
-    def function(self, backward: bool) -> Callable[..., Any]:
-        return self._with_autograd if backward else self.kernel.forward
-
     @cached_property
-    def _with_autograd(self) -> Callable[..., Any]:
-        return differentiable(self.op, self.kernel)
+    def label(self) -> str:
+        return f"accel::{self.kernel.name}"
+
+    def bind(self, args: Args, *, backward: bool) -> Callable[..., Any]:
+        """What to call with any arguments of this layout."""
+        if backward and not self.kernel.composite:
+            return differentiable(self.op, self.kernel, args)
+        return bound(self.kernel.forward, args)
+
+    def run(self, *args: Any, backward: bool) -> Any:
+        """For checks, which go around the dispatcher."""
+        return self.bind(args, backward=backward)(*args)
 
     def objection(self, args: Args, backward: bool) -> str | None:
         """Why this kernel cannot serve the call. Runs the check if that is still due."""
@@ -101,7 +109,7 @@ class Candidate:
 
     def _check(self, variant: _Variant) -> str | None:
         if set_device := getattr(getattr(torch, self.device.type, None), "set_device", None):
-            set_device(self.device)  # or this thread would open a context on card 0
+            set_device(self.device)  # or this thread would open a context on device 0
         probe = self.op.probe(maker("cpu", torch.float32), variant.width, *variant.traits)
         kinds = zip(probe, variant.dtypes, variant.gaps, strict=False)
         tensors = [dtype and _with_gap(t.to(dtype).to(self.device), gap) for t, dtype, gap in kinds]
@@ -110,7 +118,7 @@ class Candidate:
             return f"it refuses the small input of the first-use check: {reason}"
         # Autograd's worker for this device may be the very thread that is waiting for us.
         with torch.autograd.set_multithreading_enabled(False):
-            compare(self.op, self.function(variant.backward), args, backward=variant.backward)
+            compare(self.op, partial(self.run, backward=variant.backward), args, backward=variant.backward)
         self.passed.add(variant)
         return None
 

@@ -1,4 +1,4 @@
-"""From hidden states and the head's weight to cross entropies, with logits for only some labelled rows at a time."""
+"""Fused linear cross entropy: from hidden states and the head's weight, with logits for a chunk of rows at a time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatch._autograd import refuse_second_derivative
-from accel._dispatch._composite import sample_by_sample
+from accel._dispatch._composite import refuse_second_derivative, sample_by_sample
 from accel._dispatch._context import is_capturing
 from accel._dispatch._route import has_kernel
 from accel._registry._op import at_least_float32, autocast
 from accel.ops._cross_entropy import cross_entropy
-from accel.ops._linear.matmul import add_product, product
+from accel.ops._linear.matmul import add_matmul, project
 
 CHUNK_BYTES = 384 << 20  # of logits, and as much again for their gradient
 _REFERENCE_BYTES = 16  # for each logit, where no kernel spares the fp32 copies
@@ -23,15 +22,15 @@ _HEADROOM = 2.0**14
 _IN_CHUNKS = "a loss taken in chunks", "Use the model's logits"
 
 
-def checked_labels(labels: Tensor, words: int, ignore_index: int) -> Tensor:
+def checked_labels(labels: Tensor, vocab_size: int, ignore_index: int) -> Tensor:
     """The labels, flat and with -1 for the ignored. Raises if one is not in the vocabulary."""
     ignored = labels == ignore_index
-    stray = ~ignored & ((labels < 0) | (labels >= words))
+    stray = ~ignored & ((labels < 0) | (labels >= vocab_size))
     if is_dynamo_compiling() or labels.is_meta or is_capturing(labels.device):
         torch._assert_async(~stray.any(), "a label is outside the vocabulary")
     elif stray.any():
         raise IndexError(
-            f"the label {labels[stray][0]} is outside the vocabulary of {words} words, and is not {ignore_index}"
+            f"the label {labels[stray][0]} is outside the vocabulary of {vocab_size}, and is not {ignore_index}"
         )
     return labels.masked_fill(ignored, -1).flatten()
 
@@ -86,7 +85,7 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _all_at_once(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, entropy: bool) -> Tensor:
-    return cross_entropy(product(hidden, weight), labels, temperature, entropy)
+    return cross_entropy(project(hidden, weight), labels, temperature, entropy)
 
 
 def _with_gradients(
@@ -94,34 +93,34 @@ def _with_gradients(
     weight: Tensor,
     labels: Tensor,
     options: tuple[float, bool],
-    upstream: Tensor,
+    grad_output: Tensor,
     needs: Sequence[bool],
     *,
     final: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The losses, and fp32 gradients of the hidden states and the weight. If `final`, they will not be scaled."""
-    dhidden, dweight = (
+    grad_hidden, grad_weight = (
         t.new_empty(t.shape, dtype=at_least_float32(t.dtype)) if needed else None
         for t, needed in zip((hidden, weight), needs, strict=False)
     )
 
     def one_chunk(rows: slice) -> Tensor:
-        logits = product(hidden[rows], weight).requires_grad_()
+        logits = project(hidden[rows], weight).requires_grad_()
         with torch.enable_grad():
             losses = cross_entropy(logits, labels[rows], *options)
-        (dlogits,) = torch.autograd.grad(losses, logits, upstream[rows])
-        if dhidden is not None and final:
-            dhidden[rows] = product(dlogits, weight.T)
-        elif dhidden is not None:
-            add_product(dhidden[rows], dlogits, weight, beta=0)
-        if dweight is not None:
-            add_product(dweight, dlogits.T, hidden[rows], beta=int(rows.start > 0))
+        (grad_logits,) = torch.autograd.grad(losses, logits, grad_output[rows])
+        if grad_hidden is not None and final:
+            grad_hidden[rows] = project(grad_logits, weight.T)
+        elif grad_hidden is not None:
+            add_matmul(grad_hidden[rows], grad_logits, weight, beta=0)
+        if grad_weight is not None:
+            add_matmul(grad_weight, grad_logits.T, hidden[rows], beta=int(rows.start > 0))
         return losses.detach()
 
     # The caller's hooks would offload or checkpoint each chunk's logits, which are gone a moment later.
     as_it_is = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with torch.autocast(hidden.device.type, enabled=False), as_it_is:
-        return torch.cat(list(map(one_chunk, _chunks(hidden, weight)))), dhidden, dweight
+        return torch.cat(list(map(one_chunk, _chunks(hidden, weight)))), grad_hidden, grad_weight
 
 
 class _InChunks(torch.autograd.Function):
@@ -135,15 +134,15 @@ class _InChunks(torch.autograd.Function):
 
     @staticmethod
     @sample_by_sample
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(*_IN_CHUNKS)
         hidden, weight, labels = ctx.saved_tensors
-        found = _with_gradients(hidden, weight, labels, ctx.options, upstream, ctx.needs_input_grad, final=True)
+        found = _with_gradients(hidden, weight, labels, ctx.options, grad_output, ctx.needs_input_grad, final=True)
         return *found[1:], None, None, None
 
 
 class _SumInChunks(torch.autograd.Function):
-    """All rows share one upstream gradient, so the forward can take the rest while it has the logits."""
+    """All rows share one incoming gradient, so the forward can take the rest while it has the logits."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -153,16 +152,16 @@ class _SumInChunks(torch.autograd.Function):
 
     @staticmethod
     @sample_by_sample
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(*_IN_CHUNKS)
         hidden, weight, labels = ctx.saved_tensors
         # They are scaled in place and handed over, so a second backward has to take them anew.
         gradients = vars(ctx).pop("gradients", None) or _of_the_sum(hidden, weight, labels, ctx.needs_input_grad)[1:]
-        return *(t if t is None else t.mul_(upstream / _HEADROOM) for t in gradients), None
+        return *(t if t is None else t.mul_(grad_output / _HEADROOM) for t in gradients), None
 
 
 def _of_the_sum(
     hidden: Tensor, weight: Tensor, labels: Tensor, needs: Sequence[bool]
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    upstream = hidden.new_full((len(hidden), 1), _HEADROOM, dtype=at_least_float32(hidden.dtype))
-    return _with_gradients(hidden, weight, labels, (1.0, False), upstream, needs, final=False)
+    grad_output = hidden.new_full((len(hidden), 1), _HEADROOM, dtype=at_least_float32(hidden.dtype))
+    return _with_gradients(hidden, weight, labels, (1.0, False), grad_output, needs, final=False)

@@ -10,7 +10,8 @@ from typing import Any
 
 import pluggy
 
-from accel._registry._hooks import Backend, Hooks, Kernel, Patch
+from accel._registry._hooks import Backend, Hooks, Patch
+from accel._registry._kernel import Kernel, checked
 from accel._registry._op import OPS
 from accel._support._log import Unavailable, describe, raise_if_interruption, warn_once
 
@@ -87,8 +88,8 @@ def _load(backend: Backend) -> dict[str, list[Kernel]] | str:
     try:
         kernels: dict[str, list[Kernel]] = {}
         for kernel in backend.load():
-            kernels.setdefault(kernel.op, []).append(kernel)
-        _require_known(set(kernels))
+            _require_known({kernel.op})
+            kernels.setdefault(kernel.op, []).append(checked(kernel, OPS[kernel.op]))
     except Exception as error:
         raise_if_interruption(error)
         return describe(error)

@@ -1,54 +1,53 @@
-"""What a plugin provides. docs/backends.md is the manual."""
+"""What a plugin offers through its hooks."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from types import ModuleType
-from typing import Any
 
 import pluggy
-from torch import Tensor
+
+from accel._registry._kernel import Kernel
 
 hookimpl = pluggy.HookimplMarker("accel")
 _hookspec = pluggy.HookspecMarker("accel")
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """One way to compute an op on one device type."""
-
-    op: str
-    forward: Callable[..., Any]
-    """Takes the op's arguments and returns new tensors. Never writes to its arguments."""
-    backward: Callable[..., Sequence[Tensor | None]] | None = None
-    """Without one, the kernel serves only calls that need no gradient, unless it is `composite`."""
-    _: KW_ONLY
-    refuses: Callable[..., str | None] | None = None
-    """Takes the op's arguments and says why the kernel cannot serve them. Never reads their values."""
-    composite: bool = False
-    """`forward` is made of PyTorch operators, which autograd and the compiler can follow."""
-
-
-@dataclass(frozen=True)
 class Backend:
-    """The kernels for one device type."""
+    """The kernels for one device type.
+
+    Args:
+        name: What `only=`, `skip=` and `status()` call it.
+        device_type: As in `tensor.device.type`.
+        load: Returns the kernels, in order of preference. It runs at first need, so heavy imports belong in it.
+            What it raises is shown by `status()`.
+        note: Returns what `status()` should say of the backend although it is available, or an empty string.
+    """
 
     name: str
     device_type: str
     load: Callable[[], Iterable[Kernel]]
-    """Runs at first need, so heavy imports belong in it. What it raises is shown by `status()`."""
+    _: KW_ONLY
+    note: Callable[[], str] | None = None
 
 
 @dataclass(frozen=True)
 class Patch:
-    """A change that makes one module call accel's ops. Patches of one name are switched together."""
+    """A change that makes one module call accel's ops.
+
+    Args:
+        name: What `only=`, `skip=` and `status()` call it. Patches of one name are switched together.
+        module: The name of the module to change. The patch waits until that is imported.
+        apply: Takes the module, changes it and returns the undo, or raises and leaves it as it was. The splices that
+            it makes are one group: if it raises they are all undone, and so they are along with the undo.
+        ops: The ops that it calls. Skipping them all skips the patch.
+    """
 
     name: str
     module: str
     apply: Callable[[ModuleType], Callable[[], None]]
-    """Changes the imported module and returns the undo, or raises and leaves it as it was."""
     _: KW_ONLY
     ops: tuple[str, ...] = ()
-    """The ops it calls: skipping them all skips the patch."""
 
 
 class Groundwork(Patch):

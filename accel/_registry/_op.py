@@ -1,7 +1,8 @@
-"""The record that defines an op, and drives its dispatch, its checks and its tests."""
+"""The record that defines an op, and drives its dispatch, its checks, its tests and its benchmarks."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -9,15 +10,27 @@ from torch import Tensor
 
 Args = tuple[Any, ...]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    float: "float",
+    int: "int",
+    bool: "bool",
+    Sequence[int]: "int[]",
+}
 
 
 class Make(Protocol):
+    """Makes the inputs of probes, samples and workloads."""
+
     def __call__(self, *shape: int) -> Tensor:
         """Normally distributed values, on the device and in the dtype under test."""
 
 
 @dataclass(frozen=True)
 class Widths:
+    """The sizes of a model, for workloads."""
+
     hidden: int
     mlp: int
     heads: int
@@ -33,60 +46,109 @@ def _flags(*args: Any) -> Args:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
+    """A small PyTorch function that defines a result, with the inputs on which kernels are held to it.
+
+    Args:
+        name: What kernels, `only=`, `skip=` and `status()` call it.
+        reference: Defines the result. It rounds as upstream does, and is exact in float64. Its parameters are the
+            op's: tensors first, each annotated as `Tensor`, `Tensor | None`, `float`, `int`, `bool` or `Sequence[int]`.
+        differentiable: The parameters for which kernels give gradients. If another needs one, the reference runs.
+        probe: `(make, width, *traits)` gives a small input whose first tensor's last dimension is `width`. A kernel
+            is checked on it at first use.
+        samples: `(make)` gives inputs by name, for `accel check` and the tests. The first is the most usual.
+        outputs: The names of the results. With several, they are a tuple.
+        validate: Takes the op's arguments, and raises if their shapes do not fit together.
+        indices: The tensors that hold integers or booleans.
+        traits: Takes the op's arguments, and gives what besides dtypes and width may send a kernel down another path.
+            Each combination is checked apart. By default, the boolean arguments.
+        bad_inputs: `(make)` gives inputs by name that `validate` must refuse, for the tests.
+        workloads: `(widths)` gives, by label, functions `(make, tokens)` for the input that a model of those widths
+            has. `accel bench ops` times them.
+        linear: Output i is linear in argument i, so a kernel need not save the differentiable arguments.
+        sum_of: Two arguments whose sum is the last output. A kernel may save that in their place.
+        optional: Stock is as good as the reference, so patches call the op only where `is_offered`.
+        built_from: Other ops from which `composition` makes the result, on a device with no kernel for this one.
+        composition: Takes a function for each op of `built_from`, then the op's arguments.
+    """
+
     name: str
-    parameters: dict[str, str]
-    """Name to schema type, tensors first."""
-    indices: tuple[str, ...] = ()
-    """The tensors that hold integers."""
     reference: Callable[..., Any]
-    """Defines the result. Rounds as transformers does, and is exact in float64."""
-    validate: Callable[..., None]
-    """Raises on shapes that do not fit together."""
-    outputs: int = 1
-    differentiable: int
-    """Kernels give gradients for this many leading arguments."""
+    differentiable: tuple[str, ...]
+    probe: Callable[..., Args]
+    samples: Callable[[Make], dict[str, Args]]
+    outputs: tuple[str, ...] = ("out",)
+    validate: Callable[..., None] = lambda *args: None
+    indices: tuple[str, ...] = ()
+    traits: Callable[..., Args] = _flags
+    bad_inputs: Callable[[Make], dict[str, Args]] = lambda make: {}
+    workloads: Callable[[Widths], dict[str, Callable[[Make, int], Args]]] = lambda widths: {}
     linear: bool = False
-    """Output i is linear in argument i, so the backward does not need the differentiable arguments."""
-    sums: bool = False
-    """The last output is the sum of the first two arguments. The backward takes it in their place."""
+    sum_of: tuple[str, ...] = ()
     optional: bool = False
-    """Patches call it only where a kernel is offered, since stock is as good as the reference."""
     built_from: tuple[str, ...] = ()
     composition: Callable[..., Any] | None = None
-    """(*functions of the ops `built_from`, *args) -> the same result, for devices with no kernel for this op."""
-    traits: Callable[..., Args] = _flags
-    """(*args) -> what, besides dtypes and width, may send a kernel down another path. Each is checked apart."""
-    probe: Callable[..., Args]
-    """(make, width, *traits) -> a small input, for the first-use check."""
-    samples: Callable[[Make], dict[str, Args]]
-    bad_inputs: Callable[[Make], dict[str, Args]]
-    workloads: Callable[[Widths], dict[str, Callable[[Make, int], Args]]]
-    """By label: (make, tokens) -> the input that a model of those widths gives it."""
 
-    def saved(self, args: Args, results: Args) -> Args:
-        """What a kernel's backward gets after the incoming gradients."""
-        if self.sums:
-            return results[-1], *args[2:]
-        return args[self.differentiable :] if self.linear else args
+    parameters: dict[str, str] = field(init=False)
+    """Each name, with its type in an operator's schema."""
+    tensors: tuple[str, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        parameters = _parameters_of(self.name, self.reference)
+        tensors = tuple(name for name, kind in parameters.items() if kind.startswith("Tensor"))
+        if list(parameters.values())[:1] != ["Tensor"] or tensors != tuple(parameters)[: len(tensors)]:
+            raise TypeError(f"{self.name}: the reference must take a Tensor first, and all tensors before any number")
+        if unknown := {*self.differentiable, *self.indices, *self.sum_of} - set(tensors):
+            raise ValueError(f"{self.name}: {min(unknown)!r} is not one of its tensors, {', '.join(tensors)}")
+        if taken := set(self.outputs) & set(parameters):
+            raise ValueError(f"{self.name}: {min(taken)!r} names both a parameter and an output")
+        object.__setattr__(self, "parameters", parameters)
+        object.__setattr__(self, "tensors", tensors)
+
+    @property
+    def least_saved(self) -> tuple[str, ...]:
+        """The names of all that a backward needs."""
+        spared = self.differentiable if self.linear else self.sum_of
+        total = self.outputs[-1:] if self.sum_of else ()
+        return *total, *(name for name in self.parameters if name not in spared)
+
+    def shaped_like(self, name: str, saved: dict[str, Any], grad_outputs: Sequence[Tensor]) -> Tensor:
+        """In a backward: a tensor with the shape that the argument had, whether or not it was saved."""
+        if name in saved:
+            return saved[name]  # type: ignore[no-any-return]
+        return saved[self.outputs[-1]] if name in self.sum_of else grad_outputs[self.tensors.index(name)]
 
     def needing_gradients(self, args: Args, needed: bool = True) -> Args:
-        leaves = (None if t is None else t.detach().requires_grad_(needed) for t in args[: self.differentiable])
-        return *leaves, *args[self.differentiable :]
+        return tuple(
+            arg.detach().requires_grad_(needed) if name in self.differentiable and arg is not None else arg
+            for name, arg in zip(self.parameters, args, strict=True)
+        )
 
     def leaves(self, args: Args) -> list[Tensor]:
-        return [t for t in args[: self.differentiable] if t is not None]
+        named = zip(self.parameters, args, strict=True)
+        return [arg for name, arg in named if name in self.differentiable and arg is not None]
 
     def bytes_moved(self, args: Args, results: Args, *, backward: bool) -> int:
         """The least traffic of the forward, and of the `backward` with it: each byte read or written once."""
-        gradients = self.leaves(args)[self.sums :]
-        moved = [*args, *results, *([*results, *self.saved(args, results), *gradients] if backward else [])]
+        values = dict(zip((*self.parameters, *self.outputs), (*args, *results), strict=True))
+        moved = list(values.values())
+        if backward:
+            gradients = [name for name in self.differentiable if name not in self.sum_of[:1]]  # addends share one
+            moved += [values[name] for name in (*self.outputs, *self.least_saved, *gradients)]
         return sum(t.nbytes for t in moved if isinstance(t, Tensor))
-
-    def __post_init__(self) -> None:
-        OPS[self.name] = self
 
 
 OPS: dict[str, Op] = {}
+
+
+def _parameters_of(op: str, reference: Callable[..., Any]) -> dict[str, str]:
+    annotations, code = typing.get_type_hints(reference), reference.__code__
+    parameters = {}
+    for name in code.co_varnames[: code.co_argcount]:
+        if annotations.get(name) not in _SCHEMA_TYPES:
+            kinds = "Tensor, Tensor | None, float, int, bool or Sequence[int]"
+            raise TypeError(f"{op}: annotate the reference's parameter {name!r} as {kinds}")
+        parameters[name] = _SCHEMA_TYPES[annotations[name]]
+    return parameters
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
@@ -102,7 +164,7 @@ def is_autocasting(x: Tensor) -> bool:
 
 
 def autocast(*tensors: Any) -> Args:
-    """The tensors as autocast would hand them to a matrix product. Kernels are out of its reach."""
+    """The tensors as autocast would hand them to a matmul. Kernels are out of its reach."""
     if not is_autocasting(tensors[0]):
         return tensors
     dtype = torch.get_autocast_dtype(tensors[0].device.type)

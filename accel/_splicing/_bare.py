@@ -13,7 +13,12 @@ from accel._splicing._skipped import Skipped
 
 
 class Bypassed(Skipped):
-    """The `forward` of a class, with any `others` of its methods that a call of it comes to."""
+    """A kind of submodule that a fusion goes around. Make it when patching, and keep it for `is_bare`.
+
+    Args:
+        kind: The class. Its `forward`, and all that this reaches, is confirmed at each call.
+        others: The names of further methods that a call comes to by ways that its code does not show.
+    """
 
     def __init__(self, kind: Any, *others: str) -> None:
         self.kind, self.name = kind, f"{kind.__name__}.forward"
@@ -24,7 +29,12 @@ _LINEAR, _SEQUENTIAL = Bypassed(nn.Linear), Bypassed(nn.Sequential)
 
 
 def is_bare(module: Any, *stock: Bypassed) -> bool:
-    """Whether calling `module` would run the stock code of one of these classes, and nothing else."""
+    """Whether calling a submodule would run only stock code: no hook, wrapper or replaced function.
+
+    Args:
+        module: The submodule.
+        stock: The kinds that it may be.
+    """
     for each in stock:
         if getattr(type(module), "forward", None) is each.kind.forward:
             unhooked = as_in_forward("hooks", module, _only_runs_forward(module))
@@ -35,6 +45,7 @@ def is_bare(module: Any, *stock: Bypassed) -> bool:
 def _only_runs_forward(module: nn.Module) -> bool:
     return (
         type(module).__call__ is nn.Module._wrapped_call_impl
+        and type(module)._call_impl.__globals__["__name__"] == nn.Module.__module__
         and "forward" not in module.__dict__
         and not (
             module._forward_hooks

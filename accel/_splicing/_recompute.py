@@ -1,19 +1,23 @@
 """Gradient checkpointing runs a forward twice, and both runs must save the same tensors.
 
 Hooks can come or go in between, as a FLOP counter's do. So the answers that choose between fused and stock code are
-kept for each checkpoint, and given again in its recomputation.
+kept for each checkpoint, and given again in its recomputation, in the same order.
 """
 
+import collections
 import threading
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._context import transform
 
 T = TypeVar("T")
-Answers = dict[tuple[object, int], Any]
+Question = tuple[object, int]
+Answers = dict[Question, list[Any]]
 
 
 class _Current(threading.local):
@@ -24,21 +28,25 @@ current = _Current()
 
 
 def as_in_forward(question: object, subject: object, answer: T) -> T:
-    """`answer`, or in a recomputation what it was in the forward."""
-    if is_dynamo_compiling() or (run := current.run) is None:
+    """`answer`, or in a recomputation what it was in the forward. Without gradients nothing is saved on any path."""
+    if is_dynamo_compiling() or current.run is None or not is_grad_enabled():
         return answer
-    key = question, id(subject)
-    if run.is_recomputation:
-        return run.answers.get(key, answer)  # type: ignore[no-any-return]
-    run.answers[key] = answer
-    return answer
+    return current.run.settle((question, id(subject)), answer)
+
+
+def keeping_answers(
+    forward: AbstractContextManager[Any], recomputation: AbstractContextManager[Any]
+) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
+    """Takes and returns a checkpoint's two contexts."""
+    if transform():
+        return forward, recomputation
+    answers: Answers = collections.defaultdict(list)
+    return _Forward(forward, answers), _Recomputation(recomputation, answers)
 
 
 class _Run(AbstractContextManager[Any]):
-    """Around one of a checkpoint's own contexts. That of the recomputation is entered once for each backward."""
-
-    def __init__(self, context: AbstractContextManager[Any], answers: Answers, is_recomputation: bool) -> None:
-        self.context, self.answers, self.is_recomputation = context, answers, is_recomputation
+    def __init__(self, context: AbstractContextManager[Any], answers: Answers) -> None:
+        self.context, self.answers = context, answers
 
     def __enter__(self) -> Any:
         entered = self.context.__enter__()
@@ -49,12 +57,22 @@ class _Run(AbstractContextManager[Any]):
         current.run = self.outer
         return self.context.__exit__(*error)
 
+    def settle(self, question: Question, answer: T) -> T:
+        raise NotImplementedError
 
-def keeping_answers(
-    forward: AbstractContextManager[Any], recomputation: AbstractContextManager[Any]
-) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
-    if transform():
-        return forward, recomputation
-    outer = current.run  # a checkpoint within another is part of that one's forward or recomputation
-    answers: Answers = outer.answers if outer else {}
-    return _Run(forward, answers, bool(outer and outer.is_recomputation)), _Run(recomputation, answers, True)
+
+class _Forward(_Run):
+    def settle(self, question: Question, answer: T) -> T:
+        if self.outer:  # this forward is part of another checkpoint's, or of its recomputation
+            answer = self.outer.settle(question, answer)
+        self.answers[question].append(answer)
+        return answer
+
+
+class _Recomputation(_Run):
+    def __enter__(self) -> Any:  # once for each backward
+        self.remaining: dict[Question, Iterator[Any]] = {key: iter(given) for key, given in self.answers.items()}
+        return super().__enter__()
+
+    def settle(self, question: Question, answer: T) -> T:
+        return next(self.remaining[question], answer) if question in self.remaining else answer

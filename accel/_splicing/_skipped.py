@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatch._context import interceptor
+from accel._dispatch._context import function_mode, interceptor
 from accel._splicing import _source
 from accel._splicing._recompute import as_in_forward, current
 from accel._support._log import note_fallback
@@ -83,9 +83,10 @@ class Skipped:
     def _is_replaced_while_compiling(self, instance: object) -> bool:
         _look_while_compiling(self._number)
         for owner, name, value in self._found.bindings:
-            if type(owner) is ModuleType and getattr(owner, name) is not value:  # read, so that Dynamo guards it
+            is_guardable = type(owner) is ModuleType or (isinstance(owner, type) and owner is not Tensor)
+            if is_guardable and getattr(owner, name) is not value:  # read, so that Dynamo guards it
                 break
-        return bool(self._found.replaced or self._overridden(instance))
+        return bool(function_mode() or self._found.replaced or self._overridden(instance))
 
     def _look(self) -> _Found:
         for owner, name, value in self._found.bindings:

@@ -12,8 +12,6 @@ _said: dict[str, object] = {}
 
 # (op or patched function, device, reason), in the order first seen.
 fallbacks: dict[tuple[str, str, str], None] = {}
-# By backend: what to know about it although it is available.
-backend_notes: dict[str, str] = {}
 
 
 def note_fallback(name: str, device: object, reason: str) -> None:
@@ -39,18 +37,17 @@ def raise_if_interruption(error: BaseException) -> None:
     for caller, callee in pairwise(frames):
         # A handler is given the frame that it interrupts.
         names, rest, _, values = inspect.getargvalues(callee)
-        if any(value is caller for value in (*map(values.get, names), *values.get(rest or "", ()))):
+        arguments = [values.get(name) for name in names]
+        if rest and isinstance(values.get(rest), tuple):
+            arguments += values[rest]
+        if any(argument is caller for argument in arguments):
             raise error
     if error.__cause__:
         raise_if_interruption(error.__cause__)
 
 
-class NoGain(str):
-    """A kernel's reason for refusing a call that stock serves as well. Nothing is lost, so it is no fallback."""
-
-
 class Unavailable(RuntimeError):
-    """Something accel would use is absent or unfamiliar. The message is the whole story."""
+    """Something accel would use is absent or unfamiliar. `status()` shows the message alone, without its type."""
 
 
 class NothingToPatch(Unavailable):

@@ -1,9 +1,14 @@
-"""Differentiable functions that run the best checked kernel for their tensors' device."""
+"""Differentiable functions that run the best checked kernel for their tensors' device.
 
-# Private ops, which patches call.
-from accel.ops import _attention, _cross_entropy, _experts, _linear, _norm_rotary, _varlen_attention  # noqa: F401
+Each folder holds an op: its definition, its samples, and the layout that its kernels share.
+"""
+
 from accel.ops._norm import rms_norm
 from accel.ops._rotary import rotary_mul
 from accel.ops._swiglu import swiglu
+
+# isort: split
+# The other ops are reached by `accel.plugin.find_op`.
+from accel.ops import _cross_entropy, _experts, _linear, _norm_rotary, _varlen_attention, layouts  # noqa: F401
 
 __all__ = ["rms_norm", "rotary_mul", "swiglu"]

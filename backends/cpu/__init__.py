@@ -1,6 +1,6 @@
 """C++ kernels, compiled at first use for this processor and threaded by torch's thread count."""
 
-from accel import Backend, Kernel, hookimpl
+from accel.plugin import Backend, Kernel, hookimpl
 
 
 @hookimpl

@@ -8,20 +8,16 @@ import os
 import platform
 import shlex
 import shutil
-import struct
 import subprocess
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from accel._support._log import Unavailable
-
-Function = tuple[Callable[[bytes], int], Callable[..., bytes]]
+from accel.plugin import Unavailable
 
 # Read with the Python that packs their structs. A kernel may be built hours later, when an upgrade has changed both.
-_SOURCES = {
+SOURCES = {
     file.name: file.read_bytes() for kind in ("cpp", "h") for file in Path(__file__).parent.glob(f"[!.]*.{kind}")
 }
 _VALUES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16", False: "0", True: "1"}
@@ -64,32 +60,14 @@ def has_native_bf16() -> bool:
     return any(macro in predefined for macro in (b"__AVX512BF16__", b"__AMX_BF16__", b"__ARM_FEATURE_BF16"))
 
 
-def address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def require_memory(status: int) -> None:
-    """For the functions that allocate, which return 1 if they cannot."""
-    if status:
-        raise MemoryError("there is no memory for a CPU kernel's scratch space")
-
-
-def function(name: str, symbol: str, fields: str, **macros: torch.dtype | bool) -> Function:
-    """A function of `name`.cpp, in which each of `macros` is a storage type, or 0 or 1.
-
-    It takes one struct, whose `fields` are given as for `struct.pack`: that is four times faster than
-    having ctypes convert the arguments. Returns `run` and `pack`, to be called as `run(pack(...))`.
-    """
-    return getattr(_library(name, **macros), symbol), struct.Struct(fields).pack
-
-
 @functools.cache
-def _library(name: str, **macros: torch.dtype | bool) -> ctypes.CDLL:
+def library(name: str, **macros: torch.dtype | bool) -> ctypes.CDLL:
+    """`name`.cpp, in which each of `macros` is a storage type, or 0 or 1."""
     command, predefined = compiler()
-    files = [f"{name}.cpp", *sorted(file for file in _SOURCES if file.endswith(".h"))]
+    files = [f"{name}.cpp", *sorted(file for file in SOURCES if file.endswith(".h"))]
     defines = [f"-D{macro}={_VALUES[value]}" for macro, value in macros.items()]
     defines += ["-DONLY_BFLOAT16"] * (set(macros.values()) - {False, True} == {torch.bfloat16})
-    recipe = [_SOURCES[file] for file in files], sorted(predefined.splitlines())
+    recipe = [SOURCES[file] for file in files], sorted(predefined.splitlines())
     key = hashlib.sha256(repr([command, defines, platform.libc_ver(), *recipe]).encode()).hexdigest()
     entry = f"{name}-{key[:32]}.bin"
 
@@ -100,7 +78,7 @@ def _library(name: str, **macros: torch.dtype | bool) -> ctypes.CDLL:
             private.write_bytes(binary)
         else:
             for file in files:
-                Path(folder, file).write_bytes(_SOURCES[file])
+                Path(folder, file).write_bytes(SOURCES[file])
             _run([*command, *defines, "-shared", str(Path(folder, files[0])), "-o", str(private)])
             _write(entry, private.read_bytes())
         return ctypes.CDLL(str(private))

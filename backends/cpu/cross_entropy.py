@@ -1,14 +1,49 @@
-from torch import Tensor, get_num_threads
+import torch
+from torch import Tensor
 
-from accel._dispatch._plan import Launch
-from accel.backends.cpu import build
-from accel.ops._cross_entropy.layout import kernel
-
-
-def _plan(logits: Tensor, entropy: bool, backward: bool) -> Launch:
-    run, pack = build.function("cross_entropy", "cross_entropy", "4Pd5q", X=logits.dtype)
-    sizes = *logits.shape, logits.stride(0), entropy
-    return lambda *args: run(pack(*map(build.address, args[:4]), args[4], *sizes, get_num_threads()))
+from accel.backends.cpu.launch import Launcher
+from accel.ops.layouts import Rows
+from accel.plugin import Gradients, Kernel, Needs, planned, saves
 
 
-KERNEL = kernel(_plan)
+def _plan(logits: Tensor, temperature: float, entropy: bool) -> Launcher:
+    rows, vocab_size = logits.shape
+    return Launcher(
+        "cross_entropy",
+        "cross_entropy",
+        {"X": logits.dtype},
+        scale=1 / temperature,
+        rows=rows,
+        vocab_size=vocab_size,
+        stride=logits.stride(0),
+        entropy=entropy,
+    )
+
+
+@planned(_plan, logits=Rows.are_dense)
+@saves("logits", "labels", "temperature", "entropy")
+def cross_entropy_forward(
+    launcher: Launcher, logits: Tensor, labels: Tensor, temperature: float, entropy: bool
+) -> Tensor:
+    out = logits.new_empty(len(logits), 1 + entropy, dtype=torch.float32)
+    launcher.launch(logits=logits, labels=labels, out=out)
+    return out
+
+
+@planned(_plan, logits=Rows.are_dense)
+def cross_entropy_backward(
+    launcher: Launcher,
+    grad_output: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    temperature: float,
+    entropy: bool,
+    *,
+    needs: Needs,
+) -> Gradients:
+    grad_logits = logits.new_empty(logits.shape)
+    launcher.launch(logits=logits, labels=labels, grad_output=grad_output, out=grad_logits)
+    return grad_logits, None, None, None
+
+
+KERNEL = Kernel("cross_entropy", cross_entropy_forward, cross_entropy_backward)

@@ -7,12 +7,19 @@
 #include "simd.h"
 
 // Element k of row i is at data[i * row + k * column]. One of the two steps is 1.
+struct Call {
+  const X *a, *b, *bias;
+  OUT* c;
+  int64_t a_row, a_column, b_row, b_column;  // strides
+  int64_t m, n, depth, accumulate, threads;
+};
+
 struct Matrix {
   const X* data;
   int64_t row, column;
 };
 
-struct Call {
+struct Matmul {
   Matrix a, b;
   const X* bias;  // may be null
   OUT* c;         // contiguous
@@ -25,7 +32,7 @@ INLINE int64_t count_of(int64_t size, int64_t each) { return (size + each - 1) /
 // `n` may be anything: there is no access where it is not positive.
 INLINE Vec load_up_to(const X* p, int64_t n) { return n >= LANES ? load(p, LANES) : n > 0 ? load(p, n % LANES) : Vec{}; }
 
-INLINE void finish(const Call& call, int64_t i, int64_t j, Vec sum, int n) {
+INLINE void finish(const Matmul& call, int64_t i, int64_t j, Vec sum, int n) {
   OUT* c = call.c + i * call.n + j;
   if (call.bias) sum += load(call.bias + j, n);
   store(c, call.accumulate ? sum + load(c, n) : sum, n);
@@ -38,7 +45,7 @@ constexpr int FEW_ROWS = 8, STREAMS = 6;
 // Sum P is of row i + P / STREAMS of a, with one of STREAMS rows of b. Those lie far `apart`, and each moves on to
 // the next: the processor then fetches all the streams ahead, a third faster than it does neighbouring rows.
 template <size_t... P>
-INLINE void dot(const Call& call, const float* a, int64_t i, int64_t j, int64_t apart, std::index_sequence<P...>) {
+INLINE void dot(const Matmul& call, const float* a, int64_t i, int64_t j, int64_t apart, std::index_sequence<P...>) {
   int64_t depth = call.depth, row[] = {j + int64_t(P % STREAMS) * apart...};
   const X* b[] = {call.b.data + least(row[P], call.n - 1) * call.b.row...};
   Vec sums[] = {(void(P), Vec{})...};
@@ -49,7 +56,7 @@ INLINE void dot(const Call& call, const float* a, int64_t i, int64_t j, int64_t 
   ((row[P] < call.n ? finish(call, i + P / STREAMS, row[P], Vec{sum_lanes(sums[P])}, 1) : void()), ...);
 }
 
-static int few_rows(const Call& call) {
+static int few_rows(const Matmul& call) {
   float* a = (float*)malloc(call.m * call.depth * sizeof(float));
   if (!a) return 1;
   for (int64_t i = 0; i < call.m; i++)
@@ -137,7 +144,7 @@ static __attribute__((noinline)) void multiply_tile(const float* a, const float*
   ((c[2 * R] = left[R], c[2 * R + 1] = right[R]), ...);
 }
 
-static void multiply_block(const Call& call, Scratch& scratch, int64_t i, int64_t rows, int64_t j, int64_t columns) {
+static void multiply_block(const Matmul& call, Scratch& scratch, int64_t i, int64_t rows, int64_t j, int64_t columns) {
   for (int64_t k = 0; k < call.depth; k += DEPTH) {
     int64_t depth = least(DEPTH, call.depth - k);
     Vec* tile = (Vec*)scratch.c;
@@ -163,7 +170,7 @@ INLINE int64_t piece(int64_t size, int64_t most, int64_t tile) {
   return count_of(count_of(size, count_of(size, most)), tile) * tile;
 }
 
-static int many_rows(const Call& call) {
+static int many_rows(const Matmul& call) {
   int threads = useful_threads(call.m * call.n * call.depth / 16, call.threads), failed = 0;
   int64_t height = piece(call.m, BLOCK_ROWS, TILE_ROWS), down = count_of(call.m, height), widest = BLOCK_COLUMNS;
   while (widest > 64 && down * count_of(call.n, widest) < 4 * (threads - 1)) widest /= 2;
@@ -182,6 +189,7 @@ static int many_rows(const Call& call) {
 }
 
 // Returns 0, or 1 for lack of memory.
-extern "C" int multiply(const Call& call) {
+extern "C" int multiply(const Call& c) {
+  const Matmul call{{c.a, c.a_row, c.a_column}, {c.b, c.b_row, c.b_column}, c.bias, c.c, c.m, c.n, c.depth, c.accumulate, c.threads};
   return call.m <= FEW_ROWS && call.a.column == 1 && call.b.column == 1 ? few_rows(call) : many_rows(call);
 }

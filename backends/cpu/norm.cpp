@@ -28,10 +28,10 @@ struct Forward {
   const X* x;
   const RESIDUAL* residual;
   const WEIGHT *weight, *bias;
-  OUT* y;
+  OUT* out;
   SUM* total;
   double eps;
-  int64_t rows, width, x_step, residual_step, threads;
+  int64_t rows, width, x_stride, residual_stride, threads;
 };
 
 struct Row {
@@ -51,13 +51,13 @@ struct Row {
 };
 
 extern "C" void forward(const Forward& shared) {
-  prefer_huge_pages(shared.y, shared.rows * shared.width);
+  prefer_huge_pages(shared.out, shared.rows * shared.width);
   if (ADD) prefer_huge_pages(shared.total, shared.rows * shared.width);
   int threads = useful_threads(shared.rows * shared.width, shared.threads);
   in_parallel(shared.rows, threads, [&](int64_t first, int64_t last, int) {
     const Forward call = shared;  // which no store can alias, so that it stays in registers
     int64_t width = call.width;
-    auto row_at = [&](int64_t i) { return Row{call.x + i * call.x_step, call.residual + i * call.residual_step, call.total + i * width}; };
+    auto row_at = [&](int64_t i) { return Row{call.x + i * call.x_stride, call.residual + i * call.residual_stride, call.total + i * width}; };
     // Summing only reads and scaling only writes. Fetching ahead while scaling keeps memory busy both ways.
     int64_t rows_ahead = 2 + 2048 / (width * sizeof(X));
     // Each scale is started a row early, so that narrow rows do not wait for its square root.
@@ -70,57 +70,57 @@ extern "C" void forward(const Forward& shared) {
             [=](int64_t i, int n) ALWAYS_INLINE { return row.again(i, n); });
       if (index < first) continue;
       Row row = row_at(index), later = row_at(index + rows_ahead);
-      OUT* y = call.y + index * width;
+      OUT* out = call.out + index * width;
       for_vectors(width, [&](int64_t i, int n) ALWAYS_INLINE {
         __builtin_prefetch(later.x + i, 0, 2);
         if (ADD) __builtin_prefetch(later.residual + i, 0, 2);
         Vec unit = less(row.again(i, n), m.mean, LANES) * m.scale, weight = load(call.weight + i, n);
-        store(y + i, CENTRED ? unit * weight + load(call.bias + i, n) : round_to<SUM>(unit) * weight, n);
+        store(out + i, CENTRED ? unit * weight + load(call.bias + i, n) : round_to<SUM>(unit) * weight, n);
       });
     }
   });
 }
 
 struct Backward {
-  const OUT* dy;
-  const SUM *dtotal, *x;
+  const OUT* grad_out;
+  const SUM *grad_total, *x;
   const WEIGHT* weight;
-  SUM* dx;
-  WEIGHT* dvectors;  // the weight's gradient and then the bias's, or null
+  SUM* grad_x;
+  WEIGHT* grad_parameters;  // the weight's gradient and then the bias's, or null
   double eps;
-  int64_t rows, width, dy_step, dtotal_step, x_step, threads;
+  int64_t rows, width, grad_out_stride, grad_total_stride, x_stride, threads;
 };
 
 // Returns 0, or 1 for lack of memory.
 extern "C" int backward(const Backward& call) {
   const WEIGHT* weight = call.weight;
   int64_t width = call.width;
-  prefer_huge_pages(call.dx, call.rows * width);
+  prefer_huge_pages(call.grad_x, call.rows * width);
   int threads = useful_threads(call.rows * width, call.threads);
-  ColumnSums sums(call.dvectors ? (1 + CENTRED) * width : 0, threads);
+  ColumnSums sums(call.grad_parameters ? (1 + CENTRED) * width : 0, threads);
   if (!sums.has_memory()) return 1;
   in_parallel(call.rows, threads, [&](int64_t first, int64_t last, int part) {
-    float* recent = call.dvectors ? sums.recent(part) : nullptr;
+    float* recent = call.grad_parameters ? sums.recent(part) : nullptr;
     for (int64_t row = first; row < last; row++) {
-      const SUM *x = call.x + row * call.x_step, *dtotal = call.dtotal + row * call.dtotal_step;
-      const OUT* dy = call.dy + row * call.dy_step;
-      SUM* dx = call.dx + row * width;
+      const SUM *x = call.x + row * call.x_stride, *grad_total = call.grad_total + row * call.grad_total_stride;
+      const OUT* grad_out = call.grad_out + row * call.grad_out_stride;
+      SUM* grad_x = call.grad_x + row * width;
       auto value = [=](int64_t i, int n) ALWAYS_INLINE { return load(x + i, n); };
-      auto scaled = [=](int64_t i, int n) ALWAYS_INLINE { return load(dy + i, n) * load(weight + i, n); };
+      auto scaled = [=](int64_t i, int n) ALWAYS_INLINE { return load(grad_out + i, n) * load(weight + i, n); };
       Moments m = moments(width, call.eps, value, value);
       auto unit_at = [=](int64_t i, int n) ALWAYS_INLINE { return less(value(i, n), m.mean, LANES) * m.scale; };
       float along_x = sum_row(width, [=](int64_t i, int n) ALWAYS_INLINE { return scaled(i, n) * unit_at(i, n); }) / width;
       float along_ones = CENTRED ? sum_row(width, scaled) / width : 0;
       for_vectors(width, [=](int64_t i, int n) ALWAYS_INLINE {
-        Vec unit = unit_at(i, n), upstream = load(dy + i, n);
-        Vec gradient = (less(upstream * load(weight + i, n), along_ones, LANES) - unit * along_x) * m.scale;
-        store(dx + i, ADD ? gradient + load(dtotal + i, n) : gradient, n);
-        if (recent) store(recent + i, load(recent + i, n) + upstream * unit, n);
-        if (recent && CENTRED) store(recent + width + i, load(recent + width + i, n) + upstream, n);
+        Vec unit = unit_at(i, n), grad = load(grad_out + i, n);
+        Vec gradient = (less(grad * load(weight + i, n), along_ones, LANES) - unit * along_x) * m.scale;
+        store(grad_x + i, ADD ? gradient + load(grad_total + i, n) : gradient, n);
+        if (recent) store(recent + i, load(recent + i, n) + grad * unit, n);
+        if (recent && CENTRED) store(recent + width + i, load(recent + width + i, n) + grad, n);
       });
       if (row % 32 == 31) sums.carry(part);
     }
   });
-  sums.store_to(call.dvectors);
+  sums.store_to(call.grad_parameters);
   return 0;
 }

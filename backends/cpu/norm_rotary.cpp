@@ -2,27 +2,38 @@
 #include "rotation.h"
 #include "sums.h"
 
-// Of each pair, the first is q's and the second k's. The forward has no `dy` and no `dweights`.
+// The forward writes q_out and k_out. The backward reads their gradients, and writes the other three.
 struct Call {
-  const OUT* dy[2];
-  const X* x[2];
-  const WEIGHT* weight[2];
+  const X *q, *k;
+  const WEIGHT *q_weight, *k_weight;
   const TABLE *cos, *sin;
-  void* result[2];
-  WEIGHT* dweights;  // null if they are not needed
+  OUT *q_out, *k_out;
+  const OUT *grad_q_out, *grad_k_out;
+  X *grad_q, *grad_k;
+  WEIGHT* grad_weights;  // q's and then k's, or null if they are not needed
   double eps;
-  int64_t tokens, table_rows, half, heads[2], step[2], threads;
+  int64_t tokens, table_rows, half, q_heads, k_heads, q_stride, k_stride, threads;
+};
+
+// The same, for loops over q and k.
+struct Pairs : Call {
+  const X* x[2] = {q, k};
+  const WEIGHT* weight[2] = {q_weight, k_weight};
+  OUT* out[2] = {q_out, k_out};
+  const OUT* grad_out[2] = {grad_q_out, grad_k_out};
+  X* grad_x[2] = {grad_q, grad_k};
+  int64_t heads[2] = {q_heads, k_heads}, stride[2] = {q_stride, k_stride};
 };
 
 constexpr int WIDEST = 2048, HEADS_AT_ONCE = 8;
 
 // Calls body(which, x, offset in a contiguous tensor, scale) for each head of a token. The scales of several heads
 // are worked out together, so that none waits for its square root.
-template <class Body> INLINE void for_heads(const Call& call, int64_t token, Body body) {
+template <class Body> INLINE void for_heads(const Pairs& call, int64_t token, Body body) {
   int64_t width = 2 * call.half;
   for (int which = 0; which < 2; which++) {
     for (int64_t first = 0, heads = call.heads[which]; first < heads; first += HEADS_AT_ONCE) {
-      const X* x = call.x[which] + token * call.step[which] + first * width;
+      const X* x = call.x[which] + token * call.stride[which] + first * width;
       int count = heads - first < HEADS_AT_ONCE ? heads - first : HEADS_AT_ONCE;
       float scales[HEADS_AT_ONCE];
       for (int head = 0; head < count; head++) {
@@ -37,15 +48,16 @@ template <class Body> INLINE void for_heads(const Call& call, int64_t token, Bod
   }
 }
 
-INLINE int threads_for(const Call& call) {
+INLINE int threads_for(const Pairs& call) {
   return useful_threads(call.tokens * (call.heads[0] + call.heads[1]) * 2 * call.half, call.threads);
 }
 
-extern "C" void forward(const Call& shared) {
+extern "C" void forward(const Call& arguments) {
+  const Pairs shared{arguments};
   int64_t width = 2 * shared.half;
-  for (int which = 0; which < 2; which++) prefer_huge_pages((OUT*)shared.result[which], shared.tokens * shared.heads[which] * width);
+  for (int which = 0; which < 2; which++) prefer_huge_pages(shared.out[which], shared.tokens * shared.heads[which] * width);
   in_parallel(shared.tokens, threads_for(shared), [&](int64_t first, int64_t last, int) {
-    const Call call = shared;  // which no store can alias, so that it stays in registers
+    const Pairs call = shared;  // which no store can alias, so that it stays in registers
     for (int64_t token = first; token < last; token++) {
       int64_t table = token % call.table_rows * width;
       for_heads(call, token, [&](int which, const X* x, int64_t offset, float scale) ALWAYS_INLINE {
@@ -53,38 +65,39 @@ extern "C" void forward(const Call& shared) {
         for_vectors(width, [&](int64_t i, int n) ALWAYS_INLINE {
           store(normed + i, round_to<NORMED>(round_to<X>(load(x + i, n) * scale) * load(call.weight[which] + i, n)), n);
         });
-        rotate_head<false, OUT>(normed, call.cos + table, call.sin + table, (OUT*)call.result[which] + offset, call.half);
+        rotate_head<false, OUT>(normed, call.cos + table, call.sin + table, call.out[which] + offset, call.half);
       });
     }
   });
 }
 
 // Returns 0, or 1 for lack of memory.
-extern "C" int backward(const Call& shared) {
+extern "C" int backward(const Call& arguments) {
+  const Pairs shared{arguments};
   int64_t width = 2 * shared.half;
-  for (int which = 0; which < 2; which++) prefer_huge_pages((X*)shared.result[which], shared.tokens * shared.heads[which] * width);
+  for (int which = 0; which < 2; which++) prefer_huge_pages(shared.grad_x[which], shared.tokens * shared.heads[which] * width);
   ColumnSums sums(2 * width, threads_for(shared));
   if (!sums.has_memory()) return 1;
   in_parallel(shared.tokens, threads_for(shared), [&](int64_t first, int64_t last, int part) {
-    const Call call = shared;
+    const Pairs call = shared;
     for (int64_t token = first; token < last; token++) {
       int64_t table = token % call.table_rows * width;
       for_heads(call, token, [&](int which, const X* x, int64_t offset, float scale) ALWAYS_INLINE {
-        float dnormed[WIDEST], *dweight = sums.recent(part) + which * width;
-        rotate_head<true, float>(call.dy[which] + offset, call.cos + table, call.sin + table, dnormed, call.half);
+        float grad_normed[WIDEST], *grad_weight = sums.recent(part) + which * width;
+        rotate_head<true, float>(call.grad_out[which] + offset, call.cos + table, call.sin + table, grad_normed, call.half);
         float along_x = sum_row(width, [&](int64_t i, int n) ALWAYS_INLINE {
-          Vec product = load(dnormed + i, n) * (load(x + i, n) * scale);
-          store(dweight + i, load(dweight + i, n) + product, n);
+          Vec product = load(grad_normed + i, n) * (load(x + i, n) * scale);
+          store(grad_weight + i, load(grad_weight + i, n) + product, n);
           return product * load(call.weight[which] + i, n);
         }) / width;
         for_vectors(width, [&](int64_t i, int n) ALWAYS_INLINE {
-          Vec scaled = load(dnormed + i, n) * load(call.weight[which] + i, n);
-          store((X*)call.result[which] + offset + i, (scaled - load(x + i, n) * scale * along_x) * scale, n);
+          Vec scaled = load(grad_normed + i, n) * load(call.weight[which] + i, n);
+          store(call.grad_x[which] + offset + i, (scaled - load(x + i, n) * scale * along_x) * scale, n);
         });
       });
       sums.carry(part);
     }
   });
-  if (shared.dweights) sums.store_to(shared.dweights);
+  if (shared.grad_weights) sums.store_to(shared.grad_weights);
   return 0;
 }

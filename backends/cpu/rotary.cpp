@@ -1,48 +1,45 @@
 // X, TABLE and OUT are storage types. Products are rounded to PRODUCT, as stock's are.
 #include "rotation.h"
 
-struct Strides {
-  int64_t batch, token;
-};
-
-struct Operand {
-  int64_t heads;
-  Strides in;
-  int64_t in_head;
-  Strides out;
-  int64_t out_head;
-};
-
-struct Geometry {
-  int64_t batches, tokens, half;
-  Strides cos, sin;
-  Operand operands[2];
-};
-
-// Of each pair, the first is q's and the second k's. An absent k has no heads.
+// An absent k has no heads. The strides are named for a tensor and an axis.
 struct Call {
-  const X* x[2];
+  const X *q, *k;
   const TABLE *cos, *sin;
-  OUT* y[2];
-  const Geometry* geometry;
+  OUT *q_out, *k_out;
+  int64_t batches, tokens, half, q_heads, k_heads;
+  int64_t cos_batch, cos_token, sin_batch, sin_token;
+  int64_t q_batch, q_token, q_head, q_out_batch, q_out_token, q_out_head;
+  int64_t k_batch, k_token, k_head, k_out_batch, k_out_token, k_out_head;
   int64_t threads;
 };
 
-template <bool BACKWARD> INLINE void rotate_all(const Call& call) {
-  const Geometry& g = *call.geometry;
-  int64_t positions = g.batches * g.tokens, heads = g.operands[0].heads + g.operands[1].heads;
-  for (int which = 0; which < 2; which++) prefer_huge_pages(call.y[which], positions * g.operands[which].heads * g.half * 2);
-  in_parallel(positions, useful_threads(positions * heads * g.half * 2, call.threads), [&](int64_t first, int64_t last, int) {
-    for (int64_t position = first, half = g.half; position < last; position++) {
-      int64_t batch = position / g.tokens, token = position % g.tokens;
+struct Strides {
+  int64_t batch, token, head;
+};
+
+struct Operand {
+  const X* x;
+  OUT* out;
+  int64_t heads;
+  Strides x_strides, out_strides;
+};
+
+template <bool BACKWARD> INLINE void rotate_all(const Call& c) {
+  const Operand operands[] = {
+      {c.q, c.q_out, c.q_heads, {c.q_batch, c.q_token, c.q_head}, {c.q_out_batch, c.q_out_token, c.q_out_head}},
+      {c.k, c.k_out, c.k_heads, {c.k_batch, c.k_token, c.k_head}, {c.k_out_batch, c.k_out_token, c.k_out_head}}};
+  int64_t positions = c.batches * c.tokens, heads = c.q_heads + c.k_heads;
+  for (Operand operand : operands) prefer_huge_pages(operand.out, positions * operand.heads * c.half * 2);
+  in_parallel(positions, useful_threads(positions * heads * c.half * 2, c.threads), [&](int64_t first, int64_t last, int) {
+    for (int64_t position = first, half = c.half; position < last; position++) {
+      int64_t batch = position / c.tokens, token = position % c.tokens;
       auto start = [=](Strides s) { return batch * s.batch + token * s.token; };
-      const TABLE *cos = call.cos + start(g.cos), *sin = call.sin + start(g.sin);
-      for (int which = 0; which < 2; which++) {
-        Operand operand = g.operands[which];
-        const X* x = call.x[which] + start(operand.in);
-        OUT* y = call.y[which] + start(operand.out);
+      const TABLE *cos = c.cos + start({c.cos_batch, c.cos_token, 0}), *sin = c.sin + start({c.sin_batch, c.sin_token, 0});
+      for (Operand operand : operands) {
+        const X* x = operand.x + start(operand.x_strides);
+        OUT* out = operand.out + start(operand.out_strides);
         for (int64_t head = 0; head < operand.heads; head++)
-          rotate_head<BACKWARD, PRODUCT>(x + head * operand.in_head, cos, sin, y + head * operand.out_head, half);
+          rotate_head<BACKWARD, PRODUCT>(x + head * operand.x_strides.head, cos, sin, out + head * operand.out_strides.head, half);
       }
     }
   });

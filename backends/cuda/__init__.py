@@ -4,8 +4,7 @@ import importlib.util
 
 import torch
 
-from accel import Backend, Kernel, hookimpl
-from accel._support._log import Unavailable
+from accel.plugin import Backend, Kernel, Unavailable, hookimpl
 
 
 @hookimpl

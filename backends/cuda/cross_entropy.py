@@ -1,19 +1,20 @@
 """A program takes one row. It is too long for registers, so the backward reads it twice."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel._dispatch._plan import Launch
-from accel.backends.cuda.launch import launcher
-from accel.ops._cross_entropy.layout import kernel
+from accel.backends.cuda.launch import Launcher
+from accel.ops.layouts import Rows
+from accel.plugin import Gradients, Kernel, Needs, planned, saves
 
 _COLUMNS, _WARPS = 8192, 16
 
 
 @triton.jit
 def _exponent(x: tl.tensor, largest: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Finite, so that a forbidden word adds no 0 * inf to the entropy. A NaN is kept."""
+    """Finite, so that a forbidden token adds no 0 * inf to the entropy. A NaN is kept."""
     z = (x - largest) * scale
     return tl.where(z < -200.0, -200.0, z)
 
@@ -22,25 +23,26 @@ def _exponent(x: tl.tensor, largest: tl.tensor, scale: tl.tensor) -> tl.tensor:
 def cross_entropy_rows(
     logits_ptr: tl.tensor,
     labels_ptr: tl.tensor,
-    upstream_ptr: tl.tensor,
+    grad_output_ptr: tl.tensor,
     out_ptr: tl.tensor,
     scale: tl.tensor,
-    words: tl.tensor,
-    step: tl.tensor,
+    vocab_size: tl.tensor,
+    stride: tl.tensor,
     ENTROPY: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Writes the rows' losses, or given their gradient, the logits'."""
     row = tl.program_id(0).to(tl.int64)
-    logits_ptr += row * step
+    logits_ptr += row * stride
     label = tl.load(labels_ptr + row)
-    read = tl.where(label >= 0, words, 0)  # a row without a label is not read
+    read = tl.where(label >= 0, vocab_size, 0)  # a row without a label is not read
 
     # The sums of e^z and of z e^z are rescaled whenever the largest logit so far rises.
     largest = tl.full((), -3.4028234e38, tl.float32)
     total, moment = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     for first in range(0, read, COLUMNS):
         column = first + tl.arange(0, COLUMNS)
-        x = tl.load(logits_ptr + column, column < words, other=float("-inf")).to(tl.float32)
+        x = tl.load(logits_ptr + column, column < vocab_size, other=float("-inf")).to(tl.float32)
         risen = tl.maximum(largest, tl.max(x, 0))
         z, shift = _exponent(x, risen, scale), _exponent(largest, risen, scale)
         if ENTROPY:
@@ -49,30 +51,64 @@ def cross_entropy_rows(
         largest = risen
     total = tl.where(label >= 0, total, 1.0)
 
-    if upstream_ptr is None:
-        picked = tl.load(logits_ptr + label, (label >= 0) & (label < words), other=float("nan")).to(tl.float32)
+    if grad_output_ptr is None:
+        picked = tl.load(logits_ptr + label, (label >= 0) & (label < vocab_size), other=float("nan")).to(tl.float32)
         out_ptr += row * (1 + ENTROPY)
         tl.store(out_ptr, tl.where(label >= 0, tl.log(total) - (picked - largest) * scale, 0.0))
         if ENTROPY:
             tl.store(out_ptr + 1, tl.log(total) - moment / total)
     else:
-        upstream_ptr += row * (1 + ENTROPY)
-        of_loss = tl.load(upstream_ptr) * scale
-        for first in range(0, words, COLUMNS):
+        grad_output_ptr += row * (1 + ENTROPY)
+        of_loss = tl.load(grad_output_ptr) * scale
+        for first in range(0, vocab_size, COLUMNS):
             column = first + tl.arange(0, COLUMNS)
-            x = tl.load(logits_ptr + column, (column < words) & (label >= 0), other=float("-inf")).to(tl.float32)
+            x = tl.load(logits_ptr + column, (column < vocab_size) & (label >= 0), other=float("-inf")).to(tl.float32)
             z = _exponent(x, largest, scale)
             probability = tl.exp(z) / total
             gradient = of_loss * (probability - (column == label).to(tl.float32))
             if ENTROPY:
-                gradient -= tl.load(upstream_ptr + 1) * scale * probability * (z - moment / total)
-            tl.store(out_ptr + row * words + column, tl.where(label >= 0, gradient, 0.0), column < words)
+                gradient -= tl.load(grad_output_ptr + 1) * scale * probability * (z - moment / total)
+            tl.store(out_ptr + row * vocab_size + column, tl.where(label >= 0, gradient, 0.0), column < vocab_size)
 
 
-def _plan(logits: Tensor, entropy: bool, backward: bool) -> Launch:
-    sizes = *logits.shape, logits.stride(0)
-    run = launcher(cross_entropy_rows, *sizes, ENTROPY=int(entropy), COLUMNS=_COLUMNS, num_warps=_WARPS)
-    return lambda *args: run(args[:4], float(args[4]))
+def _plan(logits: Tensor, temperature: float, entropy: bool) -> Launcher:
+    rows, vocab_size = logits.shape
+    return Launcher(
+        cross_entropy_rows,
+        rows,
+        scale=1 / float(temperature),
+        vocab_size=vocab_size,
+        stride=logits.stride(0),
+        ENTROPY=int(entropy),
+        COLUMNS=_COLUMNS,
+        num_warps=_WARPS,
+    )
 
 
-KERNEL = kernel(_plan)
+@planned(_plan, logits=Rows.are_dense)
+@saves("logits", "labels", "temperature", "entropy")
+def cross_entropy_forward(
+    launcher: Launcher, logits: Tensor, labels: Tensor, temperature: float, entropy: bool
+) -> Tensor:
+    out = logits.new_empty(len(logits), 1 + entropy, dtype=torch.float32)
+    launcher.launch(logits=logits, labels=labels, out=out)
+    return out
+
+
+@planned(_plan, logits=Rows.are_dense)
+def cross_entropy_backward(
+    launcher: Launcher,
+    grad_output: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    temperature: float,
+    entropy: bool,
+    *,
+    needs: Needs,
+) -> Gradients:
+    grad_logits = logits.new_empty(logits.shape)
+    launcher.launch(logits=logits, labels=labels, grad_output=grad_output, out=grad_logits)
+    return grad_logits, None, None, None
+
+
+KERNEL = Kernel("cross_entropy", cross_entropy_forward, cross_entropy_backward)

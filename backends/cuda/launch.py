@@ -1,10 +1,11 @@
 """Launching, and the sizes of tiles."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
@@ -15,56 +16,92 @@ WARPS = 4
 TILE = WARPS * 32 * 8
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _ALIGNMENT = 16  # bytes; Triton compiles apart for pointers that lack it
+Layout = TypeVar("Layout")
 
 
-def launcher(kernel: Any, programs: int, *sizes: int, **constants: object) -> Callable[..., None]:
-    """Launches `kernel(*tensors, *scalars, *sizes, **constants)` on the tensors' device and current stream.
+class Launcher:
+    """Launches a Triton kernel with fixed `numbers`, on the device and current stream of the tensors that it is given.
 
-    The launch takes the tensors as a tuple, then the floats. Each call must give the same dtypes and device, and
-    None in the same places, so that the binary can be kept: Triton takes longer to find one than to launch it.
+    The kernel's pointers come first. A call names its tensors as `x` for `x_ptr`, and leaves out those that are None.
+    Each call must give the same tensors in the same dtypes and on the same device, so that the binary can be kept:
+    Triton takes longer to find one than to launch it.
     """
-    grid, kept = (programs, 1, 1), list[Any]()
-    fixed = *sizes, *(constants[name] for name in kernel.arg_names if name in constants)
 
-    def launch(tensors: tuple[Any, ...], *scalars: float) -> None:
-        pointers, low_bits = [], 0
-        for tensor in tensors:
-            pointers.append(pointer := None if tensor is None else tensor.data_ptr())
-            low_bits |= pointer or 0
-        aligned = not low_bits % _ALIGNMENT
-        if kept and aligned:
-            run, device, current_device, current_stream = kept
-            if current_device() == device:
-                return run(*pointers, *scalars, *fixed, stream=current_stream(device))  # type: ignore[no-any-return]
+    def __init__(self, kernel: Any, programs: int, *, num_warps: int = WARPS, **numbers: object) -> None:
+        self.kernel, self.programs, self.num_warps = kernel, programs, num_warps
+        pointers = [name.removesuffix("_ptr") for name in kernel.arg_names if name.endswith("_ptr")]
+        self.places = {name: place for place, name in enumerate(pointers)}
+        self.blank: list[Any] = [None] * len(pointers)
+        self.blank += [numbers.pop(name) for name in kernel.arg_names[len(pointers) :]]
+        assert not numbers, f"the kernel takes no {min(numbers)}"
+        self.kept: _Binary | None = None
+
+    def launch(self, **tensors: Tensor | None) -> None:
+        arguments, places, low_bits = self.blank.copy(), self.places, 0
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                arguments[places[name]] = address = tensor.data_ptr()
+                low_bits |= address
+        aligned, kept = not low_bits % _ALIGNMENT, self.kept
+        if kept and aligned and kept.current_device() == kept.device:
+            kept.run(arguments)
+        else:
+            self._search_and_launch(tensors, arguments, aligned)
+
+    def with_tensors(self, tensors: dict[str, Any]) -> list[Any]:
+        """The arguments as Triton itself takes them."""
+        return [*map(tensors.get, self.places), *self.blank[len(self.places) :]]
+
+    def _search_and_launch(self, tensors: dict[str, Any], with_addresses: list[Any], aligned: bool) -> None:
+        grid, arguments = (self.programs, 1, 1), self.with_tensors(tensors)
         # Triton takes the current device, whatever the tensors' is.
-        with torch.cuda.device(tensors[0].get_device()):
-            arguments = *tensors, *scalars, *sizes
+        with torch.cuda.device(arguments[0].get_device()):
             # Even the first launch goes by the kept binary, so that it is what the first-use check sees.
-            if aligned and not kept and (binary := kernel.run(*arguments, grid=grid, warmup=True, **constants)):
-                active = driver.active
-                kept[:] = (
-                    binary[grid],
-                    active.get_current_device(),
-                    active.get_current_device,
-                    active.get_current_stream,
-                )
-            if aligned and kept:
-                kept[0](*pointers, *scalars, *fixed)
+            if aligned and not self.kept:
+                binary = self.kernel.run(*arguments, grid=grid, warmup=True, num_warps=self.num_warps)
+                self.kept = _Binary(binary, grid) if binary else None  # the interpreter makes none
+            if aligned and self.kept:
+                self.kept.run(with_addresses)
             else:
-                kernel.run(*arguments, grid=grid, warmup=False, **constants)
-
-    return launch
+                self.kernel.run(*arguments, grid=grid, warmup=False, num_warps=self.num_warps)
 
 
-def launch(kernel: Any, programs: int, tensors: tuple[Tensor | None, ...], *sizes: int, **constants: int) -> None:
-    """For a caller that has no plan in which to keep a `launcher`."""
-    kinds = tuple(None if t is None else (t.dtype, t.device) for t in tensors)
-    _kept_launcher(kinds, kernel, programs, *sizes, **constants)(tensors)
+class _Binary:
+    """A compiled kernel with its grid, on the device that is current."""
+
+    def __init__(self, binary: Any, grid: tuple[int, int, int]) -> None:
+        self.current_device, self.current_stream = driver.active.get_current_device, driver.active.get_current_stream
+        self.device, self.with_hooks = self.current_device(), binary[grid]
+        self.without_hooks = functools.partial(binary.run, *grid)
+        self.handles = binary.function, binary.packed_metadata, None, None, None  # no metadata for hooks, and no hooks
+        # Live lists. Where Triton has none, there is no telling, and its own launch is used.
+        settings = getattr(getattr(triton, "knobs", None), "runtime", None)
+        self.on_entry = getattr(getattr(settings, "launch_enter_hook", None), "calls", True)
+        self.on_exit = getattr(getattr(settings, "launch_exit_hook", None), "calls", True)
+
+    def run(self, arguments: list[Any]) -> None:
+        stream = self.current_stream(self.device)
+        if self.on_entry or self.on_exit:
+            self.with_hooks(*arguments, stream=stream)
+        else:  # Triton would describe the launch to its profilers even so, which takes a fifth of a call
+            self.without_hooks(stream, *self.handles, *arguments)
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Layout]):
+    layout: Layout
+    launcher: Launcher
+
+
+def launch(kernel: Any, programs: int, tensors: dict[str, Tensor | None], **numbers: int) -> None:
+    """For a caller that has no plan in which to keep a `Launcher`."""
+    kinds = tuple((name, t.dtype, t.device) for name, t in tensors.items() if t is not None)
+    _kept_launcher(kinds, kernel, programs, **numbers).launch(**tensors)
 
 
 @functools.lru_cache(maxsize=512)
-def _kept_launcher(_kinds: object, kernel: Any, programs: int, *sizes: int, **constants: int) -> Callable[..., None]:
-    return launcher(kernel, programs, *sizes, **constants)
+def _kept_launcher(_kinds: object, kernel: Any, programs: int, **numbers: int) -> Launcher:
+    return Launcher(kernel, programs, **numbers)
 
 
 def processors(device: torch.device) -> int:
@@ -72,15 +109,8 @@ def processors(device: torch.device) -> int:
 
 
 def resident_programs(device: torch.device, warps: int) -> int:
-    """As many as run at once. More would only add parts to a weight's gradient."""
+    """As many as run at once. More would only add partial sums to a weight's gradient."""
     return processors(device) * max(1, 16 // warps)
-
-
-def summed_parts(like: Tensor, programs: int, vectors: int, fill: Callable[[Tensor | None], None]) -> list[Tensor]:
-    """The gradients of `vectors` weights `like` this one, of which each program writes its own fp32 part."""
-    parts = like.new_empty(programs, vectors, len(like), dtype=torch.float32) if vectors else None
-    fill(parts)
-    return [] if parts is None else list(parts.sum(0).to(like.dtype))
 
 
 def power_of_two(at_least: int) -> int:

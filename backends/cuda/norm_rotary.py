@@ -5,13 +5,14 @@ import math
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from accel._dispatch._plan import Launch
-from accel.backends.cuda.launch import TYPES, launcher, resident_programs, summed_parts, tiles
+from accel.backends.cuda.launch import TYPES, Launcher, Plan, resident_programs, tiles
 from accel.backends.cuda.rotary import beyond_limits, halves, head_tile, rotated, rounded
-from accel.ops._norm_rotary.layout import Geometry, kernel
+from accel.ops.layouts import NormRotaryLayout
+from accel.plugin import Gradients, Kernel, Needs, planned, saves
 
-_SIZES = ["tokens", "table_rows", "q_heads", "k_heads", "q_step", "k_step"]
+_SIZES = ["tokens", "table_rows", "q_heads", "k_heads", "q_stride", "k_stride"]
 
 
 @triton.jit
@@ -23,21 +24,21 @@ def _load_tile(
     tokens: tl.tensor,
     table_rows: tl.tensor,
     heads: tl.tensor,
-    step: tl.tensor,
+    stride: tl.tensor,
     column: tl.tensor,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
     """The rows at a root mean square of one, their scale, their weight, and where they and their tables are."""
     row = first + tl.arange(0, ROWS)[:, None]
-    token, inside = row // heads, (row < tokens * heads) & (column < HALF)
-    x_ptr += token.to(tl.int64) * step + (row % heads).to(tl.int64) * (2 * HALF) + column
-    low, high = halves(x_ptr, inside, HALF)
+    token, mask = row // heads, (row < tokens * heads) & (column < HALF)
+    x_ptr += token.to(tl.int64) * stride + (row % heads).to(tl.int64) * (2 * HALF) + column
+    low, high = halves(x_ptr, mask, HALF)
     squares = tl.sum(low * low + high * high, 1, keep_dims=True)
     scale = tl.where(row < tokens * heads, tl.rsqrt(squares / (2 * HALF) + eps), 0.0)
-    place, table_place = row.to(tl.int64) * (2 * HALF), (token % table_rows).to(tl.int64) * (2 * HALF)
-    weight = halves(weight_ptr + column + 0 * row, inside, HALF)
-    return low * scale, high * scale, scale, weight, place + column, table_place + column, inside
+    offset, table_offset = row.to(tl.int64) * (2 * HALF), (token % table_rows).to(tl.int64) * (2 * HALF)
+    weight = halves(weight_ptr + column + 0 * row, mask, HALF)
+    return low * scale, high * scale, scale, weight, offset + column, table_offset + column, mask
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -55,8 +56,8 @@ def norm_rotary_forward(
     table_rows: tl.tensor,
     q_heads: tl.tensor,
     k_heads: tl.tensor,
-    q_step: tl.tensor,
-    k_step: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
     NORMED: tl.constexpr,
     UNIT: tl.constexpr,
     HALF: tl.constexpr,
@@ -68,97 +69,164 @@ def norm_rotary_forward(
     column = tl.max_contiguous(tl.arange(0, COLUMNS), VECTOR)[None, :]
     tile, q_tiles = tl.program_id(0), tl.cdiv(tokens * q_heads, ROWS)
     if tile < q_tiles:
-        x_ptr, weight_ptr, y_ptr, heads, step = q_ptr, q_weight_ptr, q_out_ptr, q_heads, q_step.to(tl.int64)
+        x_ptr, weight_ptr, out_ptr, heads, stride = q_ptr, q_weight_ptr, q_out_ptr, q_heads, q_stride.to(tl.int64)
     else:
-        x_ptr, weight_ptr, y_ptr, heads, step = k_ptr, k_weight_ptr, k_out_ptr, k_heads, k_step.to(tl.int64)
+        x_ptr, weight_ptr, out_ptr, heads, stride = k_ptr, k_weight_ptr, k_out_ptr, k_heads, k_stride.to(tl.int64)
         tile -= q_tiles
-    low, high, _, weight, place, table_place, inside = _load_tile(
-        x_ptr, weight_ptr, tile * ROWS, eps, tokens, table_rows, heads, step * UNIT, column, HALF, ROWS
+    low, high, _, weight, offset, table_offset, mask = _load_tile(
+        x_ptr, weight_ptr, tile * ROWS, eps, tokens, table_rows, heads, stride * UNIT, column, HALF, ROWS
     )
     low = rounded(rounded(low, q_ptr.dtype.element_ty) * weight[0], NORMED)  # stock rounds at each step
     high = rounded(rounded(high, q_ptr.dtype.element_ty) * weight[1], NORMED)
     low, high = rotated(
-        low, high, cos_ptr + table_place, sin_ptr + table_place, inside, HALF, q_out_ptr.dtype.element_ty, False
+        low, high, cos_ptr + table_offset, sin_ptr + table_offset, mask, HALF, q_out_ptr.dtype.element_ty, False
     )
-    tl.store(y_ptr + place, low, inside)
-    tl.store(y_ptr + place + HALF, high, inside)
+    tl.store(out_ptr + offset, low, mask)
+    tl.store(out_ptr + offset + HALF, high, mask)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def norm_rotary_backward(
-    q_upstream_ptr: tl.tensor,
-    k_upstream_ptr: tl.tensor,
+    grad_q_out_ptr: tl.tensor,
+    grad_k_out_ptr: tl.tensor,
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     q_weight_ptr: tl.tensor,
     k_weight_ptr: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
-    dq_ptr: tl.tensor,
-    dk_ptr: tl.tensor,
-    parts_ptr: tl.tensor,
+    grad_q_ptr: tl.tensor,
+    grad_k_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
     eps: tl.tensor,
     tokens: tl.tensor,
     table_rows: tl.tensor,
     q_heads: tl.tensor,
     k_heads: tl.tensor,
-    q_step: tl.tensor,
-    k_step: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
     UNIT: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Each program walks many tiles of q and then of k, and writes its own parts of the weights' gradients."""
+    """Each program walks many tiles of q and then of k, and writes its own partial sums of the weights' gradients."""
     column = tl.max_contiguous(tl.arange(0, COLUMNS), VECTOR)[None, :]
     for which in tl.static_range(2):
         if which == 0:
-            dy_ptr, x_ptr, weight_ptr, dx_ptr = q_upstream_ptr, q_ptr, q_weight_ptr, dq_ptr
-            heads, step = q_heads, q_step.to(tl.int64)
+            grad_out_ptr, x_ptr, weight_ptr, grad_x_ptr = grad_q_out_ptr, q_ptr, q_weight_ptr, grad_q_ptr
+            heads, stride = q_heads, q_stride.to(tl.int64)
         else:
-            dy_ptr, x_ptr, weight_ptr, dx_ptr = k_upstream_ptr, k_ptr, k_weight_ptr, dk_ptr
-            heads, step = k_heads, k_step.to(tl.int64)
-        dweight_low, dweight_high = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+            grad_out_ptr, x_ptr, weight_ptr, grad_x_ptr = grad_k_out_ptr, k_ptr, k_weight_ptr, grad_k_ptr
+            heads, stride = k_heads, k_stride.to(tl.int64)
+        grad_weight_low, grad_weight_high = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in range(tl.program_id(0) * ROWS, tokens * heads, tl.num_programs(0) * ROWS):
-            low, high, scale, weight, place, table_place, inside = _load_tile(
-                x_ptr, weight_ptr, first, eps, tokens, table_rows, heads, step * UNIT, column, HALF, ROWS
+            low, high, scale, weight, offset, table_offset, mask = _load_tile(
+                x_ptr, weight_ptr, first, eps, tokens, table_rows, heads, stride * UNIT, column, HALF, ROWS
             )
-            dlow, dhigh = halves(dy_ptr + place, inside, HALF)
-            dlow, dhigh = rotated(
-                dlow, dhigh, cos_ptr + table_place, sin_ptr + table_place, inside, HALF, tl.float32, True
+            grad_low, grad_high = halves(grad_out_ptr + offset, mask, HALF)
+            grad_low, grad_high = rotated(
+                grad_low, grad_high, cos_ptr + table_offset, sin_ptr + table_offset, mask, HALF, tl.float32, True
             )
-            dweight_low += dlow * low
-            dweight_high += dhigh * high
-            dlow, dhigh = dlow * weight[0], dhigh * weight[1]
-            along_x = tl.sum(dlow * low + dhigh * high, 1, keep_dims=True) / (2 * HALF)
-            tl.store(dx_ptr + place, (dlow - low * along_x) * scale, inside)
-            tl.store(dx_ptr + place + HALF, (dhigh - high * along_x) * scale, inside)
-        if parts_ptr is not None:
-            part_ptr = parts_ptr + (2 * tl.program_id(0) + which) * (2 * HALF) + column
-            tl.store(part_ptr, tl.sum(dweight_low, 0, keep_dims=True), column < HALF)
-            tl.store(part_ptr + HALF, tl.sum(dweight_high, 0, keep_dims=True), column < HALF)
+            grad_weight_low += grad_low * low
+            grad_weight_high += grad_high * high
+            grad_low, grad_high = grad_low * weight[0], grad_high * weight[1]
+            along_x = tl.sum(grad_low * low + grad_high * high, 1, keep_dims=True) / (2 * HALF)
+            tl.store(grad_x_ptr + offset, (grad_low - low * along_x) * scale, mask)
+            tl.store(grad_x_ptr + offset + HALF, (grad_high - high * along_x) * scale, mask)
+        if partials_ptr is not None:
+            partial_ptr = partials_ptr + (2 * tl.program_id(0) + which) * (2 * HALF) + column
+            tl.store(partial_ptr, tl.sum(grad_weight_low, 0, keep_dims=True), column < HALF)
+            tl.store(partial_ptr + HALF, tl.sum(grad_weight_high, 0, keep_dims=True), column < HALF)
 
 
-def _sizes_and_tile(g: Geometry) -> tuple[list[int], dict[str, int]]:
-    unit = math.gcd(8, *g.steps)
-    return [g.tokens, g.table_rows, *g.heads, *(step // unit for step in g.steps)], {"UNIT": unit, **head_tile(g.half)}
+def _numbers(layout: NormRotaryLayout) -> dict[str, int]:
+    unit = math.gcd(8, layout.q_stride, layout.k_stride)
+    return {
+        "tokens": layout.tokens,
+        "table_rows": layout.table_rows,
+        "q_heads": layout.q_heads,
+        "k_heads": layout.k_heads,
+        "q_stride": layout.q_stride // unit,
+        "k_stride": layout.k_stride // unit,
+        "UNIT": unit,
+        **head_tile(layout.half),
+    }
 
 
-def _forward(g: Geometry) -> Launch:
-    sizes, tile = _sizes_and_tile(g)
-    programs = sum(tiles(g.tokens * heads, tile["ROWS"]) for heads in g.heads)
-    run = launcher(norm_rotary_forward, programs, *sizes, NORMED=TYPES[g.normed], **tile)
-    return lambda *args: run(args[:8], float(args[8]))
-
-
-def _backward(g: Geometry, device: torch.device, weights: bool) -> Launch:
-    sizes, tile = _sizes_and_tile(g)
-    programs = min(tiles(g.tokens * max(g.heads), tile["ROWS"]), resident_programs(device, tile["num_warps"]))
-    run = launcher(norm_rotary_backward, programs, *sizes, **tile)
-    return lambda *args: summed_parts(
-        args[4], programs, 2 * weights, lambda parts: run((*args[:10], parts), float(args[10]))
+def _plan_forward(q: Tensor, k: Tensor, q_weight: Tensor, cos: Tensor, eps: float) -> Plan[NormRotaryLayout]:
+    layout = NormRotaryLayout.of(q, k, q_weight, cos, backward=False)
+    numbers = _numbers(layout)
+    programs = sum(tiles(layout.tokens * heads, numbers["ROWS"]) for heads in (layout.q_heads, layout.k_heads))
+    return Plan(
+        layout, Launcher(norm_rotary_forward, programs, eps=float(eps), NORMED=TYPES[layout.normed_dtype], **numbers)
     )
 
 
-KERNEL = kernel(_forward, _backward, beyond_limits)
+def _plan_backward(q: Tensor, k: Tensor, q_weight: Tensor, cos: Tensor, eps: float) -> Plan[NormRotaryLayout]:
+    layout = NormRotaryLayout.of(q, k, q_weight, cos, backward=True)
+    numbers, rows = _numbers(layout), layout.tokens * max(layout.q_heads, layout.k_heads)
+    programs = min(tiles(rows, numbers["ROWS"]), resident_programs(q.device, numbers["num_warps"]))
+    return Plan(layout, Launcher(norm_rotary_backward, programs, eps=float(eps), **numbers))
+
+
+@planned(_plan_forward, q=NormRotaryLayout.has_even_tokens, k=NormRotaryLayout.has_even_tokens)
+@saves("q", "k", "q_weight", "k_weight", "cos", "sin", "eps")
+def norm_rotary_qk_forward(
+    plan: Plan[NormRotaryLayout],
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    q_out, k_out = plan.layout.new_q(), plan.layout.new_k()
+    plan.launcher.launch(q=q, k=k, q_weight=q_weight, k_weight=k_weight, cos=cos, sin=sin, q_out=q_out, k_out=k_out)
+    return q_out, k_out
+
+
+@planned(_plan_backward, q=NormRotaryLayout.has_even_tokens, k=NormRotaryLayout.has_even_tokens)
+def norm_rotary_qk_backward(
+    plan: Plan[NormRotaryLayout],
+    grad_q_out: Tensor,
+    grad_k_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    *,
+    needs: Needs,
+) -> Gradients:
+    grad_q, grad_k, partials = plan.layout.new_q(), plan.layout.new_k(), None
+    if needs.q_weight or needs.k_weight:
+        partials = q_weight.new_empty(plan.launcher.programs, 2, len(q_weight), dtype=torch.float32)
+    plan.launcher.launch(
+        grad_q_out=grad_q_out,
+        grad_k_out=grad_k_out,
+        q=q,
+        k=k,
+        q_weight=q_weight,
+        k_weight=k_weight,
+        cos=cos,
+        sin=sin,
+        grad_q=grad_q,
+        grad_k=grad_k,
+        partials=partials,
+    )
+    grad_q_weight, grad_k_weight = (None, None) if partials is None else partials.sum(0).to(q_weight.dtype).unbind()
+    return grad_q, grad_k, grad_q_weight, grad_k_weight, None, None, None
+
+
+def _refuses(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
+) -> str | None:
+    return NormRotaryLayout.why_not(q, k, q_weight, k_weight, cos, sin) or beyond_limits(q, k)
+
+
+KERNEL = Kernel("norm_rotary_qk", norm_rotary_qk_forward, norm_rotary_qk_backward, refuses=_refuses)

@@ -1,12 +1,14 @@
+"""Both rotary ops, both ways, from one kernel."""
+
 import math
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel._dispatch._plan import Launch
-from accel.backends.cuda.launch import TILE, TYPES, WARPS, launcher, power_of_two, tiles
-from accel.ops._rotary.layout import Geometry, kernels
+from accel.backends.cuda.launch import TILE, TYPES, WARPS, Launcher, Plan, power_of_two, tiles
+from accel.ops.layouts import RotaryLayout, Rows
+from accel.plugin import Gradients, Kernel, Needs, planned, saves
 
 _STRIDES = [
     *(f"{table}_{axis}" for table in ("cos", "sin") for axis in ("batch", "token")),
@@ -20,8 +22,8 @@ def rounded(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def halves(ptr: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    return tl.load(ptr, inside, other=0.0).to(tl.float32), tl.load(ptr + HALF, inside, other=0.0).to(tl.float32)
+def halves(ptr: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    return tl.load(ptr, mask, other=0.0).to(tl.float32), tl.load(ptr + HALF, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -30,13 +32,13 @@ def rotated(
     high: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
-    inside: tl.tensor,
+    mask: tl.tensor,
     HALF: tl.constexpr,
     PRODUCT: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> tl.tensor:
-    cos_low, cos_high = halves(cos_ptr, inside, HALF)
-    sin_low, sin_high = halves(sin_ptr, inside, HALF)
+    cos_low, cos_high = halves(cos_ptr, mask, HALF)
+    sin_low, sin_high = halves(sin_ptr, mask, HALF)
     if BACKWARD:
         new_low, new_high = low * cos_low + high * sin_high, high * cos_high - low * sin_low
     else:
@@ -94,40 +96,25 @@ def rotary(
     if tile < q_tiles:
         token, head = (row // q_heads).to(tl.int64), (row % q_heads).to(tl.int64)
         x_ptr = q_ptr + (batch * q_batch + token * q_token + head * q_head) * UNIT
-        y_ptr = q_out_ptr + (batch * q_out_batch + token * q_out_token + head * q_out_head) * UNIT
+        out_ptr = q_out_ptr + (batch * q_out_batch + token * q_out_token + head * q_out_head) * UNIT
     else:
         row -= q_tiles * ROWS
         token, head = (row // k_heads).to(tl.int64), (row % k_heads).to(tl.int64)
         x_ptr = k_ptr + (batch * k_batch + token * k_token + head * k_head) * UNIT
-        y_ptr = k_out_ptr + (batch * k_out_batch + token * k_out_token + head * k_out_head) * UNIT
+        out_ptr = k_out_ptr + (batch * k_out_batch + token * k_out_token + head * k_out_head) * UNIT
 
-    inside = (token < tokens) & (column < HALF)
-    low, high = halves(x_ptr + column, inside, HALF)
+    mask = (token < tokens) & (column < HALF)
+    low, high = halves(x_ptr + column, mask, HALF)
     cos_ptr += (batch * cos_batch + token * cos_token) * UNIT + column
     sin_ptr += (batch * sin_batch + token * sin_token) * UNIT + column
-    low, high = rotated(low, high, cos_ptr, sin_ptr, inside, HALF, PRODUCT, BACKWARD)
-    tl.store(y_ptr + column, low, inside)
-    tl.store(y_ptr + column + HALF, high, inside)
+    low, high = rotated(low, high, cos_ptr, sin_ptr, mask, HALF, PRODUCT, BACKWARD)
+    tl.store(out_ptr + column, low, mask)
+    tl.store(out_ptr + column + HALF, high, mask)
 
 
 def head_tile(half: int) -> dict[str, int]:
     columns = power_of_two(half)
     return {"HALF": half, "ROWS": TILE // columns, "COLUMNS": columns, "VECTOR": math.gcd(8, half), "num_warps": WARPS}
-
-
-def _plan(g: Geometry, backward: bool) -> Launch:
-    strides = [
-        *g.cos_strides,
-        *g.sin_strides,
-        *g.q.strides,
-        *g.q.output_strides,
-        *g.k.strides,
-        *g.k.output_strides,
-    ]
-    unit, tile = math.gcd(8, *strides), head_tile(g.half)
-    programs = g.batches * sum(tiles(g.tokens * x.heads, tile["ROWS"]) for x in (g.q, g.k))
-    sizes = g.tokens, g.q.heads, g.k.heads, *(stride // unit for stride in strides)
-    return launcher(rotary, programs, *sizes, UNIT=unit, PRODUCT=TYPES[g.product], BACKWARD=backward, **tile)
 
 
 def beyond_limits(*heads: Tensor) -> str | None:
@@ -136,4 +123,100 @@ def beyond_limits(*heads: Tensor) -> str | None:
     return "there are over 2**30 rows" if sum(x.numel() // x.shape[-1] for x in heads) > 2**30 else None
 
 
-KERNELS = kernels(_plan, beyond_limits)
+def _plan(
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, upcast: bool, backward: bool = False
+) -> Plan[RotaryLayout]:
+    layout = RotaryLayout.of(q, k, cos, sin, upcast)
+    unit, tile = math.gcd(8, *layout.strides.values()), head_tile(layout.half)
+    programs = layout.batches * sum(
+        tiles(layout.tokens * heads, tile["ROWS"]) for heads in (layout.q_heads, layout.k_heads)
+    )
+    strides = {name: stride // unit for name, stride in layout.strides.items()}
+    return Plan(
+        layout,
+        Launcher(
+            rotary,
+            programs,
+            tokens=layout.tokens,
+            q_heads=layout.q_heads,
+            k_heads=layout.k_heads,
+            UNIT=unit,
+            PRODUCT=TYPES[layout.product_dtype],
+            BACKWARD=backward,
+            **strides,
+            **tile,
+        ),
+    )
+
+
+def _plan_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Plan[RotaryLayout]:
+    return _plan(x, None, cos, sin, upcast=False, backward=False)
+
+
+def _plan_mul_backward(grad_out: Tensor, cos: Tensor, sin: Tensor) -> Plan[RotaryLayout]:
+    return _plan(grad_out, None, cos, sin, upcast=False, backward=True)
+
+
+def _plan_qk_backward(
+    grad_q_out: Tensor, grad_k_out: Tensor, cos: Tensor, sin: Tensor, upcast: bool
+) -> Plan[RotaryLayout]:
+    return _plan(grad_q_out, grad_k_out, cos, sin, upcast, backward=True)
+
+
+@planned(_plan_mul, x=Rows.are_dense, cos=Rows.are_dense, sin=Rows.are_dense)
+@saves("cos", "sin")
+def rotary_mul_forward(plan: Plan[RotaryLayout], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    out = plan.layout.new_q()
+    plan.launcher.launch(q=x, k=x, cos=cos, sin=sin, q_out=out, k_out=out)  # k has no heads
+    return out
+
+
+@planned(_plan_mul_backward, grad_out=Rows.are_dense, cos=Rows.are_dense, sin=Rows.are_dense)
+def rotary_mul_backward(
+    plan: Plan[RotaryLayout], grad_out: Tensor, cos: Tensor, sin: Tensor, *, needs: Needs
+) -> Gradients:
+    grad_x = plan.layout.new_q()
+    plan.launcher.launch(q=grad_out, k=grad_out, cos=cos, sin=sin, q_out=grad_x, k_out=grad_x)
+    return grad_x, None, None
+
+
+@planned(_plan, q=Rows.are_dense, k=Rows.are_dense, cos=Rows.are_dense, sin=Rows.are_dense)
+@saves("cos", "sin", "upcast")
+def rotary_qk_forward(
+    plan: Plan[RotaryLayout], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, upcast: bool
+) -> tuple[Tensor, Tensor]:
+    q_out, k_out = plan.layout.new_q(), plan.layout.new_k()
+    plan.launcher.launch(q=q, k=k, cos=cos, sin=sin, q_out=q_out, k_out=k_out)
+    return q_out, k_out
+
+
+@planned(
+    _plan_qk_backward, grad_q_out=Rows.are_dense, grad_k_out=Rows.are_dense, cos=Rows.are_dense, sin=Rows.are_dense
+)
+def rotary_qk_backward(
+    plan: Plan[RotaryLayout],
+    grad_q_out: Tensor,
+    grad_k_out: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    upcast: bool,
+    *,
+    needs: Needs,
+) -> Gradients:
+    grad_q, grad_k = plan.layout.new_q(), plan.layout.new_k()
+    plan.launcher.launch(q=grad_q_out, k=grad_k_out, cos=cos, sin=sin, q_out=grad_q, k_out=grad_k)
+    return grad_q, grad_k, None, None, None
+
+
+def _refuses_mul(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
+    return RotaryLayout.why_not(x, x, cos, sin) or beyond_limits(x)
+
+
+def _refuses_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, upcast: bool) -> str | None:
+    return RotaryLayout.why_not(q, k, cos, sin) or beyond_limits(q, k)
+
+
+KERNELS = [
+    Kernel("rotary_mul", rotary_mul_forward, rotary_mul_backward, refuses=_refuses_mul),
+    Kernel("rotary_qk", rotary_qk_forward, rotary_qk_backward, refuses=_refuses_qk),
+]

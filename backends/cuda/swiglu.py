@@ -1,4 +1,5 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -6,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel import Kernel
-from accel._dispatch._plan import Launch, planned
-from accel.backends.cuda.launch import TILE, WARPS, launcher, power_of_two, tiles
-from accel.ops._rows import allocator, has_even_rows, row_step, rows_and_width
+from accel.backends.cuda.launch import TILE, WARPS, Launcher, power_of_two, tiles
+from accel.ops.layouts import Rows, allocator
+from accel.plugin import Gradients, Kernel, Needs, planned, saves
 
 
 @triton.jit
@@ -21,80 +21,92 @@ def _place(rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.co
 
 
 @triton.jit(do_not_specialize=["rows"])
-def swiglu_forward(
+def swiglu_forward_kernel(
     gate_ptr: tl.tensor,
     up_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    gate_step: tl.tensor,
-    up_step: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column, inside = _place(rows, width, ROWS, COLUMNS)
-    gate = tl.load(gate_ptr + row * gate_step + column, inside).to(tl.float32)
-    up = tl.load(up_ptr + row * up_step + column, inside).to(tl.float32)
+    row, column, mask = _place(rows, width, ROWS, COLUMNS)
+    gate = tl.load(gate_ptr + row * gate_stride + column, mask).to(tl.float32)
+    up = tl.load(up_ptr + row * up_stride + column, mask).to(tl.float32)
     silu = (gate / (1 + tl.exp(-gate))).to(gate_ptr.dtype.element_ty)  # stock rounds here
-    tl.store(out_ptr + row * width + column, silu.to(tl.float32) * up, inside)
+    tl.store(out_ptr + row * width + column, silu.to(tl.float32) * up, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def swiglu_backward(
-    dout_ptr: tl.tensor,
+def swiglu_backward_kernel(
+    grad_out_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     up_ptr: tl.tensor,
-    dgate_ptr: tl.tensor,
-    dup_ptr: tl.tensor,
+    grad_gate_ptr: tl.tensor,
+    grad_up_ptr: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    dout_step: tl.tensor,
-    gate_step: tl.tensor,
-    up_step: tl.tensor,
+    grad_out_stride: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column, inside = _place(rows, width, ROWS, COLUMNS)
-    dout = tl.load(dout_ptr + row * dout_step + column, inside).to(tl.float32)
-    gate = tl.load(gate_ptr + row * gate_step + column, inside).to(tl.float32)
-    up = tl.load(up_ptr + row * up_step + column, inside).to(tl.float32)
+    row, column, mask = _place(rows, width, ROWS, COLUMNS)
+    grad_out = tl.load(grad_out_ptr + row * grad_out_stride + column, mask).to(tl.float32)
+    gate = tl.load(gate_ptr + row * gate_stride + column, mask).to(tl.float32)
+    up = tl.load(up_ptr + row * up_stride + column, mask).to(tl.float32)
     sigmoid = tl.sigmoid(gate)
-    tl.store(dgate_ptr + row * width + column, dout * up * (sigmoid * (1 + gate * (1 - sigmoid))), inside)
-    tl.store(dup_ptr + row * width + column, dout * (gate * sigmoid), inside)
+    tl.store(grad_gate_ptr + row * width + column, grad_out * up * (sigmoid * (1 + gate * (1 - sigmoid))), mask)
+    tl.store(grad_up_ptr + row * width + column, grad_out * (gate * sigmoid), mask)
 
 
-def _launcher(kernel: Any, *inputs: Tensor) -> Callable[..., None]:
-    rows, width = rows_and_width(inputs[0])
+def _launcher(kernel: Any, gate: Tensor, up: Tensor, **more: int) -> Launcher:
+    rows, width, gate_stride = Rows.of(gate)
     columns = min(power_of_two(width), TILE)
     programs = tiles(rows, TILE // columns) * tiles(width, columns)
-    steps = map(row_step, inputs)
-    return launcher(kernel, programs, rows, width, *steps, ROWS=TILE // columns, COLUMNS=columns, num_warps=WARPS)
+    sizes = {"rows": rows, "width": width, "gate_stride": gate_stride, "up_stride": Rows.of(up).stride, **more}
+    return Launcher(kernel, programs, **sizes, ROWS=TILE // columns, COLUMNS=columns, num_warps=WARPS)
 
 
-@planned(has_even_rows)
-def _forward(gate: Tensor, up: Tensor) -> Launch:
-    run = _launcher(swiglu_forward, gate, up)
-    new_out = allocator(gate, torch.promote_types(gate.dtype, up.dtype))
-
-    def launch(gate: Tensor, up: Tensor) -> Tensor:
-        out = new_out()
-        run((gate, up, out))
-        return out
-
-    return launch
+@dataclass(frozen=True)
+class ForwardPlan:
+    launcher: Launcher
+    new_out: Callable[[], Tensor]
 
 
-@planned(has_even_rows)
-def _backward(dout: Tensor, gate: Tensor, up: Tensor, *, needs: Sequence[bool]) -> Launch:
-    run = _launcher(swiglu_backward, dout, gate, up)
-    new_dgate, new_dup = allocator(gate, gate.dtype), allocator(up, up.dtype)
-
-    def launch(dout: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        gradients = new_dgate(), new_dup()
-        run((dout, gate, up, *gradients))
-        return gradients
-
-    return launch
+@dataclass(frozen=True)
+class BackwardPlan:
+    launcher: Launcher
+    new_grad_gate: Callable[[], Tensor]
+    new_grad_up: Callable[[], Tensor]
 
 
-KERNEL = Kernel("swiglu", _forward, _backward)
+def _plan_forward(gate: Tensor, up: Tensor) -> ForwardPlan:
+    launcher = _launcher(swiglu_forward_kernel, gate, up)
+    return ForwardPlan(launcher, allocator(gate, torch.promote_types(gate.dtype, up.dtype)))
+
+
+def _plan_backward(grad_out: Tensor, gate: Tensor, up: Tensor) -> BackwardPlan:
+    launcher = _launcher(swiglu_backward_kernel, gate, up, grad_out_stride=Rows.of(grad_out).stride)
+    return BackwardPlan(launcher, allocator(gate, gate.dtype), allocator(up, up.dtype))
+
+
+@planned(_plan_forward, gate=Rows.are_even, up=Rows.are_even)
+@saves("gate", "up")
+def swiglu_forward(plan: ForwardPlan, gate: Tensor, up: Tensor) -> Tensor:
+    out = plan.new_out()
+    plan.launcher.launch(gate=gate, up=up, out=out)
+    return out
+
+
+@planned(_plan_backward, grad_out=Rows.are_even, gate=Rows.are_even, up=Rows.are_even)
+def swiglu_backward(plan: BackwardPlan, grad_out: Tensor, gate: Tensor, up: Tensor, *, needs: Needs) -> Gradients:
+    grad_gate, grad_up = plan.new_grad_gate(), plan.new_grad_up()
+    plan.launcher.launch(grad_out=grad_out, gate=gate, up=up, grad_gate=grad_gate, grad_up=grad_up)
+    return grad_gate, grad_up
+
+
+KERNEL = Kernel("swiglu", swiglu_forward, swiglu_backward)

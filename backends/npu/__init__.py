@@ -5,13 +5,20 @@ import sys
 
 import torch
 
-from accel import Backend, Kernel, hookimpl
-from accel._support._log import Unavailable, describe
+from accel.plugin import Backend, Kernel, Unavailable, hookimpl
 
 
 @hookimpl
 def accel_backends() -> list[Backend]:
-    return [Backend("npu", "npu", _load)]
+    return [Backend("npu", "npu", _load, note=_note)]
+
+
+def _note() -> str:
+    from accel.backends.npu.chips import unlisted
+
+    return "; ".join(
+        f"{name} is unlisted: each kernel is tried, and serves if it passes its first-use check" for name in unlisted
+    )
 
 
 def _load() -> list[Kernel]:
@@ -23,7 +30,7 @@ def _load() -> list[Kernel]:
     try:
         import torch_npu
     except Exception as error:
-        raise Unavailable(f"torch_npu failed to import: {describe(error)}") from error
+        raise Unavailable(f"torch_npu failed to import: {type(error).__name__}: {error}") from error
     if not torch_npu.npu.device_count():
         raise Unavailable("no NPU is visible")
 

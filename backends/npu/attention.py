@@ -9,12 +9,9 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from accel import Kernel
-from accel._dispatch._context import PLAIN_TYPES, is_capturing
-from accel._registry._op import OPS
-from accel._support._log import NoGain
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward
+from accel.plugin import Kernel, NoGain, find_op, is_capturing, is_plain
 
 _CAUSAL_FROM_THE_END = 3  # the operator's sparse mode
 
@@ -30,9 +27,9 @@ def _masking(causal: bool, device: torch.device) -> dict[str, Any]:
     return {"atten_mask": _causal_mask(device), "sparse_mode": _CAUSAL_FROM_THE_END} if causal else {}
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: None, scale: float, causal: bool) -> Tensor:
+def fusion_attention_bsnd(q: Tensor, k: Tensor, v: Tensor, mask: None, scale: float, causal: bool) -> Tensor:
     if is_capturing(q.device):  # the vendor does not support the operator in graphs
-        return OPS["attention"].reference(q, k, v, mask, scale, causal)  # type: ignore[no-any-return]
+        return find_op("attention").reference(q, k, v, mask, scale, causal)  # type: ignore[no-any-return]
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # as they lie in memory
     results = torch_npu.npu_fusion_attention(
         q, k, v, q.shape[2], "BSND", scale=float(scale), **_masking(causal, q.device)
@@ -40,11 +37,11 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: None, scale: float, causal
     return guard_backward(results[0]).transpose(1, 2)
 
 
-def _varlen_attention(
+def fusion_attention_tnd(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
 ) -> Tensor:
     if is_capturing(q.device):
-        return OPS["varlen_attention"].reference(q, k, v, cu_seqlens, lengths, scale, causal)  # type: ignore[no-any-return]
+        return find_op("varlen_attention").reference(q, k, v, cu_seqlens, lengths, scale, causal)  # type: ignore[no-any-return]
     ends, masking = list(accumulate(lengths)), _masking(causal, q.device)
     results = torch_npu.npu_fusion_attention(
         q, k, v, q.shape[1], "TND", scale=float(scale), actual_seq_qlen=ends, actual_seq_kvlen=ends, **masking
@@ -65,10 +62,10 @@ def _refuses_varlen(
 
 
 def _compiled(q: Tensor) -> str | None:
-    return None if type(q) in PLAIN_TYPES else "the vendor does not support npu_fusion_attention in compiled graphs"
+    return None if is_plain(q) else "the vendor does not support npu_fusion_attention in compiled graphs"
 
 
 KERNELS = [
-    Kernel("attention", _attention, refuses=_refuses, composite=True),
-    Kernel("varlen_attention", _varlen_attention, refuses=_refuses_varlen, composite=True),
+    Kernel("attention", fusion_attention_bsnd, refuses=_refuses, composite=True),
+    Kernel("varlen_attention", fusion_attention_tnd, refuses=_refuses_varlen, composite=True),
 ]

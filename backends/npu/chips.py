@@ -11,8 +11,6 @@ from typing import NamedTuple
 import torch
 import torch_npu
 
-from accel._support._log import backend_notes
-
 _FAMILIES = {
     r"Ascend910B\d": "A2",
     r"Ascend910_93": "A3",
@@ -34,6 +32,7 @@ _OPERATORS = {
     "910A": {"npu_rms_norm", "npu_rotary_mul"},
     "310": set(),
 }
+unlisted: set[str] = set()  # those that calls have met
 
 
 class Chip(NamedTuple):
@@ -51,5 +50,5 @@ def chip(device: torch.device) -> Chip:
     for pattern, family in _FAMILIES.items():
         if re.match(pattern, name):
             return Chip(name, family)
-    backend_notes["npu"] = f"{name} is unlisted: each kernel is tried, and serves if it passes its first-use check"
+    unlisted.add(name)
     return Chip(name, "unlisted")

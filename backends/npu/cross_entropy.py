@@ -6,13 +6,13 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from accel import Kernel
 from accel.backends.npu import limits
+from accel.plugin import Gradients, Kernel, Needs, saves
 
 
 def _blocks(logits: Tensor) -> list[slice]:
-    rows, words = logits.shape
-    height = min(max(2**24 // words, rows // 16, 1), limits.CROSS_ENTROPY_ROWS)
+    rows, vocab_size = logits.shape
+    height = min(max(2**24 // vocab_size, rows // 16, 1), limits.CROSS_ENTROPY_ROWS)
     return [slice(first, first + height) for first in range(0, rows, height)]
 
 
@@ -29,11 +29,12 @@ def _loss_and_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> S
 
 
 def _entropy_terms(logprobs: Tensor) -> Tensor:
-    """p log p, which is 0 for a forbidden word."""
+    """p log p, which is 0 for a forbidden token."""
     return logprobs.exp().mul_(logprobs.clamp(min=-200))
 
 
-def _forward(logits: Tensor, labels: Tensor, temperature: float, entropy: bool) -> Tensor:
+@saves("logits", "labels", "temperature", "entropy")
+def cross_entropy_forward(logits: Tensor, labels: Tensor, temperature: float, entropy: bool) -> Tensor:
     def results(rows: slice) -> Tensor:
         loss, logprobs = _loss_and_logprobs(logits[rows], targets[rows], temperature)
         return torch.stack([loss, -_entropy_terms(logprobs).sum(1)], 1) if entropy else loss.unsqueeze(1)
@@ -42,25 +43,25 @@ def _forward(logits: Tensor, labels: Tensor, temperature: float, entropy: bool) 
     return torch.cat(list(map(results, _blocks(logits)))).masked_fill_(labels.unsqueeze(1) < 0, 0)
 
 
-def _backward(
-    upstream: Tensor, logits: Tensor, labels: Tensor, temperature: float, entropy: bool, *, needs: Sequence[bool]
-) -> tuple[Tensor]:
+def cross_entropy_backward(
+    grad_output: Tensor, logits: Tensor, labels: Tensor, temperature: float, entropy: bool, *, needs: Needs
+) -> Gradients:
     def gradient(rows: slice) -> Tensor:
         logprobs = _loss_and_logprobs(logits[rows], targets[rows], temperature)[1]
         result: Tensor = torch_npu.npu_cross_entropy_loss_backward(
-            upstream[0, rows], logprobs, targets[rows], reduction="none"
+            grad_output[0, rows], logprobs, targets[rows], reduction="none"
         )
         if entropy:
             terms = _entropy_terms(logprobs)
             terms -= logprobs.exp_().mul_(terms.sum(1, keepdim=True))
-            result -= terms.mul_(upstream[1, rows, None])
+            result -= terms.mul_(grad_output[1, rows, None])
         return result
 
-    targets, dlogits = _targets(logits, labels), logits.new_empty(logits.shape)
-    upstream = (upstream.T.masked_fill(labels < 0, 0) / temperature).contiguous()
+    targets, grad_logits = _targets(logits, labels), logits.new_empty(logits.shape)
+    grad_output = (grad_output.T.masked_fill(labels < 0, 0) / temperature).contiguous()
     for rows in _blocks(logits):
-        dlogits[rows] = gradient(rows)
-    return (dlogits,)
+        grad_logits[rows] = gradient(rows)
+    return grad_logits, None, None, None
 
 
-KERNEL = Kernel("cross_entropy", _forward, _backward, refuses=limits.cross_entropy)
+KERNEL = Kernel("cross_entropy", cross_entropy_forward, cross_entropy_backward, refuses=limits.cross_entropy)

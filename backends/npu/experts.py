@@ -4,10 +4,10 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from accel import Kernel
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward
-from accel.ops._experts.layout import Grouped
+from accel.ops.layouts import GroupedMatmul
+from accel.plugin import Kernel
 
 _ALONG_ROWS, _ALONG_DEPTH = 0, 2  # the operator's group types
 _RUNNING_TOTALS, _COUNTS = 0, 1  # and its group list types
@@ -22,36 +22,41 @@ def _grouped(a: Tensor, b: Tensor, counts: Tensor, axis: int) -> Tensor:
     return results[0]
 
 
-_GROUPED = Grouped(
-    multiply=lambda rows, weight, counts: _grouped(rows, weight, counts, _ALONG_ROWS),
-    outer=lambda a, b, counts: _grouped(a.T, b, counts, _ALONG_DEPTH),
-)
+def _multiply(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    return _grouped(rows, weight, counts, _ALONG_ROWS)
 
 
-def _mlp(rows: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
+def _outer(a: Tensor, b: Tensor, counts: Tensor) -> Tensor:
+    return _grouped(a.T, b, counts, _ALONG_DEPTH)
+
+
+_GROUPED = GroupedMatmul(_multiply, _outer)
+
+
+def _mlp(rows: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> Tensor:
     # Not their running totals: an int64 cumsum runs on the AI CPU.
-    counts = torch.histc(chosen.float(), len(down), -0.5, len(down) - 0.5).long()
+    counts = torch.histc(topk_ids.float(), len(down), -0.5, len(down) - 0.5).long()
     active = guard_backward(torch_npu.npu_swiglu(_GROUPED.linear(rows, gate_up, counts), -1))
     return _GROUPED.linear(active, down, counts)
 
 
-def _permuted(x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows in the order of their experts, and the row of each of `chosen`."""
-    if limits.permutes(chosen, x):
-        rows, places = torch_npu.npu_moe_token_permute(x.contiguous(), chosen.contiguous())
-        return guard_backward(rows), places
-    visits = chosen.flatten().float().sort(stable=True).indices  # integers are sorted off the vector cores
-    return x.index_select(0, visits // chosen.shape[1]), visits.float().sort().indices
+def _permuted(x: Tensor, topk_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows in the order of their experts, and the row of each of `topk_ids`."""
+    if limits.permutes(topk_ids, x):
+        rows, unsort_indices = torch_npu.npu_moe_token_permute(x.contiguous(), topk_ids.contiguous())
+        return guard_backward(rows), unsort_indices
+    sort_indices = topk_ids.flatten().float().sort(stable=True).indices  # integers are sorted off the vector cores
+    return x.index_select(0, sort_indices // topk_ids.shape[1]), sort_indices.float().sort().indices
 
 
-def _experts(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
+def grouped_experts(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> Tensor:
     with torch.autocast("npu", enabled=False):
-        rows, places = _permuted(x, chosen)
-        results = _mlp(rows, gate_up, down, chosen)
-        if limits.permutes(chosen, x, shares):
-            return guard_backward(torch_npu.npu_moe_token_unpermute(results, places, shares.contiguous()))
-        by_token = results.index_select(0, places).unflatten(0, chosen.shape)
-        return torch.sum(by_token * shares.unsqueeze(2), 1).to(x.dtype)
+        rows, unsort_indices = _permuted(x, topk_ids)
+        results = _mlp(rows, gate_up, down, topk_ids)
+        if limits.permutes(topk_ids, x, topk_weights):
+            return guard_backward(torch_npu.npu_moe_token_unpermute(results, unsort_indices, topk_weights.contiguous()))
+        by_token = results.index_select(0, unsort_indices).unflatten(0, topk_ids.shape)
+        return torch.sum(by_token * topk_weights.unsqueeze(2), 1).to(x.dtype)
 
 
-KERNEL = Kernel("experts", _experts, refuses=limits.experts, composite=True)
+KERNEL = Kernel("experts", grouped_experts, refuses=limits.experts, composite=True)

@@ -11,7 +11,7 @@ import torch_npu
 from torch import Tensor
 
 from accel.backends.npu.chips import chip
-from accel.ops._rotary import layout as rotary
+from accel.ops.layouts import RotaryLayout
 
 CROSS_ENTROPY_ROWS = 200_000
 _HEADS_ON_CHIP = 76  # 2560 bytes for each, and 2048 more, in a buffer of 192 KiB
@@ -88,12 +88,12 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
 
 
 def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, *, backward: bool) -> str | None:
-    if reason := _unsupported("npu_rotary_mul", x, cos, sin) or rotary.refuses(x, cos, sin):
+    if reason := _unsupported("npu_rotary_mul", x, cos, sin) or RotaryLayout.why_not(x, x, cos, sin):
         return reason
-    order = rotary.axes(x.shape, x.shape, cos.shape)
-    assert order is not None
-    batch, tokens, heads = (rotary.padded(x.shape, 1)[axis] for axis in order)
-    shared_positions = rotary.padded(cos.shape, 1)[order[0]] == 1
+    order = RotaryLayout.axes(x, x, cos)
+    x_shape, cos_shape = ((1, 1, 1, *t.shape)[-4:] for t in (x, cos))
+    batch, tokens, heads = (x_shape[axis] for axis in order)
+    shared_positions = cos_shape[order[0]] == 1
     family, width = _family(x), x.shape[-1]
     if family != "950" and (batch >= 1000 or heads >= 1000):
         return "npu_rotary_mul needs a batch and a head count below 1000"
@@ -157,14 +157,14 @@ def cross_entropy(logits: Tensor, *_: object) -> str | None:
     return _unsupported("npu_cross_entropy_loss", logits)
 
 
-def experts(x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> str | None:
-    if len(down) > 1024 or max(gate_up.shape[1:]) >= 65536 or chosen.numel() >= 2**24 - 1:
+def experts(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> str | None:
+    if len(down) > 1024 or max(gate_up.shape[1:]) >= 65536 or topk_ids.numel() >= 2**24 - 1:
         return "the operators take up to 1024 experts, widths below 65536, and 16 million choices of expert"
     if x.dtype == torch.float32 and _family(x) in ("950", "unlisted"):
         return f"the vendor does not list npu_grouped_matmul in fp32 for {chip(x.device).name}"
-    return _unsupported("npu_grouped_matmul", x, shares, gate_up, down)
+    return _unsupported("npu_grouped_matmul", x, topk_weights, gate_up, down)
 
 
-def permutes(chosen: Tensor, *values: Tensor) -> bool:
+def permutes(topk_ids: Tensor, *values: Tensor) -> bool:
     """Whether npu_moe_token_permute and its inverse take these. Indexing does the same, in more passes."""
-    return chosen.shape[1] <= 512 and all(t.dtype == torch.bfloat16 for t in values)
+    return topk_ids.shape[1] <= 512 and all(t.dtype == torch.bfloat16 for t in values)

@@ -4,11 +4,10 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from accel import Kernel
-from accel._dispatch._context import PLAIN_TYPES
 from accel.backends.npu import limits
 from accel.backends.npu.operators import guard_backward, promoted
-from accel.ops._norm.layout import refuses_unrounded_gradient
+from accel.ops.layouts import NormLayout
+from accel.plugin import Kernel, is_plain
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -22,44 +21,43 @@ class _AddRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        y, inverse_rms, total = torch_npu.npu_add_rms_norm(x, residual, weight, eps)
+        out, inverse_rms, total = torch_npu.npu_add_rms_norm(x, residual, weight, eps)
         ctx.save_for_backward(total, weight, inverse_rms)
-        return y, total
+        return out, total
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, dtotal: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dweight = torch_npu.npu_rms_norm_backward(dy.contiguous(), *ctx.saved_tensors)
-        dx += dtotal
-        return dx, dx, dweight, None
+    def backward(ctx: Any, grad_out: Tensor, grad_total: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, grad_weight = torch_npu.npu_rms_norm_backward(grad_out.contiguous(), *ctx.saved_tensors)
+        grad_x += grad_total
+        return grad_x, grad_x, grad_weight, None
 
 
-def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> tuple[Tensor, Tensor]:
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> tuple[Tensor, Tensor]:
     x, residual, weight = promoted(x, residual, weight)
     if limits.needs_gradient(x, residual, weight):
-        y, total = _AddRmsNorm.apply(x, residual, weight, float(eps))
+        out, total = _AddRmsNorm.apply(x, residual, weight, float(eps))
     else:
-        y, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, float(eps))
-    return guard_backward(y), total
+        out, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, float(eps))
+    return guard_backward(out), total
 
 
-def _add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    y, _, _, total = torch_npu.npu_add_layer_norm(*promoted(x, residual, weight, bias), float(eps), True)
-    return guard_backward(y), total
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    out, _, _, total = torch_npu.npu_add_layer_norm(*promoted(x, residual, weight, bias), float(eps), True)
+    return guard_backward(out), total
+
+
+def _refuses_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> str | None:
+    return limits.add_rms_norm(x, residual, weight) or NormLayout.why_no_gradient(x, residual, weight, round_sum)
 
 
 def _refuses_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> str | None:
-    if type(x) not in PLAIN_TYPES and limits.needs_gradient(x, residual, weight, bias):
+    if not is_plain(x) and limits.needs_gradient(x, residual, weight, bias):
         return "the compiler cannot trace npu_add_layer_norm's backward"
     return limits.add_layer_norm(x, residual, weight, bias, eps)
 
 
 KERNELS = [
     Kernel("rms_norm", rms_norm, refuses=limits.rms_norm, composite=True),
-    Kernel(
-        "add_rms_norm",
-        _add_rms_norm,
-        refuses=lambda *args: limits.add_rms_norm(*args[:3]) or refuses_unrounded_gradient(*args),
-        composite=True,
-    ),
-    Kernel("add_layer_norm", _add_layer_norm, refuses=_refuses_layer_norm, composite=True),
+    Kernel("add_rms_norm", add_rms_norm, refuses=_refuses_add_rms_norm, composite=True),
+    Kernel("add_layer_norm", add_layer_norm, refuses=_refuses_layer_norm, composite=True),
 ]

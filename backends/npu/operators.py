@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from accel._dispatch._autograd import refuse_second_derivative
+from accel.plugin import refuse_second_derivative
 
 
 def promoted(*tensors: Tensor) -> list[Tensor]:
@@ -20,6 +20,6 @@ def guard_backward(result: Tensor) -> Tensor:
     return result
 
 
-def _before_backward(upstream: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+def _before_backward(grad_outputs: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     refuse_second_derivative("a fused operator of torch_npu", "Use accel.patch_all(skip='npu') or ACCEL_SKIP=npu")
-    return tuple(None if t is None else t.contiguous() for t in upstream)
+    return tuple(None if t is None else t.contiguous() for t in grad_outputs)

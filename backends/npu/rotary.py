@@ -4,11 +4,11 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from accel import Kernel
 from accel.backends.npu import limits
 from accel.backends.npu.norm import rms_norm
 from accel.backends.npu.operators import guard_backward, promoted
-from accel.ops._rotary import layout as rotary
+from accel.ops.layouts import RotaryLayout
+from accel.plugin import Kernel
 
 
 class _Rotate(torch.autograd.Function):
@@ -25,32 +25,31 @@ class _Rotate(torch.autograd.Function):
         return torch_npu.npu_rotary_mul_backward(grad_output, like_x, *ctx.saved_tensors)[0], None, None
 
 
-def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     # [batch, tokens, heads, width] is how attention's tensors lie in memory, so nothing is copied.
     # It is also the layout that stays fast for heads of 72.
-    order = rotary.axes(x.shape, x.shape, cos.shape)
-    assert order is not None
+    order = RotaryLayout.axes(x, x, cos)
     shape = x.shape
     x, cos, sin = (t[(None,) * (4 - t.dim())].permute(*order, 3) for t in promoted(x, cos, sin))
     if cos.shape[1] != x.shape[1]:  # the operator does not broadcast along the tokens
         cos, sin = (t.expand(-1, x.shape[1], -1, -1).contiguous() for t in (cos, sin))
     rotate = _Rotate.apply if limits.needs_gradient(x) else torch_npu.npu_rotary_mul
-    y = guard_backward(rotate(x, cos, sin))
-    return y.movedim((0, 1, 2), order).view(shape)
+    out = guard_backward(rotate(x, cos, sin))
+    return out.movedim((0, 1, 2), order).view(shape)
 
 
-def _norm_rotary_qk(
+def norm_rotary_qk(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     q, k, cos, sin = rms_norm(q, q_weight, eps), rms_norm(k, k_weight, eps), cos.unsqueeze(-2), sin.unsqueeze(-2)
     if not k.dim() == cos.dim() == sin.dim() == 4 or limits.apply_rotary_pos_emb(q, k, cos, sin):
-        return _rotary_mul(q, cos, sin), _rotary_mul(k, cos, sin)
+        return rotary_mul(q, cos, sin), rotary_mul(k, cos, sin)
     # One launch for both. It has no backward, and overwrites q and k, which are the norms' results and so ours.
     q, k = torch_npu.npu_apply_rotary_pos_emb(q, k, cos, sin)
     return q, k
 
 
 KERNELS = [
-    Kernel("rotary_mul", _rotary_mul, refuses=limits.rotary_mul, composite=True),
-    Kernel("norm_rotary_qk", _norm_rotary_qk, refuses=limits.norm_rotary_qk, composite=True),
+    Kernel("rotary_mul", rotary_mul, refuses=limits.rotary_mul, composite=True),
+    Kernel("norm_rotary_qk", norm_rotary_qk, refuses=limits.norm_rotary_qk, composite=True),
 ]

@@ -17,7 +17,7 @@ from accel._splicing._bare import Bypassed, has_bare_weights, is_bare, is_bare_l
 from accel._splicing._source import definition, locate, statements
 from accel._splicing._splice import Splice, contains, splice
 from accel._support._log import Unavailable
-from accel.ops._linear.matmul import product
+from accel.ops._linear.matmul import project
 from accel.ops._norm import add_layer_norm, add_rms_norm
 from accel.ops._rotary import rotary_qk
 from accel.ops._varlen_attention import varlen_attention
@@ -38,9 +38,9 @@ def embed_by_matmul(embedding: str, module: ModuleType) -> Splice:
         f"{embedding}.forward",
         pattern="X = self.proj(X.to(dtype=DTYPE)).view(-1, self.embed_dim)",
         guard="is_one_window(self.proj, stock_convolution, X)",
-        fused="X = product(X.to(dtype=DTYPE).flatten(1), self.proj.weight.flatten(1), self.proj.bias)",
+        fused="X = project(X.to(dtype=DTYPE).flatten(1), self.proj.weight.flatten(1), self.proj.bias)",
         otherwise="the convolution is hooked or wrapped, or has several windows",
-        helpers={"is_one_window": _is_one_window, "stock_convolution": Bypassed(nn.Conv3d), "product": product},
+        helpers={"is_one_window": _is_one_window, "stock_convolution": Bypassed(nn.Conv3d), "project": project},
     )
 
 

@@ -53,7 +53,8 @@ def test_a_timeout_is_not_held_against_a_kernel(add_plugin, time_out, during):
 
 
 def test_a_kernels_own_timeout_is_held_against_it(add_plugin):
-    def forward(gate, up):
+    def forward(*args):
+        args = None  # noqa: F841  (as a frame may be found)
         raise TimeoutError("the driver hangs")
 
     add_plugin(accel.Backend("mine", "cpu", lambda: [accel.Kernel("swiglu", forward)]))

@@ -177,7 +177,7 @@ def test_a_result_of_over_two_billion_elements(name):
 
     with kernel_calls("cpu") as calls:
         result, expected = FUNCTIONS[name](*inputs(2**20 + 2)), op.reference(*inputs(1))
-    if op.outputs > 1:
+    if len(op.outputs) > 1:
         result, expected = result[0], expected[0]
     assert (calls, result.numel() > 2**31) == ({name: 1}, True)
     for row in (0, 2**20 - 1, 2**20, -1):

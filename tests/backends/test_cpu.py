@@ -13,6 +13,7 @@ from accel._dispatch._accuracy import compare, maker
 from accel._registry._op import OPS
 from accel.backends import cpu
 from accel.backends.cpu import build
+from accel.backends.cpu.launch import Launcher
 from helpers import FUNCTIONS, finish, first_sample, kernel_calls, on_demand, run_python, start_python
 
 SWIGLU = """
@@ -36,15 +37,15 @@ def cache(tmp_path, monkeypatch):
 
 def forget():
     build.compiler.cache_clear()
-    build._library.cache_clear()
+    build.library.cache_clear()
 
 
 def doubled_gate():
     """Builds or loads the library afresh and runs it: silu(100) * 2."""
     forget()
-    run, pack = build.function("swiglu", "forward", "3P5q", GATE=torch.float32, UP=torch.float32, OUT=torch.float32)
-    gate, up, out = torch.tensor([100.0]), torch.tensor([2.0]), torch.zeros(1)
-    run(pack(gate.data_ptr(), up.data_ptr(), out.data_ptr(), 1, 1, 1, 1, 1))
+    macros = dict.fromkeys(["GATE", "UP", "OUT"], torch.float32)
+    launcher, out = Launcher("swiglu", "forward", macros, rows=1, width=1, gate_stride=1, up_stride=1), torch.zeros(1)
+    launcher.launch(gate=torch.tensor([100.0]), up=torch.tensor([2.0]), out=out)
     return out.item()
 
 
@@ -157,6 +158,7 @@ def test_the_instructions_follow_pytorchs_settings(setting, native, avx512):
         from accel._dispatch._route import functions
         from accel._registry._op import OPS
         from accel.backends.cpu import build
+from accel.backends.cpu.launch import Launcher
 
         args = OPS["linear"].samples(maker("cpu", torch.bfloat16))["odd sizes"]
         compare(OPS["linear"], functions["linear"], args, backward=True)
@@ -170,7 +172,7 @@ def test_processors_that_share_a_home_do_not_share_binaries(cache, tmp_path, mon
     for processor in ("x86-64", "haswell"):
         monkeypatch.setenv("CXX", compiler_for(processor, tmp_path))
         forget()
-        build._library("swiglu", GATE=torch.float32, UP=torch.float32, OUT=torch.float32)
+        build.library("swiglu", GATE=torch.float32, UP=torch.float32, OUT=torch.float32)
     listings = [subprocess.check_output(["objdump", "-d", entry], text=True) for entry in cache.iterdir()]
     assert sorted("vdivps" in text and "%ymm" in text for text in listings) == [False, True]
 
@@ -188,7 +190,7 @@ def test_a_warm_cache_builds_nothing_but_a_damaged_entry(cache, monkeypatch):
 
 def test_an_upgrade_under_a_running_process_does_not_reach_its_kernels(cache, tmp_path, monkeypatch):
     installed = shutil.copytree(Path(build.__file__).parent, tmp_path / "installed")
-    monkeypatch.setattr(build, "function", runpy.run_path(str(installed / "build.py"))["function"])
+    monkeypatch.setattr(build, "library", runpy.run_path(str(installed / "build.py"))["library"])
     for file in [*installed.glob("*.cpp"), *installed.glob("*.h")]:
         file.write_text("#error the next release")
     assert doubled_gate() == 200

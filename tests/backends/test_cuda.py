@@ -108,7 +108,7 @@ def test_large_images_are_left_to_cudnn(monkeypatch, lengths, causal, cudnn, in_
     monkeypatch.setattr("accel.backends.cuda.attention._LONG", 30)
     monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *_, **__: choice.value)
     assert flash_calls(args) == ((0, 0) if in_turn else (1, 1))
-    assert ("SDPA has cuDNN" in fallback_reasons()) == in_turn
+    assert not fallback_reasons()
 
 
 @pytest.mark.rig("triton")
@@ -118,6 +118,9 @@ def test_attention_obeys_the_users_choice_of_kernel():
     assert flash_calls(packed_text()) == (1, 1)
     with sdpa_kernel(SDPBackend.MATH):
         assert flash_calls(packed_text()) == (0, 0)
+        accel.unpatch_all()  # which forgets the routes
+        assert flash_calls(packed_text()) == (0, 0)
+    assert "FlashAttention is switched off" in fallback_reasons(), "so no check can pass without it"
 
 
 @pytest.mark.rig("triton")

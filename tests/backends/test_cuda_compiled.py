@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from accel._registry._op import FLOATS, OPS, as_tuple
 from accel.backends import cuda
-from helpers import on_demand
+from helpers import on_demand, run_backward
 from rigs.triton_compiler import compiling_for, inspect
 
 each_arch = pytest.mark.parametrize("arch", [on_demand(80), 90, on_demand(100)])
@@ -19,8 +19,7 @@ def launch(name, *args, frozen=False):
     op, kernel = OPS[name], next(kernel for kernel in cuda.kernels() if kernel.op == name)
     assert not kernel.refuses or kernel.refuses(*args) is None
     results = as_tuple(kernel.forward(*args))
-    needs = True, *[not frozen] * (op.differentiable - op.sums - 1)
-    kernel.backward(*results, *op.saved(args, results), needs=needs)
+    run_backward(kernel, op, args, results, frozen)
 
 
 def norm_rotary(tokens, q_heads, k_heads, dtype, wide=None):

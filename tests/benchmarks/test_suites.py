@@ -247,7 +247,7 @@ def test_a_profile(folder, capsys):
     out = capsys.readouterr().out
     assert len(re.findall(r"% +[\d.]+ ms +fused norm, SwiGLU and rotary", out)) == len(model_suite.WORKLOADS)
     events = json.loads((folder / "16/prefill-accel.json").read_text())["traceEvents"]
-    assert sum(event.get("name") == "accel_norm_rotary_qk" for event in events) == 2
+    assert sum(event.get("name") == "accel::norm_rotary_qk_forward" for event in events) == 2
 
 
 def test_ascends_kernel_table_is_summed_by_kind(tmp_path):

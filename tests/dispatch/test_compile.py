@@ -84,8 +84,11 @@ def test_compiled_ops_keep_the_strides_that_they_promise(op):
         pytest.skip("the compiler sees no operator of accel's")
     for args in op.samples(maker("cpu", torch.bfloat16)).values():
         results = as_tuple(FUNCTIONS[op.name](*args))
-        needs = [a is not None for a in args[op.sums : op.differentiable]]
-        backward = "cpu", 0, needs, *results, *op.saved(args, results)
+        values = dict(zip((*op.parameters, *op.outputs), (*args, *results), strict=True))
+        # Two addends have one gradient, which the operator returns once.
+        wanted = [name for name in op.differentiable if name not in op.sum_of[1:] and values[name] is not None]
+        saved = [value if name in op.least_saved else None for name, value in values.items()]
+        backward = "cpu", 0, [name in wanted for name in op.parameters], list(results), *saved
         for name, arguments in [("forward", args), ("backward", backward)]:
             operator = getattr(torch.ops.accel, f"{op.name}_{name}").default
             torch.library.opcheck(operator, arguments, test_utils=["test_schema", "test_faketensor"])

@@ -146,7 +146,7 @@ def test_the_mean_multiplies_each_labelled_row_three_times(rows_per_chunk):
 @pytest.mark.parametrize("function", [our_mean, our_tokens])
 @pytest.mark.parametrize("tokens", [4096, 40960])
 def test_logits_stay_under_a_gigabyte_and_the_host_waits_once(function, tokens, monkeypatch):
-    monkeypatch.setattr(_head, "add_product", lambda *args, beta: None)  # which holds no logits, and is slow to count
+    monkeypatch.setattr(_head, "add_matmul", lambda *args, beta: None)  # which holds no logits, and is slow to count
     head, hidden = torch.nn.Linear(1, 1), torch.empty(1, tokens, 64, dtype=torch.bfloat16, requires_grad=True)
     head.weight = torch.nn.Parameter(torch.empty(151936, 64, dtype=torch.bfloat16))
     with _as_on_a_card("accel", torch.device("cpu")), counting(head) as totals:

@@ -38,7 +38,7 @@ def refusal(backend, op, name, dtype, backward):
     """The samples that a kernel is meant to refuse, and why."""
     if (op.name, name, backward) == ("add_rms_norm", "unrounded sum", True):
         return "only the rounded sum"
-    if (backend, op.sums, name) == ("npu", True, "fp32 weight") and dtype != torch.float32:
+    if (backend, bool(op.sum_of), name) == ("npu", True, "fp32 weight") and dtype != torch.float32:
         return "a weight of the sum's dtype"
     if (backend, op.name, dtype) == ("cuda", "varlen_attention", torch.float32):
         return "takes bf16 and fp16"
@@ -192,12 +192,12 @@ def assert_right_on_drawn_layout(target, op, args, tolerance, data):
     tables = make(*table, shape[-1]).cos(), make(*table, shape[-1]).sin()
     args = inputs_around(make(*shape), make, tables).get(op.name, op.needing_gradients(args, False))
     args = tuple(data.draw(layouts(a.dim()))(a) if isinstance(a, torch.Tensor) else a for a in args)
-    upstream = [data.draw(layouts(t.dim()))(make(*t.shape)) for t in as_tuple(op.reference(*args))]
+    grad_outputs = [data.draw(layouts(t.dim()))(make(*t.shape)) for t in as_tuple(op.reference(*args))]
 
     def both_ways(run):
         inputs = op.needing_gradients(args)
         result = as_tuple(run(*inputs))
-        return *result, *torch.autograd.grad(result, op.leaves(inputs), upstream)
+        return *result, *torch.autograd.grad(result, op.leaves(inputs), grad_outputs)
 
     with kernel_calls(target.backend) as calls:
         assert_close(both_ways(FUNCTIONS[op.name]), both_ways(op.reference), tolerance)
@@ -215,7 +215,7 @@ def test_gradient_of_a_sum(op, args, tolerance):
     assert_close(ours, stock, tolerance)
 
 
-@ops_named(*(name for name, op in OPS.items() if op.outputs == 2))
+@ops_named(*(name for name, op in OPS.items() if len(op.outputs) == 2))
 @pytest.mark.parametrize("used", [0, 1])
 @pytest.mark.usefixtures("on_the_kernel")
 def test_one_result_goes_unused(op, args, tolerance, used):
@@ -260,11 +260,9 @@ def test_autocast_changes_nothing_that_it_does_not_change_in_stock(target, op, d
 @ops_named("linear", "linear_swiglu", *ATTENTIONS)
 @pytest.mark.usefixtures("on_the_kernel")
 def test_autocast_narrows_products_as_in_stock(target, op):
-    from accel.ops import _attention as _sdpa
-    from accel.ops import _linear
-    from accel.ops import _varlen_attention as _attention
+    from accel.ops import _attention, _linear, _varlen_attention
 
-    run = getattr({"attention": _sdpa, "varlen_attention": _attention}.get(op.name, _linear), op.name)
+    run = getattr({"attention": _attention, "varlen_attention": _varlen_attention}.get(op.name, _linear), op.name)
     args = op.needing_gradients(first_sample(op, maker(target.device, torch.float32)))
     with torch.autocast(torch.device(target.device).type, torch.bfloat16):
         results = run(*args), op.reference(*args)
@@ -278,7 +276,7 @@ def test_autocast_narrows_products_as_in_stock(target, op):
         pytest.param(op, i, id=f"{op.name}: {name}")
         for op in OPS.values()
         for i, name in enumerate(op.parameters)
-        if i < op.differentiable > 1
+        if name in op.differentiable and len(op.differentiable) > 1
     ],
 )
 @pytest.mark.usefixtures("on_the_kernel")
@@ -334,7 +332,7 @@ def test_checkpointing(op, args, tolerance, reentrant):
 @pytest.mark.usefixtures("on_the_kernel")
 def test_result_can_be_changed_in_place(op, args, tolerance):
     """Unless the backward needs it: stock's does the sum before a norm, and fused attention's its result."""
-    free = 0 if op.name in ATTENTIONS else op.outputs - op.sums
+    free = 0 if op.name in ATTENTIONS else len(op.outputs) - bool(op.sum_of)
 
     def doubled(run):
         return lambda *args: [t.mul_(2) if i < free else t for i, t in enumerate(as_tuple(run(*args)))]

@@ -21,7 +21,6 @@ def installed(tmp_path_factory):
     source = shutil.copytree(Path(__file__).parents[1] / "plugin", folder / "source")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation"]
     subprocess.run([*pip, "--target", folder / "site", source], check=True)
-    (folder / "site/example_model.py").write_text("def gate(a, b): return a * a.sigmoid() * b")
     return os.pathsep.join([str(folder / "site"), os.environ.get("PYTHONPATH", "")])
 
 
@@ -36,16 +35,21 @@ def test_an_installed_plugin_serves_a_model_and_a_broken_one_is_reported(install
         torch.testing.assert_close(tiny_model.train(model, batch), stock)
 
         import example_model
-        assert example_model.gate is accel.ops.swiglu
+        mlp, x = example_model.MLP(64), torch.randn(5, 64, requires_grad=True)
+        step = lambda run: torch.autograd.grad(run(x).square().sum(), [x, *mlp.parameters()])
+        fused = step(mlp), step(torch.compile(mlp, backend="aot_eager", fullgraph=True))
+        with mlp.activation.register_forward_hook(lambda *_: None):
+            torch.testing.assert_close(fused, (step(mlp),) * 2)
         status = accel.status()
-        print([(k.backend, k.calls) for k in status.kernels if k.op in ("rms_norm", "swiglu")])
+        assert "not the exact GELU, or is hooked" in status.fallbacks[-1].reason
+        accel.patch_all(skip="example_mlp")
+        mlp(x)
+        print([(k.name, k.backend, k.calls) for k in accel.status().kernels if k.op in ("swiglu", "geglu")])
         print([(p.name, p.reason) for p in status.broken_plugins])
-        accel.patch_all(skip="example_gate")
-        assert example_model.gate is not accel.ops.swiglu
     """
     out, err = run_python(code, PYTHONPATH=installed)
     assert out.splitlines()[-2:] == [
-        str([("cpu", 3), ("example", 2), ("cpu", 0)]),
+        str([("swiglu_forward", "example", 2), ("swiglu_forward", "cpu", 0), ("geglu_forward", "example", 2)]),
         str([("broken", "ImportError: libvendor.so is missing")]),
     ]
     assert err.count("plugin broken is skipped") == 1

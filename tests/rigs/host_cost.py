@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from liger_kernel.transformers import functional as liger
 from triton.runtime import driver
-from triton_compiler import AbsentCard
+from triton_compiler import AbsentGPU
 
 from accel import Backend, ops
 from accel._dispatch._verify import Candidate
@@ -22,7 +22,7 @@ CALLS, ROUNDS = 500, 41
 
 
 def main():
-    card = AbsentCard(90)
+    card = AbsentGPU(90)
     card.launcher_cls = lambda source, metadata: lambda *args: None
     card.utils.load_binary, card.utils.unload_module = lambda *_: (1, 1, 0, 0, 1024), id
     driver.set_active(card)
@@ -39,7 +39,9 @@ def main():
         norm.norm_forward[(1,)](x, residual, weight, None, *outputs, 1e-6, 1, 4096, 4096, ROUND_SUM=True, **tile)
 
     def own_swiglu():
-        swiglu.swiglu_forward[(12,)](gate, gate, new(gate), 1, 12288, 12288, 12288, ROWS=1, COLUMNS=1024, num_warps=4)
+        swiglu.swiglu_forward_kernel[(12,)](
+            gate, gate, new(gate), 1, 12288, 12288, 12288, ROWS=1, COLUMNS=1024, num_warps=4
+        )
 
     races = {  # accel, its kernel launched by Triton with every size worked out beforehand, and Liger
         "rms_norm": [

@@ -30,7 +30,7 @@ class Launch:
     call: tuple = field(compare=False)  # grid, stream, metadata and arguments, with tensors as their addresses
 
 
-class AbsentCard:
+class AbsentGPU:
     def __init__(self, arch):
         self.arch, self.index, self.stream, self.launches = arch, 0, 0, []
         self.utils = SimpleNamespace(
@@ -61,7 +61,8 @@ class AbsentCard:
 def compiling_for(arch):
     """Yields a list, which gets each launch. Nothing runs."""
     # A plan is for one device, and here all tensors are on the same.
-    with mock.patch.object(driver, "_active", AbsentCard(arch)), mock.patch("accel._dispatch._plan.remember"):
+    forgetting = mock.patch("accel._dispatch._plan.remember", lambda table, key, value: value)
+    with mock.patch.object(driver, "_active", AbsentGPU(arch)), forgetting:
         yield driver.active.launches
 
 

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode
 
 import accel
+from accel.batching import pack
 from helpers import assert_close, kernel_calls
 
 IDS = torch.arange(2, 14)[None]
@@ -59,6 +60,39 @@ def test_hooks_that_come_and_go(hook, when):
     with kernel_calls("cpu") as calls:
         assert_close(gradients(model, *contexts), stock, 1e-4)
     assert calls["swiglu"] or (hook, when) == (flop_counter, "forward")
+
+
+@pytest.mark.parametrize("hooked_call", [0, 1])
+def test_one_module_by_two_paths_in_one_checkpoint(hooked_call):
+    mlp, x = family_models.build("qwen3").model.layers[0].mlp, torch.randn(3, 128, requires_grad=True)
+
+    def twice(x):
+        for call in range(2):
+            with mlp.act_fn.register_forward_hook(ignore) if call == hooked_call else contextlib.nullcontext():
+                x = mlp(x)
+        return x.sum()
+
+    stock = torch.autograd.grad(twice(x), x)
+    accel.patch_all(strict=True)
+    assert_close(torch.autograd.grad(checkpoint(twice, x, use_reentrant=False), x), stock)
+
+
+def test_two_packed_batches_in_one_checkpoint(target):
+    model = family_models.build("qwen3_vl").to(target.device, torch.bfloat16)
+    batches = [pack([{"input_ids": IDS[0, :n]}, {"input_ids": IDS[0, n:]}], model.config) for n in (9, 2)]
+
+    def gradient():
+        given = [{name: t.to(target.device) if torch.is_tensor(t) else t for name, t in b.items()} for b in batches]
+        loss = checkpoint(
+            lambda: sum(model(**batch).logits.float().square().sum() for batch in given), use_reentrant=False
+        )
+        return torch.autograd.grad(loss, model.model.language_model.layers[0].self_attn.v_proj.weight)
+
+    stock = gradient()
+    accel.patch_all(only="packed_attention", strict=True)
+    with kernel_calls(target.backend) as calls:
+        assert_close(gradient(), stock, 3e-2)
+    assert calls["varlen_attention"]
 
 
 def test_a_checkpoint_within_another():

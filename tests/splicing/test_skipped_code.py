@@ -1,5 +1,6 @@
 """A fusion skips only code that is stock at the time of the call."""
 
+import contextlib
 import functools
 import importlib.util
 import sys
@@ -165,8 +166,9 @@ class DoublingMode(TorchFunctionMode):
         lambda patch: patch.setattr(functional, "silu", wrapt.FunctionWrapper(functional.silu, doubling_wrapper)),
         lambda patch: patch.setattr(functional.silu, "__code__", doubled_silu.__code__),
         lambda patch: patch.setattr(nn.Module, "__call__", lambda self, x: 2 * self.forward(x)),
+        lambda patch: patch.setattr(nn.Module, "_call_impl", lambda self, x: 2 * self.forward(x)),
     ],
-    ids=["wraps", "another of PyTorch's", "partial", "proxy", "code", "every module's call"],
+    ids=["wraps", "another of PyTorch's", "partial", "proxy", "code", "every module's call", "_call_impl"],
 )
 def test_ways_of_replacing_a_function(mlp, replace, patched_first):
     x = torch.randn(3, 128)
@@ -200,15 +202,20 @@ def test_a_function_mode_sees_stocks_calls(mlp):
     assert calls == {"swiglu": 1}
 
 
-def test_a_compiled_model_notices_a_replacement(mlp, monkeypatch):
+@pytest.mark.parametrize("how", ["function", "method", "mode"])
+def test_a_compiled_model_notices_a_replacement(mlp, monkeypatch, how):
     x = torch.randn(3, 128)
     accel.patch_all(strict=True)
     compiled = torch.compile(mlp, backend="eager", fullgraph=True)
     with kernel_calls("cpu") as calls:
         before = compiled(x)
     assert calls == {"swiglu": 1}
-    monkeypatch.setattr(functional, "silu", doubled_silu)
-    assert_close(compiled(x), 2 * before)
+    if how == "function":
+        monkeypatch.setattr(functional, "silu", doubled_silu)
+    elif how == "method":
+        monkeypatch.setattr(type(mlp.act_fn), "forward", lambda self, x: doubled_silu(x))
+    with DoublingMode() if how == "mode" else contextlib.nullcontext():
+        assert_close(compiled(x), 2 * before)
 
 
 def test_another_models_function_of_the_same_name_is_not_stock(monkeypatch):

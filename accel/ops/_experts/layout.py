@@ -1,4 +1,4 @@
-"""A row is one token's visit to one expert. Sorted by expert, the rows make one grouped product."""
+"""A row is one token at one of its top-k experts. Sorted by expert, the rows make one grouped matmul."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,58 +7,70 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel._dispatch._autograd import refuse_second_derivative
-from accel._dispatch._composite import sample_by_sample
+from accel._dispatch._composite import refuse_second_derivative, sample_by_sample
 
 
 class Routing(NamedTuple):
-    visits: Tensor
+    """The order of the rows."""
+
+    sort_indices: Tensor
     """For each row, `token * k + slot`."""
-    rows: Tensor
-    """The inverse, as [tokens, k]."""
-    ends: Tensor
-    """Where each expert's rows end."""
+    unsort_indices: Tensor
+    """The inverse: the row of each token and slot, as [tokens, k]."""
+    group_ends: Tensor
+    """Where each expert's rows end, in int32."""
 
-
-def route(chosen: Tensor, count: int) -> Routing:
-    """On the device, and the same every time."""
-    # Short keys take a radix sort fewer passes.
-    experts, visits = chosen.flatten().to(torch.int16 if count < 2**15 else torch.int32).sort(stable=True)
-    numbers = torch.arange(max(count, len(visits)), device=chosen.device)
-    ends = torch.searchsorted(experts, numbers[:count].to(experts.dtype), right=True, out_int32=True)
-    rows = torch.empty_like(visits).scatter_(0, visits, numbers[: len(visits)])
-    return Routing(visits, rows.view(chosen.shape), ends)
+    @classmethod
+    def of(cls, topk_ids: Tensor, num_experts: int) -> "Routing":
+        """Sorts `topk_ids`, which are below `num_experts`, on the device and the same way every time."""
+        # Short keys take a radix sort fewer passes.
+        keys = topk_ids.flatten().to(torch.int16 if num_experts < 2**15 else torch.int32)
+        sorted_ids, sort_indices = keys.sort(stable=True)
+        numbers = torch.arange(max(num_experts, len(keys)), device=keys.device)
+        group_ends = torch.searchsorted(sorted_ids, numbers[:num_experts].to(keys.dtype), right=True, out_int32=True)
+        unsort_indices = torch.empty_like(sort_indices).scatter_(0, sort_indices, numbers[: len(keys)])
+        return cls(sort_indices, unsort_indices.view(topk_ids.shape), group_ends)
 
 
 @dataclass(frozen=True)
-class Grouped:
-    """A backend's grouped products. Each takes the groups' bounds last, in a form of the backend's choosing."""
+class GroupedMatmul:
+    """A backend's two grouped matmuls. Each takes the groups last, in a form of the backend's choosing.
+
+    Args:
+        multiply: [rows, k] and [groups, k, n] give [rows, n].
+        outer: [rows, m] and [rows, n] give [groups, m, n], with zeros for a group without rows.
+    """
 
     multiply: Callable[[Tensor, Tensor, Any], Tensor]
-    """[rows, k] and [groups, k, n] give [rows, n]."""
     outer: Callable[[Tensor, Tensor, Any], Tensor]
-    """[rows, m] and [rows, n] give [groups, m, n], with zeros for a group without rows."""
 
-    def linear(self, rows: Tensor, weight: Tensor, bounds: Any) -> Tensor:
-        result: Tensor = _Linear.apply(rows, weight, bounds, self)
+    def linear(self, rows: Tensor, weight: Tensor, groups: Any) -> Tensor:
+        """`rows` times the transposed `weight` of their expert in `groups`, with gradients."""
+        result: Tensor = _Linear.apply(rows, weight, groups, self)
         return result
 
-    def weight_gradient(self, dy: Tensor, rows: Tensor, weight: Tensor, bounds: Any) -> Tensor:
-        """Laid out as the weight is, or autograd would copy it."""
-        return self.outer(dy, rows, bounds) if weight.stride(2) == 1 else self.outer(rows, dy, bounds).mT
+    def weight_gradient(self, grad_output: Tensor, rows: Tensor, weight: Tensor, groups: Any) -> Tensor:
+        """From `grad_output` and `rows` in their `groups`. It is laid out as `weight` is, or autograd would copy it."""
+        if weight.stride(2) == 1:
+            return self.outer(grad_output, rows, groups)
+        return self.outer(rows, grad_output, groups).mT
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bounds: Any, grouped: Grouped) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, groups: Any, matmul: GroupedMatmul) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        ctx.bounds, ctx.grouped = bounds, grouped
-        return grouped.multiply(rows, weight.mT, bounds)
+        ctx.groups, ctx.matmul = groups, matmul
+        return matmul.multiply(rows, weight.mT, groups)
 
     @staticmethod
     @sample_by_sample
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("the experts op", "Use accel.patch_all(skip='experts')")
-        (rows, weight), dy = ctx.saved_tensors, dy.contiguous()
-        drows = ctx.grouped.multiply(dy, weight, ctx.bounds) if ctx.needs_input_grad[0] else None
-        return drows, None if rows is None else ctx.grouped.weight_gradient(dy, rows, weight, ctx.bounds), None, None
+        rows, weight = ctx.saved_tensors
+        grad_output, grad_rows, grad_weight = grad_output.contiguous(), None, None
+        if ctx.needs_input_grad[0]:
+            grad_rows = ctx.matmul.multiply(grad_output, weight, ctx.groups)
+        if ctx.needs_input_grad[1]:
+            grad_weight = ctx.matmul.weight_gradient(grad_output, rows, weight, ctx.groups)
+        return grad_rows, grad_weight, None, None

@@ -1,12 +1,10 @@
-"""Matrix products where autograd and the plain operator are not enough."""
+"""Matmuls where autograd and the plain operator are not enough."""
 
 import functools
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
 from torch.nn import functional
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from accel._dispatch._accuracy import maker, relative_error
 from accel._dispatch._select import is_offered
@@ -18,30 +16,18 @@ _SLICE = 4096
 
 
 def is_slow(x: Tensor) -> bool:
-    """Whether PyTorch's product of `x` is slow, which a backend shows by offering a `linear`."""
+    """Whether PyTorch's matmul of `x` is slow, which a backend shows by offering a `linear`."""
     if not (isinstance(x, Tensor) and is_offered("linear", x.device)):  # torch.fx passes proxies
         return False
     return (torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else x.dtype) == torch.bfloat16
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear(x, weight, bias) if is_slow(x) else functional.linear(x, weight, bias)
 
 
-def product_into(out: Tensor, a: Tensor, b: Tensor) -> None:
-    """Writes `a @ b` to `out`. Selective checkpointing may keep a product, and then it must be a tensor of its own."""
-    if _len_torch_dispatch_stack() and any(map(_is_checkpointings, _get_current_dispatch_mode_stack())):
-        out.copy_(a @ b)
-    else:
-        torch.mm(a, b, out=out)
-
-
-def _is_checkpointings(mode: object) -> bool:
-    return type(mode).__module__ == "torch.utils.checkpoint"
-
-
-def add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
-    """`total = beta * total + a @ b`, without rounding the product to a narrower dtype than the total's."""
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
+    """`total = beta * total + a @ b`, without rounding the matmul to a narrower dtype than the total's."""
     if a.dtype != total.dtype and _has_wide_addmm(a.device, a.dtype):
         torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
         return
@@ -59,7 +45,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
 
 @functools.cache
 def _has_wide_addmm(device: torch.device, dtype: torch.dtype) -> bool:
-    """Cards have one in recent releases. Like any kernel, it is checked before it is trusted."""
+    """GPUs have one in recent releases. Like any kernel, it is checked before it is trusted."""
     make = maker(device, dtype)
     a, b, total = make(32, 48).T, make(32, 64), torch.full((48, 64), torch.nan, dtype=torch.float32, device=device)
     try:

@@ -1,9 +1,14 @@
+"""RMSNorm, and a residual connection with the norm that follows it. Those return the normalised sum, and the sum."""
+
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
+from torch.nn.functional import layer_norm
 
-from accel._dispatch._route import dispatcher
-from accel._registry._op import Args, Make, Op, Widths, at_least_float32
+from accel._dispatch._route import dispatch, register_op
+from accel._registry._op import Op, at_least_float32
+from accel.ops._norm import samples
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -11,17 +16,50 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
     The result has the wider of the two dtypes.
     """
-    result: Tensor = _dispatch((x, weight, eps))
+    result: Tensor = dispatch(RMS_NORM, x, weight, eps)
     return result
 
 
-def _reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> tuple[Tensor, Tensor]:
+    """transformers rounds the sum before it normalises it, and vLLM does not. Both round before the weight."""
+    result: tuple[Tensor, Tensor] = dispatch(ADD_RMS_NORM, x, residual, weight, eps, round_sum)
+    return result
+
+
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The normalised sum has the wider of the sum's dtype and the weight's, whatever autocast says."""
+    result: tuple[Tensor, Tensor] = dispatch(ADD_LAYER_NORM, x, residual, weight, bias, eps)
+    return result
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.to(at_least_float32(x.dtype))
     unit = wide * (wide.pow(2).mean(-1, keepdim=True) + eps).rsqrt()
     return weight * unit.to(x.dtype)
 
 
-def _validate(x: Tensor, weight: Tensor, eps: float) -> None:
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> tuple[Tensor, Tensor]:
+    return _add_then_rms(_rms_norm, x, residual, weight, eps, round_sum)
+
+
+def _add_then_rms(
+    rms_norm: Callable[..., Tensor], x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool
+) -> tuple[Tensor, Tensor]:
+    if round_sum:
+        total = residual + x
+        return rms_norm(total, weight, eps), total
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    wide = x.to(at_least_float32(dtype)) + residual
+    return weight * rms_norm(wide, torch.ones_like(weight), eps).to(dtype), wide.to(dtype)
+
+
+def _add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = residual + x
+    dtype = torch.promote_types(total.dtype, weight.dtype)
+    return layer_norm(total.to(dtype), weight.shape, weight.to(dtype), bias.to(dtype), eps).to(dtype), total
+
+
+def _validate_rms(x: Tensor, weight: Tensor, eps: float) -> None:
     if weight.dim() != 1 or x.shape[-1:] != weight.shape:
         raise ValueError(
             "rms_norm: weight must be a vector as long as the last dimension of x, "
@@ -29,57 +67,65 @@ def _validate(x: Tensor, weight: Tensor, eps: float) -> None:
         )
 
 
-def _probe(make: Make, width: int) -> Args:
-    # A large eps shows a kernel that ignores it.
-    return make(1, max(3, 2048 // width), width), make(width), 0.1
+def _validate_add_rms(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> None:
+    _validate_sum("add_rms_norm", x, residual, weight)
 
 
-def _samples(make: Make) -> dict[str, Args]:
-    return {
-        "hidden 2048": (make(2, 5, 2048), make(2048), 1e-6),
-        "hidden 5120": (make(1, 3, 5120), make(5120), 1e-6),
-        "heads of 128": (make(2, 9, 4, 128), make(128), 1e-6),
-        "one token": (make(1, 1, 4096), make(4096), 1e-6),
-        "vector": (make(2560), make(2560), 1e-5),
-        "odd width": (make(37, 75), make(75), 1e-6),
-        "squares beyond fp16": (make(8, 256) * 2000, make(256), 1e-6),
-        "as small as eps": (make(8, 256) / 1000, make(256), 1e-6),
-        "slice of wider rows": (make(9, 3, 128)[:, 1], make(128), 1e-6),
-        "transposed": (make(128, 20).T, make(256)[::2], 1e-6),
-        "expanded": (make(1, 512).expand(4, 512), make(512), 1e-6),
-        "fp32 weight": (make(9, 256), make(256).float(), 1e-6),
-        "fp32 input": (make(9, 256).float(), make(256), 1e-6),
-    }
+def _validate_add_layer(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
+    _validate_sum("add_layer_norm", x, residual, weight, bias)
+    if weight.dtype != bias.dtype:
+        raise TypeError("add_layer_norm: the weight and the bias must have one dtype")
 
 
-def _bad_inputs(make: Make) -> dict[str, Args]:
-    return {
-        "short weight": (make(4, 64), make(32), 1e-6),
-        "weight of one": (make(4, 64), make(1), 1e-6),
-        "matrix weight": (make(4, 64), make(4, 64), 1e-6),
-        "scalars": (make(), make(), 1e-6),
-    }
+def _validate_sum(name: str, x: Tensor, residual: Tensor, *vectors: Tensor) -> None:
+    if x.shape != residual.shape:
+        raise ValueError(f"{name}: x is {list(x.shape)} but residual is {list(residual.shape)}")
+    for vector in vectors:
+        if vector.dim() != 1 or vector.shape != x.shape[-1:]:
+            raise ValueError(f"{name}: x is {list(x.shape)}, but a vector for its rows is {list(vector.shape)}")
 
 
-def _workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
-    return {
-        f"hidden {w.hidden}": lambda make, tokens: (make(1, tokens, w.hidden), make(w.hidden), 1e-6),
-        f"{w.heads} heads of {w.head}": lambda make, tokens: (make(1, tokens, w.heads, w.head), make(w.head), 1e-6),
-    }
-
-
-_dispatch = dispatcher(
+RMS_NORM = register_op(
     Op(
         name="rms_norm",
-        parameters={"x": "Tensor", "weight": "Tensor", "eps": "float"},
-        reference=_reference,
-        validate=_validate,
-        differentiable=2,
-        probe=_probe,
-        samples=_samples,
-        bad_inputs=_bad_inputs,
-        workloads=_workloads,
+        reference=_rms_norm,
+        validate=_validate_rms,
+        differentiable=("x", "weight"),
+        probe=samples.rms_probe,
+        samples=samples.rms_usual,
+        bad_inputs=samples.rms_bad,
+        workloads=samples.rms_workloads,
     )
 )
 
-from accel.ops._norm.added import add_layer_norm as add_layer_norm, add_rms_norm as add_rms_norm  # noqa
+ADD_RMS_NORM = register_op(
+    Op(
+        name="add_rms_norm",
+        reference=_add_rms_norm,
+        validate=_validate_add_rms,
+        differentiable=("x", "residual", "weight"),
+        outputs=("out", "total"),
+        sum_of=("x", "residual"),
+        built_from=("rms_norm",),
+        composition=_add_then_rms,
+        probe=samples.add_rms_probe,
+        samples=samples.add_rms_usual,
+        bad_inputs=samples.add_rms_bad,
+        workloads=samples.add_rms_workloads,
+    )
+)
+
+ADD_LAYER_NORM = register_op(
+    Op(
+        name="add_layer_norm",
+        reference=_add_layer_norm,
+        validate=_validate_add_layer,
+        differentiable=("x", "residual", "weight", "bias"),
+        outputs=("out", "total"),
+        sum_of=("x", "residual"),
+        probe=samples.add_layer_probe,
+        samples=samples.add_layer_usual,
+        bad_inputs=samples.add_layer_bad,
+        workloads=samples.add_layer_workloads,
+    )
+)

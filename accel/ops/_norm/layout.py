@@ -1,89 +1,82 @@
-"""RMSNorm, and both norms after a residual, from one kernel that goes over rows."""
+"""The three norms as one pass over rows. A residual adds a sum, and a bias makes it LayerNorm."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from accel._dispatch._plan import Launch, Planned
-from accel._registry._hooks import Kernel
-from accel.ops._rows import allocator, has_even_rows
-
-Planner = Callable[..., Launch]
+from accel._registry._kernel import Needs
+from accel.ops._rows import Rows, allocator
 
 
-def kernels(forward: Planner, backward: Planner, limits: Callable[[Tensor], str | None] | None = None) -> list[Kernel]:
-    """The planners take the tensors that their launches will. Absent ones are None, and a bias means LayerNorm.
+@dataclass(frozen=True)
+class NormLayout:
+    """A norm's forward. Strides go from row to row, and the outputs are contiguous."""
 
-    `forward(x, residual, weight, bias, round_sum)` gives `launch(x, residual, weight, bias, y, total, eps)`.
-    `backward(dy, dtotal, x, weight, centred, vectors)` gives `launch(dy, dtotal, x, weight, dx, eps)`, which returns
-    the first `vectors` of the gradients of the weight and the bias.
-    """
+    rows: int
+    width: int
+    x_stride: int
+    residual_stride: int
+    total_dtype: torch.dtype
+    out_dtype: torch.dtype
+    new_out: Callable[[], Tensor]
+    new_total: Callable[[], Tensor]
 
-    def plain(x: Tensor, weight: Tensor, eps: float) -> Launch:
-        run, new_y = forward(x, None, weight, None, True), allocator(x, torch.promote_types(x.dtype, weight.dtype))
+    @classmethod
+    def of(cls, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> "NormLayout":
+        """For the op's `x`, `weight` and any `residual`, with even rows."""
+        rows = Rows.of(x)
+        total_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        out_dtype = torch.promote_types(total_dtype, weight.dtype)
+        return cls(
+            rows=rows.height,
+            width=rows.width,
+            x_stride=rows.stride,
+            residual_stride=0 if residual is None else Rows.of(residual).stride,
+            total_dtype=total_dtype,
+            out_dtype=out_dtype,
+            new_out=allocator(x, out_dtype),
+            new_total=allocator(x, total_dtype),
+        )
 
-        def launch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-            y = new_y()
-            run(x, None, weight, None, y, None, eps)
-            return y
-
-        return launch
-
-    def added(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, round_sum: bool) -> Launch:
-        run, dtype = forward(x, residual, weight, bias, round_sum), torch.promote_types(x.dtype, residual.dtype)
-        new_y, new_total = allocator(x, torch.promote_types(dtype, weight.dtype)), allocator(x, dtype)
-
-        def launch(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, ...]:
-            y, total = new_y(), new_total()
-            run(x, residual, weight, bias, y, total, eps)
-            return y, total
-
-        return launch
-
-    def added_rms(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> Launch:
-        launch = added(x, residual, weight, None, round_sum)
-        return lambda x, residual, weight, eps, _: launch(x, residual, weight, None, eps)
-
-    def added_layer(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Launch:
-        return added(x, residual, weight, bias, True)
-
-    def gradients(
-        dy: Tensor, dtotal: Tensor | None, x: Tensor, weight: Tensor, *_: float, needs: Sequence[bool]
-    ) -> Launch:
-        centred, wanted = len(needs) == 3, any(needs[1:])
-        run, new_dx = backward(dy, dtotal, x, weight, centred, wanted * (1 + centred)), allocator(x, x.dtype)
-
-        def launch(dy: Tensor, dtotal: Tensor | None, x: Tensor, weight: Tensor, eps: float) -> Sequence[Tensor | None]:
-            dx = new_dx()
-            return dx, *(run(dy, dtotal, x, weight, dx, eps) or [None] * (1 + centred))
-
-        return launch
-
-    def refuses(x: Tensor, *_: object) -> str | None:
-        return limits(x) if limits else None
-
-    rows = partial(Planned, fits=has_even_rows)
-    back = rows(gradients)
-    return [
-        Kernel("rms_norm", rows(plain), lambda dy, *rest, needs: back(dy, None, *rest, needs=needs), refuses=refuses),
-        Kernel(
-            "add_rms_norm",
-            rows(added_rms),
-            lambda *args, needs: back(*args[:5], needs=needs),
-            refuses=lambda *args: refuses_unrounded_gradient(*args) or refuses(*args),
-        ),
-        Kernel(
-            "add_layer_norm",
-            rows(added_layer),
-            lambda *args, needs: back(*args[:4], args[5], needs=needs),
-            refuses=refuses,
-        ),
-    ]
+    @staticmethod
+    def why_no_gradient(x: Tensor, residual: Tensor, weight: Tensor, round_sum: bool) -> str | None:
+        """Why a kernel that saves the sum of `x` and `residual` cannot serve, given `weight` and `round_sum`."""
+        if not round_sum and torch.is_grad_enabled() and any(t.requires_grad for t in (x, residual, weight)):
+            return "its backward has only the rounded sum"
+        return None
 
 
-def refuses_unrounded_gradient(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> str | None:
-    if not round_sum and torch.is_grad_enabled() and any(t.requires_grad for t in (x, residual, weight)):
-        return "its backward has only the rounded sum"
-    return None
+@dataclass(frozen=True)
+class NormGradLayout:
+    """A norm's backward. `x` is what was normalised: the sum, if there was a residual."""
+
+    rows: int
+    width: int
+    grad_out_stride: int
+    grad_total_stride: int
+    x_stride: int
+    centred: bool
+    """Whether it is LayerNorm."""
+    parameters: int
+    """How many gradients of parameters to give: none if all are frozen, else the weight's and any bias's."""
+    new_grad_x: Callable[[], Tensor]
+
+    @classmethod
+    def of(
+        cls, grad_out: Tensor, grad_total: Tensor | None, x: Tensor, bias: Tensor | None, needs: Needs
+    ) -> "NormGradLayout":
+        """For a backward's `grad_out`, any `grad_total` and `x`, with even rows, and its `bias` and `needs`."""
+        rows, centred = Rows.of(x), bias is not None
+        trained = needs.weight or (centred and needs.bias)
+        return cls(
+            rows=rows.height,
+            width=rows.width,
+            grad_out_stride=Rows.of(grad_out).stride,
+            grad_total_stride=0 if grad_total is None else Rows.of(grad_total).stride,
+            x_stride=rows.stride,
+            centred=centred,
+            parameters=(2 if centred else 1) if trained else 0,
+            new_grad_x=allocator(x, x.dtype),
+        )

@@ -1,20 +1,28 @@
+"""The norms of q and k, then their rotation."""
+
 from collections.abc import Callable
-from functools import partial
 
 from torch import Tensor
 
-from accel._dispatch._route import dispatcher
-from accel._registry._op import OPS, Args, Make, Op, Widths
-from accel.ops import _norm as _rms_norm  # noqa: F401  (an op is defined after its parts)
-from accel.ops._rotary import model_tables, tables
+from accel._dispatch._route import dispatch, register_op
+from accel._registry._op import Op
+from accel.ops._norm import RMS_NORM
+from accel.ops._norm_rotary import samples
+from accel.ops._rotary import ROTARY_MUL, ROTARY_QK
 
 
 def norm_rotary_qk(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """RMSNorm of each head, then rotary. q and k are [..., heads, width], and cos and sin [..., width]."""
-    result: tuple[Tensor, Tensor] = _dispatch((q, k, q_weight, k_weight, cos, sin, eps))
+    result: tuple[Tensor, Tensor] = dispatch(NORM_ROTARY_QK, q, k, q_weight, k_weight, cos, sin, eps)
     return result
+
+
+def _reference(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    return _in_turn(RMS_NORM.reference, ROTARY_QK.reference, q, k, q_weight, k_weight, cos, sin, eps)
 
 
 def _in_turn(
@@ -34,68 +42,23 @@ def _in_turn(
 
 def _validate(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> None:
     for x, weight in ((q, q_weight), (k, k_weight)):
-        OPS["rms_norm"].validate(x, weight, eps)
-        OPS["rotary_mul"].validate(x, cos.unsqueeze(-2), sin.unsqueeze(-2))
+        RMS_NORM.validate(x, weight, eps)
+        ROTARY_MUL.validate(x, cos.unsqueeze(-2), sin.unsqueeze(-2))
 
 
-def _inputs(make: Make, batch: int, tokens: int, heads: int, kv_heads: int, width: int = 128) -> Args:
-    return make(batch, tokens, heads, width), make(batch, tokens, kv_heads, width), make(width), make(width)
-
-
-def _traits(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, *_: object) -> Args:
-    """Whether there are several rows, and positions for each. The NPU picks its operator by that."""
-    return q.dim() == 4 and bool(q.shape[0] > 1), cos.dim() == 3 and bool(cos.shape[0] > 1)
-
-
-def _probe(make: Make, width: int, several_rows: bool, own_positions: bool) -> Args:
-    batch, tokens = (2, 5) if several_rows else (1, 10)
-    return *_inputs(make, batch, tokens, 4, 2, width), *tables(make, batch if own_positions else 1, tokens, width), 0.1
-
-
-def _samples(make: Make) -> dict[str, Args]:
-    q, k, *weights = _inputs(make, 2, 5, 4, 2)
-    cos, sin = tables(make, 2, 5, 128)
-    packed = [t.unflatten(-1, (-1, 128)) for t in make(9, 1024).split([512, 256, 256], -1)]
-    return {
-        "text": (q, k, *weights, cos, sin, 1e-6),
-        "positions shared by the batch": (q, k, *weights, cos[:1], sin[:1], 1e-6),
-        "one token": (*_inputs(make, 1, 1, 32, 8), *tables(make, 1, 1, 128), 1e-6),
-        "one key head of 72": (*_inputs(make, 1, 21, 3, 1, 72), *tables(make, 1, 21, 72), 1e-6),
-        "slices of a packed qkv": (*packed[:2], *weights, *tables(make, 9, 128), 1e-6),
-        "heads first": (make(2, 4, 5, 128).transpose(1, 2), k, *weights, cos, sin, 1e-6),
-        "as under autocast": (q, k, *(t.float() for t in (*weights, cos, sin)), 1e-6),
-        "fp32 tables": (q, k, *weights, cos.float(), sin.float(), 1e-6),
-    }
-
-
-def _bad_inputs(make: Make) -> dict[str, Args]:
-    return {
-        "short weight": (make(5, 2, 64), make(5, 2, 64), make(64), make(32), make(5, 64), make(5, 64), 1e-6),
-        "too few positions": (*_inputs(make, 1, 5, 2, 2), make(1, 4, 128), make(1, 4, 128), 1e-6),
-    }
-
-
-def _workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
-    def text(make: Make, tokens: int) -> Args:
-        return *_inputs(make, 1, tokens, w.heads, w.kv_heads, w.head), *model_tables(make, 1, tokens, w.head), 1e-6
-
-    return {f"{w.heads}+{w.kv_heads} heads of {w.head}": text}
-
-
-_dispatch = dispatcher(
+NORM_ROTARY_QK = register_op(
     Op(
         name="norm_rotary_qk",
-        parameters={**dict.fromkeys(["q", "k", "q_weight", "k_weight", "cos", "sin"], "Tensor"), "eps": "float"},
-        reference=partial(_in_turn, OPS["rms_norm"].reference, OPS["rotary_qk"].reference),
+        reference=_reference,
         validate=_validate,
-        outputs=2,
-        differentiable=4,
+        differentiable=("q", "k", "q_weight", "k_weight"),
+        outputs=("q_out", "k_out"),
         built_from=("rms_norm", "rotary_qk"),
         composition=_in_turn,
-        traits=_traits,
-        probe=_probe,
-        samples=_samples,
-        bad_inputs=_bad_inputs,
-        workloads=_workloads,
+        traits=samples.traits,
+        probe=samples.probe,
+        samples=samples.usual,
+        bad_inputs=samples.bad,
+        workloads=samples.workloads,
     )
 )

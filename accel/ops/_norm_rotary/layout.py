@@ -1,99 +1,66 @@
-"""q and k as [tokens, heads, width] with any step between tokens, and cos and sin as rows that repeat."""
+"""q and k as [tokens, heads, width] with any stride between tokens, and cos and sin as rows that repeat."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from accel._dispatch._plan import Launch, Planned
-from accel._registry._hooks import Kernel
-from accel.ops._rows import allocator, row_step
+from accel.ops._rows import Rows, allocator
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """Of each pair, the first is q's and the second k's. All but q and k are contiguous."""
+class NormRotaryLayout:
+    """`norm_rotary_qk`, either way. All but q and k are contiguous."""
 
     tokens: int
     table_rows: int
+    """Token i takes row `i % table_rows` of cos and sin."""
     half: int
-    heads: tuple[int, int]
-    steps: tuple[int, int]
-    input: torch.dtype
-    weight: torch.dtype
-    table: torch.dtype
+    """Of a head's width."""
+    q_heads: int
+    k_heads: int
+    q_stride: int
+    k_stride: int
+    normed_dtype: torch.dtype
+    """What stock rounds to between the norm and the rotation."""
+    out_dtype: torch.dtype
+    new_q: Callable[[], Tensor]
+    new_k: Callable[[], Tensor]
 
-    @property
-    def normed(self) -> torch.dtype:
-        return torch.promote_types(self.input, self.weight)
+    @classmethod
+    def of(cls, q: Tensor, k: Tensor, weight: Tensor, cos: Tensor, *, backward: bool) -> "NormRotaryLayout":
+        """For `q` and `k` with even tokens, either `weight`, and `cos`. In a `backward`, the new ones are gradients."""
+        heads, width = q.shape[-2:]
+        normed_dtype = torch.promote_types(q.dtype, weight.dtype)
+        out_dtype = torch.promote_types(normed_dtype, cos.dtype)
+        return cls(
+            tokens=q.numel() // (heads * width),
+            table_rows=cos.numel() // width,
+            half=width // 2,
+            q_heads=heads,
+            k_heads=k.shape[-2],
+            q_stride=Rows.of(q.flatten(-2)).stride,
+            k_stride=Rows.of(k.flatten(-2)).stride,
+            normed_dtype=normed_dtype,
+            out_dtype=out_dtype,
+            new_q=allocator(q, q.dtype if backward else out_dtype),
+            new_k=allocator(k, k.dtype if backward else out_dtype),
+        )
 
-    @property
-    def output(self) -> torch.dtype:
-        return torch.promote_types(self.normed, self.table)
+    @staticmethod
+    def has_even_tokens(x: Tensor) -> bool:
+        """Whether `x`, which is q or k, can be taken as it lies in memory."""
+        return x.select(0, 0).is_contiguous() if x.dim() == 3 else x.is_contiguous()
 
-
-def _geometry(q: Tensor, k: Tensor, weight: Tensor, cos: Tensor) -> Geometry:
-    heads, width = q.shape[-2:]
-    steps = row_step(q.flatten(-2)), row_step(k.flatten(-2))
-    sizes = q.numel() // (heads * width), cos.numel() // width, width // 2
-    return Geometry(*sizes, (heads, k.shape[-2]), steps, q.dtype, weight.dtype, cos.dtype)
-
-
-def _has_even_tokens(x: Tensor) -> bool:
-    return x.select(0, 0).is_contiguous() if x.dim() == 3 else x.is_contiguous()
-
-
-def refuses(
-    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, *_: float
-) -> str | None:
-    if q.dtype != k.dtype or q_weight.dtype != k_weight.dtype or cos.dtype != sin.dtype:
-        return "the two of a pair differ in dtype"
-    tokens, table = tuple(q.shape[:-2]), tuple(cos.shape[:-1])
-    if q.dim() < 3 or k.shape[:-2] != tokens or sin.shape != cos.shape:
-        return "q and k, or cos and sin, are not for the same tokens"
-    if table != tokens and table != (1, *tokens[1:]):
-        return "cos and sin are neither for each token nor shared by the batch"
-    return None
-
-
-def kernel(
-    forward: Callable[[Geometry], Launch],
-    backward: Callable[[Geometry, torch.device, bool], Launch],
-    limits: Callable[..., str | None] = lambda *_: None,
-) -> Kernel:
-    """The launches take the op's tensors, the two outputs, and eps.
-
-    The backward's also takes the two incoming gradients, first. If its plan is told that the gradients of the
-    weights are wanted, it returns them.
-    """
-
-    def plan_forward(*args: Tensor) -> Launch:
-        q, k, weight, _, cos = args[:5]
-        geometry = _geometry(q, k, weight, cos)
-        run, new_q, new_k = forward(geometry), allocator(q, geometry.output), allocator(k, geometry.output)
-
-        def launch(*args: Tensor) -> tuple[Tensor, Tensor]:
-            outputs = new_q(), new_k()
-            run(*args[:6], *outputs, args[6])
-            return outputs
-
-        return launch
-
-    def plan_backward(*args: Tensor, needs: Sequence[bool]) -> Launch:
-        q, k, weight, _, cos = args[2:7]
-        run = backward(_geometry(q, k, weight, cos), q.device, any(needs[2:]))
-        new_dq, new_dk = allocator(q, q.dtype), allocator(k, k.dtype)
-
-        def launch(*args: Tensor) -> tuple[Tensor | None, ...]:
-            gradients = new_dq(), new_dk()
-            return *gradients, *(run(*args[:8], *gradients, args[8]) or (None, None))
-
-        return launch
-
-    return Kernel(
-        "norm_rotary_qk",
-        Planned(plan_forward, Tensor.is_contiguous, {0: _has_even_tokens, 1: _has_even_tokens}),
-        Planned(plan_backward, Tensor.is_contiguous, {2: _has_even_tokens, 3: _has_even_tokens}),
-        refuses=lambda q, k, *rest: refuses(q, k, *rest) or limits(q, k),
-    )
+    @staticmethod
+    def why_not(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor) -> str | None:
+        """Why the op's `q`, `k`, `q_weight`, `k_weight`, `cos` and `sin` have no such layout."""
+        if q.dtype != k.dtype or q_weight.dtype != k_weight.dtype or cos.dtype != sin.dtype:
+            return "the two of a pair differ in dtype"
+        tokens, table = tuple(q.shape[:-2]), tuple(cos.shape[:-1])
+        if q.dim() < 3 or k.shape[:-2] != tokens or sin.shape != cos.shape:
+            return "q and k, or cos and sin, are not for the same tokens"
+        if table != tokens and table != (1, *tokens[1:]):
+            return "cos and sin are neither for each token nor shared by the batch"
+        return None

@@ -1,0 +1,74 @@
+"""Inputs of the projections, for checks, tests and benchmarks."""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+
+from accel._registry._op import Args, Make, Widths
+
+FEW_ROWS = 8  # up to here, a matmul is bound by reading the weight
+
+
+def _weight(make: Make, outputs: int, width: int) -> Tensor:
+    return make(outputs, width) / math.sqrt(width)
+
+
+def traits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Args:
+    return (bool(x.numel() <= FEW_ROWS * x.shape[-1]),)
+
+
+def probe(make: Make, width: int, few_rows: bool) -> Args:
+    return make(3 if few_rows else FEW_ROWS + 5, width), _weight(make, 70, width), make(70)
+
+
+def usual(make: Make) -> dict[str, Args]:
+    return {
+        "odd sizes": (make(2, 19, 300), _weight(make, 75, 300), make(75)),
+        "one token": (make(1, 1, 2048), _weight(make, 130, 2048), None),
+        "a few tokens": (make(7, 77), _weight(make, 203, 77), make(203)),
+        "vector": (make(64), _weight(make, 256, 64), make(256)),
+        "many rows": (make(1100, 24), _weight(make, 40, 24), None),
+        "many columns": (make(20, 24), _weight(make, 1100, 24), make(1100)),
+        "transposed": (make(96, 20).T, _weight(make, 96, 50).T, make(100)[::2]),
+        "slices": (make(20, 3, 64)[:, 1], _weight(make, 48, 128)[:, ::2], None),
+    }
+
+
+def workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    outputs = w.kv_heads * w.head  # the smallest projection, since stock can take minutes over the others
+    return {
+        f"{w.hidden} to {outputs}": lambda make, tokens: (
+            make(tokens, w.hidden),
+            _weight(make, outputs, w.hidden),
+            None,
+        )
+    }
+
+
+def bad(make: Make) -> dict[str, Args]:
+    return {"other width": (make(4, 64), make(8, 32), None), "short bias": (make(4, 64), make(8, 64), make(4))}
+
+
+def _pair_inputs(make: Make, outputs: int, *shape: int) -> Args:
+    return make(*shape), _weight(make, outputs, shape[-1]), _weight(make, outputs, shape[-1])
+
+
+def swiglu_probe(make: Make, width: int) -> Args:
+    return _pair_inputs(make, 128, 16, width)
+
+
+def swiglu_usual(make: Make) -> dict[str, Args]:
+    return {
+        "text": _pair_inputs(make, 96, 2, 9, 128),
+        "one token": _pair_inputs(make, 768, 1, 1, 256),
+        "transposed": (make(64, 20).T, _weight(make, 64, 50).T, _weight(make, 50, 64)),
+    }
+
+
+def swiglu_workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    return {f"{w.hidden} to {w.mlp}": lambda make, tokens: _pair_inputs(make, w.mlp, 1, tokens, w.hidden)}
+
+
+def swiglu_bad(make: Make) -> dict[str, Args]:
+    return {"unequal weights": (make(4, 64), make(8, 64), make(4, 64))}

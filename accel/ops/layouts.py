@@ -1,0 +1,18 @@
+"""For backends: what the kernels of an op share on every device, such as sizes, strides and outputs."""
+
+from accel.ops._experts.layout import GroupedMatmul, Routing
+from accel.ops._norm.layout import NormGradLayout, NormLayout
+from accel.ops._norm_rotary.layout import NormRotaryLayout
+from accel.ops._rotary.layout import RotaryLayout
+from accel.ops._rows import Rows, allocator
+
+__all__ = [
+    "GroupedMatmul",
+    "NormGradLayout",
+    "NormLayout",
+    "NormRotaryLayout",
+    "RotaryLayout",
+    "Routing",
+    "Rows",
+    "allocator",
+]

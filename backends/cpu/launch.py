@@ -1,0 +1,67 @@
+"""Call a C++ function by the names of its struct's fields, whose layout is read from the source."""
+
+import functools
+import re
+import struct
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, get_num_threads
+
+from accel.backends.cpu import build
+
+Layout = TypeVar("Layout")
+Macros = dict[str, torch.dtype | bool]
+
+
+class Launcher:
+    """Calls a `function` of `file`.cpp with fixed `numbers`. Each of `macros` is a storage type there, or 0 or 1.
+
+    The function takes one struct: pointers, then numbers, then `threads`. A call names its tensors, and leaves out
+    those that are null. Packing the struct is four times faster than having ctypes convert arguments.
+    """
+
+    def __init__(self, file: str, function: str, macros: Macros, **numbers: float) -> None:
+        self.signature = _signature(file, function)
+        self.run = getattr(build.library(file, **macros), function)
+        self.numbers = [numbers.pop(name) for name in self.signature.numbers]
+        assert not numbers, f"{function} takes no {min(numbers)}"
+
+    def launch(self, **tensors: Tensor | None) -> None:
+        pointers, _, packed, allocates = self.signature
+        addresses = [0 if (tensor := tensors.pop(name, None)) is None else tensor.data_ptr() for name in pointers]
+        assert not tensors, f"the function takes only {pointers}"
+        status = self.run(packed.pack(*addresses, *self.numbers, get_num_threads()))
+        if allocates and status:
+            raise MemoryError("there is no memory for a CPU kernel's scratch space")
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Layout]):
+    layout: Layout
+    launcher: Launcher
+
+
+class _Signature(NamedTuple):
+    pointers: list[str]
+    numbers: list[str]
+    packed: struct.Struct
+    allocates: bool
+    """Whether it returns an int, which is 1 for lack of memory."""
+
+
+@functools.cache
+def _signature(file: str, function: str) -> _Signature:
+    source = re.sub(r"//.*", "", build.SOURCES[f"{file}.cpp"].decode())
+    ((returned, kind),) = re.findall(rf'extern "C" (void|int) {function}\(const (\w+)&', source)
+    (body,) = re.findall(rf"struct {kind} {{(.*?)}};", source, re.DOTALL)
+    codes: dict[str, str] = {}  # by field, as `struct` has them
+    for declaration in body.split(";")[:-1]:
+        code = "P" if "*" in declaration else {"double": "d", "int64_t": "q"}[declaration.split()[0]]
+        codes |= dict.fromkeys(re.findall(r"(\w+)\s*(?:,|$)", declaration), code)
+    *fields, last = codes
+    pointers = [name for name in fields if codes[name] == "P"]
+    assert last == "threads", kind
+    assert fields[: len(pointers)] == pointers, kind
+    return _Signature(pointers, fields[len(pointers) :], struct.Struct("".join(codes.values())), returned == "int")
