@@ -1,17 +1,21 @@
 """Every snippet in the docs runs or parses, and every link leads somewhere."""
 
+import importlib
 import re
 import shlex
 import subprocess
+from unittest import mock
 
 import pytest
 import yaml
 
 import rollout
 from accel._cli import host_settings, new_parser
-from helpers import TESTS
+from accel._registry._op import OPS
+from helpers import TESTS, each_op
 
-PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
+DOCS = TESTS.parent / "docs"
+PAGES = [*sorted(TESTS.parent.glob("*.md")), *sorted(DOCS.glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -31,9 +35,10 @@ def test_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
     rollout.save_checkpoint("Qwen3-VL-8B-Instruct")
     namespace = {"__name__": "__main__"}
-    for language, code in snippets(page):
-        if language == "python":
-            exec(compile(code, page.name, "exec"), namespace)
+    with mock.patch.dict(OPS):  # a page may register one
+        for language, code in snippets(page):
+            if language == "python":
+                exec(compile(code, page.name, "exec"), namespace)
 
 
 def parse_shell(code):
@@ -60,3 +65,17 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("module", ["", ".ops", ".flops", ".batching", ".parallel", ".plugin", ".ops.layouts"])
+def test_the_reference_lists_each_public_name(module):
+    section = (DOCS / "reference.md").read_text().split(f"\n## accel{module}\n")[1].split("\n## ")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE)))
+    assert sorted(listed) == sorted(importlib.import_module(f"accel{module}").__all__)
+
+
+@each_op
+def test_the_table_of_ops(op):
+    groups = [op.name], op.parameters, op.outputs, op.differentiable, op.least_saved
+    row = "| " + " | ".join(f"`{', '.join(names)}`" for names in groups) + " |"
+    assert row in (DOCS / "backends.md").read_text().splitlines(), row
