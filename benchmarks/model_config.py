@@ -1,7 +1,7 @@
 """Check a user's config.json, so that a mistake is named before a worker has started."""
 
 from accel import flops
-from accel._models._released import Description
+from accel._models._released import Description, has_experts
 from accel.flops._config import SIZES, get
 
 # What the suites read beyond what `flops.count` does, or need to be above 0.
@@ -13,7 +13,7 @@ _VISION = ["depth", "num_heads", "intermediate_size"]
 def checked(config: Description) -> Description:
     """With each size as an integer. Raises ValueError for sizes that no model can have."""
     flops.count(config, [1])
-    text = _sizes(config["text_config"], _TEXT + (_EXPERTS if config["model_type"].endswith("moe") else _DENSE))
+    text = _sizes(config["text_config"], _TEXT + (_EXPERTS if has_experts(config) else _DENSE))
     vision = _sizes(config["vision_config"], _VISION)
     for part, whole, divisor in [
         (text, "num_attention_heads", "num_key_value_heads"),

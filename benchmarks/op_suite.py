@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from accel._api._machine import dtype_name
 from accel._dispatch._route import functions
 from accel._dispatch._select import is_offered
-from accel._models._released import Description
+from accel._models._released import Description, has_experts
 from accel._registry._op import OPS, Args, Widths, as_tuple
 from accel._support._runtime import synchronize
 from accel.benchmarks import peers
@@ -49,7 +49,7 @@ def _widths(model: Description) -> Widths:
     text, vision = model["text_config"], model["vision_config"]
     return Widths(
         hidden=text["hidden_size"],
-        mlp=text["moe_intermediate_size" if model["model_type"].endswith("moe") else "intermediate_size"],
+        mlp=text["moe_intermediate_size" if has_experts(model) else "intermediate_size"],
         heads=text["num_attention_heads"],
         kv_heads=text["num_key_value_heads"],
         head=text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"],

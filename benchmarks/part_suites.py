@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from accel._api._machine import dtype_name
 from accel._loss import _head
-from accel._models._released import new_config
+from accel._models._released import has_experts, new_config
 from accel._support._log import Unavailable
 from accel._support._runtime import require, synchronize
 from accel.benchmarks.evidence import accel_at_work
@@ -30,7 +30,7 @@ def loss_cases(subject: Subject, device: torch.device) -> list["LossCase"]:
 
 
 def experts_cases(subject: Subject, device: torch.device) -> list["ExpertsCase"]:
-    if not subject.description["model_type"].endswith("moe"):
+    if not has_experts(subject.description):
         raise Unavailable(f"{subject.label} has no experts. Choose an MoE model, such as 30B-A3B")
     return [ExpertsCase(name, subject, device) for name in (_TRAINING, _PREFILL, _DECODE)]
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._models._families import BY_TYPE
 from accel._registry._op import OPS
 from accel._support._log import Unavailable
 from accel._support._runtime import require
@@ -36,8 +37,9 @@ def patch_with_liger(model_type: str, *, tuned: bool) -> None:
     liger = require("liger_kernel.transformers")
     getattr(liger, f"apply_liger_kernel_to_{model_type}")()
     if tuned:
-        module = require(f"transformers.models.{model_type}.modeling_{model_type}")
-        setattr(module, "Qwen3VLMoeTextMLP" if model_type.endswith("moe") else "Qwen3VLTextMLP", liger.LigerSwiGLUMLP)
+        family = BY_TYPE[model_type]
+        module = require(family.module)
+        setattr(module, family.name("mlp", module), liger.LigerSwiGLUMLP)
 
 
 def use_hub_kernels(model: Any) -> None:

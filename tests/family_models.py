@@ -11,15 +11,14 @@ import pytest
 import torch
 
 from accel._models import tiny_model
-from accel._models._families import FAMILIES
-from accel._models._released import MODEL_TYPES, new_config, transformers_release
+from accel._models._families import BY_TYPE
+from accel._models._released import new_config, transformers_release
 from accel._models.tiny_model import END, IMAGE, PAD, START, STOP, VIDEO
 from accel._registry._discovery import registry
 from accel.benchmarks.counter import counting
 
 AUDIO_START, AUDIO, AUDIO_END = 253, 254, 255
 OMNI = "qwen3_omni_moe"
-BY_TYPE = {family.model_type: family for family in FAMILIES}
 on_demand_on_rigs = pytest.mark.skipif("config.option.rig and not config.option.on_demand", reason="rigs are slow")
 
 _TEXT = {
@@ -35,7 +34,7 @@ _TEXT = {
     "eos_token_id": STOP,
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
-_DENSE_THEN_EXPERTS = _EXPERTS | {"mlp_only_layers": [0]}
+_FIRST_LAYER_DENSE = {"mlp_only_layers": [0]}
 _DELTA_NET_THEN_ATTENTION = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 256,
@@ -64,35 +63,40 @@ def mrope(*sections, **more):
     return {"rope_scaling": rope} if transformers_release() < (5, 0) else {"rope_parameters": rope}
 
 
-def _multimodal(text, vision, **more):
-    return {"text_config": _TEXT | text, "vision_config": vision, "tie_word_embeddings": False, **_TOKENS, **more}
+# By model type: where its text model differs from _TEXT, and its vision tower. The family's row decides the rest.
+_QWEN3_5_TEXT = _DELTA_NET_THEN_ATTENTION | mrope(11, 11, 10, partial_rotary_factor=0.25)
+_TEXT_SIZES = {
+    "qwen3_moe": _FIRST_LAYER_DENSE,
+    "qwen2_vl": mrope(8, 12, 12),
+    "qwen2_5_vl": mrope(8, 12, 12),
+    "qwen3_5": _QWEN3_5_TEXT,
+    "qwen3_5_moe": _QWEN3_5_TEXT | {"shared_expert_intermediate_size": 64},
+    OMNI: _FIRST_LAYER_DENSE | mrope(12, 10, 10),
+}
+_VISION_SIZES = {
+    "qwen2_vl": _BLOCKS | {"embed_dim": 160, "mlp_ratio": 1, "hidden_size": 128},
+    # The first block has windows of 4 by 4 patches, and the second sees whole images.
+    "qwen2_5_vl": _TOWER | {"hidden_size": 160, "window_size": 16, "fullatt_block_indexes": [1]},
+    "qwen3_5": _TOWER | _LEARNT_POSITIONS,
+    "qwen3_5_moe": _TOWER | _LEARNT_POSITIONS,
+    OMNI: _TOWER | _LEARNT_POSITIONS | {"deepstack_visual_indexes": [0]},
+}
 
 
-def _settings(model_type):
-    qwen3_5 = _DELTA_NET_THEN_ATTENTION | mrope(11, 11, 10, partial_rotary_factor=0.25)
-    return {
-        "llama": _TEXT,
-        "qwen2": _TEXT,
-        "qwen3": _TEXT,
-        "qwen3_moe": _TEXT | _DENSE_THEN_EXPERTS,
-        "qwen2_vl": _multimodal(mrope(8, 12, 12), _BLOCKS | {"embed_dim": 160, "mlp_ratio": 1, "hidden_size": 128}),
-        # The first block has windows of 4 by 4 patches, and the second sees whole pictures.
-        "qwen2_5_vl": _multimodal(
-            mrope(8, 12, 12), _TOWER | {"hidden_size": 160, "window_size": 16, "fullatt_block_indexes": [1]}
-        ),
-        "qwen3_5": _multimodal(qwen3_5, _TOWER | _LEARNT_POSITIONS),
-        "qwen3_5_moe": _multimodal(
-            qwen3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, _TOWER | _LEARNT_POSITIONS
-        ),
-        OMNI: _multimodal(
-            _DENSE_THEN_EXPERTS | mrope(12, 10, 10),
-            _TOWER | _LEARNT_POSITIONS | {"deepstack_visual_indexes": [0]},
-            audio_config=_AUDIO,
-            audio_start_token_id=AUDIO_START,
-            audio_token_id=AUDIO,
-            position_id_per_seconds=13,
-        ),
-    }[model_type]
+def _settings(family):
+    text = _TEXT | (_EXPERTS if family.moe else {}) | _TEXT_SIZES.get(family.model_type, {})
+    if not family.vision:
+        return copy.deepcopy(text)
+    vision = _VISION_SIZES[family.model_type]
+    settings = {"text_config": text, "vision_config": vision, "tie_word_embeddings": False, **_TOKENS}
+    if family.audio:
+        settings |= {
+            "audio_config": _AUDIO,
+            "audio_start_token_id": AUDIO_START,
+            "audio_token_id": AUDIO,
+            "position_id_per_seconds": 13,
+        }
+    return copy.deepcopy(settings)  # config classes write to the dicts that they are given
 
 
 def patch_names():
@@ -108,9 +112,10 @@ def model_class(model_type):
 
 
 def config(model_type):
-    if model_type in MODEL_TYPES:
+    family = BY_TYPE[model_type]
+    if family.commands:
         return new_config(tiny_model.describe(model_type))
-    return model_class(model_type).config_class(**_settings(model_type))
+    return model_class(model_type).config_class(**_settings(family))
 
 
 def build(model_type, attention="sdpa"):
@@ -132,25 +137,26 @@ def randomised(new_model):
 
 def batch(model_type, device="cpu"):
     """Two rows, one of them left-padded, with each medium that the family takes."""
-    inputs = tiny_model.batch()
-    if not BY_TYPE[model_type].vision:
+    family, inputs = BY_TYPE[model_type], tiny_model.batch()
+    if not family.vision:
         inputs = {name: inputs[name] for name in ("input_ids", "attention_mask")}
-    elif model_type in ("qwen2_vl", "qwen2_5_vl", OMNI):
-        inputs |= _with_one_run_of_video(inputs, audio=model_type == OMNI)
+    elif not family.video_timestamps:
+        inputs |= _with_one_run_of_video(inputs, audio=family.audio)
     if model_type == OMNI and transformers_release() < (5, 1):  # stock fails on images and videos together
         inputs = without_video(inputs)
-    if model_type == OMNI:
+    if family.audio:
         inputs.pop("mm_token_type_ids", None)
         inputs |= {
             "input_features": torch.randn(2, 16, 24, generator=torch.Generator().manual_seed(1)),
             "feature_attention_mask": (torch.arange(24) < torch.tensor([[13], [24]])).long(),
         }
-        inputs |= {"video_second_per_grid": torch.tensor([0.5])} if "video_grid_thw" in inputs else {}
+        if "video_grid_thw" in inputs:
+            inputs["video_second_per_grid"] = torch.tensor([0.5])
     return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
 def _with_one_run_of_video(inputs, audio):
-    """These families put no time stamps between a video's frames."""
+    """For a family that puts no timestamps between a video's frames."""
     first, second = inputs["input_ids"][0].tolist(), [7, START, *[VIDEO] * 4, END, 9, 10]
     if audio:
         first, second = [*first, AUDIO_START, *[AUDIO] * 2, AUDIO_END, 12], [*second, AUDIO_START, *[AUDIO] * 3]

@@ -8,6 +8,7 @@ from pathlib import Path
 from accel._cli import checkpoint_files, expert_layouts
 from accel._cli.checkpoint_files import Checkpoint
 from accel._cli.expert_layouts import IN_OUT, NOTE, OUT_IN, PER_EXPERT, Experts
+from accel._models._families import find_family
 from accel._support._log import Unavailable
 from accel._support._text import printable
 
@@ -71,16 +72,18 @@ def _target(wanted: str | None, found: list[str], source: Checkpoint, layers: li
     for known in (found[-1], source.metadata.get(NOTE)):
         if known in (IN_OUT, OUT_IN):
             return known
-    return IN_OUT if _is_qwen3_vl(source) and not any(layer.has_a_square_stack for layer in layers) else OUT_IN
+    if _is_released_in_out(source) and not any(layer.has_a_square_stack for layer in layers):
+        return IN_OUT
+    return OUT_IN
 
 
-def _is_qwen3_vl(source: Checkpoint) -> bool:
-    """The one family that is released in-out, and cannot be loaded per-expert."""
-    return source.config.get("model_type") == "qwen3_vl_moe"
+def _is_released_in_out(source: Checkpoint) -> bool:
+    family = find_family(source.config.get("model_type"))
+    return family is not None and family.experts_in_out
 
 
 def _caution(layout: str, source: Checkpoint, layers: list[Experts]) -> str | None:
-    if not _is_qwen3_vl(source):
+    if not _is_released_in_out(source):
         if layout == PER_EXPERT:
             return None
         if not source.config:

@@ -1,7 +1,7 @@
-"""The model families, and what each calls the things that are patched.
+"""The one table of model families, for the patches, FLOPs, batching, the commands, the tiny models and the docs.
 
 A row lists only the patches that tests/patches/transformers/test_families.py proves on it,
-and docs/models.md is made from the rows.
+and the tables in docs/models.md are made from the rows.
 """
 
 from collections.abc import Mapping
@@ -43,6 +43,31 @@ class Family:
     unusual: Mapping[str, str] = field(default_factory=dict, compare=False)
     """Further parts, and names that break the rule. Older releases' names follow, with spaces between."""
 
+    # What the model is like.
+    thinker_type: str = ""
+    """The `model_type` of its `thinker_config`, if only that part of the model takes a batch."""
+    moe: bool = False
+    """Whether the text model has experts."""
+    experts_in_out: bool = False
+    """Whether its checkpoints stack the experts as [expert, in, out], and cannot be loaded with a tensor for each."""
+    audio: bool = False
+    """Whether it has an audio tower. Its mRoPE then counts a video's time in seconds, to line up with the sound."""
+    video_timestamps: bool = False
+    """Whether the processor puts a timestamp before each frame, so that a video is several runs of placeholders."""
+
+    # What covers it, beside the patches.
+    flops: bool = False
+    """Whether the formulas of `accel.flops` hold for it."""
+    batching: bool = False
+    """Whether `accel.batching` lays out its batches and position ids as its own code does."""
+    commands: bool = False
+    """Whether `accel demo`, `check` and `bench` run it. They build it from Qwen3-VL's sizes."""
+
+    @property
+    def config_type(self) -> str:
+        """The `model_type` of the config that `head` is built from."""
+        return self.thinker_type or self.model_type
+
     @property
     def module(self) -> str:
         return f"transformers.models.{self.model_type}.modeling_{self.model_type}"
@@ -75,58 +100,149 @@ _QWEN2_VL_NAMES = {
 }
 
 
-def _text_only(model_type: str, name: str, *patches: str) -> Family:
-    return Family(model_type, name, "", f"{name}Model", f"{name}ForCausalLM", patches)
-
-
-def _multimodal(model_type: str, name: str, *patches: str, text: str = "", **unusual: str) -> Family:
-    head = f"{name}ForConditionalGeneration"
-    return Family(model_type, text or name, f"{name}Vision", f"{name}Model", head, patches, unusual)
-
-
 FAMILIES = [
-    _multimodal("qwen3_vl", "Qwen3VL", *_QWEN3_VL, text="Qwen3VLText"),
-    _multimodal("qwen3_vl_moe", "Qwen3VLMoe", *_QWEN3_VL, "experts", text="Qwen3VLMoeText"),
     Family(
-        "qwen3_omni_moe",
-        "Qwen3OmniMoeThinkerText",
-        "Qwen3OmniMoeVision",
-        _THINKER,
-        _THINKER,
-        (*_QWEN3, *_LAYER_NORM_VISION, "deepstack", "position_ids", *_TRAINING, "experts"),
-        {
+        model_type="qwen3_vl",
+        text="Qwen3VLText",
+        vision="Qwen3VLVision",
+        body="Qwen3VLModel",
+        head="Qwen3VLForConditionalGeneration",
+        patches=_QWEN3_VL,
+        video_timestamps=True,
+        flops=True,
+        batching=True,
+        commands=True,
+    ),
+    Family(
+        model_type="qwen3_vl_moe",
+        text="Qwen3VLMoeText",
+        vision="Qwen3VLMoeVision",
+        body="Qwen3VLMoeModel",
+        head="Qwen3VLMoeForConditionalGeneration",
+        patches=(*_QWEN3_VL, "experts"),
+        moe=True,
+        experts_in_out=True,
+        video_timestamps=True,
+        flops=True,
+        batching=True,
+        commands=True,
+    ),
+    Family(
+        model_type="qwen3_omni_moe",
+        text="Qwen3OmniMoeThinkerText",
+        vision="Qwen3OmniMoeVision",
+        body=_THINKER,
+        head=_THINKER,
+        patches=(*_QWEN3_VL, "experts"),
+        unusual={
             "final_norm": "Qwen3OmniMoeTextRMSNorm",
             "tower": "{vision}Encoder",
             "body": "Qwen3OmniMoeThinkerModel {body}",
         },
+        thinker_type="qwen3_omni_moe_thinker",
+        moe=True,
+        audio=True,
+        flops=True,
+        batching=True,
     ),
-    _multimodal("qwen3_5", "Qwen3_5", *_QWEN3_5, **_QWEN3_5_NAMES),
-    _multimodal("qwen3_5_moe", "Qwen3_5Moe", *_QWEN3_5, "experts", **_QWEN3_5_NAMES),
-    _multimodal(
-        "qwen2_5_vl",
-        "Qwen2_5_VL",
-        *_LLAMA,
-        *_RMS_NORM_VISION,
-        **_QWEN2_VL_NAMES,
-        tower="Qwen2_5_VisionTransformerPretrainedModel",
-        patch_embed="Qwen2_5_VisionPatchEmbed",
-        vision_mlp="Qwen2_5_VLMLP",
-        merger="Qwen2_5_VLPatchMerger",
+    Family(
+        model_type="qwen3_5",
+        text="Qwen3_5",
+        vision="Qwen3_5Vision",
+        body="Qwen3_5Model",
+        head="Qwen3_5ForConditionalGeneration",
+        patches=_QWEN3_5,
+        unusual=_QWEN3_5_NAMES,
+        video_timestamps=True,
+        batching=True,
     ),
-    _multimodal(
-        "qwen2_vl",
-        "Qwen2VL",
-        *_LLAMA,
-        *_LAYER_NORM_VISION,
-        **_QWEN2_VL_NAMES,
-        tower="Qwen2VisionTransformerPretrainedModel",
-        patch_embed="PatchEmbed",
-        vision_attention="VisionAttention",
-        vision_mlp="VisionMlp",
-        merger="PatchMerger",
+    Family(
+        model_type="qwen3_5_moe",
+        text="Qwen3_5Moe",
+        vision="Qwen3_5MoeVision",
+        body="Qwen3_5MoeModel",
+        head="Qwen3_5MoeForConditionalGeneration",
+        patches=(*_QWEN3_5, "experts"),
+        unusual=_QWEN3_5_NAMES,
+        moe=True,
+        video_timestamps=True,
+        batching=True,
     ),
-    _text_only("qwen3", "Qwen3", *_QWEN3),
-    _text_only("qwen3_moe", "Qwen3Moe", *_QWEN3, "experts"),
-    _text_only("qwen2", "Qwen2", *_LLAMA),
-    _text_only("llama", "Llama", *_LLAMA),
+    Family(
+        model_type="qwen2_5_vl",
+        text="Qwen2_5_VL",
+        vision="Qwen2_5_VLVision",
+        body="Qwen2_5_VLModel",
+        head="Qwen2_5_VLForConditionalGeneration",
+        patches=(*_LLAMA, *_RMS_NORM_VISION),
+        unusual={
+            **_QWEN2_VL_NAMES,
+            "tower": "Qwen2_5_VisionTransformerPretrainedModel",
+            "patch_embed": "Qwen2_5_VisionPatchEmbed",
+            "vision_mlp": "Qwen2_5_VLMLP",
+            "merger": "Qwen2_5_VLPatchMerger",
+        },
+    ),
+    Family(
+        model_type="qwen2_vl",
+        text="Qwen2VL",
+        vision="Qwen2VLVision",
+        body="Qwen2VLModel",
+        head="Qwen2VLForConditionalGeneration",
+        patches=(*_LLAMA, *_LAYER_NORM_VISION),
+        unusual={
+            **_QWEN2_VL_NAMES,
+            "tower": "Qwen2VisionTransformerPretrainedModel",
+            "patch_embed": "PatchEmbed",
+            "vision_attention": "VisionAttention",
+            "vision_mlp": "VisionMlp",
+            "merger": "PatchMerger",
+        },
+    ),
+    Family(
+        model_type="qwen3",
+        text="Qwen3",
+        vision="",
+        body="Qwen3Model",
+        head="Qwen3ForCausalLM",
+        patches=_QWEN3,
+        flops=True,
+    ),
+    Family(
+        model_type="qwen3_moe",
+        text="Qwen3Moe",
+        vision="",
+        body="Qwen3MoeModel",
+        head="Qwen3MoeForCausalLM",
+        patches=(*_QWEN3, "experts"),
+        moe=True,
+        flops=True,
+    ),
+    Family(
+        model_type="qwen2",
+        text="Qwen2",
+        vision="",
+        body="Qwen2Model",
+        head="Qwen2ForCausalLM",
+        patches=_LLAMA,
+        flops=True,
+    ),
+    Family(
+        model_type="llama",
+        text="Llama",
+        vision="",
+        body="LlamaModel",
+        head="LlamaForCausalLM",
+        patches=_LLAMA,
+        flops=True,
+    ),
 ]
+BY_TYPE = {family.model_type: family for family in FAMILIES}
+
+
+def find_family(model_type: object) -> Family | None:
+    """By the `model_type` of a whole model or of its thinker. A damaged config.json may hold anything there."""
+    for family in FAMILIES:
+        if model_type in (family.model_type, family.config_type):
+            return family
+    return None

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from accel._models._families import BY_TYPE, FAMILIES
 from accel._support._runtime import require, synchronize
 
-MODEL_TYPES = ("qwen3_vl", "qwen3_vl_moe")
+MODEL_TYPES = tuple(family.model_type for family in FAMILIES if family.commands)
 Description = dict[str, Any]  # what a config.json holds
 
 
@@ -39,7 +40,7 @@ def _released(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, exp
         "temporal_patch_size": 2,
         "spatial_merge_size": 2,
     }
-    model_type = MODEL_TYPES[bool(expert_mlp)]
+    model_type = "qwen3_vl_moe" if expert_mlp else "qwen3_vl"
     return {"model_type": model_type, "text_config": text, "vision_config": vision, "tie_word_embeddings": small}
 
 
@@ -51,6 +52,10 @@ RELEASED = {
     "Qwen3-VL-30B-A3B": _released(2048, 6144, 48, 32, 4, expert_mlp=768),
     "Qwen3-VL-235B-A22B": _released(4096, 12288, 94, 64, 4, expert_mlp=1536),
 }
+
+
+def has_experts(description: Description) -> bool:
+    return BY_TYPE[description["model_type"]].moe
 
 
 def resized(
@@ -84,9 +89,10 @@ def transformers_release() -> tuple[int, ...]:
 def new_config(description: Description) -> Any:
     settings = dict(description)
     model_type = settings.pop("model_type")
-    require(f"transformers.models.{model_type}.modeling_{model_type}")
+    family = BY_TYPE[model_type]
+    require(family.module)
     text = settings["text_config"] = dict(settings["text_config"])
-    if model_type.endswith("moe"):
+    if family.moe:
         text.setdefault("norm_topk_prob", True)  # transformers always does so, and vLLM asks
     if not (text.get("rope_parameters") or text.get("rope_scaling")):
         mrope = {"mrope_section": [24, 20, 20], "mrope_interleaved": True}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._models._families import BY_TYPE
 from accel._models._released import RELEASED, Description, new_model, resized, token_types, transformers_release
 
 SPECIAL_TOKENS = [
@@ -29,7 +30,9 @@ def describe(model_type: str = "qwen3_vl", *, real_widths: bool = False, layers:
     cut["text_config"] |= {"pad_token_id": PAD, "eos_token_id": STOP, "tie_word_embeddings": False}
     if not real_widths:
         cut["text_config"]["max_position_embeddings"] = 4096
-        cut["text_config"] |= _TEXT | (_EXPERTS if model_type.endswith("moe") else {})
+        cut["text_config"] |= _TEXT
+        if BY_TYPE[model_type].moe:
+            cut["text_config"] |= _EXPERTS
         cut["vision_config"] |= _VISION | {"num_position_embeddings": 16}
     return cut | {"model_type": model_type, "tie_word_embeddings": False}
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._models._families import FAMILIES
 from accel.batching._values import Batch, integers
 
-OMNI = "qwen3_omni_moe_thinker"
-_MODEL_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", OMNI)
+_FAMILIES = {family.config_type: family for family in FAMILIES if family.batching}
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 # The inputs that have a row for each item.
@@ -24,13 +24,19 @@ _MOST_PATCHES = 1 << 24  # four million tokens, in one image or video
 def supported(config: Any) -> Any:
     """The config of the model that takes the batch, which for the whole of Qwen3-Omni is its thinker."""
     config = getattr(config, "thinker_config", config)
-    if (found := getattr(config, "model_type", type(config).__name__)) not in _MODEL_TYPES:
-        raise ValueError(f"accel.batching takes the config of a {', '.join(_MODEL_TYPES)} model, not {found}")
+    model_type = str(getattr(config, "model_type", type(config).__name__))
+    if model_type not in _FAMILIES:
+        raise ValueError(f"accel.batching takes the config of a {', '.join(_FAMILIES)} model, not {model_type}")
     return config
 
 
+def takes_audio(config: Any) -> bool:
+    return _FAMILIES[config.model_type].audio
+
+
 def placeholders(config: Any) -> dict[str, int]:
-    return {name: getattr(config, f"{name}_token_id") for name in (ITEMS if config.model_type == OMNI else PIXELS)}
+    media = ITEMS if takes_audio(config) else PIXELS
+    return {name: getattr(config, f"{name}_token_id") for name in media}
 
 
 def grids(batch: Batch, medium: str) -> Tensor:

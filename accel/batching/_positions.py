@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from accel._models import _mrope
 from accel._models._mrope import Irregular
-from accel.batching._media import OMNI, PIXELS, grids, placeholders, supported, token_counts
+from accel.batching._media import PIXELS, grids, placeholders, supported, takes_audio, token_counts
 from accel.batching._values import Batch, integers, numbers
 
 
@@ -38,7 +38,7 @@ def on_host(config: Any, batch: Batch, ids: Tensor, real: Tensor) -> Tensor:
     if empty := (~real.any(1)).nonzero().flatten().tolist():
         raise Irregular(empty[0], "has no tokens")
     images, videos = grids(batch, "image"), grids(batch, "video")
-    if config.model_type == OMNI:
+    if takes_audio(config):
         given = numbers(batch, "video_second_per_grid")
         seconds = [] if given is None else given.flatten().tolist()
         if len(seconds) != len(videos):

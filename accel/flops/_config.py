@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-_TEXT_ONLY = ("llama", "qwen2", "qwen3", "qwen3_moe")
-_MULTIMODAL = ("qwen3_vl", "qwen3_vl_moe", "qwen3_omni_moe", "qwen3_omni_moe_thinker")
+from accel._models._families import FAMILIES, find_family
 
 # Far beyond any model. They keep a damaged config from giving nonsense, or a loop over its layers from never ending.
 _DEPTH, _WIDTH = range(10_001), range(1, (1 << 24) + 1)
@@ -54,13 +53,14 @@ def _lists_layers(value: Any) -> bool:
 def parts(config: Any) -> tuple[Any, Any, Any]:
     """The configs of the text model, and of the vision and audio towers or None. Omni's are its thinker's."""
     model_type = get(config, "model_type", None)
-    if model_type in _TEXT_ONLY:
+    family = find_family(model_type)
+    if family is None or not family.flops:
+        known = ", ".join(each.model_type for each in FAMILIES if each.flops)
+        raise ValueError(f"flops.count takes the whole config of one of {known}; not of {model_type}")
+    if not family.vision:
         if get(config, "use_sliding_window", False):
             raise ValueError("flops.count does not know sliding-window attention")
         return config, None, None
-    if model_type not in _MULTIMODAL:
-        known = ", ".join(_MULTIMODAL + _TEXT_ONLY)
-        raise ValueError(f"flops.count takes the whole config of one of {known}; not of {model_type}")
     config = get(config, "thinker_config", config)
-    audio = get(config, "audio_config") if "omni" in model_type else None
+    audio = get(config, "audio_config") if family.audio else None
     return get(config, "text_config"), get(config, "vision_config"), audio

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import accel
 from accel import flops
 from accel._models import tiny_model
+from accel._models._families import BY_TYPE, FAMILIES
 from accel._models._released import MODEL_TYPES, RELEASED, new_model, transformers_release
 from accel.flops import _callback
 from helpers import finish, start_python
@@ -101,9 +102,9 @@ def test_the_padding_of_a_clips_last_chunk_is_not_work():
     assert whole.total == first.total + rest.total
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", [family.model_type for family in FAMILIES if family.flops and not family.vision])
 def test_text_models_equal_pytorchs_counter(model_type):
-    config = transformers.AutoConfig.for_model(model_type, **TEXT, **(MOE if model_type.endswith("moe") else {}))
+    config = transformers.AutoConfig.for_model(model_type, **TEXT, **(MOE if BY_TYPE[model_type].moe else {}))
     model = transformers.AutoModelForCausalLM.from_config(config, **EAGER)
     model.config._experts_implementation = "eager"
     ours, counted = flops.count(config, [9, 9]), counted_by_pytorch(model, {"input_ids": torch.ones(2, 9).long()}, True)

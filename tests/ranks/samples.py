@@ -4,6 +4,7 @@ import pytest
 import torch
 from family_models import AUDIO, AUDIO_END, AUDIO_START, OMNI
 
+from accel._models._families import BY_TYPE
 from accel._models._released import token_types, transformers_release
 from accel._models.tiny_model import END, IMAGE, START, VIDEO
 
@@ -13,6 +14,7 @@ _FRAMES = 3
 
 def sample(model_type, contents, seed=0):
     """`contents` has any of "text", "audio", "video" and, up to three times, "image"."""
+    family = BY_TYPE[model_type]
     words, generator = contents.split(), torch.Generator().manual_seed(seed)
 
     def text(length):
@@ -20,13 +22,13 @@ def sample(model_type, contents, seed=0):
 
     ids, batch = text(2), {}
     if "video" in words:
-        runs = [2 * _FRAMES] if model_type == OMNI else [2] * _FRAMES  # Qwen3-VL puts time stamps between frames
+        runs = [2] * _FRAMES if family.video_timestamps else [2 * _FRAMES]
         ids += [token for run in runs for token in [*text(1), START, *[VIDEO] * run, END]]
         # transformers 5.3 fails on a grid of several frames.
-        split = transformers_release() == (5, 3) and model_type != OMNI
+        split = transformers_release() == (5, 3) and family.video_timestamps
         batch["video_grid_thw"] = torch.tensor([[1, 2, 4]] * _FRAMES if split else [[_FRAMES, 2, 4]])
         batch["pixel_values_videos"] = torch.randn(_FRAMES * 8, 96, generator=generator)
-        batch |= {"video_second_per_grid": torch.tensor([1.0])} if model_type == OMNI else {}
+        batch |= {"video_second_per_grid": torch.tensor([1.0])} if family.audio else {}
     if grids := _IMAGE_GRIDS[: words.count("image")]:
         ids += [token for _, h, w in grids for token in [*text(1), START, *[IMAGE] * (h * w // 4), END]]
         batch["image_grid_thw"] = torch.tensor(grids)
@@ -36,7 +38,7 @@ def sample(model_type, contents, seed=0):
         batch["input_features"] = torch.randn(1, 16, 24, generator=generator)
         batch["feature_attention_mask"] = torch.ones(1, 24, dtype=torch.long)
     ids = torch.tensor([ids + text(1 + 5 * words.count("text"))])
-    batch |= {} if model_type == OMNI else token_types(ids, IMAGE, VIDEO)
+    batch |= {} if family.audio else token_types(ids, IMAGE, VIDEO)
     return batch | {
         "input_ids": ids,
         "attention_mask": torch.ones_like(ids),
