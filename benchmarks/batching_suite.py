@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
 
-from accel._models._released import RELEASED, Description, new_config, token_types
+from accel._models._building import new_config, token_types
+from accel._models._released import RELEASED, Description
 from accel._support._runtime import synchronize
 from accel.batching import TokenBudgetSampler, pack
 from accel.batching._sampler import rates

@@ -14,7 +14,7 @@ from torch import Tensor
 from accel import Backend
 from accel._dispatch import _select
 from accel._dispatch._verify import Candidate
-from accel._models._released import timed_generation
+from accel._models._generation import timed_generation
 from accel._registry._discovery import registry
 from accel._support._runtime import require
 from accel.benchmarks.counter import counting

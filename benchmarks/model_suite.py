@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accel import flops
-from accel._models._released import timed_generation
+from accel._models._generation import timed_generation
 from accel._support._runtime import require, synchronize
 from accel.benchmarks import peers
 from accel.benchmarks.evidence import accel_at_work

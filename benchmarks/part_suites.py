@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from accel._api._machine import dtype_name
 from accel._loss import _head
-from accel._models._released import has_experts, new_config
+from accel._models._building import new_config
+from accel._models._released import has_experts
 from accel._support._log import Unavailable
 from accel._support._runtime import require, synchronize
 from accel.benchmarks.evidence import accel_at_work

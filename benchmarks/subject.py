@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 import accel
 from accel._api._machine import dtype_name
-from accel._models._released import MODEL_TYPES, RELEASED, Description, new_model, resized, token_types
+from accel._models._building import new_model, token_types
+from accel._models._released import MODEL_TYPES, RELEASED, Description, resized
 from accel._support._log import Unavailable
 from accel._support._runtime import require
 from accel.benchmarks import peers

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 import accel
-from accel._cli import demo_inputs
-from accel._models import tiny_model
-from accel._models._released import new_config
+from accel._models import tiny_inputs, tiny_model
+from accel._models._building import new_config
 from accel._support._log import Unavailable
 from accel._support._runtime import require
 from accel.benchmarks.race import Turn, sample
@@ -69,7 +68,7 @@ class VllmCase:
 def _prompt(subject: Subject) -> dict[str, Any]:
     vision, grids = subject.description["vision_config"], subject.grids
     side, image_tokens = grids[0][1] * vision["patch_size"], (grids[0][1] // vision["spatial_merge_size"]) ** 2
-    pictures = [demo_inputs.picture(None).rotate(angle).resize((side, side)) for angle in range(len(grids))]
+    pictures = [tiny_inputs.generated_image().rotate(angle).resize((side, side)) for angle in range(len(grids))]
     words = "x" * (subject.tokens - len(grids) * (image_tokens + 2))  # a token for each byte
     return {
         "prompt": "<|vision_start|><|image_pad|><|vision_end|>" * len(grids) + words,
@@ -124,7 +123,7 @@ def _checkpoint(subject: Subject) -> tempfile.TemporaryDirectory[str]:
     config = new_config(description)
     config.architectures = [type(config).__name__.replace("Config", "ForConditionalGeneration")]
     config.save_pretrained(Path(folder.name))
-    demo_inputs.byte_level_processor(description["vision_config"]["patch_size"]).save_pretrained(folder.name)
+    tiny_inputs.byte_level_processor(description["vision_config"]["patch_size"]).save_pretrained(folder.name)
     return folder
 
 

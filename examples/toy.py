@@ -4,8 +4,7 @@ import random
 
 from PIL import Image
 
-from accel._cli import demo_inputs
-from accel._models import tiny_model
+from accel._models import tiny_inputs, tiny_model
 
 COLOURS = ["red", "green", "blue", "yellow"]
 
@@ -13,7 +12,7 @@ COLOURS = ["red", "green", "blue", "yellow"]
 def model_and_processor():
     model = tiny_model.build()
     model.set_attn_implementation("sdpa")
-    return model, demo_inputs.byte_level_processor(model.config.vision_config.patch_size)
+    return model, tiny_inputs.byte_level_processor(model.config.vision_config.patch_size)
 
 
 def chats(count=24):

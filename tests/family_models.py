@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from accel._models import tiny_model
+from accel._models._building import new_config, transformers_release
 from accel._models._families import BY_TYPE
-from accel._models._released import new_config, transformers_release
 from accel._models.tiny_model import END, IMAGE, PAD, START, STOP, VIDEO
 from accel._registry._discovery import registry
 from accel.benchmarks.counter import counting

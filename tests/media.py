@@ -4,7 +4,7 @@ import torch
 import transformers
 from hypothesis import strategies as st
 
-from accel._models._released import token_types, transformers_release
+from accel._models._building import token_types, transformers_release
 from accel._models.tiny_model import END, IMAGE, PAD, START, VIDEO
 
 AUDIO, AUDIO_START, AUDIO_END = range(VIDEO + 1, VIDEO + 4)

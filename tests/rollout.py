@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from accel._cli import demo_inputs
-from accel._models import tiny_model
+from accel._models import tiny_inputs, tiny_model
 
 STEPS = 6
 IMAGE, VIDEO = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
@@ -36,7 +36,7 @@ def save_checkpoint(folder, model_type="qwen3_vl", layers=2):
     # vLLM wants the experts transposed, as the released checkpoints have them.
     weights = {name: (t.mT if ".experts." in name else t).contiguous() for name, t in model.state_dict().items()}
     safetensors.torch.save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
-    demo_inputs.byte_level_processor(patch_size=4).save_pretrained(folder)
+    tiny_inputs.byte_level_processor(patch_size=4).save_pretrained(folder)
     return str(folder)
 
 

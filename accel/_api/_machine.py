@@ -8,17 +8,18 @@ from pathlib import Path
 
 import torch
 
-import accel
+from accel._api._patch_all import status
 from accel._api._status import table
 from accel._registry._discovery import registry
 from accel._support._log import Unavailable
+from accel._version import VERSION
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PACKAGES = ["torch_npu", "triton", "transformers", "vllm", "vllm-ascend", "peft", "liger-kernel", "verl"]
 
 
 def versions() -> dict[str, str]:
-    found = {"accel": accel.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    found = {"accel": VERSION, "python": platform.python_version(), "torch": str(torch.__version__)}
     for package in _PACKAGES:
         try:
             found[package] = importlib.metadata.version(package)
@@ -29,7 +30,7 @@ def versions() -> dict[str, str]:
 
 def devices() -> list[torch.device]:
     """Accelerators first, the CPU last."""
-    accel.status()  # loading a backend can be what makes its device type known to torch
+    status()  # loading a backend can be what makes its device type known to torch
     found: list[torch.device] = []
     for kind in dict.fromkeys(backend.device_type for backend in registry().backends):
         module = getattr(torch, kind, None)

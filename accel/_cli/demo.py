@@ -12,7 +12,8 @@ from accel._api import _machine as machine
 from accel._api._status import table
 from accel._cli import demo_inputs
 from accel._dispatch._accuracy import relative_error
-from accel._models._released import Generation, timed_generation
+from accel._models import tiny_inputs
+from accel._models._generation import Generation, timed_generation
 from accel._support._log import Unavailable, describe
 from accel._support._text import printable
 
@@ -77,7 +78,7 @@ def _load(name: str | None, dtype: torch.dtype | None) -> tuple[Any, Any]:
         "Model: Qwen3-VL-2B's widths, with 2 layers, 2 vision blocks and RANDOM weights, so no answer is shown",
         flush=True,
     )
-    return demo_inputs.random_model().to(dtype or torch.float32), demo_inputs.byte_level_processor()
+    return demo_inputs.random_model().to(dtype or torch.float32), tiny_inputs.byte_level_processor()
 
 
 def _prepare(processor: Any, image: Any, prompt: str) -> Any:

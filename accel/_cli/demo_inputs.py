@@ -1,20 +1,15 @@
-"""The demo's model, processor and picture: generated, or from the user's files."""
+"""The demo's model and image: generated, or from the user's files."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from accel._models import tiny_model
+from accel._models import tiny_inputs, tiny_model
 from accel._models._released import MODEL_TYPES
 from accel._support._log import Unavailable, describe
 from accel._support._runtime import require
 
-_CHAT_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
-    "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
-    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 # The least that an image's brightest value may be, and white. A darker one is more likely on some other scale.
 _SCALES = [(0, 1), (16, 255), (4096, 65535)]
 
@@ -23,32 +18,6 @@ def random_model() -> Any:
     model = tiny_model.build(real_widths=True)
     model.set_attn_implementation("sdpa")
     return model
-
-
-def byte_level_processor(patch_size: int = 16) -> Any:
-    """The real processor class over a tokenizer of one token for each byte, for pictures up to 256 tokens."""
-    require("torchvision")
-    transformers, tokenizers = require("transformers"), require("tokenizers")
-    byte_level = tokenizers.pre_tokenizers.ByteLevel
-    vocabulary = {symbol: index for index, symbol in enumerate(sorted(byte_level.alphabet()))}
-    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    core.pre_tokenizer, core.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
-    core.add_special_tokens(tiny_model.SPECIAL_TOKENS)
-    tokenizer = transformers.Qwen2TokenizerFast(tokenizer_object=core, eos_token="<|im_end|>")
-
-    token_area = (2 * patch_size) ** 2
-    pictures = {
-        "patch_size": patch_size,
-        "size": {"shortest_edge": 4 * token_area, "longest_edge": 256 * token_area},
-        "image_mean": [0.5] * 3,
-        "image_std": [0.5] * 3,
-    }
-    return transformers.Qwen3VLProcessor(
-        image_processor=transformers.Qwen2VLImageProcessor(**pictures),
-        video_processor=transformers.Qwen3VLVideoProcessor(**pictures),
-        tokenizer=tokenizer,
-        chat_template=_CHAT_TEMPLATE,
-    )
 
 
 def checkpoint(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
@@ -78,9 +47,9 @@ def checkpoint(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
 
 def picture(file: str | None) -> Any:
     """In RGB, upright, and on white where it is transparent."""
-    images, operations = require("PIL.Image"), require("PIL.ImageOps")
     if file is None:
-        return operations.colorize(images.effect_mandelbrot((384, 256), (-2.2, -1.2, 1, 1.2), 40), "navy", "gold")
+        return tiny_inputs.generated_image()
+    images, operations = require("PIL.Image"), require("PIL.ImageOps")
     try:
         with images.open(Path(file).expanduser()) as opened:
             image = operations.exif_transpose(opened)

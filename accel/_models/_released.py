@@ -1,14 +1,8 @@
-"""The released Qwen3-VL models' sizes, and what the commands need in order to run one with random weights."""
+"""The released Qwen3-VL models' sizes, and smaller cuts of them."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from accel._models._families import BY_TYPE, FAMILIES
-from accel._support._runtime import require, synchronize
 
 MODEL_TYPES = tuple(family.model_type for family in FAMILIES if family.commands)
 Description = dict[str, Any]  # what a config.json holds
@@ -80,66 +74,3 @@ def resized(
         special = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
         description |= dict(zip(special, range(vocab - 4, vocab), strict=True))
     return description
-
-
-def transformers_release() -> tuple[int, ...]:
-    return tuple(map(int, require("transformers").__version__.split(".")[:2]))
-
-
-def new_config(description: Description) -> Any:
-    settings = dict(description)
-    model_type = settings.pop("model_type")
-    family = BY_TYPE[model_type]
-    require(family.module)
-    text = settings["text_config"] = dict(settings["text_config"])
-    if family.moe:
-        text.setdefault("norm_topk_prob", True)  # transformers always does so, and vLLM asks
-    if not (text.get("rope_parameters") or text.get("rope_scaling")):
-        mrope = {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
-        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 5e6, **mrope}
-    if transformers_release() < (5, 0) and "rope_parameters" in text:
-        text["rope_scaling"] = dict(text.pop("rope_parameters"))
-        text["rope_theta"] = text["rope_scaling"].pop("rope_theta")
-    return require("transformers").AutoConfig.for_model(model_type, **settings)
-
-
-def new_model(description: Description, **options: Any) -> Any:
-    return require("transformers").AutoModelForImageTextToText.from_config(new_config(description), **options)
-
-
-def token_types(ids: Tensor, image: int, video: int) -> dict[str, Tensor]:
-    """The input that tells text from images and video, on the releases that take one."""
-    return {"mm_token_type_ids": (ids == image) + 2 * (ids == video)} if transformers_release() >= (5, 3) else {}
-
-
-@dataclass(frozen=True)
-class Generation:
-    tokens: list[int]
-    logits: tuple[Tensor, ...]
-    prefill_seconds: float
-    seconds_per_token: float
-
-
-def timed_generation(
-    model: Any, inputs: Any, new_tokens: int, steer: Callable[[Tensor], Tensor] | None = None
-) -> Generation:
-    """Greedy, for one prompt. `steer` gets the scores of each step and returns those to choose by."""
-    times: list[float] = []
-
-    def clock(ids: Tensor, scores: Tensor) -> Tensor:
-        synchronize(scores.device)
-        times.append(time.perf_counter())
-        return steer(scores) if steer else scores
-
-    synchronize(model.device)
-    start = time.perf_counter()
-    output = model.generate(
-        **inputs,
-        max_new_tokens=new_tokens,
-        do_sample=False,
-        logits_processor=[clock],
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    tokens = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
-    return Generation(tokens, output.logits, times[0] - start, (times[-1] - times[0]) / max(1, len(times) - 1))

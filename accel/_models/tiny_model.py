@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._models._building import new_model, token_types, transformers_release
 from accel._models._families import BY_TYPE
-from accel._models._released import RELEASED, Description, new_model, resized, token_types, transformers_release
+from accel._models._released import RELEASED, Description, resized
 
 SPECIAL_TOKENS = [
     "<|endoftext|>",

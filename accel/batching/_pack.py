@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._models._released import transformers_release
+from accel._models._building import transformers_release
 from accel.batching._media import supported
 from accel.batching._positions import protected
 from accel.batching._sample import IGNORED, Sample, joined_media, read_all

@@ -15,9 +15,8 @@ from media import sample
 from torch.utils.data import DataLoader, IterableDataset
 
 import accel
-from accel._cli import demo_inputs
-from accel._models import tiny_model
-from accel._models._released import new_config
+from accel._models import tiny_inputs, tiny_model
+from accel._models._building import new_config
 from accel.batching import Collator, TokenBudgetSampler, _collator, pack, position_ids
 from helpers import TESTS, assert_close, finish, start_python
 
@@ -25,7 +24,7 @@ from helpers import TESTS, assert_close, finish, start_python
 @functools.cache
 def processor():
     pytest.importorskip("torchvision")
-    return demo_inputs.byte_level_processor(patch_size=4)
+    return tiny_inputs.byte_level_processor(patch_size=4)
 
 
 @functools.cache
@@ -187,8 +186,7 @@ def test_a_streamed_batch_arrives_whole_or_is_refused(tmp_path, options):
 _ON_A_RANK = """
     import json, re, sys, pathlib, transformers, media
     from torch.utils.data import DataLoader
-    from accel._models import tiny_model
-    from accel._cli import demo_inputs
+    from accel._models import tiny_inputs, tiny_model
     from accel.batching import Collator, TokenBudgetSampler
 
     exec(re.search(r"(?s)class SetEpoch.*?(?=\\n\\n\\nargs)", pathlib.Path({page!r}).read_text())[0])
@@ -202,7 +200,7 @@ _ON_A_RANK = """
         args = transformers.TrainingArguments(
             {folder!r}, num_train_epochs=2, save_steps=4, use_cpu=True, ddp_backend="gloo", report_to=[]
         )
-        collator = Collator(model.config, demo_inputs.byte_level_processor())
+        collator = Collator(model.config, tiny_inputs.byte_level_processor())
         trainer = BudgetTrainer(model, args, collator, train_dataset=samples)
         trainer.sampler = TokenBudgetSampler(lengths, 16, ranks=args.world_size)
         trainer.train(checkpoint)

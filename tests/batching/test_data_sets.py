@@ -6,7 +6,7 @@ import torch
 from media import padded, sample, thinker
 
 from accel._models import tiny_model
-from accel._models._released import new_config
+from accel._models._building import new_config
 from accel.batching import TokenBudgetSampler, pack, position_ids
 
 CONFIG = new_config(tiny_model.describe())

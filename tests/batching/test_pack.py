@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
 from accel._models import tiny_model
-from accel._models._released import MODEL_TYPES, transformers_release
+from accel._models._building import transformers_release
+from accel._models._released import MODEL_TYPES
 from accel.batching import pack
 from helpers import assert_close, fallback_reasons, kernel_calls
 

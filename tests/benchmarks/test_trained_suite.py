@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import accel
-from accel._cli import demo_inputs
+from accel._models import tiny_inputs
 from accel._support._log import Unavailable
 from accel.benchmarks import trained_suite
 from accel.benchmarks.race import _largest_error
@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(vocab_size=263, initializer_range=0.2, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    demo_inputs.byte_level_processor().tokenizer.save_pretrained(folder)
+    tiny_inputs.byte_level_processor().tokenizer.save_pretrained(folder)
     return str(folder)
 
 

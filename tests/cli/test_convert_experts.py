@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from accel._cli import checkpoint_files, main
 from accel._models import tiny_model
-from accel._models._released import new_model, transformers_release
+from accel._models._building import new_model, transformers_release
 from helpers import run_python, start_python
 
 PREFIX = "model.language_model.layers.1.mlp."

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from accel._cli import demo_inputs, main
-from accel._models import tiny_model
+from accel._models import tiny_inputs, tiny_model
 from accel._models._released import MODEL_TYPES
 from accel._support._text import printable
 from helpers import kernel_calls, on_demand
@@ -16,7 +16,7 @@ from helpers import kernel_calls, on_demand
 def checkpoint(request, tmp_path):
     folder = tmp_path / "checkpoint"
     tiny_model.build(request.param).save_pretrained(folder)
-    demo_inputs.byte_level_processor(patch_size=4).save_pretrained(folder)
+    tiny_inputs.byte_level_processor(patch_size=4).save_pretrained(folder)
     return folder
 
 

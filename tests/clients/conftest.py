@@ -3,8 +3,7 @@
 import pytest
 
 import accel
-from accel._cli import demo_inputs
-from accel._models import tiny_model
+from accel._models import tiny_inputs, tiny_model
 from helpers import assert_close, kernel_calls
 
 
@@ -29,7 +28,7 @@ def checkpoint(tmp_path):
 
     def save(model_type="qwen3_vl"):
         tiny_model.build(model_type).save_pretrained(tmp_path / model_type)
-        processor = demo_inputs.byte_level_processor(patch_size=4)
+        processor = tiny_inputs.byte_level_processor(patch_size=4)
         processor.tokenizer.pad_token = "<|endoftext|>"
         processor.save_pretrained(tmp_path / model_type)
         return str(tmp_path / model_type)

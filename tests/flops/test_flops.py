@@ -10,8 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import accel
 from accel import flops
 from accel._models import tiny_model
+from accel._models._building import new_model, transformers_release
 from accel._models._families import BY_TYPE, FAMILIES
-from accel._models._released import MODEL_TYPES, RELEASED, new_model, transformers_release
+from accel._models._released import MODEL_TYPES, RELEASED
 from accel.flops import _callback
 from helpers import finish, start_python
 

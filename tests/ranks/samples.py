@@ -4,8 +4,8 @@ import pytest
 import torch
 from family_models import AUDIO, AUDIO_END, AUDIO_START, OMNI
 
+from accel._models._building import token_types, transformers_release
 from accel._models._families import BY_TYPE
-from accel._models._released import token_types, transformers_release
 from accel._models.tiny_model import END, IMAGE, START, VIDEO
 
 _IMAGE_GRIDS = [[1, 4, 6], [1, 2, 4], [1, 2, 2]]

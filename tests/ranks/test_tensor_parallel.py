@@ -4,7 +4,7 @@ import pytest
 from ranks import jobs
 from ranks.jobs import Head, Job
 
-from accel._models._released import transformers_release
+from accel._models._building import transformers_release
 from helpers import assert_close
 
 pytestmark = pytest.mark.skipif(transformers_release() < (5, 27), reason="the plans are the newest release's")
