@@ -68,17 +68,17 @@ class PlanningCase:
         return f"planning {self.samples:,} samples"
 
     @property
-    def rivals(self) -> list[str]:
+    def contenders(self) -> list[str]:
         return ["stock", "accel"]
 
-    def warm_up(self, rival: str) -> Turn:
+    def warm_up(self, contender: str) -> Turn:
         lengths, sides = long_tailed(self.samples, _BUDGET, RELEASED[_MODEL])
         sampler = self._sampler(lengths, sides)
-        batches = list(sampler) if rival == "accel" else _in_order(self.samples, len(sampler))
-        return Turn(None, _metrics(batches, lengths, sides**2, padded=rival != "accel"))
+        batches = list(sampler) if contender == "accel" else _in_order(self.samples, len(sampler))
+        return Turn(None, _metrics(batches, lengths, sides**2, padded=contender != "accel"))
 
-    def turn(self, rival: str) -> Turn:
-        if rival != "accel":  # stock makes no plan
+    def turn(self, contender: str) -> Turn:
+        if contender != "accel":  # stock makes no plan
             return Turn()
         mix = long_tailed(self.samples, _BUDGET, RELEASED[_MODEL])
         start = time.perf_counter()
@@ -105,19 +105,19 @@ class TrainingCase:
         return f"{model}; a budget of {self.budget} tokens; {dtype}"
 
     @property
-    def rivals(self) -> list[str]:
+    def contenders(self) -> list[str]:
         return ["stock", "accel"]
 
-    def warm_up(self, rival: str) -> Turn:
-        with accel_at_work(rival) as evidence:
-            turn = self.turn(rival)
+    def warm_up(self, contender: str) -> Turn:
+        with accel_at_work(contender) as evidence:
+            turn = self.turn(contender)
         return Turn(None, turn.metrics, evidence.note, turn.answers)
 
-    def turn(self, rival: str) -> Turn:
+    def turn(self, contender: str) -> Turn:
         """One update, from the gradients of all the batches."""
-        runner = runner_for(ModelCase("fine-tuning step", self.subject, self.device, None), rival)
+        runner = runner_for(ModelCase("fine-tuning step", self.subject, self.device, None), contender)
         model = runner.model.train()
-        batches, tokens = _batches(self, rival)
+        batches, tokens = _batches(self, contender)
         labelled = [int((batch["labels"][:, 1:] != -100).sum()) for batch in batches]
         with runner.resident():
             synchronize(self.device)
@@ -132,7 +132,7 @@ class TrainingCase:
 
 
 @functools.cache
-def _batches(case: TrainingCase, rival: str) -> tuple[list[dict[str, Any]], int]:
+def _batches(case: TrainingCase, contender: str) -> tuple[list[dict[str, Any]], int]:
     """On the device, as a data loader would have them ready. Also counts the tokens that are not padding."""
     description = case.subject.description
     config = new_config(description)
@@ -145,34 +145,34 @@ def _batches(case: TrainingCase, rival: str) -> tuple[list[dict[str, Any]], int]
 
     generator = torch.Generator().manual_seed(0)
     samples = [_sample(config, *sizes, generator) for sizes in zip(lengths.tolist(), sides.tolist(), strict=True)]
-    collate, plan = (pack, list(sampler)) if rival == "accel" else (_padded, _in_order(len(samples), len(sampler)))
+    collate, plan = (pack, list(sampler)) if contender == "accel" else (_padded, _in_order(len(samples), len(sampler)))
     batches = [collate([samples[index] for index in batch], config) for batch in plan]
     return tree_map_only(Tensor, lambda tensor: tensor.to(case.device), batches), int(lengths.sum())
 
 
 def _sample(config: Any, length: int, side: int, generator: torch.Generator) -> dict[str, Tensor]:
-    vision, words = (
-        config.vision_config,
-        min(config.vision_start_token_id, config.image_token_id, config.video_token_id),
-    )
-    ids, pictures = torch.randint(words, (length,), generator=generator), {}
+    vision = config.vision_config
+    first_special = min(config.vision_start_token_id, config.image_token_id, config.video_token_id)
+    ids = torch.randint(first_special, (length,), generator=generator)
+    media = {}
     if side:
         image = [config.image_token_id] * (side // vision.spatial_merge_size) ** 2
         ids[: len(image) + 2] = torch.tensor([config.vision_start_token_id, *image, config.vision_end_token_id])
         pixels = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        pictures["pixel_values"] = torch.randn(side**2, pixels, generator=generator)
-        pictures["image_grid_thw"] = torch.tensor([[1, side, side]])
-    return {"input_ids": ids, "labels": ids.masked_fill(ids >= words, -100), **pictures}
+        media["pixel_values"] = torch.randn(side**2, pixels, generator=generator)
+        media["image_grid_thw"] = torch.tensor([[1, side, side]])
+    return {"input_ids": ids, "labels": ids.masked_fill(ids >= first_special, -100), **media}
 
 
 def _padded(samples: list[dict[str, Tensor]], config: Any) -> dict[str, Any]:
     """To the longest of the batch, as the processor pads."""
-    ids, pictures = pad_sequence([s["input_ids"] for s in samples], True), [s for s in samples if "pixel_values" in s]
+    ids = pad_sequence([s["input_ids"] for s in samples], True)
+    with_images = [s for s in samples if "pixel_values" in s]
     return {
         "input_ids": ids,
         "attention_mask": pad_sequence([torch.ones_like(s["input_ids"]) for s in samples], True),
         "labels": pad_sequence([s["labels"] for s in samples], True, -100),
-        **{key: torch.cat([s[key] for s in pictures]) for key in ("pixel_values", "image_grid_thw") if pictures},
+        **{key: torch.cat([s[key] for s in with_images]) for key in ("pixel_values", "image_grid_thw") if with_images},
         **token_types(ids, config.image_token_id, config.video_token_id),
         "use_cache": False,
     }

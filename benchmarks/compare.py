@@ -6,7 +6,7 @@ from accel._api._status import table
 from accel._support._log import Unavailable
 from accel._support._text import printable
 from accel.benchmarks.result_file import Results, Row
-from accel.benchmarks.tables import Rivals, duration
+from accel.benchmarks.tables import Contenders, duration
 
 _NOISE = 1.1
 # The most that each may grow by. Counts are exact.
@@ -21,11 +21,11 @@ def compare(old: Results, new: Results) -> tuple[str, bool]:
         raise Unavailable("the two files have no case of the same size in common")
     same_hardware = old.hardware == new.hardware
     rows = [
-        [printable(cell) for cell in (f"{key[1]}, {key[2]}", rival, change)]
-        for key, rivals in after.items()
-        for rival in rivals
-        if rival != "copy"
-        for change in _regressions(before.get(key, {}), rivals, rival, same_hardware)
+        [printable(cell) for cell in (f"{key[1]}, {key[2]}", contender, change)]
+        for key, contenders in after.items()
+        for contender in contenders
+        if contender != "copy"
+        for change in _regressions(before.get(key, {}), contenders, contender, same_hardware)
     ]
     only_old, only_new = len(before) - len(shared), len(after) - len(shared)
     lines = [f"{len(shared)} cases compared; {only_old} only in the old file, {only_new} only in the new."]
@@ -34,8 +34,8 @@ def compare(old: Results, new: Results) -> tuple[str, bool]:
     return "\n".join([*lines, table("Regressions", rows) if rows else "No regressions."]), bool(rows)
 
 
-def _regressions(before: Rivals, after: Rivals, rival: str, same_hardware: bool) -> Iterator[str]:
-    old, new = before.get(rival), after[rival]
+def _regressions(before: Contenders, after: Contenders, contender: str, same_hardware: bool) -> Iterator[str]:
+    old, new = before.get(contender), after[contender]
     if new.is_accel and new.failure:  # a peer may simply not be installed
         if old and not old.failure:
             yield f"no longer runs: {new.failure}"
@@ -54,11 +54,11 @@ def _regressions(before: Rivals, after: Rivals, rival: str, same_hardware: bool)
             yield f"{name} {old.metrics[name]:,.0f} -> {new.metrics[name]:,.0f}"
 
 
-def _relative(row: Row, rivals: Rivals) -> Row | None:
+def _relative(row: Row, contenders: Contenders) -> Row | None:
     """The row with its times in units of stock's in the same round."""
-    stock = rivals["stock"].seconds if "stock" in rivals else []
-    shares = [ours / theirs for ours, theirs in zip(row.seconds, stock, strict=False)]
-    return Row(row.suite, row.case, row.size, row.rival, shares) if shares else None
+    stock = contenders["stock"].seconds if "stock" in contenders else []
+    ratios = [ours / theirs for ours, theirs in zip(row.seconds, stock, strict=False)]
+    return Row(row.suite, row.case, row.size, row.contender, ratios) if ratios else None
 
 
 def _clearly_slower(old: Row, new: Row) -> bool:

@@ -1,4 +1,4 @@
-"""Launches, bytes and syncs of a full-size model: on an NPU, or else with the CUDA backend, which needs no card."""
+"""Launches, bytes and syncs of a full-size model: on an NPU, or else with the CUDA backend, which needs no GPU."""
 
 import collections
 import contextlib
@@ -52,30 +52,31 @@ class CountCase:
         return self.subject.size
 
     @property
-    def rivals(self) -> list[str]:
+    def contenders(self) -> list[str]:
         peers = ["verl"] if self.device.type == "npu" else ["liger", "liger-tuned"]
-        return ["stock", *peers, "accel", *["accel-fused"] * (self.name in ("training step", "forward"))]
+        fused = ["accel-fused"] if self.name in ("training step", "forward") else []
+        return ["stock", *peers, "accel", *fused]
 
-    def warm_up(self, rival: str) -> Turn:
-        return self.turn(rival)  # counts do not vary, so this is the only turn
+    def warm_up(self, contender: str) -> Turn:
+        return self.turn(contender)  # counts do not vary, so this is the only turn
 
-    def turn(self, rival: str) -> Turn:
+    def turn(self, contender: str) -> Turn:
         work, depths = _CASES[self.name]
         subjects = [self.subject.with_depth(*depth) for depth in depths] if depths else [self.subject]
-        with _as_on_a_card(rival, self.device), accel_at_work(rival) as evidence:
-            first, *others = (_count(subject, rival, work, self.device) for subject in subjects)
+        with _as_on_a_gpu(contender, self.device), accel_at_work(contender) as evidence:
+            first, *others = (_count(subject, contender, work, self.device) for subject in subjects)
         if self.name != "training step":
             del first["peak_bytes"]  # peaks do not subtract
         metrics: dict[str, float] = {name: n - sum(other[name] for other in others) for name, n in first.items()}
         return Turn(metrics=metrics, note=evidence.note)
 
 
-def _count(subject: Subject, rival: str, work: str, device: torch.device) -> dict[str, int]:
-    model = subject.build(rival, device)
+def _count(subject: Subject, contender: str, work: str, device: torch.device) -> dict[str, int]:
+    model = subject.build(contender, device)
     batch = subject.batch(model.config, device)
     with counting(model) as totals:
         if work != "decode":
-            (train_step if work == "train" else forward_with_loss)(model.train(), batch, rival)
+            (train_step if work == "train" else forward_with_loss)(model.train(), batch, contender)
             return dict(totals)
         marks: list[collections.Counter[str]] = []
 
@@ -91,20 +92,20 @@ def _count(subject: Subject, rival: str, work: str, device: torch.device) -> dic
 
 
 @contextlib.contextmanager
-def _as_on_a_card(rival: str, device: torch.device) -> Iterator[None]:
+def _as_on_a_gpu(contender: str, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context
         # Nothing is computed, so the check would fail.
         patch(mock.patch.object(Candidate, "_check_once", lambda *args: None))  # noqa: PT008  (a mock keeps tensors)
         patch(mock.patch("accel.ops._rows._empty_strided_cpu", None))  # which the counter would not see
-        if rival.startswith("accel") and device == _CPU:
+        if contender.startswith("accel") and device == _CPU:
             require("triton")
             _select.switch_off(_select.switched_off())  # forgets the choices made on either side of this
             stack.callback(lambda: _select.switch_off(_select.switched_off()))
             patch(mock.patch.object(registry(), "backends", [_cuda_backend()]))
             patch(mock.patch.object(registry(), "loaded", {}))
             patch(mock.patch("accel.backends.cuda.launch.processors", return_value=_PROCESSORS))
-        elif rival.startswith("liger"):
+        elif contender.startswith("liger"):
             # Its loss has a much leaner path for CUDA tensors, which it picks by comparing with "cuda".
             patch(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))
             loss = require("liger_kernel.ops.fused_linear_cross_entropy")

@@ -1,4 +1,4 @@
-"""Count what a model would do on a card, without doing it.
+"""Count what a model would do on a GPU or NPU, without doing it.
 
 An operator on a large float tensor only allocates its result, which takes address space and no memory. Token
 ids, masks and grids are computed, so control flow is the real one. Triton launches are counted and dropped. No
@@ -77,7 +77,7 @@ def counting(model: torch.nn.Module) -> Iterator[collections.Counter[str]]:
 
 
 class _Host:
-    """Which tensors are on the host. Where the CPU stands in for the card, those that derive from a `.cpu()`."""
+    """Which tensors are on the host. Where the CPU stands in for the device, those that derive from a `.cpu()`."""
 
     def __init__(self, totals: collections.Counter[str], shares_the_cpu: bool) -> None:
         self.totals, self.shares_the_cpu = totals, shares_the_cpu
@@ -88,7 +88,7 @@ class _Host:
 
     def runs(self, inputs: list[Tensor]) -> bool:
         if self.shares_the_cpu and any(t.dim() and self.holds(t) for t in inputs):
-            return True  # the others came from a factory, which is taken for the card's
+            return True  # the others came from a factory, which is taken for the device's
         return bool(inputs) and all(map(self.holds, inputs))
 
     def methods(self) -> dict[str, Any]:
@@ -208,4 +208,5 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 def _bytes(tensor: Tensor) -> int:
     """A broadcast dimension is read once."""
-    return tensor.element_size() * math.prod(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+    sizes = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
+    return tensor.element_size() * math.prod(sizes)

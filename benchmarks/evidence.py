@@ -15,11 +15,11 @@ class Evidence:
 
 
 @contextlib.contextmanager
-def accel_at_work(rival: str) -> Iterator[Evidence]:
-    """If the rival is accel: raises unless a kernel ran inside, and notes what fell back."""
+def accel_at_work(contender: str) -> Iterator[Evidence]:
+    """If the contender is accel: raises unless a kernel ran inside, and notes what fell back."""
     evidence, before = Evidence(), snapshot()
     yield evidence
-    if rival.startswith("accel"):
+    if contender.startswith("accel"):
         after = snapshot()
         reasons = [f"{f.name}: {f.reason}" for f in after.fallbacks if f not in before.fallbacks]
         skipped = [p for p in after.patches if p.state == "skipped" and p.module in sys.modules]

@@ -17,7 +17,7 @@ def peak_memory(device: torch.device, idle_bytes: int) -> Iterator[dict[str, flo
         module.reset_peak_memory_stats(device)
         yield metrics
         metrics["peak_bytes"] = module.max_memory_allocated(device)
-        module.empty_cache()  # for the rival whose turn is next
+        module.empty_cache()  # for the contender whose turn is next
         return
     try:
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark

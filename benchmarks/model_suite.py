@@ -1,4 +1,4 @@
-"""Whole steps of a model. Each rival has a process of its own, since patches are global."""
+"""Whole steps of a model. Each contender has a process of its own, since patches are global."""
 
 import contextlib
 import time
@@ -40,23 +40,24 @@ class ModelCase:
         return self.subject.size
 
     @property
-    def rivals(self) -> list[str]:
+    def contenders(self) -> list[str]:
         # Many processors have no bf16 matmul, and a careful user runs fp32 on them.
-        fp32 = ["stock-fp32"] * (self.device.type == "cpu" and self.subject.dtype != torch.float32)
-        verl, fused = ["verl"] * (self.device.type == "npu"), ["accel-fused"] * self.name.endswith("step")
+        fp32 = ["stock-fp32"] if self.device.type == "cpu" and self.subject.dtype != torch.float32 else []
+        verl = ["verl"] if self.device.type == "npu" else []
+        fused = ["accel-fused"] if self.name.endswith("step") else []
         return ["stock", *fp32, "compiled", "hub-kernels", "liger", "liger-tuned", *verl, "accel", *fused]
 
-    def warm_up(self, rival: str) -> Turn:
-        runner = runner_for(self, rival)
-        with accel_at_work(rival) as evidence, runner.resident():
+    def warm_up(self, contender: str) -> Turn:
+        runner = runner_for(self, contender)
+        with accel_at_work(contender) as evidence, runner.resident():
             if self.name == _VARYING:
                 runner.next_batch()  # so that a compiler has seen the lengths change
             answers = sample(*runner.step()[1])
         metrics = self._work(runner) | ({"peak_tflops": self.peak_tflops} if self.peak_tflops else {})
         return Turn(None, metrics, evidence.note, answers)
 
-    def turn(self, rival: str) -> Turn:
-        runner = runner_for(self, rival)
+    def turn(self, contender: str) -> Turn:
+        runner = runner_for(self, contender)
         with runner.resident():
             if self.device.type != "cpu":
                 runner.step()  # refills the allocator's pool
@@ -68,9 +69,9 @@ class ModelCase:
 
     def _work(self, runner: "Runner") -> dict[str, float]:
         tokens, grids = self.subject.varied(runner.batches_seen)
-        return {"tokens": 1 if self.name == "decode" else tokens, "flops": self._flops(runner.rival, tokens, grids)}
+        return {"tokens": 1 if self.name == "decode" else tokens, "flops": self._flops(runner.contender, tokens, grids)}
 
-    def _flops(self, rival: str, tokens: int, grids: list[list[int]]) -> float:
+    def _flops(self, contender: str, tokens: int, grids: list[list[int]]) -> float:
         config = self.subject.description
         if self.name == "prefill":  # which makes logits for the last token alone
             work = flops.count(config, [tokens], grids, backward=False)
@@ -78,21 +79,21 @@ class ModelCase:
         if self.name == "decode":
             before, after = (flops.count(config, [n], backward=False).total for n in (tokens, tokens + _DECODED))
             return (after - before) // _DECODED
-        lora, rows = self.name == "LoRA step", tokens // 4 if rival == "accel-fused" else None
+        lora, rows = self.name == "LoRA step", tokens // 4 if contender == "accel-fused" else None
         return flops.count(config, [tokens], grids, labelled_tokens=rows, frozen_vision=lora, frozen_text=lora).total
 
 
 class Runner:
-    """One rival's model, in its worker."""
+    """One contender's model, in its worker."""
 
-    def __init__(self, case: ModelCase, rival: str) -> None:
-        self.case, self.rival = case, rival
+    def __init__(self, case: ModelCase, contender: str) -> None:
+        self.case, self.contender = case, contender
         torch.get_device_module(case.device).set_device(case.device)
-        self.model = case.subject.build(rival, case.device)
+        self.model = case.subject.build(contender, case.device)
         self.batch, self.batches_seen = case.subject.batch(self.model.config, case.device), 0
-        if rival == "compiled":
+        if contender == "compiled":
             _compile(self.model)
-        elif rival == "hub-kernels":
+        elif contender == "hub-kernels":
             peers.use_hub_kernels(self.model)
         self.idle_bytes = host_bytes("VmRSS")  # the weights are not resident yet
         self._adapted = self._filled = False
@@ -115,7 +116,7 @@ class Runner:
 
     @contextlib.contextmanager
     def resident(self) -> Iterator[None]:
-        """Between turns a card is left empty, so that each rival may use all of it."""
+        """Between turns an accelerator is left empty, so that each contender may use all of it."""
         try:
             if not self._filled:
                 for parameter in self.model.parameters():
@@ -136,12 +137,13 @@ class Runner:
         """Seconds, and results to check."""
         if self.case.name in ("prefill", "decode"):
             decode = self.case.name == "decode"
-            run = timed_generation(self.model.eval(), self.batch, 1 + decode * _DECODED, always_token_one)
+            new_tokens = 1 + _DECODED if decode else 1
+            run = timed_generation(self.model.eval(), self.batch, new_tokens, always_token_one)
             return run.seconds_per_token if decode else run.prefill_seconds, [run.logits[-1]]
         self.model.train().zero_grad()
         synchronize(self.case.device)
         start = time.perf_counter()
-        loss = train_step(self.model, self.batch, self.rival)
+        loss = train_step(self.model, self.batch, self.contender)
         synchronize(self.case.device)
         seconds = time.perf_counter() - start
         # Early in the model, so that it has come through the whole backward.
@@ -152,11 +154,11 @@ class Runner:
 _runners: dict[tuple[Subject, str], Runner] = {}
 
 
-def runner_for(case: ModelCase, rival: str) -> Runner:
-    if (case.subject, rival) not in _runners:
-        _runners[case.subject, rival] = Runner(case, rival)
-    _runners[case.subject, rival].switch_to(case)
-    return _runners[case.subject, rival]
+def runner_for(case: ModelCase, contender: str) -> Runner:
+    if (case.subject, contender) not in _runners:
+        _runners[case.subject, contender] = Runner(case, contender)
+    _runners[case.subject, contender].switch_to(case)
+    return _runners[case.subject, contender]
 
 
 def _compile(model: Any) -> None:

@@ -78,25 +78,29 @@ class OpCase:
         return f"{self.tokens} x {self.shape}, {dtype_name(self.dtype)}"
 
     @property
-    def rivals(self) -> list[str]:
+    def contenders(self) -> list[str]:
         """`copy` is the yardstick: it measures the device's bandwidth in the same rounds."""
-        pytorch, verl = ["pytorch"] * (self.op in peers.PYTORCH_OPS), ["verl"] * (self.device.type == "npu")
-        return ["stock", *pytorch, "compiled", "liger", *verl, "accel", *["copy"] * (self.tokens > 1)]
+        pytorch = ["pytorch"] if self.op in peers.PYTORCH_OPS else []
+        verl = ["verl"] if self.device.type == "npu" else []
+        yardstick = ["copy"] if self.tokens > 1 else []
+        return ["stock", *pytorch, "compiled", "liger", *verl, "accel", *yardstick]
 
-    def warm_up(self, rival: str) -> Turn:
+    def warm_up(self, contender: str) -> Turn:
         bench = _bench(self)
-        if rival == "copy":
+        if contender == "copy":
             return Turn(metrics={"bytes": 2 * BEYOND_CACHES})
-        with accel_at_work(rival) as evidence:
-            # On a copy, since some rivals write to their inputs.
+        with accel_at_work(contender) as evidence:
+            # On a copy, since some baselines write to their inputs.
             inputs = copy.deepcopy(bench.inputs[0])
             # The others are held to stock's answers in fp32: in bf16, some of its own sums are 5% off.
-            answers = sample(*bench.step(rival)(tree_map_only(Tensor, _wide, inputs) if rival == "stock" else inputs))
+            if contender == "stock":
+                inputs = tree_map_only(Tensor, _wide, inputs)
+            answers = sample(*bench.step(contender)(inputs))
         metrics: dict[str, float] = {"bytes": bench.bytes, "in_cache": int(bench.in_cache)}
         return Turn(metrics=metrics, note=evidence.note, answers=answers)
 
-    def turn(self, rival: str) -> Turn:
-        return _bench(self).turn(rival)
+    def turn(self, contender: str) -> Turn:
+        return _bench(self).turn(contender)
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -114,15 +118,15 @@ class _Bench:
         make = functools.partial(torch.randn, dtype=case.dtype, device=case.device)
         args = self.op.workloads(case.widths)[case.shape](make, case.tokens)
         results = as_tuple(self.op.reference(*args))
-        upstream = [torch.randn_like(t) for t in results if case.backward]
+        grad_outputs = [torch.randn_like(t) for t in results if case.backward]
         self.bytes = self.op.bytes_moved(args, results, backward=case.backward)
         args = self.op.needing_gradients(args, case.backward)
-        footprint = self.op.bytes_moved(args, results, backward=False) * (1 + case.backward)
+        footprint = self.op.bytes_moved(args, results, backward=False) * (2 if case.backward else 1)
         copies = math.ceil(BEYOND_CACHES / footprint)
         self.in_cache = copies > _MOST_COPIES
         self.inputs = [
-            (args, upstream),
-            *(copy.deepcopy((args, upstream)) for _ in range(0 if self.in_cache else copies - 1)),
+            (args, grad_outputs),
+            *(copy.deepcopy((args, grad_outputs)) for _ in range(0 if self.in_cache else copies - 1)),
         ]
         # Results are kept for a while too, or the allocator would hand out one cached block again and again.
         self._outputs: list[Any] = [None] * len(self.inputs)
@@ -130,29 +134,29 @@ class _Bench:
         self._steps: dict[str, Callable[[Any], Args]] = {}
         self._calls_per_turn: dict[str, int] = {}
 
-    def step(self, rival: str) -> Callable[[Any], Args]:
-        if rival not in self._steps:
-            self._steps[rival] = self._copy() if rival == "copy" else self._both_ways(self._function(rival))
-        return self._steps[rival]
+    def step(self, contender: str) -> Callable[[Any], Args]:
+        if contender not in self._steps:
+            self._steps[contender] = self._copy() if contender == "copy" else self._both_ways(self._function(contender))
+        return self._steps[contender]
 
-    def _function(self, rival: str) -> Any:
-        if rival == "compiled":
+    def _function(self, contender: str) -> Any:
+        if contender == "compiled":
             return torch.compile(self.op.reference, dynamic=False, fullgraph=True)
-        if rival in ("liger", "verl"):
-            return (peers.liger_op if rival == "liger" else peers.verl_op)(self.op.name)
+        if contender in ("liger", "verl"):
+            return (peers.liger_op if contender == "liger" else peers.verl_op)(self.op.name)
         return {
             "stock": peers.stock_op(self.op.name),
             "pytorch": peers.PYTORCH_OPS.get(self.op.name),
             "accel": functions[self.op.name],
-        }[rival]
+        }[contender]
 
     def _both_ways(self, function: Callable[..., Any]) -> Callable[[Any], Args]:
         def step(inputs: tuple[Args, list[Tensor]]) -> Args:
-            args, upstream = inputs
+            args, grad_outputs = inputs
             result = function(*args)
             results = (result,) if isinstance(result, Tensor) else result
-            if upstream:
-                return *results, *torch.autograd.grad(results, self.op.leaves(args), upstream)
+            if grad_outputs:
+                return *results, *torch.autograd.grad(results, self.op.leaves(args), grad_outputs)
             return tuple(results)
 
         return step
@@ -161,20 +165,20 @@ class _Bench:
         source, target = _copy_buffers(self.case.device)
         return lambda _: (target.copy_(source),)
 
-    def turn(self, rival: str) -> Turn:
-        if rival not in self._calls_per_turn:
-            self._time(rival, len(self.inputs) + 1)  # until the allocator has all the memory that it will need
-            # Few enough for a card's launch queue, so that the host's time is not the card's.
-            self._calls_per_turn[rival] = min(200, math.ceil(_SECONDS_PER_TURN / self._time(rival, 1)[1]))
-        host_seconds, seconds = self._time(rival, self._calls_per_turn[rival])
+    def turn(self, contender: str) -> Turn:
+        if contender not in self._calls_per_turn:
+            self._time(contender, len(self.inputs) + 1)  # until the allocator has all the memory that it will need
+            # Few enough for a device's launch queue, so that the host's time is not the device's.
+            self._calls_per_turn[contender] = min(200, math.ceil(_SECONDS_PER_TURN / self._time(contender, 1)[1]))
+        host_seconds, seconds = self._time(contender, self._calls_per_turn[contender])
         metrics = {"host_seconds": host_seconds}
         if self.case.device.type == "cuda":
-            metrics["device_seconds"] = self._device_time(rival, host_seconds)
+            metrics["device_seconds"] = self._device_time(contender, host_seconds)
         return Turn(seconds, {name: float(f"{value:.4g}") for name, value in metrics.items()})
 
-    def _device_time(self, rival: str, host_seconds: float) -> float:
+    def _device_time(self, contender: str, host_seconds: float) -> float:
         """The GPU idles until all calls are issued, so that it never waits for the host, as in a large model's step."""
-        step, slots = self.step(rival), list(itertools.islice(self._slots, _CALLS_QUEUED))
+        step, slots = self.step(contender), list(itertools.islice(self._slots, _CALLS_QUEUED))
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(int(2 * host_seconds * len(slots) * _CYCLES_PER_SECOND))
         start.record()
@@ -184,8 +188,8 @@ class _Bench:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3 / len(slots)
 
-    def _time(self, rival: str, calls: int) -> tuple[float, float]:
-        step, inputs, outputs = self.step(rival), self.inputs, self._outputs
+    def _time(self, contender: str, calls: int) -> tuple[float, float]:
+        step, inputs, outputs = self.step(contender), self.inputs, self._outputs
         slots = list(itertools.islice(self._slots, calls))
         synchronize(self.case.device)
         start = time.perf_counter()

@@ -42,18 +42,18 @@ class _PartCase:
     subject: Subject
     device: torch.device
 
-    def new_step(self, rival: str) -> Step:
+    def new_step(self, contender: str) -> Step:
         raise NotImplementedError
 
-    def warm_up(self, rival: str) -> Turn:
-        step = _step(self, rival)
-        with accel_at_work(rival) as evidence:
+    def warm_up(self, contender: str) -> Turn:
+        step = _step(self, contender)
+        with accel_at_work(contender) as evidence:
             answers = sample(*step())
         return Turn(note=evidence.note, answers=answers)
 
-    def turn(self, rival: str) -> Turn:
+    def turn(self, contender: str) -> Turn:
         with peak_memory(self.device, _idle_bytes()) as metrics:
-            return Turn(_seconds(_step(self, rival), self.device), metrics)
+            return Turn(_seconds(_step(self, contender), self.device), metrics)
 
     def _tokens(self, count: int, dtype: torch.dtype) -> Tensor:
         width = self.subject.description["text_config"]["hidden_size"]
@@ -65,13 +65,13 @@ _current: dict[tuple[_PartCase, str], Step] = {}
 _idle_bytes = functools.cache(lambda: host_bytes("VmRSS"))
 
 
-def _step(case: _PartCase, rival: str) -> Step:
-    if (case, rival) not in _current:
+def _step(case: _PartCase, contender: str) -> Step:
+    if (case, contender) not in _current:
         torch.get_device_module(case.device).set_device(case.device)
         _idle_bytes()
         _current.clear()  # before the next one's memory is needed
-        _current[case, rival] = case.new_step(rival)
-    return _current[case, rival]
+        _current[case, contender] = case.new_step(contender)
+    return _current[case, contender]
 
 
 def _seconds(step: Step, device: torch.device) -> float:
@@ -92,20 +92,20 @@ class LossCase(_PartCase):
     @property
     def size(self) -> str:
         text = self.subject.description["text_config"]
-        sizes = f"{self.subject.tokens} tokens, hidden {text['hidden_size']}, {text['vocab_size']} words"
+        sizes = f"{self.subject.tokens} tokens, hidden {text['hidden_size']}, vocabulary {text['vocab_size']}"
         return f"{self.subject.label}, {sizes}; {dtype_name(self.subject.dtype)}"
 
     @property
-    def rivals(self) -> list[str]:
+    def contenders(self) -> list[str]:
         if self.name == _LOGPROBS:
             return ["stock", "compiled", "accel"]
         return ["stock", "pytorch", "compiled", "liger", "liger-tuned", "accel"]
 
-    def new_step(self, rival: str) -> Step:
-        hidden, words = self._tokens(self.subject.tokens, self.subject.dtype)[0], self._words()
-        head = nn.Linear(hidden.shape[1], words, bias=False, device="meta", dtype=hidden.dtype)
+    def new_step(self, contender: str) -> Step:
+        hidden, vocab_size = self._tokens(self.subject.tokens, self.subject.dtype)[0], self._vocab_size()
+        head = nn.Linear(hidden.shape[1], vocab_size, bias=False, device="meta", dtype=hidden.dtype)
         fill(head.to_empty(device=self.device))
-        labels = torch.randint(words, (len(hidden),), generator=torch.Generator().manual_seed(0)).to(self.device)
+        labels = torch.randint(vocab_size, (len(hidden),), generator=torch.Generator().manual_seed(0)).to(self.device)
         if self.name == _QUARTER:
             labels[: -(len(labels) // 4)] = -100
 
@@ -113,20 +113,22 @@ class LossCase(_PartCase):
             loss = function(hidden, head.weight, labels)
             return [loss.detach(), *torch.autograd.grad(loss, [hidden, head.weight])]
 
-        steps = [functools.partial(step, function) for function in self._functions(rival)]
+        steps = [functools.partial(step, function) for function in self._functions(contender)]
         return min(steps, key=lambda step: _seconds(step, self.device)) if len(steps) > 1 else steps[0]
 
-    def _words(self) -> int:
+    def _vocab_size(self) -> int:
         return int(self.subject.description["text_config"]["vocab_size"])
 
-    def _functions(self, rival: str) -> list[Callable[..., Tensor]]:
+    def _functions(self, contender: str) -> list[Callable[..., Tensor]]:
         """Of which the fastest is taken."""
         stock, ours = (_stock_policy, _our_policy) if self.name == _LOGPROBS else (_stock_loss, _our_loss)
-        if rival.startswith("liger"):
-            return list(map(_liger_loss, [4, 16, 64] if rival == "liger-tuned" else [1]))
-        if rival == "pytorch":
+        if contender.startswith("liger"):
+            return list(map(_liger_loss, [4, 16, 64] if contender == "liger-tuned" else [1]))
+        if contender == "pytorch":
             return [_pytorch_loss()]
-        return [torch.compile(stock) if rival == "compiled" else {"stock": stock, "accel": ours}[rival]]
+        if contender == "compiled":
+            return [torch.compile(stock)]
+        return [ours if contender == "accel" else stock]
 
 
 def _liger_loss(chunk_mem_const: int) -> Callable[..., Tensor]:
@@ -175,27 +177,33 @@ class ExpertsCase(_PartCase):
         return f"{self.subject.label}, one MoE block, {self.subject.tokens} tokens; {dtype_name(self.subject.dtype)}"
 
     @property
-    def rivals(self) -> list[str]:
-        return ["stock", "stock-eager", "liger", *["verl"] * (self.device.type == "npu"), "accel"]
+    def contenders(self) -> list[str]:
+        names = ["stock", "stock-eager", "liger"]
+        if self.device.type == "npu":
+            names.append("verl")
+        return [*names, "accel"]
 
-    def new_step(self, rival: str) -> Step:
-        block = _block(self.subject, rival, self.device).train(self.name == _TRAINING)
+    def new_step(self, contender: str) -> Step:
+        block = _block(self.subject, contender, self.device).train(self.name == _TRAINING)
         x = self._tokens(1 if self.name == _DECODE else self.subject.tokens, self.subject.dtype)
 
         def step() -> list[Tensor]:
             with torch.set_grad_enabled(block.training):
                 y = block(x)
             y = y[0] if isinstance(y, tuple) else y
-            return [y, *torch.autograd.grad(y, [x, *block.parameters()], x.detach())[:1]] if block.training else [y]
+            if not block.training:
+                return [y]
+            grad_x, *_ = torch.autograd.grad(y, [x, *block.parameters()], grad_outputs=x.detach())
+            return [y, grad_x]
 
         return step
 
 
 @functools.cache
-def _block(subject: Subject, rival: str, device: torch.device) -> Any:
-    subject.patch_for(rival)
+def _block(subject: Subject, contender: str, device: torch.device) -> Any:
+    subject.patch_for(contender)
     config = new_config(subject.with_depth(1, 1).description)
-    if rival == "stock-eager":
+    if contender == "stock-eager":
         config._experts_implementation = "eager"
     with torch.device("meta"):
         model = require("transformers").AutoModelForImageTextToText.from_config(config, dtype=subject.dtype)

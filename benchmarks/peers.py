@@ -19,15 +19,15 @@ from accel._support._runtime import require
 LIGER_TUNED = {"chunk_mem_const": 16}
 
 
-def absence(rival: str, device_type: str | None) -> str | None:
+def absence(contender: str, device_type: str | None) -> str | None:
     """Why a peer cannot run, if that is known without trying. No device type means that nothing will run."""
-    if rival.startswith("liger"):
+    if contender.startswith("liger"):
         if importlib.util.find_spec("liger_kernel") is None:
             return "liger-kernel is not installed"
         return "Liger has no CPU kernels" if device_type == "cpu" else None
-    if rival == "hub-kernels" and importlib.util.find_spec("kernels") is None:
+    if contender == "hub-kernels" and importlib.util.find_spec("kernels") is None:
         return "kernels is not installed"
-    if rival == "verl" and importlib.util.find_spec("verl") is None:
+    if contender == "verl" and importlib.util.find_spec("verl") is None:
         return "verl is not installed"
     return None
 

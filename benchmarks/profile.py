@@ -30,15 +30,15 @@ _KINDS = {
 }
 
 
-def profile(case: ModelCase, rival: str, folder: Path) -> str:
+def profile(case: ModelCase, contender: str, folder: Path) -> str:
     """Writes the trace into `folder`, and returns the summary. Decoding includes the prefill before it."""
-    runner = runner_for(case, rival)
-    trace = folder / f"{case.name}-{rival}".lower().replace(" ", "-")
+    runner = runner_for(case, contender)
+    trace = folder / f"{case.name}-{contender}".lower().replace(" ", "-")
     folder.mkdir(parents=True, exist_ok=True)
     with runner.resident(), _kernels_named() if case.device.type == "cpu" else contextlib.nullcontext():
         runner.step()
         times, trace = (_on_npu if case.device.type == "npu" else _on_cuda_or_cpu)(runner.step, case.device, trace)
-    return summary(f"{case.name}, {rival} (trace: {trace})", times)
+    return summary(f"{case.name}, {contender} (trace: {trace})", times)
 
 
 def summary(title: str, times: Times) -> str:
@@ -57,8 +57,10 @@ def summary(title: str, times: Times) -> str:
 
 
 def _on_cuda_or_cpu(step: Callable[[], Any], device: torch.device, trace: Path) -> tuple[Times, Path]:
-    activity = torch.profiler.ProfilerActivity
-    with torch.profiler.profile(activities=[activity.CPU, *[activity.CUDA] * (device.type == "cuda")]) as recording:
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    if device.type == "cuda":
+        activities.append(torch.profiler.ProfilerActivity.CUDA)
+    with torch.profiler.profile(activities=activities) as recording:
         step()
     recording.export_chrome_trace(str(trace.with_suffix(".json")))
     times: Times = collections.Counter()

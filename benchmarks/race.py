@@ -1,4 +1,4 @@
-"""Measure the rivals of one case in turns, so that they share the machine's good and bad moments."""
+"""Measure the contenders of one case in turns, so that they share the machine's good and bad moments."""
 
 import collections
 import statistics
@@ -21,7 +21,7 @@ class Turn:
     metrics: dict[str, float] = field(default_factory=dict)
     note: str = ""
     answers: list[list[float]] = field(default_factory=list)
-    """From a rival's first turn: samples of its results, to check against stock's."""
+    """From a contender's first turn: samples of its results, to check against stock's."""
 
 
 class Case(Protocol):
@@ -34,63 +34,68 @@ class Case(Protocol):
     @property
     def size(self) -> str: ...
     @property
-    def rivals(self) -> list[str]: ...
+    def contenders(self) -> list[str]: ...
 
-    def warm_up(self, rival: str) -> Turn:
+    def warm_up(self, contender: str) -> Turn:
         """Build, compile and run once."""
 
-    def turn(self, rival: str) -> Turn: ...
+    def turn(self, contender: str) -> Turn: ...
 
 
 def sample(*results: Tensor) -> list[list[float]]:
-    """A few thousand values from all over each tensor. The step is odd, so that it visits every column."""
-    return [t.detach().flatten()[:: t.numel() // 4096 | 1].float().cpu().tolist() for t in results]
+    """A few thousand values from all over each tensor."""
+    samples = []
+    for result in results:
+        stride = result.numel() // 4096 | 1  # odd, so that it reaches every column
+        samples.append(result.detach().flatten()[::stride].float().cpu().tolist())
+    return samples
 
 
 def race(case: Case, workers: Mapping[str, Worker], rounds: int, time_limit: float, tolerance: float) -> list[Row]:
-    """`workers` has each rival's, stock's first. Each row may take `time_limit` seconds in all."""
-    rows = {rival: Row(case.suite, case.name, case.size, rival) for rival in workers}
+    """`workers` has each contender's, stock's first. Each row may take `time_limit` seconds in all."""
+    rows = {contender: Row(case.suite, case.name, case.size, contender) for contender in workers}
     readings: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
     time_left = dict.fromkeys(workers, time_limit)
 
-    def ask(rival: str, step: Callable[[str], Turn]) -> Turn:
-        row = rows[rival]
-        workers[rival].start()
+    def ask(contender: str, step: Callable[[str], Turn]) -> Turn:
+        row = rows[contender]
+        workers[contender].start()
         start = time.monotonic()
         try:
-            turn: Turn = workers[rival].call(step, rival, seconds=time_left[rival])
+            turn: Turn = workers[contender].call(step, contender, seconds=time_left[contender])
         except (Failed, TimeoutError) as error:
             reason = str(error) or f"over the time limit of {time_limit:g} s"
             if row.seconds:
                 row.note = f"stopped after {len(row.seconds)} of {rounds} rounds: {reason}"
             else:
                 row.failure, row.metrics = reason, {}
-            del time_left[rival]
+            del time_left[contender]
             return Turn()
         took = time.monotonic() - start
-        time_left[rival] -= took
+        time_left[contender] -= took
         for name, value in turn.metrics.items():
-            readings[rival, name].append(value)
-            row.metrics[name] = statistics.median_low(readings[rival, name])
+            readings[contender, name].append(value)
+            row.metrics[name] = statistics.median_low(readings[contender, name])
         row.note = turn.note or row.note
         if turn.seconds:
             row.seconds.append(float(f"{turn.seconds:.4g}"))
-            if took > time_left[rival]:  # stopping now keeps the worker, and all that it has compiled
-                del time_left[rival]
+            if took > time_left[contender]:  # stopping now keeps the worker, and all that it has compiled
+                del time_left[contender]
         return turn
 
-    answers = {rival: ask(rival, case.warm_up).answers for rival in workers}
+    answers = {contender: ask(contender, case.warm_up).answers for contender in workers}
     expected = answers["stock"] or answers.get("stock-fp32")
-    for rival in [rival for rival in time_left if answers[rival]]:
+    answered = [contender for contender in time_left if answers[contender]]
+    for contender in answered:
         if not expected:
-            rows[rival].note = "unchecked, since stock could not run"
-        elif not (error := _largest_error(answers[rival], expected)) <= tolerance:
-            rows[rival].failure, rows[rival].metrics = f"wrong result: {error:.1e} from stock's", {}
-            del time_left[rival]
+            rows[contender].note = "unchecked, since stock could not run"
+        elif not (error := _largest_error(answers[contender], expected)) <= tolerance:
+            rows[contender].failure, rows[contender].metrics = f"wrong result: {error:.1e} from stock's", {}
+            del time_left[contender]
     for round_ in range(rounds):
         order = list(time_left)
-        for rival in order[::-1] if round_ % 2 else order:
-            ask(rival, case.turn)
+        for contender in order[::-1] if round_ % 2 else order:
+            ask(contender, case.turn)
     return list(rows.values())
 
 

@@ -13,10 +13,10 @@ from accel._api._status import table
 from accel._support._runtime import require
 from accel._support._text import markdown, markdown_code, printable
 from accel.benchmarks.result_file import Results, write_atomically
-from accel.benchmarks.tables import Rivals, tables
+from accel.benchmarks.tables import Contenders, tables
 
-Bars = dict[str, dict[str, float]]  # by case, then by rival
-Cases = dict[tuple[str, str], Rivals]  # by case and size
+Bars = dict[str, dict[str, float]]  # by case, then by contender
+Cases = dict[tuple[str, str], Contenders]  # by case and size
 
 _COLOURS = {
     "stock": "#8c8c8c",
@@ -82,26 +82,28 @@ def _facts(results: Results) -> list[tuple[str, str]]:
 
 def _by_suite(results: Results) -> dict[str, Cases]:
     suites: dict[str, Cases] = {}
-    for (suite, case, size), rivals in results.cases().items():
-        suites.setdefault(suite, {})[printable(case), printable(size)] = rivals
+    for (suite, case, size), contenders in results.cases().items():
+        suites.setdefault(suite, {})[printable(case), printable(size)] = contenders
     return suites
 
 
 def _bars(suite: str, cases: Cases) -> Bars:
     bars: Bars = {}
     one_size = len({size for _, size in cases}) == 1
-    for (case, size), rivals in cases.items():
-        stock, its_size = rivals.get("stock"), "" if one_size else f"\n{textwrap.fill(size, 60)}"
+    for (case, size), contenders in cases.items():
+        stock, its_size = contenders.get("stock"), "" if one_size else f"\n{textwrap.fill(size, 60)}"
         if not stock:
             continue
         if suite == "counts":
             for metric, label in _CHARTED_COUNTS.items():
                 if whole := stock.metrics.get(metric):
-                    shares = {r.rival: r.metrics[metric] / whole for r in rivals.values() if metric in r.metrics}
+                    shares = {
+                        r.contender: r.metrics[metric] / whole for r in contenders.values() if metric in r.metrics
+                    }
                     bars[f"{case}: {label}{its_size}"] = shares
         elif stock.seconds:
-            ratios = {r.rival: r.speed_up_over(stock) for r in rivals.values() if r.rival != "copy"}
-            bars[case + its_size] = {rival: x for rival, x in ratios.items() if x}
+            ratios = {r.contender: r.speed_up_over(stock) for r in contenders.values() if r.contender != "copy"}
+            bars[case + its_size] = {contender: x for contender, x in ratios.items() if x}
     return bars
 
 
@@ -114,25 +116,25 @@ def _chart(bars: Bars, axis_label: str) -> str:
 
 
 def _figure(bars: Bars, axis_label: str) -> Any:
-    rivals = list(dict.fromkeys(rival for group in bars.values() for rival in group if rival != "stock"))
-    thickness = 0.8 / max(1, len(rivals))
+    contenders = list(dict.fromkeys(name for group in bars.values() for name in group if name != "stock"))
+    thickness = 0.8 / max(1, len(contenders))
     figure = require("matplotlib.figure").Figure(
-        (9, 1.2 + len(bars) * (0.15 + 0.14 * max(2, len(rivals)))), layout="constrained"
+        (9, 1.2 + len(bars) * (0.15 + 0.14 * max(2, len(contenders)))), layout="constrained"
     )
     axes = figure.subplots()
-    for place, rival in enumerate(rivals):
+    for place, contender in enumerate(contenders):
         points = [
-            (row - 0.4 + (place + 0.5) * thickness, group[rival])
+            (row - 0.4 + (place + 0.5) * thickness, group[contender])
             for row, group in enumerate(bars.values())
-            if rival in group
+            if contender in group
         ]
-        drawn = axes.barh(*zip(*points, strict=True), thickness, color=_COLOURS.get(rival))
+        drawn = axes.barh(*zip(*points, strict=True), thickness, color=_COLOURS.get(contender))
         axes.bar_label(drawn, fmt="%.2f", fontsize=7, padding=2)
     stock = axes.axvline(1, color=_COLOURS["stock"], linestyle="--", linewidth=1)
     axes.set_yticks(range(len(bars)), list(bars), fontsize=8)
     axes.set(xlabel=axis_label, ylim=(len(bars) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
     # Named outright, since matplotlib would leave out a label that starts with an underscore.
-    handles, labels = [stock, *axes.containers], ["stock", *map(printable, rivals)]
+    handles, labels = [stock, *axes.containers], ["stock", *map(printable, contenders)]
     figure.legend(handles, labels, loc="outside upper center", ncols=len(labels), frameon=False)
     return figure

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,16 +11,18 @@ from typing import Any
 from accel._support._log import Unavailable
 
 FORMAT, VERSION = "accel-bench", 1
+_CONTENDER_KEY = "rival"  # what the format calls `Row.contender`
+_OLD_VOCABULARY = re.compile(r"(\d+) words(?=[,;] )")
 
 
 @dataclass
 class Row:
-    """One rival on one case."""
+    """One contender on one case. A contender is an implementation: stock, another baseline, or accel."""
 
     suite: str
     case: str
     size: str
-    rival: str
+    contender: str
     seconds: list[float] = field(default_factory=list)  # one for each round
     metrics: dict[str, float] = field(default_factory=dict)
     failure: str = ""  # why there are no figures
@@ -28,7 +31,7 @@ class Row:
     @property
     def is_accel(self) -> bool:
         """With any options, as in accel-fused."""
-        return self.rival.startswith("accel")
+        return self.contender.startswith("accel")
 
     @property
     def is_wrong(self) -> bool:
@@ -40,7 +43,9 @@ class Row:
 
     @property
     def quartiles(self) -> tuple[float, float]:
-        low, _, high = statistics.quantiles(self.seconds * (2 if len(self.seconds) == 1 else 1), method="inclusive")
+        if len(self.seconds) == 1:
+            return self.seconds[0], self.seconds[0]
+        low, _, high = statistics.quantiles(self.seconds, method="inclusive")
         return low, high
 
     def speed_up_over(self, other: "Row | None") -> float | None:
@@ -60,10 +65,10 @@ class Results:
     complete: bool = False
 
     def cases(self) -> dict[tuple[str, str, str], dict[str, Row]]:
-        """Rows by suite, case and size, and then by rival."""
+        """Rows by suite, case and size, and then by contender."""
         grouped: dict[tuple[str, str, str], dict[str, Row]] = {}
         for row in self.rows:
-            grouped.setdefault((row.suite, row.case, row.size), {})[row.rival] = row
+            grouped.setdefault((row.suite, row.case, row.size), {})[row.contender] = row
         return grouped
 
 
@@ -85,8 +90,13 @@ def write_atomically(path: Path, text: str) -> None:
 
 def save(results: Results, path: Path) -> None:
     content = {"format": FORMAT, "version": VERSION, **asdict(results)}
-    rows = ",\n".join(json.dumps(row, allow_nan=False) for row in content.pop("rows"))  # a line each, for diffs
+    rows = ",\n".join(map(_line, content.pop("rows")))  # a line each, for diffs
     write_atomically(path, f'{json.dumps(content, indent=1)[:-2]},\n "rows": [\n{rows}\n]}}\n')
+
+
+def _line(row: dict[str, Any]) -> str:
+    stored = {_CONTENDER_KEY if name == "contender" else name: value for name, value in row.items()}
+    return json.dumps(stored, allow_nan=False)
 
 
 def read_json(path: Path) -> Any:
@@ -121,12 +131,15 @@ def load(path: Path) -> Results:
 
 def _row(content: dict[str, Any], number: int) -> Row:
     try:
-        texts = {name: _field(content, name, str) for name in ("suite", "case", "size", "rival", "failure", "note")}
+        texts = {name: _field(content, name, str) for name in ("suite", "case", "size", "failure", "note")}
+        texts["contender"] = _field(content, _CONTENDER_KEY, str)
         seconds, metrics = _field(content, "seconds", list, int | float), _field(content, "metrics", dict, int | float)
         if not all(map(_is_figure, [*seconds, *metrics.values()])) or min(seconds, default=1) <= 0:
             raise ValueError("it has a figure that no run gives")
     except ValueError as error:
         raise ValueError(f"in row {number}, {error}") from None
+    # Rows are paired by their size, so an older file's has to be spelled as it is now.
+    texts["size"] = _OLD_VOCABULARY.sub(r"vocabulary \1", texts["size"])
     return Row(**texts, seconds=seconds, metrics=metrics)
 
 

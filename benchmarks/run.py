@@ -44,13 +44,13 @@ _ALL_TOKENS = [1, 16, 256, 4096, 32768]
 class _Defaults:
     model: str
     layers: int
-    vocab: int | None
+    vocab_size: int | None
     tokens: int
     dtype: torch.dtype
     rounds: dict[str, int]
 
 
-_ON_A_CARD = _Defaults("Qwen3-VL-8B", 4, None, 4096, torch.bfloat16, {"ops": 15, "batching": 3, "vllm": 9})
+_ON_AN_ACCELERATOR = _Defaults("Qwen3-VL-8B", 4, None, 4096, torch.bfloat16, {"ops": 15, "batching": 3, "vllm": 9})
 _ON_A_CPU = _Defaults("Qwen3-VL-2B", 1, 8192, 64, torch.float32, {"ops": 7, "batching": 2, "vllm": 9})
 _USUAL_ROUNDS = 5
 _IMPORT_SECONDS = 300
@@ -60,7 +60,7 @@ _UNTIMED = ("counts", "trained")
 class Plan:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.device = options, machine.choose_device(options.device)
-        self.defaults = _ON_A_CPU if self.device.type == "cpu" else _ON_A_CARD
+        self.defaults = _ON_A_CPU if self.device.type == "cpu" else _ON_AN_ACCELERATOR
         self.dtype = machine.DTYPES.get(options.dtype, self.defaults.dtype)
         self.cases = {suite: self._cases(suite) for suite in SUITES if suite in (options.suites or DEFAULT_SUITES)}
 
@@ -89,13 +89,15 @@ class Plan:
         return [case for s in self.subjects(counted=True) for case in count_suite.cases(s, self.device)]
 
     def subjects(self, counted: bool = False, usual: str = "") -> list[Subject]:
-        """A model that the user names is whole unless they cut it. Counts are a card's, and cost no memory."""
-        options, defaults = self.options, _ON_A_CARD if counted else self.defaults
-        name, cut = options.model or usual or defaults.model, not (options.model or counted)
+        """A model that the user names is whole unless they cut it. Counts are an accelerator's, and cost no memory."""
+        options, defaults = self.options, _ON_AN_ACCELERATOR if counted else self.defaults
+        name = options.model or usual or defaults.model
         whole = subject.describe(name)
-        layers, vocab = options.layers or (cut and defaults.layers), options.vocab or (cut and defaults.vocab)
-        blocks = layers and min(layers, whole["vision_config"]["depth"])
-        description = resized(whole, layers=layers, blocks=blocks, vocab=vocab)
+        layers, vocab_size = options.layers, options.vocab
+        if not (options.model or counted):
+            layers, vocab_size = layers or defaults.layers, vocab_size or defaults.vocab_size
+        blocks = min(layers, whole["vision_config"]["depth"]) if layers else None
+        description = resized(whole, layers=layers, blocks=blocks, vocab=vocab_size)
         label = next((known for known, released in RELEASED.items() if released is whole), Path(name).absolute().name)
         dtype = machine.DTYPES.get(options.dtype, defaults.dtype)
         # An image, its markers and some text need 16 tokens; shorter lengths are for the ops.
@@ -140,18 +142,22 @@ def _by_size(cases: list[Case]) -> list[list[Case]]:
 
 def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[Row]:
     counted = case.suite == "counts"
-    chosen = [r for r in case.rivals if r in ("stock", "copy") or r in (plan.options.rivals or case.rivals)]
-    absent = {rival: peers.absence(rival, None if counted else plan.device.type) for rival in chosen}
-    workers = {rival: worker_for(rival) for rival in chosen if not absent[rival]}
+    wanted = {"stock", "copy", *(plan.options.baselines or case.contenders)}
+    chosen = [contender for contender in case.contenders if contender in wanted]
+    absent = {contender: peers.absence(contender, None if counted else plan.device.type) for contender in chosen}
+    workers = {contender: worker_for(contender) for contender in chosen if not absent[contender]}
     if case.suite in ("models", "loss", "experts"):
         with ThreadPoolExecutor() as pool:  # side by side, since importing takes longer than many a row
             pool.map(_import_transformers, workers.values())
     rounds = 0 if case.suite in _UNTIMED else plan.options.rounds or plan.defaults.rounds.get(case.suite, _USUAL_ROUNDS)
     # Loose enough for another order of rounding through a whole model, and far below what a fault gives.
-    tolerance = 1e-3 if plan.dtype == torch.float32 else 0.02 if case.suite == "ops" else 0.2
-    tolerance = getattr(case, "tolerance", tolerance)
-    rows = {row.rival: row for row in race(case, workers, rounds, plan.time_limit(case.suite), tolerance)}
-    return [rows.get(r) or Row(case.suite, case.name, case.size, r, failure=absent[r] or "") for r in chosen]
+    in_half_precision = 0.02 if case.suite == "ops" else 0.2
+    tolerance = getattr(case, "tolerance", 1e-3 if plan.dtype == torch.float32 else in_half_precision)
+    rows = {row.contender: row for row in race(case, workers, rounds, plan.time_limit(case.suite), tolerance)}
+    for contender, reason in absent.items():
+        if reason:
+            rows[contender] = Row(case.suite, case.name, case.size, contender, failure=reason)
+    return [rows[contender] for contender in chosen]
 
 
 def _import_transformers(worker: Worker) -> None:
@@ -163,7 +169,7 @@ def _import_transformers(worker: Worker) -> None:
 def _workers(shared: bool) -> Iterator[Callable[[str], Worker]]:
     workers: dict[str, Worker] = {}
     try:
-        yield lambda rival: workers.setdefault("" if shared else rival, Worker())
+        yield lambda contender: workers.setdefault("" if shared else contender, Worker())
     finally:
         for worker in workers.values():
             worker.stop()
@@ -173,13 +179,13 @@ def profiles(plan: Plan, folder: Path) -> Iterator[tuple[str, bool]]:
     """Each summary, or the reason for its absence, and whether it succeeded."""
     for model in plan.subjects():
         yield f"{model.size}, on {machine.device_name(plan.device)}", True
-        for rival in plan.options.rivals or ["stock", "accel"]:
+        for contender in plan.options.baselines or ["stock", "accel"]:
             with _workers(shared=True) as worker_for:
                 for case in model_suite.cases(model, plan.device, None):
                     try:
-                        if reason := peers.absence(rival, plan.device.type):
+                        if reason := peers.absence(contender, plan.device.type):
                             raise Failed(reason)
-                        arguments = case, rival, folder / str(model.tokens)
-                        yield worker_for(rival).call(profile, *arguments, seconds=plan.time_limit("models")), True
+                        arguments = case, contender, folder / str(model.tokens)
+                        yield worker_for(contender).call(profile, *arguments, seconds=plan.time_limit("models")), True
                     except (Failed, TimeoutError) as error:
-                        yield f"{case.name}, {rival}: {str(error) or 'over the time limit'}", False
+                        yield f"{case.name}, {contender}: {str(error) or 'over the time limit'}", False

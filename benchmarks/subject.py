@@ -77,24 +77,24 @@ class Subject:
         text, vision, grids = self.description["text_config"], self.description["vision_config"], self.grids
         return (
             f"{self.label}, {text['num_hidden_layers']}+{vision['depth']} layers (text+vision), "
-            f"{text['vocab_size']} words; {self.tokens} tokens with {len(grids)} x {grids[0][1] ** 2} patches; "
+            f"vocabulary {text['vocab_size']}; {self.tokens} tokens with {len(grids)} x {grids[0][1] ** 2} patches; "
             f"{dtype_name(self.dtype)}"
         )
 
-    def patch_for(self, rival: str) -> None:
+    def patch_for(self, contender: str) -> None:
         model_type = self.description["model_type"]
-        if rival.startswith("accel"):
-            accel.patch_all(fused_loss=rival == "accel-fused")
-        elif rival.startswith("liger"):
-            peers.patch_with_liger(model_type, tuned=rival == "liger-tuned")
-        elif rival == "verl":
+        if contender.startswith("accel"):
+            accel.patch_all(fused_loss=contender == "accel-fused")
+        elif contender.startswith("liger"):
+            peers.patch_with_liger(model_type, tuned=contender == "liger-tuned")
+        elif contender == "verl":
             peers.patch_with_verl(model_type)
 
-    def build(self, rival: str, device: torch.device) -> Any:
-        """Patches the whole process for `rival`. The weights are allocated and not touched."""
-        self.patch_for(rival)
+    def build(self, contender: str, device: torch.device) -> Any:
+        """Patches the whole process for `contender`. The weights are allocated and not touched."""
+        self.patch_for(contender)
         with torch.device("meta"):
-            model = new_model(self.description, dtype=torch.float32 if rival == "stock-fp32" else self.dtype)
+            model = new_model(self.description, dtype=torch.float32 if contender == "stock-fp32" else self.dtype)
         model.to_empty(device=device).tie_weights()
         for frequencies in model.buffers():
             frequencies.copy_(torch.logspace(0, -4, frequencies.numel()).view_as(frequencies))
@@ -114,8 +114,8 @@ class Subject:
         for count in patches:
             image = [config.image_token_id] * (count // vision.spatial_merge_size**2)
             start += [config.vision_start_token_id, *image, config.vision_end_token_id]
-        words = min(config.vision_start_token_id, config.image_token_id, config.video_token_id)
-        ids = torch.randint(words, (1, tokens), generator=generator)
+        first_special = min(config.vision_start_token_id, config.image_token_id, config.video_token_id)
+        ids = torch.randint(first_special, (1, tokens), generator=generator)
         ids[0, : len(start)] = torch.tensor(start)
         pixels = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
         inputs = {
@@ -128,23 +128,23 @@ class Subject:
         return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
-def forward_with_loss(model: Any, batch: dict[str, Tensor], rival: str) -> Tensor:
+def forward_with_loss(model: Any, batch: dict[str, Tensor], contender: str) -> Tensor:
     """With the last quarter of the tokens labelled."""
     labels = batch["input_ids"].clone()
     labels[:, : -(labels.shape[1] // 4)] = -100
-    options = peers.LIGER_TUNED if rival == "liger-tuned" else {}
+    options = peers.LIGER_TUNED if contender == "liger-tuned" else {}
     loss: Tensor = model(**batch, labels=labels, use_cache=False, **options).loss
     return loss
 
 
-def train_step(model: Any, batch: dict[str, Tensor], rival: str) -> Tensor:
-    loss = forward_with_loss(model, batch, rival)
+def train_step(model: Any, batch: dict[str, Tensor], contender: str) -> Tensor:
+    loss = forward_with_loss(model, batch, contender)
     loss.backward()
     return loss
 
 
 def always_token_one(scores: Tensor) -> Tensor:
-    """Steers generation, so that every rival decodes the same text and none stops early."""
+    """Steers generation, so that every contender decodes the same text and none stops early."""
     forced = torch.zeros_like(scores)
     forced[:, 1] = 1
     return forced

@@ -6,7 +6,7 @@ from functools import partial
 
 from accel.benchmarks.result_file import Results, Row
 
-Rivals = dict[str, Row]
+Contenders = dict[str, Row]  # the rows of one case, by contender
 
 
 @dataclass(frozen=True)
@@ -18,33 +18,32 @@ class Table:
 
 def tables(results: Results) -> Iterator[Table]:
     """Ops share one table. Models and counts have one for each size, which is too long for a column."""
-    groups: dict[tuple[str, str], list[Rivals]] = {}
-    for (suite, _, size), rivals in results.cases().items():
-        groups.setdefault((suite, "" if suite == "ops" else size), []).append(rivals)
+    groups: dict[tuple[str, str], list[Contenders]] = {}
+    for (suite, _, size), contenders in results.cases().items():
+        groups.setdefault((suite, "" if suite == "ops" else size), []).append(contenders)
     for (suite, size), cases in groups.items():
         title, columns = _SUITES.get(suite, (suite, _TIMES))
-        if any("stock-fp32" in rivals for rivals in cases):
+        if any("stock-fp32" in contenders for contenders in cases):
             columns = _TIMES | {"over stock-fp32": partial(_speed_up, "stock-fp32")} | columns
-        if any("device_seconds" in row.metrics for rivals in cases for row in rivals.values()):
+        if any("device_seconds" in row.metrics for contenders in cases for row in contenders.values()):
             columns = columns | {"device time": _metric("device_seconds", duration)}
         if suite == "counts":
-            title += ", for an NPU" if results.hardware.get("device", "").startswith("npu") else ", for a CUDA card"
-        rows = [["case", "rival", *columns]]
+            title += ", for an NPU" if results.hardware.get("device", "").startswith("npu") else ", for a CUDA GPU"
+        rows = [["case", "implementation", *columns]]
         notes: dict[tuple[str, str], list[str]] = {}
-        for rivals in cases:
-            first = next(iter(rivals.values()))
+        for contenders in cases:
+            first = next(iter(contenders.values()))
             label = case = first.case if size else f"{first.case}, {first.size}"
-            for row in rivals.values():
+            for row in contenders.values():
                 if row.failure or row.note:
-                    notes.setdefault(
-                        (row.rival, f"not measured: {row.failure}" if row.failure else row.note), []
-                    ).append(case)
+                    note = f"not measured: {row.failure}" if row.failure else row.note
+                    notes.setdefault((row.contender, note), []).append(case)
                 if not row.failure:
-                    rows.append([label, row.rival, *(cell(row, rivals) for cell in columns.values())])
+                    rows.append([label, row.contender, *(cell(row, contenders) for cell in columns.values())])
                     label = ""
         lines = [
-            f"{rival}, {'all cases' if len(where) == len(cases) > 1 else '; '.join(where)}: {text}"
-            for (rival, text), where in notes.items()
+            f"{contender}, {'all cases' if len(where) == len(cases) > 1 else '; '.join(where)}: {text}"
+            for (contender, text), where in notes.items()
         ]
         yield Table(f"{title}: {size}" if size else title, rows, lines)
 
@@ -59,20 +58,22 @@ def _size(count: float) -> str:
     return f"{count / scale:.1f} {unit}"
 
 
-def _spread(row: Row, rivals: Rivals) -> str:
+def _spread(row: Row, contenders: Contenders) -> str:
     if len(row.seconds) < 2:
         return "1 round" if row.seconds else ""
     low, high = row.quartiles
     return f"{(high - low) / row.median:.0%}"
 
 
-def _speed_up(baseline: str, row: Row, rivals: Rivals) -> str:
-    ratio = row.rival != "copy" and row.speed_up_over(rivals.get(baseline))
+def _speed_up(baseline: str, row: Row, contenders: Contenders) -> str:
+    if row.contender == "copy":
+        return ""
+    ratio = row.speed_up_over(contenders.get(baseline))
     return f"{ratio:.2f}x" if ratio else ""
 
 
-def bandwidth_share(row: Row, rivals: Rivals) -> float | None:
-    copy = rivals.get("copy")
+def bandwidth_share(row: Row, contenders: Contenders) -> float | None:
+    copy = contenders.get("copy")
     ratio = row.speed_up_over(copy)
     if not (copy and ratio and copy.metrics.get("bytes") and "bytes" in row.metrics) or row.metrics.get("in_cache"):
         return None
@@ -81,31 +82,31 @@ def bandwidth_share(row: Row, rivals: Rivals) -> float | None:
     return ratio * row.metrics["bytes"] / copy.metrics["bytes"]
 
 
-def _bandwidth(row: Row, rivals: Rivals) -> str:
-    if row.rival == "copy":
-        return _per_second("bytes", lambda rate: f"{rate / 1e9:.0f} GB/s")(row, rivals)
-    share = bandwidth_share(row, rivals)
+def _bandwidth(row: Row, contenders: Contenders) -> str:
+    if row.contender == "copy":
+        return _per_second("bytes", lambda rate: f"{rate / 1e9:.0f} GB/s")(row, contenders)
+    share = bandwidth_share(row, contenders)
     return "" if share is None else f"{share:.0%}"
 
 
-def _mfu(row: Row, rivals: Rivals) -> str:
+def _mfu(row: Row, contenders: Contenders) -> str:
     peak = row.metrics.get("peak_tflops")
-    return _per_second("flops", lambda rate: f"{rate / peak / 1e12:.1%}")(row, rivals) if peak else "no peak"
+    return _per_second("flops", lambda rate: f"{rate / peak / 1e12:.1%}")(row, contenders) if peak else "no peak"
 
 
-Cell = Callable[[Row, Rivals], str]
+Cell = Callable[[Row, Contenders], str]
 
 
 def _metric(name: str, show: Callable[[float], str]) -> Cell:
-    return lambda row, rivals: show(row.metrics[name]) if name in row.metrics else ""
+    return lambda row, contenders: show(row.metrics[name]) if name in row.metrics else ""
 
 
 def _per_second(name: str, show: Callable[[float], str]) -> Cell:
-    return lambda row, rivals: show(row.metrics[name] / row.median) if name in row.metrics and row.seconds else ""
+    return lambda row, contenders: show(row.metrics[name] / row.median) if name in row.metrics and row.seconds else ""
 
 
 _TIMES: dict[str, Cell] = {
-    "time": lambda row, rivals: duration(row.median) if row.seconds else "",
+    "time": lambda row, contenders: duration(row.median) if row.seconds else "",
     "spread": _spread,
     "over stock": partial(_speed_up, "stock"),
 }

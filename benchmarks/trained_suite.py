@@ -90,11 +90,11 @@ class TrainedCase:
         return Path(self.model).name
 
     @property
-    def rivals(self) -> list[str]:
+    def contenders(self) -> list[str]:
         return ["stock", "accel"]
 
-    def turn(self, rival: str) -> Turn:
-        if rival == "accel":
+    def turn(self, contender: str) -> Turn:
+        if contender == "accel":
             accel.patch_all()
         transformers = require("transformers")
         transformers.logging.disable_progress_bar()
@@ -105,7 +105,7 @@ class TrainedCase:
             )
         except (OSError, ValueError) as error:
             raise Unavailable(f"cannot load the model {self.model}: {describe(error)[:200]}") from error
-        with accel_at_work(rival) as evidence:
+        with accel_at_work(contender) as evidence:
             turn = self.task(model.to(self.device), tokenizer)
         return replace(turn, note="; ".join(filter(None, [turn.note, evidence.note])))
 

@@ -1,4 +1,4 @@
-"""A process to measure in. It keeps rivals apart, and can be stopped or can die without taking the run along."""
+"""A process to measure in. It keeps contenders apart, and can be stopped or can die without taking the run along."""
 
 import contextlib
 import logging
@@ -41,7 +41,7 @@ class Worker:
             raise Failed("killed, probably for lack of memory" if killed else f"crashed with status {status}") from None
         if error:
             reason, expected = error
-            if not expected:  # its allocator may hold the whole card, or its context may be broken for good
+            if not expected:  # its allocator may hold the whole device, or its context may be broken for good
                 self.stop()
             raise Failed(reason)
         return result

@@ -21,8 +21,8 @@ def chats(count=24):
 
     def chat(kind):
         colour = draw.choice(COLOURS)
-        picture = Image.new("RGB", (draw.randrange(32, 96), draw.randrange(32, 96)), colour)
-        subject = {"text": f"A {colour} car. ", "image": picture, "video": [picture] * 4}[kind]
+        image = Image.new("RGB", (draw.randrange(32, 96), draw.randrange(32, 96)), colour)
+        subject = {"text": f"A {colour} car. ", "image": image, "video": [image] * 4}[kind]
         question = [{"type": kind, kind: subject}, {"type": "text", "text": "Which colour?"}]
         answer = [{"type": "text", "text": colour}]
         return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]

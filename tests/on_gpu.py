@@ -39,7 +39,7 @@ def stages(folder, scratch):
     warm_ups = (
         bench("ops --tokens 1 --rounds 1", scratch / "short"),
         bench("ops --tokens 4096 --rounds 1", scratch / "long"),
-        bench("models --model 8B --layers 1 --rounds 1 --rivals compiled", scratch / "models"),
+        bench("models --model 8B --layers 1 --rounds 1 --baselines compiled", scratch / "models"),
     )
     return [
         Stage(150, {"check": ["accel", "check"], "tests": pytest}, warm_ups),

@@ -1,4 +1,4 @@
-"""A benchmark case whose rivals behave as they are named. Workers import it, so it is no test module."""
+"""A benchmark case whose contenders behave as they are named. Workers import it, so it is no test module."""
 
 import itertools
 import os
@@ -10,30 +10,30 @@ import torch
 from accel.benchmarks.race import Turn, sample
 
 _turns = itertools.count(1)
-_spoilt = []  # as a card is, by a full allocator or an illegal access
+_spoilt = []  # as a device is, by a full allocator or an illegal access
 
 
 class ScriptedCase:
     suite, name, size = "ops", "scripted", "small"
 
-    def warm_up(self, rival):
+    def warm_up(self, contender):
         assert not _spoilt
-        if rival in ("greedy", "broken"):
-            _spoilt.append(rival)
-        if rival == "greedy":
+        if contender in ("greedy", "broken"):
+            _spoilt.append(contender)
+        if contender == "greedy":
             torch.empty(1 << 60, dtype=torch.uint8)
-        elif rival == "broken":
+        elif contender == "broken":
             raise ImportError("no such kernel")
-        elif rival == "killed":
+        elif contender == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        elif rival == "stuck":
+        elif contender == "stuck":
             time.sleep(3600)
-        factor = {"wrong": 1.01, "nan": torch.nan}.get(rival, 1)
-        return Turn(answers=sample(torch.arange(9.0 - (rival == "short")) * factor))
+        factor = {"wrong": 1.01, "nan": torch.nan}.get(contender, 1)
+        return Turn(answers=sample(torch.arange(9.0 - (contender == "short")) * factor))
 
-    def turn(self, rival):
+    def turn(self, contender):
         """Takes as many seconds as there have been turns in this worker."""
         turn = next(_turns)
-        if rival == "fading" and turn > 2:
+        if contender == "fading" and turn > 2:
             raise RuntimeError("worn out")
         return Turn(turn, {"turn": turn})

@@ -15,7 +15,7 @@ from accel.benchmarks import report, result_file
 from accel.benchmarks.compare import compare
 from accel.benchmarks.run import DEFAULT_SUITES, SUITES, Plan, measure, profiles
 
-_RIVALS = [
+_CONTENDERS = [
     "stock",
     "stock-fp32",
     "stock-eager",
@@ -37,12 +37,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
     add("--model", help="a name such as 8B, a folder or a config.json, for made-up weights; `trained` alone loads it")
     add("--layers", type=_at_least(1), metavar="N", help="keep N text layers and N vision blocks")
-    add("--vocab", type=_at_least(16), metavar="N", help="cut the vocabulary to N words")
+    add("--vocab", type=_at_least(16), metavar="N", help="cut the vocabulary to N tokens")
     add("--tokens", type=_list_of(_at_least(1)), metavar="N,N", help="the sequence lengths")
     add("--dtype", type=str.lower, choices=machine.DTYPES, help="default: bf16, or fp32 when timing a CPU")
     add("--full", action="store_true", help="ops at every released model's widths and 1 to 32768 tokens")
-    add("--rivals", type=_list_of(_one_of(_RIVALS)), metavar="A,B", help=f"beside stock, of {', '.join(_RIVALS[1:])}")
-    add("--rounds", type=_at_least(1), metavar="N", help="how often each rival is timed")
+    add(
+        "--baselines",
+        "--rivals",
+        type=_list_of(_one_of(_CONTENDERS)),
+        metavar="A,B",
+        help=f"what to run beside stock, of {', '.join(_CONTENDERS[1:])} (default: all)",
+    )
+    add("--rounds", type=_at_least(1), metavar="N", help="how often each implementation is timed")
     add(
         "--time-limit",
         type=_positive,
@@ -66,8 +72,8 @@ def run(options: argparse.Namespace) -> int:
         _show(result_file.load(options.report), options.report)
         return 0
 
-    if options.profile and (set(options.suites) - {"models"} or "pytorch" in (options.rivals or ())):
-        raise Unavailable("--profile traces the models suite alone, in which pytorch is no rival")
+    if options.profile and (set(options.suites) - {"models"} or "pytorch" in (options.baselines or ())):
+        raise Unavailable("--profile traces the models suite alone, in which pytorch is no baseline")
     plan = Plan(options)
     fresh = Path("accel-results", f"{plan.device.type}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
     if options.profile:

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME_OR_FOLDER",
         help="a Qwen3-VL checkpoint (default: a few layers of random weights)",
     )
-    add("--image", metavar="FILE", help="a picture (default: a generated one)")
+    add("--image", metavar="FILE", help="an image (default: a generated one)")
     add("--prompt", metavar="TEXT", default="Describe this picture.")
     add("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
     add("--dtype", type=str.lower, choices=machine.DTYPES, help="default: the checkpoint's; fp32 for random weights")
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     model.to(device)
     print(f"Device: {device} ({machine.device_name(device)}), {machine.dtype_name(model.dtype)}")
     print(
-        f"Input: a picture of {image.width} x {image.height} and a prompt, {inputs.input_ids.numel()} tokens\n",
+        f"Input: an image of {image.width} x {image.height} and a prompt, {inputs.input_ids.numel()} tokens\n",
         flush=True,
     )
 
@@ -87,7 +87,7 @@ def _prepare(processor: Any, image: Any, prompt: str) -> Any:
         text = processor.apply_chat_template(messages, add_generation_prompt=True)
         return processor(text=[text], images=[image], return_tensors="pt")
     except Exception as error:
-        raise Unavailable(f"the processor refuses this picture or prompt: {describe(error)}") from error
+        raise Unavailable(f"the processor refuses this image or prompt: {describe(error)}") from error
 
 
 def _what_ran(module: str) -> str:

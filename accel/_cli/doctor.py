@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
             problems += [] if _is_later_family(error.__cause__) else [str(error)]
 
     devices = machine.devices()
-    # One card of each kind, since trying a card takes memory on it.
+    # One device of each kind, since trying a device takes memory on it.
     tried = {device.type: device for device in reversed(devices)}.values()
     ops = {op.name: {str(device): _served_by(op, device) for device in tried} for op in OPS.values()}
     status, diffs = accel.status(), _patching.diffs() if options.diff else []

@@ -1,4 +1,4 @@
-"""Advice on the variables that decide how fast the host feeds a card. docs/optimization.md has the sources."""
+"""Advice on the variables that decide how fast the host feeds a device. docs/optimization.md has the sources."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -51,9 +51,9 @@ def _advice(settings: dict[str, str], device_types: set[str]) -> Iterator[tuple[
         else:
             yield "TASK_QUEUE_ENABLE", "2 suits eager training, at more peak memory; 1 suits graph capture"
         if settings.get("CPU_AFFINITY_CONF", "0") == "0":
-            yield "CPU_AFFINITY_CONF", "1 or 2 binds each process to its card's cores; measure, as it can slow loaders"
+            yield "CPU_AFFINITY_CONF", "1 or 2 binds each process to its NPU's cores; measure, as it can slow loaders"
         if "HCCL_OP_EXPANSION_MODE" not in settings:
-            yield "HCCL_OP_EXPANSION_MODE", "with several cards, AIV schedules collectives on the vector cores"
+            yield "HCCL_OP_EXPANSION_MODE", "with several NPUs, AIV schedules collectives on the vector cores"
     for kind in sorted(device_types & {"npu", "cuda"}):
         variable = f"PYTORCH_{kind.upper()}_ALLOC_CONF"
         allocator = _options(settings.get(variable) or settings.get("PYTORCH_ALLOC_CONF", ""))

@@ -45,7 +45,9 @@ def run(options: argparse.Namespace) -> NoReturn:
 def _command(words: list[str], is_module: bool) -> list[str]:
     if not words:
         raise Unavailable("name what to run: accel run script.py, or accel run -m module")
-    python = [sys.executable, *["-u"] * getattr(sys.stdout, "write_through", False)]  # as torchrun starts its ranks
+    python = [sys.executable]
+    if getattr(sys.stdout, "write_through", False):  # as torchrun starts its ranks
+        python.append("-u")
     if is_module:
         return [*python, "-m", *words]
     script, program = Path(words[0]), shutil.which(words[0]) or shutil.which(Path(words[0]).absolute())

@@ -16,13 +16,13 @@ class Positions(NamedTuple):
     following: Tensor
     """[batch, 1]: the position of the next token."""
     starts: Tensor
-    """Which tokens start a picture: an image, or a frame of a video."""
+    """Which tokens start an image, or a frame of a video."""
     is_regular: Tensor
-    """Whether each picture is one run of as many tokens as its grid says. If not, the rest means nothing."""
+    """Whether each image or frame is one run of as many tokens as its grid says. If not, the rest means nothing."""
 
 
 def positions(types: Tensor, real: Tensor, images: Tensor | None, videos: Tensor | None, merge: int) -> Positions:
-    """Text counts up on all three axes. A picture at p takes (p, p + row, p + column), and text resumes past it."""
+    """Text counts up on all three axes. An image at p takes (p, p + row, p + column), and text resumes past it."""
     types, nothing = types.masked_fill(~real, -1), types.new_zeros(0, 3, dtype=torch.long)
     images, videos = (nothing if grids is None else grids.to(nothing) for grids in (images, videos))
     # The last grid takes the tokens that no other has room for.
@@ -39,10 +39,10 @@ def positions(types: Tensor, real: Tensor, images: Tensor | None, videos: Tensor
     place = (rank - ends[grid]) % area
 
     visual = is_image | is_video
-    step = torch.where(visual, (place == area - 1) * torch.maximum(heights, widths)[grid], real.long())
-    passed = step.cumsum(1)
+    advance = torch.where(visual, (place == area - 1) * torch.maximum(heights, widths)[grid], real.long())
+    passed = advance.cumsum(1)
     within = torch.stack([torch.zeros_like(place), place // width, place % width])
-    ids = (passed - step + within * visual) * real
+    ids = (passed - advance + within * visual) * real
 
     starts = visual & (place == 0)
     checks = [
@@ -100,8 +100,8 @@ def timed_positions(
     """
     rate, merge = config.position_id_per_seconds, config.vision_config.spatial_merge_size
     media = {
-        "image": (_picture(grid, 1, rate, merge) for grid in images),
-        "video": (_picture(grid, apart, rate, merge) for grid, apart in zip(videos, seconds, strict=True)),
+        "image": (_grid_positions(grid, 1, rate, merge) for grid in images),
+        "video": (_grid_positions(grid, apart, rate, merge) for grid, apart in zip(videos, seconds, strict=True)),
         "audio": (_counting(tokens) for tokens in audios),
     }
     found = torch.zeros(3, *ids.shape, dtype=torch.float32, device="cpu")
@@ -120,8 +120,11 @@ def _timed_pieces(config: Any, row: int, tokens: Tensor, media: dict[str, Any]) 
     done, start, opened = 0, torch.zeros((), dtype=torch.float32, device="cpu"), 0
     for first, end in edges:
         counts = {name: count for name, mask in placeholders.items() if (count := int(mask[first:end].sum()))}
-        openers = [config.vision_start_token_id] * (counts.keys() != {"audio"})
-        openers += [config.audio_start_token_id] * ("audio" in counts)
+        openers = []
+        if "image" in counts or "video" in counts:
+            openers.append(config.vision_start_token_id)
+        if "audio" in counts:
+            openers.append(config.audio_start_token_id)
         markers, text = len(openers), first - len(openers) - done
         is_framed = text >= 0 and tokens[first - markers : first].tolist() == openers and end + markers <= len(tokens)
         if not is_framed or len(counts) != markers or counts.keys() == {"image", "audio"}:
@@ -145,7 +148,7 @@ def _counting(tokens: int) -> Tensor:
     return torch.arange(tokens, dtype=torch.float32, device="cpu").expand(3, -1)
 
 
-def _picture(grid: Sequence[int], seconds: float, rate: float, merge: int) -> Tensor:
+def _grid_positions(grid: Sequence[int], seconds: float, rate: float, merge: int) -> Tensor:
     slices, rows, columns = (_counting(n)[0] for n in (grid[0], grid[1] // merge, grid[2] // merge))
     return torch.stack(torch.meshgrid(slices * seconds * rate, rows, columns, indexing="ij")).flatten(1)
 

@@ -147,13 +147,13 @@ def truncated(sample: Sample, length: int, config: Any) -> Sample:
 
 def _spans(sample: Sample, medium: str, config: Any) -> list[tuple[int, int]]:
     """Where each item starts and ends, with its markers. A video with sound has two on each side."""
-    tokens, inside = sample.ids.tolist(), set(placeholders(config).values())
+    tokens, placeholder_ids = sample.ids.tolist(), set(placeholders(config).values())
     openers = {config.vision_start_token_id, getattr(config, "audio_start_token_id", None)}
     places = (sample.ids == placeholders(config)[medium]).nonzero().flatten()
     spans = []
     for item in places.split(token_counts(config, sample.media, medium).tolist()) if len(places) else ():
         first, end = int(item[0]), int(item[-1]) + 1
-        while end < len(tokens) and tokens[end] in inside:
+        while end < len(tokens) and tokens[end] in placeholder_ids:
             end += 1
         markers = 0
         while markers < first and tokens[first - markers - 1] in openers:

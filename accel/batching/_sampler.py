@@ -59,7 +59,8 @@ class TokenBudgetSampler(Sampler[list[int]]):
         self._costs = tokens + (vision.double() * per_patch).ceil().long()
         self._work = self._costs + tokens.double() ** 2 * per_pair
         if over := (self._costs > budget).nonzero().flatten().tolist():
-            first, others = over[0], f" Others over it: {len(over) - 1}, such as {over[1:6]}." * (len(over) > 1)
+            first, *rest = over
+            others = f" Others over it: {len(rest)}, such as {rest[:5]}." if rest else ""
             raise ValueError(
                 f"sample {first} costs {self._costs[first]} tokens ({tokens[first]}, and {vision[first]} patches), "
                 f"which exceeds the budget of {budget}.{others}"

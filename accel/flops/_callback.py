@@ -41,8 +41,8 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self._peak = self._peak or _peaks.peak_tflops(args.device)
         self._config, parameters = model.config, list(model.named_parameters())
-        # One process can drive several cards, by a device map or by DataParallel.
-        self._cards = max(1, args.n_gpu, len({p.device for _, p in parameters if p.device.type == args.device.type}))
+        # One process can drive several devices, by a device map or by DataParallel.
+        self._devices = max(1, args.n_gpu, len({p.device for _, p in parameters if p.device.type == args.device.type}))
         paths = [(set(name.split(".")), p) for name, p in parameters]
         self._frozen = {
             option: not any(p.requires_grad for path, p in paths if tower in path) for option, tower in _TOWERS.items()
@@ -99,7 +99,7 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
             rates, ranks = rates.float().to(args.device), distributed.get_world_size()
             distributed.all_reduce(rates)
         tokens, flops = rates.tolist()
-        share = _peaks.mfu(flops, 1, peak_tflops=self._peak, devices=ranks * self._cards)
+        share = _peaks.mfu(flops, 1, peak_tflops=self._peak, devices=ranks * self._devices)
         figures = {"tokens_per_second": tokens, "mfu": share}
         logs.update(figures)
         state.log_history[-1].update(figures)  # Trainer has stored a copy already

@@ -11,7 +11,7 @@ Grids = Iterable[Iterable[int]] | None
 
 @dataclass(frozen=True, kw_only=True)
 class Flops:
-    """Floating-point operations in matrix products, by part of the model."""
+    """Floating-point operations in matmuls, by part of the model."""
 
     text_linear: int
     text_attention: int
@@ -57,13 +57,15 @@ def count(
         raise ValueError(f"a {get(config, 'model_type')} model takes no {'audio' if clips else 'images or video'}")
     head_rows = sum(lengths) if labelled_tokens is None else _rows(labelled_tokens, sum(lengths))
 
-    # A product costs 2 per multiplication. Its backward is one more such product for each of its two factors.
-    text_passes = 1 if not backward else 2 if frozen_text else 3
+    # A matmul costs 2 per multiplication. Its backward is one more such matmul for each of its two factors.
+    text_passes = 1
+    if backward:  # the inputs' gradients, and the weights' unless they are frozen
+        text_passes += 1 if frozen_text else 2
     attention_width = get(text, "num_hidden_layers") * get(text, "num_attention_heads") * _head_dim(text)
-    seeing = _towers.Tower() if vision is None else _towers.vision(vision, grids)
-    hearing = _towers.Tower() if audio is None else _towers.audio(audio, clips)
-    vision_linear, vision_attention = seeing.flops(trained=backward and not frozen_vision)
-    audio_linear, audio_attention = hearing.flops(trained=backward and not frozen_audio)
+    vision_tower = _towers.Tower() if vision is None else _towers.vision(vision, grids)
+    audio_tower = _towers.Tower() if audio is None else _towers.audio(audio, clips)
+    vision_linear, vision_attention = vision_tower.flops(trained=backward and not frozen_vision)
+    audio_linear, audio_attention = audio_tower.flops(trained=backward and not frozen_audio)
     return Flops(
         text_linear=2 * text_passes * sum(lengths) * _text_weights(text),
         text_attention=2 * (3 if backward else 1) * sum(n * n for n in lengths) * attention_width,

@@ -5,7 +5,7 @@ import torch
 from accel.flops._count import Flops
 
 # Dense bf16 and fp16 TFLOP/s of one device as torch sees it. Names must match whole: an H100 PCIe, an
-# H200 NVL or a MIG slice is not the card whose name it contains.
+# H200 NVL or a MIG slice is not the device whose name it contains.
 _PEAKS = {
     # verl 0.9.1, verl/utils/flops_counter.py
     r"NVIDIA A[18]00[- ](SXM4-\d+GB|PCIE-\d+GB|\d+GB PCIe)": 312.0,
@@ -31,7 +31,7 @@ _PEAKS = {
 
 
 def peak_tflops(device: torch.device | str) -> float:
-    """The dense bf16 peak of a torch device, or of a card by the name that torch gives it."""
+    """The dense bf16 peak of a torch device, or of a GPU or NPU by the name that torch gives it."""
     name = str(device).strip()
     if re.fullmatch(r"(cuda|npu)(:\d+)?", name):
         name = torch.get_device_module(name.partition(":")[0]).get_device_name(torch.device(name))

@@ -11,7 +11,7 @@ class Tower(NamedTuple):
     attention: int = 0
 
     def flops(self, trained: bool) -> tuple[int, int]:
-        """Linear and attention. Pixels and sound need no gradient, which spares the first layer a product."""
+        """Linear and attention. Pixels and sound need no gradient, which spares the first layer a matmul."""
         passes = 3 if trained else 1
         return 2 * (min(passes, 2) * self.first_layer + passes * self.later_layers), 2 * passes * self.attention
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from accel._models._blank import blank_picture
+from accel._models._blank import blank_image
 from accel.parallel._shares import Grid, Shares, divide, patches, rows
 
 _GRIDS_OF = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
@@ -20,8 +20,8 @@ def share_vision(
 ) -> Iterator[dict[str, Any]]:
     """Yield `batch` with only this rank's share of the pixels, on which `model` gives the whole batch's result.
 
-    Every rank of `group` enters with the same pictures, best still on the host, and runs the forward within the block.
-    The backward may follow it. Average the gradients over the group, as DDP and FSDP2 do.
+    Every rank of `group` enters with the same images and videos, best still on the host, and runs the forward within
+    the block. The backward may follow it. Average the gradients over the group, as DDP and FSDP2 do.
     """
     tower = _vision_tower(model)
     if not (distributed.is_available() and distributed.is_initialized()):
@@ -61,7 +61,9 @@ def _agreed_grids(batch: Mapping[str, Any], group: Any) -> dict[str, tuple[Grid,
     digests: list[Any] = [None] * distributed.get_world_size(group)
     distributed.all_gather_object(digests, hashlib.sha256(repr((grids, samples)).encode()).digest(), group)
     if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-        raise ValueError(f"share_vision needs the same pictures on every rank, but ranks 0 and {others[0]} differ")
+        raise ValueError(
+            f"share_vision needs the same images and videos on every rank, but ranks 0 and {others[0]} differ"
+        )
     for name, each in pixels.items():
         if len(each) != patches(grids[name]):
             raise ValueError(f"{name} has {len(each)} patches, but {_GRIDS_OF[name]} counts {patches(grids[name])}")
@@ -73,7 +75,7 @@ class _Sharing:
     """Hooks that narrow a call of the tower to this rank's frames, and widen its result again."""
 
     calls: dict[tuple[Grid, ...], list[Shares]]
-    """By the grids that a call gets, the shares of each kind of picture in it."""
+    """By the grids that a call gets, the shares of its images and of its videos."""
     group: Any
     rank: int
     current: Sequence[Shares] = ()
@@ -81,14 +83,14 @@ class _Sharing:
     def narrow(self, tower: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
         pixels, whole = args[0], options["grid_thw"]
         self.current = self.calls.get(tuple(map(tuple, whole.tolist())), ())
-        if not self.current and torch.equal(whole, blank_picture(tower, pixels)[1]):
+        if not self.current and torch.equal(whole, blank_image(tower, pixels)[1]):
             return None  # `mixed_batches` keeps step with it, on every rank alike
         mine = [grid for shares in self.current for grid in shares[self.rank]]
         if not self.current or len(pixels) != patches(mine):
             raise ValueError("within share_vision, the model must be given the batch that it yields")
         # A rank with no share still runs the tower, whose weights the others may need from it.
-        pixels, grids = (pixels, whole.new_tensor(mine)) if mine else blank_picture(tower, pixels)
-        # Any other option is about the text, or holds indices into all the pictures.
+        pixels, grids = (pixels, whole.new_tensor(mine)) if mine else blank_image(tower, pixels)
+        # Any other option is about the text, or holds indices into the whole batch's grids.
         return (pixels,), {"grid_thw": grids} | {name: options[name] for name in options.keys() & {"return_dict"}}
 
     def gather(self, tower: Any, args: Any, output: Any) -> Any:
@@ -115,8 +117,8 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        of_each_rank = _exchange(gradient.contiguous(), ctx.sizes, ctx.copies, ctx.group)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        of_each_rank = _exchange(grad_output.contiguous(), ctx.sizes, ctx.copies, ctx.group)
         return of_each_rank.unflatten(0, (len(ctx.sizes), -1)).sum(0), None, None
 
 

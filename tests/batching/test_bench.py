@@ -26,7 +26,7 @@ def test_planning():
     assert ours["imbalance"] < 0.05 < stock["imbalance"]
 
 
-def test_both_rivals_make_the_same_update():
+def test_both_contenders_make_the_same_update():
     (*_, case) = batching_suite.cases(
         [Subject.of("tiny", tiny_model.describe(), 64, torch.float32)], torch.device("cpu")
     )

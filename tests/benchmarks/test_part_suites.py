@@ -18,31 +18,31 @@ def tiny(model_type):
     return Subject.of("tiny", tiny_model.describe(model_type), 32, torch.float32)
 
 
-def assert_agrees(case, rival):
+def assert_agrees(case, contender):
     stock = case.warm_up("stock").answers
     with kernel_calls("cpu") as calls:
-        assert _largest_error(case.warm_up(rival).answers, stock) < 1e-4
-    assert bool(calls) == (rival == "accel")
-    assert case.turn(rival).seconds > 0
+        assert _largest_error(case.warm_up(contender).answers, stock) < 1e-4
+    assert bool(calls) == (contender == "accel")
+    assert case.turn(contender).seconds > 0
 
 
 @pytest.mark.parametrize(
-    ("index", "rival"), [(0, "accel"), (1, "accel"), (2, "accel"), (0, "pytorch"), on_demand(0, "compiled")]
+    ("index", "contender"), [(0, "accel"), (1, "accel"), (2, "accel"), (0, "pytorch"), on_demand(0, "compiled")]
 )
-def test_the_loss(index, rival):
-    if rival == "pytorch" and not hasattr(torch.nn, "LinearCrossEntropyOptions"):
+def test_the_loss(index, contender):
+    if contender == "pytorch" and not hasattr(torch.nn, "LinearCrossEntropyOptions"):
         pytest.skip("this release has none")
-    assert_agrees(part_suites.loss_cases(tiny("qwen3_vl"), CPU)[index], rival)
+    assert_agrees(part_suites.loss_cases(tiny("qwen3_vl"), CPU)[index], contender)
 
 
-@pytest.mark.parametrize("rival", ["accel", "stock-eager"])
+@pytest.mark.parametrize("contender", ["accel", "stock-eager"])
 @pytest.mark.parametrize("index", range(3))
-def test_the_experts(index, rival):
+def test_the_experts(index, contender):
     part_suites._block.cache_clear()  # building one is what patches
     part_suites._current.clear()
     description = tiny_model.describe("qwen3_vl_moe")
     description["text_config"]["mlp_only_layers"] = []
-    assert_agrees(part_suites.experts_cases(Subject.of("tiny", description, 32, torch.float32), CPU)[index], rival)
+    assert_agrees(part_suites.experts_cases(Subject.of("tiny", description, 32, torch.float32), CPU)[index], contender)
 
 
 def test_a_dense_model_has_no_experts_to_time():

@@ -3,20 +3,20 @@ from accel.benchmarks.worker import Worker
 from scripted_case import ScriptedCase
 
 
-def run(*rivals, rounds=3, time_limit=60):
+def run(*contenders, rounds=3, time_limit=60):
     worker = Worker()
     try:
-        rows = race(ScriptedCase(), dict.fromkeys(["stock", *rivals], worker), rounds, time_limit, tolerance=1e-3)
+        rows = race(ScriptedCase(), dict.fromkeys(["stock", *contenders], worker), rounds, time_limit, tolerance=1e-3)
     finally:
         worker.stop()
-    return {row.rival: row for row in rows}
+    return {row.contender: row for row in rows}
 
 
-def test_rivals_take_turns_and_those_that_fail_cost_no_other_result():
+def test_contenders_take_turns_and_those_that_fail_cost_no_other_result():
     rows = run("killed", "greedy", "broken", "wrong", "nan", "short", "accel")
     assert (rows["stock"].seconds, rows["accel"].seconds) == ([1, 4, 5], [2, 3, 6])
     assert rows["accel"].metrics == {"turn": 3}
-    assert {rival: row.failure for rival, row in rows.items() if not row.seconds} == {
+    assert {contender: row.failure for contender, row in rows.items() if not row.seconds} == {
         "killed": "killed, probably for lack of memory",
         "greedy": "out of memory",
         "broken": "ImportError: no such kernel",

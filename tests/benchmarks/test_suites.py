@@ -37,21 +37,21 @@ def bench(folder, arguments):
     assert run.complete
     assert arguments in run.command
     assert run.versions["torch"] == torch.__version__
-    return {(row.case, row.rival): row for row in run.rows}
+    return {(row.case, row.contender): row for row in run.rows}
 
 
 @pytest.mark.parametrize("names", [["rms_norm", "swiglu"], on_demand(list(OPS))], ids=["two ops", "every op"])
 def test_ops_and_models(folder, capsys, monkeypatch, names):
     monkeypatch.setattr(op_suite, "OPS", {name: OPS[name] for name in names})
-    options = "--layers 1 --tokens 32 --rounds 2 --rivals pytorch,liger,accel --peak-tflops 1"
+    options = "--layers 1 --tokens 32 --rounds 2 --baselines pytorch,liger,accel --peak-tflops 1"
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # so that the workers, too, are offered `linear`
     rows = bench(folder, f"ops models --model {folder} {options}")
     timed = [n for n in names if n != "experts" and (not OPS[n].optional or kernels_for(OPS[n], "cpu"))]
     timed = [n for n in timed if "attention" not in n]  # which the CPU leaves to PyTorch in fp32
     ops = [f"{op} {direction}" for op in timed for direction in ("forward", "forward + backward")]
     assert {case for case, _ in rows} == {*ops, *model_suite.WORKLOADS}
-    for (_, rival), row in rows.items():
-        assert (len(row.seconds), row.failure) == ((0, "Liger has no CPU kernels") if rival == "liger" else (2, ""))
+    for (_, contender), row in rows.items():
+        assert (len(row.seconds), row.failure) == ((0, "Liger has no CPU kernels") if contender == "liger" else (2, ""))
         assert row.note == ""
     assert ("rms_norm forward", "pytorch") in rows
     # Gate, up and the result; then their gradients, and gate and up again.
@@ -59,16 +59,16 @@ def test_ops_and_models(folder, capsys, monkeypatch, names):
         tensors * 32 * 48 * 4 for tensors in (3, 8)
     ]
     step = rows["fine-tuning step", "accel"]
-    assert step.size == "tiny, 1+1 layers (text+vision), 263 words; 32 tokens with 2 x 16 patches; fp32"
+    assert step.size == "tiny, 1+1 layers (text+vision), vocabulary 263; 32 tokens with 2 x 16 patches; fp32"
     assert step.metrics["flops"] > rows["LoRA step", "accel"].metrics["flops"]
     assert step.metrics["peak_bytes"] > 0
     assert re.search(r"prefill +stock .* \d+\.\d%", capsys.readouterr().out)
 
 
 def test_each_round_of_the_varying_step_has_new_lengths(monkeypatch):
-    def train_step(model, batch, rival):
+    def train_step(model, batch, contender):
         seen.append((batch["input_ids"].shape[1], len(batch["pixel_values"])))
-        return subject.train_step(model, batch, rival)
+        return subject.train_step(model, batch, contender)
 
     seen, tiny = [], subject.Subject.of("tiny", tiny_model.describe(), 256, torch.float32)
     monkeypatch.setattr(model_suite, "train_step", train_step)
@@ -97,7 +97,7 @@ def test_counts_of_an_8b_layer():
 
         model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
         case = count_suite.CountCase("text layer, training", model, torch.device("cpu"))
-        stock, ours = (case.turn(rival) for rival in ("stock", "accel"))
+        stock, ours = (case.turn(contender) for contender in ("stock", "accel"))
         assert not ours.note, ours.note
         print(json.dumps({name: [count, ours.metrics[name]] for name, count in stock.metrics.items()}))
     """)
@@ -110,7 +110,7 @@ def test_counts_of_an_8b_layer():
 
 def assert_ahead_of(peer, rows):
     assert {row.failure for row in rows.values()} == {""}
-    assert {row.note for (_, rival), row in rows.items() if rival == "accel"} == {""}
+    assert {row.note for (_, contender), row in rows.items() if contender == "accel"} == {""}
     for case in {case for case, _ in rows}:
         ours, theirs = rows[case, "accel"].metrics, rows[case, peer].metrics
         assert ours["launches"] < theirs["launches"], case
@@ -120,9 +120,12 @@ def assert_ahead_of(peer, rows):
 
 @pytest.mark.on_demand
 def test_counts_against_liger(tmp_path):
-    rows = bench(tmp_path, "counts --layers 1 --rivals liger,accel")
+    rows = bench(tmp_path, "counts --layers 1 --baselines liger,accel")
     assert_ahead_of("liger", rows)
-    assert [rows["text layer, training", rival].metrics["launches"] for rival in ("stock", "liger")] == [157, 53]
+    assert [rows["text layer, training", contender].metrics["launches"] for contender in ("stock", "liger")] == [
+        157,
+        53,
+    ]
 
 
 @pytest.mark.rig("ascend")
@@ -131,7 +134,7 @@ def test_counts_against_verl(tmp_path):
     pytest.importorskip("matplotlib")
     command = f"{TESTS}/rigs/ascend_device.py {sys.executable} -m accel bench counts --device npu --layers 2 --out"
     subprocess.run([sys.executable, *command.split(), tmp_path / "run.json"], check=True)
-    assert_ahead_of("verl", {(row.case, row.rival): row for row in result_file.load(tmp_path / "run.json").rows})
+    assert_ahead_of("verl", {(row.case, row.contender): row for row in result_file.load(tmp_path / "run.json").rows})
 
 
 @pytest.fixture(autouse=True)
@@ -158,9 +161,9 @@ def op_cases(target):
     return [replace(case, dtype=torch.float16) if case.op == "varlen_attention" else case for case in cases]
 
 
-def assert_agrees(case, rival):
+def assert_agrees(case, contender):
     tolerance = 1e-5 if case.dtype == torch.float32 else 2e-3
-    assert _largest_error(case.warm_up(rival).answers, case.warm_up("stock").answers) < tolerance
+    assert _largest_error(case.warm_up(contender).answers, case.warm_up("stock").answers) < tolerance
 
 
 def test_accels_rows_come_from_its_kernels(target, monkeypatch):
@@ -168,7 +171,7 @@ def test_accels_rows_come_from_its_kernels(target, monkeypatch):
         with kernel_calls(target.backend) as calls:
             assert_agrees(case, "accel")
         assert calls.total() > 0
-        if "pytorch" in case.rivals:
+        if "pytorch" in case.contenders:
             assert_agrees(case, "pytorch")
     monkeypatch.setenv("ACCEL_SKIP", target.backend)
     accel.patch_all()
@@ -176,7 +179,7 @@ def test_accels_rows_come_from_its_kernels(target, monkeypatch):
         op_cases(target)[0].warm_up("accel")
 
 
-def test_the_compiled_rival_is_compiled():
+def test_the_compiled_baseline_is_compiled():
     case = next(op_suite.cases([tiny_model.describe()], [1], torch.device("cpu"), torch.float32))
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     with torch.compiler.set_stance(force_backend="eager"):
@@ -188,7 +191,7 @@ PEERS_HAVE = {"rms_norm", "add_rms_norm", "swiglu", "linear_swiglu", "rotary_qk"
 
 
 @pytest.mark.rig("triton")
-def test_ligers_own_code_is_the_rival_on_a_gpu(target, monkeypatch):
+def test_ligers_own_code_is_the_baseline_on_a_gpu(target, monkeypatch):
     import triton.language as tl
 
     from rigs.triton_interpreter import launches
@@ -205,13 +208,13 @@ def test_ligers_own_code_is_the_rival_on_a_gpu(target, monkeypatch):
 
 
 @pytest.mark.rig("ascend")
-def test_verls_own_code_is_the_rival_on_an_npu(target):
+def test_verls_own_code_is_the_baseline_on_an_npu(target):
     from rigs.ascend_device import calls
 
     before = calls.copy()
     for case in op_cases(target):
         if case.op in PEERS_HAVE and "vision" not in case.shape:
-            assert "verl" in case.rivals
+            assert "verl" in case.contenders
             assert_agrees(case, "verl")
     assert {"npu_rms_norm", "npu_swiglu", "npu_rotary_mul"} <= set(calls - before)
 
@@ -219,7 +222,7 @@ def test_verls_own_code_is_the_rival_on_an_npu(target):
 @pytest.mark.rig("ascend")
 @pytest.mark.on_demand
 def test_models_on_an_npu():
-    """The weights leave the card after each turn, and must come back the same. verl's patch cannot be undone."""
+    """The weights leave the device after each turn, and must come back the same. verl's patch cannot be undone."""
     run_python(
         """
         import accel, torch
@@ -231,10 +234,10 @@ def test_models_on_an_npu():
         tiny = subject.Subject.of("tiny", tiny_model.describe() | {"attn_implementation": "eager"}, 16, torch.float32)
         cases = model_suite.cases(tiny, torch.device("npu:0"), None)[:3:2]
         stock = [case.warm_up("stock").answers for case in cases]
-        for rival in ("accel", "verl"):
+        for contender in ("accel", "verl"):
             ascend_device.calls.clear()
             for case, expected in zip(cases, stock):
-                assert race._largest_error(case.warm_up(rival).answers, expected) < 1e-4
+                assert race._largest_error(case.warm_up(contender).answers, expected) < 1e-4
             assert ascend_device.calls["npu_swiglu"]
             accel.unpatch_all()
         """,
@@ -242,7 +245,7 @@ def test_models_on_an_npu():
 
 
 def test_a_profile(folder, capsys):
-    arguments = f"bench --profile --device cpu --model {folder} --tokens 16 --rivals accel --out {folder}"
+    arguments = f"bench --profile --device cpu --model {folder} --tokens 16 --baselines accel --out {folder}"
     assert main(arguments.split()) == 0
     out = capsys.readouterr().out
     assert len(re.findall(r"% +[\d.]+ ms +fused norm, SwiGLU and rotary", out)) == len(model_suite.WORKLOADS)
@@ -287,7 +290,7 @@ def test_spellings_of_a_released_model(name):
         ("--out run.txt", "must name a .json file"),
         ("--out llama.json/run.json", "cannot write"),
         ("--tokens 4,0", "'0' is not a whole number"),
-        ("--rivals lyger", "'lyger' is not one of"),
+        ("--baselines lyger", "'lyger' is not one of"),
         ("--time-limit nan", "not a positive number"),
         ("vllm --profile", "traces the models suite alone"),
         ("opz", "'opz' is not one of ops"),

@@ -40,7 +40,7 @@ def test_with_no_arguments(capsys, monkeypatch):
 
 @pytest.mark.parametrize("checkpoint", [MODEL_TYPES[0], *map(on_demand, MODEL_TYPES[1:2])], indirect=True)
 def test_a_checkpoint_gives_stocks_answer(checkpoint, tmp_path, capsys):
-    file = tmp_path / "picture.png"
+    file = tmp_path / "image.png"
     demo_inputs.picture(None).resize((48, 32)).save(file)
     model, processor = demo_inputs.checkpoint(str(checkpoint), None)
     text = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>¿Qué?<|im_end|>\n<|im_start|>assistant\n"
@@ -78,11 +78,11 @@ def test_a_checkpoint_gives_stocks_answer(checkpoint, tmp_path, capsys):
         ("RGB", (0, 0, 255), "gif", (0, 0, 255)),
     ],
 )
-def test_ordinary_pictures(tmp_path, mode, colour, suffix, expected):
-    Image.new(mode, (8, 8), colour).save(tmp_path / f"picture.{suffix}")
-    picture = demo_inputs.picture(str(tmp_path / f"picture.{suffix}"))
-    assert picture.mode == "RGB"
-    assert picture.getpixel((4, 4)) == pytest.approx(expected, abs=2)
+def test_ordinary_images(tmp_path, mode, colour, suffix, expected):
+    Image.new(mode, (8, 8), colour).save(tmp_path / f"image.{suffix}")
+    image = demo_inputs.picture(str(tmp_path / f"image.{suffix}"))
+    assert image.mode == "RGB"
+    assert image.getpixel((4, 4)) == pytest.approx(expected, abs=2)
 
 
 @pytest.mark.parametrize(
@@ -125,13 +125,13 @@ def test_a_photograph_is_turned_upright(tmp_path):
     sideways.paste("white", (0, 0, 16, 16))
     exif[0x0112] = 6  # to be turned clockwise
     sideways.save(tmp_path / "photo.jpg", exif=exif)
-    picture = demo_inputs.picture(str(tmp_path / "photo.jpg"))
-    assert picture.size == (16, 32)
-    assert picture.getpixel((8, 4)) == (255, 255, 255)
+    image = demo_inputs.picture(str(tmp_path / "photo.jpg"))
+    assert image.size == (16, 32)
+    assert image.getpixel((8, 4)) == (255, 255, 255)
 
 
-def test_bad_pictures(tmp_path, capsys, checkpoint):
-    (tmp_path / "text.png").write_text("not a picture")
+def test_bad_images(tmp_path, capsys, checkpoint):
+    (tmp_path / "text.png").write_text("not an image")
     demo_inputs.picture(None).save(tmp_path / "whole.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "whole.png").read_bytes()[:900])
     causes = {

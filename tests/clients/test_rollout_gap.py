@@ -39,7 +39,7 @@ def assert_no_wider(what, sample, model, processor):
         return (logprobs - training_forward(model, processor, tokens)).abs().mean()
 
     stock = torch.stack([*map(gap, range(TEXTS))])
-    accel.patch_all(skip=["linear", "attention", "varlen_attention"])  # as on a card, or a processor with bf16
+    accel.patch_all(skip=["linear", "attention", "varlen_attention"])  # as on a GPU, or a processor with bf16
     with kernel_calls("cpu") as calls:
         patched = torch.stack([*map(gap, range(TEXTS))])
     print(f"{what}: mean gap {stock.mean():.2e} on stock, {patched.mean():.2e} patched; ratios {patched / stock}")

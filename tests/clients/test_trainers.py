@@ -116,7 +116,7 @@ def turn(role, text):
     return [{"role": role, "content": text}]
 
 
-def pictured(answers):
+def with_images(answers):
     rows = [
         {
             "prompt": turn("user", "What is it" + "?" * n),
@@ -141,7 +141,9 @@ def test_trls_sft_with_images(like_stock, checkpoint, tmp_path, model_type, lora
     def run():
         torch.manual_seed(0)
         config = trl.SFTConfig(tmp_path, max_steps=2, per_device_train_batch_size=2, save_strategy="no", **COMMON)
-        trainer = trl.SFTTrainer(load(folder), config, train_dataset=pictured(answers=True), peft_config=adapters(lora))
+        trainer = trl.SFTTrainer(
+            load(folder), config, train_dataset=with_images(answers=True), peft_config=adapters(lora)
+        )
         return outcome(trainer, "loss", "entropy")
 
     assert like_stock(run, fused_loss=fused_loss)["add_layer_norm"], "the vision tower ran"
@@ -161,6 +163,8 @@ def test_trls_grpo_with_images(like_stock, checkpoint, tmp_path, fused_loss):
         config = trl.GRPOConfig(
             tmp_path, max_steps=2, per_device_train_batch_size=2, beta=0.1, save_strategy="no", **sampling, **COMMON
         )
-        return outcome(trl.GRPOTrainer(load(folder), mean_token, config, pictured(answers=False)), "reward", "entropy")
+        return outcome(
+            trl.GRPOTrainer(load(folder), mean_token, config, with_images(answers=False)), "reward", "entropy"
+        )
 
     assert like_stock(run, fused_loss=fused_loss)["add_layer_norm"], "the vision tower ran"

@@ -91,7 +91,7 @@ def test_omnis_thinker_equals_pytorchs_counter(clips, options):
     sizes = {"seq_lens": batch["input_ids"].shape[1:], "image_grid_thw": [[1, 4, 6]], "audio_lengths": clips}
     ours = flops.count(model.config, **sizes, **options)
     counted = counted_by_pytorch(model, batch, options.get("backward", True))
-    # The rotary angles are a matrix product too, for three axes and 64 frequencies.
+    # The rotary angles are a matmul too, for three axes and 64 frequencies.
     assert counted - ours.total - ours.text_attention in (0, 2 * 3 * 64 * batch["input_ids"].numel())
     whole = {"model_type": "qwen3_omni_moe", "thinker_config": model.config.to_dict()}
     assert flops.count(whole, **sizes, **options) == ours

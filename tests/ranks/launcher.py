@@ -66,7 +66,7 @@ class Ranks:
 
 
 def _serve(pipe, store, rank, size):
-    # A card would make transformers choose NCCL.
+    # A GPU would make transformers choose NCCL.
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, CUDA_VISIBLE_DEVICES="")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
