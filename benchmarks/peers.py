@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._models._families import BY_TYPE
 from accel._registry._op import OPS
 from accel._support._log import Unavailable
 from accel._support._runtime import require
@@ -18,15 +19,15 @@ from accel._support._runtime import require
 LIGER_TUNED = {"chunk_mem_const": 16}
 
 
-def absence(rival: str, device_type: str | None) -> str | None:
+def absence(contender: str, device_type: str | None) -> str | None:
     """Why a peer cannot run, if that is known without trying. No device type means that nothing will run."""
-    if rival.startswith("liger"):
+    if contender.startswith("liger"):
         if importlib.util.find_spec("liger_kernel") is None:
             return "liger-kernel is not installed"
         return "Liger has no CPU kernels" if device_type == "cpu" else None
-    if rival == "hub-kernels" and importlib.util.find_spec("kernels") is None:
+    if contender == "hub-kernels" and importlib.util.find_spec("kernels") is None:
         return "kernels is not installed"
-    if rival == "verl" and importlib.util.find_spec("verl") is None:
+    if contender == "verl" and importlib.util.find_spec("verl") is None:
         return "verl is not installed"
     return None
 
@@ -36,8 +37,9 @@ def patch_with_liger(model_type: str, *, tuned: bool) -> None:
     liger = require("liger_kernel.transformers")
     getattr(liger, f"apply_liger_kernel_to_{model_type}")()
     if tuned:
-        module = require(f"transformers.models.{model_type}.modeling_{model_type}")
-        setattr(module, "Qwen3VLMoeTextMLP" if model_type.endswith("moe") else "Qwen3VLTextMLP", liger.LigerSwiGLUMLP)
+        family = BY_TYPE[model_type]
+        module = require(family.module)
+        setattr(module, family.name("mlp", module), liger.LigerSwiGLUMLP)
 
 
 def use_hub_kernels(model: Any) -> None:

@@ -10,7 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import accel
 from accel import flops
 from accel._models import tiny_model
-from accel._models._released import MODEL_TYPES, RELEASED, new_model, transformers_release
+from accel._models._building import new_model, transformers_release
+from accel._models._families import BY_TYPE, FAMILIES
+from accel._models._released import MODEL_TYPES, RELEASED
 from accel.flops import _callback
 from helpers import finish, start_python
 
@@ -89,7 +91,7 @@ def test_omnis_thinker_equals_pytorchs_counter(clips, options):
     sizes = {"seq_lens": batch["input_ids"].shape[1:], "image_grid_thw": [[1, 4, 6]], "audio_lengths": clips}
     ours = flops.count(model.config, **sizes, **options)
     counted = counted_by_pytorch(model, batch, options.get("backward", True))
-    # The rotary angles are a matrix product too, for three axes and 64 frequencies.
+    # The rotary angles are a matmul too, for three axes and 64 frequencies.
     assert counted - ours.total - ours.text_attention in (0, 2 * 3 * 64 * batch["input_ids"].numel())
     whole = {"model_type": "qwen3_omni_moe", "thinker_config": model.config.to_dict()}
     assert flops.count(whole, **sizes, **options) == ours
@@ -101,9 +103,9 @@ def test_the_padding_of_a_clips_last_chunk_is_not_work():
     assert whole.total == first.total + rest.total
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", [family.model_type for family in FAMILIES if family.flops and not family.vision])
 def test_text_models_equal_pytorchs_counter(model_type):
-    config = transformers.AutoConfig.for_model(model_type, **TEXT, **(MOE if model_type.endswith("moe") else {}))
+    config = transformers.AutoConfig.for_model(model_type, **TEXT, **(MOE if BY_TYPE[model_type].moe else {}))
     model = transformers.AutoModelForCausalLM.from_config(config, **EAGER)
     model.config._experts_implementation = "eager"
     ours, counted = flops.count(config, [9, 9]), counted_by_pytorch(model, {"input_ids": torch.ones(2, 9).long()}, True)
