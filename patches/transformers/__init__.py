@@ -23,7 +23,7 @@ from accel.patches.transformers import (
 )
 from accel.patches.transformers.splicers import On, Splicer
 
-# By name: the ops that it calls, and its splices. Each of those is right without the others.
+# By name: the ops that it calls, and its splicers. Each of those is right without the others.
 _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "text_norm": (("rms_norm",), norms.SPLICERS),
     "text_add_norm": (("add_rms_norm",), [text_layer.fuse_residual]),

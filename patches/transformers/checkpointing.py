@@ -16,6 +16,9 @@ def keep_the_path(_: ModuleType) -> Splice:
         checkpoint,
         f"{_GENERATOR}_impl" if hasattr(checkpoint, f"{_GENERATOR}_impl") else _GENERATOR,
         pattern="ON_DEVICE, ON_CPU = _get_autocast_kwargs(device_type=device_type)",
-        template="forward_context, recompute_context = keeping_answers(forward_context, recompute_context)\n...",
+        template="""
+            forward_context, recompute_context = keeping_answers(forward_context, recompute_context)
+            ...
+        """,
         helpers={"keeping_answers": keeping_answers},
     )

@@ -12,26 +12,35 @@ from torch import Tensor
 
 from accel._dispatch._context import PLAIN_TYPES, can_read
 from accel._models._families import Family
-from accel._splicing._splice import Splice, rewrite, rewrite_if_present, splice
-from accel.patches.transformers.splicers import Splicer, Undo
+from accel._splicing._splice import Splice, contains, rewrite, splice
+from accel.patches.transformers.splicers import Splicer, Undo, nothing_to_undo
 
 _MERGE = """
     LEVELS = {empty}
     IMAGE_ROWS = image_mask[visual_pos_masks]
     VIDEO_ROWS = video_mask[visual_pos_masks]
     for IMAGE, VIDEO in zip(IMAGES, VIDEOS):
-        {join}JOINT = IMAGE.new_zeros(visual_pos_masks.sum(), IMAGE.shape[-1]){move}
+        {join}
+        JOINT = IMAGE.new_zeros(visual_pos_masks.sum(), IMAGE.shape[-1]){move}
         JOINT[IMAGE_ROWS, :] = IMAGE
         JOINT[VIDEO_ROWS, :] = VIDEO
         {append}
+"""
+_JOIN = """
+        IMAGE = torch.cat(IMAGE, dim=0)
+        VIDEO = torch.cat(VIDEO, dim=0)
 """
 # As the families and the releases spell it.
 _MERGES = [
     _MERGE.format(empty=empty, append=append, join=join, move=move)
     for empty, append in [("[]", "LEVELS.append(JOINT)"), ("()", "LEVELS = LEVELS + (JOINT,)")]
-    for join in ["", "IMAGE = torch.cat(IMAGE, dim=0); VIDEO = torch.cat(VIDEO, dim=0); "]
+    for join in ["", _JOIN]
     for move in ["", ".to(IMAGE.device)"]
 ]
+_ADD = """
+    SUM = HIDDEN[MASK, :]{copy} + EMBEDS
+    HIDDEN[MASK, :] = SUM
+"""
 
 
 def _rows(mask: Tensor) -> Tensor:
@@ -51,41 +60,58 @@ def _find_rows_once(family: Family, module: ModuleType) -> Splice:
         module,
         f"{family.text}Model.forward",
         pattern="hidden_states = inputs_embeds",
-        template="visual_pos_masks = with_rows(visual_pos_masks); ...",
+        template="""
+            visual_pos_masks = with_rows(visual_pos_masks)
+            ...
+        """,
         helpers={"with_rows": _with_rows},
     )
 
 
-def _carry_rows(wide: Any, narrow: Any) -> None:
-    if can_read(wide) and hasattr(wide, "accel_rows") and wide.dim() == 3:
-        narrow.accel_rows = wide.accel_rows
+def _has_rows(mask: Any) -> bool:
+    return can_read(mask) and hasattr(mask, "accel_rows")
+
+
+def _narrowed(wide: Any) -> Any:
+    narrow = wide[..., 0]
+    narrow.accel_rows = wide.accel_rows
+    return narrow
 
 
 def _keep_rows(family: Family, module: ModuleType) -> Undo:
     """In transformers 4.57, Omni's mask is as wide as the hidden states until it gets here."""
-    return rewrite_if_present(
+    path = f"{family.text}Model._deepstack_process"
+    pattern = "MASK = MASK[..., 0]"
+    if not contains(module, path, pattern):
+        return nothing_to_undo
+    return splice(
         module,
-        f"{family.text}Model._deepstack_process",
-        pattern="MASK = MASK[..., 0]",
-        template="_wide = MASK; ...; carry_rows(_wide, MASK)",
-        helpers={"carry_rows": _carry_rows},
+        path,
+        pattern=pattern,
+        guard="has_rows(MASK) and MASK.dim() == 3",
+        fused="MASK = narrowed(MASK)",
+        helpers={"has_rows": _has_rows, "narrowed": _narrowed},
     )
 
 
-def _rows_fit(hidden: Tensor, mask: Tensor, embeds: Tensor) -> bool:
-    if not (can_read(mask) and hasattr(mask, "accel_rows") and type(hidden) in PLAIN_TYPES and hidden.is_contiguous()):
+def _rows_fit(hidden: Tensor, mask: Any, embeds: Tensor) -> bool:
+    if not (_has_rows(mask) and type(hidden) in PLAIN_TYPES and hidden.is_contiguous()):
         return False
-    return mask.shape == hidden.shape[:-1] and embeds.shape == (len(mask.accel_rows), hidden.shape[-1])
+    return hidden.shape[:-1] == mask.shape and embeds.shape == (len(mask.accel_rows), hidden.shape[-1])
+
+
+def _add_in_place(hidden: Tensor, rows: Tensor, embeds: Tensor) -> None:
+    hidden.view(-1, hidden.shape[-1]).index_add_(0, rows, embeds)
 
 
 def _add_by_rows(family: Family, module: ModuleType) -> Splice:
     return splice(
         module,
         f"{family.text}Model._deepstack_process",
-        pattern=[f"SUM = HIDDEN[MASK, :]{copy} + EMBEDS; HIDDEN[MASK, :] = SUM" for copy in ("", ".clone()")],
+        pattern=[_ADD.format(copy=copy) for copy in ("", ".clone()")],
         guard="rows_fit(HIDDEN, MASK, EMBEDS)",
-        fused="HIDDEN.view(-1, HIDDEN.shape[-1]).index_add_(0, MASK.accel_rows, EMBEDS)",
-        helpers={"rows_fit": _rows_fit},
+        fused="add_in_place(HIDDEN, MASK.accel_rows, EMBEDS)",
+        helpers={"rows_fit": _rows_fit, "add_in_place": _add_in_place},
     )
 
 

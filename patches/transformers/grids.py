@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from accel._dispatch._context import can_read
 from accel._splicing._source import is_the_hosts
-from accel._splicing._splice import reroute, rewrite, rewrite_if_present
-from accel.patches.transformers.splicers import On, Undo
+from accel._splicing._splice import contains, reroute, rewrite, rewrite_if_present, splice
+from accel.patches.transformers.splicers import On, Undo, nothing_to_undo
 
 # What makes indices from the grids, in one release or another. Each takes them first.
 _READERS = [
@@ -39,9 +40,13 @@ def _with_host_copy(tensor: Any) -> Any:
     return alias
 
 
+def _has_host_copy(tensor: Any) -> bool:
+    return can_read(tensor) and hasattr(tensor, "accel_host_copy")
+
+
 def _on_host(tensor: Any) -> Any:
     """The copy, or else the tensor itself, for stock to read."""
-    return getattr(tensor, "accel_host_copy", tensor) if can_read(tensor) else tensor
+    return tensor.accel_host_copy if _has_host_copy(tensor) else tensor
 
 
 def _send(device: torch.device, result: Tensor) -> Tensor:
@@ -66,28 +71,42 @@ def _read_and_send(reader: Callable[..., Any], grids: Tensor, *args: Any, **opti
     return tree_map_only(Tensor, partial(_send, grids.device), results) if can_read(grids) else results
 
 
-_HELPERS = {"with_host_copy": _with_host_copy, "on_host": _on_host, "send": _send}
-
-
 def _copy_on_entry(medium: str, pixels: str, body: str, module: ModuleType) -> Undo:
-    """Some families hand their videos to the method for images."""
-    return (rewrite if medium == "image" else rewrite_if_present)(
+    path = f"{body}.get_{medium}_features"
+    pattern = f"{pixels} = {pixels}.type(self.visual.dtype)"
+    if medium == "video" and not contains(module, path, pattern):
+        return nothing_to_undo  # this family hands its videos to the method for images
+    return rewrite(
         module,
-        f"{body}.get_{medium}_features",
-        pattern=f"{pixels} = {pixels}.type(self.visual.dtype)",
-        template=f"{medium}_grid_thw = with_host_copy({medium}_grid_thw); ...",
-        helpers=_HELPERS,
+        path,
+        pattern=pattern,
+        template=f"""
+            {medium}_grid_thw = with_host_copy({medium}_grid_thw)
+            ...
+        """,
+        helpers={"with_host_copy": _with_host_copy},
     )
 
 
 def _split_by_the_copy(medium: str, body: str, module: ModuleType) -> Undo:
-    return rewrite_if_present(
+    """For the releases that split the features by image."""
+    path = f"{body}.get_{medium}_features"
+    pattern = "SIZES = (GRIDS.prod(-1) // self.visual.spatial_merge_size ** 2).tolist()"
+    if not contains(module, path, pattern):
+        return nothing_to_undo
+    return splice(
         module,
-        f"{body}.get_{medium}_features",
-        pattern="SIZES = (GRIDS.prod(-1) // self.visual.spatial_merge_size ** 2).tolist()",
-        template="_grids, GRIDS = GRIDS, on_host(GRIDS); ...; GRIDS = _grids",
-        helpers=_HELPERS,
+        path,
+        pattern=pattern,
+        guard="has_host_copy(GRIDS)",
+        fused="SIZES = token_counts(GRIDS, self.visual.spatial_merge_size)",
+        helpers={"has_host_copy": _has_host_copy, "token_counts": _token_counts},
     )
+
+
+def _token_counts(grids: Tensor, merge_size: int) -> list[int]:
+    patches: Tensor = _on_host(grids).prod(-1)
+    return (patches // merge_size**2).tolist()
 
 
 def _index_on_host(tower: str, module: ModuleType) -> Undo:
@@ -95,41 +114,62 @@ def _index_on_host(tower: str, module: ModuleType) -> Undo:
     return reroute(module, f"{tower}.forward", readers)
 
 
-def _offsets_on_host(tower: str, module: ModuleType) -> Undo:
+def _cu_seqlens_on_host(tower: str, module: ModuleType) -> Undo:
     """For the releases that work them out in line."""
-    return rewrite_if_present(
+    path = f"{tower}.forward"
+    pattern = """
+        CU_SEQLENS = torch.repeat_interleave(GRIDS[:, 1] * GRIDS[:, 2], GRIDS[:, 0]).cumsum(
+            dim=0, dtype=GRIDS.dtype if torch.jit.is_tracing() else torch.int32
+        )
+        CU_SEQLENS = F.pad(CU_SEQLENS, (1, 0), value=0)
+    """
+    if not contains(module, path, pattern):
+        return nothing_to_undo
+    return splice(
         module,
-        f"{tower}.forward",
-        pattern="""
-            OFFSETS = torch.repeat_interleave(GRIDS[:, 1] * GRIDS[:, 2], GRIDS[:, 0]).cumsum(
-                dim=0, dtype=GRIDS.dtype if torch.jit.is_tracing() else torch.int32
-            )
-            OFFSETS = F.pad(OFFSETS, (1, 0), value=0)
-        """,
-        template="_grids, GRIDS = GRIDS, on_host(with_host_copy(GRIDS)); ...;"
-        "GRIDS, OFFSETS = _grids, send(_grids.device, OFFSETS)",
-        helpers=_HELPERS,
+        path,
+        pattern=pattern,
+        guard="can_read(GRIDS)",
+        fused="CU_SEQLENS = cu_seqlens_of(GRIDS)",
+        helpers={"can_read": can_read, "cu_seqlens_of": _cu_seqlens_of},
     )
 
 
-def _copy_window_offsets(tower: str, module: ModuleType) -> Undo:
+def _cu_seqlens_of(grids: Tensor) -> Tensor:
+    """Each frame is a sequence."""
+    on_host = _on_host(_with_host_copy(grids))
+    frames, height, width = on_host[:, 0], on_host[:, 1], on_host[:, 2]
+    ends = torch.repeat_interleave(height * width, frames).cumsum(0, dtype=torch.int32)
+    return _send(grids.device, pad(ends, (1, 0)))
+
+
+def _copy_window_cu_seqlens(tower: str, module: ModuleType) -> Undo:
     return rewrite_if_present(
         module,
         f"{tower}.forward",
-        pattern="OFFSETS = torch.unique_consecutive(OFFSETS)",
-        template="...; OFFSETS = with_host_copy(OFFSETS)",
-        helpers=_HELPERS,
+        pattern="CU_SEQLENS = torch.unique_consecutive(CU_SEQLENS)",
+        template="""
+            ...
+            CU_SEQLENS = with_host_copy(CU_SEQLENS)
+        """,
+        helpers={"with_host_copy": _with_host_copy},
     )
 
 
 def _lengths_from_the_copy(attention: str, module: ModuleType) -> Undo:
-    return rewrite(
+    return splice(
         module,
         f"{attention}.forward",
-        pattern="lengths = OFFSETS[1:] - OFFSETS[:-1]",
-        template="_offsets, OFFSETS = OFFSETS, on_host(OFFSETS); ...; OFFSETS = _offsets",
-        helpers=_HELPERS,
+        pattern="lengths = CU_SEQLENS[1:] - CU_SEQLENS[:-1]",
+        guard="has_host_copy(CU_SEQLENS)",
+        fused="lengths = lengths_on_host(CU_SEQLENS)",
+        helpers={"has_host_copy": _has_host_copy, "lengths_on_host": _lengths_on_host},
     )
+
+
+def _lengths_on_host(cu_seqlens: Tensor) -> Tensor:
+    on_host: Tensor = _on_host(cu_seqlens)
+    return on_host[1:] - on_host[:-1]
 
 
 SPLICERS = [
@@ -138,7 +178,7 @@ SPLICERS = [
     On("body", partial(_split_by_the_copy, "image")),
     On("body", partial(_split_by_the_copy, "video")),
     On("tower", _index_on_host),
-    On("tower", _offsets_on_host),
-    On("tower", _copy_window_offsets),
+    On("tower", _cu_seqlens_on_host),
+    On("tower", _copy_window_cu_seqlens),
     On("vision_attention", _lengths_from_the_copy),
 ]

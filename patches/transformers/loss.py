@@ -69,11 +69,17 @@ class _Loss:
             targets = checked_labels(shifted.to(logits.device), vocab_size, ignore_index)
             total, count = losses_of(logits, targets).sum(), (targets >= 0).sum()
         else:
-            logits = functional.linear(logits.hidden, logits.weight) if isinstance(logits, _Unbuilt) else logits
+            if isinstance(logits, _Unbuilt):
+                logits = functional.linear(logits.hidden, logits.weight)
             stepped_aside("loss_function", "the logits are sharded or float64, or the labels do not fit them")
             return self.stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others)
-        count = count if num_items_in_batch is None else num_items_in_batch
+        if num_items_in_batch is not None:
+            count = num_items_in_batch
         return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+
+    def without_logits(self, head: Any, hidden: Tensor, /, *args: Any, **options: Any) -> tuple[None, Any]:
+        """What the model returns as its logits, and the loss. `args` and `options` are those after the logits."""
+        return None, self(_unbuilt(head, hidden), *args, **options)
 
 
 def _is_traced() -> bool:
@@ -133,18 +139,24 @@ def _unbuilt(head: Any, hidden: Tensor) -> Any:
 
 def _without_logits(family: Family, module: ModuleType) -> Splice:
     path = f"{family.head}.forward"
-    hidden, arguments = (_arguments(module, path, callee) for callee in ("self.lm_head", "self.loss_function"))
+    hidden = _arguments(module, path, "self.lm_head")
+    arguments = _arguments(module, path, "self.loss_function")
+    first, _, after_logits = arguments.partition(", ")
     uses = [node for node in ast.walk(definition(locate(module, path))) if getattr(node, "id", None) == "logits"]
-    if len(uses) != 3:
+    if len(uses) != 3 or first not in ("logits", "logits=logits"):
         raise Unavailable(f"{path} does more with the logits than take their loss and return them")
     return splice(
         module,
         path,
-        pattern=f"logits = self.lm_head({hidden}); loss = None\n"
-        f"if labels is not None: loss = self.loss_function({arguments})",
+        pattern=f"""
+            logits = self.lm_head({hidden})
+            loss = None
+            if labels is not None:
+                loss = self.loss_function({arguments})
+        """,
         guard="skips_logits(self, labels, causal_loss)",
-        fused=f"logits = unbuilt(self.lm_head, {hidden}); loss = causal_loss({arguments}); logits = None",
-        helpers={"skips_logits": _skips_logits, "unbuilt": _unbuilt, "causal_loss": _Loss()},
+        fused=f"logits, loss = causal_loss.without_logits(self.lm_head, {hidden}, {after_logits})",
+        helpers={"skips_logits": _skips_logits, "causal_loss": _Loss()},
     )
 
 

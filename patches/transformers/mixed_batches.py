@@ -5,7 +5,7 @@ go through together, and an idle tower gets a blank. Autograd runs the latest op
 equal backwards. This can go once transformers keeps its ranks in step itself.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NoReturn
@@ -19,7 +19,7 @@ from accel._models._families import Family
 from accel._splicing._source import locate
 from accel._splicing._splice import Splice, reroute, rewrite
 from accel._support._log import NothingToPatch, warn_once
-from accel.patches.transformers.splicers import Splicer
+from accel.patches.transformers.splicers import Splicer, Together, Undo, nothing_to_undo
 
 _BLANK_FRAMES = 8  # of mel features, which make one token
 
@@ -44,7 +44,7 @@ def _hear(model: Any, embeds: Tensor, features: Tensor | None) -> Tensor:
 
 
 @dataclass
-class _Together:
+class _BothKinds:
     """Stands for the pixels of both the images and the videos, up to the calls that encode them."""
 
     tower: Any
@@ -64,12 +64,18 @@ def _see(model: Any, embeds: Tensor, images: Any, videos: Any, video_grids: Tens
         pixels, grid = blank_picture(model.visual, embeds)
         embeds = _tied(embeds, tree_leaves(model.visual(pixels, grid_thw=grid)))
     elif images is not None and videos is not None:
-        images = videos = _Together(model.visual, images, videos, video_grids)
+        images = videos = _BothKinds(model.visual, images, videos, video_grids)
     return embeds, images, videos
 
 
+def _hear_and_see(
+    model: Any, embeds: Tensor, audio: Tensor | None, images: Any, videos: Any, video_grids: Tensor
+) -> tuple[Tensor, Any, Any]:
+    return _see(model, _hear(model, embeds, audio), images, videos, video_grids)
+
+
 def _encode_once(encode: Any, pixels: Any, grids: Tensor, **options: Any) -> Any:
-    if not isinstance(pixels, _Together):
+    if not isinstance(pixels, _BothKinds):
         return encode(pixels, grids, **options)
     if pixels.video_features is not None:
         return pixels.video_features
@@ -95,18 +101,38 @@ def _part(output: Any, pictures: slice, tokens: slice, patches: slice) -> Any:
     return type(output)(**merged, **tree_map_only(Tensor, lambda state: state[patches], states))
 
 
-def _call_each_tower_once(family: Family, module: ModuleType) -> Splice:
+def _reroute_encoders(family: Family, module: ModuleType) -> Splice:
+    encoders = {"self.get_image_features": _encode_once, "self.get_video_features": _encode_once}
+    return reroute(module, f"{family.name('body', module)}.forward", encoders)
+
+
+def _feed_each_tower(family: Family, module: ModuleType) -> Splice:
     path = f"{family.name('body', module)}.forward"
-    pixels = "inputs_embeds, pixel_values, pixel_values_videos"
-    see = f"{pixels} = see(self, {pixels}, video_grid_thw)"
     if "input_features" in locate(module, path).__code__.co_varnames:
-        pattern = "if input_features is not None: ..."
-        template = f"...; inputs_embeds = hear(self, inputs_embeds, input_features); {see}"
-    else:
-        pattern, template = "if inputs_embeds is None: ...", f"...; {see}"
-    # Only the rerouted calls understand what `see` returns, so they come first and go last.
-    reroute(module, path, dict.fromkeys(["self.get_image_features", "self.get_video_features"], _encode_once))
-    return rewrite(module, path, pattern=pattern, template=template, helpers={"hear": _hear, "see": _see})
+        return rewrite(
+            module,
+            path,
+            pattern="if input_features is not None: ...",
+            template="""
+                ...
+                inputs_embeds, pixel_values, pixel_values_videos = hear_and_see(
+                    self, inputs_embeds, input_features, pixel_values, pixel_values_videos, video_grid_thw
+                )
+            """,
+            helpers={"hear_and_see": _hear_and_see},
+        )
+    return rewrite(
+        module,
+        path,
+        pattern="if inputs_embeds is None: ...",
+        template="""
+            ...
+            inputs_embeds, pixel_values, pixel_values_videos = see(
+                self, inputs_embeds, pixel_values, pixel_values_videos, video_grid_thw
+            )
+        """,
+        helpers={"see": _see},
+    )
 
 
 def _with_idle_experts(output: Tensor, experts: nn.ModuleList, chosen: Tensor) -> Tensor:
@@ -114,20 +140,27 @@ def _with_idle_experts(output: Tensor, experts: nn.ModuleList, chosen: Tensor) -
     return _tied(output, (p for index, expert in enumerate(experts) if index not in busy for p in expert.parameters()))
 
 
-def _keep_idle_experts(family: Family, module: ModuleType) -> Callable[[], None]:
+def _keep_idle_experts(family: Family, module: ModuleType) -> Undo:
     """Stacked experts share one gradient. Where each is a module, as in transformers 4's Omni, an idle one has none."""
     if not hasattr(module, f"{family.text}SparseMoeBlock") or hasattr(module, f"{family.text}Experts"):
-        return lambda: None
+        return nothing_to_undo
     return rewrite(
         module,
         f"{family.text}SparseMoeBlock.forward",
         pattern="OUTPUT = OUTPUT.reshape(batch_size, sequence_length, hidden_dim)",
-        template="...; OUTPUT = with_idle_experts(OUTPUT, self.experts, selected_experts)",
+        template="""
+            ...
+            OUTPUT = with_idle_experts(OUTPUT, self.experts, selected_experts)
+        """,
         helpers={"with_idle_experts": _with_idle_experts},
     )
 
 
-SPLICERS: list[Splicer] = [_call_each_tower_once, _keep_idle_experts]
+SPLICERS: list[Splicer] = [
+    # Only the rerouted calls understand `_BothKinds`, so they come first and go last.
+    Together(_reroute_encoders, _feed_each_tower),
+    _keep_idle_experts,
+]
 
 
 def warn_of_absence(family: Family, module: ModuleType) -> NoReturn:

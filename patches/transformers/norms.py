@@ -12,7 +12,7 @@ from accel._registry._op import FLOATS
 from accel._splicing._bare import Bypassed, has_bare_weights
 from accel._splicing._source import recognise
 from accel._splicing._splice import Splice, splice
-from accel.patches.transformers.splicers import On, Undo
+from accel.patches.transformers.splicers import On, Undo, nothing_to_undo
 
 _NORM = "11441300081e"
 _QWEN2 = "transformers.models.qwen2.modeling_qwen2"
@@ -45,7 +45,7 @@ _HELPERS = {"norm_fits": _norm_fits, "rms_norm": ops.rms_norm}
 def _fuse(norm: str, module: ModuleType) -> Undo:
     """Stock takes eight operators and fp32 copies. One class serves the layer, q and k norms."""
     if _home(norm, module) is not module:
-        return lambda: None  # Qwen2's own row patches it
+        return nothing_to_undo  # Qwen2's own row patches it
     if hasattr(getattr(module, norm, None), "_norm"):
         return _fuse_zero_centred(norm, module)
     return splice(
@@ -65,7 +65,10 @@ def _fuse_zero_centred(norm: str, module: ModuleType) -> Splice:
     return splice(
         module,
         f"{norm}.forward",
-        pattern="OUT = self._norm(X.float()); OUT = OUT * (1.0 + self.weight.float())",
+        pattern="""
+            OUT = self._norm(X.float())
+            OUT = OUT * (1.0 + self.weight.float())
+        """,
         guard="norm_fits(X, self.weight)",
         fused="OUT = rms_norm(X.float(), 1.0 + self.weight.float(), self.eps)",
         otherwise=_UNFIT,
@@ -74,18 +77,18 @@ def _fuse_zero_centred(norm: str, module: ModuleType) -> Splice:
 
 
 def _fuse_before_gate(norm: str, module: ModuleType) -> Splice:
+    """The norm of a gated one. The gate stays stock's."""
     return splice(
         module,
         f"{norm}.forward",
         pattern="""
-            DTYPE = X.dtype
             X = X.to(torch.float32)
             VARIANCE = X.pow(2).mean(-1, keepdim=True)
             X = X * torch.rsqrt(VARIANCE + self.variance_epsilon)
             X = self.weight * X.to(DTYPE)
         """,
-        guard="norm_fits(X, self.weight)",
-        fused="DTYPE = X.dtype; X = rms_norm(X, self.weight, self.variance_epsilon)",
+        guard="X.dtype == DTYPE and norm_fits(X, self.weight)",
+        fused="X = rms_norm(X, self.weight, self.variance_epsilon)",
         otherwise=_UNFIT,
         helpers=_HELPERS,
     )

@@ -20,7 +20,7 @@ from accel._splicing._splice import Splice, rewrite, splice
 from accel.ops._varlen_attention import varlen_attention
 from accel.patches.transformers.callees import IsSdpa, sdpa_guard
 from accel.patches.transformers.packed_mask import Bounds, PackedMask
-from accel.patches.transformers.splicers import Splicer
+from accel.patches.transformers.splicers import Splicer, Together
 
 _MASKS = [
     f"MASK = create_causal_mask(config=self.config, {embeds}=EMBEDS, attention_mask=MASK, {step}{cache}=CACHE, "
@@ -37,14 +37,22 @@ _ATTENTIONS = [
 
 
 def _attend_by_sample(family: Family, module: ModuleType) -> Splice:
-    is_sdpa, forward = sdpa_guard(), getattr(module, f"{family.text}Attention").forward
-    rewrite(
+    """Stock's call of the attention function stays, and the function changes."""
+    return rewrite(
         module,
         f"{family.text}Attention.forward",
         pattern=_ATTENTIONS,
-        template="if MASK is not None: attention_interface = by_sample(attention_interface, self, MASK, kwargs)\n...",
-        helpers={"by_sample": partial(_by_sample, is_sdpa)},
+        template="""
+            if MASK is not None:
+                attention_interface = by_sample(attention_interface, self, MASK, kwargs)
+            ...
+        """,
+        helpers={"by_sample": partial(_by_sample, sdpa_guard())},
     )
+
+
+def _pass_bounds_as_the_mask(family: Family, module: ModuleType) -> Splice:
+    forward = getattr(module, f"{family.text}Attention").forward
     builders = sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
     return splice(
         module,
@@ -53,7 +61,10 @@ def _attend_by_sample(family: Family, module: ModuleType) -> Splice:
         also_skips=[(Entries(builders), "sdpa")],
         guard="MASK is None and CACHE is None and can_pass_bounds(self, POSITIONS, kwargs)",
         fused="MASK = packed_mask(POSITIONS, EMBEDS)",
-        helpers={"can_pass_bounds": partial(_can_pass_bounds, module, is_sdpa, forward), "packed_mask": _packed_mask},
+        helpers={
+            "can_pass_bounds": partial(_can_pass_bounds, module, sdpa_guard(), forward),
+            "packed_mask": _packed_mask,
+        },
     )
 
 
@@ -105,4 +116,4 @@ def _attend_within(
     return result.unflatten(0, (rows, -1)), None
 
 
-SPLICERS: list[Splicer] = [_attend_by_sample]
+SPLICERS: list[Splicer] = [Together(_attend_by_sample, _pass_bounds_as_the_mask)]

@@ -16,6 +16,7 @@ from accel._splicing._skipped import stepped_aside
 from accel._splicing._source import definition, fingerprint, locate, recognise
 from accel._splicing._splice import Splice, rewrite, splice
 from accel._support._log import warn_once
+from accel.patches.transformers.splicers import Together, Undo
 
 # By fingerprint, the releases that find pictures by token ids, and the position that each gives to padding.
 _BY_TOKEN_IDS = {"dd5aa93b1e50": 1, "a3a260bfef95": 0}
@@ -24,13 +25,15 @@ _OF_ONE_PICTURE = "2ed00521c565 c81dafa49b9e 647424378473 4ff3fc64d90c"
 # Qwen3-Omni's, by whether they tell the audio's window to the function that counts its tokens.
 _BY_TIME = {"bfc443573979": False, "1ba40f4a52ce": True}
 _TIMED = "Qwen3OmniMoePreTrainedModelForConditionalGeneration"
+_NAME = "get_rope_index"  # among the fallbacks of `status()`
+_UNPAIRED = "the placeholders and the grids do not pair off"
 _HALVES = (torch.bfloat16, torch.float16)
 Found = tuple[Tensor, Tensor] | None
 
 
-def vectorise(family: Family, module: ModuleType) -> Splice:
+def vectorise(family: Family, module: ModuleType) -> Undo:
     if hasattr(module, _TIMED):
-        return _vectorise_timed(family, module)
+        return Together(_refuse_rounded_ids, _vectorise_timed)(family, module)
     path = f"{family.body}.get_rope_index"
     inputs = "self, input_ids, attention_mask, image_grid_thw, video_grid_thw"
     find: Callable[..., Found]
@@ -44,19 +47,29 @@ def vectorise(family: Family, module: ModuleType) -> Splice:
 
 
 def _vectorise_timed(family: Family, module: ModuleType) -> Splice:
-    """Qwen3-Omni's ids are floats, so this also sees to it that they reach the rotary embedding unrounded."""
     path = f"{_TIMED}.get_rope_index"
     windowed = _BY_TIME[fingerprint(definition(recognise(module, path, " ".join(_BY_TIME))))]
     recognise(module, f"{_TIMED}.get_llm_pos_ids_for_vision", "51ce63553afd")
     inputs = "input_ids, attention_mask, image_grid_thw, video_grid_thw, second_per_grids, audio_seqlens"
-    rotary, helpers = f"{family.text}RotaryEmbedding.forward", {"refuse_rounded": _refuse_rounded}
-    rewrite(module, rotary, template="refuse_rounded(position_ids); ...", helpers=helpers)
     return splice(
         module,
         path,
         guard=f"_found := find_positions(self, {inputs}, use_audio_in_video)",
         fused="return _found",
         helpers={"find_positions": partial(_by_time, module, windowed)},
+    )
+
+
+def _refuse_rounded_ids(family: Family, module: ModuleType) -> Splice:
+    """Qwen3-Omni's ids are floats, and must reach the rotary embedding unrounded."""
+    return rewrite(
+        module,
+        f"{family.text}RotaryEmbedding.forward",
+        template="""
+            refuse_rounded(position_ids)
+            ...
+        """,
+        helpers={"refuse_rounded": _refuse_rounded},
     )
 
 
@@ -96,7 +109,8 @@ def _by_time(
     has_sound = (tokens[:, :-1] == config.vision_start_token_id) & (tokens[:, 1:] == config.audio_start_token_id)
     grids, clips, apart = ([] if t is None else torch.as_tensor(t).tolist() for t in (images, videos, seconds))
     if has_sound.sum() != len(clips) * bool(audio_in_video) or len(apart) != len(clips) or not real.any(1).all():
-        return _stepped_aside("a row is empty, or the videos disagree with use_audio_in_video or with their timing")
+        stepped_aside(_NAME, "a row is empty, or the videos disagree with use_audio_in_video or with their timing")
+        return None
     audios = []
     if frames is not None:
         window = [config.audio_config.n_window] if windowed else []
@@ -104,7 +118,8 @@ def _by_time(
     try:
         found = _mrope.timed_positions(config, tokens, real, grids, clips, apart, audios)
     except _mrope.Irregular:
-        return _stepped_aside("the placeholders and the grids do not pair off")
+        stepped_aside(_NAME, _UNPAIRED)
+        return None
     deltas = (found.amax((0, 2)) + 1 - real.sum(1)).unsqueeze(1)
     return found.to(ids.device).as_subclass(_mrope.Unrounded), deltas.to(ids.device)
 
@@ -114,7 +129,7 @@ def _applies(ids: Any, mask: Any, *grids: Tensor | None) -> bool:
     if not (given and can_read(ids) and ids.dim() == 2 and ids.numel()):
         return False
     if not all(isinstance(each, Tensor) for each in (*given, ids if mask is None else mask)):
-        return stepped_aside("get_rope_index", "the grids or the mask are not tensors")
+        return stepped_aside(_NAME, "the grids or the mask are not tensors")
     return mask is None or mask.shape == ids.shape
 
 
@@ -125,24 +140,26 @@ def _by_token_types(
         return None
     real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device).bool()
     found = _mrope.positions(types.to(ids), real, images, videos, model.config.vision_config.spatial_merge_size)
-    return _if_regular(found.is_regular, found.ids.to(ids.dtype), found.following - real.sum(1, keepdim=True))
+    position_ids = found.ids.to(ids.dtype)
+    deltas = found.following - real.sum(1, keepdim=True)
+    if not found.is_regular:  # the one read, after all the launches
+        stepped_aside(_NAME, _UNPAIRED)
+        return None
+    return position_ids, deltas
 
 
 def _by_token_ids(padding: int, model: Any, ids: Tensor, mask: Tensor | None, images: Tensor, videos: Tensor) -> Found:
     if not _applies(ids, mask, images, videos):
         return None
-    config, real = model.config, torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device) == 1
+    config = model.config
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device) == 1
     types = _mrope.IMAGE * (ids == config.image_token_id) + _mrope.VIDEO * (ids == config.video_token_id)
     found = _mrope.positions(types, real, images, videos, config.vision_config.spatial_merge_size)
     announced = pad(((ids == config.vision_start_token_id) & real)[:, :-1], (1, 0))
     is_regular = found.is_regular & (announced == found.starts).all()
-    return _if_regular(is_regular, found.ids.masked_fill(~real, padding).to(ids.dtype), found.following - ids.shape[1])
-
-
-def _if_regular(is_regular: Tensor, ids: Tensor, deltas: Tensor) -> Found:
-    return (ids, deltas) if is_regular else _stepped_aside("the placeholders and the grids do not pair off")
-
-
-def _stepped_aside(reason: str) -> Found:
-    stepped_aside("get_rope_index", reason)
-    return None
+    position_ids = found.ids.masked_fill(~real, padding).to(ids.dtype)
+    deltas = found.following - ids.shape[1]
+    if not is_regular:
+        stepped_aside(_NAME, _UNPAIRED)
+        return None
+    return position_ids, deltas

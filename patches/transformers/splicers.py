@@ -19,3 +19,26 @@ class On:
 
     def __call__(self, family: Family, module: ModuleType) -> Undo:
         return self.splicer(family.name(self.part, module), module)
+
+
+class Together:
+    """Splicers that are wrong without each other. They make one `Patch`, so all take effect or none does.
+
+    They are applied in this order, and undone in reverse.
+    """
+
+    def __init__(self, *splicers: Splicer) -> None:
+        self.splicers = splicers
+
+    def __call__(self, family: Family, module: ModuleType) -> Undo:
+        undos = [splicer(family, module) for splicer in self.splicers]
+
+        def undo_all() -> None:
+            for undo in reversed(undos):
+                undo()
+
+        return undo_all
+
+
+def nothing_to_undo() -> None:
+    """What a splicer returns for a release that does not need it."""

@@ -25,7 +25,11 @@ def fuse_residual(family: Family, module: ModuleType) -> Splice:
     return splice(
         module,
         f"{family.name('layer', module)}.forward",
-        pattern="X = RESIDUAL + X; RESIDUAL = X; X = self.post_attention_layernorm(X)",
+        pattern="""
+            X = RESIDUAL + X
+            RESIDUAL = X
+            X = self.post_attention_layernorm(X)
+        """,
         guard="sum_fits(_norm := self.post_attention_layernorm, stock_norm, X, RESIDUAL)",
         fused="X, RESIDUAL = add_rms_norm(X, RESIDUAL, _norm.weight, _norm.variance_epsilon, True)",
         otherwise="the norm is hooked or wrapped, or its input is not fp32, bf16 or fp16",
@@ -40,15 +44,17 @@ def sum_fits(norm: Any, stock: Bypassed, x: Tensor, residual: Tensor) -> bool:
 
 def fuse_mlp(mlp: str, module: ModuleType) -> Splice:
     """Stock writes and saves the activation. Projections with adapters or hooks are still called."""
-    path, product = f"{mlp}.forward", "self.down_proj(self.act_fn(self.gate_proj(X)) * self.up_proj(X))"
-    result = "return" if contains(module, path, f"return {product}") else "OUT ="
+    path = f"{mlp}.forward"
+    stock = "self.down_proj(self.act_fn(self.gate_proj(X)) * self.up_proj(X))"
+    result = "return" if contains(module, path, f"return {stock}") else "OUT ="
+    at_once = "linear_swiglu(X, self.gate_proj.weight, self.up_proj.weight)"
+    in_turn = "swiglu(self.gate_proj(X), self.up_proj(X))"
     return splice(
         module,
         path,
-        pattern=f"{result} {product}",
+        pattern=f"{result} {stock}",
         guard="is_bare(self.act_fn, *silus)",
-        fused=f"{result} self.down_proj(linear_swiglu(X, self.gate_proj.weight, self.up_proj.weight)"
-        " if projects_together(self, X) else swiglu(self.gate_proj(X), self.up_proj(X)))",
+        fused=f"{result} self.down_proj({at_once} if projects_together(self, X) else {in_turn})",
         otherwise="the activation is not SiLU, or is hooked or wrapped",
         helpers={
             "is_bare": is_bare,
@@ -63,9 +69,8 @@ def fuse_mlp(mlp: str, module: ModuleType) -> Splice:
 def _projects_together(mlp: Any, x: Tensor) -> bool:
     if not is_offered("linear_swiglu", x.device):
         return False
-    return (
-        is_bare_linear(mlp.gate_proj) and is_bare_linear(mlp.up_proj) and mlp.gate_proj.bias is mlp.up_proj.bias is None
-    )
+    gate, up = mlp.gate_proj, mlp.up_proj
+    return is_bare_linear(gate) and is_bare_linear(up) and gate.bias is None and up.bias is None
 
 
 def fuse_rotary(rotary: str, module: ModuleType) -> Splice:
@@ -98,10 +103,9 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
             Q, K = apply_rotary_pos_emb(Q, K, COS, SIN)
         """,
         guard="heads_fit(self.q_norm, self.k_norm, stock_norm, X, SHAPE[-1])",
-        fused="Q, K = self.q_proj(X).view(SHAPE), self.k_proj(X).view(SHAPE);"
-        "V = self.v_proj(X).view(SHAPE).transpose(1, 2);"
-        "COS, SIN = TABLES;"
-        "Q, K = norm_and_rotate(self.q_norm, self.k_norm, Q, K, COS, SIN)",
+        # Some releases go on to hand COS and SIN to the cache.
+        fused="Q, K, V, COS, SIN = norm_and_rotate("
+        "self, self.q_proj(X), self.k_proj(X), self.v_proj(X), SHAPE, TABLES)",
         otherwise="the q or k norm is hooked or wrapped, or the input is float64",
         helpers={
             "stock_norm": stock_norm(family, module),
@@ -116,6 +120,12 @@ def _heads_fit(q_norm: Any, k_norm: Any, stock: Bypassed, x: Tensor, width: int)
     return plain and q_norm.variance_epsilon == k_norm.variance_epsilon and x.dtype in FLOATS and x.dim() == 3
 
 
-def _norm_and_rotate(q_norm: Any, k_norm: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def _norm_and_rotate(
+    attention: Any, q: Tensor, k: Tensor, v: Tensor, by_head: tuple[int, ...], tables: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """From the three projections to [batch, heads, tokens, head_dim]."""
+    q_norm, k_norm = attention.q_norm, attention.k_norm
+    cos, sin = tables
+    q, k, v = q.view(by_head), k.view(by_head), v.view(by_head)
     q, k = norm_rotary_qk(q, k, q_norm.weight, k_norm.weight, cos, sin, q_norm.variance_epsilon)
-    return q.transpose(1, 2), k.transpose(1, 2)
+    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), cos, sin

@@ -38,9 +38,9 @@ def embed_by_matmul(embedding: str, module: ModuleType) -> Splice:
         f"{embedding}.forward",
         pattern="X = self.proj(X.to(dtype=DTYPE)).view(-1, self.embed_dim)",
         guard="is_one_window(self.proj, stock_convolution, X)",
-        fused="X = product(X.to(dtype=DTYPE).flatten(1), self.proj.weight.flatten(1), self.proj.bias)",
+        fused="X = embed(self.proj, X.to(dtype=DTYPE))",
         otherwise="the convolution is hooked or wrapped, or has several windows",
-        helpers={"is_one_window": _is_one_window, "stock_convolution": Bypassed(nn.Conv3d), "product": product},
+        helpers={"is_one_window": _is_one_window, "stock_convolution": Bypassed(nn.Conv3d), "embed": _embed},
     )
 
 
@@ -48,6 +48,10 @@ def _is_one_window(conv: Any, stock: Bypassed, x: Tensor) -> bool:
     if not (type(conv) is nn.Conv3d and has_bare_weights(conv, stock)):
         return False
     return conv.weight.shape[1:] == x.shape[1:] and conv.padding == (0, 0, 0) and conv.dilation == (1, 1, 1)
+
+
+def _embed(conv: nn.Conv3d, patches: Tensor) -> Tensor:
+    return product(patches.flatten(1), conv.weight.flatten(1), conv.bias)
 
 
 def fuse_rotary(family: Family, module: ModuleType) -> Splice:
@@ -71,9 +75,13 @@ def split_in_place(attention: str, module: ModuleType) -> Splice:
         f"{attention}.forward",
         pattern="Q, K, V = self.qkv(X).reshape(LENGTH, 3, self.num_heads, -1).permute(1, 0, 2, 3).unbind(0)",
         guard="X.requires_grad",
-        fused="Q, K, V = self.qkv(X).reshape(LENGTH, 3, self.num_heads, -1).unbind(1)",
-        helpers={},
+        fused="Q, K, V = split_qkv(self.qkv(X), LENGTH, self.num_heads)",
+        helpers={"split_qkv": _split_qkv},
     )
+
+
+def _split_qkv(qkv: Tensor, tokens: int, heads: int) -> tuple[Tensor, ...]:
+    return qkv.reshape(tokens, 3, heads, -1).unbind(1)
 
 
 def fuse_residual(family: Family, module: ModuleType) -> Splice:
@@ -81,7 +89,6 @@ def fuse_residual(family: Family, module: ModuleType) -> Splice:
         family.name("vision_block", module),
         module,
         guard="is_plain_layer_norm(self.norm2, stock_layer_norm, X)",
-        otherwise="the norm is hooked or wrapped, or its input is not fp32, bf16 or fp16",
         helpers={
             "is_plain_layer_norm": _is_plain_layer_norm,
             "stock_layer_norm": Bypassed(nn.LayerNorm),
@@ -95,18 +102,35 @@ def fuse_residual_with_rms_norm(family: Family, module: ModuleType) -> Splice:
         family.name("vision_block", module),
         module,
         guard="sum_fits(self.norm2, stock_norm, X, X)",
-        otherwise="the norm is hooked or wrapped, or its input is not fp32, bf16 or fp16",
         helpers={"sum_fits": sum_fits, "stock_norm": stock_norm(family, module), "add_and_norm": _add_and_rms_norm},
     )
 
 
-def _fuse_first_sum(block: str, module: ModuleType, **details: Any) -> Splice:
+def _fuse_first_sum(block: str, module: ModuleType, *, guard: str, helpers: Mapping[str, object]) -> Splice:
     """The first sum of a block, with the norm after it. The second is the block's result."""
     path = f"{block}.forward"
-    older = "rotary_pos_emb=rotary_pos_emb, " * ("rotary_pos_emb" in locate(module, path).__code__.co_varnames)
-    call = f"self.attn(self.norm1(X), cu_seqlens=cu_seqlens, {older}position_embeddings=position_embeddings, **kwargs)"
-    fused = f"_normed, X = add_and_norm(self, {call}, X); X = X + self.mlp(_normed)"
-    return splice(module, path, pattern=f"X = X + {call}; X = X + self.mlp(self.norm2(X))", fused=fused, **details)
+    tables = "position_embeddings=position_embeddings"
+    if "rotary_pos_emb" in locate(module, path).__code__.co_varnames:  # in older releases
+        tables = f"rotary_pos_emb=rotary_pos_emb, {tables}"
+    attended = f"self.attn(self.norm1(X), cu_seqlens=cu_seqlens, {tables}, **kwargs)"
+    return splice(
+        module,
+        path,
+        pattern=f"""
+            X = X + {attended}
+            X = X + self.mlp(self.norm2(X))
+        """,
+        guard=guard,
+        # Two functions, so that the attention's output is freed before the MLP runs.
+        fused=f"X = add_mlp(self, *add_and_norm(self, {attended}, X))",
+        otherwise="the norm is hooked or wrapped, or its input is not fp32, bf16 or fp16",
+        helpers={**helpers, "add_mlp": _add_mlp},
+    )
+
+
+def _add_mlp(block: Any, normed: Tensor, residual: Tensor) -> Tensor:
+    update: Tensor = block.mlp(normed)
+    return residual + update
 
 
 def _is_plain_layer_norm(norm: Any, stock: Bypassed, x: Tensor) -> bool:

@@ -1,8 +1,8 @@
 """mRoPE's cos and sin, built once per forward. This can go once vLLM passes them down to its layers.
 
 The model makes a new alias of `positions` on entry, and hangs an empty memo on it. The first layer to run
-builds the table with vLLM's own statements, and the others find it there. Nothing is kept on a module or in a
-global, so the table ends with its forward, and no other model, thread or step can see it.
+builds the table, and the others find it there. Nothing is kept on a module or in a global, so the table
+ends with its forward, and no other model, thread or step can see it.
 """
 
 from types import ModuleType
@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from accel._splicing._splice import Splice, rewrite
+from accel._splicing._splice import Splice, rewrite, splice
 
 MROPE_NATIVE = "f6d92182260f"  # the fingerprint of MRotaryEmbedding.forward_native
 
@@ -20,7 +20,10 @@ def open_memo(model: str, module: ModuleType) -> Splice:
         module,
         f"{model}.forward",
         pattern="for INDEX, LAYER in islice(enumerate(self.layers), self.start_layer, self.end_layer): ...",
-        template="positions = with_memo(positions)\n...",
+        template="""
+            positions = with_memo(positions)
+            ...
+        """,
         helpers={"with_memo": _with_memo},
     )
 
@@ -44,22 +47,9 @@ def memo_of(positions: Tensor, rotary: object, like: Tensor) -> dict[str, Any]:
     return memos[key]
 
 
-def hoist(module: ModuleType, path: str, *, memo: str, names: str, then: str = "pass", **where: str) -> Splice:
-    """Run the matched statements, and `then`, once for each `memo`. `names` are the variables that they set."""
-    template = f"""
-        _memo = memo_of({memo})
-        if {path!r} not in _memo:
-            ...
-            {then}
-            _memo[{path!r}] = {names}
-        {names} = _memo[{path!r}]
-    """
-    return rewrite(module, path, template=template, helpers={"memo_of": memo_of}, **where)
-
-
 def hoist_native(module: ModuleType) -> Splice:
-    """The gather, and the interleaving of time, height and width."""
-    return hoist(
+    """The gather, and the interleaving of time, height and width. vLLM's own statements fill the memo."""
+    return rewrite(
         module,
         "MRotaryEmbedding.forward_native",
         fingerprint=MROPE_NATIVE,
@@ -68,21 +58,36 @@ def hoist_native(module: ModuleType) -> Splice:
             COS, SIN = ROWS.chunk(2, dim=-1)
             if positions.ndim == 2: ...
         """,
-        memo="positions, self, CACHE",
-        names="COS, SIN",
+        template="""
+            _memo = memo_of(positions, self, CACHE)
+            if "interleaved" not in _memo:
+                ...
+                _memo["interleaved"] = COS, SIN
+            COS, SIN = _memo["interleaved"]
+        """,
+        helpers={"memo_of": memo_of},
     )
 
 
 def hoist_cuda(module: ModuleType) -> Splice:
     """The gather, and the two copies that vLLM's Triton kernel would make of it."""
-    return hoist(
+    return splice(
         module,
         "MRotaryEmbedding.forward_cuda",
         pattern="""
             ROWS = CACHE[positions]
             COS, SIN = ROWS.chunk(2, dim=-1)
         """,
-        then="COS, SIN = COS.contiguous(), SIN.contiguous()",
-        memo="positions, self, CACHE",
-        names="ROWS, COS, SIN",
+        fused="ROWS, COS, SIN = split_once(positions, self, CACHE)",
+        helpers={"split_once": _split_once},
     )
+
+
+def _split_once(positions: Tensor, rotary: object, cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    memo = memo_of(positions, rotary, cache)
+    if "split" not in memo:
+        rows = cache[positions]
+        cos, sin = rows.chunk(2, dim=-1)
+        memo["split"] = rows, cos.contiguous(), sin.contiguous()
+    rows, cos, sin = memo["split"]
+    return rows, cos, sin

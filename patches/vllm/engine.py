@@ -85,7 +85,10 @@ def note_what_is_fused(module: ModuleType) -> Splice:
         module,
         "CustomOp.__init__",
         pattern="self._forward_method = self.dispatch_forward(compile_native=compile_native)",
-        template="...; note_owner(self)",
+        template="""
+            ...
+            note_owner(self)
+        """,
         helpers={"note_owner": note},
     )
 
