@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import linecache
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
@@ -60,13 +60,13 @@ def definition(function: FunctionType) -> ast.FunctionDef:
     raise Unavailable(f"the code of {name} is not what its source file says")
 
 
-def recognise(module: ModuleType, path: str, expected: str) -> FunctionType:
-    """The function at `path`, if it has the `expected` fingerprint, or one of several with spaces between."""
+def recognise(module: ModuleType, path: str, expected: Collection[str]) -> FunctionType:
+    """The function at `path`, if its fingerprint is among the `expected`."""
     return require_known(locate(module, path), expected)
 
 
-def require_known(function: FunctionType, expected: str) -> FunctionType:
-    if (found := fingerprint(definition(function))) not in expected.split():
+def require_known(function: FunctionType, expected: Collection[str]) -> FunctionType:
+    if (found := fingerprint(definition(function))) not in expected:
         raise Unavailable(f"{function.__qualname__} is not the code that accel knows (its fingerprint is {found})")
     return function
 

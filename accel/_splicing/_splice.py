@@ -11,7 +11,7 @@ import functools
 import io
 import linecache
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
@@ -76,7 +76,7 @@ def rewrite(
     path: str,
     *,
     pattern: str | Sequence[str] = (),
-    fingerprint: str = "",
+    fingerprint: Collection[str] = (),
     template: str,
     helpers: Mapping[str, object],
 ) -> Splice:
@@ -152,7 +152,7 @@ def splice(
     path: str,
     *,
     pattern: str | Sequence[str] = (),
-    fingerprint: str = "",
+    fingerprint: Collection[str] = (),
     also_skips: Sequence[Name] = (),
     guard: str = "True",
     fused: str,
