@@ -119,6 +119,14 @@ def releases(session: nox.Session) -> None:
     session.run("python", "tests/match_releases.py", *session.posargs)
 
 
+@nox.session
+def fingerprints(session: nox.Session) -> None:
+    """On demand, regenerate patches/fingerprints.py. New code is shown, and taken only with `-- --accept`."""
+    install_cpu_torch(session)
+    install_accel(session)
+    session.run("python", "tests/make_fingerprints.py", *session.posargs)
+
+
 @nox.session(name="install", reuse_venv=False)
 @nox.parametrize("source", ["wheel", "git"])
 def install_as_a_user(session: nox.Session, source: str) -> None:

@@ -29,6 +29,7 @@ from accel._support._log import Unavailable, logger
 from accel._support._runtime import require
 
 OLDEST = "4.57.1"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "accel/releases")
 EXPECTED = "as expected: "
 MODEL_TYPES = [family.model_type for family in FAMILIES]
 # Slow to import, and the same for every release.
@@ -120,8 +121,7 @@ def _cell(family, refused):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("releases", nargs="*", help=f"by default, all since {OLDEST}")
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    parser.add_argument("--cache", type=Path, default=home / "accel/releases", help="where the releases are kept")
+    parser.add_argument("--cache", type=Path, default=CACHE, help="where the releases are kept")
     options = parser.parse_args()
     for variable in ("ACCEL_DISABLE", "ACCEL_SKIP", "RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"):
         os.environ.pop(variable, None)  # each would silence a refusal

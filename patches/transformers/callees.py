@@ -11,17 +11,18 @@ from torch import nn
 from accel._splicing._bare import Bypassed
 from accel._splicing._skipped import Skipped
 from accel._splicing._source import recognise
+from accel.patches.fingerprints import FINGERPRINTS
 
 IsSdpa = Callable[[Any, Mapping[str, Any]], bool]
 
 
 def recognise_rotate_half(module: ModuleType) -> None:
-    recognise(module, "rotate_half", "e72b0b29bb89")
+    recognise(module, "rotate_half", FINGERPRINTS["rotate_half"])
 
 
 def stock_silus() -> tuple[Bypassed, ...]:
     activations = sys.modules["transformers.activations"]
-    recognise(activations, "SiLUActivation.forward", "b657318b7e5e")
+    recognise(activations, "SiLUActivation.forward", FINGERPRINTS["SiLUActivation.forward"])
     return Bypassed(activations.SiLUActivation), Bypassed(nn.SiLU)
 
 

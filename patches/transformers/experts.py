@@ -24,12 +24,11 @@ from accel._splicing._source import home, recognise
 from accel._splicing._splice import Splice, splice
 from accel._support._log import NothingToPatch, Unavailable
 from accel.ops._experts import experts
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.callees import stock_silus
 from accel.patches.transformers.splicers import Splicer, Undo
 
 _REGISTRY = "transformers.integrations.moe"
-_STACKED = "0b919e2b8f72 dd78327836b9"  # the class's own forward, which defines what any implementation computes
-_TRANSPOSED = "96dc549e7fbb"
 _served: set[type] = set()
 
 
@@ -39,9 +38,10 @@ def _apply(family: Family, module: ModuleType) -> Undo:
         if not hasattr(module, name):
             raise NothingToPatch("this release has a module for each expert")
         return _splice_transposed(name, module)
-    recognise(module, f"{name}.forward", _STACKED)
+    # The class's own forward defines what any implementation computes.
+    recognise(module, f"{name}.forward", FINGERPRINTS["Experts.forward"])
     moe, kind = sys.modules[_REGISTRY], getattr(module, name)
-    recognise(moe, "_default_apply_gate", "2d137a95e85e")
+    recognise(moe, "_default_apply_gate", FINGERPRINTS["_default_apply_gate"])
     return _Entry(moe, kind)
 
 
@@ -124,7 +124,7 @@ def _splice_transposed(name: str, module: ModuleType) -> Splice:
     return splice(
         module,
         f"{name}.forward",
-        fingerprint=_TRANSPOSED,
+        fingerprint=FINGERPRINTS["transposed Experts.forward"],
         guard="experts_fit(self, hidden_states)",
         fused="return transposed_experts(self, hidden_states, routing_weights, router_indices)",
         helpers={"experts_fit": partial(_transposed_fits, stock_silus()), "transposed_experts": _transposed},

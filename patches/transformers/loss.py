@@ -24,6 +24,7 @@ from accel._splicing._skipped import Skipped, stepped_aside
 from accel._splicing._source import definition, locate, recognise
 from accel._splicing._splice import Splice, splice
 from accel._support._log import Unavailable
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.splicers import Splicer
 
 _REPLACED = "the loss function has been replaced"
@@ -42,8 +43,8 @@ class _Loss:
 
     def __init__(self) -> None:
         utilities = sys.modules["transformers.loss.loss_utils"]
-        self.stock = recognise(utilities, "ForCausalLMLoss", "668a7ecc385d")
-        recognise(utilities, "fixed_cross_entropy", "db1728f21917")
+        self.stock = recognise(utilities, "ForCausalLMLoss", FINGERPRINTS["ForCausalLMLoss"])
+        recognise(utilities, "fixed_cross_entropy", FINGERPRINTS["fixed_cross_entropy"])
         self.skipped = Skipped("transformers", (utilities, "ForCausalLMLoss"))
 
     def serves(self, model: Any) -> bool:

@@ -12,9 +12,9 @@ from accel._registry._op import FLOATS
 from accel._splicing._bare import Bypassed, has_bare_weights
 from accel._splicing._source import recognise
 from accel._splicing._splice import Splice, splice
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.splicers import On, Undo, nothing_to_undo
 
-_NORM = "11441300081e"
 _QWEN2 = "transformers.models.qwen2.modeling_qwen2"
 _UNFIT = "the input is not fp32, bf16 or fp16, or the weight is not a vector of its width"
 
@@ -26,7 +26,7 @@ def _home(norm: str, module: ModuleType) -> ModuleType:
 
 def stock_norm(family: Family, module: ModuleType) -> Bypassed:
     norm = family.name("norm", module)
-    recognise(_home(norm, module), f"{norm}.forward", _NORM)
+    recognise(_home(norm, module), f"{norm}.forward", FINGERPRINTS["RMSNorm.forward"])
     return Bypassed(getattr(module, norm))
 
 
@@ -51,7 +51,7 @@ def _fuse(norm: str, module: ModuleType) -> Undo:
     return splice(
         module,
         f"{norm}.forward",
-        fingerprint=_NORM,
+        fingerprint=FINGERPRINTS["RMSNorm.forward"],
         guard="norm_fits(hidden_states, self.weight)",
         fused="return rms_norm(hidden_states, self.weight, self.variance_epsilon)",
         otherwise=_UNFIT,
@@ -61,7 +61,7 @@ def _fuse(norm: str, module: ModuleType) -> Undo:
 
 def _fuse_zero_centred(norm: str, module: ModuleType) -> Splice:
     """This one scales by 1 + weight, and rounds only at the end. So the op, which may round earlier, gets fp32."""
-    recognise(module, f"{norm}._norm", "35e9cd34f733")
+    recognise(module, f"{norm}._norm", FINGERPRINTS["zero-centred RMSNorm._norm"])
     return splice(
         module,
         f"{norm}.forward",

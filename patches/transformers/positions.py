@@ -13,47 +13,64 @@ from accel._dispatch._context import can_read
 from accel._models import _mrope
 from accel._models._families import Family
 from accel._splicing._skipped import stepped_aside
-from accel._splicing._source import definition, fingerprint, locate, recognise
-from accel._splicing._splice import Splice, rewrite, splice
+from accel._splicing._source import locate, recognise
+from accel._splicing._splice import Splice, contains, rewrite, splice
 from accel._support._log import warn_once
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.splicers import Together, Undo
 
-# By fingerprint, the releases that find pictures by token ids, and the position that each gives to padding.
-_BY_TOKEN_IDS = {"dd5aa93b1e50": 1, "a3a260bfef95": 0}
-_BY_TOKEN_TYPES = "e202aced398c e3bc2bb7ba13 e45e854ca3c3"
-_OF_ONE_PICTURE = "2ed00521c565 c81dafa49b9e 647424378473 4ff3fc64d90c"
-# Qwen3-Omni's, by whether they tell the audio's window to the function that counts its tokens.
-_BY_TIME = {"bfc443573979": False, "1ba40f4a52ce": True}
 _TIMED = "Qwen3OmniMoePreTrainedModelForConditionalGeneration"
 _NAME = "get_rope_index"  # among the fallbacks of `status()`
 _UNPAIRED = "the placeholders and the grids do not pair off"
 _HALVES = (torch.bfloat16, torch.float16)
+# What tells the releases apart, among those whose code is known.
+_PADS_WITH_ONES = """
+    IDS = torch.ones(3, input_ids.shape[0], input_ids.shape[1], dtype=input_ids.dtype, device=input_ids.device)
+"""
+_PASSES_THE_WINDOW = """
+    TOKENS = _get_feat_extract_output_lengths(audio_seqlens[INDEX], self.config.audio_config.n_window)
+"""
+
 Found = tuple[Tensor, Tensor] | None
 
 
 def vectorise(family: Family, module: ModuleType) -> Undo:
+    """Only working the ids out shows whether a batch is regular. So the guard does it, and None leaves it to stock."""
     if hasattr(module, _TIMED):
         return Together(_refuse_rounded_ids, _vectorise_timed)(family, module)
+    return _vectorise_untimed(family, module)
+
+
+def _vectorise_untimed(family: Family, module: ModuleType) -> Splice:
     path = f"{family.body}.get_rope_index"
-    inputs = "self, input_ids, attention_mask, image_grid_thw, video_grid_thw"
+    inputs = "input_ids, attention_mask, image_grid_thw, video_grid_thw"
     find: Callable[..., Found]
-    if (padding := _BY_TOKEN_IDS.get(fingerprint(definition(locate(module, path))))) is not None:
-        known, find = " ".join(_BY_TOKEN_IDS), partial(_by_token_ids, padding)
+    if "mm_token_type_ids" in locate(module, path).__code__.co_varnames:
+        recognise(module, f"{family.body}.get_vision_position_ids", FINGERPRINTS["get_vision_position_ids"])
+        inputs += ", mm_token_type_ids"
+        find = _by_token_types
     else:
-        recognise(module, f"{family.body}.get_vision_position_ids", _OF_ONE_PICTURE)
-        known, find, inputs = _BY_TOKEN_TYPES, _by_token_types, f"{inputs}, mm_token_type_ids"
-    guard = f"_found := find_positions({inputs})"
-    return splice(module, path, fingerprint=known, guard=guard, fused="return _found", helpers={"find_positions": find})
+        padding = 1 if contains(module, path, _PADS_WITH_ONES) else 0
+        find = partial(_by_token_ids, padding)
+    return splice(
+        module,
+        path,
+        fingerprint=FINGERPRINTS["get_rope_index"],
+        guard=f"_found := find_positions(self, {inputs})",
+        fused="return _found",
+        helpers={"find_positions": find},
+    )
 
 
 def _vectorise_timed(family: Family, module: ModuleType) -> Splice:
     path = f"{_TIMED}.get_rope_index"
-    windowed = _BY_TIME[fingerprint(definition(recognise(module, path, " ".join(_BY_TIME))))]
-    recognise(module, f"{_TIMED}.get_llm_pos_ids_for_vision", "51ce63553afd")
+    recognise(module, f"{_TIMED}.get_llm_pos_ids_for_vision", FINGERPRINTS["get_llm_pos_ids_for_vision"])
+    windowed = contains(module, path, _PASSES_THE_WINDOW)
     inputs = "input_ids, attention_mask, image_grid_thw, video_grid_thw, second_per_grids, audio_seqlens"
     return splice(
         module,
         path,
+        fingerprint=FINGERPRINTS["timed get_rope_index"],
         guard=f"_found := find_positions(self, {inputs}, use_audio_in_video)",
         fused="return _found",
         helpers={"find_positions": partial(_by_time, module, windowed)},

@@ -16,6 +16,7 @@ from accel.ops._linear import linear_swiglu
 from accel.ops._norm import add_rms_norm
 from accel.ops._norm_rotary import norm_rotary_qk
 from accel.ops._rotary import rotary_qk
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.callees import recognise_rotate_half, stock_silus
 from accel.patches.transformers.norms import is_plain_norm, stock_norm
 
@@ -90,7 +91,7 @@ def fuse_rotary(rotary: str, module: ModuleType) -> Splice:
 
 def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
     """Stock writes q and k after their norms, and reads them again to rotate them."""
-    recognise(module, "apply_rotary_pos_emb", "e2a68b734aaa 4ff41d7a4907")
+    recognise(module, "apply_rotary_pos_emb", FINGERPRINTS["apply_rotary_pos_emb"])
     recognise_rotate_half(module)
     return splice(
         module,

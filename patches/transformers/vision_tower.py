@@ -21,6 +21,7 @@ from accel.ops._linear.matmul import product
 from accel.ops._norm import add_layer_norm, add_rms_norm
 from accel.ops._rotary import rotary_qk
 from accel.ops._varlen_attention import varlen_attention
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.callees import IsSdpa, recognise_rotate_half, sdpa_guard
 from accel.patches.transformers.norms import stock_norm
 from accel.patches.transformers.text_layer import sum_fits
@@ -60,7 +61,7 @@ def fuse_rotary(family: Family, module: ModuleType) -> Splice:
     return splice(
         module,
         "apply_rotary_pos_emb_vision",
-        fingerprint="d583e2414ef5",
+        fingerprint=FINGERPRINTS["apply_rotary_pos_emb_vision"],
         guard="q.dtype in floats",
         fused="return rotary_qk(q, k, cos.unsqueeze(-2), sin.unsqueeze(-2), True)",
         otherwise="the input is not fp32, bf16 or fp16",

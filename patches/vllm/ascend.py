@@ -10,6 +10,7 @@ from torch import Tensor
 from accel._splicing._patching import forces_vllm
 from accel._splicing._splice import Splice, rewrite, splice
 from accel._support._log import note_fallback
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.vllm.cos_sin import memo_of
 
 _ATTENTION = "forward_with_split_qkv_rmsnorm_mrope"
@@ -41,7 +42,7 @@ def reach_rotary(module: ModuleType) -> Splice:
     done = rewrite(
         module,
         _ATTENTION,
-        fingerprint="8bd4672106e2 c15ac06b6bb9",
+        fingerprint=FINGERPRINTS["vllm-ascend attention"],
         pattern="qkv, _ = self.qkv_proj(hidden_states)",
         # The branch is chosen by `isinstance` of this name, and nothing is an instance of ().
         template="""

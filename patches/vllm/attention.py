@@ -15,8 +15,9 @@ from accel._splicing._source import recognise
 from accel._splicing._splice import splice
 from accel._support._log import NothingToPatch
 from accel.ops._norm_rotary import norm_rotary_qk
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.vllm import layers
-from accel.patches.vllm.cos_sin import MROPE_NATIVE, has_memo, memo_of
+from accel.patches.vllm.cos_sin import has_memo, memo_of
 from accel.patches.vllm.engine import is_ours
 
 _LAYERS = "vllm.model_executor.layers"
@@ -42,7 +43,7 @@ def fuse(layer: str, module: ModuleType) -> Callable[[], None]:
     if getattr(module, layer).forward.__module__.startswith("vllm_ascend."):
         raise NothingToPatch("vllm-ascend has put its own fused attention in place")  # which ascend.py deals with
     mrope = sys.modules[f"{_LAYERS}.rotary_embedding.mrope"]
-    recognise(mrope, "MRotaryEmbedding.forward_native", MROPE_NATIVE)
+    recognise(mrope, "MRotaryEmbedding.forward_native", FINGERPRINTS["vllm MRotaryEmbedding.forward_native"])
     norm = Bypassed(layers.stock_norm(sys.modules[f"{_LAYERS}.layernorm"]), "forward_native")
     rotation = layers.stock_rotation(sys.modules[f"{_LAYERS}.rotary_embedding.common"])
     return splice(

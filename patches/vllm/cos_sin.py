@@ -11,8 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from accel._splicing._splice import Splice, rewrite, splice
-
-MROPE_NATIVE = "f6d92182260f"  # the fingerprint of MRotaryEmbedding.forward_native
+from accel.patches.fingerprints import FINGERPRINTS
 
 
 def open_memo(model: str, module: ModuleType) -> Splice:
@@ -52,7 +51,7 @@ def hoist_native(module: ModuleType) -> Splice:
     return rewrite(
         module,
         "MRotaryEmbedding.forward_native",
-        fingerprint=MROPE_NATIVE,
+        fingerprint=FINGERPRINTS["vllm MRotaryEmbedding.forward_native"],
         pattern="""
             ROWS = CACHE[positions]
             COS, SIN = ROWS.chunk(2, dim=-1)

@@ -18,11 +18,10 @@ from accel._splicing._source import recognise, require_known
 from accel._splicing._splice import splice
 from accel.ops._norm import add_rms_norm
 from accel.ops._rotary import rotary_qk
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.vllm import engine
-from accel.patches.vllm.cos_sin import MROPE_NATIVE, memo_of
+from accel.patches.vllm.cos_sin import memo_of
 from accel.patches.vllm.engine import is_ours
-
-_NORM_NATIVE, _ROTARY_NATIVE = "658967b3912f", "c63674df52ea"
 
 
 def _splice_native(module: ModuleType, layer: str, **how: Any) -> Callable[[], None]:
@@ -33,9 +32,10 @@ def _splice_native(module: ModuleType, layer: str, **how: Any) -> Callable[[], N
 
 def stock_norm(module: ModuleType) -> Any:
     """The class, if it and all that it calls is known."""
-    for name, known in {"rms_norm": "6ec725d60f0d", "fused_add_rms_norm": "78446bb363f7"}.items():
-        require_known(getattr(module.ir.ops, name).impls["native"].impl_fn, known)
-    recognise(module, "RMSNorm.forward_native", _NORM_NATIVE)
+    ir_ops = module.ir.ops
+    require_known(ir_ops.rms_norm.impls["native"].impl_fn, FINGERPRINTS["vllm rms_norm"])
+    require_known(ir_ops.fused_add_rms_norm.impls["native"].impl_fn, FINGERPRINTS["vllm fused_add_rms_norm"])
+    recognise(module, "RMSNorm.forward_native", FINGERPRINTS["vllm RMSNorm.forward_native"])
     return module.RMSNorm
 
 
@@ -44,7 +44,7 @@ def fuse_norm(module: ModuleType) -> Callable[[], None]:
     return _splice_native(
         module,
         "RMSNorm",
-        fingerprint=_NORM_NATIVE,
+        fingerprint=FINGERPRINTS["vllm RMSNorm.forward_native"],
         guard="norm_fits(self, x, ir.ops.rms_norm if residual is None else ir.ops.fused_add_rms_norm)",
         fused="return norm(x, residual, self.weight.data, self.variance_epsilon)",
         helpers={"norm_fits": _norm_fits, "norm": _norm},
@@ -69,7 +69,7 @@ def fuse_activation(module: ModuleType) -> Callable[[], None]:
     return _splice_native(
         module,
         "SiluAndMul",
-        fingerprint="518456569805",
+        fingerprint=FINGERPRINTS["vllm SiluAndMul.forward_native"],
         guard="is_ours(x)",
         fused="return swiglu(*x.chunk(2, -1))",
         helpers={"is_ours": is_ours, "swiglu": ops.swiglu},
@@ -77,8 +77,8 @@ def fuse_activation(module: ModuleType) -> Callable[[], None]:
 
 
 def stock_rotation(common: ModuleType) -> Callable[..., Any]:
-    recognise(common, "ApplyRotaryEmb.forward_native", _ROTARY_NATIVE)
-    return recognise(common, "ApplyRotaryEmb.forward_static", "dd47afaa103c")
+    recognise(common, "ApplyRotaryEmb.forward_native", FINGERPRINTS["vllm ApplyRotaryEmb.forward_native"])
+    return recognise(common, "ApplyRotaryEmb.forward_static", FINGERPRINTS["vllm ApplyRotaryEmb.forward_static"])
 
 
 def rotates_halves(rotation: Any, stock: Callable[..., Any]) -> bool:
@@ -93,7 +93,7 @@ def fuse_vision_rotary(module: ModuleType) -> Callable[[], None]:
     return _splice_native(
         module,
         "ApplyRotaryEmb",
-        fingerprint=_ROTARY_NATIVE,
+        fingerprint=FINGERPRINTS["vllm ApplyRotaryEmb.forward_native"],
         guard="is_ours(x) and rotates_halves(self, stock_rotation)",
         fused="return rotary_mul(x, full_width(cos, x), full_width(sin, x))",
         helpers={
@@ -111,7 +111,7 @@ def fuse_text_rotary(module: ModuleType) -> Callable[[], None]:
     return _splice_native(
         module,
         "MRotaryEmbedding",
-        fingerprint=MROPE_NATIVE,
+        fingerprint=FINGERPRINTS["vllm MRotaryEmbedding.forward_native"],
         pattern="query_shape = query.shape",
         guard="is_ours(query) and self.rotary_dim == self.head_size"
         " and rotates_halves(self.apply_rotary_emb, stock_rotation)",
