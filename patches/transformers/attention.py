@@ -24,7 +24,8 @@ def _attend(
     offered = isinstance(q, Tensor) and is_offered("attention", q.device)  # torch.fx passes proxies
     if offered and is_sdpa(interface, options) and _asks_no_more(rest, options):
         q, k, v = autocast(q, k, v)  # which SDPA would do next, so it is not wasted if no kernel serves
-        args = _as_sdpa_gets_them(layer, q, k, v, rest[0] if rest else options["attention_mask"], options)
+        mask = rest[0] if rest else options["attention_mask"]
+        args = _as_sdpa_gets_them(layer, q, k, v, mask, options)
         if args and is_served(*args):
             return attention(*args).transpose(1, 2).contiguous(), None
     return interface(layer, q, k, v, *rest, **options)
@@ -41,7 +42,8 @@ def _as_sdpa_gets_them(
     layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Mapping[str, Any]
 ) -> Args | None:
     """The op's arguments, by transformers' rules. None where those differ between its releases."""
-    queries, causal, scale = q.shape[2], options.get("is_causal"), options.get("scaling")
+    queries = q.shape[2]
+    causal, scale = options.get("is_causal"), options.get("scaling")
     if queries == 1 or mask is not None:
         if causal:
             return None
@@ -50,7 +52,9 @@ def _as_sdpa_gets_them(
         causal = getattr(layer, "is_causal", True)
     if causal and k.shape[2] > queries:  # the prefill of a static cache, whose later places are empty
         k, v = k[:, :, :queries], v[:, :, :queries]
-    return q, k, v, mask, q.shape[3] ** -0.5 if scale is None else scale, bool(causal)
+    if scale is None:
+        scale = q.shape[3] ** -0.5
+    return q, k, v, mask, scale, bool(causal)
 
 
 def _reroute(name: str, module: ModuleType) -> Splice:

@@ -85,10 +85,11 @@ def _in_place_of(moe: Any, key: str) -> Callable[..., Any]:
         # The compiler fuses stock's gathers by itself, and cannot follow the op.
         if is_dynamo_compiling() or options or _served.isdisjoint(type(self).__mro__) or skipped.steps_aside("experts"):
             return stock(self, *args, **options)
+        x, topk_ids, topk_weights = args
         # Each is read once, since PEFT's adapters on experts compute them.
-        (x, chosen, shares), gate_up, down = args, self.gate_up_proj, self.down_proj
+        gate_up, down = self.gate_up_proj, self.down_proj
         if _is_plain(self, gate, down) and _fits(self, silus, x, gate_up, down):
-            inputs = x.to(down.dtype), shares, gate_up, down, chosen.long()
+            inputs = x.to(down.dtype), topk_weights, gate_up, down, topk_ids.long()
             if has_kernel("experts", inputs):
                 return experts(*inputs).to(x.dtype)
         return stock(self, *args)
@@ -114,13 +115,13 @@ def _fits(layer: Any, silus: tuple[Bypassed, ...], x: Tensor, gate_up: Tensor, d
         return False
     if not all(type(t) in PLAIN_TYPES and t.dtype in FLOATS for t in (x, gate_up, down)) or gate_up.dtype != down.dtype:
         return stepped_aside("experts", "the weights are sharded or quantised, or are not fp32, bf16 or fp16", x.device)
-    return is_bare(layer.act_fn, *silus) or stepped_aside(
-        "experts", "the activation is not SiLU, or is hooked or wrapped", x.device
-    )
+    if not is_bare(layer.act_fn, *silus):
+        return stepped_aside("experts", "the activation is not SiLU, or is hooked or wrapped", x.device)
+    return True
 
 
 def _splice_transposed(name: str, module: ModuleType) -> Splice:
-    """4.57 stores each matrix as [in, out], and is given every expert's share."""
+    """4.57 stores each matrix as [in, out], and is given the routing weights of all experts."""
     return splice(
         module,
         f"{name}.forward",
@@ -135,9 +136,10 @@ def _transposed_fits(silus: tuple[Bypassed, ...], layer: Any, x: Tensor) -> bool
     return _fits(layer, silus, x, layer.gate_up_proj, layer.down_proj)
 
 
-def _transposed(layer: Any, x: Tensor, all_shares: Tensor, chosen: Tensor) -> Tensor:
+def _transposed(layer: Any, x: Tensor, routing_weights: Tensor, topk_ids: Tensor) -> Tensor:
     rows, gate_up, down = autocast(x.reshape(-1, x.shape[-1]), layer.gate_up_proj, layer.down_proj)
-    result = experts(rows, all_shares.gather(1, chosen), gate_up.mT, down.mT, chosen)
+    topk_weights = routing_weights.gather(1, topk_ids)
+    result = experts(rows, topk_weights, gate_up.mT, down.mT, topk_ids)
     return result.to(x.dtype).view(len(x), -1, x.shape[-1])
 
 

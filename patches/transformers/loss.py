@@ -91,10 +91,11 @@ def _is_captured(x: Tensor) -> bool:
     return not is_dynamo_compiling() and is_capturing(x.device)
 
 
-def _is_usual(logits: Tensor, labels: Tensor, words: int) -> bool:
+def _is_usual(logits: Tensor, labels: Tensor, vocab_size: int) -> bool:
     if type(logits) not in PLAIN_TYPES or logits.dtype not in FLOATS or _is_traced():
         return False
-    return logits.shape[-1] == words and labels.dtype == torch.int64 and labels.numel() * words == logits.numel()
+    one_label_per_row = logits.shape[-1] == vocab_size and labels.numel() * vocab_size == logits.numel()
+    return one_label_per_row and labels.dtype == torch.int64
 
 
 def _arguments(module: ModuleType, path: str, callee: str) -> str:

@@ -1,4 +1,4 @@
-"""bf16 products on a device where PyTorch's are slow, which a backend shows by offering a `linear`.
+"""bf16 matmuls on a device where PyTorch's are slow, which a backend shows by offering a `linear`.
 
 This can go once PyTorch's bf16 matmul keeps up with its fp32 one on every processor.
 """
@@ -21,8 +21,8 @@ def _project(layer: Any, x: Tensor) -> Any:
         if is_bare_linear(layer):
             return linear(x, layer.weight, layer.bias)
         if is_bare_sequence(layer):
-            for step in layer:
-                x = _project(step, x)
+            for sublayer in layer:
+                x = _project(sublayer, x)
             return x
     return layer(x)
 

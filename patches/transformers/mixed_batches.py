@@ -30,7 +30,7 @@ def _must_keep_step(model: nn.Module, embeds: Tensor) -> bool:
 
 
 def _tied(tensor: Tensor, unused: Iterable[Any]) -> Tensor:
-    """The same values, from which the backward reaches `unused` with zeros. A product with 0 would pass on a NaN."""
+    """The same values, from which the backward reaches `unused` with zeros. Multiplying by 0 would pass on a NaN."""
     zeros = [each[:0].sum().to(tensor) for each in unused if isinstance(each, Tensor) and each.requires_grad]
     return tensor + torch.stack(zeros).sum() if zeros else tensor
 
@@ -85,14 +85,15 @@ def _encode_once(encode: Any, pixels: Any, grids: Tensor, **options: Any) -> Any
     options = {name: value for name, value in options.items() if not name.startswith(("image_", "video_"))}
     features = encode(joined, torch.cat([grids, pixels.video_grids]), **options)
     patches = int(grids.prod(-1).sum())
-    ends = len(grids), patches // tower.spatial_merge_size**2, patches
-    pixels.video_features = _part(features, *(slice(end, None) for end in ends))
-    return _part(features, *map(slice, ends))
+    tokens = patches // tower.spatial_merge_size**2
+    images = len(grids)
+    pixels.video_features = _part(features, slice(images, None), slice(tokens, None), slice(patches, None))
+    return _part(features, slice(images), slice(tokens), slice(patches))
 
 
-def _part(output: Any, pictures: slice, tokens: slice, patches: slice) -> Any:
-    def cut(features: Any) -> Any:  # some releases split them by picture
-        return features[tokens if isinstance(features, Tensor) else pictures]
+def _part(output: Any, items: slice, tokens: slice, patches: slice) -> Any:
+    def cut(features: Any) -> Any:  # some releases split them by image or video
+        return features[tokens if isinstance(features, Tensor) else items]
 
     if isinstance(output, tuple):  # transformers 4
         return cut(output[0]), [*map(cut, output[1])]
@@ -135,9 +136,10 @@ def _feed_each_tower(family: Family, module: ModuleType) -> Splice:
     )
 
 
-def _with_idle_experts(output: Tensor, experts: nn.ModuleList, chosen: Tensor) -> Tensor:
-    busy = set(chosen.flatten().tolist())
-    return _tied(output, (p for index, expert in enumerate(experts) if index not in busy for p in expert.parameters()))
+def _with_idle_experts(output: Tensor, experts: nn.ModuleList, topk_ids: Tensor) -> Tensor:
+    busy = set(topk_ids.flatten().tolist())
+    idle = [expert for index, expert in enumerate(experts) if index not in busy]
+    return _tied(output, (parameter for expert in idle for parameter in expert.parameters()))
 
 
 def _keep_idle_experts(family: Family, module: ModuleType) -> Undo:

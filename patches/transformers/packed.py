@@ -23,9 +23,9 @@ from accel.patches.transformers.packed_mask import Bounds, PackedMask
 from accel.patches.transformers.splicers import Splicer, Together
 
 _MASKS = [
-    f"MASK = create_causal_mask(config=self.config, {embeds}=EMBEDS, attention_mask=MASK, {step}{cache}=CACHE, "
+    f"MASK = create_causal_mask(config=self.config, {embeds}=EMBEDS, attention_mask=MASK, {position}{cache}=CACHE, "
     "position_ids=POSITIONS)"
-    for embeds, step, cache in product(
+    for embeds, position, cache in product(
         ("input_embeds", "inputs_embeds"), ("cache_position=cache_position, ", ""), ("past_key_values", "cache")
     )
 ]

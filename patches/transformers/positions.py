@@ -1,4 +1,4 @@
-"""mRoPE's position ids with one read of the device. This can go once transformers stops looping over pictures."""
+"""mRoPE's position ids with one read of the device. This can go once transformers stops looping over images."""
 
 from collections.abc import Callable
 from functools import partial
@@ -99,7 +99,7 @@ def _refuse_rounded(ids: Tensor) -> None:
 
 
 def _by_time(
-    host: Any,
+    upstream: Any,
     windowed: bool,
     model: Any,
     ids: Tensor,
@@ -122,23 +122,30 @@ def _by_time(
             "Keep it in fp32, or under FSDP2 pass the ids of accel.batching.position_ids"
         )
 
-    config, tokens, real = model.config, ids.cpu(), mask.cpu() == 1
+    config = model.config
+    tokens = ids.cpu()
+    real = mask.cpu() == 1
     has_sound = (tokens[:, :-1] == config.vision_start_token_id) & (tokens[:, 1:] == config.audio_start_token_id)
-    grids, clips, apart = ([] if t is None else torch.as_tensor(t).tolist() for t in (images, videos, seconds))
-    if has_sound.sum() != len(clips) * bool(audio_in_video) or len(apart) != len(clips) or not real.any(1).all():
+    image_grids, video_grids, seconds_per_grid = _as_list(images), _as_list(videos), _as_list(seconds)
+    with_sound = len(video_grids) if audio_in_video else 0
+    if has_sound.sum() != with_sound or len(seconds_per_grid) != len(video_grids) or not real.any(1).all():
         stepped_aside(_NAME, "a row is empty, or the videos disagree with use_audio_in_video or with their timing")
         return None
     audios = []
     if frames is not None:
         window = [config.audio_config.n_window] if windowed else []
-        audios = host._get_feat_extract_output_lengths(torch.as_tensor(frames).cpu(), *window).tolist()
+        audios = upstream._get_feat_extract_output_lengths(torch.as_tensor(frames).cpu(), *window).tolist()
     try:
-        found = _mrope.timed_positions(config, tokens, real, grids, clips, apart, audios)
+        found = _mrope.timed_positions(config, tokens, real, image_grids, video_grids, seconds_per_grid, audios)
     except _mrope.Irregular:
         stepped_aside(_NAME, _UNPAIRED)
         return None
     deltas = (found.amax((0, 2)) + 1 - real.sum(1)).unsqueeze(1)
     return found.to(ids.device).as_subclass(_mrope.Unrounded), deltas.to(ids.device)
+
+
+def _as_list(values: Any) -> list[Any]:
+    return [] if values is None else torch.as_tensor(values).tolist()
 
 
 def _applies(ids: Any, mask: Any, *grids: Tensor | None) -> bool:

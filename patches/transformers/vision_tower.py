@@ -143,8 +143,10 @@ def _is_plain_layer_norm(norm: Any, stock: Bypassed, x: Tensor) -> bool:
 def _add_and_layer_norm(
     starts_with_linear: Callable[[Any], bool], block: Any, x: Tensor, residual: Tensor
 ) -> tuple[Tensor, Tensor]:
-    norm, dtype = block.norm2, torch.promote_types(x.dtype, residual.dtype)
-    weight, bias, autocasting = norm.weight, norm.bias, is_autocasting(x)
+    norm = block.norm2
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    weight, bias = norm.weight, norm.bias
+    autocasting = is_autocasting(x)
     # A hook on the attention can return anything.
     if x.shape != residual.shape or dtype not in FLOATS or (weight.dtype != dtype and not autocasting):
         total = residual + x
@@ -189,7 +191,7 @@ def _add_and_rms_norm(block: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, 
 
 
 def attend_once(attention: str, module: ModuleType) -> Splice:
-    """Stock attends to each picture in turn and joins the results. Any implementation but SDPA is left to do so."""
+    """Stock attends to each image in turn and joins the results. Any implementation but SDPA is left to do so."""
     return splice(
         module,
         f"{attention}.forward",
@@ -211,13 +213,13 @@ def attend_once(attention: str, module: ModuleType) -> Splice:
 
 
 def _can_attend_once(
-    is_sdpa: IsSdpa, layer: Any, interface: Any, options: Mapping[str, Any], q: Tensor, offsets: Tensor
+    is_sdpa: IsSdpa, layer: Any, interface: Any, options: Mapping[str, Any], q: Tensor, cu_seqlens: Tensor
 ) -> bool:
-    if not (can_read(offsets) and is_offered("varlen_attention", q.device)):
+    if not (can_read(cu_seqlens) and is_offered("varlen_attention", q.device)):
         return False
     return is_sdpa(interface, options) and not (layer.training and layer.attention_dropout)
 
 
-def _attend_to_each(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Tensor, scale: float) -> Tensor:
+def _attend_to_each(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Tensor, scale: float) -> Tensor:
     q, k, v = (t.squeeze(0).transpose(0, 1) for t in (q, k, v))
-    return varlen_attention(q, k, v, offsets.to(q.device), lengths.tolist(), scale, False).unsqueeze(0)
+    return varlen_attention(q, k, v, cu_seqlens.to(q.device), lengths.tolist(), scale, False).unsqueeze(0)

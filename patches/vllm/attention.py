@@ -96,7 +96,9 @@ def _norm_and_rotate(layer: Any, positions: Tensor, q: Tensor, k: Tensor) -> tup
         unit = torch.cat([q.new_ones(q.shape[0], width // 2), q.new_zeros(q.shape[0], width // 2)], -1)
         table, _ = layer.rotary_emb.forward_native(positions, unit, unit)
         memo["by token"] = [torch.cat([half, half], -1) for half in table.chunk(2, -1)]
-    by_head, weights = (q.shape[0], -1, width), (layer.q_norm.weight.data, layer.k_norm.weight.data)
     cos, sin = memo["by token"]
-    q, k = norm_rotary_qk(q.view(by_head), k.view(by_head), *weights, cos, sin, layer.q_norm.variance_epsilon)
+    q_norm, k_norm = layer.q_norm, layer.k_norm
+    by_head = q.shape[0], -1, width
+    q, k = q.view(by_head), k.view(by_head)
+    q, k = norm_rotary_qk(q, k, q_norm.weight.data, k_norm.weight.data, cos, sin, q_norm.variance_epsilon)
     return q.flatten(1), k.flatten(1)

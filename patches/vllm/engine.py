@@ -119,8 +119,10 @@ def _is_forced(layer: Any, args: tuple[Any, ...]) -> bool:
     if not (forces_vllm() and type(layer).forward_native in leading_to_ops):
         return False
     # vllm-ascend's methods take more than `forward_native` does: a norm's bias, a longer residual, or no key.
+    has_bias = getattr(layer, "bias", None) is not None
     odd_residual = len(args) == 2 and args[1] is not None and args[1].shape != args[0].shape
-    return getattr(layer, "bias", None) is None and not odd_residual and not (len(args) == 3 and args[2] is None)
+    lacks_key = len(args) == 3 and args[2] is None
+    return not (has_bias or odd_residual or lacks_key)
 
 
 def is_ours(x: Tensor) -> bool:

@@ -72,7 +72,7 @@ def test_router_logits_and_the_balancing_loss(checkpointing):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, on_demand(torch.float16)], ids=str)
-def test_cards_repeat_bit_for_bit_and_never_wait_for_the_host(target, dtype):
+def test_devices_repeat_bit_for_bit_and_never_wait_for_the_host(target, dtype):
     block, x = block_of(build()).to(target.device, dtype), tokens(7, target.device, dtype)
     accel.patch_all(only="experts", strict=True)
     assert_close(both_ways(block, x), both_ways(block, x), 0)

@@ -19,7 +19,7 @@ def deep_model(depth, device):
     return family_models.randomised(lambda: new_model(description, attn_implementation="sdpa")).to(device)
 
 
-def pictures(images, videos, device):
+def media_batch(images, videos, device):
     """Images and one-frame videos take turns, as far as there are both."""
     kinds = [kind for turn in range(max(images, videos)) for kind, n in ((IMAGE, images), (VIDEO, videos)) if turn < n]
     ids = torch.tensor([[token for kind in kinds for token in (1, START, kind, kind, END)]])
@@ -34,13 +34,13 @@ def pictures(images, videos, device):
 
 @family_models.on_demand_on_rigs
 @pytest.mark.parametrize("with_video", [on_demand(False), True])
-def test_ten_host_syncs_at_most_whatever_the_depth_and_the_number_of_pictures(target, with_video):
-    # Where the CPU plays the card, the counter takes the tensors that the tower makes on the host for the card's.
+def test_ten_host_syncs_at_most_whatever_the_depth_and_the_number_of_images(target, with_video):
+    # Where the CPU plays the device, the counter takes the tensors that the tower makes on the host for the device's.
     if target.device == "cpu" and transformers_release() < (5, 15):
-        pytest.skip("this release makes some for each picture")
+        pytest.skip("this release makes some for each image")
     miscounted = (1 + with_video) * (target.device == "cpu")
     small, large = (
-        (deep_model(depth, target.device), pictures(count, with_video * count, target.device))
+        (deep_model(depth, target.device), media_batch(count, with_video * count, target.device))
         for depth, count in ((2, 2), (3, 4))
     )
     assert family_models.host_syncs(*large) > 30
@@ -51,7 +51,7 @@ def test_ten_host_syncs_at_most_whatever_the_depth_and_the_number_of_pictures(ta
 def test_a_vision_block_attends_once(target, monkeypatch):
     if not is_offered("varlen_attention", torch.device(target.device)):
         pytest.skip("attention is left to PyTorch")
-    tower, batch = deep_model(3, target.device).model.visual.bfloat16(), pictures(5, 0, target.device)
+    tower, batch = deep_model(3, target.device).model.visual.bfloat16(), media_batch(5, 0, target.device)
     accel.patch_all(strict=True)
     tower(batch["pixel_values"], batch["image_grid_thw"])  # the first use is checked against SDPA
     monkeypatch.delattr(functional, "scaled_dot_product_attention")
@@ -61,7 +61,7 @@ def test_a_vision_block_attends_once(target, monkeypatch):
 
 
 def test_images_and_videos_in_turn_get_their_own_deepstack_features(target):
-    model, batch = deep_model(3, target.device), pictures(3, 2, target.device)
+    model, batch = deep_model(3, target.device), media_batch(3, 2, target.device)
     stock = tiny_model.train(model, batch)
     accel.patch_all(only="deepstack", strict=True)
     assert_close(tiny_model.train(model, batch), stock, 1e-5)
@@ -71,7 +71,7 @@ def test_images_and_videos_in_turn_get_their_own_deepstack_features(target):
 def test_inputs_that_are_refilled_in_place_are_read_anew(target, mode):
     model = deep_model(2, target.device)
     with mode():
-        batch = pictures(2, 1, target.device)
+        batch = media_batch(2, 1, target.device)
         accel.patch_all(only=["vision_grids", "deepstack"], strict=True)
         model(**batch)
         batch["image_grid_thw"][0, 1:] = batch["image_grid_thw"][0, 1:].flip(0)

@@ -154,8 +154,8 @@ def test_a_replaced_loss_is_called(model, monkeypatch, where):
 
 
 def stock_logprobs(model, labels, **batch):
-    words = torch.distributions.Categorical(logits=model(**batch).logits[:, :-1].float() / 0.7)
-    return [t * (labels[:, 1:] != -100) for t in (words.log_prob(labels[:, 1:].clamp(min=0)), words.entropy())]
+    vocab = torch.distributions.Categorical(logits=model(**batch).logits[:, :-1].float() / 0.7)
+    return [t * (labels[:, 1:] != -100) for t in (vocab.log_prob(labels[:, 1:].clamp(min=0)), vocab.entropy())]
 
 
 def assert_logprobs_as_stock(model, batch, backend="cpu"):

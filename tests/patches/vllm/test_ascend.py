@@ -1,6 +1,6 @@
 """vllm-ascend's real modules, over the real vLLM and torch_npu, on `npu:0` tensors.
 
-Its Triton kernel needs the card's compiler, so a stand-in with that kernel's signature computes the values.
+Its Triton kernel needs the NPU's compiler, so a stand-in with that kernel's signature computes the values.
 """
 
 import ast

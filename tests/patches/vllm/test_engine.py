@@ -162,7 +162,7 @@ def test_reloaded_weights_and_tables_are_used(llm, forward, monkeypatch):
 
 
 def test_a_recorded_forward_replays_on_new_positions(llm, forward, monkeypatch):
-    """As a card's graph would: the table is built inside it, and the host reads no value, which make_fx refuses."""
+    """As a GPU's graph would: the table is built inside it, and the host reads no value, which make_fx refuses."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     for layer in llm.text_model.layers:

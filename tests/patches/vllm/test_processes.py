@@ -60,9 +60,9 @@ def test_vllm_serve(checkpoint, tmp_path):
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
             return json.load(response)
 
-    picture, file, port = Image.fromarray(rollout.REQUESTS[0][1]["image"][0]), io.BytesIO(), loopback_port()
-    picture.save(file, "png")
-    image = {
+    image, file, port = Image.fromarray(rollout.REQUESTS[0][1]["image"][0]), io.BytesIO(), loopback_port()
+    image.save(file, "png")
+    image_url = {
         "type": "image_url",
         "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
     }
@@ -73,11 +73,11 @@ def test_vllm_serve(checkpoint, tmp_path):
     server = subprocess.Popen(command, env=environment, start_new_session=True)
     try:
         text = f"<|im_start|>user\n{rollout.IMAGE}<|im_end|>\n<|im_start|>assistant\n"
-        (expected,) = rollout.from_transformers(checkpoint, [(text, {"image": [picture]})])
+        (expected,) = rollout.from_transformers(checkpoint, [(text, {"image": [image]})])
         deadline, options = time.monotonic() + 400, {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
         while True:
             try:
-                messages = [{"role": "user", "content": [image]}]
+                messages = [{"role": "user", "content": [image_url]}]
                 reply = post("v1/chat/completions", messages=messages, max_tokens=rollout.STEPS, **options)
                 break
             except urllib.error.URLError as error:
