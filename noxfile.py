@@ -114,7 +114,7 @@ def transformers(session: nox.Session) -> None:
 def releases(session: nox.Session) -> None:
     """On demand, every patch against the source of each transformers release, or of the named ones."""
     install_cpu_torch(session)
-    install(session, TRANSFORMERS, *TOOLS)
+    install(session, TRANSFORMERS, "requests", *TOOLS)  # which transformers 4 imports, and 5 does not bring
     install_accel(session)
     session.run("python", "tests/match_releases.py", *session.posargs)
 
