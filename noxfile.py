@@ -120,6 +120,14 @@ def releases(session: nox.Session) -> None:
     session.run("python", "tests/match_releases.py", *session.posargs)
 
 
+@nox.session
+def fingerprints(session: nox.Session) -> None:
+    """On demand, regenerate patches/fingerprints.py. New code is shown, and taken only with `-- --accept`."""
+    install_cpu_torch(session)
+    install_accel(session)
+    session.run("python", "tests/make_fingerprints.py", *session.posargs)
+
+
 @nox.session(name="install", reuse_venv=False)
 @nox.parametrize("source", ["wheel", "git"])
 def install_as_a_user(session: nox.Session, source: str) -> None:
@@ -137,7 +145,7 @@ def install_as_a_user(session: nox.Session, source: str) -> None:
             if [name for name in names if not name.endswith(".dist-info")] != ["accel"]:
                 session.error(f"site-packages got {names}")
             session.run("accel", "demo")
-            session.run("accel", "bench", "loss", "--rivals=accel", "--rounds=1")
+            session.run("accel", "bench", "loss", "--baselines=accel", "--rounds=1")
 
 
 def install(session: nox.Session, *arguments: str) -> None:

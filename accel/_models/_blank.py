@@ -11,6 +11,3 @@ def blank_image(tower: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     config, side = tower.config, tower.config.spatial_merge_size
     width = config.in_channels * config.temporal_patch_size * config.patch_size**2
     return like.new_zeros(side**2, width), torch.tensor([[1, side, side]], device=like.device)
-
-
-blank_picture = blank_image  # the name that the patches import

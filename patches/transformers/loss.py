@@ -24,6 +24,7 @@ from accel._splicing._skipped import Skipped, stepped_aside
 from accel._splicing._source import definition, locate, recognise
 from accel._splicing._splice import Splice, splice
 from accel._support._log import Unavailable
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.splicers import Splicer
 
 _REPLACED = "the loss function has been replaced"
@@ -42,8 +43,8 @@ class _Loss:
 
     def __init__(self) -> None:
         utilities = sys.modules["transformers.loss.loss_utils"]
-        self.stock = recognise(utilities, "ForCausalLMLoss", "668a7ecc385d")
-        recognise(utilities, "fixed_cross_entropy", "db1728f21917")
+        self.stock = recognise(utilities, "ForCausalLMLoss", FINGERPRINTS["ForCausalLMLoss"])
+        recognise(utilities, "fixed_cross_entropy", FINGERPRINTS["fixed_cross_entropy"])
         self.skipped = Skipped("transformers", (utilities, "ForCausalLMLoss"))
 
     def serves(self, model: Any) -> bool:
@@ -69,11 +70,17 @@ class _Loss:
             targets = checked_labels(shifted.to(logits.device), vocab_size, ignore_index)
             total, count = losses_of(logits, targets).sum(), (targets >= 0).sum()
         else:
-            logits = functional.linear(logits.hidden, logits.weight) if isinstance(logits, _Unbuilt) else logits
+            if isinstance(logits, _Unbuilt):
+                logits = functional.linear(logits.hidden, logits.weight)
             stepped_aside("loss_function", "the logits are sharded or float64, or the labels do not fit them")
             return self.stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others)
-        count = count if num_items_in_batch is None else num_items_in_batch
+        if num_items_in_batch is not None:
+            count = num_items_in_batch
         return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+
+    def without_logits(self, head: Any, hidden: Tensor, /, *args: Any, **options: Any) -> tuple[None, Any]:
+        """What the model returns as its logits, and the loss. `args` and `options` are those after the logits."""
+        return None, self(_unbuilt(head, hidden), *args, **options)
 
 
 def _is_traced() -> bool:
@@ -84,10 +91,11 @@ def _is_captured(x: Tensor) -> bool:
     return not is_dynamo_compiling() and is_capturing(x.device)
 
 
-def _is_usual(logits: Tensor, labels: Tensor, words: int) -> bool:
+def _is_usual(logits: Tensor, labels: Tensor, vocab_size: int) -> bool:
     if type(logits) not in PLAIN_TYPES or logits.dtype not in FLOATS or _is_traced():
         return False
-    return logits.shape[-1] == words and labels.dtype == torch.int64 and labels.numel() * words == logits.numel()
+    one_label_per_row = logits.shape[-1] == vocab_size and labels.numel() * vocab_size == logits.numel()
+    return one_label_per_row and labels.dtype == torch.int64
 
 
 def _arguments(module: ModuleType, path: str, callee: str) -> str:
@@ -133,18 +141,24 @@ def _unbuilt(head: Any, hidden: Tensor) -> Any:
 
 def _without_logits(family: Family, module: ModuleType) -> Splice:
     path = f"{family.head}.forward"
-    hidden, arguments = (_arguments(module, path, callee) for callee in ("self.lm_head", "self.loss_function"))
+    hidden = _arguments(module, path, "self.lm_head")
+    arguments = _arguments(module, path, "self.loss_function")
+    first, _, after_logits = arguments.partition(", ")
     uses = [node for node in ast.walk(definition(locate(module, path))) if getattr(node, "id", None) == "logits"]
-    if len(uses) != 3:
+    if len(uses) != 3 or first not in ("logits", "logits=logits"):
         raise Unavailable(f"{path} does more with the logits than take their loss and return them")
     return splice(
         module,
         path,
-        pattern=f"logits = self.lm_head({hidden}); loss = None\n"
-        f"if labels is not None: loss = self.loss_function({arguments})",
+        pattern=f"""
+            logits = self.lm_head({hidden})
+            loss = None
+            if labels is not None:
+                loss = self.loss_function({arguments})
+        """,
         guard="skips_logits(self, labels, causal_loss)",
-        fused=f"logits = unbuilt(self.lm_head, {hidden}); loss = causal_loss({arguments}); logits = None",
-        helpers={"skips_logits": _skips_logits, "unbuilt": _unbuilt, "causal_loss": _Loss()},
+        fused=f"logits, loss = causal_loss.without_logits(self.lm_head, {hidden}, {after_logits})",
+        helpers={"skips_logits": _skips_logits, "causal_loss": _Loss()},
     )
 
 

@@ -15,8 +15,9 @@ from accel._splicing._source import recognise
 from accel._splicing._splice import splice
 from accel._support._log import NothingToPatch
 from accel.ops._norm_rotary import norm_rotary_qk
+from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.vllm import layers
-from accel.patches.vllm.cos_sin import MROPE_NATIVE, has_memo, memo_of
+from accel.patches.vllm.cos_sin import has_memo, memo_of
 from accel.patches.vllm.engine import is_ours
 
 _LAYERS = "vllm.model_executor.layers"
@@ -42,7 +43,7 @@ def fuse(layer: str, module: ModuleType) -> Callable[[], None]:
     if getattr(module, layer).forward.__module__.startswith("vllm_ascend."):
         raise NothingToPatch("vllm-ascend has put its own fused attention in place")  # which ascend.py deals with
     mrope = sys.modules[f"{_LAYERS}.rotary_embedding.mrope"]
-    recognise(mrope, "MRotaryEmbedding.forward_native", MROPE_NATIVE)
+    recognise(mrope, "MRotaryEmbedding.forward_native", FINGERPRINTS["vllm MRotaryEmbedding.forward_native"])
     norm = Bypassed(layers.stock_norm(sys.modules[f"{_LAYERS}.layernorm"]), "forward_native")
     rotation = layers.stock_rotation(sys.modules[f"{_LAYERS}.rotary_embedding.common"])
     return splice(
@@ -95,7 +96,9 @@ def _norm_and_rotate(layer: Any, positions: Tensor, q: Tensor, k: Tensor) -> tup
         unit = torch.cat([q.new_ones(q.shape[0], width // 2), q.new_zeros(q.shape[0], width // 2)], -1)
         table, _ = layer.rotary_emb.forward_native(positions, unit, unit)
         memo["by token"] = [torch.cat([half, half], -1) for half in table.chunk(2, -1)]
-    by_head, weights = (q.shape[0], -1, width), (layer.q_norm.weight.data, layer.k_norm.weight.data)
     cos, sin = memo["by token"]
-    q, k = norm_rotary_qk(q.view(by_head), k.view(by_head), *weights, cos, sin, layer.q_norm.variance_epsilon)
+    q_norm, k_norm = layer.q_norm, layer.k_norm
+    by_head = q.shape[0], -1, width
+    q, k = q.view(by_head), k.view(by_head)
+    q, k = norm_rotary_qk(q, k, q_norm.weight.data, k_norm.weight.data, cos, sin, q_norm.variance_epsilon)
     return q.flatten(1), k.flatten(1)

@@ -34,7 +34,7 @@ def usual(make: Make) -> dict[str, Args]:
 
 def workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
     # The real vocabulary would take stock gigabytes at these lengths. The loss suite has it.
-    return {"16384 words": lambda make, tokens: (*_inputs(make, tokens, 16384, ignored=False), 1.0, False)}
+    return {"vocabulary 16384": lambda make, tokens: (*_inputs(make, tokens, 16384, ignored=False), 1.0, False)}
 
 
 def bad(make: Make) -> dict[str, Args]:

@@ -7,7 +7,7 @@ import torch
 import accel
 from accel._dispatch._accuracy import maker
 from accel._models import tiny_model
-from accel._models._released import new_model, transformers_release
+from accel._models._building import new_model, transformers_release
 from accel._registry._op import OPS
 from accel.benchmarks.counter import counting
 from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, served
@@ -72,7 +72,7 @@ def test_router_logits_and_the_balancing_loss(checkpointing):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, on_demand(torch.float16)], ids=str)
-def test_cards_repeat_bit_for_bit_and_never_wait_for_the_host(target, dtype):
+def test_devices_repeat_bit_for_bit_and_never_wait_for_the_host(target, dtype):
     block, x = block_of(build()).to(target.device, dtype), tokens(7, target.device, dtype)
     accel.patch_all(only="experts", strict=True)
     assert_close(both_ways(block, x), both_ways(block, x), 0)

@@ -8,7 +8,7 @@ import torch
 from family_models import OMNI
 
 import accel
-from accel._models._released import transformers_release
+from accel._models._building import transformers_release
 from helpers import assert_close, kernel_calls
 
 TURN, USER, ASSISTANT = 240, 241, 242
