@@ -27,7 +27,7 @@ NOT_FROM_VLLM = (
 
 @nox.session
 def main(session: nox.Session) -> None:
-    """Lint; the tests on the CPU and on any card; the CUDA kernels in Triton's interpreter; and vLLM."""
+    """Lint; the tests on the CPU and on any GPU; the CUDA kernels in Triton's interpreter; and vLLM."""
     install_torch(session, *STACKS["0.35.0"][:2])
     install(session, TRANSFORMERS, "ruff==0.17.8", "mypy==2.5.0", "import-linter", *CLIENTS, *TOOLS)
     install(session, "--no-deps", "liger-kernel==0.8.7")

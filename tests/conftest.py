@@ -1,4 +1,4 @@
-"""Tests that take `target` run on the CPU backend and on any real card, or on the rig named by --rig."""
+"""Tests that take `target` run on the CPU backend and on any GPU or NPU, or on the rig named by --rig."""
 
 import os
 from dataclasses import dataclass
@@ -72,7 +72,7 @@ def _targets(rig):
 
     if RIGS.get(rig):
         return [RIGS[rig]]
-    # The last card of each kind, which is not the current one if there are several.
+    # The last device of each kind, which is not the current one if there are several.
     return list({device.type: Target(device.type, str(device)) for device in devices()}.values())
 
 

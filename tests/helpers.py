@@ -118,3 +118,14 @@ def finish(process):
 
 def run_python(code, **environment):
     return finish(start_python(code, **environment))
+
+
+def wrap_forward(module, before):
+    """Runs `before` as a pre-hook with keywords would run, but from inside a wrapper, which no guard can see into."""
+    forward = module.forward
+
+    def wrapper(*args, **kwargs):
+        args, kwargs = before(module, args, kwargs) or (args, kwargs)
+        return forward(*args, **kwargs)
+
+    module.forward = wrapper

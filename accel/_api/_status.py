@@ -1,4 +1,4 @@
-"""A picture of accel's state at one moment: plain data that prints as a report."""
+"""A snapshot of accel's state at one moment: plain data that prints as a report."""
 
 import textwrap
 from collections.abc import Iterator, Sequence

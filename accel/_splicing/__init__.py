@@ -1,1 +1,1 @@
-"""How a patch changes a host's function, and when."""
+"""How a patch changes an upstream function, and when."""

@@ -158,7 +158,7 @@ class _Walk:
                     self.visit(method, is_root=is_root)
 
     def is_upstreams(self, function: object) -> bool:
-        return self.skipped._package != "torch" and _source.is_the_hosts(function, self.skipped._package)
+        return self.skipped._package != "torch" and _source.is_upstreams(function, self.skipped._package)
 
     def follow(self, owner: Any, path: Iterable[str]) -> FunctionType | None:
         """Through modules, as in `nn.functional.silu`, to the first thing that is none."""
@@ -191,7 +191,7 @@ class _Walk:
             return None
         # One model's `rotate_half` is not another's, though both are upstream's.
         code, place = _source.stock_code(value), (getattr(owner, "__name__", None) or "", name)
-        if not _source.is_the_hosts(value, _PORT) and self.skipped._first_seen.setdefault(place, code) != code:
+        if not _source.is_upstreams(value, _PORT) and self.skipped._first_seen.setdefault(place, code) != code:
             raise _Replaced(f"{label} has been replaced by other code from {_source.home(value)}")
         return value
 

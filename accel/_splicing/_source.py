@@ -1,4 +1,4 @@
-"""Find a host's function and its syntax tree, and make sure that the tree is what really runs."""
+"""Find an upstream function and its syntax tree, and make sure that the tree is what really runs."""
 
 import ast
 import functools
@@ -28,8 +28,8 @@ def locate(module: ModuleType, path: str) -> FunctionType:
     except AttributeError:
         raise Unavailable(f"{path} is missing from this release") from None
     target = beneath_hub_kernel(target)
-    hosts = {_package(module.__name__), "torch", "kernels"}  # transformers decorates with the last
-    while type(target) is FunctionType and _package(home(target)) in hosts:
+    packages = {_package(module.__name__), "torch", "kernels"}  # transformers decorates with the last
+    while type(target) is FunctionType and _package(home(target)) in packages:
         if hasattr(target, "__wrapped__"):
             target = target.__wrapped__
         elif target.__globals__ is vars(module) and target.__qualname__ == path:
@@ -120,7 +120,7 @@ def beneath_hub_kernel(target: object) -> object:
     return inspect.getclosurevars(forward).nonlocals.get("func", target)
 
 
-def is_the_hosts(function: object, package: str) -> bool:
+def is_upstreams(function: object, package: str) -> bool:
     return _package(home(function)) == package
 
 

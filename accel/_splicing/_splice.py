@@ -1,6 +1,6 @@
-"""The splice: a few statements of a host's function are wrapped in ours, and swapped in as its code.
+"""The splice: a few statements of an upstream function are wrapped in ours, and swapped in as its code.
 
-The function object stays the host's, with its signature and decorators, so models that already exist
+The function object stays upstream's, with its signature and decorators, so models that already exist
 are reached, and no class or module attribute changes.
 """
 
@@ -159,10 +159,22 @@ def splice(
     otherwise: str = "",
     helpers: Mapping[str, object],
 ) -> Splice:
-    """The usual `rewrite`: `fused` runs while the code that it skips is stock, and `guard` holds.
+    """Runs `fused` in place of some of a function's statements, while `guard` holds and all that it skips is stock.
 
-    That code is all that the statements reach, or with a `fingerprint` the whole function, and what `also_skips`
-    names: callees that they find at run time. `otherwise` is what `status()` says once the guard has not held.
+    Calling the result undoes it. Raises `Unavailable` if the function is not recognised.
+
+    Args:
+        module: The module that defines the function.
+        path: The function's name in it, such as `"Qwen3MLP.forward"`.
+        pattern: The statements to replace, or alternatives, which must match exactly once. A name in capitals
+            stands for any expression, and `guard` and `fused` may use it. Without one, the whole body is replaced.
+        fingerprint: The known versions of the function. If any are given it must be one of them, and all that it
+            calls counts as skipped, not only what the statements call.
+        also_skips: Callees that the statements find at run time, each as `(owner, name)`. They too must be stock.
+        guard: An expression in the function's own variables.
+        fused: One statement, which leaves behind what the replaced ones would. Keep the logic in a helper.
+        otherwise: What `status()` says once `guard` has not held.
+        helpers: The names that `guard` and `fused` use, apart from the function's own, with their values.
     """
     function = _source.locate(module, path)
     skipped = function if fingerprint else _as_function(function, _alternatives(pattern))
@@ -218,8 +230,8 @@ def _text(splices: Sequence[Splice]) -> str:
     path = splices[0].function.__qualname__
     # All are matched in the stock code, and applied from the end, so that none moves or feeds another.
     matches = [(_match(tree, each.patterns, path), each) for each in splices if each.template]
-    hosts = [statement for match, _ in matches for statement in match.block[match.span]]
-    if len(set(hosts)) < len(hosts):
+    replaced = [statement for match, _ in matches for statement in match.block[match.span]]
+    if len(set(replaced)) < len(replaced):
         raise Unavailable(f"two patches want the same statements of {path}")
     for match, each in sorted(matches, key=lambda pair: pair[0].span.start, reverse=True):
         ours = _pattern.parse(each.template, match.variables | each.names)

@@ -2,8 +2,6 @@
 
 from types import ModuleType
 
-from torch.utils import checkpoint
-
 from accel._splicing._recompute import keeping_answers
 from accel._splicing._splice import Splice, rewrite
 
@@ -12,6 +10,8 @@ _GENERATOR = "_checkpoint_without_reentrant_generator"  # the reentrant kind bui
 
 
 def keep_the_path(_: ModuleType) -> Splice:
+    from torch.utils import checkpoint  # which brings sympy with it, in PyTorch 2.7
+
     return rewrite(
         checkpoint,
         f"{_GENERATOR}_impl" if hasattr(checkpoint, f"{_GENERATOR}_impl") else _GENERATOR,

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor
+from torch.nn.modules import module as all_modules
 
 from accel._dispatch._context import can_read
 from accel._models._families import Family
@@ -84,11 +85,22 @@ def _can_pass_bounds(
 def _takes_bounds(layer: Any, forward: object) -> bool:
     if layer._compiled_call_impl or hasattr(layer, "_orig_mod"):  # it would be compiled anew for each batch's lengths
         return False
+    if _hooks_see_the_mask(layer):
+        return False
     attention = getattr(layer, "self_attn", None)
     if attention is None or type(attention).forward is not forward or attention._forward_pre_hooks:
         return False
     is_wrapped = "forward" in vars(attention) and not hasattr(attention, "_hf_hook")  # accelerate's only moves tensors
     return not is_wrapped and not (attention.training and attention.attention_dropout)
+
+
+def _hooks_see_the_mask(layer: Any) -> bool:
+    """It is passed by keyword. PyTorch's own hooks, such as FSDP's, only hand it on."""
+    hooks = [layer._forward_pre_hooks[key] for key in layer._forward_pre_hooks_with_kwargs]
+    hooks += [layer._forward_hooks[key] for key in layer._forward_hooks_with_kwargs]
+    return bool(all_modules._global_forward_hooks_with_kwargs) or any(
+        not str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks
+    )
 
 
 def _packed_mask(positions: Tensor, embeds: Tensor) -> PackedMask | None:

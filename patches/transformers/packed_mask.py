@@ -1,7 +1,7 @@
 """The mask of a packed batch, built only if something other than accel's attention comes to use it."""
 
 from itertools import accumulate
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -56,9 +56,21 @@ class PackedMask(Tensor):
         args, kwargs = tree_map_only(cls, lambda mask: mask.bounds.built(), (args, kwargs))
         return operator(*args, **kwargs)
 
-    # These two go around the dispatcher.
+    # These go around the dispatcher.
     def numpy(self, *, force: bool = False) -> Any:
         return self.bounds.built().numpy(force=force)
 
     def tolist(self) -> list[Any]:
         return self.bounds.built().tolist()
+
+    def data_ptr(self) -> int:
+        return self.bounds.built().data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        return self.bounds.built().__dlpack__(**options)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.bounds.built().clone()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.bounds.built().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]

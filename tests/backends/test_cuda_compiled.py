@@ -163,7 +163,7 @@ def test_batch_and_length_compile_nothing_new():
 @each_arch
 @each_dtype
 def test_experts(arch, dtype, monkeypatch):
-    """With accel's own grouped products, as on cards for which PyTorch has none."""
+    """With accel's own grouped products, as on GPUs for which PyTorch has none."""
     from accel.backends.cuda import experts, grouped
 
     monkeypatch.setattr(grouped, "_for_bf16", lambda device: grouped._OURS)

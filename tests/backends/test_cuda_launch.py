@@ -68,25 +68,25 @@ def test_a_misaligned_pointer_gets_the_binary_that_triton_would_choose(launches,
 
 
 def test_a_launch_happens_with_the_tensors_device_current(launches, monkeypatch):
-    card = driver.active
+    gpu = driver.active
 
     @contextlib.contextmanager
     def device(index):
-        before, card.index = card.index, index
+        before, gpu.index = gpu.index, index
         yield
-        card.index = before
+        gpu.index = before
 
     class OnCard3(torch.Tensor):
         def get_device(self):
             return 3
 
     monkeypatch.setattr(torch.cuda, "device", device)
-    monkeypatch.setattr(card, "get_current_stream", lambda device: (device[1], card.index))
+    monkeypatch.setattr(gpu, "get_current_stream", lambda device: (device[1], gpu.index))
     run, x, indices = Launcher(copy_eight, 1, loaded=8), torch.ones(8).as_subclass(OnCard3), [0, 0, 3, 1]
-    for card.index in indices:
+    for gpu.index in indices:
         run.launch(source=x, target=x)
     assert [launch.call[1] for launch in launches] == [(3, 3)] * len(indices)
-    assert card.index == 1
+    assert gpu.index == 1
 
 
 def test_grouped_matmuls_search_for_their_binary_once(launches, monkeypatch):

@@ -17,7 +17,7 @@ from accel._models import tiny_model
 from accel._models._building import transformers_release
 from accel._models._released import MODEL_TYPES
 from accel.batching import pack
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallback_reasons, kernel_calls, wrap_forward
 
 MIX = [[("text", 3), ("image", 4, 6), ("text", 5)], [("text", 1)], [("video", 2, 2, 4), ("text", 4)], [("text", 9)]]
 
@@ -118,9 +118,7 @@ def test_one_attention_call_for_each_layer_and_no_square_mask(target, reentrant)
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     masks = []
-    model.model.language_model.layers[0].register_forward_pre_hook(
-        lambda module, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
-    )
+    wrap_forward(model.model.language_model.layers[0], lambda _, args, kwargs: masks.append(kwargs["attention_mask"]))
     assert_close(run(model, batch), separate, tolerance)
     assert masks[0].shape[-2:] == square
 

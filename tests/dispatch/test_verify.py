@@ -173,7 +173,7 @@ def test_threads_racing_to_a_wrong_kernel(offer, x, caplog):
     assert caplog.text.count("switched off") == 1
 
 
-@pytest.mark.parametrize(("error", "heard"), [(Unavailable("no compiler"), False), (OSError("bad card"), True)])
+@pytest.mark.parametrize(("error", "heard"), [(Unavailable("no compiler"), False), (OSError("bad device"), True)])
 def test_other_ranks_speak_only_of_their_own_device(offer, x, caplog, monkeypatch, error, heard):
     def forward(gate, up):
         raise error

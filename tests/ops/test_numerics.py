@@ -128,7 +128,7 @@ def test_own_kernels_round_where_stock_does(target, op, dtype):
     with served(op, target.backend, target.device, times=1):
         results = as_tuple(FUNCTIONS[op.name](*args))
     for value, stock in zip(results, as_tuple(op.reference(*args)), strict=True):
-        # A card may fuse rotary's fp16 multiplication and addition, which only makes it more exact.
+        # A GPU may fuse rotary's fp16 multiplication and addition, which only makes it more exact.
         assert (value != stock).float().mean() < (0.002 if target.device == "cpu" else 0.4)
 
 

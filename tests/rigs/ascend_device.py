@@ -50,7 +50,7 @@ _overrides = torch.library.Library("aten", "IMPL")
 
 
 def install():
-    """For this thread and every later one, as a card would be."""
+    """For this thread and every later one, as a real NPU would be."""
     Device().__enter__()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being overridden

@@ -19,7 +19,7 @@ def _require_usable(q, k, v, q_offsets, k_offsets, longest_q, longest_k, dropout
     require(q.dim() == 3 and q.shape[2] % 8 == 0 and q.shape[2] <= 256, "heads of up to 256, in multiples of 8")
     require(q.stride(2) == k.stride(2) == v.stride(2) == 1 and q.shape[1] % k.shape[1] == 0, "dense heads, in groups")
     starts = [n for t in (q, k, v) for n in (t.storage_offset(), *t.stride()[:2])]
-    require(not any(n % 8 for n in starts), "rows aligned for 128-bit loads")  # assumed, and not checked, on a card
+    require(not any(n % 8 for n in starts), "rows aligned for 128-bit loads")  # assumed, and not checked, on a GPU
     require(q_offsets.dtype == torch.int32 and torch.equal(q_offsets, k_offsets), "int32 offsets")
     require((q_offsets[0], q_offsets[-1]) == (0, len(q)), "offsets from 0 to the end")
     require(min(longest_q, longest_k) >= q_offsets.diff().max() and not dropout, "the longest length, and no dropout")

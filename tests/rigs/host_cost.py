@@ -22,13 +22,13 @@ CALLS, ROUNDS = 500, 41
 
 
 def main():
-    card = AbsentGPU(90)
-    card.launcher_cls = lambda source, metadata: lambda *args: None
-    card.utils.load_binary, card.utils.unload_module = lambda *_: (1, 1, 0, 0, 1024), id
-    driver.set_active(card)
+    gpu = AbsentGPU(90)
+    gpu.launcher_cls = lambda source, metadata: lambda *args: None
+    gpu.utils.load_binary, gpu.utils.unload_module = lambda *_: (1, 1, 0, 0, 1024), id
+    driver.set_active(gpu)
     registry().backends = [Backend("cuda", "cpu", cuda.kernels)]
     Candidate._check_once = lambda *_: None  # nothing is computed
-    rows._empty_strided_cpu = None  # a card has no such shortcut
+    rows._empty_strided_cpu = None  # a GPU has no such shortcut
     torch.set_grad_enabled(False)
 
     x, gate = (torch.ones(1, 1, width, dtype=torch.bfloat16) for width in (4096, 12288))
@@ -58,7 +58,7 @@ def main():
     }
     for name, calls in races.items():
         rounds = [[timeit.timeit(call, timer=time.thread_time, number=CALLS) for call in calls] for _ in range(ROUNDS)]
-        triton, theirs = (statistics.median(times[0] / times[rival] for times in rounds) for rival in (1, 2))
+        triton, theirs = (statistics.median(times[0] / times[baseline] for times in rounds) for baseline in (1, 2))
         ours = statistics.median(times[0] for times in rounds) / CALLS
         print(f"{name}: {ours * 1e6:.1f} us, which is {triton:.2f} of Triton's and {theirs:.2f} of Liger's")
 

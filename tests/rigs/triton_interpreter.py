@@ -1,4 +1,4 @@
-"""Run the CUDA backend on CPU tensors in Triton's interpreter, made as strict as a card, or stricter.
+"""Run the CUDA backend on CPU tensors in Triton's interpreter, made as strict as a GPU, or stricter.
 
 As shipped, the interpreter truncates to bf16, does arithmetic on bf16's bits as integers, reads masked
 lanes as zero, and checks no address. This uses its private API, so the rig has tests of its own.
@@ -84,7 +84,7 @@ def _(to_host, executor, args, kwargs):
 def _(launch, executor, *args, **kwargs):
     launches[executor.fn.__name__] += 1
     Launch.stores = [np.empty(0, np.uint64)]
-    with np.errstate(all="ignore"):  # a card does not warn of overflow
+    with np.errstate(all="ignore"):  # a GPU does not warn of overflow
         launch(executor, *args, **kwargs)
     stored = np.concatenate(Launch.stores)
     assert len(np.unique(stored)) == len(stored), "an address is stored to twice in one launch"
@@ -103,7 +103,7 @@ def active_addresses(pointers, mask, access):
 def _(load, builder, pointers, mask, other, *rest):
     active_addresses(pointers, mask, "load")
     element = pointers.get_element_ty()
-    if other is None and element.is_floating():  # on a card, masked lanes hold anything
+    if other is None and element.is_floating():  # on a GPU, masked lanes hold anything
         other = builder.cast_impl(Handle(np.full(pointers.data.shape, np.nan, np.float32), tl.float32), element)
     return load(builder, pointers, mask, other, *rest)
 

@@ -238,7 +238,7 @@ class Base:
         return 10 * x
 
 
-class Host(Base):
+class Upstream(Base):
     __offset = 1
 
     def scale(self, x):
@@ -252,60 +252,62 @@ class Host(Base):
 
 @pytest.fixture
 def module(monkeypatch):
-    module = types.ModuleType("host")
+    module = types.ModuleType("upstream")
     vars(module).update(Base=Base)
-    source = inspect.getsource(Host)
-    linecache.cache["<host>"] = (len(source), None, source.splitlines(keepends=True), "<host>")
-    exec(compile(source, "<host>", "exec"), vars(module))
-    monkeypatch.setitem(sys.modules, "host", module)
+    source = inspect.getsource(Upstream)
+    linecache.cache["<upstream>"] = (len(source), None, source.splitlines(keepends=True), "<upstream>")
+    exec(compile(source, "<upstream>", "exec"), vars(module))
+    monkeypatch.setitem(sys.modules, "upstream", module)
     return module
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_splices_share_a_method_and_are_undone_apart(module, order):
     def add(pattern, template):
-        return rewrite(module, "Host.scale", pattern=pattern, template=template, helpers={})
+        return rewrite(module, "Upstream.scale", pattern=pattern, template=template, helpers={})
 
-    host, stock = module.Host(), module.Host.scale.__code__
+    upstream, stock = module.Upstream(), module.Upstream.scale.__code__
     splices = [add("X = super().scale(X)", "X = X + 1; ..."), add("return X", "X = -X; ...")]
     with pytest.raises(RuntimeError, match="two patches want the same statements"):
         add("return X", "...")
-    assert host.scale(1) == -21
+    assert upstream.scale(1) == -21
     splices[order[0]]()
-    assert host.scale(1) == [-11, 21][order[0]]
+    assert upstream.scale(1) == [-11, 21][order[0]]
     splices[order[1]]()
-    assert module.Host.scale.__code__ is stock
+    assert module.Upstream.scale.__code__ is stock
 
 
 def test_splices_keep_their_own_helpers_of_one_name(module):
-    rewrite(module, "Host.scale", pattern="return X", template="X = change(X); ...", helpers={"change": operator.neg})
-    rewrite(module, "Host.size", template="x = change(x); ...", helpers={"change": lambda x: 2 * x})
-    assert (module.Host().scale(1), module.Host().size(-3)) == (-11, 6)
+    rewrite(
+        module, "Upstream.scale", pattern="return X", template="X = change(X); ...", helpers={"change": operator.neg}
+    )
+    rewrite(module, "Upstream.size", template="x = change(x); ...", helpers={"change": lambda x: 2 * x})
+    assert (module.Upstream().scale(1), module.Upstream().size(-3)) == (-11, 6)
 
 
 def test_two_reroutes_of_one_call_are_both_in_force(module):
-    first = reroute(module, "Host.size", {"abs": lambda callee, x: callee(x) + 1})
-    reroute(module, "Host.size", {"abs": lambda callee, x: callee(x) * 10})
-    assert module.Host().size(-3) == 40
+    first = reroute(module, "Upstream.size", {"abs": lambda callee, x: callee(x) + 1})
+    reroute(module, "Upstream.size", {"abs": lambda callee, x: callee(x) * 10})
+    assert module.Upstream().size(-3) == 40
     first()
-    assert module.Host().size(-3) == 30
+    assert module.Upstream().size(-3) == 30
 
 
 @pytest.mark.parametrize("fault", ["the second does not fit", "the first is replaced"])
 def test_the_splices_of_a_patch_come_and_go_together(module, add_plugin, fault):
     def apply(module):
-        rewrite(module, "Host.size", template="x = 2 * x; ...", helpers={})
+        rewrite(module, "Upstream.size", template="x = 2 * x; ...", helpers={})
         pattern = "return X" if fault == "the first is replaced" else "return -X"
-        return rewrite(module, "Host.scale", pattern=pattern, template="X = -X; ...", helpers={})
+        return rewrite(module, "Upstream.scale", pattern=pattern, template="X = -X; ...", helpers={})
 
-    add_plugin(accel.Patch("both", "host", apply))
+    add_plugin(accel.Patch("both", "upstream", apply))
     accel.patch_all(only="both")
     if fault == "the first is replaced":
-        assert (module.Host().size(3), module.Host().scale(1)) == (6, -11)
-        module.Host.size = lambda self, x: abs(x)
+        assert (module.Upstream().size(3), module.Upstream().scale(1)) == (6, -11)
+        module.Upstream.size = lambda self, x: abs(x)
     assert [p.state for p in accel.status().patches if p.name == "both"] == ["skipped"]
     accel.patch_all(only="both")
-    assert (module.Host().size(3), module.Host().scale(1)) == (3, 11)
+    assert (module.Upstream().size(3), module.Upstream().scale(1)) == (3, 11)
 
 
 def test_signatures_and_source_stay_and_tracebacks_show_the_spliced_text():

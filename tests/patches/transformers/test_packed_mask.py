@@ -1,12 +1,15 @@
 """Code that uses the mask of a packed row gets stock's."""
 
+import copy
+import pickle
+
 import family_models
 import pytest
 import torch
 
 import accel
 from accel.batching import pack
-from helpers import assert_close, fallback_reasons
+from helpers import assert_close, fallback_reasons, wrap_forward
 
 KEPT = torch.tensor([0, 1, 3, 4, 5, 6, 7, 9, 10, 11])
 
@@ -39,15 +42,41 @@ def logits_of(model):
     return model(**{name: value for name, value in batch.items() if "labels" not in name}).logits
 
 
-@pytest.mark.parametrize(
-    ("hook", "index"), [(prune, 1), (unmask_in_place, 0), (unmask_through_numpy, 0), (make_additive, 0)]
+each_change = pytest.mark.parametrize(
+    ("change", "index"), [(prune, 1), (unmask_in_place, 0), (unmask_through_numpy, 0), (make_additive, 0)]
 )
-def test_a_layers_hook_that_changes_the_mask(model, hook, index):
-    model.model.language_model.layers[index].register_forward_pre_hook(hook, with_kwargs=True)
+
+
+@each_change
+def test_a_layers_hook_that_changes_the_mask(model, change, index):
+    layer, kinds = model.model.language_model.layers[index], set()
+    layer.register_forward_pre_hook(lambda *call: kinds.add(type(call[2]["attention_mask"])), with_kwargs=True)
+    layer.register_forward_pre_hook(change, with_kwargs=True)
+    stock = logits_of(model)
+    accel.patch_all(strict=True)
+    assert_close(logits_of(model), stock)
+    assert kinds == {torch.Tensor}
+    assert "hooked" in fallback_reasons("packed_attention")
+
+
+@each_change
+def test_a_wrapper_that_changes_the_mask(model, change, index):
+    wrap_forward(model.model.language_model.layers[index], change)
     stock = logits_of(model)
     accel.patch_all(strict=True)
     assert_close(logits_of(model), stock)
     assert "other code has used the mask" in fallback_reasons("packed_attention")
+
+
+@pytest.mark.parametrize("export", [copy.deepcopy, lambda mask: pickle.loads(pickle.dumps(mask)), torch.from_dlpack])
+def test_a_mask_that_leaves_the_dispatcher_is_stocks(model, export):
+    masks = []
+    wrap_forward(model.model.language_model.layers[0], lambda *call: masks.append(export(call[2]["attention_mask"])))
+    logits_of(model)
+    accel.patch_all(strict=True)
+    logits_of(model)
+    assert type(masks[1]) is torch.Tensor
+    assert torch.equal(*masks)
 
 
 def test_layers_before_the_mask_was_built_are_recomputed_without_it(model):
@@ -58,7 +87,7 @@ def test_layers_before_the_mask_was_built_are_recomputed_without_it(model):
         return torch.autograd.grad(logits_of(model).square().sum(), model.get_input_embeddings().weight)
 
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.model.language_model.layers[1].register_forward_pre_hook(read, with_kwargs=True)
+    wrap_forward(model.model.language_model.layers[1], read)
     stock = gradient()
     accel.patch_all(strict=True)
     assert_close(gradient(), stock, 1e-4)
