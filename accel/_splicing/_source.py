@@ -22,7 +22,7 @@ def stock_code(function: FunctionType) -> CodeType:
 
 
 def locate(module: ModuleType, path: str) -> FunctionType:
-    """The function that `module` defined at `path`, beneath the host's own decorators."""
+    """The function that `module` defined at `path`, beneath upstream's own decorators."""
     try:
         target: Any = functools.reduce(getattr, path.split("."), module)
     except AttributeError:

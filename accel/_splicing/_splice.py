@@ -167,7 +167,7 @@ def splice(
         module: The module that defines the function.
         path: The function's name in it, such as `"Qwen3MLP.forward"`.
         pattern: The statements to replace, or alternatives, which must match exactly once. A name in capitals
-            stands for any expression, and `guard` and `fused` may use it. Without one, the whole body is replaced.
+            stands for any one variable, and `guard` and `fused` may use it. Without one, the whole body is replaced.
         fingerprint: The known versions of the function. If any are given it must be one of them, and all that it
             calls counts as skipped, not only what the statements call.
         also_skips: Callees that the statements find at run time, each as `(owner, name)`. They too must be stock.

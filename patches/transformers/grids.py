@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from accel._dispatch._context import can_read
-from accel._splicing._source import is_the_hosts
+from accel._splicing._source import is_upstreams
 from accel._splicing._splice import contains, reroute, rewrite, rewrite_if_present, splice
 from accel.patches.transformers.splicers import On, Undo, nothing_to_undo
 
@@ -61,7 +61,7 @@ def _send(device: torch.device, result: Tensor) -> Tensor:
 
 def _read_and_keep(reader: Callable[..., Any], grids: Tensor, *args: Any, **options: Any) -> Any:
     """For a reader whose results stock leaves on the host."""
-    if can_read(grids) and not is_the_hosts(getattr(reader, "__func__", reader), "transformers"):
+    if can_read(grids) and not is_upstreams(getattr(reader, "__func__", reader), "transformers"):
         return reader(grids, *args, **options)  # verl's, for one, makes its tensors where the grids are
     return reader(_on_host(_with_host_copy(grids)), *args, **options)
 
