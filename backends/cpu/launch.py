@@ -30,8 +30,10 @@ class Launcher:
 
     def launch(self, **tensors: Tensor | None) -> None:
         pointers, _, packed, allocates = self.signature
-        addresses = [0 if (tensor := tensors.pop(name, None)) is None else tensor.data_ptr() for name in pointers]
-        assert not tensors, f"the function takes only {pointers}"
+        addresses = [0] * len(pointers)
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                addresses[pointers[name]] = tensor.data_ptr()
         status = self.run(packed.pack(*addresses, *self.numbers, get_num_threads()))
         if allocates and status:
             raise MemoryError("there is no memory for a CPU kernel's scratch space")
@@ -44,7 +46,8 @@ class Plan(Generic[Layout]):
 
 
 class _Signature(NamedTuple):
-    pointers: list[str]
+    pointers: dict[str, int]
+    """The place of each."""
     numbers: list[str]
     packed: struct.Struct
     allocates: bool
@@ -61,7 +64,7 @@ def _signature(file: str, function: str) -> _Signature:
         code = "P" if "*" in declaration else {"double": "d", "int64_t": "q"}[declaration.split()[0]]
         codes |= dict.fromkeys(re.findall(r"(\w+)\s*(?:,|$)", declaration), code)
     *fields, last = codes
-    pointers = [name for name in fields if codes[name] == "P"]
+    pointers = {name: place for place, name in enumerate(fields) if codes[name] == "P"}
     assert last == "threads", kind
-    assert fields[: len(pointers)] == pointers, kind
+    assert fields[: len(pointers)] == list(pointers), kind
     return _Signature(pointers, fields[len(pointers) :], struct.Struct("".join(codes.values())), returned == "int")

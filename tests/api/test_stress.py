@@ -35,7 +35,7 @@ def race():
 
 def test_threads_racing_to_build_and_check_a_kernel(race, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    build._library.cache_clear()
+    build.library.cache_clear()
     args = tuple(maker("cpu", torch.float32)(2, 3, 202))  # of a width that is not checked yet
     results = race(*[lambda: accel.ops.swiglu(*args)] * 3)
     assert_close(results, [OPS["swiglu"].reference(*args)] * 3)
