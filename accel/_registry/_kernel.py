@@ -34,7 +34,9 @@ class Kernel:
             kernel's in `status()` and in profiles.
         backward: Takes a gradient for each output, then what the forward `saves`, and the keyword `needs`. It returns
             one gradient for each of the op's arguments, or None where none is needed. Without a backward, the kernel
-            serves only calls that need no gradient, unless it is `composite`.
+            serves only calls that need no gradient, unless it is `composite`. The forward should be marked
+            with `saves`: without that, `needs` is a plain tuple and the gradients are those of the differentiable
+            arguments alone.
         refuses: Takes the op's arguments, and returns why the kernel cannot serve them, or None. The answer is
             remembered for their layout, so it must not depend on the values in a tensor.
         composite: `forward` is made of PyTorch operators or has an `autograd.Function` of its own, so autograd and

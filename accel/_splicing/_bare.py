@@ -31,6 +31,8 @@ _LINEAR, _SEQUENTIAL = Bypassed(nn.Linear), Bypassed(nn.Sequential)
 def is_bare(module: Any, *stock: Bypassed) -> bool:
     """Whether calling a submodule would run only stock code: no hook, wrapper or replaced function.
 
+    That covers its class's code. What the instance holds, such as a setting or a callable, is the caller's to check.
+
     Args:
         module: The submodule.
         stock: The kinds that it may be.

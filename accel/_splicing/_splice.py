@@ -5,12 +5,14 @@ are reached, and no class or module attribute changes.
 """
 
 import ast
+import builtins
 import contextlib
 import difflib
 import functools
 import io
 import linecache
 import pickle
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -166,8 +168,9 @@ def splice(
     Args:
         module: The module that defines the function.
         path: The function's name in it, such as `"Qwen3MLP.forward"`.
-        pattern: The statements to replace, or alternatives, which must match exactly once. A name in capitals
-            stands for any one variable, and `guard` and `fused` may use it. Without one, the whole body is replaced.
+        pattern: The whole statements to replace, or alternatives, which must match exactly once. A name in capitals
+            stands for one variable, never a longer expression, and `guard` and `fused` may use it. Without a
+            pattern, the whole body is replaced.
         fingerprint: The known versions of the function. If any are given it must be one of them, and all that it
             calls counts as skipped, not only what the statements call.
         also_skips: Callees that the statements find at run time, each as `(owner, name)`. They too must be stock.
@@ -177,6 +180,7 @@ def splice(
         helpers: The names that `guard` and `fused` use, apart from the function's own, with their values.
     """
     function = _source.locate(module, path)
+    _require_well_formed(function, _alternatives(pattern), guard, fused, helpers)
     skipped = function if fingerprint else _as_function(function, _alternatives(pattern))
     instance = ", self" if function.__code__.co_varnames[:1] == ("self",) else ""
     guard = f"({guard}) or stepped_aside({path!r}, {otherwise!r})" if otherwise else guard
@@ -184,6 +188,20 @@ def splice(
     confirmation = Skipped(module.__name__.partition(".")[0], *also_skips, function=skipped)
     helpers = {**helpers, "skipped": confirmation, "stepped_aside": stepped_aside}
     return rewrite(module, path, pattern=pattern, fingerprint=fingerprint, template=template, helpers=helpers)
+
+
+def _require_well_formed(
+    function: FunctionType, patterns: Sequence[str], guard: str, fused: str, helpers: Mapping[str, object]
+) -> None:
+    """A mistake would otherwise show only in the model's forward."""
+    ours = [ast.parse(f"({guard})", "<guard>"), ast.parse(fused, "<fused>")]
+    names = [node for tree in ours for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    code = _source.stock_code(function)
+    known = {*helpers, *code.co_varnames, *code.co_cellvars, *code.co_freevars, *function.__globals__, *vars(builtins)}
+    known.update(re.findall(r"\w+", " ".join(patterns)))
+    known.update(name.id for name in names if isinstance(name.ctx, ast.Store) and not name.id.isupper())
+    if unknown := {name.id for name in names} - known:
+        raise NameError(f"{min(unknown)} is not in the helpers, in the pattern or in {function.__qualname__}")
 
 
 def _as_function(function: FunctionType, patterns: Sequence[str]) -> FunctionType:
@@ -251,7 +269,8 @@ def _match(tree: ast.FunctionDef, patterns: Sequence[str], path: str) -> _patter
         return _pattern.Match(tree.body, slice(len(tree.body) - len(_source.statements(tree)), len(tree.body)), {})
     matches = [match for pattern in patterns for match in _pattern.find(tree, pattern)]
     if len(matches) != 1:
-        raise Unavailable(f"{path} has the statements to fuse {len(matches)} times, not once")
+        start = patterns[0].strip().splitlines()[0]
+        raise Unavailable(f"{path} has the statements to fuse {len(matches)} times, not once. They start `{start}`")
     return matches[0]
 
 

@@ -66,11 +66,11 @@ class PackedMask(Tensor):
     def data_ptr(self) -> int:
         return self.bounds.built().data_ptr()
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         return self.bounds.built().__dlpack__(**options)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.bounds.built().clone()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self.bounds.built().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.bounds.built().__reduce_ex__(protocol)

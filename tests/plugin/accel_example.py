@@ -14,7 +14,7 @@ def _geglu(gate: Tensor, up: Tensor) -> Tensor:
 
 GEGLU = plugin.register_op(
     plugin.Op(
-        name="geglu",
+        name="example_geglu",
         reference=_geglu,
         differentiable=("gate", "up"),
         probe=lambda make, width: (make(8, width), make(8, width)),
@@ -69,7 +69,7 @@ def rotary_mul(x, cos, sin):
 @plugin.hookimpl
 def accel_backends():
     kernels = [
-        plugin.Kernel("geglu", geglu_forward, geglu_backward),
+        plugin.Kernel("example_geglu", geglu_forward, geglu_backward),
         plugin.Kernel("swiglu", swiglu_forward, swiglu_backward),
         plugin.Kernel("rotary_mul", rotary_mul, composite=True),
     ]
@@ -95,4 +95,4 @@ def fuse_mlp(module):
 
 @plugin.hookimpl
 def accel_patches():
-    return [plugin.Patch("example_mlp", "example_model", fuse_mlp, ops=("geglu",))]
+    return [plugin.Patch("example_mlp", "example_model", fuse_mlp, ops=("example_geglu",))]

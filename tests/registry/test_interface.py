@@ -194,3 +194,25 @@ def test_a_faulty_op_is_refused(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         plugin.register_op(dataclasses.replace(OPS["swiglu"], **{"name": "mine"} | change))
     assert "mine" not in OPS
+
+
+def doubled(x):
+    y = x + x
+    return y + 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"fused": "Y = twise(X)"}, "twise is not in the helpers"),
+        ({"fused": "Z = twice(X)"}, "Z is not in the helpers, in the pattern or in doubled"),
+        ({"guard": "X >"}, "<guard>"),
+        ({"pattern": "Y = X * X"}, r"0 times, not once. They start `Y = X \* X`"),
+    ],
+)
+def test_a_faulty_splice_is_refused_before_it_runs(change, message):
+    sound = {"pattern": "Y = X + X", "fused": "Y = twice(X)", "helpers": {"twice": lambda x: 2 * x}}
+    plugin.splice(sys.modules[__name__], "doubled", **sound)()
+    with pytest.raises((NameError, SyntaxError, plugin.Unavailable), match=message):
+        plugin.splice(sys.modules[__name__], "doubled", **sound | change)
+    assert doubled(3) == 7
