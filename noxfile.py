@@ -48,7 +48,7 @@ def main(session: nox.Session) -> None:
 def oldest(session: nox.Session) -> None:
     """On demand, the oldest stack that accel declares, which Ascend users still run."""
     install_torch(session, "torch==2.7.1", "torchvision==0.22.1")
-    install(session, "transformers==4.57.1", "accelerate", *TOOLS)
+    install(session, "transformers==4.57.1", "accelerate", "matplotlib", *TOOLS)
     install_accel(session)
     folders = ["api", "registry", "dispatch", "splicing", "ops", "loss", "flops", "patches", "batching", "released"]
     pytest(session, *folders, *session.posargs)

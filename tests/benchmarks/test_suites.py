@@ -19,6 +19,7 @@ from accel._models._released import RELEASED
 from accel._registry._op import OPS
 from accel._support._log import Unavailable
 from accel.benchmarks import model_suite, op_suite, peers, profile, result_file, subject
+from accel.benchmarks.counter import counting
 from accel.benchmarks.race import _largest_error
 from helpers import TESTS, kernel_calls, kernels_for, on_demand, run_python
 
@@ -93,7 +94,8 @@ def test_counts_of_an_8b_layer():
     pytest.importorskip("triton")
     out, _ = run_python("""
         import json, torch
-        from accel.benchmarks import count_suite, subject
+        from accel.benchmarks.counter import counting
+from accel.benchmarks import count_suite, subject
 
         model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
         case = count_suite.CountCase("text layer, training", model, torch.device("cpu"))
@@ -106,6 +108,14 @@ def test_counts_of_an_8b_layer():
     assert counted["bytes_moved"] == pytest.approx([10.2e9, 1.98e9], rel=0.03)
     assert counted["bytes_saved"] == pytest.approx([882e6, 563e6], rel=0.01)
     assert counted["host_syncs"] == [0, 0]
+
+
+def test_attention_counts_as_a_launch_and_moves_no_bytes():
+    q = torch.ones(256, 8, 64, dtype=torch.bfloat16, device="meta")
+    cu_seqlens = torch.empty(2, dtype=torch.int32, device="meta")
+    with counting(torch.nn.Linear(1, 1, device="meta")) as totals:
+        torch.ops.aten._flash_attention_forward(q, q, q, cu_seqlens, cu_seqlens, 256, 256, 0.0, False, False)
+    assert (totals["launches"], totals["bytes_moved"]) == (1, 0)
 
 
 def assert_ahead_of(peer, rows):
@@ -228,7 +238,8 @@ def test_models_on_an_npu():
         import accel, torch
         from rigs import ascend_device
         from accel._models import tiny_model
-        from accel.benchmarks import model_suite, race, subject
+        from accel.benchmarks.counter import counting
+from accel.benchmarks import model_suite, race, subject
 
         ascend_device.install()
         tiny = subject.Subject.of("tiny", tiny_model.describe() | {"attn_implementation": "eager"}, 16, torch.float32)

@@ -311,7 +311,10 @@ def test_second_derivative_is_right_or_raises(target, op, args):
 
     parts = [kernel for name in op.built_from for kernel in kernels_for(OPS[name], target.device)]
     composite = any(kernel.composite for kernel in kernels_for(op, target.device) or parts)
-    if composite and (target.backend != "cpu" or op.name in ("experts", *ATTENTIONS)):  # the kernel's own autograd
+    has_own_autograd = composite and (target.backend != "cpu" or op.name in ("experts", *ATTENTIONS))
+    if target.backend == "cpu" and op.name == "attention" and torch.__version__ < (2, 9):
+        has_own_autograd = False  # its SDPA takes grouped heads by plain operators
+    if has_own_autograd:
         with pytest.raises(
             RuntimeError, match=r"no second derivative|no autograd formula|derivative for .* not implemented"
         ):

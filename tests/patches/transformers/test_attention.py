@@ -56,7 +56,10 @@ def dtypes_of_attention(kind, **options):
     return dtypes.seen, calls
 
 
-each_kind = pytest.mark.parametrize("kind", ["padded, with images", "one image", "packed"])
+seen_whole = pytest.mark.skipif(torch.__version__ < (2, 9), reason="its SDPA takes grouped heads by plain operators")
+each_kind = pytest.mark.parametrize(
+    "kind", ["padded, with images", "one image", pytest.param("packed", marks=seen_whole)]
+)
 
 
 @each_kind
