@@ -1,7 +1,8 @@
 """Runs all that needs a GPU in under nine minutes, the most telling first. Exits with 1 unless every step succeeds.
 
-Each step writes its log and its results as it goes, and is interrupted when its time is up. The times suit an H100
-with 16 cores. It needs the `bench` extra, pytest, pytest-xdist and hypothesis, and takes Liger-Kernel if it is there.
+Each step writes its log and its results as it goes, and is interrupted when its time is up. The times are estimates
+for an H100 with 16 cores. It needs the `bench` extra, pytest, pytest-xdist and hypothesis, and takes Liger-Kernel if
+it is there.
 """
 
 import argparse
