@@ -6,7 +6,7 @@ from accel._dispatch._plan import planned
 from accel._dispatch._route import dispatch, find_op, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._hooks import Backend, Patch, hookimpl
-from accel._registry._kernel import Gradients, Kernel, Needs, NoGain, saves
+from accel._registry._kernel import ForNow, Gradients, Kernel, Needs, NoGain, saves
 from accel._registry._op import Op
 from accel._splicing._bare import Bypassed, is_bare
 from accel._splicing._splice import splice
@@ -15,6 +15,7 @@ from accel._support._log import Unavailable
 __all__ = [
     "Backend",
     "Bypassed",
+    "ForNow",
     "Gradients",
     "Kernel",
     "Needs",

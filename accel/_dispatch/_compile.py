@@ -6,11 +6,14 @@ graph is the reference, a composite kernel's own operators, or the opaque `accel
 `accel::<op>_backward`.
 """
 
+import glob
+import hashlib
 import itertools
 import re
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +26,6 @@ from accel._dispatch._verify import Candidate
 from accel._registry._kernel import Gradients, Kernel, Needs, saved_by, saves
 from accel._registry._op import Args, Op, as_tuple
 from accel._support._log import note_fallback
-from accel._version import VERSION
 
 _library = torch.library.Library("accel", "DEF")
 _ops = torch.ops.accel
@@ -105,9 +107,17 @@ def _decompose(op: Op, eager: Callable[..., Any], *args: Any) -> Any:
 
 def _add_to_cache_key(choice: str) -> None:
     """The on-disk cache knows a graph by `accel::<op>` alone, and would replay another run's choice."""
-    config, entry = torch.compiler.config, f" accel-{VERSION}:{choice};"
+    config, entry = torch.compiler.config, f" accel-{_source_digest()}:{choice};"
     if entry not in config.cache_key_tag:
         config.cache_key_tag += entry
+
+
+@cache
+def _source_digest() -> str:
+    """Cached graphs hold accel's schemas and composite kernels, and installs from git all have one version."""
+    package = Path(__file__).parents[1]
+    files = sorted(glob.glob("**/*.py", root_dir=package, recursive=True))  # noqa: PTH207  (it follows links)
+    return hashlib.sha256(b"".join((package / file).read_bytes() for file in files)).hexdigest()[:12]
 
 
 def _call_backward(candidate: Candidate, numbers: Args, *args: Any, needs: Needs) -> Gradients:
@@ -115,7 +125,8 @@ def _call_backward(candidate: Candidate, numbers: Args, *args: Any, needs: Needs
     saved = dict(zip(saved_by(candidate.kernel), args[count:], strict=True))
     values = [*map(saved.get, op.tensors), *numbers, *map(saved.get, op.outputs)]
     needed = {name: getattr(needs, name) for name in op.parameters}
-    shared = op.sum_of and all(needed[name] for name in op.sum_of)
+    dtypes = [op.shaped_like(name, saved, args[:count]).dtype for name in op.sum_of if needed[name]]
+    shared = len(dtypes) == 2 and dtypes[0] == dtypes[1]
     if shared:  # an operator cannot return one tensor twice
         needed[op.sum_of[1]] = False
     index = candidates[op.name, candidate.device, candidate.backend].index(candidate)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from accel._dispatch._context import Key
-from accel._dispatch._verify import NOT_CHECKED_YET, Candidate
+from accel._dispatch._verify import Candidate
 from accel._registry._discovery import registry
-from accel._registry._kernel import NoGain
+from accel._registry._kernel import ForNow, NoGain
 from accel._registry._op import FLOATS, OPS, Args, Op
 from accel._registry._options import Off, resolve
 from accel._support._log import note_fallback, warn_once
@@ -104,7 +104,7 @@ def select(op: Op, args: Args) -> Choice:
             return Choice(candidate, False, backward, lasting)
         if not isinstance(reason, NoGain):
             note_fallback(op.name, device, f"{candidate.backend}: {reason}")
-        lasting &= reason != NOT_CHECKED_YET
+        lasting &= not isinstance(reason, ForNow)
         if was_on and candidate.failure:
             _forget()
     return Choice(None, bool(op.built_from), backward, lasting)

@@ -14,12 +14,12 @@ from accel._dispatch._accuracy import compare, maker
 from accel._dispatch._autograd import differentiable
 from accel._dispatch._context import PLAIN_TYPES, is_capturing
 from accel._dispatch._plan import bound
-from accel._registry._kernel import Kernel
+from accel._registry._kernel import ForNow, Kernel
 from accel._registry._op import Args, Op
 from accel._support._log import Unavailable, describe, raise_if_interruption, warn_once
 
 _WIDEST_PROBE = 32768
-NOT_CHECKED_YET = "it could not be checked yet, during graph capture or for lack of memory"
+NOT_CHECKED_YET = ForNow("it could not be checked yet, during graph capture or for lack of memory")
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ class NoGain(str):
     """A reason for refusing a call that stock serves as well. Nothing is lost, so `status()` lists no fallback."""
 
 
+class ForNow(str):
+    """A reason for refusing a call that rests on a setting of the moment. The next call asks again."""
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One way to compute an op on one device type.

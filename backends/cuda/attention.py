@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from accel.plugin import Kernel, NoGain, find_op, is_plain
+from accel.plugin import ForNow, Kernel, NoGain, find_op, is_plain
 
 # From about this many patches an image, cuDNN's faster kernel makes up for a call for each image.
 _LONG = 1024
@@ -36,7 +36,7 @@ def _refuses(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
 ) -> str | None:
     if not torch.backends.cuda.flash_sdp_enabled():  # the first-use check would compare the reference with itself
-        return "FlashAttention is switched off"
+        return ForNow("FlashAttention is switched off")
     if q.dtype == torch.float32:
         return "FlashAttention takes bf16 and fp16"
     if q.shape[2] % 8 or q.shape[2] > 128 or min(lengths) == 0:

@@ -13,7 +13,7 @@ from torch import Tensor
 from accel.backends.cuda.grouped import matmuls_for
 from accel.backends.cuda.launch import WARPS, launch, tiles
 from accel.ops.layouts import Routing
-from accel.plugin import Kernel, refuse_second_derivative, sample_by_sample
+from accel.plugin import ForNow, Kernel, refuse_second_derivative, sample_by_sample
 
 Tensors = dict[str, Tensor | None]
 _TILE = {"ROWS": 8, "COLUMNS": 256, "num_warps": 2 * WARPS}
@@ -175,7 +175,7 @@ def _refuses(x: Tensor, *_: Tensor) -> str | None:
     if x.dtype == torch.float32 and (
         matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
     ):
-        return "TF32 is allowed, and stock's matmuls are then the faster"
+        return ForNow("TF32 is allowed, and stock's matmuls are then the faster")
     return None
 
 

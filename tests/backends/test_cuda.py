@@ -17,7 +17,7 @@ from helpers import (
     usual_sample,
 )
 
-on_a_card = pytest.mark.skipif(not torch.version.cuda or not torch.cuda.device_count(), reason="needs a GPU")
+on_a_gpu = pytest.mark.skipif(not torch.version.cuda or not torch.cuda.device_count(), reason="needs a GPU")
 
 
 @pytest.mark.rig("triton")
@@ -121,6 +121,7 @@ def test_attention_obeys_the_users_choice_of_kernel():
         accel.unpatch_all()  # which forgets the routes
         assert flash_calls(packed_text()) == (0, 0)
     assert "FlashAttention is switched off" in fallback_reasons(), "so no check can pass without it"
+    assert flash_calls(packed_text()) == (1, 1)
 
 
 @pytest.mark.rig("triton")
@@ -131,7 +132,7 @@ def test_attention_beyond_flash_attentions_limits(lengths, width):
     assert "heads of up to 128" in fallback_reasons()
 
 
-@on_a_card
+@on_a_gpu
 @each_op
 def test_graph_capture_records_checked_kernels_on_the_capturing_stream(op):
     require_kernels(op, "cuda")
@@ -162,7 +163,7 @@ def attention_operators(work):
     return seen
 
 
-@on_a_card
+@on_a_gpu
 @pytest.mark.parametrize(
     ("lengths", "causal"),
     [([4096], True), ([4096], False), ([3000, 4000], False), ([3000, 4000], True), ([64, 256], False)],

@@ -191,3 +191,18 @@ def test_an_exported_program_needs_no_accel(strict):
     program = torch.export.export(mlp, (x,), strict=strict)
     assert not fused(str(node.target) for node in program.graph.nodes)
     assert_close(program.module()(x), stock)
+
+
+def test_the_compilers_cache_tells_one_accel_from_another(tmp_path, monkeypatch):
+    from accel._dispatch import _compile
+
+    def tag_with(source):
+        (tmp_path / "kernel.py").write_text(source)
+        _compile._source_digest.cache_clear()
+        _compile.forget_graphs()
+        torch.compile(accel.ops.swiglu, backend="aot_eager")(torch.ones(4, 8), torch.ones(4, 8))
+        _compile._source_digest.cache_clear()
+        return torch.compiler.config.cache_key_tag
+
+    monkeypatch.setattr(_compile, "__file__", str(tmp_path / "_dispatch/_compile.py"))
+    assert tag_with("old") == tag_with("old") != tag_with("new")

@@ -34,7 +34,7 @@ def test_every_parameter_is_documented():
     missing = []
     for name, value in documented():
         assert value.__doc__, name
-        is_data = name in ("Needs", "NoGain", "Unavailable", "Rows", "Routing") or name.endswith("Layout")
+        is_data = name in ("Needs", "NoGain", "ForNow", "Unavailable", "Rows", "Routing") or name.endswith("Layout")
         parameters = [] if is_data else set(inspect.signature(value).parameters) - {"self"}
         missing += [
             f"{name}: {p}" for p in parameters if f"{p}:" not in value.__doc__ and f"`{p}`" not in value.__doc__
@@ -93,6 +93,23 @@ def test_a_kernel_gets_what_it_says_that_it_saves(add_plugin, names, how):
         run = torch.compile(run, backend="aot_eager", fullgraph=True)
     with kernel_calls("mine") as calls:
         assert_close(gradients(run), gradients(op.reference), 1e-4)
+    assert calls == {op.name: 1}
+
+
+@pytest.mark.parametrize("names", ["x residual weight", "weight total", "x total weight"])
+def test_a_compiled_fp32_residual_keeps_its_gradients_precision(add_plugin, names):
+    op = OPS["add_rms_norm"]
+    offer(add_plugin, op.name, *add_rms_norm_saving(*names.split()))
+    x, residual, weight, *numbers = first_sample(op, maker("cpu", torch.float32))
+    args = op.needing_gradients((x.bfloat16(), residual, weight, *numbers))
+
+    def gradient(run):
+        return torch.autograd.grad(sum(t.pow(3).sum() for t in run(*args)), args[:2])[1]
+
+    torch.compiler.reset()
+    with kernel_calls("mine") as calls:
+        compiled = gradient(torch.compile(FUNCTIONS[op.name], backend="aot_eager", fullgraph=True))
+    assert_close(compiled, gradient(op.reference), 1e-5)
     assert calls == {op.name: 1}
 
 
