@@ -94,8 +94,7 @@ def test_counts_of_an_8b_layer():
     pytest.importorskip("triton")
     out, _ = run_python("""
         import json, torch
-        from accel.benchmarks.counter import counting
-from accel.benchmarks import count_suite, subject
+        from accel.benchmarks import count_suite, subject
 
         model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
         case = count_suite.CountCase("text layer, training", model, torch.device("cpu"))
@@ -238,8 +237,7 @@ def test_models_on_an_npu():
         import accel, torch
         from rigs import ascend_device
         from accel._models import tiny_model
-        from accel.benchmarks.counter import counting
-from accel.benchmarks import model_suite, race, subject
+        from accel.benchmarks import model_suite, race, subject
 
         ascend_device.install()
         tiny = subject.Subject.of("tiny", tiny_model.describe() | {"attn_implementation": "eager"}, 16, torch.float32)
