@@ -49,6 +49,8 @@ class Entries:
 class _Found(NamedTuple):
     bindings: tuple[tuple[Any, str, object], ...]
     """Each name that was reached, with its value. While they all hold, so does the rest."""
+    guardable: tuple[tuple[Any, str, object], ...]
+    """Those that Dynamo can guard. They are picked beforehand, since its guard on `type(a_module)` is faulty."""
     methods: tuple[tuple[str, object], ...]
     """Those called on `self`, which a subclass or an instance can override."""
     replaced: str | None
@@ -82,9 +84,8 @@ class Skipped:
 
     def _is_replaced_while_compiling(self, instance: object) -> bool:
         _look_while_compiling(self._number)
-        for owner, name, value in self._found.bindings:
-            is_guardable = type(owner) is ModuleType or (isinstance(owner, type) and owner is not Tensor)
-            if is_guardable and getattr(owner, name) is not value:  # read, so that Dynamo guards it
+        for owner, name, value in self._found.guardable:
+            if getattr(owner, name) is not value:  # read, so that Dynamo guards it
                 break
         return bool(function_mode() or self._found.replaced or self._overridden(instance))
 
@@ -135,7 +136,9 @@ class _Walk:
                     self.visit(function, is_root=True)
         except _Replaced as error:
             replaced = str(error)
-        return _Found(tuple(self.bindings.values()), tuple(self.methods.items()), replaced)
+        bindings = tuple(self.bindings.values())
+        guardable = tuple((owner, name, value) for owner, name, value in bindings if _is_guardable(owner))
+        return _Found(bindings, guardable, tuple(self.methods.items()), replaced)
 
     def visit(self, function: FunctionType, *, is_root: bool = False) -> None:
         if function in self.visited:
@@ -204,6 +207,10 @@ class _Walk:
         if isinstance(value, type) or type(value) is functools._lru_cache_wrapper:
             return package in self.trusted
         return package in self.trusted - sys.stdlib_module_names  # not a partial, or a mock
+
+
+def _is_guardable(owner: object) -> bool:
+    return type(owner) is ModuleType or (isinstance(owner, type) and owner is not Tensor)
 
 
 def _has_foreign_code(function: FunctionType) -> bool:
