@@ -51,7 +51,7 @@ def maker(device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> Make
 def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> list[Error]:
     """Raise `Disagreement` unless `run` is as good as the op's reference, and return its errors."""
     with torch.no_grad():
-        results = as_tuple(op.reference(*args))
+        results = as_tuple(op.reference(*_with_own_buffers(op, args)))
     grad_outputs = [maker(t.device, t.dtype, 1 + i)(*t.shape) for i, t in enumerate(results)] if backward else []
     given = [t for t in (*args, *grad_outputs) if isinstance(t, Tensor)]
     before = [_float64(t) for t in given]
@@ -73,9 +73,10 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
 
 
 def _evaluate(op: Op, run: Callable[..., Any], args: Args, grad_outputs: Sequence[Tensor]) -> dict[str, Tensor]:
-    args = op.needing_gradients(args, bool(grad_outputs))
+    args = op.needing_gradients(_with_own_buffers(op, args), bool(grad_outputs))
     results = as_tuple(run(*args))
     values = {f"result {i + 1}" if i else "result": t for i, t in enumerate(results)}
+    values |= {name: arg for name, arg in zip(op.parameters, args, strict=True) if name in op.writes}
     if grad_outputs:
         gradients = torch.autograd.grad(results, op.leaves(args), grad_outputs)
         names = [
@@ -83,6 +84,11 @@ def _evaluate(op: Op, run: Callable[..., Any], args: Args, grad_outputs: Sequenc
         ]
         values |= {f"gradient of {name}": t for name, t in zip(names, gradients, strict=True)}
     return values
+
+
+def _with_own_buffers(op: Op, args: Args) -> Args:
+    """Or what one run wrote would hide that the next wrote nothing."""
+    return tuple(arg.clone() if name in op.writes else arg for name, arg in zip(op.parameters, args, strict=True))
 
 
 def _exact(arg: Any) -> Any:

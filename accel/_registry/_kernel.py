@@ -34,8 +34,8 @@ class Kernel:
 
     Args:
         op: The op's name.
-        forward: Takes the op's arguments and returns new tensors. It never writes to its arguments. Its name is the
-            kernel's in `status()` and in profiles.
+        forward: Takes the op's arguments and returns new tensors. It changes only those that the op `writes`. Its name
+            is the kernel's in `status()` and in profiles.
         backward: Takes a gradient for each output, then what the forward `saves`, and the keyword `needs`. It returns
             one gradient for each of the op's arguments, or None where none is needed. Without a backward, the kernel
             serves only calls that need no gradient, unless it is `composite`. The forward should be marked

@@ -53,12 +53,15 @@ class Op:
         reference: Defines the result. It rounds as upstream does, and is exact in float64. Its parameters are the
             op's: tensors first, each annotated as `Tensor`, `Tensor | None`, `float`, `int`, `bool` or `Sequence[int]`.
         differentiable: The parameters for which kernels give gradients. If another needs one, the reference runs.
+            An op for inference has none.
         probe: `(make, width, *traits)` gives a small input whose first tensor's last dimension is `width`. A kernel
             is checked on it at first use.
         samples: `(make)` gives inputs by name, for `accel check` and the tests. The first is the most usual.
         outputs: The names of the results. With several, they are a tuple.
         validate: Takes the op's arguments, and raises if their shapes do not fit together.
         indices: The tensors that hold integers or booleans.
+        writes: The tensors that an op for inference changes in place, such as a cache. They count among its results
+            in every check, and `torch.compile` gets the reference.
         traits: Takes the op's arguments, and gives what besides dtypes and width may send a kernel down another path.
             Each combination is checked apart. By default, the boolean arguments.
         bad_inputs: `(make)` gives inputs by name that `validate` must refuse, for the tests.
@@ -79,6 +82,7 @@ class Op:
     outputs: tuple[str, ...] = ("out",)
     validate: Callable[..., None] = lambda *args: None
     indices: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
     traits: Callable[..., Args] = _flags
     bad_inputs: Callable[[Make], dict[str, Args]] = lambda make: {}
     workloads: Callable[[Widths], dict[str, Callable[[Make, int], Args]]] = lambda widths: {}
@@ -97,8 +101,10 @@ class Op:
         tensors = tuple(name for name, kind in parameters.items() if kind.startswith("Tensor"))
         if list(parameters.values())[:1] != ["Tensor"] or tensors != tuple(parameters)[: len(tensors)]:
             raise TypeError(f"{self.name}: the reference must take a Tensor first, and all tensors before any number")
-        if unknown := {*self.differentiable, *self.indices, *self.sum_of} - set(tensors):
+        if unknown := {*self.differentiable, *self.indices, *self.writes, *self.sum_of} - set(tensors):
             raise ValueError(f"{self.name}: {min(unknown)!r} is not one of its tensors, {', '.join(tensors)}")
+        if self.writes and self.differentiable:
+            raise ValueError(f"{self.name}: an op that writes to its arguments cannot be differentiable")
         if taken := set(self.outputs) & set(parameters):
             raise ValueError(f"{self.name}: {min(taken)!r} names both a parameter and an output")
         object.__setattr__(self, "parameters", parameters)

@@ -9,6 +9,14 @@ from accel.ops._swiglu import swiglu
 
 # isort: split
 # The other ops are reached by `accel.plugin.find_op`.
-from accel.ops import _cross_entropy, _experts, _linear, _norm_rotary, _varlen_attention, layouts  # noqa: F401
+from accel.ops import (  # noqa: F401
+    _cross_entropy,
+    _decode_attention,
+    _experts,
+    _linear,
+    _norm_rotary,
+    _varlen_attention,
+    layouts,
+)
 
 __all__ = ["rms_norm", "rotary_mul", "swiglu"]

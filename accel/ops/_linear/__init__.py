@@ -22,12 +22,22 @@ def linear_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
     return result
 
 
+def linear_qkv(x: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Three projections of `x`, for inference."""
+    result: tuple[Tensor, Tensor, Tensor] = dispatch(LINEAR_QKV, *autocast(x, q_weight, k_weight, v_weight))
+    return result
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
 def _linear_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
     return _project_then(SWIGLU.reference, x, gate_weight, up_weight)
+
+
+def _linear_qkv(x: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return functional.linear(x, q_weight), functional.linear(x, k_weight), functional.linear(x, v_weight)
 
 
 def _project_then(
@@ -46,9 +56,13 @@ def _validate(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
 
 
 def _validate_pair(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> None:
-    _validate(x, gate_weight)
-    _validate(x, up_weight)
+    _validate_each(x, gate_weight, up_weight)
     SWIGLU.validate(gate_weight, up_weight)
+
+
+def _validate_each(x: Tensor, *weights: Tensor) -> None:
+    for weight in weights:
+        _validate(x, weight)
 
 
 LINEAR = register_op(
@@ -79,5 +93,21 @@ LINEAR_SWIGLU = register_op(
         samples=samples.swiglu_usual,
         bad_inputs=samples.swiglu_bad,
         workloads=samples.swiglu_workloads,
+    )
+)
+
+LINEAR_QKV = register_op(
+    Op(
+        name="linear_qkv",
+        reference=_linear_qkv,
+        validate=_validate_each,
+        differentiable=(),
+        outputs=("q", "k", "v"),
+        optional=True,
+        traits=samples.traits,
+        probe=samples.qkv_probe,
+        samples=samples.qkv_usual,
+        bad_inputs=samples.qkv_bad,
+        workloads=samples.qkv_workloads,
     )
 )

@@ -14,7 +14,7 @@ def _weight(make: Make, outputs: int, width: int) -> Tensor:
     return make(outputs, width) / math.sqrt(width)
 
 
-def traits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Args:
+def traits(x: Tensor, *_: object) -> Args:
     return (bool(x.numel() <= FEW_ROWS * x.shape[-1]),)
 
 
@@ -72,3 +72,27 @@ def swiglu_workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
 
 def swiglu_bad(make: Make) -> dict[str, Args]:
     return {"unequal weights": (make(4, 64), make(8, 64), make(4, 64))}
+
+
+def _qkv_inputs(make: Make, q_size: int, kv_size: int, *shape: int) -> Args:
+    return make(*shape), *(_weight(make, outputs, shape[-1]) for outputs in (q_size, kv_size, kv_size))
+
+
+def qkv_probe(make: Make, width: int, few_rows: bool) -> Args:
+    return _qkv_inputs(make, 256, 128, 3 if few_rows else FEW_ROWS + 5, width)
+
+
+def qkv_usual(make: Make) -> dict[str, Args]:
+    return {
+        "a few tokens": _qkv_inputs(make, 256, 128, 5, 1, 256),
+        "one token": _qkv_inputs(make, 512, 256, 1, 1, 128),
+    }
+
+
+def qkv_workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    sizes = w.heads * w.head, w.kv_heads * w.head
+    return {f"{w.hidden} to q, k and v": lambda make, tokens: _qkv_inputs(make, *sizes, tokens, 1, w.hidden)}
+
+
+def qkv_bad(make: Make) -> dict[str, Args]:
+    return {"other width": (make(4, 64), make(8, 64), make(4, 64), make(4, 32))}
