@@ -18,7 +18,7 @@ from accel._api._machine import dtype_name
 from accel._dispatch._route import functions
 from accel._dispatch._select import is_offered
 from accel._models._released import Description, has_experts
-from accel._registry._op import OPS, Args, Widths, as_tuple
+from accel._registry._op import OPS, Args, Op, Widths, as_tuple
 from accel._support._runtime import synchronize
 from accel.benchmarks import peers
 from accel.benchmarks.evidence import accel_at_work
@@ -28,6 +28,7 @@ BEYOND_CACHES = 256 << 20  # bytes
 _MOST_COPIES = 256  # of the inputs; too few for the smallest, which stay in the cache as they do in a model
 _SECONDS_PER_TURN = 0.02
 _CALLS_QUEUED = 10
+_MOST_DECODED_ROWS = 32
 _CYCLES_PER_SECOND = 2e9  # of a GPU, at most
 
 
@@ -41,8 +42,16 @@ def cases(
             continue  # the CPU's kernels are for bf16 alone
         shapes = {label: widths for widths in map(_widths, models) for label in op.workloads(widths)}
         for (label, widths), count, backward in itertools.product(shapes.items(), tokens, (False, True)):
-            if count > 1 or not backward:  # nobody trains on one token
+            if _occurs(op, count, backward):
                 yield OpCase(op.name, label, widths, count, backward, device, dtype)
+
+
+def _occurs(op: Op, tokens: int, backward: bool) -> bool:
+    if backward:
+        return bool(op.differentiable) and tokens > 1  # nobody trains on one token
+    if op.name == "decode_attention":
+        return tokens > 1  # these are the cache's, which holds a prompt
+    return op.name != "linear_qkv" or tokens <= _MOST_DECODED_ROWS
 
 
 def _widths(model: Description) -> Widths:

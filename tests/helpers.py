@@ -15,11 +15,13 @@ from accel._dispatch._autograd import needs_of
 from accel._dispatch._route import functions
 from accel._dispatch._select import candidates_for
 from accel._registry._kernel import saved_by
-from accel._registry._op import OPS
+from accel._registry._op import OPS, as_tuple
 
 TESTS = Path(__file__).parent
 FUNCTIONS = functions | {name: getattr(accel.ops, name) for name in accel.ops.__all__}
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+DIFFERENTIABLE = {name: op for name, op in OPS.items() if op.differentiable}
+each_differentiable_op = pytest.mark.parametrize("op", DIFFERENTIABLE.values(), ids=list(DIFFERENTIABLE))
 
 
 def on_demand(*values, unless=False, **options):
@@ -42,19 +44,25 @@ def kernel_calls(backend):
     calls.update(count() - before)
 
 
-def kernels_for(op, device):
-    return [candidate.kernel for candidate in candidates_for(op, torch.device(device))]
+def kernels_for(op, device, backward=False):
+    """With `backward`, only those that give gradients."""
+    kernels = [candidate.kernel for candidate in candidates_for(op, torch.device(device))]
+    return [kernel for kernel in kernels if not backward or kernel.backward or kernel.composite]
+
+
+def refusals(op, device, args):
+    return [reason for kernel in kernels_for(op, device) if kernel.refuses and (reason := kernel.refuses(*args))]
 
 
 @contextlib.contextmanager
-def served(op, backend, device="cpu", times=None):
+def served(op, backend, device="cpu", times=None, backward=False):
     """Requires that the backend's kernel for the op runs inside, or if it has none, those of the op's parts."""
     with kernel_calls(backend) as calls:
         yield
-    if kernels_for(op, device):
+    if kernels_for(op, device, backward):
         assert calls == {op.name: times or max(1, calls[op.name])}, fallback_reasons()
     else:
-        assert calls.keys() <= set(op.built_from)
+        assert calls.keys() <= {op.name, *op.built_from}
         assert calls, fallback_reasons()
 
 
@@ -65,10 +73,19 @@ def require_kernels(op, device):
 
 
 def usual_sample(op, device="cpu", dtype=torch.float32):
-    """The op's first sample, in bf16 if the device's kernel does not take `dtype`."""
-    args = first_sample(op, maker(device, dtype))
-    refused = any(kernel.refuses and kernel.refuses(*args) for kernel in kernels_for(op, device))
-    return first_sample(op, maker(device, torch.bfloat16)) if refused else args
+    """The first sample that the device's kernel takes, in bf16 if it does not take `dtype`."""
+    both = zip(*(op.samples(maker(device, t)).values() for t in (dtype, torch.bfloat16)), strict=True)
+    return next(args for pair in both for args in pair if not refusals(op, device, args))
+
+
+def with_own_buffers(op, run):
+    """`run` on copies of the arguments that the op writes, which then follow its results."""
+
+    def on_copies(*args):
+        named = {name: a.clone() if name in op.writes else a for name, a in zip(op.parameters, args, strict=True)}
+        return *as_tuple(run(*named.values())), *(named[name] for name in op.writes)
+
+    return on_copies
 
 
 def fallback_reasons(name=None):

@@ -76,6 +76,6 @@ def test_the_reference_lists_each_public_name(module):
 
 @each_op
 def test_the_table_of_ops(op):
-    groups = [op.name], op.parameters, op.outputs, op.differentiable, op.least_saved
-    row = "| " + " | ".join(f"`{', '.join(names)}`" for names in groups) + " |"
+    groups = [op.name], op.parameters, op.outputs, op.differentiable, op.differentiable and op.least_saved
+    row = "| " + " | ".join(f"`{', '.join(names)}`" if names else "none" for names in groups) + " |"
     assert row in (DOCS / "backends.md").read_text().splitlines(), row

@@ -64,7 +64,7 @@ def _check_kernel(candidate: Candidate, dtype: torch.dtype) -> Row:
         return "skipped", subject, f"the device cannot make the inputs: {describe(error)}"
     try:
         for name, args in samples.items():  # noqa: B007  (the handler names the sample)
-            backward = candidate.objection(op.needing_gradients(args), backward=True) is None
+            backward = bool(op.differentiable) and not candidate.objection(op.needing_gradients(args), backward=True)
             if not backward and (reason := candidate.objection(args, backward=False)):
                 if candidate.failure:
                     return "FAILED", subject, f"switched off: {reason}"

@@ -50,6 +50,7 @@ def maker(device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> Make
 
 def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> list[Error]:
     """Raise `Disagreement` unless `run` is as good as the op's reference, and return its errors."""
+    backward = backward and bool(op.differentiable)
     with torch.no_grad():
         results = as_tuple(op.reference(*_with_own_buffers(op, args)))
     grad_outputs = [maker(t.device, t.dtype, 1 + i)(*t.shape) for i, t in enumerate(results)] if backward else []

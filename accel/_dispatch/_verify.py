@@ -63,9 +63,9 @@ class Candidate:
         """Why this kernel cannot serve the call. Runs the check if that is still due."""
         if self.failure:
             return self.failure
-        if backward and not (self.kernel.backward or self.kernel.composite):
-            return "it has no backward"
         try:
+            if backward and not (self.kernel.backward or self.kernel.composite):
+                return self._refuses(args) or "it has no backward"  # which is no loss if it would gain nothing
             return self._refuses(args) or self._check_once(args, backward)
         except torch.OutOfMemoryError:
             return NOT_CHECKED_YET

@@ -138,6 +138,8 @@ def raising(results):
     [(slightly_off, "error of the result"), (with_wrong_gradients, "error of the gradient"), (raising, "illegal")],
 )
 def test_every_ops_first_use_check_catches_a_faulty_kernel(add_plugin, op, fault, reason):
+    if fault is with_wrong_gradients and not op.differentiable:
+        pytest.skip("its kernels give no gradients")
     faulty = Kernel(op.name, lambda *args: fault(op.reference(*args)), composite=True)
     add_plugin(Backend("new", "cpu", lambda: [faulty]))
     compare(op, FUNCTIONS[op.name], first_sample(op, maker("cpu", torch.float32)), backward=True)

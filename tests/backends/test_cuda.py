@@ -27,13 +27,15 @@ def test_one_launch_each_way(op):
 
     if all(kernel.composite for kernel in kernels_for(op, "cpu")):
         pytest.skip("there is no Triton kernel for this op")
-    args = op.needing_gradients(usual_sample(op, dtype=torch.bfloat16))
+    backward = bool(kernels_for(op, "cpu", backward=True))
+    args = op.needing_gradients(usual_sample(op, dtype=torch.bfloat16), backward)
     FUNCTIONS[op.name](*args)  # the first-use check launches too
     launches.clear()
     result = as_tuple(FUNCTIONS[op.name](*args))
     assert launches.total() == 1
-    torch.autograd.backward(result, [torch.ones_like(t) for t in result])
-    assert launches.total() == 2
+    if backward:
+        torch.autograd.backward(result, [torch.ones_like(t) for t in result])
+        assert launches.total() == 2
 
 
 @pytest.mark.rig("triton")

@@ -19,7 +19,8 @@ def launch(name, *args, frozen=False):
     op, kernel = OPS[name], next(kernel for kernel in cuda.kernels() if kernel.op == name)
     assert not kernel.refuses or kernel.refuses(*args) is None
     results = as_tuple(kernel.forward(*args))
-    run_backward(kernel, op, args, results, frozen)
+    if kernel.backward:
+        run_backward(kernel, op, args, results, frozen)
 
 
 def norm_rotary(tokens, q_heads, k_heads, dtype, wide=None):

@@ -41,8 +41,9 @@ def test_the_driver_gets_what_triton_would_give_it(kernel, launches, monkeypatch
     op = OPS[kernel.op]
     args = usual_sample(op, dtype=torch.bfloat16)
     results = as_tuple(kernel.forward(*args))
-    run_backward(kernel, op, args, results)
-    assert len(launches) >= 6
+    if kernel.backward:
+        run_backward(kernel, op, args, results)
+    assert len(launches) >= (6 if kernel.backward else 3)
     for own, *kept in zip(launches[::3], launches[1::3], launches[2::3], strict=True):
         assert [(launch, launch.call) for launch in kept] == [(own, own.call)] * 2
 

@@ -48,9 +48,10 @@ def test_ops_and_models(folder, capsys, monkeypatch, names):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # so that the workers, too, are offered `linear`
     rows = bench(folder, f"ops models --model {folder} {options}")
     timed = [n for n in names if n != "experts" and (not OPS[n].optional or kernels_for(OPS[n], "cpu"))]
-    timed = [n for n in timed if "attention" not in n]  # which the CPU leaves to PyTorch in fp32
+    timed = [n for n in timed if n not in ("attention", "varlen_attention")]  # which the CPU leaves to PyTorch in fp32
     ops = [f"{op} {direction}" for op in timed for direction in ("forward", "forward + backward")]
-    assert {case for case, _ in rows} == {*ops, *model_suite.WORKLOADS}
+    absent = {f"{n} forward + backward" for n in timed if not OPS[n].differentiable}
+    assert {case for case, _ in rows} == {*ops, *model_suite.WORKLOADS} - absent
     for (_, contender), row in rows.items():
         assert (len(row.seconds), row.failure) == ((0, "Liger has no CPU kernels") if contender == "liger" else (2, ""))
         assert row.note == ""
@@ -64,6 +65,21 @@ def test_ops_and_models(folder, capsys, monkeypatch, names):
     assert step.metrics["flops"] > rows["LoRA step", "accel"].metrics["flops"]
     assert step.metrics["peak_bytes"] > 0
     assert re.search(r"prefill +stock .* \d+\.\d%", capsys.readouterr().out)
+
+
+def test_the_ops_of_decoding_are_timed_forward_at_their_sizes(add_plugin):
+    kernels = [accel.Kernel(name, OPS[name].reference) for name in ("decode_attention", "linear_qkv")]
+    add_plugin(accel.Backend("new", "cpu", lambda: kernels))
+    cases = op_suite.cases([tiny_model.describe()], [1, 32, 256], torch.device("cpu"), torch.float32)
+    cases = [case for case in cases if not OPS[case.op].differentiable]
+    assert {(case.name, case.tokens) for case in cases} == {
+        ("decode_attention forward", 32),
+        ("decode_attention forward", 256),
+        ("linear_qkv forward", 1),
+        ("linear_qkv forward", 32),
+    }
+    for case in cases:
+        assert _largest_error(case.warm_up("accel").answers, case.warm_up("stock").answers) < 1e-4
 
 
 def test_each_round_of_the_varying_step_has_new_lengths(monkeypatch):

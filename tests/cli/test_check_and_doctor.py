@@ -40,6 +40,16 @@ def test_check_fails_on_a_wrong_kernel(add_plugin, capsys, monkeypatch, forward,
     assert re.search(rf"FAILED +wrong swiglu fp32 +{complaint}", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize("composite", [False, True])
+@pytest.mark.parametrize("name", ["decode_attention", "linear_qkv"])
+def test_check_takes_an_op_for_inference_forward_only(add_plugin, capsys, monkeypatch, name, composite):
+    add_plugin(accel.Backend("new", "cpu", lambda: [accel.Kernel(name, OPS[name].reference, composite=composite)]))
+    monkeypatch.setenv("ACCEL_SKIP", "cpu")
+    monkeypatch.setattr("accel._cli.check.MODEL_TYPES", ())
+    assert main(["check", "--device", "cpu"]) == 0
+    assert len(re.findall(rf"ok +new {name} \w+ +(\d+) of \1 inputs, forward;", capsys.readouterr().out)) == 3
+
+
 def test_check_fails_when_no_kernel_can_run(capsys, monkeypatch):
     monkeypatch.setenv("ACCEL_SKIP", "cpu")
     assert main(["check", "--device", "cpu"]) == 1

@@ -20,6 +20,7 @@ from helpers import (
     require_kernels,
     run_python,
     served,
+    with_own_buffers,
 )
 
 TEXT_CALLS = {"rms_norm": 3, "add_rms_norm": 2, "swiglu": 2, "norm_rotary_qk": 2}
@@ -80,7 +81,7 @@ def test_the_text_model_under_inductor():
 
 @each_op
 def test_compiled_ops_keep_the_strides_that_they_promise(op):
-    if all(kernel.composite for kernel in kernels_for(op, "cpu")):
+    if op.writes or all(kernel.composite for kernel in kernels_for(op, "cpu")):
         pytest.skip("the compiler sees no operator of accel's")
     for args in op.samples(maker("cpu", torch.bfloat16)).values():
         results = as_tuple(FUNCTIONS[op.name](*args))
@@ -89,7 +90,8 @@ def test_compiled_ops_keep_the_strides_that_they_promise(op):
         wanted = [name for name in op.differentiable if name not in op.sum_of[1:] and values[name] is not None]
         saved = [value if name in op.least_saved else None for name, value in values.items()]
         backward = "cpu", 0, [name in wanted for name in op.parameters], list(results), *saved
-        for name, arguments in [("forward", args), ("backward", backward)]:
+        has_backward = bool(kernels_for(op, "cpu", backward=True))
+        for name, arguments in [("forward", args), *[("backward", backward)] * has_backward]:
             operator = getattr(torch.ops.accel, f"{op.name}_{name}").default
             torch.library.opcheck(operator, arguments, test_utils=["test_schema", "test_faketensor"])
 
@@ -100,7 +102,7 @@ def test_compiled_ops_keep_the_strides_that_they_promise(op):
         on_demand(op, backend, unless=backend == "aot_eager" or name == "swiglu", id=f"{name}, {backend}")
         for name, op in OPS.items()
         for backend in ("eager", "aot_eager")
-        if name != "experts"  # its patch leaves the compiler to stock
+        if name != "experts" and not op.writes  # the experts' patch leaves the compiler to stock
     ],
 )
 def test_each_op_with_dynamic_shapes(op, backend):
@@ -114,6 +116,20 @@ def test_each_op_with_dynamic_shapes(op, backend):
         with torch.inference_mode():
             compare(op, compiled, args, backward=False)
     assert not dissolves or f":{op.name}=cpu;" in torch.compiler.config.cache_key_tag
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", on_demand("inductor")])
+def test_an_op_that_writes_is_compiled_as_its_reference(add_plugin, backend):
+    op = OPS["decode_attention"]
+    add_plugin(accel.Backend("new", "cpu", lambda: [accel.Kernel(op.name, op.reference)]))
+    compiled = torch.compile(FUNCTIONS[op.name], fullgraph=True, dynamic=True, backend=backend)
+    samples = op.samples(maker("cpu", torch.float32))
+    with kernel_calls("new") as calls:
+        for name in ("left-padded rows", "the last place"):
+            ours, stock = (with_own_buffers(op, run)(*samples[name]) for run in (compiled, op.reference))
+            assert_close(ours[0], stock[0])
+            assert_close(ours[1:], stock[1:], 0)
+    assert not calls
 
 
 def test_a_compiled_model_follows_patching_and_options():

@@ -70,7 +70,10 @@ def test_mixed_devices_fail_as_in_stock(x):
 @each_op
 def test_float64_is_exact(op):
     args = op.needing_gradients(first_sample(op, maker("cpu", torch.float64)))
-    assert torch.autograd.gradcheck(FUNCTIONS[op.name], args, fast_mode=True, atol=1e-7, rtol=1e-6)
+    if op.differentiable:
+        assert torch.autograd.gradcheck(FUNCTIONS[op.name], args, fast_mode=True, atol=1e-7, rtol=1e-6)
+    else:
+        assert_close(FUNCTIONS[op.name](*args), op.reference(*args), 1e-12)
     assert "not torch.float64" in fallback_reasons(op.name)
 
 
@@ -171,7 +174,8 @@ def test_remembered_choices_hold_no_tensor(op):
     references = [weakref.ref(a) for a in args if isinstance(a, torch.Tensor)]
     with torch.no_grad():
         FUNCTIONS[op.name](*args)
-    FUNCTIONS[op.name](*args)[0].sum().backward()
+    if op.differentiable:
+        FUNCTIONS[op.name](*args)[0].sum().backward()
     del args
     gc.collect()
     assert [reference() for reference in references] == [None] * len(references)

@@ -10,11 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 import accel
 from accel import Backend, Kernel
-from accel._dispatch._accuracy import maker
+from accel._dispatch._accuracy import compare, maker
+from accel._registry._kernel import NoGain
 from accel._registry._op import OPS
 from accel._support._log import Unavailable
 from accel.ops import swiglu
-from helpers import FUNCTIONS, assert_close, fallback_reasons, kernel_calls
+from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls
 
 
 def right(gate, up):
@@ -79,6 +80,47 @@ def test_a_faulty_kernel_is_switched_off_with_one_warning(offer, x, caplog, kern
     assert (verdict().state, verdict().calls) == ("off", 0)
     assert reason in verdict().reason
     assert caplog.text.count("switched off") == 1
+
+
+DECODE = OPS["decode_attention"]
+
+
+def writes_no_value(q, k, v, key_cache, value_cache, *rest):
+    return DECODE.reference(q, k, v, key_cache, value_cache.clone(), *rest)
+
+
+def writes_the_next_place_too(q, k, v, key_cache, value_cache, mask, starts, position, scale):
+    key_cache.index_copy_(2, position + 1, k.unsqueeze(2))  # which is hidden, so the result is right
+    return DECODE.reference(q, k, v, key_cache, value_cache, mask, starts, position, scale)
+
+
+def advances_the_position(q, k, v, key_cache, value_cache, mask, starts, position, scale):
+    out = DECODE.reference(q, k, v, key_cache, value_cache, mask, starts, position, scale)
+    position.add_(1)
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (writes_no_value, "error of the value_cache"),
+        (writes_the_next_place_too, "error of the key_cache"),
+        (advances_the_position, "overwrites"),
+    ],
+)
+def test_a_kernel_that_writes_wrongly_is_switched_off(add_plugin, forward, reason, dtype):
+    add_plugin(Backend("new", "cpu", lambda: [Kernel(DECODE.name, forward)]))
+    compare(DECODE, FUNCTIONS[DECODE.name], first_sample(DECODE, maker("cpu", dtype)), backward=False)
+    assert (verdict().state, verdict().calls) == ("off", 0)
+    assert reason in verdict().reason
+
+
+@pytest.mark.parametrize(("refusal", "listed"), [(None, "new: it has no backward"), (NoGain("too many rows"), "")])
+def test_a_missing_backward_is_a_fallback_only_where_the_kernel_would_gain(offer, x, refusal, listed):
+    offer(backward=None, refuses=lambda gate, up: refusal)
+    assert_close(step(swiglu, x), step(right, x))
+    assert (verdict().calls, fallback_reasons()) == (0, listed)
 
 
 def test_a_failure_also_ends_choices_already_made(offer, x):

@@ -9,19 +9,24 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from accel._dispatch._accuracy import compare, maker
+from accel._registry._kernel import NoGain
 from accel._registry._op import FLOATS, OPS, as_tuple
 from helpers import (
+    DIFFERENTIABLE,
     FUNCTIONS,
     assert_close,
+    each_differentiable_op,
     each_op,
     fallback_reasons,
     first_sample,
     kernel_calls,
     kernels_for,
     on_demand,
+    refusals,
     require_kernels,
     served,
     usual_sample,
+    with_own_buffers,
 )
 
 ATTENTIONS = ("attention", "varlen_attention")
@@ -45,11 +50,19 @@ def refusal(backend, op, name, dtype, backward):
     return None
 
 
-def is_left_to_stock(backend, op, name, dtype):
+def is_left_to_stock(target, op, name, args):
     """The samples on which a kernel would gain nothing."""
-    if backend == "cpu":
-        return op.name in ATTENTIONS and dtype != torch.bfloat16
-    return (backend, op.name) == ("npu", "attention") and name.startswith(("padded", "one token"))
+    if target.backend == "cpu" and op.name in ATTENTIONS:
+        return args[0].dtype != torch.bfloat16
+    if (target.backend, op.name) == ("npu", "attention"):
+        return name.startswith(("padded", "one token"))
+    return is_beyond_a_decoding_kernel(target, op, args)
+
+
+def is_beyond_a_decoding_kernel(target, op, args):
+    """The projections that have no backward take only the sizes and dtypes at which they win."""
+    for_decoding = op.name in ("linear_qkv", "linear_swiglu") and not kernels_for(op, target.device, backward=True)
+    return for_decoding and any(isinstance(reason, NoGain) for reason in refusals(op, target.device, args))
 
 
 def grid():
@@ -75,7 +88,8 @@ def _only_where_there_are_kernels(request, target):
 
 @pytest.fixture
 def on_the_kernel(target, op):
-    with served(op, target.backend, target.device):
+    """For tests that take gradients."""
+    with served(op, target.backend, target.device, backward=True):
         yield
 
 
@@ -105,17 +119,17 @@ def test_the_backend_has_its_kernels(target):
 @pytest.mark.parametrize(("op", "name", "dtype"), list(grid()))
 def test_is_no_worse_than_stock_against_float64(target, op, name, dtype):
     args = op.samples(maker(target.device, dtype))[name]
-    for backward in (False, True):
+    for backward in (False, True) if op.differentiable else (False,):
         if reason := refusal(target.backend, op, name, dtype, backward):
             compare(op, FUNCTIONS[op.name], args, backward=backward)
             assert reason in fallback_reasons(op.name)
-        elif is_left_to_stock(target.backend, op, name, dtype):
+        elif is_left_to_stock(target, op, name, args):
             with kernel_calls(target.backend) as calls:
                 compare(op, FUNCTIONS[op.name], args, backward=backward)
-            assert not calls
+            assert calls.keys() <= set(op.built_from)
             assert not fallback_reasons()
         else:
-            with served(op, target.backend, target.device, times=1):
+            with served(op, target.backend, target.device, times=1, backward=backward):
                 compare(op, FUNCTIONS[op.name], args, backward=backward)
 
 
@@ -171,6 +185,7 @@ def inputs_around(x, make, tables):
         "rotary_qk": (x, make(*x.shape), *tables, False),
         "linear": (x, make(40, width), make(40)),
         "linear_swiglu": (x, make(40, width) / 4, make(40, width)),
+        "linear_qkv": (x, make(40, width), make(8, width), make(8, width)),
     }
 
 
@@ -191,8 +206,12 @@ def assert_right_on_drawn_layout(target, op, args, tolerance, data):
     table = [n if data.draw(st.booleans()) else 1 for n in shape[data.draw(st.integers(0, len(shape) - 1)) : -1]]
     tables = make(*table, shape[-1]).cos(), make(*table, shape[-1]).sin()
     args = inputs_around(make(*shape), make, tables).get(op.name, op.needing_gradients(args, False))
-    args = tuple(data.draw(layouts(a.dim()))(a) if isinstance(a, torch.Tensor) else a for a in args)
-    grad_outputs = [data.draw(layouts(t.dim()))(make(*t.shape)) for t in as_tuple(op.reference(*args))]
+    args = tuple(
+        data.draw(layouts(a.dim()))(a) if isinstance(a, torch.Tensor) and name not in op.writes else a
+        for name, a in zip(op.parameters, args, strict=True)
+    )
+    forward, stock = (with_own_buffers(op, run) for run in (FUNCTIONS[op.name], op.reference))
+    grad_outputs = [data.draw(layouts(t.dim()))(make(*t.shape)) for t in stock(*args)]
 
     def both_ways(run):
         inputs = op.needing_gradients(args)
@@ -200,11 +219,15 @@ def assert_right_on_drawn_layout(target, op, args, tolerance, data):
         return *result, *torch.autograd.grad(result, op.leaves(inputs), grad_outputs)
 
     with kernel_calls(target.backend) as calls:
-        assert_close(both_ways(FUNCTIONS[op.name]), both_ways(op.reference), tolerance)
-    assert calls or re.search("no axis of heads|takes 2 to 8 dimensions|fewer rows than tokens", fallback_reasons())
+        if op.differentiable:
+            assert_close(both_ways(forward), both_ways(stock), tolerance)
+        if not (op.differentiable and kernels_for(op, target.device, backward=True)):
+            assert_close(forward(*args), stock(*args), tolerance)
+    refused = re.search("no axis of heads|takes 2 to 8 dimensions|fewer rows than tokens", fallback_reasons())
+    assert calls or refused or is_beyond_a_decoding_kernel(target, op, args)
 
 
-@each_op
+@each_differentiable_op
 @pytest.mark.usefixtures("on_the_kernel")
 def test_gradient_of_a_sum(op, args, tolerance):
     """Its incoming gradient has strides of zero."""
@@ -215,7 +238,7 @@ def test_gradient_of_a_sum(op, args, tolerance):
     assert_close(ours, stock, tolerance)
 
 
-@ops_named(*(name for name, op in OPS.items() if len(op.outputs) == 2))
+@ops_named(*(name for name, op in DIFFERENTIABLE.items() if len(op.outputs) == 2))
 @pytest.mark.parametrize("used", [0, 1])
 @pytest.mark.usefixtures("on_the_kernel")
 def test_one_result_goes_unused(op, args, tolerance, used):
@@ -235,7 +258,8 @@ def test_empty_tensors(op, args):
     by_row = [isinstance(a, torch.Tensor) and a.dim() > 1 and len(a) == len(args[0]) for a in args]
     args = op.needing_gradients([a[:0] if cut else a for a, cut in zip(args, by_row, strict=True)])
     assert_close(FUNCTIONS[op.name](*args), op.reference(*args))
-    assert_close(gradients(op, FUNCTIONS[op.name], args), gradients(op, op.reference, args))
+    if op.differentiable:
+        assert_close(gradients(op, FUNCTIONS[op.name], args), gradients(op, op.reference, args))
     assert "empty" in fallback_reasons(op.name)
 
 
@@ -243,7 +267,7 @@ def test_empty_tensors(op, args):
 def test_mismatched_shapes_raise_before_any_kernel(target, name):
     with kernel_calls(target.backend) as calls:
         for args in OPS[name].bad_inputs(maker(target.device, torch.float32)).values():
-            with pytest.raises(ValueError, match=r"is \[.*is \["):
+            with pytest.raises(ValueError, match=r"is \[.*is \[|must be"):
                 FUNCTIONS[name](*args)
     assert not calls
 
@@ -292,7 +316,7 @@ def test_frozen_argument(op, args, tolerance, frozen):
     assert_close(ours, stock, tolerance)
 
 
-@each_op
+@each_differentiable_op
 @pytest.mark.usefixtures("on_the_kernel")
 def test_second_backward_gives_the_same(op, args, tolerance):
     loss = total(FUNCTIONS[op.name](*args))
@@ -301,16 +325,16 @@ def test_second_backward_gives_the_same(op, args, tolerance):
         assert_close(ours, gradients(op, op.reference, args), tolerance)
 
 
-@each_op
+@each_differentiable_op
 @pytest.mark.usefixtures("on_the_kernel")
-def test_second_derivative_is_right_or_raises(target, op, args):
+def test_second_derivative_is_right_or_raises(target, op, args, tolerance):
     def second(run):
         loss, leaves = sum(t.pow(3).sum() for t in as_tuple(run(*args))), op.leaves(args)
         first = torch.autograd.grad(loss, leaves, create_graph=True)
         return torch.autograd.grad(sum(t.pow(2).sum() for t in first), leaves)
 
     parts = [kernel for name in op.built_from for kernel in kernels_for(OPS[name], target.device)]
-    composite = any(kernel.composite for kernel in kernels_for(op, target.device) or parts)
+    composite = any(kernel.composite for kernel in kernels_for(op, target.device, backward=True) or parts)
     has_own_autograd = composite and (target.backend != "cpu" or op.name in ("experts", *ATTENTIONS))
     if target.backend == "cpu" and op.name == "attention" and torch.__version__ < (2, 9):
         has_own_autograd = False  # its SDPA takes grouped heads by plain operators
@@ -320,10 +344,10 @@ def test_second_derivative_is_right_or_raises(target, op, args):
         ):
             second(FUNCTIONS[op.name])
     else:
-        assert_close(second(FUNCTIONS[op.name]), second(op.reference), 1e-4)
+        assert_close(second(FUNCTIONS[op.name]), second(op.reference), max(1e-4, tolerance))
 
 
-@each_op
+@each_differentiable_op
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.usefixtures("on_the_kernel")
 def test_checkpointing(op, args, tolerance, reentrant):
@@ -331,7 +355,7 @@ def test_checkpointing(op, args, tolerance, reentrant):
     assert_close([a.grad for a in op.leaves(args)], gradients(op, op.reference, args), tolerance)
 
 
-@each_op
+@each_differentiable_op
 @pytest.mark.usefixtures("on_the_kernel")
 def test_result_can_be_changed_in_place(op, args, tolerance):
     """Unless the backward needs it: stock's does the sum before a norm, and fused attention's its result."""
@@ -345,18 +369,32 @@ def test_result_can_be_changed_in_place(op, args, tolerance):
 
 @each_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, on_demand(torch.float16)], ids=str)
-@pytest.mark.usefixtures("on_the_kernel")
 def test_nan_and_infinity_spread_as_in_stock(target, op, dtype):
     """Loss scaling relies on seeing them."""
     args = list(usual_sample(op, target.device, dtype))
     poisoned = args[0].cpu().contiguous()
     # Stock's attention makes zeros of a row of infinite scores, on some devices.
-    second = torch.nan if op.name in ATTENTIONS else torch.inf
+    second = torch.nan if "attention" in op.name else torch.inf
     poisoned.view(-1)[[3, -3]] = torch.tensor([torch.nan, second], dtype=poisoned.dtype)
     args[0] = poisoned.to(target.device)
-    for value, stock in zip(as_tuple(FUNCTIONS[op.name](*args)), as_tuple(op.reference(*args)), strict=True):
+    with served(op, target.backend, target.device):
+        results = as_tuple(FUNCTIONS[op.name](*args))
+    for value, stock in zip(results, as_tuple(op.reference(*args)), strict=True):
         assert torch.equal(value.cpu().isnan(), stock.cpu().isnan())
         assert torch.equal(value.cpu().isinf(), stock.cpu().isinf())
+
+
+@ops_named(*(name for name in OPS if name not in DIFFERENTIABLE))
+def test_an_op_for_inference_gets_gradients_from_the_reference(target, op, args):
+    args[0].requires_grad_()
+    with kernel_calls(target.backend) as calls:
+        ours, stock = (
+            torch.autograd.grad(total(with_own_buffers(op, run)(*args)[0]), args[0])
+            for run in (FUNCTIONS[op.name], op.reference)
+        )
+    assert_close(ours, stock)
+    assert not calls
+    assert "needs a gradient" in fallback_reasons(op.name)
 
 
 def test_norm_without_eps(target):
