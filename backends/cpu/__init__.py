@@ -9,8 +9,20 @@ def accel_backends() -> list[Backend]:
 
 
 def _load() -> list[Kernel]:
-    from accel.backends.cpu import attention, build, cross_entropy, experts, linear, norm, norm_rotary, rotary, swiglu
+    from accel.backends.cpu import (
+        attention,
+        build,
+        cross_entropy,
+        decode_attention,
+        experts,
+        linear,
+        norm,
+        norm_rotary,
+        rotary,
+        swiglu,
+    )
 
     kernels = [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, norm_rotary.KERNEL, cross_entropy.KERNEL, experts.KERNEL]
+    kernels += [decode_attention.KERNEL]
     # With bf16 instructions, PyTorch's own matmul and attention are the faster.
     return kernels if build.has_native_bf16() else [*kernels, linear.KERNEL, *attention.KERNELS]

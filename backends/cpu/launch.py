@@ -29,14 +29,16 @@ class Launcher:
         assert not numbers, f"{function} takes no {min(numbers)}"
 
     def launch(self, **tensors: Tensor | None) -> None:
-        pointers, _, packed, allocates = self.signature
+        pointers, _, packed, can_fail = self.signature
         addresses = [0] * len(pointers)
         for name, tensor in tensors.items():
             if tensor is not None:
                 addresses[pointers[name]] = tensor.data_ptr()
         status = self.run(packed.pack(*addresses, *self.numbers, get_num_threads()))
-        if allocates and status:
+        if can_fail and status == 1:
             raise MemoryError("there is no memory for a CPU kernel's scratch space")
+        if can_fail and status == 2:
+            raise IndexError("a CPU kernel was given an index that is out of bounds")
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class _Signature(NamedTuple):
     """The place of each."""
     numbers: list[str]
     packed: struct.Struct
-    allocates: bool
-    """Whether it returns an int, which is 1 for lack of memory."""
+    can_fail: bool
+    """Whether it returns an int, which is 1 for lack of memory and 2 for an index out of bounds."""
 
 
 @functools.cache

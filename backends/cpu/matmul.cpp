@@ -26,9 +26,6 @@ struct Matmul {
   int64_t m, n, depth, accumulate, threads;
 };
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t count_of(int64_t size, int64_t each) { return (size + each - 1) / each; }
-
 // `n` may be anything: there is no access where it is not positive.
 INLINE Vec load_up_to(const X* p, int64_t n) { return n >= LANES ? load(p, LANES) : n > 0 ? load(p, n % LANES) : Vec{}; }
 

@@ -17,11 +17,15 @@ constexpr int LANES = 4;
 #define ALWAYS_INLINE __attribute__((always_inline))
 
 typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef float Four __attribute__((vector_size(16)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t count_of(int64_t size, int64_t each) { return (size + each - 1) / each; }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 
@@ -160,13 +164,31 @@ template <class Body> INLINE void for_vectors(int64_t width, Body body) {
   if (__builtin_expect(i < width, 0)) body(i, int(width - i) % LANES);
 }
 
-INLINE float sum_lanes(Vec v) {
-  typedef float Four __attribute__((vector_size(16)));
+INLINE Four sum_fours(Vec v) {
   Four parts[LANES / 4];
   memcpy(parts, &v, sizeof v);
   for (int i = 1; i < LANES / 4; i++) parts[0] += parts[i];
-  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+  return parts[0];
 }
+
+INLINE float sum_lanes(Vec v) {
+  Four four = sum_fours(v);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+// In each four lanes, the sums of a's two pairs and then of b's.
+INLINE Vec sum_pairs(Vec a, Vec b) {
+#if defined(__AVX__)
+  Vec even, odd;
+  asm("vshufps $0x88, %2, %1, %0" : "=v"(even) : "v"(a), "v"(b));
+  asm("vshufps $0xdd, %2, %1, %0" : "=v"(odd) : "v"(a), "v"(b));
+  return even + odd;
+#else
+  return Vec{a[0], a[2], b[0], b[2]} + Vec{a[1], a[3], b[1], b[3]};
+#endif
+}
+
+INLINE Four sum_lanes_of_each(Vec a, Vec b, Vec c, Vec d) { return sum_fours(sum_pairs(sum_pairs(a, b), sum_pairs(c, d))); }
 
 // malloc maps a block this large afresh each time, and its page faults then cost more than the kernel.
 template <class T> INLINE void prefer_huge_pages(T* output, int64_t elements) {

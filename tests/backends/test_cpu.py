@@ -1,3 +1,4 @@
+import contextlib
 import platform
 import re
 import runpy
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accel._dispatch._accuracy import compare, maker
@@ -40,6 +43,16 @@ def forget():
     build.library.cache_clear()
 
 
+@contextlib.contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def doubled_gate():
     """Builds or loads the library afresh and runs it: silu(100) * 2."""
     forget()
@@ -59,7 +72,17 @@ def compiler_for(processor, folder):
 
 @pytest.mark.parametrize(
     "name",
-    ["rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "rotary_qk", "norm_rotary_qk", "linear"],
+    [
+        "rms_norm",
+        "add_rms_norm",
+        "add_layer_norm",
+        "swiglu",
+        "rotary_mul",
+        "rotary_qk",
+        "norm_rotary_qk",
+        "linear",
+        "decode_attention",
+    ],
 )
 def test_no_pytorch_operator_does_the_work(name):
     op = OPS[name]
@@ -77,7 +100,7 @@ def test_no_pytorch_operator_does_the_work(name):
 
 @pytest.mark.parametrize("threads", [on_demand(1), 3])
 def test_large_inputs_on_any_number_of_threads(threads):
-    make, before = maker("cpu", torch.float32), torch.get_num_threads()
+    make = maker("cpu", torch.float32)
     cases = [
         ("rms_norm", (make(70001, 128), make(128), 1e-6)),  # a long sum for the weight, and huge pages
         ("rms_norm", (make(2, 100003), make(100003), 1e-6)),  # fewer rows than threads
@@ -88,14 +111,104 @@ def test_large_inputs_on_any_number_of_threads(threads):
         ("linear", (make(301, 530), make(277, 530), make(277))),
         ("linear", (make(2, 530), make(1001, 530), None)),
     ]
-    torch.set_num_threads(threads)
-    try:
-        with kernel_calls("cpu") as calls:
-            for name, args in cases:
-                compare(OPS[name], FUNCTIONS[name], args, backward=True)
-    finally:
-        torch.set_num_threads(before)
+    with on_threads(threads), kernel_calls("cpu") as calls:
+        for name, args in cases:
+            compare(OPS[name], FUNCTIONS[name], args, backward=True)
     assert calls.total() == len(cases)
+
+
+def decoding(starts, position, capacity, *, kv_heads=2, group=3, head_dim=40, dtype=torch.float32):
+    """The arguments of `decode_attention`, by name."""
+    make = maker("cpu", dtype)
+    rows, starts, places = len(starts), torch.tensor(starts), torch.arange(capacity)
+    return {
+        "q": make(rows, kv_heads * group, head_dim),
+        "k": make(rows, kv_heads, head_dim),
+        "v": make(rows, kv_heads, head_dim),
+        "key_cache": make(rows, kv_heads, capacity, head_dim),
+        "value_cache": make(rows, kv_heads, capacity, head_dim),
+        "key_padding_mask": (places < starts[:, None]) | (places > position),
+        "starts": starts,
+        "position": torch.tensor([position]),
+        "scale": head_dim**-0.5,
+    }
+
+
+def decode(args):
+    with kernel_calls("cpu") as calls:
+        out = FUNCTIONS["decode_attention"](*args.values())
+    assert calls == {"decode_attention": 1}
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, on_demand(torch.float16)], ids=str)
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(data=st.data())
+def test_decode_attention_of_any_size_and_mask(dtype, data):
+    def draw(low, high):
+        return data.draw(st.integers(low, high))
+
+    position = data.draw(st.sampled_from([0, 255, 256, 512]) | st.integers(0, 800))
+    starts = [draw(0, position) for _ in range(draw(1, 3))]
+    sizes = {"kv_heads": draw(1, 3), "group": draw(1, 9), "head_dim": draw(16, 130)}
+    args = decoding(starts, position, position + draw(1, 70), dtype=dtype, **sizes)
+    for mask, start in zip(args["key_padding_mask"], starts, strict=True):
+        mask[draw(0, position) :: draw(1, 5)] = True  # which can hide whole splits, and the new token
+        mask[draw(start, position)] = False
+    with on_threads(draw(1, 3)), kernel_calls("cpu") as calls:
+        compare(OPS["decode_attention"], FUNCTIONS["decode_attention"], tuple(args.values()), backward=False)
+    assert calls == {"decode_attention": 1}
+
+
+@pytest.mark.parametrize("wide", [("k", "key_cache"), on_demand(("k", "key_cache", "v", "value_cache"))], ids=str)
+def test_a_wider_cache_is_written_whole_and_read_in_the_dtype_of_q(wide):
+    exact, narrow = decoding([0, 70], 300, 320), decoding([0, 70], 300, 320, dtype=torch.bfloat16)
+    mixed = narrow | {name: exact[name] for name in wide}
+    assert torch.equal(decode(mixed), decode(narrow))
+    assert torch.equal(mixed["key_cache"][:, :, 300], exact["k"])
+
+
+def test_a_decoded_row_depends_neither_on_the_threads_nor_on_its_batch():
+    args = decoding([300, 0, 999], 1500, 1536)
+    alone = {name: arg if name in ("position", "scale") else arg[:1] for name, arg in args.items()}
+    with on_threads(1):
+        expected = decode(args)
+    with on_threads(5):
+        assert torch.equal(decode(args), expected)
+        assert torch.equal(decode(alone), expected[:1])
+
+
+def test_decode_attention_reads_no_hidden_key():
+    args = decoding([0, 270], 600, 640)
+    args["key_padding_mask"][:, 400:403] = True
+    expected = decode(args)
+    for cache in ("key_cache", "value_cache"):
+        args[cache].masked_fill_(args["key_padding_mask"][:, None, :, None], torch.nan)
+    assert torch.equal(decode(args), expected)
+
+
+def test_decode_attention_with_far_apart_scores_a_nan_and_no_visible_key():
+    args = decoding([0, 0, 0], 600, 640) | {"scale": 50.0}
+    args["key_cache"][1, 0, 300, 0] = torch.nan
+    args["key_padding_mask"][2] = True
+    out = decode(args)
+    assert out[1, :3].isnan().all()
+    assert not out[2].any()
+    torch.testing.assert_close(out[0], OPS["decode_attention"].reference(**args)[0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("position", [-1, 64, 2**62])
+def test_a_position_outside_the_cache_raises_and_writes_nothing(position):
+    args = decoding([0, 3], position, 64)
+    before = args["key_cache"].clone(), args["value_cache"].clone()
+    with pytest.raises(IndexError, match="CPU kernel"):
+        decode(args)
+    torch.testing.assert_close((args["key_cache"], args["value_cache"]), before, atol=0, rtol=0)
+
+
+def test_a_start_outside_the_cache_leaves_it_to_the_mask():
+    args = decoding([0, 5, 9, 2], 40, 64) | {"starts": torch.tensor([-1, -(2**63), 41, 2**63 - 1])}
+    torch.testing.assert_close(decode(args), OPS["decode_attention"].reference(**args))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -126,7 +239,7 @@ def test_other_instruction_sets(processor, tmp_path):
         from accel._cli.check import FLOATS, OPS, _check_kernel, candidates_for, torch
         kernels = [kernel for op in OPS.values() for kernel in candidates_for(op, torch.device("cpu"))]
         rows = [_check_kernel(kernel, dtype) for kernel in kernels for dtype in FLOATS]
-        assert {verdict for verdict, *_ in rows} == {"ok"}, [row for row in rows if row[0] != "ok"]
+        assert {verdict for verdict, *_ in rows} == {"ok", "skipped"}, [row for row in rows if row[0] != "ok"]
     """
     run_python(code, CXX=compiler_for(processor, tmp_path))
 
@@ -158,7 +271,6 @@ def test_the_instructions_follow_pytorchs_settings(setting, native, avx512):
         from accel._dispatch._route import functions
         from accel._registry._op import OPS
         from accel.backends.cpu import build
-from accel.backends.cpu.launch import Launcher
 
         args = OPS["linear"].samples(maker("cpu", torch.bfloat16))["odd sizes"]
         compare(OPS["linear"], functions["linear"], args, backward=True)

@@ -33,7 +33,7 @@ ATTENTIONS = ("attention", "varlen_attention")
 _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk"}
 _EVERYWHERE |= {"cross_entropy", "experts"}
 KERNELS = {
-    "cpu": {*_EVERYWHERE, "rotary_qk", "linear", *ATTENTIONS},
+    "cpu": {*_EVERYWHERE, "rotary_qk", "linear", "decode_attention", *ATTENTIONS},
     "cuda": {*_EVERYWHERE, "rotary_qk", "varlen_attention"},
     "npu": {*_EVERYWHERE, "linear_swiglu", *ATTENTIONS},
 }
