@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 
+from accel._decode._decoder import totals
 from accel._dispatch._select import candidates, switched_off
 from accel._registry._discovery import registry
 from accel._registry._hooks import Backend
@@ -53,6 +54,20 @@ class BrokenPlugin:
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """Totals over the calls of `generate`. Steps that were left to stock are not counted."""
+
+    eager_steps: int = 0
+    replayed_steps: int = 0
+    captures: int = 0
+    capture_seconds: float = 0.0
+
+    def __str__(self) -> str:
+        graphs = f"{self.replayed_steps} replayed from {self.captures} graphs, captured in {self.capture_seconds:.2f} s"
+        return f"{self.eager_steps} eager steps" + (f", and {graphs}" if self.captures else "")
+
+
+@dataclass(frozen=True)
 class Status:
     """What `accel.status()` returns. docs/usage.md describes the fields."""
 
@@ -61,6 +76,7 @@ class Status:
     kernels: tuple[KernelStatus, ...]
     fallbacks: tuple[Fallback, ...]
     broken_plugins: tuple[BrokenPlugin, ...]
+    decoding: Decoding = Decoding()
 
     def __str__(self) -> str:
         patches = [p for p in self.patches if _patching.is_installed(p.module)]
@@ -71,6 +87,7 @@ class Status:
                 (k.op, f"on {k.device}", f"by {k.backend}", k.state, f"{k.calls} calls", k.name, k.reason)
                 for k in self.kernels
             ],
+            "Decoding": [[str(self.decoding)]] if self.decoding.eager_steps else [],
             "Fallbacks": [astuple(fallback) for fallback in self.fallbacks],
             "Broken plugins": [astuple(plugin) for plugin in self.broken_plugins],
         }
@@ -107,6 +124,7 @@ def snapshot() -> Status:
         kernels=tuple(row for op in OPS for backend in loaded for row in _kernel_rows(op, backend)),
         fallbacks=tuple(Fallback(*fallback) for fallback in list(fallbacks)),
         broken_plugins=tuple(BrokenPlugin(*item) for item in found.broken_plugins.items()),
+        decoding=Decoding(**totals),
     )
 
 

@@ -14,6 +14,7 @@ _TEXT_PARTS = {
     "mlp": "{text}MLP",
     "attention": "{text}Attention",
     "layer": "{text}DecoderLayer",
+    "text_model": "{text}Model",
     "rotary": "apply_rotary_pos_emb",
     "body": "{body}",
     "head": "{head}",
@@ -83,7 +84,7 @@ class Family:
 
 
 _EVERY_FAMILY = ("text_norm", "text_mlp", "text_rotary", "attention", "linear", "loss", "fused_loss")
-_LLAMA = (*_EVERY_FAMILY, "text_add_norm")
+_LLAMA = (*_EVERY_FAMILY, "text_add_norm", "generate")
 _QWEN3 = (*_LLAMA, "text_norm_rotary")
 _VISION = ("vision_patch_embed", "vision_rotary", "vision_attention", "vision_grids")
 _LAYER_NORM_VISION = (*_VISION, "vision_add_norm")
@@ -96,6 +97,7 @@ _QWEN3_5_NAMES = {"gated_norm": "{text}RMSNormGated", "delta_net": "{text}GatedD
 _QWEN2_VL_NAMES = {
     "norm": "{text}RMSNorm Qwen2RMSNorm",
     "mlp": "Qwen2MLP",
+    "text_model": "{text}TextModel",
     "rotary": "apply_rotary_pos_emb apply_multimodal_rotary_pos_emb",
 }
 

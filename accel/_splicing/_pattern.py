@@ -3,7 +3,7 @@
 import ast
 import functools
 import textwrap
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,17 +52,19 @@ def occurs(function: ast.FunctionDef, pattern: str) -> bool:
     return bool(find(function, pattern))
 
 
-def calls(tree: ast.AST, callees: Container[str]) -> list[ast.Call]:
-    """Those that start with a positional argument, which is how the helpers take them."""
-    return [
-        node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args and dotted(node.func) in callees
-    ]
+def calls(tree: ast.AST) -> list[ast.Call]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+
+
+def callee(call: ast.Call) -> str:
+    """As in `self.norm`, or `self.model(**)` if all arguments are keywords, which a helper has to expect."""
+    return dotted(call.func) + ("" if call.args else "(**)")
 
 
 @functools.lru_cache(maxsize=256)
 def callees(function: ast.FunctionDef) -> frozenset[str]:
-    """What `calls` can find in a tree that no longer changes."""
-    return frozenset(dotted(node.func) for node in ast.walk(function) if isinstance(node, ast.Call) and node.args)
+    """For a tree that no longer changes."""
+    return frozenset(map(callee, calls(function)))
 
 
 def dotted(node: ast.expr) -> str:

@@ -96,7 +96,8 @@ def rewrite(
 def reroute(module: ModuleType, path: str, helpers: Mapping[str, Callable[..., object]]) -> Splice:
     """Turn each `callee(*args)` into `helpers[callee](callee, *args)`, in the other splices' statements too.
 
-    If a call is rerouted twice, the later helper's `callee` leads to the earlier helper.
+    A call with keywords alone is named as `callee(**)`. If a call is rerouted twice, the later helper's `callee` leads
+    to the earlier helper.
     """
     function = _source.locate(module, path)
     stock = _source.definition(function)
@@ -132,6 +133,11 @@ def _alternatives(pattern: str | Sequence[str]) -> Sequence[str]:
 def contains(module: ModuleType, path: str, pattern: str) -> bool:
     """Whether the stock function at `path` has the statements."""
     return _pattern.occurs(_source.definition(_source.locate(module, path)), pattern)
+
+
+def calls(module: ModuleType, path: str, callee: str) -> bool:
+    """Whether the stock function at `path` has a call that `reroute` would find."""
+    return callee in _pattern.callees(_source.definition(_source.locate(module, path)))
 
 
 def rewrite_if_present(
@@ -255,8 +261,10 @@ def _text(splices: Sequence[Splice]) -> str:
         ours = _pattern.parse(each.template, match.variables | each.names)
         match.block[match.span] = _pattern.filled(ours, match.block[match.span])
     reroutes = [each.names for each in splices if not each.template]
-    for call in _pattern.calls(tree, {callee for names in reroutes for callee in names}) if reroutes else ():
-        callee = _pattern.dotted(call.func)
+    for call in _pattern.calls(tree) if reroutes else ():
+        callee = _pattern.callee(call)
+        if not any(callee in names for names in reroutes):
+            continue
         *earlier, last = [ast.Name(names[callee], ast.Load()) for names in reroutes if callee in names]
         for helper in earlier:
             call.func = ast.Call(ast.Name("_accel_partial", ast.Load()), [helper, call.func], [])

@@ -6,19 +6,21 @@ from typing import Any
 from torch import Tensor
 
 from accel import ops
+from accel._decode._step import current_step
 from accel._dispatch._select import is_offered
 from accel._models._families import Family
 from accel._registry._op import FLOATS
 from accel._splicing._bare import Bypassed, is_bare, is_bare_linear
 from accel._splicing._source import recognise
-from accel._splicing._splice import Splice, contains, splice
-from accel.ops._linear import linear_swiglu
+from accel._splicing._splice import Splice, contains, reroute, splice
+from accel.ops._linear import linear_qkv, linear_swiglu
 from accel.ops._norm import add_rms_norm
 from accel.ops._norm_rotary import norm_rotary_qk
 from accel.ops._rotary import rotary_qk
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.callees import recognise_rotate_half, stock_silus
 from accel.patches.transformers.norms import is_plain_norm, stock_norm
+from accel.patches.transformers.splicers import Together, Undo, nothing_to_undo
 
 
 def fuse_residual(family: Family, module: ModuleType) -> Splice:
@@ -36,6 +38,48 @@ def fuse_residual(family: Family, module: ModuleType) -> Splice:
         otherwise="the norm is hooked or wrapped, or its input is not fp32, bf16 or fp16",
         helpers={"sum_fits": sum_fits, "stock_norm": stock_norm(family, module), "add_rms_norm": add_rms_norm},
     )
+
+
+def fuse_residual_with_next_layer(family: Family, module: ModuleType) -> Undo:
+    """In a step of `generate`, where nothing comes between two layers, each runs the next one's first norm."""
+    path, pattern = f"{family.name('layer', module)}.forward", "X = RESIDUAL + X\nreturn X"
+    if not contains(module, path, pattern):  # Qwen2-VL's layer returns a tuple in older releases
+        return nothing_to_undo
+    return Together(
+        lambda *_: reroute(module, path, {"self.input_layernorm": _unless_done}),
+        lambda *_: splice(
+            module,
+            path,
+            pattern=pattern,
+            guard="(_next := next_norm(self)) is not None and sum_fits(_next, stock_norm, X, RESIDUAL)",
+            fused="return add_and_norm_ahead(_next, X, RESIDUAL)",
+            helpers={
+                "next_norm": _next_norm,
+                "sum_fits": sum_fits,
+                "stock_norm": stock_norm(family, module),
+                "add_and_norm_ahead": _add_and_norm_ahead,
+            },
+        ),
+    )(family, module)
+
+
+def _next_norm(layer: Any) -> Any:
+    step = current_step()
+    return step.next_layer[layer].input_layernorm if step and layer in step.next_layer else None
+
+
+def _add_and_norm_ahead(norm: Any, x: Tensor, residual: Tensor) -> Tensor:
+    step = current_step()
+    assert step
+    normed, total = add_rms_norm(x, residual, norm.weight, norm.variance_epsilon, True)
+    step.normed = {(norm, id(total)): normed}
+    return total
+
+
+def _unless_done(norm: Any, x: Tensor) -> Any:
+    step = current_step()
+    normed = step.normed.pop((norm, id(x)), None) if step else None
+    return norm(x) if normed is None else normed
 
 
 def sum_fits(norm: Any, stock: Bypassed, x: Tensor, residual: Tensor) -> bool:
@@ -68,10 +112,11 @@ def fuse_mlp(mlp: str, module: ModuleType) -> Splice:
 
 
 def _projects_together(mlp: Any, x: Tensor) -> bool:
-    if not is_offered("linear_swiglu", x.device):
-        return False
-    gate, up = mlp.gate_proj, mlp.up_proj
-    return is_bare_linear(gate) and is_bare_linear(up) and gate.bias is None and up.bias is None
+    return is_offered("linear_swiglu", x.device) and _only_multiply(mlp.gate_proj, mlp.up_proj)
+
+
+def _only_multiply(*projections: Any) -> bool:
+    return all([is_bare_linear(each) and each.bias is None for each in projections])  # noqa: C419
 
 
 def fuse_rotary(rotary: str, module: ModuleType) -> Splice:
@@ -93,6 +138,8 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
     """Stock writes q and k after their norms, and reads them again to rotate them."""
     recognise(module, "apply_rotary_pos_emb", FINGERPRINTS["apply_rotary_pos_emb"])
     recognise_rotate_half(module)
+    at_once = "linear_qkv(X, self.q_proj.weight, self.k_proj.weight, self.v_proj.weight)"
+    in_turn = "(self.q_proj(X), self.k_proj(X), self.v_proj(X))"
     return splice(
         module,
         f"{family.name('attention', module)}.forward",
@@ -106,11 +153,13 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
         guard="heads_fit(self.q_norm, self.k_norm, stock_norm, X, SHAPE[-1])",
         # Some releases go on to hand COS and SIN to the cache.
         fused="Q, K, V, COS, SIN = norm_and_rotate("
-        "self, self.q_proj(X), self.k_proj(X), self.v_proj(X), SHAPE, TABLES)",
+        f"self, *({at_once} if projects_qkv_together(self, X) else {in_turn}), SHAPE, TABLES)",
         otherwise="the q or k norm is hooked or wrapped, or the input is float64",
         helpers={
             "stock_norm": stock_norm(family, module),
             "heads_fit": _heads_fit,
+            "projects_qkv_together": _projects_qkv_together,
+            "linear_qkv": linear_qkv,
             "norm_and_rotate": _norm_and_rotate,
         },
     )
@@ -119,6 +168,11 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
 def _heads_fit(q_norm: Any, k_norm: Any, stock: Bypassed, x: Tensor, width: int) -> bool:
     plain = is_plain_norm(q_norm, stock, width) and is_plain_norm(k_norm, stock, width)
     return plain and q_norm.variance_epsilon == k_norm.variance_epsilon and x.dtype in FLOATS and x.dim() == 3
+
+
+def _projects_qkv_together(attention: Any, x: Tensor) -> bool:
+    projections = attention.q_proj, attention.k_proj, attention.v_proj
+    return bool(current_step()) and is_offered("linear_qkv", x.device) and _only_multiply(*projections)
 
 
 def _norm_and_rotate(

@@ -1,0 +1,140 @@
+"""Capture and replay, with `torch.cuda.CUDAGraph` or `torch.npu.NPUGraph`. Their interfaces are the same."""
+
+import collections
+import contextlib
+import functools
+import gc
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from accel._splicing._patching import lock
+from accel._support._log import Unavailable
+
+GRAPHS = {"cuda": "CUDAGraph", "npu": "NPUGraph"}  # by device type
+Inputs = dict[str, Any]
+_captures = itertools.count(1)
+_calls: collections.Counter[torch.device] = collections.Counter()
+
+
+class Graph:
+    """Records `run(inputs)`, whose tensors are on `device`. Raises if it cannot be recorded."""
+
+    def __init__(self, run: Callable[[Inputs], Any], inputs: Inputs, device: torch.device) -> None:
+        self._layout = _layout(inputs)
+        self._tensors = {name: value.clone() for name, value in inputs.items() if isinstance(value, Tensor)}
+        _make_room(device)
+        try:
+            self._graph, self.output = _record(lambda: run(inputs | self._tensors), device)
+        except Exception:
+            # A capture that the driver breaks off leaves the random generator unusable until another one ends.
+            with contextlib.suppress(Exception):
+                _record(lambda: torch.zeros(1, device=device), device)
+            raise
+
+    def takes(self, inputs: Inputs) -> bool:
+        return _layout(inputs) == self._layout
+
+    def replay(self, inputs: Inputs) -> None:
+        """Fills `output` anew."""
+        for name, tensor in self._tensors.items():
+            tensor.copy_(inputs[name])
+        self._graph.replay()
+
+
+def _layout(inputs: Inputs) -> Inputs:
+    return {name: (value.shape, value.dtype) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+
+
+def _record(run: Callable[[], Any], device: torch.device) -> tuple[Any, Any]:
+    """`torch.cuda.graph` would also wait for the device and empty its cache, which takes longer than the capture."""
+    api = getattr(torch, device.type)
+    graph, stream, side = getattr(api, GRAPHS[device.type])(), api.current_stream(device), _side_stream(device)
+    side.wait_stream(stream)
+    with api.stream(side), _undisturbed():
+        graph.capture_begin(capture_error_mode="thread_local")  # a data loader's thread may pin memory meanwhile
+        try:
+            with _StayOnDevice():
+                output = run()
+        finally:
+            graph.capture_end()
+    stream.wait_stream(side)
+    return graph, output
+
+
+@functools.cache  # cuBLAS keeps a workspace for each stream
+def _side_stream(device: torch.device) -> Any:
+    return getattr(torch, device.type).Stream(device)
+
+
+def _make_room(device: torch.device) -> None:
+    """A capture can neither use nor free what the allocator has cached, which includes the pools of past graphs."""
+    api = getattr(torch, device.type)
+    free, total = api.mem_get_info(device)
+    if next(_captures) % 16 == 0 or free < total // 8:
+        api.empty_cache()
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Autocast would hand out casts that it frees later, and a collection could destroy some other graph."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+class _StayOnDevice(TorchDispatchMode):
+    """Stops at an operator that involves the host. The driver would too, but PyTorch does not recover from that."""
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "aten" and func._can_decompose():  # only under inference_mode do these get here
+            with self:
+                return func.decompose(*args, **kwargs)
+        if _involves_the_host(func, tree_leaves((args, kwargs))):
+            raise Unavailable(f"{func} involves the host")
+        return func(*args, **kwargs)
+
+
+def _involves_the_host(func: Any, arguments: list[Any]) -> bool:
+    name, tensors = func.overloadpacket.__name__, [each for each in arguments if isinstance(each, Tensor)]
+    places = {each.type for each in arguments if isinstance(each, torch.device)}
+    places |= {t.device.type for t in tensors if t.dim() or not t.is_cpu or "copy" in name}  # not Python's numbers
+    if len(places) > 1:
+        return True
+    if places.isdisjoint(GRAPHS):
+        return False
+    if name in ("index", "index_put", "index_put_"):
+        return any(t.dtype == torch.bool for t in tensors[1:])
+    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+
+
+@contextlib.contextmanager
+def generating(device: torch.device) -> Iterator[None]:
+    """Around each call of `generate`."""
+    with lock:
+        _calls[device] += 1
+    try:
+        yield
+    finally:
+        with lock:
+            _calls[device] -= 1
+
+
+@contextlib.contextmanager
+def alone(device: torch.device) -> Iterator[bool]:
+    """Yields whether no other call is generating on the device, and lets none begin.
+
+    A capture takes over the device's random generator, and sampling in another thread would raise.
+    """
+    with lock:
+        yield _calls[device] <= 1

@@ -1,0 +1,56 @@
+"""What the layers of a text model need to know during a one-token step."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from accel._decode._cache import InPlaceCache
+from accel.ops._decode_attention import decode_attention
+
+
+class Step:
+    def __init__(self, layers: Sequence[Any], cache: InPlaceCache) -> None:
+        self.cache, self.next_layer = cache, dict(pairwise(layers))
+        self.waiting = {layer.self_attn: pair for layer, pair in zip(layers, cache.buffers, strict=True)}
+        """The attention modules that have yet to run, each with its keys and values."""
+        self.starts = cache.key_padding_mask.float().argmin(1)
+        self.normed: dict[tuple[object, int], Tensor] = {}
+        """By a norm and the id of its input: the result, which the layer before has made along with the residual sum."""
+
+    def is_on(self, cache: Any) -> bool:
+        """A hook may run another model, with another cache."""
+        return bool(getattr(cache, "layers", None)) and cache.layers[0] is self.cache.layers[0]
+
+    def attend(
+        self, attention: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, scaling: float, **__: object
+    ) -> tuple[Tensor, None]:
+        """Stands in for the cache's `update` and for the attention function. Tensors are [rows, heads, 1, head_dim]."""
+        keys, values = self.waiting.pop(attention)
+        new = q.squeeze(2), k.squeeze(2).to(keys.dtype), v.squeeze(2).to(values.dtype)
+        visible = self.cache.key_padding_mask, self.starts, self.cache.position
+        return decode_attention(*new, keys, values, *visible, scaling).unsqueeze(1), None
+
+
+class _Current(threading.local):
+    step: Step | None = None
+
+
+_current = _Current()
+
+
+def current_step() -> Step | None:
+    return None if is_dynamo_compiling() else _current.step
+
+
+@contextlib.contextmanager
+def stepping(step: Step) -> Iterator[None]:
+    outer, _current.step = _current.step, step
+    try:
+        yield
+    finally:
+        _current.step = outer
