@@ -25,7 +25,16 @@ def _load() -> list[Kernel]:
 
 
 def kernels() -> list[Kernel]:
-    from accel.backends.cuda import attention, cross_entropy, experts, norm, norm_rotary, rotary, swiglu
+    from accel.backends.cuda import (
+        attention,
+        cross_entropy,
+        decode_attention,
+        experts,
+        norm,
+        norm_rotary,
+        rotary,
+        swiglu,
+    )
 
     return [
         *norm.KERNELS,
@@ -33,6 +42,7 @@ def kernels() -> list[Kernel]:
         *rotary.KERNELS,
         norm_rotary.KERNEL,
         attention.KERNEL,
+        decode_attention.KERNEL,
         cross_entropy.KERNEL,
         experts.KERNEL,
     ]

@@ -16,6 +16,7 @@ WARPS = 4
 TILE = WARPS * 32 * 8
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _ALIGNMENT = 16  # bytes; Triton compiles apart for pointers that lack it
+_OPTIONS = ("num_warps", "num_stages")  # the numbers that are for the compiler
 Layout = TypeVar("Layout")
 
 
@@ -27,8 +28,9 @@ class Launcher:
     Triton takes longer to find one than to launch it.
     """
 
-    def __init__(self, kernel: Any, programs: int, *, num_warps: int = WARPS, **numbers: object) -> None:
-        self.kernel, self.programs, self.num_warps = kernel, programs, num_warps
+    def __init__(self, kernel: Any, programs: int, **numbers: object) -> None:
+        self.kernel, self.programs = kernel, programs
+        self.options = {"num_warps": WARPS} | {name: numbers.pop(name) for name in _OPTIONS if name in numbers}
         pointers = [name.removesuffix("_ptr") for name in kernel.arg_names if name.endswith("_ptr")]
         self.places = {name: place for place, name in enumerate(pointers)}
         self.blank: list[Any] = [None] * len(pointers)
@@ -58,12 +60,12 @@ class Launcher:
         with torch.cuda.device(arguments[0].get_device()):
             # Even the first launch goes by the kept binary, so that it is what the first-use check sees.
             if aligned and not self.kept:
-                binary = self.kernel.run(*arguments, grid=grid, warmup=True, num_warps=self.num_warps)
+                binary = self.kernel.run(*arguments, grid=grid, warmup=True, **self.options)
                 self.kept = _Binary(binary, grid) if binary else None  # the interpreter makes none
             if aligned and self.kept:
                 self.kept.run(with_addresses)
             else:
-                self.kernel.run(*arguments, grid=grid, warmup=False, num_warps=self.num_warps)
+                self.kernel.run(*arguments, grid=grid, warmup=False, **self.options)
 
 
 class _Binary:

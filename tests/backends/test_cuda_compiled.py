@@ -7,11 +7,13 @@ pytest.importorskip("triton")
 
 from accel._registry._op import FLOATS, OPS, as_tuple
 from accel.backends import cuda
+from accel.backends.cuda import decode_attention
 from helpers import on_demand, run_backward
 from rigs.triton_compiler import compiling_for, inspect
 
 each_arch = pytest.mark.parametrize("arch", [on_demand(80), 90, on_demand(100)])
 each_dtype = pytest.mark.parametrize("dtype", [on_demand(t, unless=t == torch.bfloat16) for t in FLOATS], ids=str)
+LEAST_SHARED_BYTES = 99 << 10  # for a program, from Ampere on
 
 
 def launch(name, *args, frozen=False):
@@ -148,6 +150,39 @@ def test_cross_entropy(arch, dtype, entropy):
     assert 128 in forward.load_bits & backward.load_bits  # the narrow ones are of a row's label and gradient
     assert backward.store_bits == {128}
     assert compiled == compiled[:2] * 3
+
+
+def decode_step(rows, heads, kv_heads, head_dim, capacity, dtypes):
+    q, k, v = (
+        torch.empty(rows, n, head_dim, dtype=t) for n, t in zip((heads, kv_heads, kv_heads), dtypes, strict=True)
+    )
+    caches = (t.new_empty(rows, kv_heads, capacity, head_dim) for t in (k, v))
+    mask, starts = torch.empty(rows, capacity, dtype=torch.bool), torch.empty(rows, dtype=torch.int64)
+    decode_attention.KERNEL.forward(q, k, v, *caches, mask, starts, starts[:1], 0.1)
+
+
+@each_arch
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        *(on_demand((t,) * 3, unless=t == torch.bfloat16, id=str(t)) for t in FLOATS),
+        on_demand((torch.bfloat16, torch.float32, torch.bfloat16), id="wide keys"),
+        on_demand((torch.bfloat16, torch.float32, torch.float32), id="wide caches"),
+    ],
+)
+@pytest.mark.parametrize("head_dim", [on_demand(64), on_demand(80), 128, on_demand(256)])
+def test_decode_attention(arch, dtypes, head_dim):
+    with compiling_for(arch) as compiled:
+        decode_step(3, 8, 2, head_dim, 192, dtypes)  # as in the first-use check
+        for rows, heads, kv_heads, capacity in [(1, 32, 8, 1280), (1, 32, 8, 1536), (8, 64, 4, 320), (2, 71, 1, 70)]:
+            decode_step(rows, heads, kv_heads, head_dim, capacity, dtypes)
+        decode_step(32, 16, 8, head_dim, 256, dtypes)
+    assert compiled == compiled[:2] * 5 + compiled[:1], "the binaries that were checked serve every step"
+    split, join = map(inspect, compiled[:2])
+    assert split.spilled_bytes == join.spilled_bytes == 0
+    assert split.prefetch_bits == {128}, "keys and values are loaded ahead, at full width"
+    assert 128 in join.load_bits
+    assert compiled[0].shared_bytes <= LEAST_SHARED_BYTES
 
 
 def test_batch_and_length_compile_nothing_new():

@@ -30,7 +30,7 @@ def launches():
 @pytest.mark.parametrize("kernel", [on_demand(k, unless=k.op == "swiglu", id=k.op) for k in KERNELS])
 def test_the_driver_gets_what_triton_would_give_it(kernel, launches, monkeypatch):
     def three_ways(self, **tensors):
-        self.kernel[(self.programs,)](*self.with_tensors(tensors), num_warps=self.num_warps)
+        self.kernel[(self.programs,)](*self.with_tensors(tensors), **self.options)
         self.kept = None
         launch(self, **tensors)  # finds the binary
         launch(self, **tensors)

@@ -20,6 +20,7 @@ class Binary:
     spilled_bytes: int
     load_bits: set  # the widths of its accesses to global memory
     store_bits: set
+    prefetch_bits: set  # of its asynchronous copies to shared memory
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Launch:
 
     cubin: bytes = field(repr=False)
     call: tuple = field(compare=False)  # grid, stream, metadata and arguments, with tensors as their addresses
+    shared_bytes: int = field(compare=False)
 
 
 class AbsentGPU:
@@ -52,7 +54,8 @@ class AbsentGPU:
         def launch(x, y, z, stream, cubin, packed, launch_metadata, enter_hook, exit_hook, *args):
             assert len(args) == len(source.signature), "Triton's launcher takes constants too"
             values = [a.data_ptr() if hasattr(a, "data_ptr") else a for a in args]
-            driver.active.launches.append(Launch(cubin, ((x, y, z), stream, packed, [(type(v), v) for v in values])))
+            call = (x, y, z), stream, packed, [(type(v), v) for v in values]
+            driver.active.launches.append(Launch(cubin, call, metadata.shared))
 
         return launch
 
@@ -85,4 +88,5 @@ def inspect(launch):
         spilled_bytes=int(re.search(r"STACK:(\d+)", text)[1]),
         load_bits=bits("LDG"),
         store_bits=bits("STG"),
+        prefetch_bits=bits("LDGSTS"),
     )
