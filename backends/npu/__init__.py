@@ -34,6 +34,14 @@ def _load() -> list[Kernel]:
     if not torch_npu.npu.device_count():
         raise Unavailable("no NPU is visible")
 
-    from accel.backends.npu import attention, cross_entropy, experts, norm, rotary, swiglu
+    from accel.backends.npu import attention, cross_entropy, decode_attention, experts, norm, rotary, swiglu
 
-    return [*norm.KERNELS, *swiglu.KERNELS, *rotary.KERNELS, *attention.KERNELS, cross_entropy.KERNEL, experts.KERNEL]
+    return [
+        *norm.KERNELS,
+        *swiglu.KERNELS,
+        *rotary.KERNELS,
+        *attention.KERNELS,
+        decode_attention.KERNEL,
+        cross_entropy.KERNEL,
+        experts.KERNEL,
+    ]

@@ -153,6 +153,19 @@ def _fusion_attention(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     return _unsupported("npu_fusion_attention", q, k, v)
 
 
+def decode_attention(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, *_: object) -> str | None:
+    operator, (rows, heads, head_dim) = "npu_fused_infer_attention_score", q.shape
+    if reason := _unsupported(operator, q, k, v):
+        return reason
+    if q.dtype == torch.float32:
+        return f"{operator} takes bf16 and fp16"
+    if heads > 256 or heads > 64 * k.shape[1] or head_dim > 512 or head_dim % 16:
+        return f"{operator} takes up to 256 heads in groups of up to 64, and of up to 512 in multiples of 16"
+    if rows > 65536 or key_cache.shape[2] > 262144:
+        return f"{operator} takes up to 65536 rows of 262144 keys"
+    return None
+
+
 def cross_entropy(logits: Tensor, *_: object) -> str | None:
     return _unsupported("npu_cross_entropy_loss", logits)
 

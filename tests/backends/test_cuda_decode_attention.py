@@ -89,7 +89,7 @@ def test_only_keys_from_the_start_to_the_new_one_are_read(splits):
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_only_the_result_is_rounded(dtype):
     """So none of SDPA's kernels can be more exact, whichever the first-use check meets."""
-    args = OP.probe(maker("cpu", dtype), 128, 4)
+    args = OP.probe(maker("cpu", dtype), 128, 4, False)
     truth = OP.reference(*(t.double() for t in args[:5]), *args[5:])
     assert relative_error(in_splits(3)(*args), truth) < 1.001 * relative_error(truth.to(dtype), truth)
 

@@ -3,10 +3,11 @@ import torch
 
 import accel
 from accel._dispatch._accuracy import compare, maker
+from accel._dispatch._route import has_kernel
 from accel._registry._op import OPS, as_tuple
 from accel.benchmarks.counter import counting
 from accel.ops._attention import is_served
-from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, run_python
+from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, run_python, served
 from rigs.ascend_runtime import product
 
 pytestmark = pytest.mark.rig("ascend")
@@ -161,6 +162,77 @@ def test_causal_attention_is_one_launch_on_the_tensors_as_they_lie(make, monkeyp
 def test_attention_at_its_limits(make, heads, width, served):
     assert is_served(*make(3, 1, heads, 4, width), None, 0.1, True) == served
     assert ("up to 256 heads of up to 512" in fallback_reasons()) != served
+
+
+DECODE = OPS["decode_attention"]
+
+
+def decode_inputs(heads=4, kv_heads=2, head_dim=16, capacity=64, rows=2, caches=(torch.bfloat16, torch.bfloat16)):
+    """The last place is the new token's, and the first is hidden."""
+    make, mask = maker("npu", torch.float32), (torch.arange(capacity) == 0).repeat(rows, 1)
+    new = (make(rows, kv_heads, head_dim).to(dtype) for dtype in caches)
+    old = (make(rows, kv_heads, capacity, head_dim).to(dtype) for dtype in caches)
+    lengths = mask, torch.ones(rows, dtype=torch.int64), torch.tensor([capacity - 1])
+    return make(rows, heads, head_dim).bfloat16(), *new, *old, *(t.to("npu") for t in lengths), 0.2
+
+
+def test_decode_attention_is_three_launches_on_the_caches_as_they_lie(vendor_calls):
+    args = decode_inputs()
+    FUNCTIONS[DECODE.name](*args)
+    vendor_calls.clear()
+    FUNCTIONS[DECODE.name](*args)
+    assert vendor_calls == {"scatter_update_": 2, "npu_fused_infer_attention_score": 1}
+    with counting(torch.nn.Linear(1, 1, device="npu")) as totals:
+        FUNCTIONS[DECODE.name](*args)
+    assert (totals["launches"], totals["host_syncs"]) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "refusal"),
+    [
+        ({"heads": 256, "kv_heads": 4}, None),
+        ({"heads": 260, "kv_heads": 5}, "up to 256 heads"),
+        ({"heads": 65, "kv_heads": 1}, "groups of up to 64"),
+        ({"head_dim": 512}, None),
+        ({"head_dim": 528}, "up to 512"),
+        ({"head_dim": 72}, "multiples of 16"),
+        ({"heads": 1, "kv_heads": 1, "rows": 1, "capacity": 262144}, None),
+        ({"heads": 1, "kv_heads": 1, "rows": 1, "capacity": 262145}, "262144 keys"),
+        ({"heads": 1, "kv_heads": 1, "rows": 65536, "capacity": 2}, None),
+        ({"heads": 1, "kv_heads": 1, "rows": 65537, "capacity": 2}, "65536 rows"),
+        ({"caches": (torch.float32, torch.bfloat16)}, None),
+        ({"caches": (torch.float32, torch.float32)}, None),
+    ],
+    ids=str,
+)
+def test_decode_attention_at_its_limits(sizes, refusal):
+    if refusal:  # SDPA, which is the reference, has limits of its own
+        assert not has_kernel(DECODE.name, decode_inputs(**sizes))
+        assert refusal in fallback_reasons()
+    else:
+        with served(DECODE, "npu", "npu:0", times=1):
+            compare(DECODE, FUNCTIONS[DECODE.name], decode_inputs(**sizes), backward=False)
+
+
+def test_a_release_that_is_wrong_beyond_512_keys_is_switched_off(add_plugin, monkeypatch):
+    """As in vllm-ascend's report of the operator with a paged cache."""
+    from accel.backends.npu.decode_attention import KERNEL
+    from rigs import ascend_operators
+
+    def first_block_alone(q, k, v, atten_mask, **options):
+        mask = atten_mask[..., :512].clone()
+        mask[..., 0] &= ~mask.all(-1)  # the rig refuses a row with no key
+        return right(q, k[:, :, :512].clone(), v[:, :, :512].clone(), atten_mask=mask, **options)
+
+    right = ascend_operators.npu_fused_infer_attention_score
+    monkeypatch.setattr(ascend_operators, "npu_fused_infer_attention_score", first_block_alone)
+    add_plugin(accel.Backend("again", "npu", lambda: [KERNEL]))
+    accel.patch_all(skip="npu")
+    with kernel_calls("again") as calls:
+        for capacity in (512, 576):
+            compare(DECODE, FUNCTIONS[DECODE.name], decode_inputs(capacity=capacity), backward=False)
+    assert calls == {DECODE.name: 1}
+    assert "error of the result" in fallback_reasons()
 
 
 @pytest.mark.parametrize("name", [on_demand(name, unless=name == "add_layer_norm") for name in OPS])

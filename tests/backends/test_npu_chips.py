@@ -30,14 +30,14 @@ on_current_chips = pytest.mark.skipif(product() not in ("A2", "A3", "950"), reas
 
 _NORMS_AND_ROTARY = {"rms_norm", "rotary_mul", "norm_rotary_qk"}
 _FOR_INFERENCE = {*_NORMS_AND_ROTARY, "add_rms_norm", "add_layer_norm", "swiglu", "linear_swiglu"}
-_ALL = {*_FOR_INFERENCE, "attention", "varlen_attention", "cross_entropy", "experts"}
+_ALL = {*_FOR_INFERENCE, "attention", "varlen_attention", "cross_entropy", "experts", "decode_attention"}
 
 
 def expected_ops(dtype, backward):
     if product() == "950" and dtype == torch.float32:
-        return _ALL - {"experts"}
+        return _ALL - {"experts", "decode_attention"}
     if product() in ("A2", "A3", "950"):
-        return _ALL
+        return _ALL - ({"decode_attention"} if dtype == torch.float32 else set())
     if dtype == torch.bfloat16:
         return set()
     if product() == "310P":
@@ -100,7 +100,7 @@ class TestThisChip:
                 compare(op, FUNCTIONS[op.name], small_input(op, dtype), backward=backward)
             if calls[op.name]:
                 served.add(op.name)
-            else:
+            elif "takes bf16 and fp16" not in fallback_reasons(op.name):
                 assert torch.npu.get_device_name() in fallback_reasons(op.name)
         assert served == expected_ops(dtype, backward)
         assert "off" not in {kernel.state for kernel in accel.status().kernels}
@@ -128,6 +128,22 @@ class TestThisChip:
             assert_close([tiny_model.train_and_generate(model, batch) for batch in batches], stock, 1e-4)
         unused = {"swiglu"} if model_type.endswith("moe") else {"swiglu", "experts"}
         assert set(calls) == expected_ops(torch.float32, True) - unused
+
+    @on_current_chips
+    @pytest.mark.parametrize("weights", [torch.bfloat16, on_demand(torch.float32)], ids=str)
+    def test_generation_in_bf16_attends_by_the_inference_operator(self, weights):
+        model, batch = family_models.build("qwen3_vl").to("npu", weights).eval(), tiny_model.batch("npu")
+
+        def logits():
+            with torch.autocast("npu", torch.bfloat16, enabled=weights == torch.float32):
+                options = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False, "output_logits": True}
+                return model.generate(**batch, **options, return_dict_in_generate=True).logits
+
+        stock = logits()
+        accel.patch_all(only="generate", strict=True)
+        with kernel_calls("npu") as calls:
+            assert_close(logits(), stock, 2e-2)
+        assert calls["decode_attention"] == 2 * len(model.model.language_model.layers)
 
     @on_current_chips
     def test_the_experts_train_in_bf16(self):

@@ -35,7 +35,7 @@ _EVERYWHERE |= {"cross_entropy", "experts"}
 KERNELS = {
     "cpu": {*_EVERYWHERE, "rotary_qk", "linear", "decode_attention", *ATTENTIONS},
     "cuda": {*_EVERYWHERE, "rotary_qk", "decode_attention", "varlen_attention"},
-    "npu": {*_EVERYWHERE, "linear_swiglu", *ATTENTIONS},
+    "npu": {*_EVERYWHERE, "linear_swiglu", "decode_attention", *ATTENTIONS},
 }
 
 
@@ -45,6 +45,8 @@ def refusal(backend, op, name, dtype, backward):
         return "only the rounded sum"
     if (backend, bool(op.sum_of), name) == ("npu", True, "fp32 weight") and dtype != torch.float32:
         return "a weight of the sum's dtype"
+    if (backend, op.name, dtype) == ("npu", "decode_attention", torch.float32):
+        return "takes bf16 and fp16"
     if (backend, op.name, dtype) == ("cuda", "varlen_attention", torch.float32):
         return "takes bf16 and fp16"
     return None

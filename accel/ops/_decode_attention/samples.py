@@ -7,6 +7,8 @@ from torch import Tensor
 
 from accel._registry._op import Args, Make, Widths
 
+_LARGEST_BLOCK = 512  # of keys. Ascend's operator has been reported to be right on the first block alone
+
 
 def _inputs(
     make: Make, heads: int, kv_heads: int, head_dim: int, capacity: int, position: int, starts: Sequence[int]
@@ -26,11 +28,13 @@ def _with_holes(args: Args, holes: slice) -> Args:
     return args
 
 
-def traits(q: Tensor, k: Tensor, *_: object) -> Args:
-    return (q.shape[1] // k.shape[1],)
+def traits(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, *_: object) -> Args:
+    return q.shape[1] // k.shape[1], key_cache.shape[2] > _LARGEST_BLOCK
 
 
-def probe(make: Make, width: int, group: int) -> Args:
+def probe(make: Make, width: int, group: int, long: bool) -> Args:
+    if long:
+        return _with_holes(_inputs(make, 2 * group, 2, width, 1344, 1200, [0, 700]), slice(1100, 1110))
     return _with_holes(_inputs(make, 2 * group, 2, width, 192, 150, [0, 70, 3]), slice(80, 90))
 
 
