@@ -15,15 +15,21 @@ class Evidence:
 
 
 @contextlib.contextmanager
-def accel_at_work(contender: str) -> Iterator[Evidence]:
-    """If the contender is accel: raises unless a kernel ran inside, and notes what fell back."""
+def accel_at_work(contender: str, *, generating: bool = False) -> Iterator[Evidence]:
+    """If the contender is accel: raises unless a kernel ran inside, and notes what fell back.
+
+    When `generating`, the steps have to be accel's too.
+    """
     evidence, before = Evidence(), snapshot()
     yield evidence
     if contender.startswith("accel"):
         after = snapshot()
         reasons = [f"{f.name}: {f.reason}" for f in after.fallbacks if f not in before.fallbacks]
         skipped = [p for p in after.patches if p.state == "skipped" and p.module in sys.modules]
-        reasons += [f"{p.name}: {p.reason}" for p in skipped if "patch_all" not in p.reason]
+        # What the arguments of `patch_all` left out was meant to be.
+        reasons += [f"{p.name}: {p.reason}" for p in skipped if "patch_all" not in p.reason and "skip=" not in p.reason]
         evidence.note = "; ".join(dict.fromkeys(reasons))
         if sum(k.calls for k in after.kernels) == sum(k.calls for k in before.kernels):
             raise Unavailable(f"no kernel ran ({evidence.note or 'see accel doctor'})")
+        if generating and after.decoding == before.decoding:
+            raise Unavailable(f"generate ran stock's steps ({evidence.note or 'see accel doctor'})")

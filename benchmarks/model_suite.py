@@ -1,26 +1,27 @@
 """Whole steps of a model. Each contender has a process of its own, since patches are global."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import accel
 from accel import flops
 from accel._models._generation import timed_generation
 from accel._support._runtime import require, synchronize
 from accel.benchmarks import peers
 from accel.benchmarks.evidence import accel_at_work
-from accel.benchmarks.memory import host_bytes, peak_memory
+from accel.benchmarks.memory import peak_memory
 from accel.benchmarks.race import Turn, sample
-from accel.benchmarks.subject import Subject, always_token_one, fill, train_step
+from accel.benchmarks.residence import Resident
+from accel.benchmarks.subject import Subject, always_token_one, train_step
 
 _VARYING = "varying-length step"
 WORKLOADS = ["prefill", "decode", "fine-tuning step", _VARYING, "LoRA step"]
 _DECODED = 16  # tokens
+_CAPTURE_NOTE = f"a graph's capture is spread over only {_DECODED} tokens; the generate suite times whole answers"
 
 
 def cases(subject: Subject, device: torch.device, peak_tflops: float | None) -> list["ModelCase"]:
@@ -54,7 +55,9 @@ class ModelCase:
                 runner.next_batch()  # so that a compiler has seen the lengths change
             answers = sample(*runner.step()[1])
         metrics = self._work(runner) | ({"peak_tflops": self.peak_tflops} if self.peak_tflops else {})
-        return Turn(None, metrics, evidence.note, answers)
+        captured = self.name == "decode" and accel.status().decoding.captures
+        notes = [evidence.note, _CAPTURE_NOTE if captured else ""]
+        return Turn(None, metrics, "; ".join(filter(None, notes)), answers)
 
     def turn(self, contender: str) -> Turn:
         runner = runner_for(self, contender)
@@ -83,20 +86,16 @@ class ModelCase:
         return flops.count(config, [tokens], grids, labelled_tokens=rows, frozen_vision=lora, frozen_text=lora).total
 
 
-class Runner:
-    """One contender's model, in its worker."""
-
+class Runner(Resident):
     def __init__(self, case: ModelCase, contender: str) -> None:
-        self.case, self.contender = case, contender
-        torch.get_device_module(case.device).set_device(case.device)
-        self.model = case.subject.build(contender, case.device)
+        super().__init__(case.subject, contender, case.device)
+        self.case = case
         self.batch, self.batches_seen = case.subject.batch(self.model.config, case.device), 0
         if contender == "compiled":
             _compile(self.model)
         elif contender == "hub-kernels":
             peers.use_hub_kernels(self.model)
-        self.idle_bytes = host_bytes("VmRSS")  # the weights are not resident yet
-        self._adapted = self._filled = False
+        self._adapted = False
 
     def switch_to(self, case: ModelCase) -> None:
         """LoRA comes last, so the adapters never have to come off."""
@@ -113,25 +112,6 @@ class Runner:
     def next_batch(self) -> None:
         self.batches_seen += 1
         self.batch = self.case.subject.batch(self.model.config, self.case.device, self.batches_seen)
-
-    @contextlib.contextmanager
-    def resident(self) -> Iterator[None]:
-        """Between turns an accelerator is left empty, so that each contender may use all of it."""
-        try:
-            if not self._filled:
-                for parameter in self.model.parameters():
-                    if not parameter.untyped_storage().nbytes():
-                        parameter.untyped_storage().resize_(parameter.nbytes)
-                fill(self.model)
-                self._filled = True
-            yield
-        finally:
-            self.model.zero_grad()
-            if self.case.device.type != "cpu":
-                for parameter in self.model.parameters():
-                    parameter.untyped_storage().resize_(0)
-                self._filled = False
-                torch.get_device_module(self.case.device).empty_cache()
 
     def step(self) -> tuple[float, list[Tensor]]:
         """Seconds, and results to check."""

@@ -27,8 +27,8 @@ def absence(contender: str, device_type: str | None) -> str | None:
         return "Liger has no CPU kernels" if device_type == "cpu" else None
     if contender == "hub-kernels" and importlib.util.find_spec("kernels") is None:
         return "kernels is not installed"
-    if contender == "verl" and importlib.util.find_spec("verl") is None:
-        return "verl is not installed"
+    if contender in ("verl", "vllm") and importlib.util.find_spec(contender) is None:
+        return f"{contender} is not installed"
     return None
 
 

@@ -84,7 +84,7 @@ def race(case: Case, workers: Mapping[str, Worker], rounds: int, time_limit: flo
         return turn
 
     answers = {contender: ask(contender, case.warm_up).answers for contender in workers}
-    expected = answers["stock"] or answers.get("stock-fp32")
+    expected = answers["stock"] or answers.get("stock-fp32") or answers.get("stock-no-cudnn")
     answered = [contender for contender in time_left if answers[contender]]
     for contender in answered:
         if not expected:
@@ -92,6 +92,8 @@ def race(case: Case, workers: Mapping[str, Worker], rounds: int, time_limit: flo
         elif not (error := _largest_error(answers[contender], expected)) <= tolerance:
             rows[contender].failure, rows[contender].metrics = f"wrong result: {error:.1e} from stock's", {}
             del time_left[contender]
+        elif answers[contender] is not expected:
+            rows[contender].metrics["error"] = float(f"{error:.2g}")
     for round_ in range(rounds):
         order = list(time_left)
         for contender in order[::-1] if round_ % 2 else order:

@@ -20,12 +20,15 @@ Cases = dict[tuple[str, str], Contenders]  # by case and size
 
 _COLOURS = {
     "stock": "#8c8c8c",
+    "stock-no-cudnn": "#404040",
     "pytorch": "#cc79a7",
     "compiled": "#56b4e9",
     "liger": "#e69f00",
     "liger-tuned": "#d55e00",
     "verl": "#0072b2",
+    "vllm": "#f0e442",
     "accel": "#009e73",
+    "accel-no-graph": "#80cfb9",
     "accel-fused": "#004d38",
 }
 _CHARTED_COUNTS = {"launches": "launches", "bytes_moved": "bytes moved", "bytes_saved": "bytes saved"}

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import datetime
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from accel._support._runtime import require
 from accel.benchmarks import (
     batching_suite,
     count_suite,
+    generate_suite,
     model_suite,
     op_suite,
     part_suites,
@@ -35,9 +36,10 @@ from accel.benchmarks.result_file import Results, Row
 from accel.benchmarks.subject import Subject
 from accel.benchmarks.worker import Failed, Worker
 
-SUITES = ["ops", "models", "loss", "experts", "counts", "batching", "trained", "vllm"]
+SUITES = ["ops", "models", "generate", "loss", "experts", "counts", "batching", "trained", "vllm"]
 DEFAULT_SUITES = ["ops", "models"]
 _ALL_TOKENS = [1, 16, 256, 4096, 32768]
+_GENERATE_ROWS = [1, 8, 32]
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,34 @@ class _Defaults:
     tokens: int
     dtype: torch.dtype
     rounds: dict[str, int]
+    prompt_lengths: list[int]  # this and the next are for the generate suite
+    new_tokens: int
 
 
-_ON_AN_ACCELERATOR = _Defaults("Qwen3-VL-8B", 4, None, 4096, torch.bfloat16, {"ops": 15, "batching": 3, "vllm": 9})
-_ON_A_CPU = _Defaults("Qwen3-VL-2B", 1, 8192, 64, torch.float32, {"ops": 7, "batching": 2, "vllm": 9})
+_ON_AN_ACCELERATOR = _Defaults(
+    model="Qwen3-VL-8B",
+    layers=4,
+    vocab_size=None,
+    tokens=4096,
+    dtype=torch.bfloat16,
+    rounds={"ops": 15, "generate": 3, "batching": 3, "vllm": 9},
+    prompt_lengths=[1024, 4096],
+    new_tokens=256,
+)
+_ON_A_CPU = _Defaults(
+    model="Qwen3-VL-2B",
+    layers=1,
+    vocab_size=8192,
+    tokens=64,
+    dtype=torch.float32,
+    rounds={"ops": 7, "generate": 3, "batching": 2, "vllm": 9},
+    prompt_lengths=[32, 128],
+    new_tokens=16,
+)
 _USUAL_ROUNDS = 5
 _IMPORT_SECONDS = 300
 _UNTIMED = ("counts", "trained")
+_SLOW_TO_START = ("generate", "trained", "vllm")
 
 
 class Plan:
@@ -72,6 +95,10 @@ class Plan:
             return list(op_suite.cases(list(map(subject.describe, names)), tokens, self.device, self.dtype))
         if suite == "models":
             return [case for s in self.subjects() for case in model_suite.cases(s, self.device, self._peak())]
+        if suite == "generate":
+            rows, new_tokens = options.rows or _GENERATE_ROWS, options.new_tokens or self.defaults.new_tokens
+            subjects = self.subjects(usual_lengths=self.defaults.prompt_lengths)
+            return [case for s in subjects for case in generate_suite.cases(s, self.device, rows, new_tokens)]
         if suite == "loss":
             return [case for s in self.subjects() for case in part_suites.loss_cases(s, self.device)]
         if suite == "experts":
@@ -88,7 +115,7 @@ class Plan:
             return [case for s in self.subjects() for case in vllm_suite.cases(s, self.device)]
         return [case for s in self.subjects(counted=True) for case in count_suite.cases(s, self.device)]
 
-    def subjects(self, counted: bool = False, usual: str = "") -> list[Subject]:
+    def subjects(self, counted: bool = False, usual: str = "", usual_lengths: Sequence[int] = ()) -> list[Subject]:
         """A model that the user names is whole unless they cut it. Counts are an accelerator's, and cost no memory."""
         options, defaults = self.options, _ON_AN_ACCELERATOR if counted else self.defaults
         name = options.model or usual or defaults.model
@@ -101,11 +128,11 @@ class Plan:
         label = next((known for known, released in RELEASED.items() if released is whole), Path(name).absolute().name)
         dtype = machine.DTYPES.get(options.dtype, defaults.dtype)
         # An image, its markers and some text need 16 tokens; shorter lengths are for the ops.
-        lengths = dict.fromkeys(max(16, tokens) for tokens in options.tokens or [defaults.tokens])
+        lengths = dict.fromkeys(max(16, tokens) for tokens in options.tokens or usual_lengths or [defaults.tokens])
         return [Subject.of(label, description, tokens, dtype) for tokens in lengths]
 
     def time_limit(self, suite: str) -> float:
-        return float(self.options.time_limit or (600 if suite in ("vllm", "trained") else 90))  # slow to start
+        return float(self.options.time_limit or (600 if suite in _SLOW_TO_START else 90))
 
     def _peak(self) -> float | None:
         if self.options.peak_tflops or self.dtype == torch.float32:  # the table is for half precision
@@ -145,10 +172,11 @@ def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[R
     wanted = {"stock", "copy", *(plan.options.baselines or case.contenders)}
     chosen = [contender for contender in case.contenders if contender in wanted]
     absent = {contender: peers.absence(contender, None if counted else plan.device.type) for contender in chosen}
-    workers = {contender: worker_for(contender) for contender in chosen if not absent[contender]}
-    if case.suite in ("models", "loss", "experts"):
+    # A copy needs no process of its own.
+    workers = {name: worker_for("stock" if name == "copy" else name) for name in chosen if not absent[name]}
+    if case.suite in ("models", "generate", "loss", "experts"):
         with ThreadPoolExecutor() as pool:  # side by side, since importing takes longer than many a row
-            pool.map(_import_transformers, workers.values())
+            pool.map(_import_transformers, set(workers.values()))
     rounds = 0 if case.suite in _UNTIMED else plan.options.rounds or plan.defaults.rounds.get(case.suite, _USUAL_ROUNDS)
     # Loose enough for another order of rounding through a whole model, and far below what a fault gives.
     in_half_precision = 0.02 if case.suite == "ops" else 0.2

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 import accel
 from accel._api._machine import dtype_name
@@ -81,10 +82,17 @@ class Subject:
             f"{dtype_name(self.dtype)}"
         )
 
+    @property
+    def cache_bytes_per_token(self) -> int:
+        text = self.description["text_config"]
+        heads = 2 * text["num_hidden_layers"] * text["num_key_value_heads"]
+        return int(heads * text.get("head_dim", 128) * self.dtype.itemsize)
+
     def patch_for(self, contender: str) -> None:
         model_type = self.description["model_type"]
         if contender.startswith("accel"):
-            accel.patch_all(fused_loss=contender == "accel-fused")
+            skip = ["decode_graph"] if contender == "accel-no-graph" else []
+            accel.patch_all(fused_loss=contender == "accel-fused", skip=skip)
         elif contender.startswith("liger"):
             peers.patch_with_liger(model_type, tuned=contender == "liger-tuned")
         elif contender == "verl":
@@ -92,6 +100,7 @@ class Subject:
 
     def build(self, contender: str, device: torch.device) -> Any:
         """Patches the whole process for `contender`. The weights are allocated and not touched."""
+        import_transformers()  # which fails on the meta device in torch 2.7
         self.patch_for(contender)
         with torch.device("meta"):
             model = new_model(self.description, dtype=torch.float32 if contender == "stock-fp32" else self.dtype)
@@ -126,6 +135,20 @@ class Subject:
             **token_types(ids, config.image_token_id, config.video_token_id),
         }
         return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+    def row_lengths(self, rows: int) -> list[int]:
+        """From all the tokens down to about three quarters of them."""
+        return [self.tokens - self.tokens // 4 * row // rows for row in range(rows)]
+
+    def padded_batch(self, config: Any, device: torch.device, rows: int) -> dict[str, Tensor]:
+        """Rows of `batch` that have lost the end of their text, and are padded on the left."""
+        inputs = {}
+        for name, tensor in self.batch(config, device).items():
+            if name in ("pixel_values", "image_grid_thw"):
+                inputs[name] = tensor.repeat(rows, 1)
+            else:
+                inputs[name] = torch.cat([pad(tensor[:, :n], (self.tokens - n, 0)) for n in self.row_lengths(rows)])
+        return inputs
 
 
 def forward_with_loss(model: Any, batch: dict[str, Tensor], contender: str) -> Tensor:

@@ -23,10 +23,11 @@ def tables(results: Results) -> Iterator[Table]:
         groups.setdefault((suite, "" if suite == "ops" else size), []).append(contenders)
     for (suite, size), cases in groups.items():
         title, columns = _SUITES.get(suite, (suite, _TIMES))
-        if any("stock-fp32" in contenders for contenders in cases):
-            columns = _TIMES | {"over stock-fp32": partial(_speed_up, "stock-fp32")} | columns
-        if any("device_seconds" in row.metrics for contenders in cases for row in contenders.values()):
-            columns = columns | {"device time": _metric("device_seconds", duration)}
+        for baseline in ("stock-fp32", "stock-no-cudnn"):  # stock as a careful user would set it up
+            if any(baseline in contenders for contenders in cases):
+                columns = _TIMES | {f"over {baseline}": partial(_speed_up, baseline)} | columns
+        metrics = {name for contenders in cases for row in contenders.values() for name in row.metrics}
+        columns = columns | {title: _metric(name, show) for name, (title, show) in _OPTIONAL.items() if name in metrics}
         if suite == "counts":
             title += ", for an NPU" if results.hardware.get("device", "").startswith("npu") else ", for a CUDA GPU"
         rows = [["case", "implementation", *columns]]
@@ -89,6 +90,14 @@ def _bandwidth(row: Row, contenders: Contenders) -> str:
     return "" if share is None else f"{share:.0%}"
 
 
+def _ceiling(row: Row, contenders: Contenders) -> str:
+    """The tokens per second of a step that only read its bytes, as fast as the copy moved its own."""
+    copy = contenders.get("copy")
+    if not (copy and copy.seconds and "bytes" in copy.metrics and row.metrics.get("bytes") and "tokens" in row.metrics):
+        return ""
+    return f"{row.metrics['tokens'] * copy.metrics['bytes'] / copy.median / row.metrics['bytes']:.1f}"
+
+
 def _mfu(row: Row, contenders: Contenders) -> str:
     peak = row.metrics.get("peak_tflops")
     return _per_second("flops", lambda rate: f"{rate / peak / 1e12:.1%}")(row, contenders) if peak else "no peak"
@@ -110,6 +119,14 @@ _TIMES: dict[str, Cell] = {
     "spread": _spread,
     "over stock": partial(_speed_up, "stock"),
 }
+# By metric: the last columns, which a table has only if one of its rows has the figure.
+_OPTIONAL: dict[str, tuple[str, Callable[[float], str]]] = {
+    "device_seconds": ("device time", duration),
+    "capture_seconds": ("capture", duration),
+    "replayed": ("replayed", "{:.0%}".format),
+    "syncs_in_model": ("of them in the model", "{:.0f}".format),
+    "cache_bytes_copied": ("cache copied", _size),
+}
 _TOKENS = {"tokens/s": _per_second("tokens", "{:.1f}".format)}
 _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
     "ops": (
@@ -124,6 +141,18 @@ _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
             "peak memory": _metric("peak_bytes", _size),
             "TFLOP/s": _per_second("flops", lambda rate: f"{rate / 1e12:.3g}"),
             "MFU": _mfu,
+        },
+    ),
+    "generate": (
+        "Generation, measured",
+        _TIMES
+        | _TOKENS
+        | {
+            "ceiling": _ceiling,
+            "of copy bandwidth": _bandwidth,
+            "first token": _metric("first_token_seconds", duration),
+            "peak memory": _metric("peak_bytes", _size),
+            "logits differ by": _metric("error", "{:.0e}".format),
         },
     ),
     "loss": ("Head and loss, forward + backward, measured", _TIMES | {"peak memory": _metric("peak_bytes", _size)}),

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -42,14 +43,14 @@ class VllmCase:
         return ["stock", "accel"]
 
     def warm_up(self, contender: str) -> Turn:
-        llm = _engine(self.subject, self.device, self.compiled, contender)
+        llm = engine(self.subject, self.device, self.compiled, contender)
         last = self._generate(llm, 3, logprobs=-1).logprobs[-1]
         logits = torch.tensor([last[token].logprob for token in sorted(last)])
         metrics: dict[str, float] = {"tokens": 1 if self.name == "decode" else self.subject.tokens}
         return Turn(None, metrics, _what_accel_does() if contender == "accel" else "", sample(logits))
 
     def turn(self, contender: str) -> Turn:
-        llm = _engine(self.subject, self.device, self.compiled, contender)
+        llm = engine(self.subject, self.device, self.compiled, contender)
         start = time.perf_counter()
         tokens = self._generate(llm, _DECODED).token_ids
         return Turn((time.perf_counter() - start) / len(tokens))
@@ -60,16 +61,27 @@ class VllmCase:
         options = require("vllm").SamplingParams(
             temperature=0, max_tokens=decoded if decode else 1, allowed_token_ids=[1], logprobs=logprobs
         )
-        prompt = {"prompt_token_ids": [2, 3, 4, 5]} if decode else _prompt(self.subject)
+        prompt = {"prompt_token_ids": [2, 3, 4, 5]} if decode else _prompt(self.subject, self.subject.tokens)
         return llm.generate([prompt], options, use_tqdm=False)[0].outputs[0]
 
 
+def timed_batch(llm: Any, subject: Subject, lengths: list[int], new_tokens: int) -> tuple[float, float]:
+    """The seconds until every row has its first token, and those of each step from then on."""
+    options = require("vllm").SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+    prompts = [_prompt(subject, tokens) for tokens in lengths]
+    start = time.monotonic()  # the engine's clock
+    outputs = llm.generate(prompts, options, use_tqdm=False)
+    end = time.monotonic()
+    prefill_end = max(output.metrics.first_token_ts for output in outputs)
+    return prefill_end - start, (end - prefill_end) / (new_tokens - 1)
+
+
 @functools.cache
-def _prompt(subject: Subject) -> dict[str, Any]:
+def _prompt(subject: Subject, tokens: int) -> dict[str, Any]:
     vision, grids = subject.description["vision_config"], subject.grids
     side, image_tokens = grids[0][1] * vision["patch_size"], (grids[0][1] // vision["spatial_merge_size"]) ** 2
     images = [tiny_inputs.generated_image().rotate(angle).resize((side, side)) for angle in range(len(grids))]
-    text = "x" * (subject.tokens - len(grids) * (image_tokens + 2))  # a token for each byte
+    text = "x" * (tokens - len(grids) * (image_tokens + 2))  # a token for each byte
     return {
         "prompt": "<|vision_start|><|image_pad|><|vision_end|>" * len(grids) + text,
         "multi_modal_data": {"image": images},
@@ -77,9 +89,12 @@ def _prompt(subject: Subject) -> dict[str, Any]:
 
 
 @functools.cache
-def _engine(subject: Subject, device: torch.device, compiled: bool, contender: str) -> Any:
+def engine(
+    subject: Subject, device: torch.device, compiled: bool, contender: str, rows: int = 1, new_tokens: int = _DECODED
+) -> Any:
     # In this process, on loopback, and with no report to anyone.
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
+    os.environ.update(DO_NOT_TRACK="1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     if contender == "accel":
         accel.patch_all()
@@ -88,18 +103,16 @@ def _engine(subject: Subject, device: torch.device, compiled: bool, contender: s
     platform = require("vllm.platforms").current_platform
     if platform.device_type != device.type or device.index:
         raise Unavailable(f"this vLLM runs on {platform.device_type or 'no device here'}, from its first device on")
-    text = subject.description["text_config"]
-    length = subject.tokens + _DECODED + 256
-    cache_width = 2 * text["num_hidden_layers"] * text["num_key_value_heads"] * text.get("head_dim", 128)
+    length = subject.tokens + new_tokens + 256
     llm = require("vllm").LLM(
         _checkpoint(subject).name,
         load_format="dummy",
         dtype=subject.dtype,
         enforce_eager=not compiled,
         max_model_len=length,
-        max_num_batched_tokens=length,
-        max_num_seqs=1,
-        kv_cache_memory_bytes=4 * length * cache_width * subject.dtype.itemsize,
+        max_num_batched_tokens=rows * length,  # the whole prefill in one step, as in transformers
+        max_num_seqs=rows,
+        kv_cache_memory_bytes=(rows + 3) * length * subject.cache_bytes_per_token,
         gpu_memory_utilization=0.1,  # only checked at the start, when the other contender may hold most of the device
         limit_mm_per_prompt={"image": len(subject.grids), "video": 0},
         # Each round has to do all its work.
@@ -107,6 +120,7 @@ def _engine(subject: Subject, device: torch.device, compiled: bool, contender: s
         mm_processor_cache_gb=0,
         logprobs_mode="raw_logits",
         max_logprobs=-1,
+        disable_log_stats=False,  # for the time of each request's first token
     )
     llm.apply_model(fill)
     return llm

@@ -31,16 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", metavar="TEXT", default="Describe this picture.")
     add("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
     add("--dtype", type=str.lower, choices=machine.DTYPES, help="default: the checkpoint's; fp32 for random weights")
-    add("--max-new-tokens", type=int, metavar="N", help="default: 128, or 8 with random weights")
+    add("--max-new-tokens", type=int, metavar="N", help="default: 128, or 8 with random weights on a CPU")
 
 
 def run(options: argparse.Namespace) -> int:
-    new_tokens = options.max_new_tokens
-    if new_tokens is None:
-        new_tokens = 128 if options.model else 8
-    if new_tokens < 1:
+    if options.max_new_tokens is not None and options.max_new_tokens < 1:
         raise Unavailable("--max-new-tokens must be at least 1")
     device, image = machine.choose_device(options.device), demo_inputs.picture(options.image)
+    # An accelerator captures a graph in each call, which only a whole answer repays.
+    new_tokens = options.max_new_tokens or (8 if device.type == "cpu" and not options.model else 128)
     model, processor = _load(options.model, machine.DTYPES.get(options.dtype))
     inputs = _prepare(processor, image, options.prompt).to(device)
     model.to(device)

@@ -12,21 +12,30 @@ from accel._support._runtime import synchronize
 
 @dataclass(frozen=True)
 class Generation:
-    tokens: list[int]
+    tokens: list[int]  # of the first row
     logits: tuple[Tensor, ...]
     prefill_seconds: float
     seconds_per_token: float
+    """All the rest of the call, a graph's capture included, over the tokens after the first."""
 
 
 def timed_generation(
-    model: Any, inputs: Any, new_tokens: int, steer: Callable[[Tensor], Tensor] | None = None
+    model: Any,
+    inputs: Any,
+    new_tokens: int,
+    steer: Callable[[Tensor], Tensor] | None = None,
+    *,
+    keep_logits: bool = True,
+    **options: Any,
 ) -> Generation:
-    """Greedy, for one prompt. `steer` gets the scores of each step and returns those to choose by."""
-    times: list[float] = []
+    """`steer` gets the scores of each step and returns those to choose by. The options are `generate`'s."""
+    prefill_end = 0.0
 
     def clock(ids: Tensor, scores: Tensor) -> Tensor:
-        synchronize(scores.device)
-        times.append(time.perf_counter())
+        nonlocal prefill_end
+        if not prefill_end:  # a wait at every token would keep the host from running ahead of the device
+            synchronize(scores.device)
+            prefill_end = time.perf_counter()
         return steer(scores) if steer else scores
 
     synchronize(model.device)
@@ -36,8 +45,13 @@ def timed_generation(
         max_new_tokens=new_tokens,
         do_sample=False,
         logits_processor=[clock],
-        output_logits=True,
-        return_dict_in_generate=True,
+        output_logits=keep_logits,
+        return_dict_in_generate=keep_logits,
+        **options,
     )
-    tokens = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
-    return Generation(tokens, output.logits, times[0] - start, (times[-1] - times[0]) / max(1, len(times) - 1))
+    synchronize(model.device)
+    decode_seconds = time.perf_counter() - prefill_end
+    sequences, logits = (output.sequences, output.logits) if keep_logits else (output, ())
+    tokens = sequences[0, inputs["input_ids"].shape[1] :].tolist()
+    steps = len(tokens) - 1
+    return Generation(tokens, logits, prefill_end - start, decode_seconds / steps if steps else 0.0)

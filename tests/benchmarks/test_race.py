@@ -15,7 +15,7 @@ def run(*contenders, rounds=3, time_limit=60):
 def test_contenders_take_turns_and_those_that_fail_cost_no_other_result():
     rows = run("killed", "greedy", "broken", "wrong", "nan", "short", "accel")
     assert (rows["stock"].seconds, rows["accel"].seconds) == ([1, 4, 5], [2, 3, 6])
-    assert rows["accel"].metrics == {"turn": 3}
+    assert rows["accel"].metrics == {"turn": 3, "error": 0}
     assert {contender: row.failure for contender, row in rows.items() if not row.seconds} == {
         "killed": "killed, probably for lack of memory",
         "greedy": "out of memory",
