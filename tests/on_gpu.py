@@ -36,16 +36,27 @@ def stages(folder, scratch):
     def bench(arguments, out):
         return ["accel", "bench", *arguments.split(), "--out", f"{out}.json"]
 
+    # One round has 255 steps. The limit is for stock, should cuDNN be slow to plan for each length of the cache.
+    generate = "generate --tokens 1024 --rows 1,8 --rounds 1 --time-limit 25"
+    generate += " --baselines stock-no-cudnn,accel,accel-no-graph"
+    # Compiling a whole model takes a minute or more, so there is time for one shape of the smallest.
+    compiled = "generate --model 2B --tokens 1024 --rows 1 --rounds 1 --baselines compiled,liger,accel"
     pytest = ["pytest", "--quiet", "--tb=short", "--numprocesses=8", "--dist=worksteal", "-k", GPU_TESTS]
     warm_ups = (
         bench("ops --tokens 1 --rounds 1", scratch / "short"),
         bench("ops --tokens 4096 --rounds 1", scratch / "long"),
         bench("models --model 8B --layers 1 --rounds 1 --baselines compiled", scratch / "models"),
+        bench("generate --layers 1 --tokens 1024 --rows 1,8 --new-tokens 16 --baselines accel", scratch / "kernels"),
+        bench(compiled, scratch / "generate"),
     )
+    models = "models --model 8B --rounds 2 --baselines compiled,liger-tuned,accel,accel-fused"
     return [
-        Stage(150, {"check": ["accel", "check"], "tests": pytest}, warm_ups),
-        Stage(260, {"ops": bench("ops --rounds 7", folder / "ops")}),
-        Stage(LIMIT, {"models": bench("models --model 8B --rounds 3", folder / "models")}),
+        Stage(145, {"check": ["accel", "check"], "tests": pytest}, warm_ups),
+        Stage(220, {"generate-8b": bench(f"{generate} --model 8B", folder / "generate-8b")}),
+        Stage(275, {"generate-2b": bench(f"{generate} --model 2B", folder / "generate-2b")}),
+        Stage(345, {"ops": bench("ops --rounds 3", folder / "ops")}),
+        Stage(470, {"models": bench(models, folder / "models")}),
+        Stage(LIMIT, {"generate-compiled": bench(compiled, folder / "generate-compiled")}),
     ]
 
 
