@@ -10,7 +10,8 @@ from accel.benchmarks.tables import Contenders, duration
 
 _NOISE = 1.1
 # The most that each may grow by. Counts are exact.
-_GROWTH = {"peak_bytes": _NOISE, "launches": 1.0, "bytes_moved": 1.001, "bytes_saved": 1.001, "host_syncs": 1.0}
+_GROWTH = {"peak_bytes": _NOISE, "bytes_moved": 1.001, "bytes_saved": 1.001, "cache_bytes_copied": 1.001}
+_GROWTH |= {"launches": 1.0, "host_syncs": 1.0, "syncs_in_model": 1.0}
 
 
 def compare(old: Results, new: Results) -> tuple[str, bool]:

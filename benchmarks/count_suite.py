@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FunctionType
+from typing import Any
 from unittest import mock
 
 import torch
@@ -63,7 +64,7 @@ class CountCase:
     def turn(self, contender: str) -> Turn:
         work, depths = _CASES[self.name]
         subjects = [self.subject.with_depth(*depth) for depth in depths] if depths else [self.subject]
-        with _as_on_a_gpu(contender, self.device), accel_at_work(contender) as evidence:
+        with _as_on_a_gpu(contender, self.device), accel_at_work(contender, generating=work == "decode") as evidence:
             first, *others = (_count(subject, contender, work, self.device) for subject in subjects)
         if self.name != "training step":
             del first["peak_bytes"]  # peaks do not subtract
@@ -72,22 +73,37 @@ class CountCase:
 
 
 def _count(subject: Subject, contender: str, work: str, device: torch.device) -> dict[str, int]:
-    model = subject.build(contender, device)
+    # A replay would hide the launches that its graph holds.
+    model = subject.build("accel-no-graph" if contender == "accel" else contender, device)
     batch = subject.batch(model.config, device)
+    if work == "decode":
+        return _count_a_token(model.eval(), batch)
     with counting(model) as totals:
-        if work != "decode":
-            (train_step if work == "train" else forward_with_loss)(model.train(), batch, contender)
-            return dict(totals)
-        marks: list[collections.Counter[str]] = []
+        (train_step if work == "train" else forward_with_loss)(model.train(), batch, contender)
+        return dict(totals)
 
-        def mark(scores: Tensor) -> Tensor:
-            before = totals.copy()
-            forced = always_token_one(scores)
-            totals.subtract(totals - before)  # the steering is not the model's work
-            marks.append(before)
-            return forced
 
-        timed_generation(model.eval(), batch, 3, mark)
+def _count_a_token(model: Any, batch: dict[str, Tensor]) -> dict[str, int]:
+    """The third that `generate` makes, by which time accel has moved the cache to where it stays."""
+    marks: list[collections.Counter[str]] = []
+    call = type(model).__call__
+
+    def call_and_count_syncs(*args: Any, **kwargs: Any) -> Any:
+        before = totals["host_syncs"]
+        output = call(*args, **kwargs)
+        totals["syncs_in_model"] += totals["host_syncs"] - before
+        return output
+
+    def mark(scores: Tensor) -> Tensor:
+        before = totals.copy()
+        forced = always_token_one(scores)
+        totals.subtract(totals - before)  # the steering is not the model's work
+        marks.append(before)
+        return forced
+
+    cached_tokens = batch["input_ids"].shape[1]
+    with counting(model, cached_tokens) as totals, mock.patch.object(type(model), "__call__", call_and_count_syncs):
+        timed_generation(model, batch, 3, mark)
     return {name: marks[2][name] - marks[1][name] for name in totals}
 
 

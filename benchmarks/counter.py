@@ -34,7 +34,9 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 # Of their first argument, these touch only as much as they return, or nothing, or only as much as they are given.
 _GATHER = {"index", "index_select", "embedding", "gather", "nll_loss_forward"}
 _OVERWRITE = {"copy_", "fill_", "zero_", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
-_SCATTER = {"index_put_", "_index_put_impl_", "index_add_"}
+_SCATTER = {"index_put_", "_index_put_impl_", "index_add_", "index_copy_", "scatter_update_"}
+# The Triton kernels that are matmul or attention, by how their names begin.
+_TRITON_MATMUL = ("decode_attention", "linear")
 # How often Liger's in-place kernels go over their leading tensors. Any other tensor of a launch counts once.
 _PASSES = {
     "_triton_rope": [2, 2],
@@ -45,12 +47,15 @@ _PASSES = {
 
 
 @contextlib.contextmanager
-def counting(model: torch.nn.Module) -> Iterator[collections.Counter[str]]:
+def counting(model: torch.nn.Module, cached_tokens: int = 0) -> Iterator[collections.Counter[str]]:
     """Yields running totals of launches, bytes moved outside matmul and attention, bytes saved, and syncs.
 
-    `peak_bytes` is the most that was allocated at once, beyond what existed before.
+    `peak_bytes` is the most that was allocated at once, beyond what existed before. With `cached_tokens`,
+    `cache_bytes_copied` is what operators wrote from keys or values of at least that many tokens.
     """
     totals = collections.Counter(launches=0, bytes_moved=0, bytes_saved=0, host_syncs=0, peak_bytes=0)
+    if cached_tokens:
+        totals["cache_bytes_copied"] = 0
     storages = weakref.WeakSet(t.untyped_storage() for t in (*model.parameters(), *model.buffers()))
     host = _Host(totals, next(model.parameters()).is_cpu)
 
@@ -61,10 +66,13 @@ def counting(model: torch.nn.Module) -> Iterator[collections.Counter[str]]:
         return tensor.detach()
 
     def launch(kernel: Any, *args: Any, warmup: bool, **kwargs: Any) -> None:
-        if not warmup:
+        if warmup:
+            return
+        totals["launches"] += 1
+        if not kernel.fn.__name__.startswith(_TRITON_MATMUL):
             sizes, passes = [_bytes(t) for t in _tensors((args, kwargs))], _PASSES.get(kernel.fn.__name__, [])
             again = sum(n * (p - 1) for n, p in zip(sizes, passes, strict=False))
-            totals.update(launches=1, bytes_moved=sum(sizes) + again)
+            totals["bytes_moved"] += sum(sizes) + again
 
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError):
@@ -72,7 +80,7 @@ def counting(model: torch.nn.Module) -> Iterator[collections.Counter[str]]:
         for name, method in host.methods().items():
             stack.enter_context(mock.patch.object(Tensor, name, method))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor))
-        stack.enter_context(_Operators(totals, host))
+        stack.enter_context(_Operators(totals, host, cached_tokens))
         yield totals
 
 
@@ -122,9 +130,9 @@ class _Host:
 
 
 class _Operators(TorchDispatchMode):
-    def __init__(self, totals: collections.Counter[str], host: _Host) -> None:
+    def __init__(self, totals: collections.Counter[str], host: _Host, cached_tokens: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.totals, self.host = totals, host
+        self.totals, self.host, self.cached_tokens = totals, host, cached_tokens
         self.allocated = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -156,7 +164,11 @@ class _Operators(TorchDispatchMode):
         unsized = name == "repeat_interleave" and kwargs.get("output_size") is None
         self.totals.update(launches=1, host_syncs=int(name in _WAIT_FOR_THE_DEVICE or by_mask or unsized))
         if not name.startswith(_MATMUL):
-            self.totals["bytes_moved"] += _traffic(name, list(map(_bytes, inputs)), sum(map(_bytes, _tensors(result))))
+            written = sum(map(_bytes, _tensors(result)))
+            self.totals["bytes_moved"] += _traffic(name, list(map(_bytes, inputs)), written)
+            sources = inputs[1:] if func._schema.is_mutable else inputs
+            if self.cached_tokens and any(t.dim() >= 4 and t.shape[-2] >= self.cached_tokens for t in sources):
+                self.totals["cache_bytes_copied"] += written
         return result
 
 

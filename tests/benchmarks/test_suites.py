@@ -18,7 +18,7 @@ from accel._models import tiny_model
 from accel._models._released import RELEASED
 from accel._registry._op import OPS
 from accel._support._log import Unavailable
-from accel.benchmarks import model_suite, op_suite, peers, profile, result_file, subject
+from accel.benchmarks import count_suite, model_suite, op_suite, peers, profile, result_file, subject
 from accel.benchmarks.counter import counting
 from accel.benchmarks.race import _largest_error
 from helpers import TESTS, kernel_calls, kernels_for, on_demand, run_python
@@ -113,16 +113,33 @@ def test_counts_of_an_8b_layer():
         from accel.benchmarks import count_suite, subject
 
         model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
-        case = count_suite.CountCase("text layer, training", model, torch.device("cpu"))
-        stock, ours = (case.turn(contender) for contender in ("stock", "accel"))
-        assert not ours.note, ours.note
-        print(json.dumps({name: [count, ours.metrics[name]] for name, count in stock.metrics.items()}))
+        works = "training", "decoding"
+        cases = [count_suite.CountCase(f"text layer, {work}", model, torch.device("cpu")) for work in works]
+        stock, ours = ([case.turn(contender) for case in cases] for contender in ("stock", "accel"))
+        assert not any(turn.note for turn in ours), ours
+        print(json.dumps([{name: [n, b.metrics[name]] for name, n in a.metrics.items()} for a, b in zip(stock, ours)]))
     """)
-    counted = json.loads(out)
-    assert counted["launches"] == [157, 42]
-    assert counted["bytes_moved"] == pytest.approx([10.2e9, 1.98e9], rel=0.03)
-    assert counted["bytes_saved"] == pytest.approx([882e6, 563e6], rel=0.01)
-    assert counted["host_syncs"] == [0, 0]
+    training, decoding = json.loads(out)
+    assert training["launches"] == [157, 42]
+    assert training["bytes_moved"] == pytest.approx([10.2e9, 1.98e9], rel=0.03)
+    assert training["bytes_saved"] == pytest.approx([882e6, 563e6], rel=0.01)
+    assert training["host_syncs"] == [0, 0]
+
+    assert decoding["launches"][1] <= 13
+    assert decoding["cache_bytes_copied"] == [2 * 4098 * 8 * 128 * 2, 0]  # keys and values, with two new tokens
+    assert decoding["bytes_moved"][1] < 1e6  # so neither the cache nor the weights
+    assert decoding["syncs_in_model"] == [0, 0]
+
+
+def test_only_the_syncs_inside_the_model_count_as_such():
+    tiny = subject.Subject.of("tiny", tiny_model.describe(), 32, torch.float32)
+    model = tiny.build("stock", torch.device("cpu")).eval()
+    batch = tiny.batch(model.config, torch.device("cpu"))
+    before = count_suite._count_a_token(model, batch)
+    model.lm_head.register_forward_hook(lambda module, args, logits: logits * bool(logits.new_ones(())))
+    after = count_suite._count_a_token(model, batch)
+    assert before["host_syncs"] > before["syncs_in_model"]  # the loop asks whether to stop
+    assert after["syncs_in_model"] == before["syncs_in_model"] + 1
 
 
 def test_attention_counts_as_a_launch_and_moves_no_bytes():
