@@ -37,34 +37,66 @@ INLINE void finish(const Matmul& call, int64_t i, int64_t j, Vec sum, int n) {
 
 // ---- A few rows of a: each row of b is read once, straight from memory.
 
-constexpr int FEW_ROWS = 8, STREAMS = 6;
+constexpr int FEW_ROWS = sizeof(X) == 4 ? 16 : 8, STREAMS = 6;
+// In fp32 the rows of b are taken in stretches, which stay in the first cache and keep the sums short and so accurate.
+constexpr int64_t STRETCH = sizeof(X) == 4 ? 512 : INT64_MAX;
 
-// Sum P is of row i + P / STREAMS of a, with one of STREAMS rows of b. Those lie far `apart`, and each moves on to
-// the next: the processor then fetches all the streams ahead, a third faster than it does neighbouring rows.
-template <size_t... P>
-INLINE void dot(const Matmul& call, const float* a, int64_t i, int64_t j, int64_t apart, std::index_sequence<P...>) {
-  int64_t depth = call.depth, row[] = {j + int64_t(P % STREAMS) * apart...};
-  const X* b[] = {call.b.data + least(row[P], call.n - 1) * call.b.row...};
-  Vec sums[] = {(void(P), Vec{})...};
-  a += i * depth;
-  for_vectors(depth, [&](int64_t k, int n) ALWAYS_INLINE {
-    ((sums[P] = add_product(sums[P], load(b[P % STREAMS] + k, n), load(a + P / STREAMS * depth + k, n))), ...);
+// The same stretch of a's rows and of STREAMS rows of b. Those lie far apart, and each moves on to the next: the
+// processor then fetches all the streams ahead, a third faster than it does neighbouring rows.
+struct Stretch {
+  const float* a;
+  const X* b[STREAMS];
+  int64_t a_row, length;
+};
+
+// Adds to the `totals` of ROWS rows of a, from `i` on, with COLUMNS streams, from `j` on.
+template <int ROWS, int COLUMNS> INLINE void dot(const Stretch& s, int i, int j, int turn, Vec (*totals)[STREAMS]) {
+  const float* a = s.a + i * s.a_row;
+  const X *next = s.b[2 * turn % STREAMS] + s.length, *other = s.b[(2 * turn + 1) % STREAMS] + s.length;
+  Vec sums[ROWS][COLUMNS] = {};
+  for_vectors(s.length, [&](int64_t k, int n) ALWAYS_INLINE {
+    // Several calls share a stretch, and memory would idle meanwhile. Each fetches what follows in two streams.
+    if (COLUMNS < STREAMS) __builtin_prefetch(next + k, 0, 2), __builtin_prefetch(other + k, 0, 2);
+#pragma GCC unroll 16
+    for (int p = 0; p < ROWS * COLUMNS; p++) {
+      // The longer side goes on the outside, so that the shorter stays in registers.
+      int row = ROWS > COLUMNS ? p / COLUMNS : p % ROWS, column = ROWS > COLUMNS ? p % COLUMNS : p / ROWS;
+      sums[row][column] = add_product(sums[row][column], load(s.b[j + column] + k, n), load(a + row * s.a_row + k, n));
+    }
   });
-  ((row[P] < call.n ? finish(call, i + P / STREAMS, row[P], Vec{sum_lanes(sums[P])}, 1) : void()), ...);
+#pragma GCC unroll 16
+  for (int p = 0; p < ROWS * COLUMNS; p++) totals[i + p / COLUMNS][j + p % COLUMNS] += sums[p / COLUMNS][p % COLUMNS];
+}
+
+INLINE void dot_all(const Stretch& stretch, int rows, Vec (*totals)[STREAMS]) {
+  int i = 0, turn = 0;
+  for (; i + 3 <= rows; i += 4)
+    for (int j = 0; j < STREAMS; j += 3, turn++)
+      i + 4 <= rows ? dot<4, 3>(stretch, i, j, turn, totals) : dot<3, 3>(stretch, i, j, turn, totals);
+  if (rows - i == 2) dot<2, STREAMS>(stretch, i, 0, turn, totals);
+  if (rows - i == 1) dot<1, STREAMS>(stretch, i, 0, turn, totals);
 }
 
 static int few_rows(const Matmul& call) {
-  float* a = (float*)malloc(call.m * call.depth * sizeof(float));
+  const int64_t a_row = (count_of(call.depth, 16) | 1) * 16;  // an odd number of cache lines, so that rows share no set
+  float* a = (float*)aligned_alloc(64, call.m * a_row * sizeof(float));
   if (!a) return 1;
   for (int64_t i = 0; i < call.m; i++)
     for_vectors(call.depth, [&](int64_t k, int n) ALWAYS_INLINE {
-      store(a + i * call.depth + k, load(call.a.data + i * call.a.row + k, n), n);
+      store(a + i * a_row + k, load(call.a.data + i * call.a.row + k, n), n);
     });
   int64_t apart = count_of(call.n, STREAMS);
   in_parallel(apart, useful_threads(call.n * call.depth, call.threads), [&](int64_t first, int64_t last, int) {
     for (int64_t j = first; j < last; j++) {
-      for (int64_t i = 0; i + 1 < call.m; i += 2) dot(call, a, i, j, apart, std::make_index_sequence<2 * STREAMS>());
-      if (call.m % 2) dot(call, a, call.m - 1, j, apart, std::make_index_sequence<STREAMS>());
+      Vec totals[FEW_ROWS][STREAMS];
+      memset(totals, 0, call.m * sizeof totals[0]);
+      for (int64_t k = 0; k < call.depth; k += STRETCH) {
+        Stretch stretch{a + k, {}, a_row, least(STRETCH, call.depth - k)};
+        for (int s = 0; s < STREAMS; s++) stretch.b[s] = call.b.data + least(j + s * apart, call.n - 1) * call.b.row + k;
+        dot_all(stretch, call.m, totals);
+      }
+      for (int64_t i = 0; i < call.m; i++)
+        for (int s = 0; s < STREAMS && j + s * apart < call.n; s++) finish(call, i, j + s * apart, Vec{sum_lanes(totals[i][s])}, 1);
     }
   });
   free(a);
