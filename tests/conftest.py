@@ -60,6 +60,7 @@ def pytest_configure(config):
     from accel.backends.cpu import build
 
     build.has_native_bf16 = lambda: False  # so that the CPU's `linear` and attention are tested on every processor
+    build.has_fma = lambda: True
 
 
 def pytest_generate_tests(metafunc):

@@ -24,5 +24,6 @@ def _load() -> list[Kernel]:
 
     kernels = [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, norm_rotary.KERNEL, cross_entropy.KERNEL, experts.KERNEL]
     kernels += [decode_attention.KERNEL]
-    # With bf16 instructions, PyTorch's own matmul and attention are the faster.
-    return kernels if build.has_native_bf16() else [*kernels, linear.KERNEL, *attention.KERNELS]
+    if build.has_native_bf16():  # PyTorch's own bf16 matmul and attention are then the faster
+        return [*kernels, linear.DECODING_KERNEL]
+    return [*kernels, linear.KERNEL, *attention.KERNELS]

@@ -49,6 +49,10 @@ def _ceiling() -> list[str]:
     return _CEILINGS.get(torch.backends.cpu.get_cpu_capability(), []) if lowered else []
 
 
+def has_fma() -> bool:
+    return b"__FMA__" in compiler()[1]
+
+
 def has_native_bf16() -> bool:
     """Whether the processor has bf16 instructions, and nothing keeps PyTorch's matmul from them."""
     predefined = compiler()[1]  # first, so that a missing compiler is reported alike on every processor

@@ -1,5 +1,6 @@
 """The matmuls take nearly all the time, so they go straight to their places, and idle experts are not visited."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -7,33 +8,32 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from accel.backends.cpu import linear, swiglu
+from accel.backends.cpu import build, linear, swiglu
 from accel.ops.layouts import GroupedMatmul, Routing
 from accel.plugin import Kernel, is_offered, matmul_into, sample_by_sample
 
 Groups = tuple[int, dict[int, slice]]  # the number of experts, and the rows of those that have any
 
 
-def _matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
-    if a.dtype == torch.bfloat16 and is_offered("linear", a.device):
-        linear.multiply(a, b.T, out)
-    else:
-        matmul_into(out, a, b)
+def _matmul_for(x: Tensor) -> Callable[[Tensor, Tensor, Tensor], object]:
+    if x.dtype == torch.bfloat16 and is_offered("linear", x.device) and not build.has_native_bf16():
+        return lambda out, a, b: linear.multiply(a, b.T, out)
+    return matmul_into
 
 
 def _multiply(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
-    out = rows.new_empty(len(rows), weight.shape[2])
+    out, matmul = rows.new_empty(len(rows), weight.shape[2]), _matmul_for(rows)
     for expert, part in groups[1].items():
-        _matmul(rows[part], weight[expert], out[part])
+        matmul(out[part], rows[part], weight[expert])
     return out
 
 
 def _outer(a: Tensor, b: Tensor, groups: Groups) -> Tensor:
     num_experts, parts = groups
-    out = a.new_empty(num_experts, a.shape[1], b.shape[1])
+    out, matmul = a.new_empty(num_experts, a.shape[1], b.shape[1]), _matmul_for(a)
     for expert, matrix in enumerate(out):
         if part := parts.get(expert):
-            _matmul(a[part].T, b[part], matrix)
+            matmul(matrix, a[part].T, b[part])
         else:
             matrix.zero_()
     return out

@@ -1,27 +1,45 @@
-"""For processors without bf16 instructions, where PyTorch's bf16 matmul runs at a small part of its fp32 speed."""
+"""PyTorch's matmul is slow in bf16 on processors without bf16 instructions, and in fp32 on a few rows."""
 
 import torch
 from torch import Tensor
 
-from accel.backends.cpu.launch import Launcher, Macros
-from accel.plugin import Gradients, Kernel, Needs, saves
+from accel.backends.cpu import build
+from accel.backends.cpu.launch import Launcher, Macros, Plan
+from accel.ops.layouts import Rows
+from accel.plugin import Gradients, Kernel, Needs, NoGain, planned, saves
+
+_FEW_ROWS = 16  # as in matmul.cpp
 
 
-def multiply(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, *, accumulate: bool = False) -> Tensor:
-    """Writes `a @ b.T + bias` to the contiguous `out`, or adds it."""
-    a, b = (t if 1 in t.stride() else t.contiguous() for t in (a, b))
+def _launcher(a: Tensor, b: Tensor, out_dtype: torch.dtype, *, accumulate: bool = False) -> Launcher:
     (a_row, a_column), (b_row, b_column), (n, depth) = a.stride(), b.stride(), b.shape
     strides = {"a_row": a_row, "a_column": a_column, "b_row": b_row, "b_column": b_column}
-    macros: Macros = {"X": a.dtype, "OUT": out.dtype}
-    launcher = Launcher("matmul", "multiply", macros, m=len(a), n=n, depth=depth, accumulate=accumulate, **strides)
-    launcher.launch(a=a, b=b, bias=None if bias is None else bias.contiguous(), c=out)
+    macros: Macros = {"X": a.dtype, "OUT": out_dtype}
+    return Launcher("matmul", "multiply", macros, m=len(a), n=n, depth=depth, accumulate=accumulate, **strides)
+
+
+def _has_a_dense_axis(matrix: Tensor) -> bool:
+    return matrix.dim() == 2 and 1 in matrix.stride()
+
+
+def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool = False) -> Tensor:
+    """Writes `a @ b.T` to the contiguous `out`, or adds it."""
+    a, b = (t if _has_a_dense_axis(t) else t.contiguous() for t in (a, b))
+    _launcher(a, b, out.dtype, accumulate=accumulate).launch(a=a, b=b, c=out)
     return out
 
 
-@saves("x", "weight", "bias")
-def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _plan(x: Tensor, weight: Tensor) -> Plan[tuple[int, ...]]:
     outputs, width = weight.shape
-    return multiply(x.reshape(-1, width), weight, x.new_empty(*x.shape[:-1], outputs), bias)
+    return Plan((*x.shape[:-1], outputs), _launcher(x.view(-1, width), weight, x.dtype))
+
+
+@planned(_plan, x=lambda x: _has_a_dense_axis(x) or Rows.are_even(x), weight=_has_a_dense_axis)
+@saves("x", "weight", "bias")
+def linear_forward(plan: Plan[tuple[int, ...]], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.new_empty(plan.layout)
+    plan.launcher.launch(a=x, b=weight, bias=bias, c=out)
+    return out
 
 
 def linear_backward(grad_out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *, needs: Needs) -> Gradients:
@@ -34,4 +52,17 @@ def linear_backward(grad_out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | 
     )
 
 
-KERNEL = Kernel("linear", linear_forward, linear_backward)
+def _refuses(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    if x.dtype == torch.float32 and not build.has_fma():
+        return NoGain("in fp32 it needs x86's fused multiply-add")
+    return None
+
+
+def _refuses_all_but_decoding(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    if x.dtype != torch.float32 or x.numel() > _FEW_ROWS * x.shape[-1]:
+        return NoGain(f"PyTorch's own is slow only on up to {_FEW_ROWS} rows in fp32")
+    return _refuses(x, weight, bias)
+
+
+KERNEL = Kernel("linear", linear_forward, linear_backward, refuses=_refuses)
+DECODING_KERNEL = Kernel("linear", linear_forward, refuses=_refuses_all_but_decoding)

@@ -1,6 +1,6 @@
-"""bf16 matmuls on a device where PyTorch's are slow, which a backend shows by offering a `linear`.
+"""Matmuls where PyTorch's are slow and a backend offers a `linear`: in bf16, and of a few fp32 rows in inference.
 
-This can go once PyTorch's bf16 matmul keeps up with its fp32 one on every processor.
+This can go once, on every processor, PyTorch's bf16 matmul keeps up with its fp32 one, and that with the memory.
 """
 
 from functools import partial
@@ -12,8 +12,10 @@ from torch import Tensor
 from accel._splicing._bare import is_bare_linear, is_bare_sequence
 from accel._splicing._splice import Splice, reroute
 from accel.ops._linear import linear
-from accel.ops._linear.matmul import is_slow
+from accel.ops._linear.matmul import is_few_fp32_rows, is_slow
 from accel.patches.transformers.splicers import On
+
+_LEAST_WEIGHT = 1 << 20  # elements; on a smaller one the call costs what the kernel saves
 
 
 def _project(layer: Any, x: Tensor) -> Any:
@@ -24,7 +26,13 @@ def _project(layer: Any, x: Tensor) -> Any:
             for sublayer in layer:
                 x = _project(sublayer, x)
             return x
+    elif is_few_fp32_rows(x) and is_bare_linear(layer) and not layer.training and _is_streamed(layer.weight):
+        return linear(x, layer.weight, layer.bias)
     return layer(x)
+
+
+def _is_streamed(weight: Tensor) -> bool:
+    return weight.numel() >= _LEAST_WEIGHT and weight.is_contiguous()
 
 
 def _reroute(layers: str, name: str, module: ModuleType) -> Splice:

@@ -12,12 +12,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import accel
 from accel._dispatch._accuracy import compare, maker
-from accel._registry._op import OPS
+from accel._registry._op import FLOATS, OPS
 from accel.backends import cpu
 from accel.backends.cpu import build
 from accel.backends.cpu.launch import Launcher
-from helpers import FUNCTIONS, finish, first_sample, kernel_calls, on_demand, run_python, start_python
+from accel.ops._linear.matmul import is_slow
+from helpers import (
+    FUNCTIONS,
+    assert_close,
+    fallback_reasons,
+    finish,
+    first_sample,
+    kernel_calls,
+    on_demand,
+    refusals,
+    run_python,
+    start_python,
+)
 
 SWIGLU = """
     import accel, torch
@@ -249,7 +262,57 @@ def test_linear_and_attention_step_aside_for_bf16_instructions(monkeypatch, nati
     monkeypatch.setattr(build, "has_native_bf16", lambda: native)
     (backend,) = cpu.accel_backends()
     for_slow_bf16 = {"linear", "attention", "varlen_attention"}
-    assert for_slow_bf16 & {kernel.op for kernel in backend.load()} == (set() if native else for_slow_bf16)
+    for_training = {kernel.op for kernel in backend.load() if kernel.backward or kernel.composite}
+    assert for_slow_bf16 & for_training == (set() if native else for_slow_bf16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_linear_of_each_small_number_of_rows(dtype):
+    make = maker("cpu", dtype)
+    with kernel_calls("cpu") as calls:
+        for rows in range(1, 19):
+            compare(
+                OPS["linear"], FUNCTIONS["linear"], (make(rows, 1, 1100), make(203, 1100), make(203)), backward=False
+            )
+        compare(OPS["linear"], FUNCTIONS["linear"], (make(2, 25600), make(70, 25600), None), backward=False)
+    assert calls == {"linear": 19}
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_models_call_linear_in_fp32_only_to_decode(monkeypatch, add_plugin, native):
+    modeling = pytest.importorskip("transformers.models.qwen3.modeling_qwen3")
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "has_native_bf16", lambda: native)
+        kernels = cpu.accel_backends()[0].load()
+    add_plugin(accel.Backend("reloaded", "cpu", lambda: kernels))
+    wide, narrow = (
+        modeling.Qwen3MLP(modeling.Qwen3Config(hidden_size=1024, intermediate_size=size)).eval() for size in (1024, 64)
+    )
+    x = maker("cpu", torch.float32)(17, 1, 1024)
+    stock = wide(x[:16])
+    accel.patch_all(only="linear", skip="cpu", strict=True)
+
+    def calls_in(mlp, x, grad=False):
+        with kernel_calls("reloaded") as calls, torch.set_grad_enabled(grad):
+            mlp(x)
+        return calls["linear"]
+
+    with torch.no_grad():
+        assert_close(wide(x[:16]), stock)
+    assert calls_in(wide, x[:1]) == calls_in(wide, x[:16]) == 3
+    assert calls_in(wide, x) == calls_in(narrow, x[:2]) == calls_in(wide, x[:2], grad=True) == 0
+    wide.up_proj.register_forward_hook(lambda *_: None)
+    assert calls_in(wide, x[:2]) == 2
+    assert calls_in(wide.train(), x[:2]) == 0, "as in the forward of a reentrant checkpoint"
+    assert is_slow(x.bfloat16()) != native
+    assert calls_in(narrow.bfloat16(), x[:2].bfloat16(), grad=True) == (0 if native else 3)
+    assert "reloaded" not in fallback_reasons("linear")
+
+
+def test_linear_leaves_fp32_to_pytorch_without_fused_multiply_add(monkeypatch):
+    monkeypatch.setattr(build, "has_fma", lambda: False)
+    refused = [refusals(OPS["linear"], "cpu", first_sample(OPS["linear"], maker("cpu", dtype))) for dtype in FLOATS]
+    assert [dtype for dtype, reasons in zip(FLOATS, refused, strict=True) if reasons] == [torch.float32]
 
 
 @pytest.mark.skipif(not has_flag("avx512_bf16"), reason="needs bf16 instructions to turn off")

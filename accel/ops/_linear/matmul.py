@@ -4,22 +4,50 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from accel._dispatch._accuracy import maker, relative_error
-from accel._dispatch._select import is_offered
+from accel._dispatch._select import candidates_for, is_offered
+from accel._registry._kernel import Kernel, NoGain
 from accel._registry._op import is_autocasting
 from accel._support._log import note_fallback
-from accel.ops._linear import linear
+from accel.ops._linear import LINEAR, linear
 
 _SLICE = 4096
+_MOST_ROWS = 16  # beyond which PyTorch's fp32 matmul catches up
 
 
 def is_slow(x: Tensor) -> bool:
-    """Whether PyTorch's matmul of `x` is slow, which a backend shows by offering a `linear`."""
+    """Whether PyTorch's matmul of `x` is slow, which a backend shows by offering a `linear` for bf16."""
     if not (isinstance(x, Tensor) and is_offered("linear", x.device)):  # torch.fx passes proxies
         return False
-    return (torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else x.dtype) == torch.bfloat16
+    return _matmul_dtype(x) == torch.bfloat16 and _is_offered_in_bf16(x.device)
+
+
+def is_few_fp32_rows(x: Tensor) -> bool:
+    """Whether `x` is as in decoding, where PyTorch reads the weight well below the speed of memory."""
+    if torch.is_grad_enabled() or is_dynamo_compiling() or not isinstance(x, Tensor):
+        return False
+    return is_offered("linear", x.device) and _matmul_dtype(x) == torch.float32 and x.shape[:-1].numel() <= _MOST_ROWS
+
+
+def _matmul_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else x.dtype
+
+
+def _is_offered_in_bf16(device: torch.device) -> bool:
+    return any(_gains_in_bf16(each.kernel) for each in candidates_for(LINEAR, device))
+
+
+_is_offered_in_bf16._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _gains_in_bf16(kernel: Kernel) -> bool:
+    weight = torch.empty(1024, 1024, dtype=torch.bfloat16, device="meta")
+    reasons = [kernel.refuses and kernel.refuses(x, weight, None) for x in (weight[:1], weight)]
+    return not all(isinstance(reason, NoGain) for reason in reasons)
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
