@@ -4,7 +4,8 @@ The cache stays transformers' own, and holds views of the buffers. So it is righ
 reorders it only makes the next step start from new buffers.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +49,17 @@ class InPlaceCache:
         """Tells the device where the new token goes, and what it may see."""
         self.position.fill_(self.length)
         self.key_padding_mask[:, : self.length + 1] = False if attention_mask is None else attention_mask == 0
+
+    @contextlib.contextmanager
+    def restoring_recent_tokens(self) -> Iterator[None]:
+        """Around a replay that is not trusted yet. It may write where this step did, or where it was captured."""
+        recent = [buffer.narrow(2, self.length - 1, 2) for pair in self.buffers for buffer in pair]
+        saved = [states.clone() for states in recent]
+        try:
+            yield
+        finally:
+            for states, values in zip(recent, saved, strict=True):
+                states.copy_(values)
 
     def advance(self, tokens: int) -> None:
         self.length += tokens

@@ -20,7 +20,7 @@ class Step:
         """The attention modules that have yet to run, each with its keys and values."""
         self.starts = cache.key_padding_mask.float().argmin(1)
         self.normed: dict[tuple[object, int], Tensor] = {}
-        """By a norm and the id of its input: the result, which the layer before has made along with the residual sum."""
+        """By a norm and the id of its input: the result, which the layer before made with its residual sum."""
 
     def is_on(self, cache: Any) -> bool:
         """A hook may run another model, with another cache."""

@@ -30,7 +30,7 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "text_add_norm": (("add_rms_norm",), [text_layer.fuse_residual, text_layer.fuse_residual_with_next_layer]),
     "text_mlp": (("swiglu", "linear_swiglu"), [On("mlp", text_layer.fuse_mlp)]),
     "text_rotary": (("rotary_qk",), [On("rotary", text_layer.fuse_rotary)]),
-    "text_norm_rotary": (("norm_rotary_qk", "linear_qkv"), [text_layer.fuse_norm_and_rotary]),
+    "text_norm_rotary": (("norm_rotary_qk",), [text_layer.fuse_norm_and_rotary]),
     "attention": (("attention",), attention.SPLICERS),
     "vision_patch_embed": ((), [On("patch_embed", vision_tower.embed_by_matmul)]),
     "vision_rotary": (("rotary_qk",), [vision_tower.fuse_rotary, On("vision_attention", vision_tower.split_in_place)]),
@@ -43,7 +43,7 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "deepstack": ((), deepstack.SPLICERS),
     "linear": (("linear",), matmul.SPLICERS),
     "experts": (("experts",), experts.SPLICERS),
-    "generate": (("decode_attention",), generate.SPLICERS),
+    "generate": (("decode_attention", "linear_qkv"), generate.SPLICERS),
     "loss": (("cross_entropy",), loss.SPLICERS),
     "fused_loss": (("cross_entropy",), loss.FUSED_SPLICERS),
     "packed_attention": (("varlen_attention",), packed.SPLICERS),
@@ -53,8 +53,8 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
 
 def patches() -> Iterator[Patch]:
     yield Groundwork("checkpointing", checkpointing.WAITS_FOR, checkpointing.keep_the_path)
-    yield Patch("generate", generate.LOOPS, generate.watch_calls, ops=("decode_attention",))
-    yield Patch("decode_graph", generate.LOOPS, generate.allow_graphs, ops=("decode_attention",))
+    yield Patch("generate", generate.LOOPS, generate.watch_calls, ops=_PATCHES["generate"][0])
+    yield Patch("decode_graph", generate.LOOPS, generate.allow_graphs)
     for family in FAMILIES:
         for name in family.patches:
             ops, splicers = _PATCHES[name]

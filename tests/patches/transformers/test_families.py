@@ -26,7 +26,8 @@ from accel._registry._op import OPS
 from helpers import TESTS, assert_close, fallback_reasons, kernel_calls, on_demand
 
 each_family = pytest.mark.parametrize("model_type", BY_TYPE)
-ROWS = [(family.model_type, name) for family in FAMILIES for name in family.patches if name in patch_names()]
+PROVED = patch_names() - {"generate"}  # which is no part of a training step, and has tests/decode
+ROWS = [(family.model_type, name) for family in FAMILIES for name in family.patches if name in PROVED]
 ATTENTIONS = ("attention", "vision_attention", "packed_attention")
 OPTIONS = ("fused_loss", "mixed_batches")
 

@@ -1,0 +1,300 @@
+"""Steps replayed from a graph give stock's tokens, or are not replayed."""
+
+import gc
+import threading
+import weakref
+
+import family_models
+import pytest
+import torch
+from generation import TOKENS, assert_same, at_token, decoding, follow, generate, text_batch, with_lora
+from rigs import graphs
+
+import accel
+from accel._decode import _decoder
+from accel._decode._step import Step
+from accel._dispatch._accuracy import Error, relative_error
+from accel._models._families import FAMILIES
+from helpers import fallback_reasons, kernel_calls, on_demand
+
+REPLAYED = TOKENS - 4  # all but the prefill, two steps before the capture, and the check
+
+
+@pytest.fixture
+def model():
+    return family_models.build("qwen3_vl")
+
+
+@pytest.fixture
+def like_stock(patch_with_graphs):
+    """Runs `generate` on stock and then patched, and returns the totals."""
+
+    def compare(model, batch=None, **options):
+        batch = batch or text_batch()
+        accel.unpatch_all()
+        stock = generate(model, batch, **options)
+        patch_with_graphs()
+        with decoding() as totals:
+            assert_same(generate(model, batch, **options), stock)
+        return totals
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [on_demand(f.model_type, unless=f.commands) for f in FAMILIES if "generate" in f.patches],
+)
+def test_images_and_video_on_each_backend(target, patch_with_graphs, model_type):
+    if target.backend == "cpu" and "moe" in model_type:
+        pytest.skip("PyTorch's experts on the CPU read the routing from the host")
+    wide, batch = family_models.build(model_type), family_models.batch(model_type)
+    truth = generate(wide.bfloat16().float(), batch)
+    model = family_models.build(model_type).to(target.device, torch.bfloat16)
+    batch = {name: t.to(target.device, torch.bfloat16 if t.is_floating_point() else None) for name, t in batch.items()}
+    truth.sequences = truth.sequences.to(target.device)
+    stock = generate(model, batch, **follow(truth))
+    patch_with_graphs()
+    with decoding() as totals, kernel_calls(target.backend) as calls:
+        output = generate(model, batch, **follow(truth), disable_compile=True)
+
+    assert (totals.eager_steps, totals.captures, totals.replayed_steps) == (3, 1, REPLAYED), fallback_reasons()
+    assert target.backend == "cpu" or calls["decode_attention"] >= 2 * 4  # in two layers, the capture among the steps
+    errors = [relative_error(torch.stack(each.logits), torch.stack(truth.logits)) for each in (output, stock)]
+    Error("logits", *errors).require_no_worse()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen2_vl", "llama"])
+def test_sampling_with_one_seed_gives_stocks_tokens(like_stock, model_type):
+    model, batch = family_models.build(model_type), family_models.batch(model_type)
+    assert like_stock(model, batch, do_sample=True, num_return_sequences=2).replayed_steps == REPLAYED
+
+
+def test_inference_mode(like_stock, model):
+    with torch.inference_mode():
+        assert like_stock(model).replayed_steps == REPLAYED
+
+
+def test_the_cache_grows_under_a_new_graph(like_stock, model, monkeypatch):
+    monkeypatch.setattr(_decoder, "_LEAST_ROOM", 16)
+    totals = like_stock(model, tokens=64)
+    assert (totals.captures, totals.eager_steps, totals.replayed_steps) == (2, 5, 58)
+
+
+def test_a_short_answer_is_not_captured(like_stock, model):
+    totals = like_stock(model, tokens=6)
+    assert (totals.eager_steps, totals.captures) == (5, 0)
+
+
+def test_graphs_can_be_skipped(patch_with_graphs, model):
+    patch_with_graphs(skip=["cpu", "decode_graph"])
+    with decoding() as totals:
+        generate(model, text_batch())
+    assert (totals.eager_steps, totals.captures) == (TOKENS - 1, 0)
+
+
+def test_fp32_adapters_under_autocast_as_accelerate_wraps_a_model(patch_with_graphs, model):
+    """Each forward frees the casts that autocast has kept, and keys are fp32 where values are bf16."""
+    model = with_lora(model)
+    base = model.get_base_model()
+    base.forward = torch.autocast("cpu", torch.bfloat16)(base.forward)
+    stock = generate(model, text_batch())
+    patch_with_graphs()
+    with decoding() as totals:
+        assert_same(generate(model, text_batch(), **follow(stock)), stock, 2e-2)
+    assert totals.replayed_steps == REPLAYED, fallback_reasons()
+
+
+def test_a_rollout_in_training_mode_draws_stocks_dropout(like_stock, model):
+    model = with_lora(model, lora_dropout=0.3).train()
+    model.enable_input_require_grads()
+    assert like_stock(model, do_sample=True).replayed_steps == REPLAYED, fallback_reasons()
+
+
+def test_hidden_states_asked_for_once_do_not_end_graphs(like_stock, model):
+    assert like_stock(model, output_hidden_states=True).eager_steps == 0
+    assert like_stock(model).replayed_steps == REPLAYED
+
+
+def mlp_of(model):
+    return model.get_decoder().layers[1].mlp
+
+
+def update(model):
+    mlp_of(model).down_proj.weight.data *= 3
+
+
+def replace(model):
+    mlp_of(model).down_proj.weight = torch.nn.Parameter(mlp_of(model).down_proj.weight * 3)
+
+
+def move(model):
+    weight = mlp_of(model).down_proj.weight
+    weight.data = weight.data * 3
+
+
+def hook(model):
+    mlp_of(model).register_forward_hook(lambda module, args, output: 3 * output)
+
+
+def rescale(model):
+    mlp_of(model).down_proj.scale_layer(3)
+
+
+def switch(model):
+    model.set_adapter("other")
+
+
+def disable(model):
+    model.base_model.disable_adapter_layers()
+
+
+def merge(model):
+    model.merge_adapter()
+
+
+def changeable(change):
+    model = family_models.build("qwen3_vl")
+    return model if change in (update, replace, move, hook) else with_lora(with_lora(model), "other")
+
+
+each_change = pytest.mark.parametrize("change", [update, replace, move, hook, rescale, switch, disable, merge])
+
+
+@each_change
+def test_a_change_between_calls(like_stock, change):
+    model = changeable(change)
+    assert like_stock(model).replayed_steps == REPLAYED
+    change(model)
+    assert like_stock(model).replayed_steps == (0 if change is hook else REPLAYED)
+    assert ("layers.1.mlp is hooked" in fallback_reasons("decode_graph")) == (change is hook)
+
+
+@pytest.mark.parametrize("token", [3, 7], ids=["before the check", "while replaying"])
+@each_change
+def test_a_change_in_the_middle_of_a_call(patch_with_graphs, change, token):
+    def run():
+        model = changeable(change)
+        return generate(model, text_batch(), **at_token(token, lambda: change(model)))
+
+    stock = run()
+    patch_with_graphs()
+    with decoding() as totals:
+        assert_same(run(), stock)
+    assert (totals.replayed_steps == REPLAYED) == (change is update)
+    assert ("in the middle of the call" in fallback_reasons("decode_graph")) == (change is not update)
+
+
+def test_a_module_of_the_users_own_is_not_captured(like_stock, model):
+    class Fading(torch.nn.SiLU):
+        def forward(self, x):
+            self.calls = getattr(self, "calls", 0) + 1
+            return super().forward(x) / (1 + self.calls % TOKENS // 8)
+
+    mlp_of(model).act_fn = Fading()
+    assert like_stock(model).captures == 0
+    assert "act_fn (Fading) runs code that is not stock" in fallback_reasons("decode_graph")
+
+
+def test_an_offloaded_model_is_not_captured(like_stock):
+    import accelerate
+
+    totals = like_stock(accelerate.cpu_offload(family_models.build("qwen3"), "cpu"))
+    assert (totals.eager_steps, totals.captures) == (TOKENS - 1, 0)
+    assert "embed_tokens is hooked" in fallback_reasons("decode_graph")
+
+
+def read_from_the_host(step):
+    step.starts += step.cache.position.tolist()[0] * 0
+
+
+def wait_for_a_count(step):
+    step.starts += len(step.cache.key_padding_mask.nonzero()) * 0
+
+
+def bake_in_the_length(step):
+    step.cache.position.fill_(step.cache.length)
+
+
+def free_a_buffer(step):
+    if not graphs.is_capturing():
+        step.cache.scratch = torch.zeros(1, dtype=torch.int64)
+    step.starts += step.cache.scratch
+    if graphs.is_capturing():
+        del step.cache.scratch
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (read_from_the_host, "the capture failed: Forbidden: the capture was invalidated"),
+        (wait_for_a_count, "the capture failed: aten.nonzero.default involves the host"),
+        (bake_in_the_length, "the first replay failed: it disagreed with the eager step"),
+        (free_a_buffer, "the first replay failed: Forbidden: the graph uses a buffer that has been freed"),
+    ],
+)
+def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, monkeypatch, caplog, fault, reason):
+    def begin(step, *args, begin=Step.__init__):
+        begin(step, *args)
+        fault(step)
+
+    monkeypatch.setattr(Step, "__init__", begin)
+    for _ in range(2):
+        totals = like_stock(model)
+        assert (totals.eager_steps, totals.replayed_steps) == (TOKENS - 1, 0)
+    assert fallback_reasons("decode_graph") == reason
+    assert caplog.text.count("goes on without a graph") == 1
+
+
+def test_nothing_outlives_the_call(patch_with_graphs, model):
+    patch_with_graphs()
+    during = []
+    gc.collect()
+    gc.disable()  # a trainer needs the memory now, and not at the next collection
+    try:
+        generate(model, text_batch(), **at_token(8, lambda: during.append(len(graphs.alive))))
+        assert (during, len(graphs.alive)) == ([1], 0)
+    finally:
+        gc.enable()
+
+
+def test_the_model_is_not_kept(patch_with_graphs):
+    patch_with_graphs()
+    model = family_models.build("qwen3_vl")
+    generate(model, text_batch())
+    weight = weakref.ref(mlp_of(model).down_proj.weight.untyped_storage())
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_two_threads_on_one_model(patch_with_graphs):
+    """The second begins while the first is replaying, and they take turns from there on."""
+    model, batches = family_models.build("qwen3"), [text_batch(), {"input_ids": text_batch()["input_ids"][:1, 3:]}]
+    stocks = [generate(model, batch, 20) for batch in batches]
+    patch_with_graphs()
+    outputs, meeting = {}, threading.Barrier(2, timeout=60)
+
+    def second():
+        def meet(ids, scores):
+            if ids.shape[1] < 15 + 8:
+                meeting.wait()
+            return scores
+
+        outputs[1] = generate(model, batches[1], 20, logits_processor=[meet])
+
+    def meet(ids, scores):
+        if ids.shape[1] == 18 + 6:
+            thread.start()
+        if 18 + 6 <= ids.shape[1] < 18 + 14:
+            meeting.wait()
+        return scores
+
+    thread = threading.Thread(target=second)
+    with decoding() as totals:
+        outputs[0] = generate(model, batches[0], 20, logits_processor=[meet])
+        thread.join()
+    for index, stock in enumerate(stocks):
+        assert_same(outputs[index], stock)
+    assert totals.replayed_steps >= 16
+    assert "another call was generating" in fallback_reasons("decode_graph")

@@ -1,0 +1,86 @@
+"""Calls of `generate`, with and without accel."""
+
+import contextlib
+import dataclasses
+from types import SimpleNamespace
+
+import torch
+
+import accel
+from accel._models import tiny_model
+from accel._models._building import transformers_release
+from accel.patches.transformers.generate_guards import cache_in
+from helpers import assert_close
+
+TOKENS = 12  # just enough to repay a capture
+SPECIAL = list(range(tiny_model.PAD, tiny_model.VIDEO + 1))
+
+
+def generate(model, batch, tokens=TOKENS, **options):
+    torch.manual_seed(0)
+    usual = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "suppress_tokens": SPECIAL}
+    return model.generate(**batch, **{"max_new_tokens": tokens, **usual, **options})
+
+
+def cache_of(output):
+    return cache_in(dict(output))
+
+
+def passing(cache):
+    return {"cache" if transformers_release() >= (5, 24) else "past_key_values": cache}
+
+
+def states_of(cache):
+    return [states for layer in cache.layers for states in (layer.keys, layer.values)]
+
+
+def assert_same(output, stock, tolerance=1e-4):
+    assert torch.equal(output.sequences.cpu(), stock.sequences.cpu())
+    assert_close(output.logits, stock.logits, tolerance)
+
+
+def follow(stock):
+    """Options that choose stock's tokens, for dtypes in which two can tie."""
+
+    def steer(ids, scores):
+        return torch.full_like(scores, -torch.inf).scatter(1, stock.sequences[:, ids.shape[1], None], 0)
+
+    return {"logits_processor": [steer]}
+
+
+@contextlib.contextmanager
+def decoding():
+    """Yields what, on exit, has the growth of each total in `status().decoding`."""
+    grown, before = SimpleNamespace(), dataclasses.asdict(accel.status().decoding)
+    yield grown
+    vars(grown).update({name: getattr(accel.status().decoding, name) - total for name, total in before.items()})
+
+
+def at_token(number, action):
+    """Options that call `action()` in the middle of `generate`."""
+    seen = []
+
+    def processor(ids, scores):
+        seen.append(None)
+        if len(seen) == number:
+            action()
+        return scores
+
+    return {"logits_processor": [processor]}
+
+
+def text_batch(device="cpu"):
+    ids = tiny_model.batch(device)
+    return {"input_ids": ids["input_ids"] % 200, "attention_mask": ids["attention_mask"]}
+
+
+def with_lora(model, name="default", **options):
+    import peft
+
+    torch.manual_seed(len(name))
+    targets = r".*layers\.\d+\.\w+\.\w+_proj"
+    config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options)
+    if isinstance(model, peft.PeftModel):
+        model.add_adapter(name, config)
+        return model.eval()
+    return peft.get_peft_model(model, config, name).eval()

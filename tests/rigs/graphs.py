@@ -1,0 +1,202 @@
+"""A device graph without the device: it records operators and Triton launches, and replays them without their Python.
+
+As in a real graph, each keeps the numbers and the addresses that it was given, and a capture computes nothing. Where a
+device would go on with whatever the memory holds, this raises.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import threading
+import weakref
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from accel._decode import _graph
+
+aten = torch.ops.aten
+_NO_LAUNCH = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
+_INDEXING = {aten.index, aten.index_put, aten.index_put_}
+_state = threading.local()
+alive = weakref.WeakSet()
+
+
+class Forbidden(RuntimeError):
+    pass
+
+
+def is_capturing():
+    return getattr(_state, "graph", None) is not None
+
+
+@dataclasses.dataclass
+class Address:
+    """Of a tensor that the graph does not own, and so does not keep alive."""
+
+    storage: weakref.ref
+    start: int
+    dtype: torch.dtype
+    layout: tuple
+
+    @classmethod
+    def of(cls, t):
+        storage = t.untyped_storage()
+        return cls(weakref.ref(storage), storage.data_ptr(), t.dtype, (t.storage_offset(), t.shape, t.stride()))
+
+    def tensor(self):
+        storage = self.storage()
+        if storage is None or storage.data_ptr() != self.start:
+            raise Forbidden("the graph uses a buffer that has been freed")
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.layout)
+
+
+class Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.launches, self.pool, self.overwritten, self.inside, self.broken = [], {}, [], False, False
+        alive.add(self)
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        assert not is_capturing()
+        assert capture_error_mode in ("global", "thread_local", "relaxed")
+        if not getattr(_state, "on_side_stream", False):
+            raise Forbidden("the default stream cannot be captured")
+        _state.graph, self.seed = self, torch.get_rng_state()
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        _state.graph = None
+        with torch.inference_mode():
+            for tensor, values in reversed(self.overwritten):
+                tensor.copy_(values)
+            for tensor in self.pool.values():
+                tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
+        self.overwritten = []
+        torch.set_rng_state(self.seed)
+        if self.broken:
+            raise Forbidden("the capture was invalidated")
+
+    def replay(self):
+        with torch.inference_mode(), torch._C._DisableAutocast():
+            for launch, arguments, outputs in self.launches:
+                args, kwargs = tree_map_only(Address, Address.tensor, arguments)
+                results = _tensors(launch(*args, **kwargs))
+                for place, output in outputs.items():
+                    output.copy_(results[place])
+
+    def forbid(self, what):
+        self.broken = True
+        raise Forbidden(f"{what} reads the device from the host")
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if self.inside or func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        if _waits(func, args, kwargs):
+            self.forbid(func)
+        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        return self.record(func, args, kwargs, written, is_launch=func.overloadpacket not in _NO_LAUNCH)
+
+    def record(self, launch, args, kwargs, written, is_launch=True):
+        self.inside = True
+        try:
+            self.overwritten += [(t, t.clone()) for t in _tensors(written) if _key(t) not in self.pool]
+            result = launch(*args, **kwargs)
+            known = set(map(_key, _tensors((args, kwargs))))
+            new = {place: t.detach() for place, t in enumerate(_tensors(result)) if _key(t) not in known}
+            self.pool |= {_key(t): t for t in new.values()}
+            if is_launch:
+                self.launches.append((launch, tree_map_only(torch.Tensor, self.argument, (args, kwargs)), new))
+        finally:
+            self.inside = False
+        return result
+
+    def argument(self, tensor):
+        return tensor.detach() if _key(tensor) in self.pool or not tensor.numel() else Address.of(tensor)
+
+
+def _key(tensor):
+    return id(tensor.untyped_storage())
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _waits(func, args, kwargs):
+    if func.overloadpacket in _INDEXING:
+        return any(t.dtype == torch.bool for t in _tensors(args[1]))
+    if func is aten._to_copy.default and kwargs.get("device") not in (None, args[0].device):
+        return True
+    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+
+
+class _Stream:
+    def __init__(self, device=None):
+        pass
+
+    def wait_stream(self, other):
+        assert isinstance(other, _Stream)
+
+
+@contextlib.contextmanager
+def _on_stream(stream):
+    _state.on_side_stream = True
+    try:
+        yield
+    finally:
+        _state.on_side_stream = False
+
+
+def _read(method):
+    """On the CPU, these go around the dispatcher."""
+
+    def read(tensor, *args, **kwargs):
+        if is_capturing() and not _state.graph.inside:
+            _state.graph.forbid(method.__name__)
+        return method(tensor, *args, **kwargs)
+
+    return read
+
+
+def _recorded(launch):
+    def record(launcher, **tensors):
+        if not is_capturing():
+            return launch(launcher, **tensors)
+        return _state.graph.record(functools.partial(launch, launcher), (), tensors, written=tensors)
+
+    return record
+
+
+@contextlib.contextmanager
+def installed(device_type):
+    """For CPU tensors, or for those of the Ascend rig. Both draw from the CPU's random generator."""
+    name = _graph.GRAPHS.get(device_type, "Graph")
+    api = {
+        name: Graph,
+        "Stream": _Stream,
+        "current_stream": _Stream,
+        "stream": _on_stream,
+        "is_current_stream_capturing": is_capturing,
+        "mem_get_info": lambda device: (1, 1),
+        "empty_cache": lambda: None,
+        "get_rng_state": lambda device: torch.get_rng_state(),
+        "set_rng_state": lambda state, device: torch.set_rng_state(state),
+    }
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(getattr(torch, device_type), create=device_type == "cpu", **api))
+        stack.enter_context(mock.patch.dict(_graph.GRAPHS, {device_type: name}))
+        for method in ("tolist", "numpy"):
+            stack.enter_context(mock.patch.object(torch.Tensor, method, _read(getattr(torch.Tensor, method))))
+        if "rigs.triton_interpreter" in sys.modules:
+            from accel.backends.cuda.launch import Launcher
+
+            stack.enter_context(mock.patch.object(Launcher, "launch", _recorded(Launcher.launch)))
+        stack.callback(_graph._side_stream.cache_clear)
+        yield
