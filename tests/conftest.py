@@ -45,7 +45,9 @@ def pytest_configure(config):
         from accel import Backend
         from accel._registry._discovery import registry
         from accel.backends import cuda
+        from accel.ops import _rows
 
+        _rows._empty_strided_cpu = None  # as on a GPU, outputs come through the dispatcher, where rigs.graphs sees them
         registry().backends = [Backend("cuda", "cpu", cuda.kernels)]
     elif config.option.rig in ("ascend", "vllm-ascend"):
         from rigs import ascend_device, vllm_cpu

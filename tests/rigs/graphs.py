@@ -7,6 +7,7 @@ device would go on with whatever the memory holds, this raises.
 import contextlib
 import dataclasses
 import functools
+import inspect
 import sys
 import threading
 import weakref
@@ -174,6 +175,16 @@ def _recorded(launch):
     return record
 
 
+def _require_the_same_parameters(api, real):
+    """Whatever the rig accepts, so does the real one."""
+    graph = getattr(real, "NPUGraph", None) or real.CUDAGraph
+    pairs = [(getattr(Graph, name), getattr(graph, name)) for name in ("capture_begin", "capture_end", "replay")]
+    pairs += [(ours, getattr(real, name)) for name, ours in api.items() if inspect.isfunction(ours)]
+    for ours, theirs in pairs:
+        names, real_names = (list(inspect.signature(each).parameters) for each in (ours, theirs))
+        assert names == real_names[: len(names)], theirs
+
+
 @contextlib.contextmanager
 def installed(device_type):
     """For CPU tensors, or for those of the Ascend rig. Both draw from the CPU's random generator."""
@@ -187,8 +198,9 @@ def installed(device_type):
         "mem_get_info": lambda device: (1, 1),
         "empty_cache": lambda: None,
         "get_rng_state": lambda device: torch.get_rng_state(),
-        "set_rng_state": lambda state, device: torch.set_rng_state(state),
+        "set_rng_state": lambda new_state, device: torch.set_rng_state(new_state),
     }
+    _require_the_same_parameters(api, getattr(torch, "cuda" if device_type == "cpu" else device_type))
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(getattr(torch, device_type), create=device_type == "cpu", **api))
         stack.enter_context(mock.patch.dict(_graph.GRAPHS, {device_type: name}))
