@@ -47,7 +47,7 @@ def why_not_replayable(model: nn.Module) -> str | None:
     """A replay skips every module, so each must be stock."""
     confirmed: set[type] = set()
     for name, module in model.named_modules():
-        kind = type(module)
+        kind: Any = type(module)
         if kind.forward is nn.Module.forward:  # a container
             continue
         if is_hooked(module):

@@ -21,6 +21,7 @@ from accel._decode._cache import InPlaceCache, compact
 from accel._decode._graph import GRAPHS, Graph, Inputs, alone
 from accel._decode._step import Step, stepping
 from accel._support._log import Unavailable, describe, note_fallback, raise_if_interruption, warn_once
+from accel._support._runtime import synchronize
 
 _LEAST_ROOM = 256  # tokens
 _STEPS_BEFORE_CAPTURE = 2  # many answers are a word long
@@ -77,14 +78,16 @@ class Decoder:
         if self.capture and self.capture.graph.takes(inputs):
             output = self._run_and_check(self.capture, cache, inputs)
         else:
-            self.capture, output = None, self._run(cache, inputs)
+            self._drop_the_graph()
+            output = self._run(cache, inputs)
             if self._is_worth_capturing(cache):
                 self._capture(cache, inputs)
         self._advance(cache, "eager_steps")
         return output
 
     def close(self) -> None:
-        self.capture = self.cache = None
+        self._drop_the_graph()
+        self.cache = None
         compact(self.layers)
 
     def _advance(self, cache: InPlaceCache, kind: str) -> None:
@@ -95,7 +98,8 @@ class Decoder:
     def _cache_with_room(self) -> InPlaceCache:
         if self.cache and self.cache.has_room():
             return self.cache
-        self.capture = self.cache = None
+        self._drop_the_graph()
+        self.cache = None
         room = _LEAST_ROOM + self.steps // 2
         if self.steps < self.most_steps:
             room = min(room, self.most_steps - self.steps)
@@ -161,9 +165,16 @@ class Decoder:
             yield
         except Exception as error:
             raise_if_interruption(error)
+            synchronize(self.device)  # raises if the device is lost, after which an NPU would drop launches silently
             self._go_on_eagerly(reason := f"{what} failed: {describe(error)}")
             warn_once(f"generate goes on without a graph on {self.device}, since {reason}", every_rank=True)
 
     def _go_on_eagerly(self, reason: str) -> None:
-        self.use_graphs, self.capture = False, None
+        self._drop_the_graph()
+        self.use_graphs = False
         note_fallback("decode_graph", self.device, reason)
+
+    def _drop_the_graph(self) -> None:
+        if self.capture:
+            synchronize(self.device)  # an NPU's graph does not wait for its last replay
+            self.capture = None

@@ -59,7 +59,7 @@ def _record(run: Callable[[], Any], device: torch.device) -> tuple[Any, Any]:
     with api.stream(side), _undisturbed():
         graph.capture_begin(capture_error_mode="thread_local")  # a data loader's thread may pin memory meanwhile
         try:
-            with _StayOnDevice():
+            with _StayOnDevice():  # type: ignore[no-untyped-call]
                 output = run()
         finally:
             graph.capture_end()
@@ -97,9 +97,6 @@ class _StayOnDevice(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "aten" and func._can_decompose():  # only under inference_mode do these get here
-            with self:
-                return func.decompose(*args, **kwargs)
         if _involves_the_host(func, tree_leaves((args, kwargs))):
             raise Unavailable(f"{func} involves the host")
         return func(*args, **kwargs)
@@ -115,6 +112,8 @@ def _involves_the_host(func: Any, arguments: list[Any]) -> bool:
         return False
     if name in ("index", "index_put", "index_put_"):
         return any(t.dtype == torch.bool for t in tensors[1:])
+    if name == "is_nonzero" or (name, len(arguments)) == ("where", 1):  # under inference_mode, these come whole
+        return True
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
 
 

@@ -2,9 +2,9 @@ import contextlib
 import functools
 
 import pytest
-from rigs import graphs
 
 import accel
+from rigs import graphs
 
 
 @pytest.fixture

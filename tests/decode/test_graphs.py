@@ -8,7 +8,6 @@ import family_models
 import pytest
 import torch
 from generation import TOKENS, assert_same, at_token, decoding, follow, generate, text_batch, with_lora
-from rigs import graphs
 
 import accel
 from accel._decode import _decoder
@@ -16,6 +15,7 @@ from accel._decode._step import Step
 from accel._dispatch._accuracy import Error, relative_error
 from accel._models._families import FAMILIES
 from helpers import fallback_reasons, kernel_calls, on_demand
+from rigs import graphs
 
 REPLAYED = TOKENS - 4  # all but the prefill, two steps before the capture, and the check
 

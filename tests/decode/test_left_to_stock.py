@@ -131,8 +131,13 @@ def test_unpatching_in_the_middle_of_a_call(model):
 def test_unpatching_in_the_middle_of_a_step(model):
     """As another thread could. The later layers then get the stand-in mask, so the step has to be made again."""
     stock, calls = generate(model, text_batch()), []
-    model.model.layers[0].mlp.register_forward_hook(lambda *_: len(calls) == 3 and accel.unpatch_all() or None)
-    model.model.layers[0].mlp.register_forward_hook(lambda *_: calls.append(None))
+
+    def unpatch_in_the_fourth_call(*_):
+        calls.append(None)
+        if len(calls) == 4:
+            accel.unpatch_all()
+
+    model.model.layers[0].mlp.register_forward_hook(unpatch_in_the_fourth_call)
     accel.patch_all()
     assert_same(generate(model, text_batch()), stock)
     assert "did not call accel's attention" in fallback_reasons("generate")

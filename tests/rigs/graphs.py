@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from accel._decode import _graph
 
 aten = torch.ops.aten
-_NO_LAUNCH = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
+_NO_LAUNCH = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_}
 _state = threading.local()
 alive = weakref.WeakSet()
@@ -96,15 +96,15 @@ class Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if self.inside or func.is_view or torch.Tag.inplace_view in func.tags:
+        if self.inside or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if _waits(func, args, kwargs):
             self.forbid(func)
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-        return self.record(func, args, kwargs, written, is_launch=func.overloadpacket not in _NO_LAUNCH)
+        return self.record(func, args, kwargs, written)
 
-    def record(self, launch, args, kwargs, written, is_launch=True):
+    def record(self, launch, args, kwargs, written):
         self.inside = True
         try:
             self.overwritten += [(t, t.clone()) for t in _tensors(written) if _key(t) not in self.pool]
@@ -112,7 +112,7 @@ class Graph(TorchDispatchMode):
             known = set(map(_key, _tensors((args, kwargs))))
             new = {place: t.detach() for place, t in enumerate(_tensors(result)) if _key(t) not in known}
             self.pool |= {_key(t): t for t in new.values()}
-            if is_launch:
+            if (new or written) and getattr(launch, "overloadpacket", None) not in _NO_LAUNCH:
                 self.launches.append((launch, tree_map_only(torch.Tensor, self.argument, (args, kwargs)), new))
         finally:
             self.inside = False
