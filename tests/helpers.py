@@ -51,7 +51,9 @@ def kernels_for(op, device, backward=False):
 
 
 def refusals(op, device, args):
-    return [reason for kernel in kernels_for(op, device) if kernel.refuses and (reason := kernel.refuses(*args))]
+    """Empty if any of the op's kernels takes the call."""
+    reasons = [kernel.refuses and kernel.refuses(*args) for kernel in kernels_for(op, device)]
+    return reasons if all(reasons) else []
 
 
 @contextlib.contextmanager

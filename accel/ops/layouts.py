@@ -1,6 +1,7 @@
 """For backends: what the kernels of an op share on every device, such as sizes, strides and outputs."""
 
 from accel.ops._experts.layout import GroupedMatmul, Routing
+from accel.ops._linear.layout import row_bucket
 from accel.ops._norm.layout import NormGradLayout, NormLayout
 from accel.ops._norm_rotary.layout import NormRotaryLayout
 from accel.ops._rotary.layout import RotaryLayout
@@ -15,4 +16,5 @@ __all__ = [
     "Routing",
     "Rows",
     "allocator",
+    "row_bucket",
 ]

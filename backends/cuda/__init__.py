@@ -30,6 +30,7 @@ def kernels() -> list[Kernel]:
         cross_entropy,
         decode_attention,
         experts,
+        linear_choice,
         norm,
         norm_rotary,
         rotary,
@@ -45,4 +46,5 @@ def kernels() -> list[Kernel]:
         decode_attention.KERNEL,
         cross_entropy.KERNEL,
         experts.KERNEL,
+        *linear_choice.KERNELS,
     ]

@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from accel._registry._op import FLOATS, OPS, as_tuple
 from accel.backends import cuda
-from accel.backends.cuda import decode_attention
+from accel.backends.cuda import decode_attention, linear_choice
 from helpers import on_demand, run_backward
 from rigs.triton_compiler import compiling_for, inspect
 
@@ -182,6 +182,37 @@ def test_decode_attention(arch, dtypes, head_dim):
     assert split.spilled_bytes == join.spilled_bytes == 0
     assert split.prefetch_bits == {128}, "keys and values are loaded ahead, at full width"
     assert 128 in join.load_bits
+    assert compiled[0].shared_bytes <= LEAST_SHARED_BYTES
+
+
+@each_arch
+@pytest.mark.parametrize("dtype", [torch.bfloat16, on_demand(torch.float16)], ids=str)
+@pytest.mark.parametrize("width", [on_demand(2560), 4096])
+@pytest.mark.parametrize(
+    ("tile", "rows"),
+    [
+        ("one_row", [1, 1]),
+        ("narrow", [8, 1]),
+        on_demand("narrow", [32, 17]),
+        on_demand("wide", [16, 9]),
+        ("wide", [32, 17]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("op", "sizes"),
+    [("linear_qkv", [(256, 128, 128), (4096, 1024, 1024)]), ("linear_swiglu", [(128, 128), (9728, 9728)])],
+    ids=["qkv", "swiglu"],
+)
+def test_few_row_projections(arch, dtype, width, tile, rows, op, sizes):
+    kernel = next(kernel for kernel in linear_choice.KERNELS if kernel.name == f"{op}_{tile}")
+    with compiling_for(arch) as compiled:
+        for count, outputs in zip(rows, sizes, strict=True):  # the first-use check's, then a model's
+            kernel.forward(*(torch.empty(n, width, dtype=dtype) for n in (count, *outputs)))
+    assert compiled == compiled[:1] * 2, "one launch, of the binary that was checked"
+    binary = inspect(compiled[0])
+    assert binary.spilled_bytes == 0
+    assert (binary.load_bits, binary.prefetch_bits) == (({128}, set()) if tile == "one_row" else (set(), {128}))
     assert compiled[0].shared_bytes <= LEAST_SHARED_BYTES
 
 

@@ -34,7 +34,7 @@ _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_m
 _EVERYWHERE |= {"cross_entropy", "experts"}
 KERNELS = {
     "cpu": {*_EVERYWHERE, "rotary_qk", "linear", "decode_attention", *ATTENTIONS},
-    "cuda": {*_EVERYWHERE, "rotary_qk", "decode_attention", "varlen_attention"},
+    "cuda": {*_EVERYWHERE, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", "varlen_attention"},
     "npu": {*_EVERYWHERE, "linear_swiglu", "decode_attention", *ATTENTIONS},
 }
 

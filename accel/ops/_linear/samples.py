@@ -6,8 +6,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from accel._registry._op import Args, Make, Widths
+from accel.ops._linear.layout import FEW_ROWS, row_bucket
 
-FEW_ROWS = 8  # up to here, a matmul is bound by reading the weight
+_MANY_ROWS = 40
 
 
 def _weight(make: Make, outputs: int, width: int) -> Tensor:
@@ -50,18 +51,24 @@ def bad(make: Make) -> dict[str, Args]:
     return {"other width": (make(4, 64), make(8, 32), None), "short bias": (make(4, 64), make(8, 64), make(4))}
 
 
+def joint_traits(x: Tensor, *_: object) -> Args:
+    return (row_bucket(x) or _MANY_ROWS,)
+
+
 def _pair_inputs(make: Make, outputs: int, *shape: int) -> Args:
     return make(*shape), _weight(make, outputs, shape[-1]), _weight(make, outputs, shape[-1])
 
 
-def swiglu_probe(make: Make, width: int) -> Args:
-    return _pair_inputs(make, 128, 16, width)
+def swiglu_probe(make: Make, width: int, rows: int) -> Args:
+    # Among too few results, one that happens to round the other way would decide the check.
+    return _pair_inputs(make, 512 if rows == 1 else 128, rows, width)
 
 
 def swiglu_usual(make: Make) -> dict[str, Args]:
     return {
         "text": _pair_inputs(make, 96, 2, 9, 128),
-        "one token": _pair_inputs(make, 768, 1, 1, 256),
+        "one token": _pair_inputs(make, 512, 1, 1, 256),
+        "odd sizes": _pair_inputs(make, 203, 7, 300),
         "transposed": (make(64, 20).T, _weight(make, 64, 50).T, _weight(make, 50, 64)),
     }
 
@@ -78,14 +85,16 @@ def _qkv_inputs(make: Make, q_size: int, kv_size: int, *shape: int) -> Args:
     return make(*shape), *(_weight(make, outputs, shape[-1]) for outputs in (q_size, kv_size, kv_size))
 
 
-def qkv_probe(make: Make, width: int, few_rows: bool) -> Args:
-    return _qkv_inputs(make, 256, 128, 3 if few_rows else FEW_ROWS + 5, width)
+def qkv_probe(make: Make, width: int, rows: int) -> Args:
+    return _qkv_inputs(make, 256, 128, rows, width)
 
 
 def qkv_usual(make: Make) -> dict[str, Args]:
     return {
         "a few tokens": _qkv_inputs(make, 256, 128, 5, 1, 256),
         "one token": _qkv_inputs(make, 512, 256, 1, 1, 128),
+        "odd sizes": _qkv_inputs(make, 75, 37, 7, 300),
+        "a batch": _qkv_inputs(make, 256, 64, 27, 1, 512),
     }
 
 
