@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel.backends.cuda.launch import Launcher, power_of_two, processors, tiles
+from accel.backends.cuda.launch import WARPS, Launcher, power_of_two, processors, tiles
 from accel.ops.layouts import allocator
 from accel.plugin import Kernel, planned
 
@@ -176,6 +176,7 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, scale: float) -> P
         QUERIES=_QUERIES,
         KEYS=keys,
         num_stages=3,
+        num_warps=2 * WARPS if q.dtype == torch.float32 else WARPS,  # which has no tensor cores, and would spill
         **shared,
     )
     join = Launcher(decode_attention_join, heads, SPLITS=_MOST_SPLITS, **shared) if splits > 1 else None
