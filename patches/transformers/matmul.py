@@ -7,7 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel._splicing._bare import is_bare_linear, is_bare_sequence
 from accel._splicing._splice import Splice, reroute
@@ -26,13 +26,13 @@ def _project(layer: Any, x: Tensor) -> Any:
             for sublayer in layer:
                 x = _project(sublayer, x)
             return x
-    elif is_few_fp32_rows(x) and is_bare_linear(layer) and not layer.training and _is_streamed(layer.weight):
+    elif _is_large_in_eval(layer) and is_few_fp32_rows(x) and is_bare_linear(layer) and layer.weight.is_contiguous():
         return linear(x, layer.weight, layer.bias)
     return layer(x)
 
 
-def _is_streamed(weight: Tensor) -> bool:
-    return weight.numel() >= _LEAST_WEIGHT and weight.is_contiguous()
+def _is_large_in_eval(layer: Any) -> bool:
+    return type(layer) is nn.Linear and not layer.training and layer.in_features * layer.out_features >= _LEAST_WEIGHT
 
 
 def _reroute(layers: str, name: str, module: ModuleType) -> Splice:
