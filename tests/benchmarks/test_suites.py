@@ -125,7 +125,7 @@ def test_counts_of_an_8b_layer():
     assert training["bytes_saved"] == pytest.approx([882e6, 563e6], rel=0.01)
     assert training["host_syncs"] == [0, 0]
 
-    assert decoding["launches"][1] <= 13
+    assert decoding["launches"] == [56, 9]
     assert decoding["cache_bytes_copied"] == [2 * 4098 * 8 * 128 * 2, 0]  # keys and values, with two new tokens
     assert decoding["bytes_moved"][1] < 1e6  # so neither the cache nor the weights
     assert decoding["syncs_in_model"] == [0, 0]
