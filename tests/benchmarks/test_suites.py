@@ -199,8 +199,8 @@ def test_the_vllm_suite(tmp_path):
 
 def op_cases(target):
     cases = op_suite.cases([tiny_model.describe()], [2], torch.device(target.device), torch.float32)
-    # FlashAttention takes no fp32.
-    return [replace(case, dtype=torch.float16) if case.op == "varlen_attention" else case for case in cases]
+    no_fp32 = ("varlen_attention", "linear_qkv")  # on CUDA
+    return [replace(case, dtype=torch.float16) if case.op in no_fp32 else case for case in cases]
 
 
 def assert_agrees(case, contender):
@@ -241,7 +241,7 @@ def test_ligers_own_code_is_the_baseline_on_a_gpu(target, monkeypatch):
     for module in ("rms_norm", "fused_add_rms_norm", "layer_norm"):  # the interpreter has no libdevice
         monkeypatch.setattr(f"liger_kernel.ops.{module}.rsqrt", lambda x: tl.rsqrt(x))
     for case in op_cases(target):
-        if case.op in {*PEERS_HAVE, "add_layer_norm"} - {"swiglu"} and not case.backward:
+        if case.op in {*PEERS_HAVE, "add_layer_norm"} - {"swiglu", "linear_swiglu"} and not case.backward:
             launches.clear()
             assert_agrees(case, "liger")
             assert launches
