@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from accel._dispatch._accuracy import compare, maker, relative_error
 from accel._registry._op import OPS
-from helpers import FUNCTIONS, fallback_reasons, on_demand, served
+from helpers import FUNCTIONS, assert_close, fallback_reasons, on_demand, served, with_own_buffers
 
 pytestmark = pytest.mark.rig("triton")
 OP = OPS["decode_attention"]
@@ -34,6 +34,15 @@ def in_splits(splits):
             return decode_attention.KERNEL.forward.bind(args)(*args)
 
     return run
+
+
+def assert_only_the_result_is_rounded(args, splits):
+    """Stock is no yardstick for so few numbers: with wide caches, its own rounding may cancel that of the keys."""
+    dtype = args[0].dtype
+    truth = OP.reference(*(t.to(dtype).double() for t in args[:5]), *args[5:])
+    out, *caches = with_own_buffers(OP, in_splits(splits))(*args)
+    assert relative_error(out, truth) <= 1.001 * relative_error(truth.to(dtype), truth) + 1e-6
+    assert_close(caches, with_own_buffers(OP, OP.reference)(*args)[1:], 0)
 
 
 @st.composite
@@ -62,7 +71,7 @@ def test_any_starts_holes_position_and_splits(examples):
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(steps(), st.sampled_from([3, 1, 2, 5]))
     def check(args, splits):
-        compare(OP, in_splits(splits), args, backward=False)
+        assert_only_the_result_is_rounded(args, splits)
 
     check()
 
@@ -90,8 +99,7 @@ def test_only_keys_from_the_start_to_the_new_one_are_read(splits):
 def test_only_the_result_is_rounded(dtype):
     """So none of SDPA's kernels can be more exact, whichever the first-use check meets."""
     args = OP.probe(maker("cpu", dtype), 128, 4, False)
-    truth = OP.reference(*(t.double() for t in args[:5]), *args[5:])
-    assert relative_error(in_splits(3)(*args), truth) < 1.001 * relative_error(truth.to(dtype), truth)
+    assert_only_the_result_is_rounded(args, 3)
 
 
 def test_scores_far_from_zero():
