@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from accel._api._machine import dtype_name
 from accel._loss import _head
+from accel._loss._factors import Factors
 from accel._models._building import new_config
 from accel._models._released import has_experts
 from accel._support._log import Unavailable
@@ -148,7 +149,7 @@ def _stock_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 
 
 def _our_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    total, count = _head.summed_loss(hidden, weight, labels)
+    total, count = _head.summed_loss(Factors(hidden, weight), labels)
     return total / count
 
 
@@ -158,7 +159,7 @@ def _stock_policy(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 
 
 def _our_policy(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    losses, entropy = _head.token_losses(hidden, weight, labels, entropy=True).unbind(1)
+    losses, entropy = _head.token_losses(Factors(hidden, weight), labels, entropy=True).unbind(1)
     return _policy_loss(-losses, entropy)
 
 

@@ -59,6 +59,14 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "fixed_cross_entropy": {
         "db1728f21917": "transformers 4.57.1 to 5.27.1",
     },
+    "LoRA Linear.forward": {
+        "12d89b1009a4": "peft 0.17.0 to 0.17.1",
+        "5f8ce8d10adc": "peft 0.18.0 to 0.22.0",
+    },
+    "LoRA Linear4bit.forward": {
+        "9eca95da60fd": "peft 0.17.0 to 0.17.1",
+        "ed38075d6a9d": "peft 0.18.0 to 0.22.0",
+    },
     "vllm rms_norm": {
         "6ec725d60f0d": "vllm 0.23.0, 0.35.0",
     },

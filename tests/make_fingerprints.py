@@ -27,7 +27,8 @@ from accel._models._families import FAMILIES
 from accel._splicing._source import fingerprint, statements
 
 TABLE = Path(__file__).parents[1] / "patches/fingerprints.py"
-# Of transformers, every release since the oldest is read.
+# Of transformers and PEFT, every release since the oldest is read.
+OLDEST_PEFT = "0.17.0"
 VLLM_RELEASES = {"vllm": ["0.23.0", "0.35.0"], "vllm-ascend": ["0.23.0", "0.35.0rc1"]}
 HEADER = '''"""Upstream's functions that the patches know: each fingerprint, with the releases that have it.
 
@@ -84,6 +85,8 @@ ENTRIES = {
     "_default_apply_gate": in_transformers("integrations.moe", "_default_apply_gate"),
     "ForCausalLMLoss": in_transformers("loss.loss_utils", "ForCausalLMLoss"),
     "fixed_cross_entropy": in_transformers("loss.loss_utils", "fixed_cross_entropy"),
+    "LoRA Linear.forward": Entry("peft", [("peft.tuners.lora.layer", "Linear.forward")]),
+    "LoRA Linear4bit.forward": Entry("peft", [("peft.tuners.lora.bnb", "Linear4bit.forward")]),
     "vllm rms_norm": in_vllm("ir.ops.layernorm", "rms_norm"),
     "vllm fused_add_rms_norm": in_vllm("ir.ops.layernorm", "fused_add_rms_norm"),
     "vllm RMSNorm.forward_native": in_vllm(f"{LAYERS}.layernorm", "RMSNorm.forward_native"),
@@ -118,7 +121,8 @@ def fetch_from_wheel(package, release, cache):
 def functions_in(source):
     """A file's functions and methods, by path."""
     functions = {}
-    for node in ast.parse(source).body:
+    top = ast.parse(source).body
+    for node in [*top, *(each for node in top if isinstance(node, ast.If) for each in node.body)]:
         if isinstance(node, ast.FunctionDef):
             functions[node.name] = node
         elif isinstance(node, ast.ClassDef):
@@ -207,7 +211,8 @@ def main():
     found = {"transformers": {}}
     for release in sorted(match_releases.published(), key=match_releases.number):
         found["transformers"][release] = read("transformers", release, match_releases.fetch(release, options.cache))
-    for package, releases in VLLM_RELEASES.items():
+    peft = sorted(match_releases.published("peft", OLDEST_PEFT), key=match_releases.number)
+    for package, releases in {"peft": peft, **VLLM_RELEASES}.items():
         found[package] = {
             release: read(package, release, fetch_from_wheel(package, release, options.cache)) for release in releases
         }

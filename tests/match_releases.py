@@ -42,11 +42,11 @@ def number(release):
     return tuple(map(int, release.split(".")))
 
 
-def published():
-    command = [sys.executable, "-m", "pip", "index", "versions", "transformers"]
+def published(package="transformers", oldest=OLDEST):
+    command = [sys.executable, "-m", "pip", "index", "versions", package]
     listing = subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE).stdout
     found = re.search(r"Available versions: (.*)", listing)[1].split(", ")
-    return [release for release in found if re.fullmatch(r"[\d.]+", release) and number(release) >= number(OLDEST)]
+    return [release for release in found if re.fullmatch(r"[\d.]+", release) and number(release) >= number(oldest)]
 
 
 def fetch(release, cache):

@@ -77,7 +77,8 @@ def _evaluate(op: Op, run: Callable[..., Any], args: Args, grad_outputs: Sequenc
     args = op.needing_gradients(_with_own_buffers(op, args), bool(grad_outputs))
     results = as_tuple(run(*args))
     values = {f"result {i + 1}" if i else "result": t for i, t in enumerate(results)}
-    values |= {name: arg for name, arg in zip(op.parameters, args, strict=True) if name in op.writes}
+    named = dict(zip(op.parameters, args, strict=True))
+    values |= {name: named[name] for name in op.writes if named[name] is not None}
     if grad_outputs:
         gradients = torch.autograd.grad(results, op.leaves(args), grad_outputs)
         names = [
@@ -89,7 +90,8 @@ def _evaluate(op: Op, run: Callable[..., Any], args: Args, grad_outputs: Sequenc
 
 def _with_own_buffers(op: Op, args: Args) -> Args:
     """Or what one run wrote would hide that the next wrote nothing."""
-    return tuple(arg.clone() if name in op.writes else arg for name, arg in zip(op.parameters, args, strict=True))
+    named = zip(op.parameters, args, strict=True)
+    return tuple(arg.clone() if name in op.writes and arg is not None else arg for name, arg in named)
 
 
 def _exact(arg: Any) -> Any:

@@ -33,14 +33,15 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor) -> None:
         a: The left matrix.
         b: The right matrix.
     """
-    if _len_torch_dispatch_stack() and any(map(_is_checkpointings, _get_current_dispatch_mode_stack())):
+    if is_selectively_checkpointed():
         out.copy_(a @ b)
     else:
         torch.mm(a, b, out=out)
 
 
-def _is_checkpointings(mode: object) -> bool:
-    return type(mode).__module__ == "torch.utils.checkpoint"
+def is_selectively_checkpointed() -> bool:
+    modes = _get_current_dispatch_mode_stack() if _len_torch_dispatch_stack() else ()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
 
 
 def _one_sample(grad_output: Tensor, key: int) -> tuple[Tensor, ...]:

@@ -10,7 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from accel._dispatch._composite import refuse_second_derivative, sample_by_sample
 from accel._dispatch._context import is_capturing
 from accel._dispatch._route import has_kernel
-from accel._registry._op import at_least_float32, autocast
+from accel._loss._factors import Factors
+from accel._registry._op import at_least_float32
 from accel.ops._cross_entropy import cross_entropy
 from accel.ops._linear.matmul import add_matmul, project
 
@@ -42,41 +43,45 @@ def losses_of(logits: Tensor, labels: Tensor, temperature: float = 1.0, entropy:
     return cross_entropy(logits.reshape(-1, logits.shape[-1]), labels, temperature, entropy)
 
 
-def token_losses(
-    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float = 1.0, entropy: bool = False
-) -> Tensor:
-    """`cross_entropy` of `hidden @ weight.T` for each of the labels, of which -100 gives zeros."""
-    rows, hidden, weight, picked = _labelled(hidden, weight, labels, -100)
-    run = _all_at_once if len(_chunks(hidden, weight)) == 1 else _InChunks.apply
-    found: Tensor = run(hidden, weight, picked, temperature, entropy)
+def token_losses(factors: Factors, labels: Tensor, temperature: float = 1.0, entropy: bool = False) -> Tensor:
+    """`cross_entropy` of the logits for each of the labels, of which -100 gives zeros."""
+    rows, factors, picked = _labelled(factors, labels, -100)
+    if len(_chunks(factors)) == 1:
+        found = cross_entropy(factors.logits(), picked, temperature, entropy)
+    else:
+        found = _InChunks.apply(*factors, picked, temperature, entropy)
     return found.new_zeros(labels.numel(), 1 + entropy).index_copy(0, rows, found).view(*labels.shape, 1 + entropy)
 
 
-def summed_loss(hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int = -100) -> tuple[Tensor, int]:
+def summed_loss(factors: Factors, labels: Tensor, ignore_index: int = -100) -> tuple[Tensor, int]:
     """The sum of `token_losses`, for which no logit is computed twice, and the number of labels in it."""
-    rows, hidden, weight, labels = _labelled(hidden, weight, labels, ignore_index)
-    if len(_chunks(hidden, weight)) == 1:
-        return _all_at_once(hidden, weight, labels, 1.0, False).sum(), len(rows)
-    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _SumInChunks.apply(hidden, weight, labels), len(rows)
-    return _InChunks.apply(hidden, weight, labels, 1.0, False).sum(), len(rows)
+    rows, factors, labels = _labelled(factors, labels, ignore_index)
+    if len(_chunks(factors)) == 1:
+        return cross_entropy(factors.logits(), labels, 1.0, False).sum(), len(rows)
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in factors):
+        return _SumInChunks.apply(*factors, labels), len(rows)
+    return _InChunks.apply(*factors, labels, 1.0, False).sum(), len(rows)
 
 
-def _labelled(hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, ...]:
-    """The labelled rows' numbers, their hidden states, the weight and their labels. The host waits once."""
+def _labelled(factors: Factors, labels: Tensor, ignore_index: int) -> tuple[Tensor, Factors, Tensor]:
+    """The labelled rows' numbers, their factors and their labels. The host waits once."""
+    hidden = factors.hidden
     if hidden.shape[:-1].numel() != labels.numel():
         raise ValueError(f"the hidden states are {list(hidden.shape)}, but the labels are {list(labels.shape)}")
     labels = labels.to(hidden.device).flatten()
-    count = int((checked_labels(labels.cpu(), len(weight), ignore_index) >= 0).sum())
+    count = int((checked_labels(labels.cpu(), len(factors.weight), ignore_index) >= 0).sum())
     # Found again on the device, since sending them there would be a second wait.
     rows = (labels == ignore_index).float().sort(stable=True).indices[:count]
-    return rows, *autocast(hidden.flatten(0, -2).index_select(0, rows), weight), labels.index_select(0, rows)
+    return rows, factors.gathered(rows), labels.index_select(0, rows)
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+def _chunks(factors: Factors) -> list[slice]:
     """As few as fit the budget, of equal heights in whole tiles. There is one even for no rows."""
+    hidden, weight, low, _ = factors
     like_a_chunk = weight.new_empty(2, len(weight)), weight.new_empty(2, dtype=torch.int64), 1.0, False
     each = weight.element_size() if has_kernel("cross_entropy", like_a_chunk) else _REFERENCE_BYTES
+    if low is not None and low.dtype != weight.dtype:  # the logits' gradient is widened for the adapters
+        each += low.element_size()
     most = max(1, CHUNK_BYTES // (len(weight) * each))
     tile, rows = min(most, _TILE_ROWS), max(1, len(hidden))
     count = -(-rows // (most // tile * tile))
@@ -84,84 +89,87 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(first, first + height) for first in range(0, rows, height)]
 
 
-def _all_at_once(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, entropy: bool) -> Tensor:
-    return cross_entropy(project(hidden, weight), labels, temperature, entropy)
-
-
 def _with_gradients(
-    hidden: Tensor,
-    weight: Tensor,
+    factors: Factors,
     labels: Tensor,
     options: tuple[float, bool],
     grad_output: Tensor,
     needs: Sequence[bool],
     *,
     final: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The losses, and fp32 gradients of the hidden states and the weight. If `final`, they will not be scaled."""
-    grad_hidden, grad_weight = (
-        t.new_empty(t.shape, dtype=at_least_float32(t.dtype)) if needed else None
-        for t, needed in zip((hidden, weight), needs, strict=False)
-    )
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The losses, and fp32 gradients of the factors. If `final`, they will not be scaled."""
+    gradients = [
+        t.new_empty(t.shape, dtype=at_least_float32(t.dtype)) if needed and t is not None else None
+        for t, needed in zip(factors, needs, strict=False)
+    ]
+
+    def of_a_pair(rows: slice, grad_logits: Tensor, x: Any, weight: Any, grad_x: Any, grad_weight: Any) -> None:
+        if grad_x is not None and final:
+            grad_x[rows] = project(grad_logits, weight.T)
+        elif grad_x is not None:
+            add_matmul(grad_x[rows], grad_logits, weight, beta=0)
+        if grad_weight is not None:
+            add_matmul(grad_weight, grad_logits.T, x[rows], beta=int(rows.start > 0))
 
     def one_chunk(rows: slice) -> Tensor:
-        logits = project(hidden[rows], weight).requires_grad_()
+        logits = factors.at(rows).logits().requires_grad_()
         with torch.enable_grad():
             losses = cross_entropy(logits, labels[rows], *options)
         (grad_logits,) = torch.autograd.grad(losses, logits, grad_output[rows])
-        if grad_hidden is not None and final:
-            grad_hidden[rows] = project(grad_logits, weight.T)
-        elif grad_hidden is not None:
-            add_matmul(grad_hidden[rows], grad_logits, weight, beta=0)
-        if grad_weight is not None:
-            add_matmul(grad_weight, grad_logits.T, hidden[rows], beta=int(rows.start > 0))
+        of_a_pair(rows, grad_logits, factors.hidden, factors.weight, *gradients[:2])
+        if factors.low is not None:
+            of_a_pair(rows, grad_logits.to(factors.low.dtype), factors.low, factors.b, *gradients[2:])
         return losses.detach()
 
     # The caller's hooks would offload or checkpoint each chunk's logits, which are gone a moment later.
     as_it_is = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-    with torch.autocast(hidden.device.type, enabled=False), as_it_is:
-        return torch.cat(list(map(one_chunk, _chunks(hidden, weight)))), grad_hidden, grad_weight
+    with torch.autocast(labels.device.type, enabled=False), as_it_is:
+        return torch.cat(list(map(one_chunk, _chunks(factors)))), gradients
 
 
 class _InChunks(torch.autograd.Function):
-    """The backward computes the logits again."""
+    """Takes the factors, the labels, the temperature and `entropy`. The backward computes the logits again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, entropy: bool) -> Tensor:
-        ctx.save_for_backward(hidden, weight, labels)
-        ctx.options = temperature, entropy
-        return torch.cat([_all_at_once(hidden[r], weight, labels[r], *ctx.options) for r in _chunks(hidden, weight)])
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        *tensors, labels, temperature, entropy = args
+        ctx.save_for_backward(*tensors, labels)
+        factors, ctx.options = Factors(*tensors), (temperature, entropy)
+        return torch.cat([cross_entropy(factors.at(r).logits(), labels[r], *ctx.options) for r in _chunks(factors)])
 
     @staticmethod
     @sample_by_sample
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(*_IN_CHUNKS)
-        hidden, weight, labels = ctx.saved_tensors
-        found = _with_gradients(hidden, weight, labels, ctx.options, grad_output, ctx.needs_input_grad, final=True)
-        return *found[1:], None, None, None
+        *tensors, labels = ctx.saved_tensors
+        found = _with_gradients(Factors(*tensors), labels, ctx.options, grad_output, ctx.needs_input_grad, final=True)
+        return *found[1], None, None, None
 
 
 class _SumInChunks(torch.autograd.Function):
-    """All rows share one incoming gradient, so the forward can take the rest while it has the logits."""
+    """Takes the factors and the labels.
+
+    All rows share one incoming gradient, so the forward can take the rest while it has the logits.
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight, labels)
-        losses, *ctx.gradients = _of_the_sum(hidden, weight, labels, ctx.needs_input_grad)
+    def forward(ctx: Any, *tensors: Any) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        losses, ctx.gradients = _of_the_sum(tensors, ctx.needs_input_grad)
         return losses.sum()
 
     @staticmethod
     @sample_by_sample
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(*_IN_CHUNKS)
-        hidden, weight, labels = ctx.saved_tensors
+        tensors = ctx.saved_tensors
         # They are scaled in place and handed over, so a second backward has to take them anew.
-        gradients = vars(ctx).pop("gradients", None) or _of_the_sum(hidden, weight, labels, ctx.needs_input_grad)[1:]
+        gradients = vars(ctx).pop("gradients", None) or _of_the_sum(tensors, ctx.needs_input_grad)[1]
         return *(t if t is None else t.mul_(grad_output / _HEADROOM) for t in gradients), None
 
 
-def _of_the_sum(
-    hidden: Tensor, weight: Tensor, labels: Tensor, needs: Sequence[bool]
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    grad_output = hidden.new_full((len(hidden), 1), _HEADROOM, dtype=at_least_float32(hidden.dtype))
-    return _with_gradients(hidden, weight, labels, (1.0, False), grad_output, needs, final=False)
+def _of_the_sum(tensors: Sequence[Any], needs: Sequence[bool]) -> tuple[Tensor, list[Tensor | None]]:
+    factors, labels = Factors(*tensors[:-1]), tensors[-1]
+    grad_output = labels.new_full((len(labels), 1), _HEADROOM, dtype=at_least_float32(factors.hidden.dtype))
+    return _with_gradients(factors, labels, (1.0, False), grad_output, needs, final=False)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from accel._loss._factors import Factors, factors_of, why_logits_are_built
 from accel._loss._head import checked_labels, losses_of, token_losses
-from accel._splicing._bare import head_weight, why_logits_are_built
 from accel._support._log import note_fallback
 
 
@@ -55,8 +55,7 @@ class _Reader:
     def __init__(self, head: Any, labels: Tensor, temperature: float, entropy: bool) -> None:
         self.head, self.labels, self.options = head, labels, (temperature, entropy)
         self.thread, self.hooks = threading.get_ident(), contextlib.ExitStack()
-        self.hidden: Tensor | None = None
-        self.weight: Tensor | None = None
+        self.factors: Factors | None = None
         self.losses: Tensor | None = None
         self.sent: Tensor | None = None
 
@@ -70,22 +69,22 @@ class _Reader:
         if threading.get_ident() != self.thread:
             return None
         self.hooks.close()  # or the head would not be bare
-        self.weight = head_weight(head, args[0])
+        self.factors = factors_of(head, args[0])
         self.hooks.enter_context(head.register_forward_hook(torch.compiler.disable(self._after)))
-        if self.weight is None:
+        if self.factors is None:
             note_fallback("token_logprobs", args[0].device, why_logits_are_built(head))
             return None
-        self.hidden = self._fitting(args[0])
+        self._fitting(args[0])
         return (args[0][:, :0],)
 
     def _after(self, head: Any, args: object, logits: Tensor) -> Tensor | None:
         if threading.get_ident() != self.thread:
             return None
         self.hooks.close()
-        if self.hidden is None or self.weight is None:
+        if self.factors is None:
             self.losses = self._from_logits(logits)
         else:
-            self.losses = token_losses(self.hidden, self.weight, self.labels, *self.options)
+            self.losses = token_losses(self.factors, self.labels, *self.options)
         self.sent = self.losses.clone()
         return self.sent
 

@@ -169,6 +169,10 @@ def is_autocasting(x: Tensor) -> bool:
     return torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else x.dtype
+
+
 def autocast(*tensors: Any) -> Args:
     """The tensors as autocast would hand them to a matmul. Kernels are out of its reach."""
     if not is_autocasting(tensors[0]):

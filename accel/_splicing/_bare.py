@@ -87,13 +87,6 @@ def head_weight(head: Any, hidden: object) -> Tensor | None:
     return head.weight if is_bare_linear(head) and head.bias is None else None
 
 
-def why_logits_are_built(head: object) -> str:
-    return (
-        f"the head ({type(head).__name__}) is adapted, hooked, sharded on its own, quantised or offloaded, "
-        "or has a bias, so it is called and builds the logits"
-    )
-
-
 def _chosen_weight(wrapper: nn.Module) -> Tensor | None:
     """PEFT's `modules_to_save` holds copies of the head, and calls one. A stand-in for its input finds out which."""
     if not all(_only_runs_forward(part) for part in wrapper.modules()):

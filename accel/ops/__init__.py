@@ -12,8 +12,11 @@ from accel.ops._swiglu import swiglu
 from accel.ops import (  # noqa: F401
     _cross_entropy,
     _decode_attention,
+    _dropout_mask,
     _experts,
     _linear,
+    _lora,
+    _lora_down,
     _norm_rotary,
     _varlen_attention,
     layouts,

@@ -2,12 +2,14 @@
 
 from accel.ops._experts.layout import GroupedMatmul, Routing
 from accel.ops._linear.layout import row_bucket
+from accel.ops._lora.projections import LORA_KERNEL
 from accel.ops._norm.layout import NormGradLayout, NormLayout
 from accel.ops._norm_rotary.layout import NormRotaryLayout
 from accel.ops._rotary.layout import RotaryLayout
 from accel.ops._rows import Rows, allocator
 
 __all__ = [
+    "LORA_KERNEL",
     "GroupedMatmul",
     "NormGradLayout",
     "NormLayout",

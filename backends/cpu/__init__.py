@@ -1,5 +1,6 @@
 """C++ kernels, compiled at first use for this processor and threaded by torch's thread count."""
 
+from accel.ops.layouts import LORA_KERNEL
 from accel.plugin import Backend, Kernel, hookimpl
 
 
@@ -23,7 +24,7 @@ def _load() -> list[Kernel]:
     )
 
     kernels = [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, norm_rotary.KERNEL, cross_entropy.KERNEL, experts.KERNEL]
-    kernels += [decode_attention.KERNEL]
+    kernels += [decode_attention.KERNEL, LORA_KERNEL]
     if build.has_native_bf16():  # PyTorch's own bf16 matmul and attention are then the faster
         return [*kernels, linear.DECODING_KERNEL]
     return [*kernels, linear.KERNEL, *attention.KERNELS]

@@ -4,6 +4,7 @@ import importlib.util
 
 import torch
 
+from accel.ops.layouts import LORA_KERNEL
 from accel.plugin import Backend, Kernel, Unavailable, hookimpl
 
 
@@ -46,5 +47,6 @@ def kernels() -> list[Kernel]:
         decode_attention.KERNEL,
         cross_entropy.KERNEL,
         experts.KERNEL,
+        LORA_KERNEL,
         *linear_choice.KERNELS,
     ]

@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from accel.ops.layouts import LORA_KERNEL
 from accel.plugin import Backend, Kernel, Unavailable, hookimpl
 
 
@@ -44,4 +45,5 @@ def _load() -> list[Kernel]:
         decode_attention.KERNEL,
         cross_entropy.KERNEL,
         experts.KERNEL,
+        LORA_KERNEL,
     ]

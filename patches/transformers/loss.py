@@ -5,7 +5,6 @@
 
 import ast
 import sys
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -15,10 +14,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from accel._dispatch._context import PLAIN_TYPES, is_capturing, transform
+from accel._loss._factors import Factors, factors_of, why_logits_are_built
 from accel._loss._head import checked_labels, losses_of, summed_loss
 from accel._models._families import Family
 from accel._registry._op import FLOATS
-from accel._splicing._bare import head_weight, why_logits_are_built
 from accel._splicing._pattern import dotted
 from accel._splicing._skipped import Skipped, stepped_aside
 from accel._splicing._source import definition, locate, recognise
@@ -28,14 +27,6 @@ from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.splicers import Splicer
 
 _REPLACED = "the loss function has been replaced"
-
-
-@dataclass(frozen=True)
-class _Unbuilt:
-    """Logits, as their two factors."""
-
-    hidden: Tensor
-    weight: Tensor
 
 
 class _Loss:
@@ -52,7 +43,7 @@ class _Loss:
 
     def __call__(
         self,
-        logits: Tensor | _Unbuilt,
+        logits: Tensor | Factors,
         labels: Tensor,
         vocab_size: int,
         num_items_in_batch: Tensor | int | None = None,
@@ -62,16 +53,16 @@ class _Loss:
     ) -> Any:
         shifted = functional.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
         count: Tensor | int
-        if isinstance(logits, _Unbuilt) and len(logits.weight) == vocab_size and shifted.dtype == torch.int64:
+        if isinstance(logits, Factors) and len(logits.weight) == vocab_size and shifted.dtype == torch.int64:
             # How many rows there are depends on the data, so the compiler's graph ends here.
             run = torch.compiler.disable(summed_loss) if is_dynamo_compiling() else summed_loss
-            total, count = run(logits.hidden, logits.weight, shifted, ignore_index)
+            total, count = run(logits, shifted, ignore_index)
         elif isinstance(logits, Tensor) and _is_usual(logits, shifted, vocab_size):
             targets = checked_labels(shifted.to(logits.device), vocab_size, ignore_index)
             total, count = losses_of(logits, targets).sum(), (targets >= 0).sum()
         else:
-            if isinstance(logits, _Unbuilt):
-                logits = functional.linear(logits.hidden, logits.weight)
+            if isinstance(logits, Factors):
+                logits = logits.logits()
             stepped_aside("loss_function", "the logits are sharded or float64, or the labels do not fit them")
             return self.stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others)
         if num_items_in_batch is not None:
@@ -129,12 +120,12 @@ def _skips_logits(model: Any, labels: Tensor | None, loss: _Loss) -> bool:
 
 
 def _unbuilt(head: Any, hidden: Tensor) -> Any:
-    if (weight := head_weight(head, hidden)) is None:
-        reason = why_logits_are_built(head)
-    elif hidden.dtype not in FLOATS or _is_traced() or _is_captured(hidden):
+    if hidden.dtype not in FLOATS or _is_traced() or _is_captured(hidden):
         reason = "the hidden states are float64, or are being traced or captured, so the logits are built"
+    elif factors := factors_of(head, hidden):
+        return factors
     else:
-        return _Unbuilt(hidden, weight)
+        reason = why_logits_are_built(head)
     stepped_aside("fused_loss", reason, hidden.device)
     return head(hidden)
 

@@ -15,28 +15,26 @@ from accel.ops._linear import linear
 from accel.ops._linear.matmul import is_few_fp32_rows, is_slow
 from accel.patches.transformers.splicers import On
 
-_LEAST_WEIGHT = 1 << 20  # elements; on a smaller one the call costs what the kernel saves
 
-
-def _project(layer: Any, x: Tensor) -> Any:
+def call_layer(layer: Any, x: Tensor) -> Any:
     if is_slow(x):
         if is_bare_linear(layer):
             return linear(x, layer.weight, layer.bias)
         if is_bare_sequence(layer):
             for sublayer in layer:
-                x = _project(sublayer, x)
+                x = call_layer(sublayer, x)
             return x
-    elif _is_large_in_eval(layer) and is_few_fp32_rows(x) and is_bare_linear(layer) and layer.weight.is_contiguous():
+    elif _is_in_eval(layer) and is_few_fp32_rows(x, layer.weight) and is_bare_linear(layer):
         return linear(x, layer.weight, layer.bias)
     return layer(x)
 
 
-def _is_large_in_eval(layer: Any) -> bool:
-    return type(layer) is nn.Linear and not layer.training and layer.in_features * layer.out_features >= _LEAST_WEIGHT
+def _is_in_eval(layer: Any) -> bool:
+    return type(layer) is nn.Linear and not layer.training
 
 
 def _reroute(layers: str, name: str, module: ModuleType) -> Splice:
-    return reroute(module, f"{name}.forward", dict.fromkeys(layers.split(), _project))
+    return reroute(module, f"{name}.forward", dict.fromkeys(layers.split(), call_layer))
 
 
 _GATED = "self.gate_proj self.up_proj self.down_proj"

@@ -1,11 +1,13 @@
 """The text layer. Each patch can go once transformers itself runs one kernel there on every device."""
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
 from accel import ops
+from accel._adapters import any_is_adapted, project_gated, project_together
 from accel._decode._step import current_step
 from accel._dispatch._select import is_offered
 from accel._models._families import Family
@@ -19,6 +21,7 @@ from accel.ops._norm_rotary import norm_rotary_qk
 from accel.ops._rotary import rotary_qk
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.callees import recognise_rotate_half, stock_silus
+from accel.patches.transformers.matmul import call_layer
 from accel.patches.transformers.norms import is_plain_norm, stock_norm
 from accel.patches.transformers.splicers import Together, Undo, nothing_to_undo
 
@@ -99,7 +102,8 @@ def fuse_mlp(mlp: str, module: ModuleType) -> Splice:
         path,
         pattern=f"{result} {stock}",
         guard="is_bare(self.act_fn, *silus)",
-        fused=f"{result} self.down_proj({at_once} if projects_together(self, X) else {in_turn})",
+        fused=f"{result} adapted_mlp(self, X) if any_is_adapted(self.gate_proj, self.up_proj, self.down_proj) "
+        f"else self.down_proj({at_once} if projects_together(self, X) else {in_turn})",
         otherwise="the activation is not SiLU, or is hooked or wrapped",
         helpers={
             "is_bare": is_bare,
@@ -107,8 +111,17 @@ def fuse_mlp(mlp: str, module: ModuleType) -> Splice:
             "swiglu": ops.swiglu,
             "linear_swiglu": linear_swiglu,
             "projects_together": _projects_together,
+            "any_is_adapted": any_is_adapted,
+            "adapted_mlp": _adapted_mlp,
         },
     )
+
+
+def _adapted_mlp(mlp: Any, x: Tensor) -> Any:
+    first = mlp.gate_proj, mlp.up_proj
+    gate, up = project_together(x, *first) or [call_layer(layer, x) for layer in first]
+    output = project_gated(gate, up, mlp.down_proj)
+    return call_layer(mlp.down_proj, ops.swiglu(gate, up)) if output is None else output
 
 
 def _projects_together(mlp: Any, x: Tensor) -> bool:
@@ -138,8 +151,6 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
     """Stock writes q and k after their norms, and reads them again to rotate them."""
     recognise(module, "apply_rotary_pos_emb", FINGERPRINTS["apply_rotary_pos_emb"])
     recognise_rotate_half(module)
-    at_once = "linear_qkv(X, self.q_proj.weight, self.k_proj.weight, self.v_proj.weight)"
-    in_turn = "(self.q_proj(X), self.k_proj(X), self.v_proj(X))"
     return splice(
         module,
         f"{family.name('attention', module)}.forward",
@@ -153,13 +164,12 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
         guard="heads_fit(self.q_norm, self.k_norm, stock_norm, X, SHAPE[-1])",
         # Some releases go on to hand COS and SIN to the cache.
         fused="Q, K, V, COS, SIN = norm_and_rotate("
-        f"self, *({at_once} if projects_qkv_together(self, X) else {in_turn}), SHAPE, TABLES)",
+        "self, *(qkv_at_once(self, X) or (self.q_proj(X), self.k_proj(X), self.v_proj(X))), SHAPE, TABLES)",
         otherwise="the q or k norm is hooked or wrapped, or the input is float64",
         helpers={
             "stock_norm": stock_norm(family, module),
             "heads_fit": _heads_fit,
-            "projects_qkv_together": _projects_qkv_together,
-            "linear_qkv": linear_qkv,
+            "qkv_at_once": _qkv_at_once,
             "norm_and_rotate": _norm_and_rotate,
         },
     )
@@ -170,9 +180,11 @@ def _heads_fit(q_norm: Any, k_norm: Any, stock: Bypassed, x: Tensor, width: int)
     return plain and q_norm.variance_epsilon == k_norm.variance_epsilon and x.dtype in FLOATS and x.dim() == 3
 
 
-def _projects_qkv_together(attention: Any, x: Tensor) -> bool:
+def _qkv_at_once(attention: Any, x: Tensor) -> Sequence[Tensor] | None:
     projections = attention.q_proj, attention.k_proj, attention.v_proj
-    return bool(current_step()) and is_offered("linear_qkv", x.device) and _only_multiply(*projections)
+    if current_step() and is_offered("linear_qkv", x.device) and _only_multiply(*projections):
+        return linear_qkv(x, *(each.weight for each in projections))
+    return project_together(x, *projections)
 
 
 def _norm_and_rotate(

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from accel._dispatch._accuracy import Error, maker, relative_error
 from accel._loss import _head
+from accel._loss._factors import Factors
 from accel.benchmarks.count_suite import _as_on_a_gpu
 from accel.benchmarks.counter import counting
 from helpers import assert_close, kernel_calls
@@ -35,7 +36,7 @@ def stock_mean(hidden, weight, labels):
 
 
 def our_mean(*args):
-    total, count = _head.summed_loss(*args)
+    total, count = _head.summed_loss(Factors(*args[:2]), *args[2:])
     return total / count
 
 
@@ -45,7 +46,7 @@ def stock_tokens(hidden, weight, labels):
 
 
 def our_tokens(*args):
-    return _head.token_losses(*args, 0.7, True)
+    return _head.token_losses(Factors(*args[:2]), *args[2:], 0.7, True)
 
 
 each_function = pytest.mark.parametrize(

@@ -10,30 +10,29 @@ from torch.nn import functional
 from accel._dispatch._accuracy import maker, relative_error
 from accel._dispatch._select import candidates_for, is_offered
 from accel._registry._kernel import Kernel, NoGain
-from accel._registry._op import is_autocasting
+from accel._registry._op import matmul_dtype
 from accel._support._log import note_fallback
 from accel.ops._linear import LINEAR, linear
 
 _SLICE = 4096
 _MOST_ROWS = 16  # beyond which PyTorch's fp32 matmul catches up
+_LEAST_WEIGHT = 1 << 20  # elements; on a smaller one the call costs what the kernel saves
 
 
 def is_slow(x: Tensor) -> bool:
     """Whether PyTorch's matmul of `x` is slow, which a backend shows by offering a `linear` for bf16."""
     if not (isinstance(x, Tensor) and is_offered("linear", x.device)):  # torch.fx passes proxies
         return False
-    return _matmul_dtype(x) == torch.bfloat16 and _is_offered_in_bf16(x.device)
+    return matmul_dtype(x) == torch.bfloat16 and _is_offered_in_bf16(x.device)
 
 
-def is_few_fp32_rows(x: Tensor) -> bool:
-    """Whether `x` is as in decoding, where PyTorch reads the weight well below the speed of memory."""
+def is_few_fp32_rows(x: Tensor, weight: Tensor) -> bool:
+    """Whether `x` is as in decoding, where PyTorch reads a large weight well below the speed of memory."""
     if torch.is_grad_enabled() or is_dynamo_compiling() or not isinstance(x, Tensor):
         return False
-    return is_offered("linear", x.device) and _matmul_dtype(x) == torch.float32 and x.shape[:-1].numel() <= _MOST_ROWS
-
-
-def _matmul_dtype(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else x.dtype
+    if not (is_offered("linear", x.device) and weight.numel() >= _LEAST_WEIGHT and weight.is_contiguous()):
+        return False
+    return matmul_dtype(x) == torch.float32 and x.shape[:-1].numel() <= _MOST_ROWS
 
 
 def _is_offered_in_bf16(device: torch.device) -> bool:
@@ -52,6 +51,30 @@ def _gains_in_bf16(kernel: Kernel) -> bool:
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear(x, weight, bias) if is_slow(x) else functional.linear(x, weight, bias)
+
+
+class MatmulSum:
+    """Fills the matrix `total` with `bias` and a sum of matmuls, each of which adds its result as it writes it."""
+
+    def __init__(self, total: Tensor, bias: Tensor | None = None) -> None:
+        self.total, self._bias, self._has_begun = total, bias, False
+
+    def add(self, a: Tensor, b: Tensor) -> None:
+        total, has_begun = self.for_a_term()
+        if is_slow(a) or is_few_fp32_rows(a, b.T):
+            term = linear(a, b.T, None if has_begun else self._bias)
+            (total.add_ if has_begun else total.copy_)(term)
+        elif has_begun:
+            total.addmm_(a, b)
+        elif self._bias is None:
+            torch.mm(a, b, out=total)
+        else:
+            torch.addmm(self._bias, a, b, out=total)
+
+    def for_a_term(self) -> tuple[Tensor, bool]:
+        """The total, and whether it holds anything yet. The caller adds a term to it, or else writes one."""
+        has_begun, self._has_begun = self._has_begun, True
+        return self.total, has_begun
 
 
 def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
