@@ -123,7 +123,7 @@ def _read_together(x: Tensor, modules: Sequence[Any]) -> list[Layer] | None:
 def project_together(x: Tensor, *modules: Any) -> Sequence[Tensor] | None:
     """What each module gives for `x`, with one gradient of it. None if they have no adapters, or have to be called."""
     layers = _read_together(x, modules)
-    return layers and project_each(x, [layer.drawn_for(x) for layer in layers])
+    return project_each(x, [layer.drawn_for(x) for layer in layers]) if layers else None
 
 
 def project_gated(gate: Tensor, up: Tensor, module: Any) -> Tensor | None:

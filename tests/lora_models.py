@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import accel
+from accel._dispatch._accuracy import Error, relative_error
 from helpers import assert_close
 
 peft = pytest.importorskip("peft")
@@ -71,6 +72,11 @@ def like_stock(model, tolerance=1e-4, run=step, **options):
     return nodes
 
 
-def gradients_in_one(results):
-    """In bf16, one small gradient is right or wrong by luck."""
-    return torch.cat([t.flatten().double().cpu() for name, t in sorted(results.items()) if "lora_" in name])
+def assert_no_worse(results, stock, truth):
+    """Of the adapters' gradients, all in one. In bf16, a small one is right or wrong by luck."""
+    ours, theirs, true = (
+        torch.cat([t.flatten().cpu() for name, t in sorted(each.items()) if "lora_" in name])
+        for each in (results, stock, truth)
+    )
+    assert relative_error(theirs, true) < 0.1, "stock and the truth do not share their masks"
+    Error("gradients", relative_error(ours, true), relative_error(theirs, true)).require_no_worse()

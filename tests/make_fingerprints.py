@@ -122,7 +122,8 @@ def functions_in(source):
     """A file's functions and methods, by path."""
     functions = {}
     top = ast.parse(source).body
-    for node in [*top, *(each for node in top if isinstance(node, ast.If) for each in node.body)]:
+    conditional = [each for block in top if isinstance(block, ast.If) for each in block.body]
+    for node in [*top, *conditional]:
         if isinstance(node, ast.FunctionDef):
             functions[node.name] = node
         elif isinstance(node, ast.ClassDef):

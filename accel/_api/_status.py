@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
 from accel._decode._decoder import totals
 from accel._dispatch._select import candidates, switched_off
@@ -76,7 +76,7 @@ class Status:
     kernels: tuple[KernelStatus, ...]
     fallbacks: tuple[Fallback, ...]
     broken_plugins: tuple[BrokenPlugin, ...]
-    decoding: Decoding = Decoding()
+    decoding: Decoding = field(default_factory=Decoding)
 
     def __str__(self) -> str:
         patches = [p for p in self.patches if _patching.is_installed(p.module)]

@@ -24,7 +24,7 @@ from accel._support._log import note_fallback
 Name = tuple[Any, str]  # an owner, such as a module or a class, and its attribute
 # torch_npu wraps some of PyTorch's functions, to lead them to its device.
 _PORT = "torch_npu"
-_TRUSTED = {"torch", _PORT, "kernels", "numpy", *sys.stdlib_module_names}
+_TRUSTED = {"torch", _PORT, "kernels", "numpy", "bitsandbytes", *sys.stdlib_module_names}
 # Libraries that place tensors wrap these, which move values and compute none.
 _MOVES = {"to", "cpu", "tolist"}
 

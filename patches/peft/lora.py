@@ -118,8 +118,9 @@ def _active_adapters(module: Any, x: Tensor, *, casts_input: bool) -> list[Activ
     return adapters
 
 
-def _left_to_stock(reason: str, x: Tensor) -> None:
+def _left_to_stock(reason: str, x: Tensor) -> Any:
     stepped_aside("lora", reason, x.device)
+    return None
 
 
 def _call_base(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

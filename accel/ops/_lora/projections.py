@@ -1,7 +1,7 @@
 """Adapted projections of one input, as one node of autograd. It is the same on every device, around its matmuls.
 
-Each sum is made by the matmuls themselves, which add to their output. The scale goes on the tensor of the adapter's rank.
-So no pass over a large tensor is left, and the projections share one saved input and one gradient of it.
+Each sum is made by the matmuls themselves, which add to their output. The scale goes on the low-rank tensor. So no
+pass over a large tensor is left, and the projections share one saved input and one gradient of it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -116,11 +116,8 @@ class accel_lora(torch.autograd.Function):  # named for profiles and `grad_fn`, 
         ctx.save_for_backward(*tensors)
         outputs = tuple(x.new_empty(*x.shape[:-1], _width(each)) for each in _unpacked(ctx, tensors)[1])
         source_needs, needs, _ = _unpacked(ctx, ctx.needs_input_grad[3:])
-        if not any(source_needs):
-            frozen = [not any(_flattened([each])[1]) for each in needs]
-            ctx.mark_non_differentiable(
-                *(output for output, is_frozen in zip(outputs, frozen, strict=True) if is_frozen)
-            )
+        is_trained = [any(source_needs) or any(_flattened([each])[1]) for each in needs]
+        ctx.mark_non_differentiable(*(out for out, trained in zip(outputs, is_trained, strict=True) if not trained))
         return outputs
 
     @staticmethod

@@ -9,14 +9,13 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
-from accel._dispatch._accuracy import Error, relative_error
 from accel._dispatch._select import is_offered
 from accel._models._families import FAMILIES
 from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
-from lora_models import TEXT, adapted, batch_for, gradients_in_one, like_stock, peft, step
+from lora_models import TEXT, adapted, assert_no_worse, batch_for, like_stock, peft, step
 
 BLOCKS = {"qkv": 2, "gate and up": 2, "gated": 2}  # in two layers
-TOWER = 2 * 4 + 2 * 2  # four layers in each block, and two in each merger
+TOWER = 2 * (2 * 4 + 2 * 2)  # for images and for video: four layers in each block, and two in each merger
 
 
 def layer_of(model, name="mlp.down_proj"):
@@ -25,7 +24,7 @@ def layer_of(model, name="mlp.down_proj"):
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
 def test_every_linear_layer_on_each_backend(target, dropout):
-    """fp32 adapters on a bf16 model, under autocast. The same seed gives float64 the same masks only on the CPU."""
+    """fp32 adapters on a bf16 model, under autocast."""
     model = adapted(family_models.build("qwen3_vl").bfloat16(), lora_dropout=dropout).to(target.device)
     stock, _ = step(model, torch.bfloat16)
     truth, _ = step(adapted(family_models.build("qwen3_vl").bfloat16().float(), lora_dropout=dropout).to(target.device))
@@ -41,9 +40,7 @@ def test_every_linear_layer_on_each_backend(target, dropout):
     assert not fallback_reasons("lora")
     assert torch.equal(results["random"], stock["random"])
     assert {name: t.dtype for name, t in results.items()} == {name: t.dtype for name, t in stock.items()}
-    errors = [relative_error(gradients_in_one(each), gradients_in_one(truth)) for each in (results, stock)]
-    Error("gradients", *errors).require_no_worse()
-    assert errors[1] < 0.05
+    assert_no_worse(results, stock, truth)
 
 
 @pytest.mark.parametrize("family", [on_demand(f, unless=f.model_type in ("qwen2_5_vl", "llama")) for f in FAMILIES])
@@ -116,7 +113,11 @@ def test_an_adapter_on_the_last_projection_alone():
 def test_fp32_weights_under_autocast():
     """Stock sums the gradients of an fp32 input in fp32, so the projections of one do not share a node."""
     model = adapted(target_modules=TEXT, lora_dropout=0.1)
-    assert like_stock(model, 3e-2, functools.partial(step, dtype=torch.bfloat16)) == {"single": 2 * 6, "gated": 2}
+    (truth, _), (stock, _) = step(model), step(model, torch.bfloat16)
+    accel.patch_all(strict=True)
+    results, nodes = step(model, torch.bfloat16)
+    assert nodes == {"single": 2 * 6, "gated": 2}
+    assert_no_worse(results, stock, truth)
 
 
 def test_fp32_adapters_outside_autocast_stay_in_fp32():

@@ -9,9 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import accel
-from accel._dispatch._accuracy import Error, relative_error
 from helpers import assert_close, fallback_reasons
-from lora_models import adapted, batch_for, gradients_in_one, like_stock, peft, step
+from lora_models import adapted, assert_no_worse, batch_for, like_stock, peft, step
 
 bitsandbytes = pytest.importorskip("bitsandbytes")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use_reentrant")
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use_reentrant")
 @pytest.fixture(scope="module")
 def quantized(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoint")
-    family_models.build("qwen3").save_pretrained(folder)
+    family_models.build("qwen3").bfloat16().save_pretrained(folder)
 
     def load(dtype, compute_dtype=None, **options):
         options = {f"bnb_4bit_{name}": value for name, value in {"quant_type": "nf4", **options}.items()}
@@ -38,7 +37,7 @@ def test_in_fp32(quantized, options):
 
 @pytest.mark.parametrize("prepared", [False, True], ids=["as TRL has it", "with fp32 norms and checkpointing"])
 def test_in_bf16_under_autocast(quantized, prepared):
-    truth, _ = step(adapted(quantized(torch.bfloat16, torch.float32).float(), lora_dropout=0.1))
+    truth, _ = step(adapted(quantized(torch.float32), lora_dropout=0.1))
     model = quantized(torch.bfloat16)
     if prepared:
         model = peft.prepare_model_for_kbit_training(model, gradient_checkpointing_kwargs={"use_reentrant": False})
@@ -47,9 +46,7 @@ def test_in_bf16_under_autocast(quantized, prepared):
     accel.patch_all(strict=True)
     results, nodes = step(model, torch.bfloat16)
     assert nodes.total() == (2 * 7 if prepared else 2 * 4)
-    errors = [relative_error(gradients_in_one(each), gradients_in_one(truth)) for each in (results, stock)]
-    Error("gradients", *errors).require_no_worse()
-    assert errors[1] < 0.05
+    assert_no_worse(results, stock, truth)
 
 
 def test_no_expanded_weight_is_kept(quantized, monkeypatch):
