@@ -23,8 +23,12 @@ def adapted(model=None, name="default", **options):
     config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **options})
     if isinstance(model, peft.PeftModel):
         model.add_adapter(name, config)
-        return model
-    return peft.get_peft_model(model, config, name)
+    else:
+        model = peft.get_peft_model(model, config, name)
+    for key, parameter in model.named_parameters():
+        if f"lora_B.{name}." in key:
+            parameter.data /= 10  # or they would outweigh the model, and one rounding decide a step's error
+    return model
 
 
 def batch_for(model):

@@ -29,6 +29,10 @@ _ROWS_TO_DEQUANTIZE = 32  # for fewer, bitsandbytes multiplies by the packed wei
 Reader = Callable[[Any, Tensor], Layer | None]
 
 
+class _LeftToStock(Exception):
+    """Why a layer cannot be read."""
+
+
 def fuse(module: ModuleType) -> Callable[[], None]:
     return _fuse(module, "Linear", FINGERPRINTS["LoRA Linear.forward"], _read_plain)
 
@@ -61,18 +65,26 @@ def _fuse(module: ModuleType, name: str, known: Collection[str], reader: Reader)
 def _layer_to_fuse(reader: Reader, module: Any, x: Tensor) -> Layer | None:
     if is_dynamo_compiling():  # the compiler fuses stock's passes by itself
         return None
-    layer = reader(module, x)
+    layer = _read(reader, module, x)
     return layer if layer and layer.adapters and fusible(layer, x) else None
 
 
 def _read_if_bare(stock: Bypassed, reader: Reader, module: Any, x: Tensor) -> Layer | None:
-    return reader(module, x) if is_bare(module, stock) else None
+    return _read(reader, module, x) if is_bare(module, stock) else None
+
+
+def _read(reader: Reader, module: Any, x: Tensor) -> Layer | None:
+    try:
+        return reader(module, x)
+    except _LeftToStock as reason:
+        stepped_aside("lora", str(reason), x.device)
+        return None
 
 
 def _read_plain(module: Any, x: Tensor) -> Layer | None:
     base = module.base_layer
     if not is_bare_linear(base):
-        return _left_to_stock(f"the base layer ({type(base).__name__}) is hooked, wrapped or quantised", x)
+        raise _LeftToStock(f"the base layer ({type(base).__name__}) is hooked, wrapped or quantised")
     adapters = _active_adapters(module, x, casts_input=True)
     return None if adapters is None else Layer(base.weight, base.bias, adapters)
 
@@ -81,10 +93,10 @@ def _read_4bit(stock: Bypassed, module: Any, x: Tensor) -> Layer | None:
     base = module.base_layer
     state = getattr(base.weight, "quant_state", None)
     if not is_bare(base, stock) or state is None or getattr(state, "packing_format_for_cpu", False):
-        return _left_to_stock("the 4-bit base layer is hooked, wrapped, sharded or packed for inference", x)
+        raise _LeftToStock("the 4-bit base layer is hooked, wrapped, sharded or packed for inference")
     # The base layer may choose its dtype in its first call.
     if not as_in_forward("compute_dtype", base, base.compute_type_is_set and base.compute_dtype == matmul_dtype(x)):
-        return _left_to_stock("bnb_4bit_compute_dtype is not the dtype of the adapters' matmuls", x)
+        raise _LeftToStock("bnb_4bit_compute_dtype is not the dtype of the adapters' matmuls")
     if not torch.is_grad_enabled() and x.shape[:-1].numel() < _ROWS_TO_DEQUANTIZE:
         return None
     adapters = _active_adapters(module, x, casts_input=not torch.is_autocast_enabled())
@@ -105,22 +117,17 @@ def _active_adapters(module: Any, x: Tensor, *, casts_input: bool) -> list[Activ
         if name not in module.lora_A:
             continue
         if name in module.lora_variant:
-            return _left_to_stock(f"{type(module.lora_variant[name]).__name__} is not fused", x)
+            raise _LeftToStock(f"{type(module.lora_variant[name]).__name__} is not fused")
         a, b, dropout, scale = module.lora_A[name], module.lora_B[name], module.lora_dropout[name], module.scaling[name]
         if not (is_bare_linear(a) and is_bare_linear(b) and is_bare(dropout, _DROPOUT, _IDENTITY)):
-            return _left_to_stock("a part of an adapter is hooked, wrapped or sharded on its own", x)
+            raise _LeftToStock("a part of an adapter is hooked, wrapped or sharded on its own")
         p = dropout.p * dropout.training if isinstance(dropout, nn.Dropout) else 0.0
         if a.bias is not None or not isinstance(scale, int | float) or p >= 1 or getattr(dropout, "inplace", False):
-            return _left_to_stock("an adapter has a bias, a scale or a dropout of a kind that PEFT does not make", x)
+            raise _LeftToStock("an adapter has a bias, a scale or a dropout of a kind that PEFT does not make")
         if casts_input and getattr(module, "cast_input_dtype_enabled", True):
             dtype = a.weight.dtype
         adapters.append(ActiveAdapter(a.weight, b.weight, b.bias, float(scale), float(p), dtype))
     return adapters
-
-
-def _left_to_stock(reason: str, x: Tensor) -> Any:
-    stepped_aside("lora", reason, x.device)
-    return None
 
 
 def _call_base(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ def _inputs(make: Make, shape: tuple[int, ...], outputs: int, rank: int, *, bias
 
 
 def probe(make: Make, width: int) -> Args:
-    return _inputs(make, (96, width), 160, 16, bias=True, dropout=True)
+    return _inputs(make, (256, width), 160, 16, bias=True, dropout=True)
 
 
 def usual(make: Make) -> dict[str, Args]:

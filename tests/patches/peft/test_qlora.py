@@ -9,10 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import accel
+from accel.patches.peft import lora
 from helpers import assert_close, fallback_reasons
 from lora_models import adapted, assert_no_worse, batch_for, like_stock, peft, step
 
-bitsandbytes = pytest.importorskip("bitsandbytes")
+pytest.importorskip("bitsandbytes")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use_reentrant")
 
 
@@ -52,7 +53,7 @@ def test_in_bf16_under_autocast(quantized, prepared):
 def test_no_expanded_weight_is_kept(quantized, monkeypatch):
     model, expanded = adapted(quantized(torch.float32)).train(), []
     accel.patch_all(strict=True)
-    dequantize = bitsandbytes.functional.dequantize_4bit
+    dequantize = lora._dequantize
 
     def watched(*args):
         weight = dequantize(*args)
@@ -60,7 +61,7 @@ def test_no_expanded_weight_is_kept(quantized, monkeypatch):
         expanded.append(weakref.ref(weight.untyped_storage()))
         return weight
 
-    monkeypatch.setattr(bitsandbytes.functional, "dequantize_4bit", watched)
+    monkeypatch.setattr(lora, "_dequantize", watched)
     loss = model(**batch_for(model)).loss
     assert len(expanded) == 2 * 7
     loss.backward()
