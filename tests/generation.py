@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 import accel
@@ -75,8 +76,7 @@ def text_batch(device="cpu"):
 
 
 def with_lora(model, name="default", **options):
-    import peft
-
+    peft = pytest.importorskip("peft")
     torch.manual_seed(len(name))
     targets = r".*layers\.\d+\.\w+\.\w+_proj"
     config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options)

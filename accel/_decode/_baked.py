@@ -1,8 +1,10 @@
 """A graph holds launches and addresses, and none of the Python that chose them."""
 
 import functools
+import inspect
 import operator
-from itertools import chain
+import sys
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +18,8 @@ from accel._splicing._source import home
 _KNOWN_PACKAGES = ("torch", "transformers", "peft")
 # Upstream leaves these behind for good. They do nothing unless outputs or gradients are asked for.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
+# Few of these bear on a step. With adapters, to look at them all would take longer than the device's step does.
+_PYTORCHS_TABLES = vars(nn.Module()).keys() - {"training"}
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -40,19 +44,32 @@ def _is_known(code: object) -> bool:
     return home(code).partition(".")[0] in _KNOWN_PACKAGES
 
 
+def _is_container(module: nn.Module) -> bool:
+    return type(module).forward is nn.Module.forward
+
+
 _bypassed = functools.cache(Bypassed)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    kind: Any = type(module)
+    if not home(kind).startswith("peft."):
+        return _is_known(kind) and not _bypassed(kind).steps_aside("decode_graph", module)
+    # PEFT's classes override one another's methods, which `Bypassed` would take for a replacement.
+    methods = [each for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)]
+    return all(_is_known(each) or home(each) in sys.stdlib_module_names for each in methods)
 
 
 def why_not_replayable(model: nn.Module) -> str | None:
     """A replay skips every module, so each must be stock."""
     confirmed: set[type] = set()
     for name, module in model.named_modules():
-        kind: Any = type(module)
-        if kind.forward is nn.Module.forward:  # a container
+        kind = type(module)
+        if _is_container(module):
             continue
         if is_hooked(module):
             return f"{name} is hooked, wrapped or compiled"
-        if kind not in confirmed and (not _is_known(kind) or _bypassed(kind).steps_aside("decode_graph", module)):
+        if kind not in confirmed and not _is_stock(module):
             return f"{name} ({kind.__name__}) runs code that is not stock"
         confirmed.add(kind)
     tensors = [*model.parameters(), *model.buffers()]
@@ -68,21 +85,43 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        states = [vars(module) for module in model.modules()]
-        held = [value for state in states for value in state.values() if isinstance(value, dict | list)]
-        containers = [*states, *held, *_global_hooks(), vars(model.config)]
-        self._empty = [each for each in containers if not each]
-        self._live = [each.values() if isinstance(each, dict) else each for each in containers if each]
-        self._sizes, self._items = list(map(len, self._live)), list(chain.from_iterable(self._live))
+        self._tables: list[Any] = []
+        self._owners: list[Any] = []
+        self._keys: list[Any] = []
+        for module in model.modules():
+            tables: list[Any] = [table for table in (module._parameters, module._buffers, module._modules) if table]
+            if not _is_container(module):
+                own = {name: value for name, value in vars(module).items() if name not in _PYTORCHS_TABLES}
+                self._watch(vars(module), own)
+                tables += [module._forward_pre_hooks, module._forward_hooks]
+                tables += [value for value in own.values() if isinstance(value, dict | list)]
+            for table in tables:
+                self._watch(table)
+        for table in (*_global_hooks(), vars(model.config)):
+            self._watch(table)
+        self._sizes, self._items = list(map(len, self._tables)), list(self._current_items())
         self._tensors = [item for item in self._items if isinstance(item, Tensor)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._memory = [t.untyped_storage() for t in self._tensors]  # for the replay that comes before the check
 
+    def _watch(self, table: Any, keys: Collection[Any] | None = None) -> None:
+        """The size of a dict or list, and what it holds under `keys`, or under all."""
+        if keys is None:
+            keys = table if isinstance(table, dict) else range(len(table))
+        self._tables.append(table)
+        self._owners += [table] * len(keys)
+        self._keys += keys
+
+    def _current_items(self) -> Iterator[Any]:
+        return map(operator.getitem, self._owners, self._keys)
+
     def holds(self) -> bool:
         """This runs for each token, while the device is busy with the replay, so its loops are all in C."""
-        return (
-            not any(self._empty)
-            and list(map(len, self._live)) == self._sizes
-            and all(map(operator.is_, chain.from_iterable(self._live), self._items))
-            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-        )
+        try:
+            return (
+                list(map(len, self._tables)) == self._sizes
+                and all(map(operator.is_, self._current_items(), self._items))
+                and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            )
+        except KeyError:
+            return False

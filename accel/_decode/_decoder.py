@@ -59,7 +59,7 @@ class Decoder:
     def replay(self, inputs: Inputs, attention_mask: Tensor | None) -> Any:
         """The model's output, or None if no graph is trusted with this step."""
         cache, capture = self.cache, self.capture
-        if not (cache and capture and capture.is_trusted and cache.has_room() and capture.graph.takes(inputs)):
+        if not (cache and capture and capture.is_trusted and self._graph_fits(inputs)):
             return None
         cache.prepare(attention_mask)
         output = capture.replay(inputs)
@@ -71,14 +71,17 @@ class Decoder:
 
     def run(self, inputs: Inputs, attention_mask: Tensor | None) -> Any:
         """The model's output from an eager step. Raises `Unavailable` if the step is left to stock."""
-        cache = self._cache_with_room()
-        cache.prepare(attention_mask)
         if self.capture and not self.capture.model.holds():
             self._go_on_eagerly(_CHANGED)
-        if self.capture and self.capture.graph.takes(inputs):
+        if self.capture and not self._graph_fits(inputs):
+            if not self.capture.is_trusted:  # the next would fare no better, and each costs a step
+                self._go_on_eagerly("the cache or the shape of an input changes from step to step")
+            self._drop_the_graph()
+        cache = self._cache_with_room()
+        cache.prepare(attention_mask)
+        if self.capture:
             output = self._run_and_check(self.capture, cache, inputs)
         else:
-            self._drop_the_graph()
             output = self._run(cache, inputs)
             if self._is_worth_capturing(cache):
                 self._capture(cache, inputs)
@@ -90,6 +93,9 @@ class Decoder:
         self.cache = None
         compact(self.layers)
 
+    def _graph_fits(self, inputs: Inputs) -> bool:
+        return bool(self.cache and self.capture and self.cache.has_room() and self.capture.graph.takes(inputs))
+
     def _advance(self, cache: InPlaceCache, kind: str) -> None:
         cache.advance(1)
         self.steps += 1
@@ -98,7 +104,6 @@ class Decoder:
     def _cache_with_room(self) -> InPlaceCache:
         if self.cache and self.cache.has_room():
             return self.cache
-        self._drop_the_graph()
         self.cache = None
         room = _LEAST_ROOM + self.steps // 2
         if self.steps < self.most_steps:

@@ -44,7 +44,8 @@ class Graph:
         """Fills `output` anew."""
         for name, tensor in self._tensors.items():
             tensor.copy_(inputs[name])
-        self._graph.replay()
+        with torch.inference_mode():  # see `_record`
+            self._graph.replay()
 
 
 def _layout(inputs: Inputs) -> Inputs:
@@ -57,7 +58,9 @@ def _record(run: Callable[[], Any], device: torch.device) -> tuple[Any, Any]:
     graph, stream, side = getattr(api, GRAPHS[device.type])(), api.current_stream(device), _side_stream(device)
     side.wait_stream(stream)
     with api.stream(side), _undisturbed():
-        graph.capture_begin(capture_error_mode="thread_local")  # a data loader's thread may pin memory meanwhile
+        # All graphs write the seed to one tensor. Older PyTorch made it in the mode of whichever came first.
+        with torch.inference_mode():
+            graph.capture_begin(capture_error_mode="thread_local")  # a data loader's thread may pin memory meanwhile
         try:
             with _StayOnDevice():  # type: ignore[no-untyped-call]
                 output = run()
@@ -108,8 +111,8 @@ def _involves_the_host(func: Any, arguments: list[Any]) -> bool:
     places |= {t.device.type for t in tensors if t.dim() or not t.is_cpu or "copy" in name}  # not Python's numbers
     if len(places) > 1:
         return True
-    if places.isdisjoint(GRAPHS):
-        return False
+    if places.isdisjoint(GRAPHS):  # a graph would keep what the host has drawn
+        return torch.Tag.nondeterministic_seeded in func.tags
     if name in ("index", "index_put", "index_put_"):
         return any(t.dtype == torch.bool for t in tensors[1:])
     if name == "is_nonzero" or (name, len(arguments)) == ("where", 1):  # under inference_mode, these come whole

@@ -11,6 +11,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -20,7 +21,13 @@ from accel._decode._step import current_step
 from accel._models._families import Family
 from accel._splicing._splice import Splice, calls, reroute, rewrite
 from accel._support._log import Unavailable, note_fallback
-from accel.patches.transformers.generate_guards import StepGuard, cache_in, is_one_token, why_call_is_stock
+from accel.patches.transformers.generate_guards import (
+    StepGuard,
+    cache_in,
+    is_one_token,
+    why_cache_is_stock,
+    why_call_is_stock,
+)
 from accel.patches.transformers.splicers import Splicer, Together, Undo
 
 LOOPS = "transformers.generation.utils"
@@ -50,6 +57,12 @@ class _Call:
     has_prefilled: bool = False
     decoder: Decoder | None = None
 
+    def claims(self, cache: Any) -> bool:
+        """PEFT's prefix tuning puts a cache of its own in the place of the empty one."""
+        if not (self.has_prefilled or self.reason or cache is None or self.cache.get_seq_length()):
+            self.cache, self.reason = cache, why_cache_is_stock(cache)
+        return cache is self.cache
+
 
 class _Current(threading.local):
     call: _Call | None = None
@@ -63,14 +76,14 @@ def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: An
         return loop(model, input_ids, **options)
     most_steps = (options["generation_config"].max_length or 1 << 30) - input_ids.shape[1] - 1
     call = _Call(cache_in(options), most_steps, why_call_is_stock(loop, options))
-    outer, _current.call = _current.call, call
-    try:
-        with generating(model.device):
+    with generating(model.device):  # to the very end, since a wait for the device would break another call's capture
+        outer, _current.call = _current.call, call
+        try:
             return loop(model, input_ids, **options)
-    finally:
-        _current.call = outer
-        if call.decoder:
-            call.decoder.close()
+        finally:
+            _current.call = outer
+            if call.decoder:
+                call.decoder.close()
 
 
 def watch_calls(module: ModuleType) -> Splice:
@@ -88,7 +101,7 @@ def allow_graphs(_: ModuleType) -> Undo:
 
 def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
     call = None if is_dynamo_compiling() else _current.call
-    if call is None or cache_in(inputs) is not call.cache:  # a logits processor may call the model too
+    if call is None or not call.claims(cache_in(inputs)):  # a logits processor may call the model too
         return model(**inputs)
     if call.has_prefilled:
         if not call.reason and is_one_token(inputs, call.cache):
@@ -104,12 +117,20 @@ def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
 
 def _step(guard: StepGuard, call: _Call, model: Any, inputs: dict[str, Any]) -> Any:
     attention_mask = inputs.pop("attention_mask", None)
+    if inputs.get("position_ids") is None and inputs.get("cache_position") is None:  # as with PEFT's prompt tuning
+        inputs["position_ids"] = _next_positions(call.cache.layers[0].keys)
     if call.decoder and (output := call.decoder.replay(inputs, attention_mask)):
         return output
     if reason := guard.objection(model, call.cache, inputs):
         raise Unavailable(reason)
     call.decoder = call.decoder or Decoder(model, call.cache.layers, call.most_steps, use_graphs=_use_graphs)
     return call.decoder.run(inputs, attention_mask)
+
+
+def _next_positions(keys: Tensor) -> Tensor:
+    """The text model would take these from the cache's length, which a graph would keep."""
+    rows, _, length, _ = keys.shape
+    return keys.new_full((rows, 1), length, dtype=torch.int64)
 
 
 def _take_the_steps(family: Family, module: ModuleType) -> Splice:

@@ -33,10 +33,10 @@ def why_call_is_stock(loop: Callable[..., Any], options: Mapping[str, Any]) -> s
         return "synced_gpus is set"
     if cache_in(options) is None or not options.get("use_cache", True):
         return "use_cache is off"
-    return _why_cache_is_stock(cache_in(options))
+    return why_cache_is_stock(cache_in(options))
 
 
-def _why_cache_is_stock(cache: Any) -> str | None:
+def why_cache_is_stock(cache: Any) -> str | None:
     caches = sys.modules["transformers.cache_utils"]
     if type(cache) is not caches.DynamicCache:
         return f"the cache is a {type(cache).__name__}"
@@ -120,7 +120,7 @@ class StepGuard:
         return None
 
     def _why_update_is_stock(self, cache: Any, layers: int) -> str | None:
-        if reason := _why_cache_is_stock(cache):
+        if reason := why_cache_is_stock(cache):
             return reason
         if (
             any("update" in vars(each) for each in (type(cache), cache, *cache.layers))

@@ -7,13 +7,15 @@ import weakref
 import family_models
 import pytest
 import torch
-from generation import TOKENS, assert_same, at_token, decoding, follow, generate, text_batch, with_lora
+from generation import TOKENS, assert_same, at_token, decoding, follow, generate, passing, text_batch, with_lora
+from transformers import DynamicCache
 
 import accel
-from accel._decode import _decoder
+from accel._decode import _decoder, _graph
 from accel._decode._step import Step
 from accel._dispatch._accuracy import Error, relative_error
 from accel._models._families import FAMILIES
+from accel._support._log import Unavailable
 from helpers import fallback_reasons, kernel_calls, on_demand
 from rigs import graphs
 
@@ -67,12 +69,22 @@ def test_images_and_video_on_each_backend(target, patch_with_graphs, model_type)
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen2_vl", "llama"])
 def test_sampling_with_one_seed_gives_stocks_tokens(like_stock, model_type):
     model, batch = family_models.build(model_type), family_models.batch(model_type)
+    if model_type == "qwen3_vl":  # stock 4.57 fails to repeat a video
+        batch = family_models.without_video(batch)
     assert like_stock(model, batch, do_sample=True, num_return_sequences=2).replayed_steps == REPLAYED
 
 
 def test_inference_mode(like_stock, model):
     with torch.inference_mode():
         assert like_stock(model).replayed_steps == REPLAYED
+
+
+def test_beside_a_graph_that_was_captured_in_inference_mode(like_stock, model):
+    with torch.inference_mode(), torch.cpu.stream(torch.cpu.Stream()):
+        other = graphs.Graph()
+        other.capture_begin()
+        other.capture_end()
+    assert like_stock(model).replayed_steps == REPLAYED, fallback_reasons()
 
 
 def test_the_cache_grows_under_a_new_graph(like_stock, model, monkeypatch):
@@ -84,6 +96,24 @@ def test_the_cache_grows_under_a_new_graph(like_stock, model, monkeypatch):
 def test_a_short_answer_is_not_captured(like_stock, model):
     totals = like_stock(model, tokens=6)
     assert (totals.eager_steps, totals.captures) == (5, 0)
+
+
+def test_a_cache_that_changes_at_each_step_is_captured_once(patch_with_graphs, model):
+    def run():
+        cache = DynamicCache()
+
+        def swap_rows(ids, scores):
+            cache.batch_select_indices(torch.tensor([1, 0]))
+            return scores
+
+        return generate(model, text_batch(), 20, logits_processor=[swap_rows], **passing(cache))
+
+    stock = run()
+    patch_with_graphs()
+    with decoding() as totals:
+        assert_same(run(), stock)
+    assert totals.captures == 1
+    assert "changes from step to step" in fallback_reasons("decode_graph")
 
 
 def test_graphs_can_be_skipped(patch_with_graphs, model):
@@ -109,6 +139,40 @@ def test_a_rollout_in_training_mode_draws_stocks_dropout(like_stock, model):
     model = with_lora(model, lora_dropout=0.3).train()
     model.enable_input_require_grads()
     assert like_stock(model, do_sample=True).replayed_steps == REPLAYED, fallback_reasons()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use_dora": True}, {"modules_to_save": ["embed_tokens", "input_layernorm"]}, {"trainable_token_indices": [1, 2]}],
+    ids=lambda options: next(iter(options)),
+)
+def test_variants_of_lora(like_stock, model, options):
+    assert like_stock(with_lora(model, **options)).replayed_steps == REPLAYED, fallback_reasons()
+
+
+def test_an_adapter_with_a_replaced_method_is_not_captured(like_stock, model, monkeypatch):
+    model = with_lora(model)
+    monkeypatch.setattr(type(mlp_of(model).down_proj), "_cast_input_dtype", lambda self, x, dtype: 2 * x)
+    assert like_stock(model).captures == 0
+    assert "runs code that is not stock" in fallback_reasons("decode_graph")
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize("config", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_learnt_prompts(like_stock, config):
+    """The first drops the position ids, and the second brings a cache of its own."""
+    peft = pytest.importorskip("peft")
+    config = getattr(peft, config)(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(family_models.build("qwen3"), config).eval()
+    assert like_stock(model).replayed_steps == REPLAYED, fallback_reasons()
+
+
+def test_a_number_drawn_on_the_host_ends_a_capture():
+    """Some adapters drop out whole modules so. On the rig for the CPU, the host is the device."""
+    with _graph._StayOnDevice():
+        assert torch.ones(1).item() == 1
+        with pytest.raises(Unavailable, match=r"rand\.default involves the host"):
+            torch.rand(1)
 
 
 def test_hidden_states_asked_for_once_do_not_end_graphs(like_stock, model):
@@ -241,7 +305,7 @@ def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, 
     monkeypatch.setattr(Step, "__init__", begin)
     for _ in range(2):
         totals = like_stock(model)
-        assert (totals.eager_steps, totals.replayed_steps) == (TOKENS - 1, 0)
+        assert (totals.eager_steps, totals.replayed_steps, len(graphs.alive)) == (TOKENS - 1, 0, 0)
     assert fallback_reasons("decode_graph") == reason
     assert caplog.text.count("goes on without a graph") == 1
 
@@ -266,6 +330,15 @@ def test_the_model_is_not_kept(patch_with_graphs):
     del model
     gc.collect()
     assert weight() is None
+
+
+def test_no_capture_begins_while_a_call_waits_for_the_device(patch_with_graphs, model, monkeypatch):
+    """A call ends with such a wait, and the driver would break off the capture."""
+    calls = []
+    monkeypatch.setattr(_decoder, "synchronize", lambda device: calls.append(_graph._calls[device]))
+    patch_with_graphs()
+    generate(model, text_batch())
+    assert calls == [1]
 
 
 def test_two_threads_on_one_model(patch_with_graphs):

@@ -215,7 +215,7 @@ def test_a_step_copies_no_cache_and_builds_no_mask(model):
 
     ids = (torch.arange(600).view(2, 300) - 3).clamp(0, 200)
     stock, ours = stock_and_ours(run)
-    assert stock == 2 * 2 * 303 * 128  # a layer's keys
+    assert stock >= 2 * 2 * 303 * 128  # a layer's keys, which some releases repeat for each head
     assert ours < 2 * 303  # a mask
 
 

@@ -12,7 +12,6 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import accel
-from accel._models import tiny_model
 from helpers import assert_close, fallback_reasons
 
 
@@ -122,6 +121,13 @@ def test_a_replaced_callee(model, monkeypatch):
     assert_left_to_stock(model, "Qwen3Model.forward runs code that is not stock")
 
 
+def test_a_rotary_from_another_library(model, monkeypatch):
+    modeling = sys.modules[type(model).__module__]
+    rotary = modeling.apply_rotary_pos_emb
+    monkeypatch.setattr(modeling, "apply_rotary_pos_emb", lambda q, k, *tables: rotary(q, k / 2, *tables))
+    assert_left_to_stock(model, "Qwen3Attention.forward runs code that is not stock")
+
+
 def test_unpatching_in_the_middle_of_a_call(model):
     stock = generate(model, text_batch())
     accel.patch_all()
@@ -143,8 +149,8 @@ def test_unpatching_in_the_middle_of_a_step(model):
     assert "did not call accel's attention" in fallback_reasons("generate")
 
 
-def test_a_prefill_in_chunks_may_end_with_one_token():
-    model, batch = tiny_model.build(), text_batch()
+def test_a_prefill_in_chunks_may_end_with_one_token(model):
+    batch = text_batch()
     stock = generate(model, batch, prefill_chunk_size=17)
     accel.patch_all(strict=True)
     assert_same(generate(model, batch, prefill_chunk_size=17), stock)

@@ -55,10 +55,11 @@ class Address:
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.layout)
 
 
-class Graph(TorchDispatchMode):
+class Graph:
     def __init__(self):
-        super().__init__()
         self.launches, self.pool, self.overwritten, self.inside, self.broken = [], {}, [], False, False
+        # As in older PyTorch, the graphs that are alive share a tensor for the seed, which the first of them made.
+        self.device_seed = next((graph.device_seed for graph in alive), None)
         alive.add(self)
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
@@ -66,11 +67,12 @@ class Graph(TorchDispatchMode):
         assert capture_error_mode in ("global", "thread_local", "relaxed")
         if not getattr(_state, "on_side_stream", False):
             raise Forbidden("the default stream cannot be captured")
-        _state.graph, self.seed = self, torch.get_rng_state()
-        self.__enter__()
+        if self.device_seed is None:
+            self.device_seed = torch.empty(1)
+        self.device_seed.fill_(0)
+        self.seed, _state.graph = torch.get_rng_state(), self
 
     def capture_end(self):
-        self.__exit__(None, None, None)
         _state.graph = None
         with torch.inference_mode():
             for tensor, values in reversed(self.overwritten):
@@ -83,6 +85,7 @@ class Graph(TorchDispatchMode):
             raise Forbidden("the capture was invalidated")
 
     def replay(self):
+        self.device_seed.fill_(0)
         with torch.inference_mode(), torch._C._DisableAutocast():
             for launch, arguments, outputs in self.launches:
                 args, kwargs = tree_map_only(Address, Address.tensor, arguments)
@@ -94,14 +97,15 @@ class Graph(TorchDispatchMode):
         self.broken = True
         raise Forbidden(f"{what} reads the device from the host")
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+    def dispatch(self, func, args, kwargs):
         if self.inside or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if _waits(func, args, kwargs):
             self.forbid(func)
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        if func.overloadpacket.__name__ == "npu_apply_rotary_pos_emb":  # in place, though its schema does not say so
+            written = args[:2]
         return self.record(func, args, kwargs, written)
 
     def record(self, launch, args, kwargs, written):
@@ -146,11 +150,17 @@ class _Stream:
         assert isinstance(other, _Stream)
 
 
+class _ToTheGraph(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return _state.graph.dispatch(func, args, kwargs or {}) if is_capturing() else func(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def _on_stream(stream):
     _state.on_side_stream = True
     try:
-        yield
+        with _ToTheGraph():
+            yield
     finally:
         _state.on_side_stream = False
 
