@@ -51,6 +51,8 @@ def _occurs(op: Op, tokens: int, backward: bool) -> bool:
         return bool(op.differentiable) and tokens > 1  # nobody trains on one token
     if op.name == "decode_attention":
         return tokens > 1  # these are the cache's, which holds a prompt
+    if op.name in ("dropout_mask", "lora_down", "lora_down_grad"):
+        return tokens > 1  # these are for training
     return op.name != "linear_qkv" or tokens <= _MOST_DECODED_ROWS
 
 
@@ -92,7 +94,8 @@ class OpCase:
         pytorch = ["pytorch"] if self.op in peers.PYTORCH_OPS else []
         verl = ["verl"] if self.device.type == "npu" else []
         yardstick = ["copy"] if self.tokens > 1 else []
-        return ["stock", *pytorch, "compiled", "liger", *verl, "accel", *yardstick]
+        compiled = [] if OPS[self.op].random else ["compiled"]  # which would draw other numbers
+        return ["stock", *pytorch, *compiled, "liger", *verl, "accel", *yardstick]
 
     def warm_up(self, contender: str) -> Turn:
         bench = _bench(self)
@@ -104,6 +107,7 @@ class OpCase:
             # The others are held to stock's answers in fp32: in bf16, some of its own sums are 5% off.
             if contender == "stock":
                 inputs = tree_map_only(Tensor, _wide, inputs)
+            torch.manual_seed(0)  # for an op that is random
             answers = sample(*bench.step(contender)(inputs))
         metrics: dict[str, float] = {"bytes": bench.bytes, "in_cache": int(bench.in_cache)}
         return Turn(metrics=metrics, note=evidence.note, answers=answers)

@@ -22,6 +22,7 @@ FUNCTIONS = functions | {name: getattr(accel.ops, name) for name in accel.ops.__
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
 DIFFERENTIABLE = {name: op for name, op in OPS.items() if op.differentiable}
 each_differentiable_op = pytest.mark.parametrize("op", DIFFERENTIABLE.values(), ids=list(DIFFERENTIABLE))
+_CALLED_BY_KERNELS = {"lora_linear": ("linear", "lora_down", "lora_down_grad")}
 
 
 def on_demand(*values, unless=False, **options):
@@ -62,7 +63,8 @@ def served(op, backend, device="cpu", times=None, backward=False):
     with kernel_calls(backend) as calls:
         yield
     if kernels_for(op, device, backward):
-        assert calls == {op.name: times or max(1, calls[op.name])}, fallback_reasons()
+        outer = {name: count for name, count in calls.items() if name not in _CALLED_BY_KERNELS.get(op.name, ())}
+        assert outer == {op.name: times or max(1, calls[op.name])}, fallback_reasons()
     else:
         assert calls.keys() <= {op.name, *op.built_from}
         assert calls, fallback_reasons()
@@ -81,9 +83,11 @@ def usual_sample(op, device="cpu", dtype=torch.float32):
 
 
 def with_own_buffers(op, run):
-    """`run` on copies of the arguments that the op writes, which then follow its results."""
+    """`run` on copies of the arguments that the op writes, which then follow its results. Draws start from one seed."""
 
     def on_copies(*args):
+        if op.random:
+            torch.manual_seed(0)
         named = {name: a.clone() if name in op.writes else a for name, a in zip(op.parameters, args, strict=True)}
         return *as_tuple(run(*named.values())), *(named[name] for name in op.writes)
 

@@ -50,6 +50,8 @@ def maker(device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> Make
 
 def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> list[Error]:
     """Raise `Disagreement` unless `run` is as good as the op's reference, and return its errors."""
+    if op.random:
+        return _compare_draws(op, run, args)
     backward = backward and bool(op.differentiable)
     with torch.no_grad():
         results = as_tuple(op.reference(*_with_own_buffers(op, args)))
@@ -66,11 +68,38 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
         raise Disagreement("it overwrites an input or the incoming gradient")
     errors = []
     for (name, value), stock, truth in zip(values.items(), stocks.values(), truths.values(), strict=True):
-        if (value.dtype, value.shape, value.device) != (stock.dtype, stock.shape, stock.device):
-            raise Disagreement(f"the {name} is {_kind(value)}, stock's is {_kind(stock)}")
+        _require_same_kind(name, value, stock)
         errors.append(Error(name, relative_error(value, truth), relative_error(stock, truth)))
         errors[-1].require_no_worse()
     return errors
+
+
+def _compare_draws(op: Op, run: Callable[..., Any], args: Args) -> list[Error]:
+    (stocks, stock_state), (values, state) = _draw(op.reference, args), _draw(run, args)
+    for value, stock in zip(values, stocks, strict=True):
+        _require_same_kind("result", value, stock)
+        if not torch.equal(value, stock):
+            raise Disagreement("the result is not what stock draws")
+    if not torch.equal(state, stock_state):
+        raise Disagreement("it leaves the random generator in another state than stock does")
+    return [Error("result", 0.0, 0.0)]
+
+
+def _draw(run: Callable[..., Any], args: Args) -> tuple[Args, Tensor]:
+    """The results of two calls, and the generator's state after them. The generator is then put back."""
+    device = args[0].device
+    module, where = (torch, ()) if device.type == "cpu" else (torch.get_device_module(device), (device,))
+    before = module.get_rng_state(*where)
+    try:
+        # Twice, since a generator that was just seeded has no offset for a kernel to get wrong.
+        return (*as_tuple(run(*args)), *as_tuple(run(*args))), module.get_rng_state(*where)
+    finally:
+        module.set_rng_state(before, *where)
+
+
+def _require_same_kind(name: str, value: Tensor, stock: Tensor) -> None:
+    if (value.dtype, value.shape, value.device) != (stock.dtype, stock.shape, stock.device):
+        raise Disagreement(f"the {name} is {_kind(value)}, stock's is {_kind(stock)}")
 
 
 def _evaluate(op: Op, run: Callable[..., Any], args: Args, grad_outputs: Sequence[Tensor]) -> dict[str, Tensor]:

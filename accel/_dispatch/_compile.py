@@ -57,7 +57,8 @@ def traced(op: Op, args: Args) -> Any:
     """What Dynamo sees of a call."""
     # torch 2.7's Dynamo traces no generator here.
     plain = all([type(a) in PLAIN_TYPES for a in args if isinstance(a, Tensor)])  # noqa: C419
-    if plain and not op.writes and not torch._C._are_functorch_transforms_active() and not _is_exporting():
+    is_pure = not (op.writes or op.random)  # as the compiler takes accel's operators to be
+    if plain and is_pure and not torch._C._are_functorch_transforms_active() and not _is_exporting():
         return getattr(_ops, op.name).default(*args)
     return op.reference(*args)
 

@@ -62,6 +62,9 @@ class Op:
         indices: The tensors that hold integers or booleans.
         writes: The tensors that an op for inference changes in place, such as a cache. They count among its results
             in every check, and `torch.compile` gets the reference.
+        random: The result is drawn from the device's default generator, and depends on no tensor's values. A kernel
+            must draw just what the reference would, and leave the generator in the same state. `torch.compile` gets
+            the reference.
         traits: Takes the op's arguments, and gives what besides dtypes and width may send a kernel down another path.
             Each combination is checked apart. By default, the boolean arguments.
         bad_inputs: `(make)` gives inputs by name that `validate` must refuse, for the tests.
@@ -83,6 +86,7 @@ class Op:
     validate: Callable[..., None] = lambda *args: None
     indices: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
+    random: bool = False
     traits: Callable[..., Args] = _flags
     bad_inputs: Callable[[Make], dict[str, Args]] = lambda make: {}
     workloads: Callable[[Widths], dict[str, Callable[[Make, int], Args]]] = lambda widths: {}
@@ -136,7 +140,7 @@ class Op:
     def bytes_moved(self, args: Args, results: Args, *, backward: bool) -> int:
         """The least traffic of the forward, and of the `backward` with it: each byte read or written once."""
         values = dict(zip((*self.parameters, *self.outputs), (*args, *results), strict=True))
-        moved = list(values.values())
+        moved = list(results if self.random else values.values())
         if backward:
             gradients = [name for name in self.differentiable if name not in self.sum_of[:1]]  # addends share one
             moved += [values[name] for name in (*self.outputs, *self.least_saved, *gradients)]

@@ -15,6 +15,7 @@ def _load() -> list[Kernel]:
         build,
         cross_entropy,
         decode_attention,
+        dropout_mask,
         experts,
         linear,
         norm,
@@ -24,7 +25,7 @@ def _load() -> list[Kernel]:
     )
 
     kernels = [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, norm_rotary.KERNEL, cross_entropy.KERNEL, experts.KERNEL]
-    kernels += [decode_attention.KERNEL, LORA_KERNEL]
+    kernels += [decode_attention.KERNEL, LORA_KERNEL, dropout_mask.KERNEL]
     if build.has_native_bf16():  # PyTorch's own bf16 matmul and attention are then the faster
         return [*kernels, linear.DECODING_KERNEL]
     return [*kernels, linear.KERNEL, *attention.KERNELS]

@@ -121,7 +121,7 @@ def test_a_data_loaders_workers_run_the_patched_model():
 
 
 def slightly_off(results):
-    return tree_map(lambda t: t * 1.001 if t.is_floating_point() else t, results)
+    return tree_map(lambda t: t * 1.001 if t.is_floating_point() else t.roll(1), results)
 
 
 def with_wrong_gradients(results):
@@ -135,7 +135,7 @@ def raising(results):
 @each_op
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [(slightly_off, "error of the result"), (with_wrong_gradients, "error of the gradient"), (raising, "illegal")],
+    [(slightly_off, "the result"), (with_wrong_gradients, "error of the gradient"), (raising, "illegal")],
 )
 def test_every_ops_first_use_check_catches_a_faulty_kernel(add_plugin, op, fault, reason):
     if fault is with_wrong_gradients and not op.differentiable:

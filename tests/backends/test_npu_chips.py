@@ -28,9 +28,11 @@ from rigs.ascend_runtime import product
 pytestmark = pytest.mark.rig("ascend")
 on_current_chips = pytest.mark.skipif(product() not in ("A2", "A3", "950"), reason="the older chips have no bf16")
 
+_ON_ANY_CHIP = {"lora_linear"}  # which is made of PyTorch's matmuls
 _NORMS_AND_ROTARY = {"rms_norm", "rotary_mul", "norm_rotary_qk"}
 _FOR_INFERENCE = {*_NORMS_AND_ROTARY, "add_rms_norm", "add_layer_norm", "swiglu", "linear_swiglu"}
 _ALL = {*_FOR_INFERENCE, "attention", "varlen_attention", "cross_entropy", "experts", "decode_attention"}
+_ALL |= _ON_ANY_CHIP
 
 
 def expected_ops(dtype, backward):
@@ -39,10 +41,10 @@ def expected_ops(dtype, backward):
     if product() in ("A2", "A3", "950"):
         return _ALL - ({"decode_attention"} if dtype == torch.float32 else set())
     if dtype == torch.bfloat16:
-        return set()
+        return _ON_ANY_CHIP
     if product() == "310P":
-        return set() if backward else _FOR_INFERENCE
-    return _NORMS_AND_ROTARY
+        return _ON_ANY_CHIP if backward else _ON_ANY_CHIP | _FOR_INFERENCE
+    return _ON_ANY_CHIP | _NORMS_AND_ROTARY
 
 
 def small_input(op, dtype):

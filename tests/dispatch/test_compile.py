@@ -102,7 +102,8 @@ def test_compiled_ops_keep_the_strides_that_they_promise(op):
         on_demand(op, backend, unless=backend == "aot_eager" or name == "swiglu", id=f"{name}, {backend}")
         for name, op in OPS.items()
         for backend in ("eager", "aot_eager")
-        if name != "experts" and not op.writes  # the experts' patch leaves the compiler to stock
+        # The patches of the experts and of LoRA leave the compiler to stock.
+        if name not in ("experts", "lora_linear") and not (op.writes or op.random)
     ],
 )
 def test_each_op_with_dynamic_shapes(op, backend):
@@ -130,6 +131,23 @@ def test_an_op_that_writes_is_compiled_as_its_reference(add_plugin, backend):
             assert_close(ours[0], stock[0])
             assert_close(ours[1:], stock[1:], 0)
     assert not calls
+
+
+def test_a_random_op_is_compiled_as_its_reference(add_plugin):
+    """Or the compiler could take two draws for one."""
+    op, operators = OPS["dropout_mask"], []
+    add_plugin(accel.Backend("new", "cpu", lambda: [accel.Kernel(op.name, op.reference)]))
+    compiled = torch.compile(FUNCTIONS[op.name], fullgraph=True, backend=recording(operators))
+    compare(op, compiled, first_sample(op, maker("cpu", torch.float32)), backward=False)
+    assert operators
+    assert not fused(operators)
+
+
+def test_lora_is_compiled_as_its_reference():
+    op = OPS["lora_linear"]
+    compiled = torch.compile(FUNCTIONS[op.name], fullgraph=True, backend="aot_eager")
+    compare(op, compiled, op.samples(maker("cpu", torch.float32))["with dropout"], backward=True)
+    assert ":lora_linear=none;" in torch.compiler.config.cache_key_tag
 
 
 def test_a_compiled_model_follows_patching_and_options():

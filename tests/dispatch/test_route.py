@@ -14,7 +14,7 @@ from accel._dispatch import _context, _select
 from accel._dispatch._accuracy import maker
 from accel._registry._op import OPS
 from accel.ops import swiglu
-from helpers import FUNCTIONS, assert_close, each_op, fallback_reasons, first_sample, kernel_calls
+from helpers import FUNCTIONS, assert_close, each_op, fallback_reasons, first_sample, kernel_calls, with_own_buffers
 
 
 def stock(gate, up):
@@ -73,7 +73,7 @@ def test_float64_is_exact(op):
     if op.differentiable:
         assert torch.autograd.gradcheck(FUNCTIONS[op.name], args, fast_mode=True, atol=1e-7, rtol=1e-6)
     else:
-        assert_close(FUNCTIONS[op.name](*args), op.reference(*args), 1e-12)
+        assert_close(*(with_own_buffers(op, run)(*args) for run in (FUNCTIONS[op.name], op.reference)), 1e-12)
     assert "not torch.float64" in fallback_reasons(op.name)
 
 

@@ -248,3 +248,41 @@ def test_the_check_of_attention_has_v_as_a_slice_of_qkv(add_plugin):
     add_plugin(Backend("new", "cpu", lambda: [Kernel("varlen_attention", forward, composite=True)]))
     FUNCTIONS["varlen_attention"](q.contiguous(), k.contiguous(), v, torch.tensor([0, 4, 10]), [4, 6], 0.3, False)
     assert strides == [3, 3]
+
+
+def draw(x, p, in_float32):
+    return torch.empty(x.shape, dtype=torch.bool).bernoulli_(1 - p)
+
+
+def draw_without_advancing(*args):
+    with torch.random.fork_rng(devices=[]):
+        return draw(*args)
+
+
+def draw_and_forget_the_seed(*args):
+    """Its masks are right, for as long as the check looks."""
+    mask, state = draw(*args), torch.get_rng_state()
+    state[:8] = 0  # the initial seed, which no later draw reads
+    torch.set_rng_state(state)
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("kernel", "complaint"),
+    [
+        (draw, ""),
+        (lambda x, p, in_float32: torch.rand(x.shape) > p, "not what stock draws"),
+        (draw_without_advancing, "not what stock draws"),
+        (draw_and_forget_the_seed, "another state"),
+        (lambda *args: fails_to_build(draw(*args)), "no such instruction"),
+    ],
+)
+def test_a_random_op_gives_stocks_draws_whatever_its_check_finds(add_plugin, x, kernel, complaint):
+    add_plugin(Backend("new", "cpu", lambda: [Kernel("dropout_mask", kernel)]))
+    torch.manual_seed(5)
+    stock, state = torch.nn.functional.dropout(x, 0.3) != 0, torch.get_rng_state()
+    torch.manual_seed(5)
+    assert torch.equal(FUNCTIONS["dropout_mask"](x, 0.3, True), stock)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (verdict().state, verdict().calls) == (("off", 0) if complaint else ("active", 1))
+    assert complaint in verdict().reason

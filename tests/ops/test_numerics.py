@@ -31,9 +31,9 @@ from helpers import (
 
 ATTENTIONS = ("attention", "varlen_attention")
 _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk"}
-_EVERYWHERE |= {"cross_entropy", "experts"}
+_EVERYWHERE |= {"cross_entropy", "experts", "lora_linear"}
 KERNELS = {
-    "cpu": {*_EVERYWHERE, "rotary_qk", "linear", "decode_attention", *ATTENTIONS},
+    "cpu": {*_EVERYWHERE, "rotary_qk", "linear", "decode_attention", "dropout_mask", *ATTENTIONS},
     "cuda": {*_EVERYWHERE, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", "varlen_attention"},
     "npu": {*_EVERYWHERE, "linear_swiglu", "decode_attention", *ATTENTIONS},
 }
@@ -131,7 +131,7 @@ def test_is_no_worse_than_stock_against_float64(target, op, name, dtype):
             assert calls.keys() <= set(op.built_from)
             assert not fallback_reasons()
         else:
-            with served(op, target.backend, target.device, times=1, backward=backward):
+            with served(op, target.backend, target.device, times=2 if op.random else 1, backward=backward):
                 compare(op, FUNCTIONS[op.name], args, backward=backward)
 
 
@@ -340,6 +340,8 @@ def test_second_derivative_is_right_or_raises(target, op, args, tolerance):
     has_own_autograd = composite and (target.backend != "cpu" or op.name in ("experts", *ATTENTIONS))
     if target.backend == "cpu" and op.name == "attention" and torch.__version__ < (2, 9):
         has_own_autograd = False  # its SDPA takes grouped heads by plain operators
+    if op.name == "lora_linear":
+        has_own_autograd = False  # it leaves a second derivative to autograd
     if has_own_autograd:
         with pytest.raises(
             RuntimeError, match=r"no second derivative|no autograd formula|derivative for .* not implemented"
@@ -386,7 +388,7 @@ def test_nan_and_infinity_spread_as_in_stock(target, op, dtype):
         assert torch.equal(value.cpu().isinf(), stock.cpu().isinf())
 
 
-@ops_named(*(name for name in OPS if name not in DIFFERENTIABLE))
+@ops_named(*(name for name in OPS if name not in DIFFERENTIABLE and not OPS[name].random))
 def test_an_op_for_inference_gets_gradients_from_the_reference(target, op, args):
     args[0].requires_grad_()
     with kernel_calls(target.backend) as calls:

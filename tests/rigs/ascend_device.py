@@ -56,6 +56,9 @@ def install():
         warnings.simplefilter("ignore")  # that a kernel is being overridden
         for name in LAUNCHED_ABOVE_MODES:
             _overrides.impl(name, functools.partial(_through_the_host, name), "AutogradPrivateUse1")
+    # Random operators run on the host too, and draw from its generator.
+    torch.npu.get_rng_state = lambda device="npu": torch.get_rng_state()
+    torch.npu.set_rng_state = lambda new_state, device="npu": torch.set_rng_state(new_state)
     run = threading.Thread.run
 
     def run_with_device(thread):
@@ -98,6 +101,8 @@ def _vendor_operator(func, args, kwargs):
     for output, value in zip(tree_leaves(outputs), tree_leaves(values), strict=True):
         if value is ...:  # the rest are not modelled
             break
+        if output is None:  # a gradient that is not needed
+            continue
         assert output.shape == value.shape, f"{name} allocates {output.shape}, not {value.shape}"
         _on_host(output).copy_(value)
     return outputs

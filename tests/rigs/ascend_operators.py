@@ -327,3 +327,11 @@ def npu_dtype_cast(x, dtype):
 
 
 _npu_dtype_cast = npu_dtype_cast_backward = _npu_dtype_cast_backward = npu_dtype_cast
+
+
+def matmul_double_backward(of_grad_a, of_grad_b, grad, a, b, needed):
+    """The gradients of `grad`, `a` and `b`, given those of the two that `matmul_backward` made of them."""
+    of_grad_a = torch.zeros_like(a) if of_grad_a is None else of_grad_a
+    of_grad_b = torch.zeros_like(b) if of_grad_b is None else of_grad_b
+    of_a, of_b = (grad @ of_grad_b.mT).sum_to_size(a.shape), (of_grad_a.mT @ grad).sum_to_size(b.shape)
+    return of_grad_a @ b + a @ of_grad_b, of_a, of_b

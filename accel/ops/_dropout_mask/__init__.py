@@ -26,7 +26,7 @@ def _reference(x: Tensor, p: float, in_float32: bool) -> Tensor:
 
 def _validate(x: Tensor, p: float, in_float32: bool) -> None:
     if not 0 < p < 1:
-        raise ValueError(f"dropout_mask: p must lie between 0 and 1, and is {p}")
+        raise ValueError(f"dropout_mask: p must be between 0 and 1, and is {p}")
 
 
 DROPOUT_MASK = register_op(
@@ -35,9 +35,12 @@ DROPOUT_MASK = register_op(
         reference=_reference,
         validate=_validate,
         differentiable=(),
+        random=True,
         optional=True,
+        traits=samples.traits,
         probe=samples.probe,
         samples=samples.usual,
         bad_inputs=samples.bad,
+        workloads=samples.workloads,
     )
 )

@@ -62,9 +62,11 @@ LORA_DOWN = register_op(
         differentiable=(),
         indices=("mask",),
         optional=True,
+        traits=samples.traits,
         probe=samples.probe,
         samples=samples.usual,
         bad_inputs=samples.bad,
+        workloads=samples.workloads,
     )
 )
 
@@ -77,8 +79,10 @@ LORA_DOWN_GRAD = register_op(
         indices=("mask",),
         writes=("grad_x",),
         optional=True,
+        traits=samples.traits,
         probe=samples.grad_probe,
         samples=samples.grad_usual,
         bad_inputs=samples.grad_bad,
+        workloads=samples.grad_workloads,
     )
 )
