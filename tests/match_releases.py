@@ -85,7 +85,8 @@ def match(folder):
     logger.addHandler(logging.StreamHandler(warnings))
     present = [family for family in FAMILIES if (folder / "transformers/models" / family.model_type).exists()]
     broken = {family: why for family in present if (why := _why_no_import(family.module))}
-    refused = [p for p in accel.patch_all(fused_loss=True, mixed_batches=True).patches if p.state != "applied"]
+    patches = accel.patch_all(fused_loss=True, mixed_batches=True, compact=True).patches
+    refused = [p for p in patches if p.state != "applied" and "does not cover" not in p.reason]
 
     def reason(family, patch):
         # A patch keeps quiet if the release predates what it is for.

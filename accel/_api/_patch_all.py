@@ -7,7 +7,13 @@ from accel._splicing import _patching
 
 
 def patch_all(
-    *, only: Names = (), skip: Names = (), fused_loss: bool = False, mixed_batches: bool = False, strict: bool = False
+    *,
+    only: Names = (),
+    skip: Names = (),
+    fused_loss: bool = False,
+    mixed_batches: bool = False,
+    strict: bool = False,
+    compact: bool = False,
 ) -> Status:
     """Make supported models call accel's ops: those already imported now, the others on import.
 
@@ -15,10 +21,11 @@ def patch_all(
     code is skipped with a warning, or raises if `strict`. The options of the latest call hold.
 
     With `fused_loss`, a training forward with labels returns no logits. With `mixed_batches`, every
-    forward calls each tower equally often, so that ranks with unlike batches stay in step.
+    forward calls each tower equally often, so that ranks with unlike batches stay in step. With `compact`, padding
+    is not computed and its outputs are zeros, and a prefix or an image that rows share is computed once.
     """
     only, skip = listed(only), listed(skip)
-    off = resolve(only, skip, fused_loss=fused_loss, mixed_batches=mixed_batches)
+    off = resolve(only, skip, fused_loss=fused_loss, mixed_batches=mixed_batches, compact=compact)
     request = _patching.Request(off.patches, strict, force_vllm=_vllm.mode() == "force")
     _patching.watch_imports()
     with _patching.lock:

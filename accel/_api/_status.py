@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 
-from accel._decode._decoder import totals
+from accel._compact import _record
+from accel._decode import _decoder
 from accel._dispatch._select import candidates, switched_off
 from accel._registry._discovery import registry
 from accel._registry._hooks import Backend
@@ -68,6 +69,30 @@ class Decoding:
 
 
 @dataclass(frozen=True)
+class Compact:
+    """Totals over the forwards under `compact=True`, but for those that continue a cache."""
+
+    tokens: int = 0
+    padding_tokens: int = 0
+    shared_tokens: int = 0
+    patches: int = 0
+    shared_patches: int = 0
+
+    @property
+    def tokens_saved(self) -> float:
+        return (self.padding_tokens + self.shared_tokens) / max(1, self.tokens)
+
+    @property
+    def patches_saved(self) -> float:
+        return self.shared_patches / max(1, self.patches)
+
+    def __str__(self) -> str:
+        kinds = f"{self.padding_tokens} of padding and {self.shared_tokens} shared"
+        patches = f"{self.patches_saved:.0%} of {self.patches} patches"
+        return f"saved {self.tokens_saved:.0%} of {self.tokens} tokens ({kinds}), and {patches}"
+
+
+@dataclass(frozen=True)
 class Status:
     """What `accel.status()` returns. docs/usage.md describes the fields."""
 
@@ -77,6 +102,7 @@ class Status:
     fallbacks: tuple[Fallback, ...]
     broken_plugins: tuple[BrokenPlugin, ...]
     decoding: Decoding = field(default_factory=Decoding)
+    compact: Compact = field(default_factory=Compact)
 
     def __str__(self) -> str:
         patches = [p for p in self.patches if _patching.is_installed(p.module)]
@@ -88,6 +114,7 @@ class Status:
                 for k in self.kernels
             ],
             "Decoding": [[str(self.decoding)]] if self.decoding.eager_steps else [],
+            "Compact": [[str(self.compact)]] if self.compact.tokens else [],
             "Fallbacks": [astuple(fallback) for fallback in self.fallbacks],
             "Broken plugins": [astuple(plugin) for plugin in self.broken_plugins],
         }
@@ -124,7 +151,8 @@ def snapshot() -> Status:
         kernels=tuple(row for op in OPS for backend in loaded for row in _kernel_rows(op, backend)),
         fallbacks=tuple(Fallback(*fallback) for fallback in list(fallbacks)),
         broken_plugins=tuple(BrokenPlugin(*item) for item in found.broken_plugins.items()),
-        decoding=Decoding(**totals),
+        decoding=Decoding(**_decoder.totals),
+        compact=Compact(**_record.totals),
     )
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from accel._cli import scripts
 from accel._registry._discovery import registry
-from accel._registry._options import resolve
+from accel._registry._options import SWITCHES, resolve, switches_in_environment
 from accel._support._log import Unavailable
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     for option in ("only", "skip"):
         add(f"--{option}", action="append", default=[], metavar="A,B", help=f"as patch_all({option}=...)")
-    for option in ("fused_loss", "mixed_batches", "strict"):
+    for option in SWITCHES:
         add(f"--{option.replace('_', '-')}", action="store_true", help=f"as patch_all({option}=True)")
     add("-m", action="store_true", dest="is_module", help="what follows is a module, as for python -m")
     add("program", nargs=argparse.REMAINDER, help="a script, or a command such as torchrun, and then its arguments")
@@ -29,10 +29,11 @@ def run(options: argparse.Namespace) -> NoReturn:
     command = _command(options.program[options.program[:1] == ["--"] :], options.is_module)
     try:
         resolve(options.only, options.skip)
+        switches = switches_in_environment()
     except ValueError as error:
         raise Unavailable(str(error)) from error
     request = {
-        "options": {name: getattr(options, name) for name in ("only", "skip", "fused_loss", "mixed_batches", "strict")},
+        "options": {name: getattr(options, name) for name in ("only", "skip", *SWITCHES)} | switches,
         "packages": sorted({patch.module.partition(".")[0] for patch in registry().patches}),
     }
     path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]))

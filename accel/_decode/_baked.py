@@ -25,7 +25,7 @@ _PYTORCHS_TABLES = vars(nn.Module()).keys() - {"training"}
 def is_hooked(module: nn.Module) -> bool:
     """Whether a call without gradients would run more than the `forward` of the module's class."""
     hooks = module._forward_pre_hooks, module._forward_hooks, *_global_hooks()
-    if any(hooks) and not all(_is_idle(hook) for each in hooks for hook in each.values()):
+    if any(hooks) and not all(is_idle(hook) for each in hooks for hook in each.values()):
         return True
     # transformers 4.57 leaves the class's own method on the instance.
     is_wrapped = getattr(module.forward, "__func__", None) is not type(module).forward
@@ -36,7 +36,7 @@ def _global_hooks() -> tuple[dict[int, Any], ...]:
     return all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks
 
 
-def _is_idle(hook: object) -> bool:
+def is_idle(hook: object) -> bool:
     return getattr(hook, "__name__", "") in _IDLE_HOOKS and _is_known(hook)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from accel._compact._record import scoring
 from accel._loss._factors import Factors, factors_of, why_logits_are_built
 from accel._loss._head import checked_labels, losses_of, token_losses
 from accel._support._log import note_fallback
@@ -36,7 +37,7 @@ def token_logprobs(
     if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
         raise TypeError("labels must be a tensor of integers, shaped [batch, length]")
     reader = _Reader(_head_of(model), pad(labels[:, 1:].long(), (0, 1), value=-100), float(temperature), bool(entropy))
-    with reader.in_place():
+    with reader.in_place(), scoring(reader.labels != -100):
         output = model(**{"use_cache": False} | batch | {"return_dict": True})
     losses = reader.received(output["logits"])[:, :-1]
     return TokenLogprobs(0 - losses[..., 0], losses[..., 1] if entropy else None)

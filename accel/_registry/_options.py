@@ -10,6 +10,7 @@ from accel._registry._hooks import Groundwork
 from accel._registry._op import OPS
 
 Names = str | Iterable[str]
+SWITCHES = ("fused_loss", "mixed_batches", "compact", "strict")  # the options of `patch_all` that are true or false
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ def _parse(source: str, names: Names, choices: dict[str, list[str]]) -> set[str]
             listing = "; ".join(f"{kind}: {', '.join(sorted(group))}" for kind, group in choices.items())
             raise ValueError(f"unknown name {word!r} in {source}{hint}. Choose from {listing}")
     return {known[word] for word in words}
+
+
+def switches_in_environment() -> dict[str, bool]:
+    names = _parse("ACCEL_OPTIONS", os.environ.get("ACCEL_OPTIONS", ""), {"options": list(SWITCHES)})
+    return dict.fromkeys(names, True)
 
 
 def _flag(variable: str) -> bool:

@@ -26,6 +26,7 @@ from accel._support._log import Unavailable, describe
 _in_place: dict[tuple[FunctionType, int], list["Splice"]] = {}
 _built: dict[tuple[object, ...], tuple[str, CodeType]] = {}  # so that a change of options compiles nothing twice
 _users: dict[tuple[str, str], list[object]] = {}  # of each helper's name in a module
+_START = ""  # as a pattern: no statement, before the first
 _journal: ContextVar[list["Splice"]] = ContextVar("journal")
 
 
@@ -91,6 +92,11 @@ def rewrite(
     patterns = _alternatives(pattern)
     names = {name: _place(module, name, helper, (path, *patterns, template)) for name, helper in helpers.items()}
     return _add(Splice(module, function, _source.definition(function), patterns, template, names))
+
+
+def prepend(module: ModuleType, path: str, statement: str, helpers: Mapping[str, object]) -> Splice:
+    """Have the function at `path` begin with `statement`."""
+    return rewrite(module, path, pattern=_START, template=f"{statement}\n...", helpers=helpers)
 
 
 def reroute(module: ModuleType, path: str, helpers: Mapping[str, Callable[..., object]]) -> Splice:
@@ -253,11 +259,13 @@ def _text(splices: Sequence[Splice]) -> str:
     tree = pickle.loads(pickle.dumps(splices[0].stock))  # a deep copy, at a tenth of the cost
     path = splices[0].function.__qualname__
     # All are matched in the stock code, and applied from the end, so that none moves or feeds another.
-    matches = [(_match(tree, each.patterns, path), each) for each in splices if each.template]
+    # Two patches may both need one splice.
+    distinct = {(*each.patterns, each.template, *each.names.values()): each for each in splices if each.template}
+    matches = [(_match(tree, each.patterns, path), each) for each in distinct.values()]
     replaced = [statement for match, _ in matches for statement in match.block[match.span]]
     if len(set(replaced)) < len(replaced):
         raise Unavailable(f"two patches want the same statements of {path}")
-    for match, each in sorted(matches, key=lambda pair: pair[0].span.start, reverse=True):
+    for match, each in sorted(matches, key=lambda pair: (pair[0].span.start, pair[0].span.stop), reverse=True):
         ours = _pattern.parse(each.template, match.variables | each.names)
         match.block[match.span] = _pattern.filled(ours, match.block[match.span])
     reroutes = [each.names for each in splices if not each.template]
@@ -273,8 +281,9 @@ def _text(splices: Sequence[Splice]) -> str:
 
 
 def _match(tree: ast.FunctionDef, patterns: Sequence[str], path: str) -> _pattern.Match:
-    if not patterns:
-        return _pattern.Match(tree.body, slice(len(tree.body) - len(_source.statements(tree)), len(tree.body)), {})
+    first = len(tree.body) - len(_source.statements(tree))
+    if not patterns or list(patterns) == [_START]:
+        return _pattern.Match(tree.body, slice(first, first if patterns else len(tree.body)), {})
     matches = [match for pattern in patterns for match in _pattern.find(tree, pattern)]
     if len(matches) != 1:
         start = patterns[0].strip().splitlines()[0]

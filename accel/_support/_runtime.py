@@ -1,4 +1,4 @@
-"""Waiting for a device, and importing what only some commands need."""
+"""Waiting for a device or not, and importing what only some commands need."""
 
 import importlib
 from types import ModuleType
@@ -11,6 +11,12 @@ from accel._support._log import Unavailable, describe
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).synchronize(device)
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From the host, without waiting for the device. From memory that is not pinned, the copy would wait after all."""
+    pin = device.type != "cpu" and torch.accelerator.current_accelerator() == torch.device(device.type)
+    return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
 
 
 def require(module: str) -> ModuleType:

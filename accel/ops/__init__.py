@@ -18,6 +18,7 @@ from accel.ops import (  # noqa: F401
     _lora,
     _lora_down,
     _norm_rotary,
+    _prefix_attention,
     _varlen_attention,
     layouts,
 )

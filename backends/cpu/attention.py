@@ -19,6 +19,10 @@ def varlen_attention_in_fp32(
     return _in_fp32("varlen_attention", q, k, v, cu_seqlens, lengths, scale, causal)
 
 
+def prefix_attention_in_fp32(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    return _in_fp32("prefix_attention", q, k, v, *rest)
+
+
 def _in_fp32(op: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     with torch.autocast("cpu", enabled=False):
         result: Tensor = find_op(op).reference(q.float(), k.float(), v.float(), *rest)
@@ -32,4 +36,5 @@ def _refuses(q: Tensor, *others: object) -> str | None:
 KERNELS = [
     Kernel("attention", attention_in_fp32, refuses=_refuses, composite=True),
     Kernel("varlen_attention", varlen_attention_in_fp32, refuses=_refuses, composite=True),
+    Kernel("prefix_attention", prefix_attention_in_fp32, refuses=_refuses, composite=True),
 ]

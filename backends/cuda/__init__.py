@@ -43,7 +43,7 @@ def kernels() -> list[Kernel]:
         swiglu.KERNEL,
         *rotary.KERNELS,
         norm_rotary.KERNEL,
-        attention.KERNEL,
+        *attention.KERNELS,
         decode_attention.KERNEL,
         cross_entropy.KERNEL,
         experts.KERNEL,

@@ -20,10 +20,34 @@ def flash_attention_varlen(
 ) -> Tensor:
     if not torch.backends.cuda.flash_sdp_enabled():  # as under `sdpa_kernel(MATH)`
         return find_op("varlen_attention").reference(q, k, v, cu_seqlens, lengths, scale, causal)  # type: ignore[no-any-return]
+    return _flash(q, k, v, (cu_seqlens, cu_seqlens), (max(lengths), max(lengths)), scale, causal)
+
+
+def flash_attention_prefix(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    q_lengths: Sequence[int],
+    k_lengths: Sequence[int],
+    scale: float,
+) -> Tensor:
+    """Its causal mask ends at the last key, unlike SDPA's."""
+    totals = cu_seqlens_q, cu_seqlens_k
+    if not torch.backends.cuda.flash_sdp_enabled():
+        return find_op("prefix_attention").reference(q, k, v, *totals, q_lengths, k_lengths, scale)  # type: ignore[no-any-return]
+    return _flash(q, k, v, totals, (max(q_lengths), max(k_lengths)), scale, True)
+
+
+def _flash(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Sequence[Tensor], longest: Sequence[int], scale: float, causal: bool
+) -> Tensor:
+    """`cu_seqlens` and `longest` are of the queries and of the keys."""
     q, k, v = (t if _is_aligned(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v))
-    cu_seqlens, longest = cu_seqlens.to(torch.int32).contiguous(), max(lengths)
+    cu_seqlens = [totals.to(torch.int32).contiguous() for totals in cu_seqlens]
     results: Sequence[Tensor] = torch.ops.aten._flash_attention_forward.default(
-        q, k, v, cu_seqlens, cu_seqlens, longest, longest, 0.0, causal, False, scale=scale
+        q, k, v, *cu_seqlens, *longest, 0.0, causal, False, scale=scale
     )
     return results[0]
 
@@ -50,6 +74,12 @@ def _refuses(
     return None
 
 
+def _refuses_prefix(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, q_lengths: Sequence[int], *_: object
+) -> str | None:
+    return _refuses(q, k, v, cu_seqlens_q, q_lengths, 1.0, causal=True)
+
+
 def _sdpa_runs_cudnn(*heads_last: Tensor) -> bool:
     if not is_plain(heads_last[0]):  # while compiling
         return False
@@ -57,4 +87,7 @@ def _sdpa_runs_cudnn(*heads_last: Tensor) -> bool:
     return torch._fused_sdp_choice(q, k, v, enable_gqa=q.shape[1] != k.shape[1]) == SDPBackend.CUDNN_ATTENTION.value
 
 
-KERNEL = Kernel("varlen_attention", flash_attention_varlen, refuses=_refuses, composite=True)
+KERNELS = [
+    Kernel("varlen_attention", flash_attention_varlen, refuses=_refuses, composite=True),
+    Kernel("prefix_attention", flash_attention_prefix, refuses=_refuses_prefix, composite=True),
+]

@@ -42,9 +42,30 @@ def fusion_attention_tnd(
 ) -> Tensor:
     if is_capturing(q.device):
         return find_op("varlen_attention").reference(q, k, v, cu_seqlens, lengths, scale, causal)  # type: ignore[no-any-return]
-    ends, masking = list(accumulate(lengths)), _masking(causal, q.device)
+    return _attend_tnd(q, k, v, lengths, lengths, scale, causal)
+
+
+def fusion_attention_prefix(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    q_lengths: Sequence[int],
+    k_lengths: Sequence[int],
+    scale: float,
+) -> Tensor:
+    if is_capturing(q.device):
+        return find_op("prefix_attention").reference(q, k, v, cu_seqlens_q, cu_seqlens_k, q_lengths, k_lengths, scale)  # type: ignore[no-any-return]
+    return _attend_tnd(q, k, v, q_lengths, k_lengths, scale, causal=True)
+
+
+def _attend_tnd(
+    q: Tensor, k: Tensor, v: Tensor, q_lengths: Sequence[int], k_lengths: Sequence[int], scale: float, causal: bool
+) -> Tensor:
+    ends = {"actual_seq_qlen": list(accumulate(q_lengths)), "actual_seq_kvlen": list(accumulate(k_lengths))}
     results = torch_npu.npu_fusion_attention(
-        q, k, v, q.shape[1], "TND", scale=float(scale), actual_seq_qlen=ends, actual_seq_kvlen=ends, **masking
+        q, k, v, q.shape[1], "TND", scale=float(scale), **ends, **_masking(causal, q.device)
     )
     return guard_backward(results[0])
 
@@ -61,6 +82,12 @@ def _refuses_varlen(
     return _compiled(q) or limits.varlen_attention(q, k, v, lengths)
 
 
+def _refuses_prefix(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, q_lengths: Sequence[int], *_: object
+) -> str | None:
+    return _refuses_varlen(q, k, v, cu_seqlens_q, q_lengths)
+
+
 def _compiled(q: Tensor) -> str | None:
     return None if is_plain(q) else "the vendor does not support npu_fusion_attention in compiled graphs"
 
@@ -68,4 +95,5 @@ def _compiled(q: Tensor) -> str | None:
 KERNELS = [
     Kernel("attention", fusion_attention_bsnd, refuses=_refuses, composite=True),
     Kernel("varlen_attention", fusion_attention_tnd, refuses=_refuses_varlen, composite=True),
+    Kernel("prefix_attention", fusion_attention_prefix, refuses=_refuses_prefix, composite=True),
 ]

@@ -142,7 +142,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> str | None:
 
 
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> str | None:
-    if len(lengths) > 1024 or q.shape[0] > 1_000_000 or min(lengths) == 0:
+    if len(lengths) > 1024 or max(q.shape[0], k.shape[0]) > 1_000_000 or min(lengths) == 0:
         return "npu_fusion_attention takes up to 1024 sequences, none of them empty, and a million tokens"
     return _fusion_attention(q, k, v)
 

@@ -9,6 +9,7 @@ from accel._registry._hooks import Groundwork
 from accel.patches.transformers import (
     attention,
     checkpointing,
+    compact,
     deepstack,
     experts,
     generate,
@@ -48,6 +49,7 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "fused_loss": (("cross_entropy",), loss.FUSED_SPLICERS),
     "packed_attention": (("varlen_attention",), packed.SPLICERS),
     "mixed_batches": ((), mixed_batches.SPLICERS),
+    "compact": (("varlen_attention", "prefix_attention"), compact.SPLICERS),
 }
 
 
@@ -63,3 +65,5 @@ def patches() -> Iterator[Patch]:
                     yield Patch(name, family.module, partial(splicer, family), ops=ops)
         if family.vision and "mixed_batches" not in family.patches:
             yield Patch("mixed_batches", family.module, partial(mixed_batches.warn_of_absence, family))
+        if "compact" not in family.patches:
+            yield Patch("compact", family.module, compact.note_absence)

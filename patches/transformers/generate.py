@@ -19,8 +19,9 @@ from accel._decode._decoder import Decoder
 from accel._decode._graph import generating
 from accel._decode._step import current_step
 from accel._models._families import Family
-from accel._splicing._splice import Splice, calls, reroute, rewrite
+from accel._splicing._splice import Splice, reroute, rewrite
 from accel._support._log import Unavailable, note_fallback
+from accel.patches.transformers.callees import text_model_call
 from accel.patches.transformers.generate_guards import (
     StepGuard,
     cache_in,
@@ -55,12 +56,15 @@ class _Call:
     reason: str | None
     """Why the rest of it is left to stock."""
     has_prefilled: bool = False
+    began_empty: bool = False
     decoder: Decoder | None = None
 
     def claims(self, cache: Any) -> bool:
         """PEFT's prefix tuning puts a cache of its own in the place of the empty one."""
+        if self.began_empty and self.cache.get_seq_length():  # `compact` may have made the prefill
+            self.has_prefilled, self.began_empty = True, False
         if not (self.has_prefilled or self.reason or cache is None or self.cache.get_seq_length()):
-            self.cache, self.reason = cache, why_cache_is_stock(cache)
+            self.cache, self.reason, self.began_empty = cache, why_cache_is_stock(cache), False
         return cache is self.cache
 
 
@@ -76,6 +80,7 @@ def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: An
         return loop(model, input_ids, **options)
     most_steps = (options["generation_config"].max_length or 1 << 30) - input_ids.shape[1] - 1
     call = _Call(cache_in(options), most_steps, why_call_is_stock(loop, options))
+    call.began_empty = not (call.reason or call.cache.get_seq_length())
     with generating(model.device):  # to the very end, since a wait for the device would break another call's capture
         outer, _current.call = _current.call, call
         try:
@@ -134,9 +139,7 @@ def _next_positions(keys: Tensor) -> Tensor:
 
 
 def _take_the_steps(family: Family, module: ModuleType) -> Splice:
-    path, callee = f"{family.name('body', module)}.forward", "self.language_model(**)"
-    if not calls(module, path, callee):
-        path, callee = f"{family.head}.forward", "self.model(**)"
+    path, callee = text_model_call(family, module)
     return reroute(module, path, {callee: partial(_text_model, StepGuard(family, module))})
 
 

@@ -1,6 +1,5 @@
 """When a call of `generate`, or a step of it, is left to stock."""
 
-import importlib
 import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -13,16 +12,21 @@ from accel._dispatch._context import is_plain, transform
 from accel._models._families import Family
 from accel._splicing._bare import Bypassed
 from accel._splicing._skipped import Skipped
-from accel._splicing._source import is_upstreams
+from accel.patches.transformers.callees import AttentionGuard
 
 _CACHE_NAMES = ("cache", "past_key_values")
 _LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
-_ATTENTION_OPTIONS = ("softcap", "position_bias", "head_mask", "s_aux", "sliding_window", "cu_seq_lens_q")
+ATTENTION_OPTIONS = ("softcap", "position_bias", "head_mask", "s_aux", "sliding_window", "cu_seq_lens_q")
 
 
 def cache_in(keywords: Mapping[str, Any]) -> Any:
     return next((keywords[name] for name in _CACHE_NAMES if keywords.get(name) is not None), None)
+
+
+def cache_name(keywords: Mapping[str, Any]) -> str:
+    """What the release calls it, given the keywords of one of its own calls."""
+    return next(name for name in _CACHE_NAMES if name in keywords)
 
 
 def why_call_is_stock(loop: Callable[..., Any], options: Mapping[str, Any]) -> str | None:
@@ -65,24 +69,20 @@ class StepGuard:
     """
 
     def __init__(self, family: Family, module: ModuleType) -> None:
-        self.module: Any = module
         self.text_model, self.layer, self.attention = (
             Bypassed(getattr(module, family.name(part, module))) for part in ("text_model", "layer", "attention")
         )
-        caches, masks = sys.modules["transformers.cache_utils"], sys.modules["transformers.masking_utils"]
-        sdpa = sys.modules["transformers.integrations.sdpa_attention"]
+        caches = sys.modules["transformers.cache_utils"]
         self.cache_update = Skipped("transformers", (caches.Cache, "update"))
         self.layer_update = Skipped("transformers", (caches.DynamicLayer, "update"))
-        self.registered = Skipped(
-            "transformers", (sdpa, "sdpa_attention_forward"), (masks, "sdpa_mask"), (masks, "eager_mask")
-        )
+        self.implementation = AttentionGuard(module)
 
     def objection(self, model: Any, cache: Any, inputs: Mapping[str, Any]) -> str | None:
         return (
             transform()
             or _why_inputs_are_stock(model.config, inputs)
             or self._why_layers_are_stock(model)
-            or self._why_attention_is_stock(model.config._attn_implementation)
+            or self.implementation.objection(model.config._attn_implementation, "generate")
             or self._why_update_is_stock(cache, len(model.layers))
         )
 
@@ -99,24 +99,6 @@ class StepGuard:
         for stock, module in [(self.text_model, model), (self.layer, layer), (self.attention, attention)]:
             if stock.steps_aside(stock.name, module):
                 return f"{stock.name} runs code that is not stock"
-        return None
-
-    def _why_attention_is_stock(self, name: str) -> str | None:
-        masks = sys.modules["transformers.masking_utils"]
-        attend, build_mask = self.module.ALL_ATTENTION_FUNCTIONS.get(name), masks.ALL_MASK_ATTENTION_FUNCTIONS.get(name)
-        if name == "eager":
-            is_stock = attend is None and build_mask is masks.eager_mask
-        elif name == "sdpa":
-            sdpa = sys.modules["transformers.integrations.sdpa_attention"]
-            is_stock = attend is sdpa.sdpa_attention_forward and build_mask is masks.sdpa_mask
-        else:
-            flash = importlib.import_module("transformers.integrations.flash_attention")
-            is_stock = attend is flash.flash_attention_forward and build_mask is masks.flash_attention_mask
-            # Libraries for sequence parallelism replace the second.
-            functions = attend, flash._flash_attention_forward, build_mask
-            is_stock = is_stock and all(is_upstreams(function, "transformers") for function in functions)
-        if not is_stock or self.registered.steps_aside("generate"):
-            return f"the attention implementation {name!r} is not stock's SDPA, eager or FlashAttention"
         return None
 
     def _why_update_is_stock(self, cache: Any, layers: int) -> str | None:
@@ -148,6 +130,6 @@ def _why_inputs_are_stock(config: Any, inputs: Mapping[str, Any]) -> str | None:
         return "return_dict is off"
     for name, value in inputs.items():
         is_simple = name in _CACHE_NAMES or isinstance(value, Tensor | bool | int | float)
-        if value is not None and (name in _ATTENTION_OPTIONS or not is_simple):
+        if value is not None and (name in ATTENTION_OPTIONS or not is_simple):
             return f"the text model is given {name}"
     return None

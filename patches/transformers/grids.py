@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from accel._dispatch._context import can_read
 from accel._splicing._source import is_upstreams
 from accel._splicing._splice import contains, reroute, rewrite, rewrite_if_present, splice
+from accel._support._runtime import send
 from accel.patches.transformers.splicers import On, Undo, nothing_to_undo
 
 # What makes indices from the grids, in one release or another. Each takes them first.
@@ -44,17 +45,15 @@ def _has_host_copy(tensor: Any) -> bool:
     return can_read(tensor) and hasattr(tensor, "accel_host_copy")
 
 
-def _on_host(tensor: Any) -> Any:
+def on_host(tensor: Any) -> Any:
     """The copy, or else the tensor itself, for stock to read."""
     return tensor.accel_host_copy if _has_host_copy(tensor) else tensor
 
 
-def _send(device: torch.device, result: Tensor) -> Tensor:
+def send_with_host_copy(device: torch.device, result: Tensor) -> Tensor:
     if not (can_read(result) and result.is_cpu) or result.requires_grad:
         return result
-    # From memory that is not pinned, the copy would wait for the device after all.
-    pin = device.type != "cpu" and torch.accelerator.current_accelerator() == torch.device(device.type)
-    sent: Any = (result.pin_memory() if pin else result).to(device, non_blocking=True)[...]
+    sent: Any = send(result, device)[...]
     sent.accel_host_copy = result
     return sent  # type: ignore[no-any-return]
 
@@ -63,12 +62,12 @@ def _read_and_keep(reader: Callable[..., Any], grids: Tensor, *args: Any, **opti
     """For a reader whose results stock leaves on the host."""
     if can_read(grids) and not is_upstreams(getattr(reader, "__func__", reader), "transformers"):
         return reader(grids, *args, **options)  # verl's, for one, makes its tensors where the grids are
-    return reader(_on_host(_with_host_copy(grids)), *args, **options)
+    return reader(on_host(_with_host_copy(grids)), *args, **options)
 
 
 def _read_and_send(reader: Callable[..., Any], grids: Tensor, *args: Any, **options: Any) -> Any:
     results = _read_and_keep(reader, grids, *args, **options)
-    return tree_map_only(Tensor, partial(_send, grids.device), results) if can_read(grids) else results
+    return tree_map_only(Tensor, partial(send_with_host_copy, grids.device), results) if can_read(grids) else results
 
 
 def _copy_on_entry(medium: str, pixels: str, body: str, module: ModuleType) -> Undo:
@@ -105,7 +104,7 @@ def _split_by_the_copy(medium: str, body: str, module: ModuleType) -> Undo:
 
 
 def _token_counts(grids: Tensor, merge_size: int) -> list[int]:
-    patches: Tensor = _on_host(grids).prod(-1)
+    patches: Tensor = on_host(grids).prod(-1)
     return (patches // merge_size**2).tolist()
 
 
@@ -137,10 +136,9 @@ def _cu_seqlens_on_host(tower: str, module: ModuleType) -> Undo:
 
 def _cu_seqlens_of(grids: Tensor) -> Tensor:
     """Each frame is a sequence."""
-    on_host = _on_host(_with_host_copy(grids))
-    frames, height, width = on_host[:, 0], on_host[:, 1], on_host[:, 2]
+    frames, height, width = on_host(_with_host_copy(grids)).unbind(1)
     ends = torch.repeat_interleave(height * width, frames).cumsum(0, dtype=torch.int32)
-    return _send(grids.device, pad(ends, (1, 0)))
+    return send_with_host_copy(grids.device, pad(ends, (1, 0)))
 
 
 def _copy_window_cu_seqlens(tower: str, module: ModuleType) -> Undo:
@@ -168,8 +166,8 @@ def _lengths_from_the_copy(attention: str, module: ModuleType) -> Undo:
 
 
 def _lengths_on_host(cu_seqlens: Tensor) -> Tensor:
-    on_host: Tensor = _on_host(cu_seqlens)
-    return on_host[1:] - on_host[:-1]
+    copy: Tensor = on_host(cu_seqlens)
+    return copy[1:] - copy[:-1]
 
 
 SPLICERS = [

@@ -18,9 +18,8 @@ from accel._models._families import Family
 from accel._splicing._recompute import as_in_forward
 from accel._splicing._skipped import Entries, stepped_aside
 from accel._splicing._splice import Splice, rewrite, splice
-from accel.ops._varlen_attention import varlen_attention
 from accel.patches.transformers.callees import IsSdpa, sdpa_guard
-from accel.patches.transformers.packed_mask import Bounds, PackedMask
+from accel.patches.transformers.packed_mask import Bounds, PackedMask, Tree
 from accel.patches.transformers.splicers import Splicer, Together
 
 _MASKS = [
@@ -37,7 +36,7 @@ _ATTENTIONS = [
 ]
 
 
-def _attend_by_sample(family: Family, module: ModuleType) -> Splice:
+def attend_by_sample(family: Family, module: ModuleType) -> Splice:
     """Stock's call of the attention function stays, and the function changes."""
     return rewrite(
         module,
@@ -114,18 +113,19 @@ def _packed_mask(positions: Tensor, embeds: Tensor) -> PackedMask | None:
 
 
 def _by_sample(is_sdpa: IsSdpa, interface: Any, layer: Any, mask: Any, options: Mapping[str, Any]) -> Any:
-    unused = type(mask) is PackedMask and mask.bounds.dense is None and is_sdpa(interface, options)
-    bounds = as_in_forward("bounds", layer, mask.bounds if unused else None)
+    bounds = mask.bounds if type(mask) is PackedMask else None
+    # `compact` has confirmed the attention function already.
+    serves = isinstance(bounds, Tree) or (bounds is not None and bounds.dense is None and is_sdpa(interface, options))
+    bounds = as_in_forward("bounds", layer, bounds if serves else None)
     return interface if bounds is None else partial(_attend_within, bounds)
 
 
 def _attend_within(
-    bounds: Bounds, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: Any
+    bounds: Bounds | Tree, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
     rows = len(q)
     q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (q, k, v))
-    result = varlen_attention(q, k, v, bounds.cu_seqlens.to(q.device), bounds.lengths, layer.scaling, True)
-    return result.unflatten(0, (rows, -1)), None
+    return bounds.attend(q, k, v, layer.scaling).unflatten(0, (rows, -1)), None
 
 
-SPLICERS: list[Splicer] = [Together(_attend_by_sample, _pass_bounds_as_the_mask)]
+SPLICERS: list[Splicer] = [Together(attend_by_sample, _pass_bounds_as_the_mask)]

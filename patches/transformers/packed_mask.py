@@ -1,4 +1,4 @@
-"""The mask of a packed batch, built only if something other than accel's attention comes to use it."""
+"""The mask of a packed or compact batch, built only if something other than accel's attention comes to use it."""
 
 from itertools import accumulate
 from typing import Any, SupportsIndex
@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from accel._compact._plan import Plan
 from accel._splicing._skipped import stepped_aside
+from accel.ops._varlen_attention import varlen_attention
 
 _aten = torch.ops.aten
 
@@ -18,7 +20,14 @@ class Bounds:
     def __init__(self, lengths: list[int], rows: int, device: torch.device) -> None:
         self.lengths, self.rows, self.width = lengths, rows, sum(lengths) // rows
         self.cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        self.device = self.cu_seqlens.device
         self.dense: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Bounds":
+        return Bounds(self.lengths, self.rows, device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        return varlen_attention(q, k, v, self.cu_seqlens.to(q.device), self.lengths, scale, True)
 
     def built(self) -> Tensor:
         """Stock's mask. It is kept, since whoever asked for it may change it in place."""
@@ -31,15 +40,32 @@ class Bounds:
         return self.dense
 
 
+class Tree:
+    """Likewise for the one row of a compact batch, whose samples may share their beginnings."""
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.plan, self.device, self.rows, self.width = plan, device, 1, len(plan.kept)
+        self.attend = plan.attend
+        self.dense: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Tree":
+        return Tree(self.plan, device)
+
+    def built(self) -> Tensor:
+        if self.dense is None:
+            self.dense = self.plan.dense_mask().to(self.device)[None, None]
+        return self.dense
+
+
 class PackedMask(Tensor):
     """Has the shape, dtype and device of stock's mask, and turns into it in any operation."""
 
-    bounds: Bounds
+    bounds: Bounds | Tree
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, bounds: Bounds) -> "PackedMask":
+    def __new__(cls, bounds: Bounds | Tree) -> "PackedMask":
         shape = bounds.rows, 1, bounds.width, bounds.width
-        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=bounds.cu_seqlens.device)
+        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=bounds.device)
         mask.bounds = bounds
         return mask
 
@@ -52,7 +78,7 @@ class PackedMask(Tensor):
         if operator is _aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool):
             mask, device = args[0], kwargs.get("device") or args[0].device
             if mask.bounds.dense is None and device != mask.device:
-                return cls(Bounds(mask.bounds.lengths, mask.bounds.rows, device))
+                return cls(mask.bounds.to(device))
         args, kwargs = tree_map_only(cls, lambda mask: mask.bounds.built(), (args, kwargs))
         return operator(*args, **kwargs)
 

@@ -7,7 +7,6 @@ import weakref
 import family_models
 import pytest
 import torch
-from generation import TOKENS, assert_same, at_token, decoding, follow, generate, passing, text_batch, with_lora
 from transformers import DynamicCache
 
 import accel
@@ -16,6 +15,7 @@ from accel._decode._step import Step
 from accel._dispatch._accuracy import Error, relative_error
 from accel._models._families import FAMILIES
 from accel._support._log import Unavailable
+from generation import TOKENS, assert_same, at_token, decoding, follow, generate, passing, text_batch, with_lora
 from helpers import fallback_reasons, kernel_calls, on_demand
 from rigs import graphs
 

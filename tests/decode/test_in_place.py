@@ -6,7 +6,6 @@ import pickle
 import family_models
 import pytest
 import torch
-from generation import TOKENS, assert_same, at_token, cache_of, decoding, generate, passing, states_of, text_batch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,6 +15,7 @@ from transformers import DynamicCache
 import accel
 from accel._decode import _cache, _decoder
 from accel._models._families import FAMILIES
+from generation import TOKENS, assert_same, at_token, cache_of, decoding, generate, passing, states_of, text_batch
 from helpers import assert_close, fallback_reasons, kernel_calls
 
 

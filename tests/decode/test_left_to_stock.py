@@ -5,13 +5,13 @@ import sys
 import family_models
 import pytest
 import torch
-from generation import assert_same, at_token, decoding, generate, passing, text_batch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import accel
+from generation import assert_same, at_token, decoding, generate, passing, text_batch
 from helpers import assert_close, fallback_reasons
 
 

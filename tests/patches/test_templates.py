@@ -16,7 +16,7 @@ VLLM_MODELS = [f"vllm.model_executor.models.{name}" for name in ("qwen3_vl", "qw
 
 
 def assert_readable(package):
-    accel.patch_all(fused_loss=True, mixed_batches=True, strict=True)
+    accel.patch_all(fused_loss=True, mixed_batches=True, compact=True, strict=True)
     splices = [each for entry in _patching._applied.values() for each in entry.splices]
     assert any(each.template and each.module.__name__.startswith(package) for each in splices)
     assert [text for each in splices for text in (each.template, *each.patterns) if ";" in text] == []

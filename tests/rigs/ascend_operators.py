@@ -179,10 +179,12 @@ def _attention(query, key, value, o):
         require(len(query) == len(key), "one batch size")
         result = attend(query, key, value)
         return result.transpose(1, 2) if o.input_layout == "BSND" else result
-    ends = list(o.actual_seq_qlen)
-    require(ends == list(o.actual_seq_kvlen) and len(ends) <= 1024, "at most 1024 sequences")
-    require(ends[0] > 0 and ends == sorted(ends) and ends[-1] == len(query), "running totals with no leading 0")
-    pieces = (t.transpose(0, 1).tensor_split(ends[:-1], 1) for t in (query, key, value))
+    q_ends, k_ends = list(o.actual_seq_qlen), list(o.actual_seq_kvlen)
+    require(len(q_ends) == len(k_ends) <= 1024, "at most 1024 sequences")
+    for ends, tokens in ((q_ends, query), (k_ends, key)):
+        require(ends[0] > 0 and ends == sorted(ends) and ends[-1] == len(tokens), "running totals with no leading 0")
+    pairs = (query, q_ends), (key, k_ends), (value, k_ends)
+    pieces = (t.transpose(0, 1).tensor_split(ends[:-1], 1) for t, ends in pairs)
     return torch.cat(list(map(attend, *pieces)), 1).transpose(0, 1)
 
 

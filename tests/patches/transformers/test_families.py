@@ -26,7 +26,7 @@ from accel._registry._op import OPS
 from helpers import TESTS, assert_close, fallback_reasons, kernel_calls, on_demand
 
 each_family = pytest.mark.parametrize("model_type", BY_TYPE)
-PROVED = patch_names() - {"generate"}  # which is no part of a training step, and has tests/decode
+PROVED = patch_names() - {"generate", "compact"}  # which have tests/decode and tests/compact
 ROWS = [(family.model_type, name) for family in FAMILIES for name in family.patches if name in PROVED]
 ATTENTIONS = ("attention", "vision_attention", "packed_attention")
 OPTIONS = ("fused_loss", "mixed_batches")

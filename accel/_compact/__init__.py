@@ -1,0 +1,1 @@
+"""A batch without its padding, and with what its rows share only once."""

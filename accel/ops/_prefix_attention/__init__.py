@@ -1,0 +1,90 @@
+"""Causal attention for the last tokens of each sequence, whose earlier ones have their results from elsewhere."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from accel._dispatch._route import dispatch, register_op
+from accel._dispatch._select import is_offered
+from accel._registry._op import Args, Op, autocast
+from accel.ops._prefix_attention import samples
+
+
+def prefix_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    q_lengths: Sequence[int],
+    k_lengths: Sequence[int],
+    scale: float,
+) -> Tensor:
+    """As `varlen_attention`, where a sequence may have fewer queries than keys. Its last query sees all its keys."""
+    args: Args = *autocast(q, k, v), cu_seqlens_q, cu_seqlens_k, q_lengths, k_lengths, scale
+    if not is_offered("prefix_attention", q.device):
+        return _reference(*args)
+    result: Tensor = dispatch(PREFIX_ATTENTION, *args)
+    return result
+
+
+def _reference(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    q_lengths: Sequence[int],
+    k_lengths: Sequence[int],
+    scale: float,
+) -> Tensor:
+    def attend(*heads_last: Tensor) -> Tensor:
+        q, k, v = (t.transpose(0, 1).unsqueeze(0) for t in heads_last)
+        queries, keys, grouped = q.shape[2], k.shape[2], bool(q.shape[1] != k.shape[1])
+        # SDPA's own causal mask would start at the first key.
+        mask = None if queries == keys else q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        result = scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=mask is None, enable_gqa=grouped)
+        return result.squeeze(0).transpose(0, 1)
+
+    return torch.cat(list(map(attend, q.split(q_lengths), k.split(k_lengths), v.split(k_lengths))))
+
+
+def _validate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    q_lengths: Sequence[int],
+    k_lengths: Sequence[int],
+    scale: float,
+) -> None:
+    if q.dim() != 3 or k.dim() != 3 or k.shape != v.shape or q.shape[2] != k.shape[2] or q.shape[1] % k.shape[1]:
+        raise ValueError(f"prefix_attention: q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}")
+    if not (cu_seqlens_q.shape == cu_seqlens_k.shape == (len(q_lengths) + 1,) and len(q_lengths) == len(k_lengths)):
+        raise ValueError("prefix_attention: the lengths and their running totals differ in the number of sequences")
+    if (sum(q_lengths), sum(k_lengths)) != (q.shape[0], k.shape[0]):
+        raise ValueError(f"prefix_attention: the lengths do not add up to {q.shape[0]} queries and {k.shape[0]} keys")
+    if not all(0 < queries <= keys for queries, keys in zip(q_lengths, k_lengths, strict=True)):
+        raise ValueError("prefix_attention: each sequence needs a query, and at least as many keys")
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"prefix_attention: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}")
+
+
+PREFIX_ATTENTION = register_op(
+    Op(
+        name="prefix_attention",
+        reference=_reference,
+        validate=_validate,
+        differentiable=("q", "k", "v"),
+        indices=("cu_seqlens_q", "cu_seqlens_k"),
+        optional=True,
+        traits=samples.traits,
+        probe=samples.probe,
+        samples=samples.usual,
+        bad_inputs=samples.bad,
+        workloads=samples.workloads,
+    )
+)

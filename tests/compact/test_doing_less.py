@@ -1,0 +1,136 @@
+"""Where sharing or leaving out padding would change a result, `compact` does less, and `status()` says why."""
+
+import family_models
+import pytest
+import torch
+
+import accel
+from helpers import fallback_reasons
+from shared_batches import GROUP, batch_of, labels_of, like_stock, saving, step
+
+TEXT = [[1, 2, 3, 4, 5], [1, 2, 3, 6]]
+
+
+@pytest.fixture
+def model():
+    return family_models.build("qwen3_vl")
+
+
+def tokens_saved(saved):
+    return saved.padding_tokens, saved.shared_tokens
+
+
+def test_dropout_gives_each_row_its_own_noise(model):
+    from lora_models import adapted
+
+    model, batch = adapted(model, lora_dropout=0.5), batch_of(GROUP)
+    accel.patch_all(compact=True, strict=True)
+    with saving() as saved:
+        logits = model.train()(**batch).logits
+    assert (*tokens_saved(saved), saved.shared_patches) == (3, 0, 0)
+    assert not torch.allclose(logits[0, :10], logits[1, :10])
+    assert "dropout gives each row its own noise" in fallback_reasons("compact")
+    assert "the tower has dropout" in fallback_reasons("compact")
+    assert like_stock(lambda: model.eval()(**batch).logits[:, :12]).shared_tokens
+
+
+@pytest.mark.parametrize("left", [None, [0, 1]])
+def test_labelled_padding(model, left):
+    batch = batch_of([[1, 2, 3, 4, 5], [1, 2, 3]], left)
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100) if left else batch["input_ids"]
+    assert tokens_saved(like_stock(lambda: step(model, batch, labels=labels))) == (0, 0)
+    assert tokens_saved(like_stock(lambda: accel.token_logprobs(model, labels=labels, **batch).logprobs)) == (0, 0)
+    assert "a label is predicted from padding" in fallback_reasons("compact")
+
+
+def test_labels_for_the_last_places(model):
+    batch = batch_of(TEXT, [0, 1])
+    assert like_stock(lambda: model(**batch, labels=labels_of(batch)[:, -3:], logits_to_keep=3).loss).padding_tokens
+
+
+def test_gradients_of_the_callers_embeddings(model):
+    batch = batch_of(TEXT)
+
+    def run():
+        embeds = model.get_input_embeddings()(batch["input_ids"]).detach().requires_grad_()
+        loss = model(inputs_embeds=embeds, attention_mask=batch["attention_mask"], labels=labels_of(batch)).loss
+        return torch.autograd.grad(loss, embeds)
+
+    assert tokens_saved(like_stock(run)) == (1, 0)
+    assert "each row's own embeddings" in fallback_reasons("compact")
+
+
+def test_gradients_that_a_hook_takes_from_the_embeddings(model):
+    seen = []
+    model.get_input_embeddings().register_forward_hook(lambda module, args, output: seen.append(output))
+    batch = batch_of(TEXT)
+    saved = like_stock(lambda: torch.autograd.grad(model(**batch, labels=labels_of(batch)).loss, seen[-1]))
+    assert tokens_saved(saved) == (1, 0)
+
+
+def test_gradients_of_the_pixels(model):
+    batch = batch_of(GROUP)
+    pixels = batch["pixel_values"].requires_grad_()
+    saved = like_stock(lambda: torch.autograd.grad(model(**batch, labels=labels_of(batch)).loss, pixels))
+    assert (saved.shared_tokens, saved.shared_patches) == (2 * 3, 0)  # up to the image
+    assert "the gradient of each image" in fallback_reasons("compact")
+
+
+@pytest.mark.parametrize("path", ["", "layers.0", "layers.1.mlp.up_proj", "norm"])
+def test_a_hook_sees_the_batchs_shape(model, path):
+    shapes = []
+
+    def hook(module, args, output):
+        shapes.append((output if torch.is_tensor(output) else output[0]).shape[:2])
+
+    model.model.language_model.get_submodule(path).register_forward_hook(hook)
+    assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (0, 0)
+    assert shapes == [(2, 5)] * 2
+    assert "may expect the batch's shape" in fallback_reasons("compact")
+
+
+def test_a_hook_on_the_tower_sees_every_image(model):
+    model.model.visual.blocks[0].register_forward_pre_hook(lambda module, args: None)
+    assert like_stock(lambda: step(model, batch_of(GROUP))).shared_patches == 0
+    assert "so it sees every image" in fallback_reasons("compact")
+
+
+def test_a_module_that_mixes_tokens(model):
+    class Centred(torch.nn.SiLU):
+        def forward(self, x):
+            return super().forward(x - x.mean(1, keepdim=True))
+
+    model.model.language_model.layers[0].mlp.act_fn = Centred()
+    assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (0, 0)
+    assert "may mix tokens" in fallback_reasons("compact")
+
+
+def test_packed_rows_stay_apart(model):
+    ids, positions = torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]]), torch.tensor([0, 1, 0, 1]).expand(4, 2, 4)
+    assert tokens_saved(like_stock(lambda: model(ids, position_ids=positions, use_cache=False).logits)) == (0, 0)
+    assert "packed already" in fallback_reasons("compact")
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("more than 0 and 1", {"attention_mask": torch.tensor([[1, 1, 2, 2, 2], [1, 1, 1, 2, 0]])}),
+        ("not of [rows, length]", {"attention_mask": torch.ones(2, 1, 5, 5, dtype=torch.bool)}),
+        ("output_attentions", {"output_attentions": True}),
+    ],
+)
+def test_inputs(reason, options):
+    model = family_models.build("qwen3_vl", "eager")
+    batch = batch_of(TEXT) | {"position_ids": torch.arange(5).expand(3, 2, 5)} | options
+    assert tokens_saved(like_stock(lambda: model(**batch).logits)) == (0, 0)
+    assert reason in fallback_reasons("compact")
+
+
+def test_a_few_common_tokens_are_not_worth_sharing(model):
+    assert tokens_saved(like_stock(lambda: step(model, batch_of([[1, *[2] * 30], [1, *[3] * 29]])))) == (1, 0)
+
+
+def test_other_families_are_named():
+    family_models.model_class("llama")
+    own = [p for p in accel.patch_all(compact=True, strict=True).patches if p.name == "compact" and "llama" in p.module]
+    assert [(p.state, p.reason) for p in own] == [("skipped", "it does not cover this family")]

@@ -1,0 +1,81 @@
+"""Batches whose rows share prompts and images, and a step on them with and without `compact`."""
+
+import contextlib
+import dataclasses
+import math
+from types import SimpleNamespace
+
+import torch
+
+import accel
+from accel._models._building import token_types
+from accel._models.tiny_model import END, IMAGE, PAD, START, VIDEO
+from helpers import assert_close
+
+# By name: the placeholder, the grid and the seed of the pixels.
+MEDIA = {"cat": (IMAGE, (1, 4, 4), 0), "dog": (IMAGE, (1, 4, 4), 1), "flag": (IMAGE, (1, 2, 4), 2)}
+MEDIA |= {"clip": (VIDEO, (1, 4, 4), 3), "film": (VIDEO, (1, 4, 4), 4)}
+PROMPT = [1, 2, "cat", 3, 4]
+GROUP = [[*PROMPT, *answer] for answer in ([10, 11, 12], [13, 14], [10, 15, 16, 17])]
+
+
+def batch_of(rows, left=None, device="cpu"):
+    """Each row is a list of token ids and names of media. `left` has each one's padding on the left."""
+    tokens, media = [], {IMAGE: [], VIDEO: []}
+    for row, padding in zip(rows, left or [0] * len(rows), strict=True):
+        tokens.append([PAD] * padding)
+        for item in row:
+            if item not in MEDIA:
+                tokens[-1].append(item)
+                continue
+            kind, grid, seed = MEDIA[item]
+            tokens[-1] += [START, *[kind] * (math.prod(grid) // 4), END]
+            media[kind].append((grid, torch.randn(math.prod(grid), 96, generator=torch.Generator().manual_seed(seed))))
+    ids = torch.tensor([row + [PAD] * (max(map(len, tokens)) - len(row)) for row in tokens])
+    batch = {"input_ids": ids, "attention_mask": (ids != PAD).long(), **token_types(ids, IMAGE, VIDEO)}
+    for kind, names in (
+        (IMAGE, ("pixel_values", "image_grid_thw")),
+        (VIDEO, ("pixel_values_videos", "video_grid_thw")),
+    ):
+        if media[kind]:
+            grids, pixels = zip(*media[kind], strict=True)
+            batch |= dict(zip(names, (torch.cat(pixels), torch.tensor(grids)), strict=True))
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def labels_of(batch):
+    """All that are predicted from a real token."""
+    real = batch["attention_mask"].bool()
+    return batch["input_ids"].masked_fill(~(real & real.roll(1, 1)), -100)
+
+
+def step(model, batch, **options):
+    """The loss, the logits of the real tokens, and every gradient."""
+    torch.manual_seed(0)
+    model.train().zero_grad()
+    output = model(**{"labels": labels_of(batch), "use_cache": False, **batch, **options})
+    output.loss.backward()
+    results = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    real = batch["attention_mask"].bool()
+    return results | {"loss": output.loss.detach()} | ({} if output.logits is None else {"logits": output.logits[real]})
+
+
+@contextlib.contextmanager
+def saving():
+    """Yields what, on exit, has the growth of each total in `status().compact`."""
+    grown, before = SimpleNamespace(), dataclasses.asdict(accel.status().compact)
+    yield grown
+    vars(grown).update({name: getattr(accel.status().compact, name) - total for name, total in before.items()})
+
+
+def like_stock(run, tolerance=1e-4, **options):
+    """Requires that `run()` gives stock's results under `compact`, and returns what was saved."""
+    accel.unpatch_all()
+    stock = run()
+    accel.patch_all(compact=True, strict=True, **options)
+    with saving() as saved:
+        results = run()
+    if options.get("fused_loss"):
+        stock.pop("logits", None)
+    assert_close(results, stock, tolerance)
+    return saved
