@@ -15,6 +15,7 @@ from helpers import assert_close
 # By name: the placeholder, the grid and the seed of the pixels.
 MEDIA = {"cat": (IMAGE, (1, 4, 4), 0), "dog": (IMAGE, (1, 4, 4), 1), "flag": (IMAGE, (1, 2, 4), 2)}
 MEDIA |= {"clip": (VIDEO, (1, 4, 4), 3), "film": (VIDEO, (1, 4, 4), 4)}
+_INPUTS = {IMAGE: ("pixel_values", "image_grid_thw"), VIDEO: ("pixel_values_videos", "video_grid_thw")}
 PROMPT = [1, 2, "cat", 3, 4]
 GROUP = [[*PROMPT, *answer] for answer in ([10, 11, 12], [13, 14], [10, 15, 16, 17])]
 
@@ -33,10 +34,7 @@ def batch_of(rows, left=None, device="cpu"):
             media[kind].append((grid, torch.randn(math.prod(grid), 96, generator=torch.Generator().manual_seed(seed))))
     ids = torch.tensor([row + [PAD] * (max(map(len, tokens)) - len(row)) for row in tokens])
     batch = {"input_ids": ids, "attention_mask": (ids != PAD).long(), **token_types(ids, IMAGE, VIDEO)}
-    for kind, names in (
-        (IMAGE, ("pixel_values", "image_grid_thw")),
-        (VIDEO, ("pixel_values_videos", "video_grid_thw")),
-    ):
+    for kind, names in _INPUTS.items():
         if media[kind]:
             grids, pixels = zip(*media[kind], strict=True)
             batch |= dict(zip(names, (torch.cat(pixels), torch.tensor(grids)), strict=True))

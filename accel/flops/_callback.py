@@ -1,3 +1,4 @@
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -6,6 +7,7 @@ import torch
 from torch import Tensor, distributed
 from transformers import TrainerCallback
 
+from accel._compact._record import totals
 from accel._support._runtime import synchronize
 from accel.flops import _peaks
 from accel.flops._count import count
@@ -30,6 +32,9 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
     Padding is not work, nor are rows that the head skips, and time spent evaluating or saving is not counted.
     `peak_tflops` is that of one device; by default it is looked up, and an unknown device raises when training
     begins.
+
+    The FLOPs are those of each sample on its own. Where `compact=True` has computed a shared token once, they exceed
+    what the device did, and the log has `shared_tokens` too: the share of the tokens for which that is so.
     """
 
     def __init__(self, *, peak_tflops: float | None = None) -> None:
@@ -50,18 +55,26 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
         self._frozen["frozen_text"] = _mostly_frozen(p for path, p in paths if path.isdisjoint(_TOWERS.values()))
         count(self._config, [])  # an unsupported model is better refused now than at the first log
         self._batches: list[dict[str, Any]] = []
-        self._tokens = self._flops = 0
+        self._tokens = self._flops = self._shared = 0
         self._seconds, self._since = 0.0, time.perf_counter()
         self._remove_hook()  # of a run that raised
-        self._remove_hook = model.register_forward_hook(self._note_batch, with_kwargs=True).remove
+        hooks = contextlib.ExitStack()
+        hooks.enter_context(model.register_forward_pre_hook(self._note_start))
+        hooks.enter_context(model.register_forward_hook(self._note_batch, with_kwargs=True))
+        self._remove_hook = hooks.close
 
     def on_train_end(self, *args: Any, **_: Any) -> None:
         self._remove_hook()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note_start(self, *_: Any) -> None:
+        self._shared_before = totals["shared_tokens"]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_batch(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         # Read only when the step has ended, so that the forward does not wait for the device.
         if model.training and torch.is_grad_enabled():
+            self._shared += totals["shared_tokens"] - self._shared_before
             given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
             shape = next(t.shape[:2] for t in given if t is not None)
             self._batches.append(
@@ -94,16 +107,16 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if "loss" not in logs or not self._seconds or not self._peak:
             return
-        rates, ranks = torch.tensor([self._tokens / self._seconds, self._flops / self._seconds]), 1
+        rates, ranks = torch.tensor([n / self._seconds for n in (self._tokens, self._flops, self._shared)]), 1
         if distributed.is_available() and distributed.is_initialized():
             rates, ranks = rates.float().to(args.device), distributed.get_world_size()
             distributed.all_reduce(rates)
-        tokens, flops = rates.tolist()
+        tokens, flops, shared = rates.tolist()
         share = _peaks.mfu(flops, 1, peak_tflops=self._peak, devices=ranks * self._devices)
-        figures = {"tokens_per_second": tokens, "mfu": share}
+        figures = {"tokens_per_second": tokens, "mfu": share} | ({"shared_tokens": shared / tokens} if shared else {})
         logs.update(figures)
         state.log_history[-1].update(figures)  # Trainer has stored a copy already
-        self._tokens, self._flops, self._seconds = 0, 0, 0.0
+        self._tokens, self._flops, self._shared, self._seconds = 0, 0, 0, 0.0
 
 
 def _mostly_frozen(parameters: Iterable[Tensor]) -> bool:
