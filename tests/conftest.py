@@ -35,7 +35,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "rig(name): runs only with --rig=name")
     config.addinivalue_line("markers", "on_demand: runs only with --on-demand")
-    for variable in ("ACCEL_DISABLE", "ACCEL_SKIP", "ACCEL_VLLM", "RANK"):
+    for variable in ("ACCEL_DISABLE", "ACCEL_OPTIONS", "ACCEL_SKIP", "ACCEL_VLLM", "RANK"):
         os.environ.pop(variable, None)
     if config.option.rig == "triton":
         import rigs.triton_interpreter

@@ -185,3 +185,27 @@ def test_importing_auto_keeps_the_options_of_an_earlier_call(monkeypatch):
     before = accel.patch_all(mixed_batches=True, skip="text_norm").patches
     importlib.import_module("accel.auto")
     assert accel.status().patches == before
+
+
+@pytest.mark.parametrize("start_with", [["job.py", "auto"], ["-m", "accel", "run", "--compact", "job.py"]], ids=str)
+def test_options_from_the_environment(tmp_path, start_with):
+    script = """
+        import sys
+        __import__("accel.auto" if "auto" in sys.argv else "accel")
+        states = {p.name: p.state for p in sys.modules["accel"].status().patches}
+        print(*(states[name] for name in ("fused_loss", "compact", "mixed_batches")))
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script))
+    options = {"ACCEL_OPTIONS": "Fused_Loss, compact" if "auto" in start_with else "fused_loss"}
+    run = subprocess.run([sys.executable, *start_with], cwd=tmp_path, env=os.environ | options, capture_output=True)
+    assert run.stdout.split() == [b"pending", b"pending", b"skipped"], run.stderr
+
+
+def test_an_unknown_option_in_the_environment_lists_the_known(monkeypatch, capsys):
+    monkeypatch.setenv("ACCEL_OPTIONS", "compakt")
+    monkeypatch.delitem(sys.modules, "accel.auto", raising=False)
+    message = r"did you mean compact\?\). Choose from options: compact, fused_loss, mixed_batches, strict"
+    with pytest.raises(ValueError, match=message):
+        importlib.import_module("accel.auto")
+    assert main(["run", "-m", "job"]) == 2
+    assert "'compakt' in ACCEL_OPTIONS" in capsys.readouterr().err

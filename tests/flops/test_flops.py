@@ -270,6 +270,14 @@ def test_the_callback_credits_token_logprobs_with_its_labelled_rows(tmp_path, mo
     assert timed_training(tmp_path, batch=batch) == [(2 * (18 + 13), expected_mfu(labelled_tokens=2 * 3))] * 2
 
 
+def test_the_callback_says_how_many_tokens_compact_shared(tmp_path):
+    batch = {"input_ids": torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]])}
+    assert not any("shared_tokens" in entry for entry in train(tmp_path, flops.MFUCallback(peak_tflops=1), batch=batch))
+    accel.patch_all(compact=True)
+    logs = train(tmp_path, flops.MFUCallback(peak_tflops=1), batch=batch)
+    assert [entry["shared_tokens"] for entry in logs] == [pytest.approx(3 / 8)] * 2
+
+
 def test_the_callback_counts_audio(tmp_path):
     model, batch = thinker(), heard_and_seen([137, 20])
     length = batch["input_ids"].shape[1]
