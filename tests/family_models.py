@@ -15,6 +15,7 @@ from accel._models._building import new_config, transformers_release
 from accel._models._families import BY_TYPE
 from accel._models.tiny_model import END, IMAGE, PAD, START, STOP, VIDEO
 from accel._registry._discovery import registry
+from accel._registry._hooks import Groundwork
 from accel.benchmarks.counter import counting
 
 AUDIO_START, AUDIO, AUDIO_END = 253, 254, 255
@@ -100,7 +101,8 @@ def _settings(family):
 
 
 def patch_names():
-    return {patch.name for patch in registry().patches if patch.module.startswith("transformers.models.")}
+    patches = (patch for patch in registry().patches if not isinstance(patch, Groundwork))
+    return {patch.name for patch in patches if patch.module.startswith("transformers.models.")}
 
 
 def model_class(model_type):

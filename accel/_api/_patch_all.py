@@ -1,5 +1,8 @@
-from accel._api import _vllm
+from dataclasses import replace
+
+from accel._api import _seen, _vllm
 from accel._api._status import Status, snapshot
+from accel._api._summary import advice
 from accel._dispatch import _compile, _select
 from accel._registry._discovery import registry
 from accel._registry._options import Names, listed, resolve
@@ -54,4 +57,11 @@ def status() -> Status:
     for backend in registry().backends:
         if backend.name not in _select.switched_off().backends:
             registry().load(backend)
-    return snapshot()
+    return with_advice()
+
+
+def with_advice() -> Status:
+    """A status for which the models and batches that have run are looked at. That waits for their devices."""
+    _seen.look_again()
+    found = snapshot()
+    return replace(found, advice=advice(found))

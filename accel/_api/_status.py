@@ -4,14 +4,16 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 
+from accel._api._seen import Model, models
+from accel._api._summary import summary
 from accel._compact import _record
 from accel._decode import _decoder
 from accel._dispatch._select import candidates, switched_off
 from accel._registry._discovery import registry
-from accel._registry._hooks import Backend
+from accel._registry._hooks import Backend, Patch
 from accel._registry._op import OPS
 from accel._splicing import _patching
-from accel._support._log import fallbacks
+from accel._support._log import fallbacks, has_run
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class PatchStatus:
     module: str
     state: str  # pending, applied or skipped
     reason: str
+    has_run: bool | None = None  # its fused code, where accel can tell
 
 
 @dataclass(frozen=True)
@@ -103,11 +106,17 @@ class Status:
     broken_plugins: tuple[BrokenPlugin, ...]
     decoding: Decoding = field(default_factory=Decoding)
     compact: Compact = field(default_factory=Compact)
+    models: tuple[Model, ...] = ()
+    advice: str = ""
 
     def __str__(self) -> str:
+        return "\n".join([*summary(self), "print(accel.status().details()) lists every patch and kernel."])
+
+    def details(self) -> str:
+        """Every patch, backend, kernel and fallback."""
         patches = [p for p in self.patches if _patching.is_installed(p.module)]
         sections: dict[str, Sequence[Sequence[str]]] = {
-            "Patches": [[line] for line in _summary(patches)],
+            "Patches": [[line] for line in _by_state(patches)],
             "Backends": [(b.name, b.state, b.reason) for b in self.backends],
             "Kernels": [
                 (k.op, f"on {k.device}", f"by {k.backend}", k.state, f"{k.calls} calls", k.name, k.reason)
@@ -121,7 +130,7 @@ class Status:
         return "\n\n".join(table(title, rows) for title, rows in sections.items() if rows)
 
 
-def _summary(patches: Sequence[PatchStatus]) -> Iterator[str]:
+def _by_state(patches: Sequence[PatchStatus]) -> Iterator[str]:
     """The names that fared alike in a module share an entry, and so do the modules that have the same entry."""
     names: dict[tuple[str, str, str], dict[str, None]] = {}
     for p in patches:
@@ -145,15 +154,31 @@ def snapshot() -> Status:
     found = registry()
     backends = [_backend_status(backend) for backend in found.backends]
     loaded = [backend for backend in found.backends if isinstance(found.loaded.get(backend.name), dict)]
+    parts: dict[tuple[str, str], list[Patch]] = {}
+    for patch in found.patches:
+        parts.setdefault((patch.name, patch.module), []).append(patch)
     return Status(
-        patches=tuple(PatchStatus(p.name, p.module, *_patching.state(p)) for p in found.patches),
+        patches=tuple(map(_patch_status, parts.values())),
         backends=tuple(backends),
         kernels=tuple(row for op in OPS for backend in loaded for row in _kernel_rows(op, backend)),
         fallbacks=tuple(Fallback(*fallback) for fallback in list(fallbacks)),
         broken_plugins=tuple(BrokenPlugin(*item) for item in found.broken_plugins.items()),
         decoding=Decoding(**_decoder.totals),
         compact=Compact(**_record.totals),
+        models=tuple(models),
     )
+
+
+def _patch_status(parts: Sequence[Patch]) -> PatchStatus:
+    """Of one name in one module. If only some of its parts are in force, it is applied, and the reason says so."""
+    name, module, states = parts[0].name, parts[0].module, list(map(_patching.state, parts))
+    reasons = "; ".join(dict.fromkeys(reason for state, reason in states if state == "skipped"))
+    in_force = [part for part, (state, _) in zip(parts, states, strict=True) if state == "applied"]
+    if not in_force or (reasons and not any(map(_patching.changes_code, in_force))):
+        return PatchStatus(name, module, *(("skipped", reasons) if reasons else states[0]))
+    runs = [ran for part in in_force for ran in _patching.runs_of(part)]
+    ran = (name in has_run or any(runs)) if runs else None
+    return PatchStatus(name, module, "applied", reasons and f"in part: {reasons}", ran)
 
 
 def _backend_status(backend: Backend) -> BackendStatus:

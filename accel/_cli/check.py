@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     for verdict, subject, detail in _rows(device):
         print(f"  {verdict:7}  {subject:28}  {detail}", flush=True)
         verdicts.append(verdict)
-    print(f"\n{dataclasses.replace(accel.status(), kernels=())}\n")
+    print(f"\n{dataclasses.replace(accel.status(), kernels=()).details()}\n")
     print(f"{verdicts.count('ok')} ok, {verdicts.count('FAILED')} failed, {verdicts.count('skipped')} skipped")
     return int("FAILED" in verdicts)
 

@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(facts | ({"diffs": diffs} if options.diff else {}), indent=2))
     else:
         rows = [(op, f"on {device}", kernel) for op, kernels in ops.items() for device, kernel in kernels.items()]
-        sections = [machine.report(devices), table("Ops", rows), str(dataclasses.replace(status, kernels=()))]
+        sections = [machine.report(devices), table("Ops", rows), dataclasses.replace(status, kernels=()).details()]
         sections += [table("Host settings (accel changes none)", advice)] if advice else []
         sections += [table("Problems", [[problem] for problem in problems])] if problems else []
         print(*sections, *diffs, sep="\n\n")

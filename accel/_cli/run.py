@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import sys
+import tempfile
+import uuid
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{option}", action="append", default=[], metavar="A,B", help=f"as patch_all({option}=...)")
     for option in SWITCHES:
         add(f"--{option.replace('_', '-')}", action="store_true", help=f"as patch_all({option}=True)")
+    add("--quiet", action="store_true", help="print neither the line at patching nor the summary at exit")
+    add("--report", type=Path, metavar="FILE", help="write each process's status there at exit, as a line of JSON")
     add("-m", action="store_true", dest="is_module", help="what follows is a module, as for python -m")
     add("program", nargs=argparse.REMAINDER, help="a script, or a command such as torchrun, and then its arguments")
 
@@ -35,12 +39,25 @@ def run(options: argparse.Namespace) -> NoReturn:
     request = {
         "options": {name: getattr(options, name) for name in ("only", "skip", *SWITCHES)} | switches,
         "packages": sorted({patch.module.partition(".")[0] for patch in registry().patches}),
+        "quiet": options.quiet,
+        "report": options.report and _emptied(options.report),
+        "pid": os.getpid(),
+        "notes": str(Path(tempfile.gettempdir(), f"accel-run-{uuid.uuid4().hex}")),
     }
     path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]))
     try:
         os.execve(command[0], command, os.environ | {"PYTHONPATH": path, "_ACCEL_RUN": json.dumps(request)})
     except OSError as error:
         raise Unavailable(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+def _emptied(report: Path) -> str:
+    """Now, so that a mistake in its path does not show only after the training."""
+    try:
+        report.write_bytes(b"")
+    except OSError as error:
+        raise Unavailable(f"cannot write the report to {report}: {error.strerror}") from error
+    return str(report.absolute())
 
 
 def _command(words: list[str], is_module: bool) -> list[str]:

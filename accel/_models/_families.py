@@ -93,7 +93,11 @@ _QWEN3_5 = (*_EVERY_FAMILY, *_LAYER_NORM_VISION, "position_ids")
 _TRAINING = ("packed_attention", "mixed_batches", "compact")
 _QWEN3_VL = (*_QWEN3, *_LAYER_NORM_VISION, "deepstack", "position_ids", *_TRAINING)
 _THINKER = "Qwen3OmniMoeThinkerForConditionalGeneration"
-_QWEN3_5_NAMES = {"gated_norm": "{text}RMSNormGated", "delta_net": "{text}GatedDeltaNet"}
+_QWEN3_5_NAMES = {
+    "gated_norm": "{text}RMSNormGated",
+    "delta_net": "{text}GatedDeltaNet",
+    "text_model": "{text}TextModel",
+}
 _QWEN2_VL_NAMES = {
     "norm": "{text}RMSNorm Qwen2RMSNorm",
     "mlp": "Qwen2MLP",

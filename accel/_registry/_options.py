@@ -10,6 +10,7 @@ from accel._registry._hooks import Groundwork
 from accel._registry._op import OPS
 
 Names = str | Iterable[str]
+NOT_ASKED_FOR = "it needs patch_all"  # how the reason starts
 SWITCHES = ("fused_loss", "mixed_batches", "compact", "strict")  # the options of `patch_all` that are true or false
 
 
@@ -35,7 +36,7 @@ def resolve(only: Names = (), skip: Names = (), **opted_in: bool) -> Off:
     if wanted - set(backends):
         wanted |= {name for name, on in opted_in.items() if on}
     off = dict.fromkeys(_left_out(wanted, ops_of, set(backends)), "not named in only=")
-    off |= {name: f"it needs patch_all({name}=True)" for name, on in opted_in.items() if not on}
+    off |= {name: f"{NOT_ASKED_FOR}({name}=True)" for name, on in opted_in.items() if not on}
     off |= dict.fromkeys(_parse("skip", skip, choices), "named in skip=")
     off |= dict.fromkeys(_parse("ACCEL_SKIP", os.environ.get("ACCEL_SKIP", ""), choices), "named in ACCEL_SKIP")
     if _flag("ACCEL_DISABLE"):

@@ -20,7 +20,7 @@ from types import CodeType, FunctionType, ModuleType
 
 from accel._splicing import _pattern, _source
 from accel._splicing._skipped import Name, Skipped, stepped_aside
-from accel._support._log import Unavailable, describe
+from accel._support._log import Unavailable, describe, has_run
 
 # By function and code, so that the one assignment of `__code__` is all that changes what is in place.
 _in_place: dict[tuple[FunctionType, int], list["Splice"]] = {}
@@ -55,6 +55,12 @@ class Splice:
         except Unavailable as error:
             return describe(error)
         return None if self in _running(current) else f"{path} has been replaced or reloaded"
+
+    @property
+    def has_run(self) -> bool | None:
+        """Whether its guard has ever held, or None if it has none."""
+        site = self.module.__name__, self.function.__qualname__, self.template
+        return site in has_run if "note_run" in self.names else None
 
     @property
     def diff(self) -> str:
@@ -196,10 +202,20 @@ def splice(
     skipped = function if fingerprint else _as_function(function, _alternatives(pattern))
     instance = ", self" if function.__code__.co_varnames[:1] == ("self",) else ""
     guard = f"({guard}) or stepped_aside({path!r}, {otherwise!r})" if otherwise else guard
-    template = f"if not skipped.steps_aside({path!r}{instance}) and ({guard}): {fused}\nelse: ..."
+    template = f"if not skipped.steps_aside({path!r}{instance}) and ({guard}) and note_run(): {fused}\nelse: ..."
     confirmation = Skipped(module.__name__.partition(".")[0], *also_skips, function=skipped)
-    helpers = {**helpers, "skipped": confirmation, "stepped_aside": stepped_aside}
+    note_run = _run_noter((module.__name__, path, template))
+    helpers = {**helpers, "skipped": confirmation, "stepped_aside": stepped_aside, "note_run": note_run}
     return rewrite(module, path, pattern=pattern, fingerprint=fingerprint, template=template, helpers=helpers)
+
+
+def _run_noter(site: object) -> Callable[[], bool]:
+    def note_run() -> bool:
+        has_run.add(site)
+        return True
+
+    note_run._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return note_run
 
 
 def _require_well_formed(

@@ -12,6 +12,8 @@ _said: dict[str, object] = {}
 
 # (op or patched function, device, reason), in the order first seen.
 fallbacks: dict[tuple[str, str, str], None] = {}
+# The guarded splices whose fused code has run, and the names of patches that say so themselves.
+has_run: set[object] = set()
 
 
 def note_fallback(name: str, device: object, reason: str) -> None:
@@ -21,7 +23,7 @@ def note_fallback(name: str, device: object, reason: str) -> None:
 def warn_once(message: str, *, every_rank: bool = False) -> None:
     """Warn on rank 0, or on `every_rank` when the news is about this rank's own device."""
     mine = object()
-    if _said.setdefault(message, mine) is mine and (every_rank or _is_first_rank()):
+    if _said.setdefault(message, mine) is mine and (every_rank or rank() == 0):
         logger.warning("accel: %s", message)
 
 
@@ -54,10 +56,11 @@ class NothingToPatch(Unavailable):
     """The installed code lacks what a patch is for, which is no fault, even with `strict`."""
 
 
-def _is_first_rank() -> bool:
+def rank() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return bool(distributed.get_rank() == 0)
+        return int(distributed.get_rank())
     # Patching usually comes before the process group, when only the launcher knows the rank.
     ranks = (os.environ.get(name, "").strip() for name in ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"))
-    return next(filter(None, ranks), "0") in ("0", "-1")
+    given = next(filter(None, ranks), "")
+    return int(given) if given.isdecimal() else 0

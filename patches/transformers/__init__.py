@@ -22,6 +22,7 @@ from accel.patches.transformers import (
     positions,
     text_layer,
     vision_tower,
+    watching,
 )
 from accel.patches.transformers.splicers import On, Splicer
 
@@ -58,6 +59,8 @@ def patches() -> Iterator[Patch]:
     yield Patch("generate", generate.LOOPS, generate.watch_calls, ops=_PATCHES["generate"][0])
     yield Patch("decode_graph", generate.LOOPS, generate.allow_graphs)
     for family in FAMILIES:
+        for part in watching.PARTS:
+            yield Groundwork("status", family.module, partial(watching.watch, family, part))
         for name in family.patches:
             ops, splicers = _PATCHES[name]
             for splicer in splicers:

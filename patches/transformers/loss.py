@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+from accel._compact._record import current
 from accel._dispatch._context import PLAIN_TYPES, is_capturing, transform
 from accel._loss._factors import Factors, factors_of, why_logits_are_built
 from accel._loss._head import checked_labels, losses_of, summed_loss
@@ -114,7 +115,11 @@ def _without_copies(family: Family, module: ModuleType) -> Splice:
 
 
 def _skips_logits(model: Any, labels: Tensor | None, loss: _Loss) -> bool:
-    if labels is None or not model.training:
+    if not model.training:
+        return False
+    if labels is None:
+        if torch.is_grad_enabled() and not is_dynamo_compiling() and current.scored is None:
+            stepped_aside("fused_loss", "the model was given no labels, so it built the logits for its caller")
         return False
     return loss.serves(model) or stepped_aside("fused_loss", f"{_REPLACED}, so it is given the logits")
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
 
@@ -73,7 +74,7 @@ def test_a_module_sees_what_python_would_give_it(tmp_path):
     (tmp_path / "site/sitecustomize.py").write_text("OWNER = 'theirs'")
     path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
     process = start(tmp_path, script, "accel", "run", "-m", "job", "--strict", "--", "a b", PYTHONPATH=path)
-    assert process.communicate() == ("__main__ ['--strict', '--', 'a b'] False theirs\n", "")
+    assert process.communicate() == ("__main__ ['--strict', '--', 'a b'] False theirs\n", mock.ANY)
     assert process.returncode == 7
 
 
@@ -209,3 +210,42 @@ def test_an_unknown_option_in_the_environment_lists_the_known(monkeypatch, capsy
         importlib.import_module("accel.auto")
     assert main(["run", "-m", "job"]) == 2
     assert "'compakt' in ACCEL_OPTIONS" in capsys.readouterr().err
+
+
+TRAINING_SCRIPT = """
+    import os, subprocess, sys
+    if "launch" in sys.argv:
+        ranks = [subprocess.Popen([sys.executable, "job.py"], env=os.environ | {"RANK": rank}) for rank in "01"]
+        sys.exit(any([rank.wait() for rank in ranks]))
+    import torch, transformers
+    config = transformers.Qwen3Config(vocab_size=9, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    transformers.Qwen3ForCausalLM(config)(torch.ones(1, 3, dtype=torch.long))
+    print("done")
+"""
+
+
+def test_rank_0_speaks_once_and_every_rank_reports(tmp_path):
+    (tmp_path / "report.jsonl").write_text("an earlier run's")
+    arguments = ["accel", "run", "--compact", "--report", "report.jsonl", "job.py", "launch"]
+    out, err = finish(start(tmp_path, TRAINING_SCRIPT, *arguments, TMPDIR=str(tmp_path)))
+    assert out.split() == ["done", "done"]
+    first, model, fused, *rest = err.splitlines()
+    assert first == f"accel: patch_all(compact=True), version {accel.__version__}"
+    assert model.split() == "accel: Model qwen3 in float32 on cpu".split()  # noqa: SIM905
+    assert "norms" in fused
+    assert all(line.startswith("accel: ") and "Model" not in line and "no model" not in line for line in rest)
+    statuses = [json.loads(line) for line in (tmp_path / "report.jsonl").read_text().splitlines()]
+    assert sorted(status["rank"] for status in statuses) == [0, 1]
+    assert all(any(kernel["calls"] for kernel in status["kernels"]) for status in statuses)
+    assert not list(tmp_path.glob("accel-run-*"))
+
+
+@pytest.mark.parametrize(("options", "speaks"), [([], True), (["--quiet"], False)])
+def test_it_says_so_if_no_model_was_patched(tmp_path, options, speaks):
+    _, err = finish(start(tmp_path, "pass", "accel", "run", *options, "job.py"))
+    assert err.startswith("accel: no model was patched") if speaks else not err
+
+
+def test_a_report_that_cannot_be_written_is_refused_beforehand(tmp_path, capsys):
+    assert main(["run", "--report", str(tmp_path / "absent/report"), "-m", "job"]) == 2
+    assert "cannot write the report" in capsys.readouterr().err

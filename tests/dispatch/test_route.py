@@ -192,7 +192,9 @@ def test_status_prints_and_pickles(x):
     swiglu(x, x)
     status = accel.status()
     assert pickle.loads(pickle.dumps(status)) == status
-    assert ["swiglu", "on", "cpu", "by", "cpu", "active"] in [line.split()[:6] for line in str(status).splitlines()]
+    assert ["swiglu", "on", "cpu", "by", "cpu", "active"] in [
+        line.split()[:6] for line in status.details().splitlines()
+    ]
 
 
 @pytest.mark.parametrize(("refused", "served"), [(0, 1), (0.0, 1e-6)])

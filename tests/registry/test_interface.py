@@ -154,7 +154,7 @@ def test_a_kernels_name_shows_in_status_a_profile_and_a_traceback(monkeypatch):
     x, weight = torch.randn(4, 64, requires_grad=True), torch.ones(64)
     accel.ops.rms_norm(x, weight, 1e-6)
     assert {k.name for k in accel.status().kernels if (k.op, k.backend) == ("rms_norm", "cpu")} == {"rms_norm_forward"}
-    assert "rms_norm_forward" in str(accel.status())
+    assert "rms_norm_forward" in accel.status().details()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         accel.ops.rms_norm(x, weight, 1e-6).sum().backward()
     assert {"accel::rms_norm_forward", "accel::rms_norm_backward"} <= {event.name for event in profile.events()}

@@ -10,7 +10,6 @@ import json
 import os
 import sys
 from pathlib import Path
-from types import ModuleType
 
 
 def _run_the_shadowed_sitecustomize() -> None:
@@ -21,24 +20,7 @@ def _run_the_shadowed_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
-def _import_accel(package: ModuleType) -> None:
-    if "accel" in sys.modules or importlib.util.find_spec("accel"):
-        importlib.import_module("accel")
-    else:
-        print(f"accel: {package.__name__} is not patched: accel is not installed for {sys.executable}", file=sys.stderr)
-
-
-def _patch_on_import() -> None:
-    from wrapt import register_post_import_hook
-
-    request = json.loads(os.environ["_ACCEL_RUN"])
-    # If the script imports accel first, this still comes before its own calls, which therefore hold.
-    register_post_import_hook(lambda accel: accel.patch_all(**request["options"]), "accel")
-    for package in request["packages"]:
-        register_post_import_hook(_import_accel, package)
-
-
 if __name__ == "sitecustomize":
     if "_ACCEL_RUN" in os.environ and importlib.util.find_spec("wrapt"):  # another Python may be without it
-        _patch_on_import()
+        importlib.import_module("_accel_run").Process(json.loads(os.environ["_ACCEL_RUN"])).start()
     _run_the_shadowed_sitecustomize()
