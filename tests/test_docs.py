@@ -53,7 +53,7 @@ def parse_shell(code):
 def test_the_rest_parses(page):
     parsers = {"sh": parse_shell, "yaml": yaml.safe_load, "toml": pytest.importorskip("tomllib").loads}
     for language, code in snippets(page):
-        if language != "python":
+        if language not in ("python", "text"):
             parsers[language](code)
 
 

@@ -31,9 +31,9 @@ _CAN_COMPACT = {family.module for family in FAMILIES if "compact" in family.patc
 _WORK_OF = {op: work for work, ops in _WORK.items() for op in ops}
 
 
-def summary(status: "Status") -> list[str]:
+def summary(status: "Status", *, never_ran: bool = True) -> list[str]:
     own = _patches_in_use(status)
-    never_ran = dict.fromkeys(patch.name for patch in own if patch.has_run is False)
+    idle = dict.fromkeys(patch.name for patch in own if patch.has_run is False and never_ran)
     reasons = list(dict.fromkeys(_reasons(status, own)))
     if len(reasons) > _MOST_REASONS + 1:
         reasons[_MOST_REASONS:] = [f"and {len(reasons) - _MOST_REASONS} more"]
@@ -43,7 +43,7 @@ def summary(status: "Status") -> list[str]:
         "Decoding": [str(status.decoding)] if status.decoding.eager_steps else [],
         "Compact": [str(status.compact)] if status.compact.tokens else [],
         "Not fused": reasons,
-        "Never ran": [", ".join(never_ran)] if never_ran else [],
+        "Never ran": [", ".join(idle)] if idle else [],
         "To gain most": [status.advice] if status.advice else [],
     }
     lines = []

@@ -1,8 +1,10 @@
-"""Run an image and a prompt through Qwen3-VL, stock and then patched."""
+"""Time generation, a GRPO group and a LoRA step beside stock, or have a checkpoint answer about an image."""
 
 import argparse
 import statistics
 import time
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,8 @@ import torch
 import accel
 from accel._api import _machine as machine
 from accel._api._status import table
-from accel._cli import demo_inputs
+from accel._api._summary import summary
+from accel._cli import demo_inputs, demo_jobs
 from accel._dispatch._accuracy import relative_error
 from accel._models import tiny_inputs
 from accel._models._generation import Generation, timed_generation
@@ -31,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", metavar="TEXT", default="Describe this picture.")
     add("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
     add("--dtype", type=str.lower, choices=machine.DTYPES, help="default: the checkpoint's; fp32 for random weights")
-    add("--max-new-tokens", type=int, metavar="N", help="default: 128, or 8 with random weights on a CPU")
+    add("--max-new-tokens", type=int, metavar="N", help="default: 128, or 32 with random weights on a CPU")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -39,15 +42,39 @@ def run(options: argparse.Namespace) -> int:
         raise Unavailable("--max-new-tokens must be at least 1")
     device, image = machine.choose_device(options.device), demo_inputs.picture(options.image)
     # An accelerator captures a graph in each call, which only a whole answer repays.
-    new_tokens = options.max_new_tokens or (8 if device.type == "cpu" and not options.model else 128)
+    new_tokens = options.max_new_tokens or (32 if device.type == "cpu" and not options.model else 128)
     model, processor = _load(options.model, machine.DTYPES.get(options.dtype))
-    inputs = _prepare(processor, image, options.prompt).to(device)
+    prepare = partial(_prepare, processor, image, options.prompt, device)
+    inputs = prepare([""], "left")
     model.to(device)
     print(f"Device: {device} ({machine.device_name(device)}), {machine.dtype_name(model.dtype)}")
     print(
         f"Input: an image of {image.width} x {image.height} and a prompt, {inputs.input_ids.numel()} tokens\n",
         flush=True,
     )
+    if options.model:
+        difference = _answer(model, processor, inputs, new_tokens)
+    else:
+        difference = _show_jobs(model, prepare, new_tokens)
+    # In half precision, stock differs from itself by more than this from one batch size to the next.
+    return int(model.dtype == torch.float32 and not difference <= 1e-4)
+
+
+def _show_jobs(model: Any, prepare: demo_jobs.Prepare, new_tokens: int) -> float:
+    """Returns the largest difference from stock."""
+    rows, differences = [["", "stock", "accel", "speed-up", "peak MB", "difference", "options"]], []
+    for job in demo_jobs.jobs(model, prepare, new_tokens):
+        print(f"[{len(rows)}/3] {job.name} ...", flush=True)
+        row, difference = demo_jobs.row(job, *demo_jobs.measure(job, model.device))
+        rows.append(row)
+        differences.append(difference)
+    title = "Measured. Memory is above the weights, and differences are relative L2."
+    print("", _what_ran(), "", table(title, rows), sep="\n")
+    return float(torch.tensor(differences).max())  # which keeps a NaN
+
+
+def _answer(model: Any, processor: Any, inputs: Any, new_tokens: int) -> float:
+    """Returns the difference from stock."""
 
     def both(tokens: int) -> tuple[Generation, Generation]:
         accel.unpatch_all()
@@ -62,11 +89,9 @@ def run(options: argparse.Namespace) -> int:
 
     stock, patched = rounds[0]
     difference = relative_error(patched.logits[0], stock.logits[0])
-    print(_what_ran(type(model).__module__), _agreement(difference, stock, patched), _speed(rounds), sep="\n\n")
-    if options.model:
-        print("\nAnswer", printable(processor.decode(patched.tokens, skip_special_tokens=True), keep="\n\t"), sep="\n")
-    # In half precision, stock differs from itself by more than this from one batch size to the next.
-    return int(model.dtype == torch.float32 and not difference <= 1e-4)
+    print(_what_ran(), _agreement(difference, stock, patched), _speed(rounds), sep="\n\n")
+    print("\nAnswer", printable(processor.decode(patched.tokens, skip_special_tokens=True), keep="\n\t"), sep="\n")
+    return difference
 
 
 def _load(name: str | None, dtype: torch.dtype | None) -> tuple[Any, Any]:
@@ -80,26 +105,20 @@ def _load(name: str | None, dtype: torch.dtype | None) -> tuple[Any, Any]:
     return demo_inputs.random_model().to(dtype or torch.float32), tiny_inputs.byte_level_processor()
 
 
-def _prepare(processor: Any, image: Any, prompt: str) -> Any:
+def _prepare(processor: Any, image: Any, prompt: str, device: torch.device, answers: list[str], side: str) -> Any:
+    """A row for each answer, which follows the prompt."""
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
     try:
-        text = processor.apply_chat_template(messages, add_generation_prompt=True)
-        return processor(text=[text], images=[image], return_tensors="pt")
+        start = processor.apply_chat_template(messages, add_generation_prompt=True)
+        texts, padding = [start + answer for answer in answers], {"padding": len(answers) > 1, "padding_side": side}
+        inputs = processor(text=texts, images=[image] * len(texts), return_tensors="pt", **padding)
     except Exception as error:
         raise Unavailable(f"the processor refuses this image or prompt: {describe(error)}") from error
+    return inputs.to(device)
 
 
-def _what_ran(module: str) -> str:
-    status = accel.status()
-    return str(
-        accel.Status(
-            patches=tuple(patch for patch in status.patches if patch.module == module),
-            backends=(),
-            kernels=tuple(kernel for kernel in status.kernels if kernel.calls),
-            fallbacks=status.fallbacks,
-            broken_plugins=status.broken_plugins,
-        )
-    )
+def _what_ran() -> str:
+    return "\n".join(summary(replace(accel.status(), advice=""), never_ran=False))
 
 
 def _agreement(difference: float, stock: Generation, patched: Generation) -> str:

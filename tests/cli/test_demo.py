@@ -5,11 +5,12 @@ import pytest
 import torch
 from PIL import Image
 
-from accel._cli import demo_inputs, main
+from accel._cli import demo_inputs, demo_jobs, main
 from accel._models import tiny_inputs, tiny_model
 from accel._models._released import MODEL_TYPES
 from accel._support._text import printable
 from helpers import kernel_calls, on_demand
+from shared_batches import saving
 
 
 @pytest.fixture(params=MODEL_TYPES[:1])
@@ -25,17 +26,33 @@ def failure(capsys, *arguments):
     return capsys.readouterr().err.splitlines()[-1]
 
 
-def test_with_no_arguments(capsys, monkeypatch):
-    monkeypatch.setattr("accel._cli.demo._MOST_ROUNDS", 1)
-    with kernel_calls("cpu") as calls:
-        assert main(["demo", "--device", "cpu"]) == 0
+@pytest.mark.parametrize("real_widths", [False, on_demand(True)])
+def test_with_no_checkpoint(capsys, monkeypatch, real_widths):
+    pytest.importorskip("peft")
+    monkeypatch.setattr("accel._cli.demo_jobs._MOST_ROUNDS", 1)
+    if not real_widths:
+        monkeypatch.setattr(demo_inputs, "random_model", tiny_model.build)
+        processor = tiny_inputs.byte_level_processor(patch_size=4)
+        monkeypatch.setattr(tiny_inputs, "byte_level_processor", lambda: processor)
+    with kernel_calls("cpu") as calls, saving() as saved:
+        assert main(["demo", "--device", "cpu", "--max-new-tokens", "4"]) == 0
     out = capsys.readouterr().out
-    assert set(calls) >= {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_qk", "norm_rotary_qk"}
+    assert set(calls) >= {"add_rms_norm", "add_layer_norm", "swiglu", "decode_attention", "lora_linear"}
+    assert saved.shared_tokens > saved.tokens / 2
     assert "RANDOM weights" in out
-    assert re.search(r"applied in [^:]*qwen3_vl[^(]*text_norm_rotary", out)
-    assert 0 < float(re.search(r"differ by (\S+)", out)[1]) < 1e-4
-    assert "all 8 are the same" in out
-    assert re.search(r"prefill +[\d.]+ ms +[\d.]+ ms +[\d.]+x", out)
+    assert re.findall(r"\[(\d)/3\]", out) == ["1", "2", "3"]
+    rows = re.findall(r"^  (\w+).*? [\d.]+ s +[\d.]+ s +[\d.]+x .* (\S+) in (\w+)", out, re.MULTILINE)
+    assert [(job, of) for job, _, of in rows] == [("generate", "logits"), ("GRPO", "gradients"), ("LoRA", "gradients")]
+    assert all(0 < float(difference) < 1e-4 for _, difference, _ in rows)
+
+
+def test_a_wrong_result_is_a_failure(monkeypatch):
+    results = iter([1.0, 1.0, 1.01])
+    job = demo_jobs.Job("job", {}, "logits", lambda rows: torch.tensor([next(results)]))
+    monkeypatch.setattr(demo_jobs, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(demo_jobs, "jobs", lambda *_: [job])
+    monkeypatch.setattr(demo_inputs, "random_model", tiny_model.build)
+    assert main(["demo", "--device", "cpu"]) == 1
 
 
 @pytest.mark.parametrize("checkpoint", [MODEL_TYPES[0], *map(on_demand, MODEL_TYPES[1:2])], indirect=True)

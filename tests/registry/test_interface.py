@@ -35,6 +35,7 @@ def test_every_parameter_is_documented():
     for name, value in documented():
         assert value.__doc__, name
         is_data = name in ("Needs", "NoGain", "ForNow", "Unavailable", "Rows", "Routing") or name.endswith("Layout")
+        is_data |= isinstance(value, accel.Kernel)
         parameters = [] if is_data else set(inspect.signature(value).parameters) - {"self"}
         missing += [
             f"{name}: {p}" for p in parameters if f"{p}:" not in value.__doc__ and f"`{p}`" not in value.__doc__

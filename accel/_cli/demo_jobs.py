@@ -1,0 +1,123 @@
+"""The jobs that people have, each timed beside stock: generating for a batch, a GRPO group and a LoRA step."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import accel
+from accel._dispatch._accuracy import relative_error
+from accel._support._runtime import require, synchronize
+from accel.benchmarks.memory import host_bytes, peak_memory
+
+ROWS = 4
+_ANSWERS = ["A fractal.", "Gold on navy blue.", "It is a black beetle.", "The Mandelbrot set."]
+_MOST_ROUNDS, _SECONDS_OF_TIMING = 5, 2
+Prepare = Callable[[list[str], str], Any]  # a batch, from what follows the prompt in each row and the side to pad
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    options: dict[str, Any]
+    compared: str
+    """What `run` returns."""
+    run: Callable[[int], Tensor]
+    """On so many rows."""
+
+
+@dataclass(frozen=True)
+class Side:
+    seconds: float
+    peak_bytes: float | None
+    result: Tensor
+
+
+def jobs(model: Any, prepare: Prepare, new_tokens: int) -> Iterator[Job]:
+    """LoRA comes last, so the adapters never have to come off."""
+    yield Job(
+        f"generate, {ROWS} rows of {new_tokens} tokens", {}, "logits", partial(_generate, model, prepare, new_tokens)
+    )
+    model.train().model.visual.requires_grad_(False)
+    options = {"fused_loss": True, "compact": True}
+    yield Job(f"GRPO group, {ROWS} answers", options, "gradients", partial(_step, model, prepare))
+    peft = require("peft")
+    targets = r".*language_model.*_proj"
+    config = peft.LoraConfig(r=16, lora_dropout=0.05, target_modules=targets, init_lora_weights=False)
+    adapted = peft.get_peft_model(model, config).train()
+    yield Job("LoRA step, with dropout", {"fused_loss": True}, "gradients", lambda _: _step(adapted, prepare, 1))
+
+
+def _generate(model: Any, prepare: Prepare, new_tokens: int, rows: int) -> Tensor:
+    batch = prepare(_ANSWERS[:rows], "left")
+    # The same tokens on both sides, since in half precision a tie would part them.
+    forced = torch.arange(rows, device=model.device)[:, None]
+    output = model.generate(
+        **batch,
+        max_new_tokens=new_tokens if rows == ROWS else min(new_tokens, 3),
+        do_sample=False,
+        logits_processor=[lambda ids, scores: scores.scatter(1, (forced + ids.shape[1]) % 256, torch.inf)],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.stack(output.logits)
+
+
+def _step(model: Any, prepare: Prepare, rows: int) -> Tensor:
+    """The answers alone are scored. Returns the gradients of the first layer, which all else has a part in."""
+    batch, prompt = prepare(_ANSWERS[:rows], "right"), prepare([""], "right")["input_ids"].shape[1]
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    labels[:, :prompt] = -100
+    torch.manual_seed(0)
+    with torch.autocast(model.device.type, model.dtype, enabled=model.dtype != torch.float32):
+        loss = model(**batch, labels=labels, use_cache=False).loss
+    loss.backward()
+    trained = [p for p in model.model.get_decoder().layers[0].self_attn.parameters() if p.requires_grad]
+    gradients = torch.cat([p.grad.flatten().float() for p in trained])
+    model.zero_grad()
+    return gradients
+
+
+def measure(job: Job, device: torch.device) -> tuple[Side, Side]:
+    """Stock and patched, in alternating runs."""
+    accel.patch_all(**job.options)
+    job.run(2)  # builds and checks the kernels
+    start = time.perf_counter()
+    rounds: list[tuple[Side, Side]] = []
+    while not rounds or (len(rounds) < _MOST_ROUNDS and time.perf_counter() - start < _SECONDS_OF_TIMING):
+        accel.unpatch_all()
+        stock = _once(job, device)
+        accel.patch_all(**job.options)
+        rounds.append((stock, _once(job, device)))
+    stock, patched = (
+        Side(statistics.median(each.seconds for each in side), side[-1].peak_bytes, side[0].result)
+        for side in zip(*rounds, strict=True)
+    )
+    return stock, patched
+
+
+def _once(job: Job, device: torch.device) -> Side:
+    if device.type == "cpu":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # or what one run freed would hide the next one's peak
+    before = host_bytes("VmRSS") if device.type == "cpu" else torch.get_device_module(device).memory_allocated(device)
+    with peak_memory(device, 0) as memory:
+        start = time.perf_counter()
+        result = job.run(ROWS)
+        synchronize(device)
+        seconds = time.perf_counter() - start
+    return Side(seconds, memory["peak_bytes"] - before if memory else None, result.cpu())
+
+
+def row(job: Job, stock: Side, patched: Side) -> tuple[list[str], float]:
+    """For the table, and the difference between the two results."""
+    difference = relative_error(patched.result, stock.result)
+    times = [f"{side.seconds:.2f} s" for side in (stock, patched)]
+    peaks = " -> ".join(f"{side.peak_bytes / 1e6:.0f}" for side in (stock, patched) if side.peak_bytes is not None)
+    cells = [job.name, *times, f"{stock.seconds / patched.seconds:.2f}x", peaks, f"{difference:.1e} in {job.compared}"]
+    return [*cells, ", ".join(job.options)], difference
