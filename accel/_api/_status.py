@@ -170,15 +170,15 @@ def snapshot() -> Status:
 
 
 def _patch_status(parts: Sequence[Patch]) -> PatchStatus:
-    """Of one name in one module. If only some of its parts are in force, it is applied, and the reason says so."""
+    """Of one name in one module. It is applied only if all its parts are. If some are, the reason says so."""
     name, module, states = parts[0].name, parts[0].module, list(map(_patching.state, parts))
     reasons = "; ".join(dict.fromkeys(reason for state, reason in states if state == "skipped"))
     in_force = [part for part, (state, _) in zip(parts, states, strict=True) if state == "applied"]
-    if not in_force or (reasons and not any(map(_patching.changes_code, in_force))):
+    if not in_force:
         return PatchStatus(name, module, *(("skipped", reasons) if reasons else states[0]))
     runs = [ran for part in in_force for ran in _patching.runs_of(part)]
     ran = (name in has_run or any(runs)) if runs else None
-    return PatchStatus(name, module, "applied", reasons and f"in part: {reasons}", ran)
+    return PatchStatus(name, module, *(("skipped", f"in part: {reasons}") if reasons else ("applied", "")), ran)
 
 
 def _backend_status(backend: Backend) -> BackendStatus:

@@ -75,12 +75,6 @@ def state(patch: Patch) -> tuple[str, str]:
     return "pending", "its module is not imported yet" if is_installed(patch.module) else "its package is not installed"
 
 
-def changes_code(patch: Patch) -> bool:
-    """False for a part that the loaded release has no need of."""
-    entry = _applied.get(patch)
-    return entry is not None and (bool(entry.splices) or hasattr(entry.undo, "displaced"))
-
-
 def runs_of(patch: Patch) -> list[bool]:
     """For each of its guards, whether it has ever held."""
     entry = _applied.get(patch, _Applied())

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import accel
-from accel._splicing import _patching
 from generation import generate, text_batch
 from helpers import fallback_reasons
 from rigs import graphs
@@ -72,21 +71,13 @@ def test_replaced_forwards_leave_each_patch_one_state(model, monkeypatch):
     accel.patch_all(fused_loss=True)
     model(**text_batch())
     monkeypatch.setattr(type(model), "forward", lambda self: None)
-    assert (row("fused_loss", model).state, row("linear", model).state) == ("skipped", "applied")
+    assert (row("fused_loss", model).state, row("linear", model).state) == ("skipped", "skipped")
+    assert not row("fused_loss", model).reason.startswith("in part")
     assert row("linear", model).reason.startswith("in part: Qwen3VLForConditionalGeneration.forward has been replaced")
     assert (
         f"loss, fused_loss: Qwen3VLForConditionalGeneration.forward has been replaced by code from {__name__}"
         in (lines()["Not fused"])
     )
-
-
-def test_a_part_that_the_release_does_not_need_is_no_part_in_force(monkeypatch):
-    model = family_models.build("qwen3_vl")
-    accel.patch_all(only="position_ids")
-    parts = [patch for patch in _patching.applied() if patch.name == "position_ids"]
-    assert any(map(_patching.changes_code, parts))
-    monkeypatch.setattr(type(model.model), "get_rope_index", lambda self: None)
-    assert row("position_ids", model).state == "skipped"
 
 
 @pytest.mark.parametrize("before_its_first_call", [True, False])
