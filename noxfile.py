@@ -77,7 +77,7 @@ def older_triton(session: nox.Session) -> None:
 def ascend(session: nox.Session) -> None:
     """The real torch_npu on host memory. Merely installing it breaks torch, hence an environment of its own."""
     install_cpu_torch(session)
-    install(session, "torch-npu==2.13.0", TRANSFORMERS, "scipy", "matplotlib", *TOOLS)
+    install(session, "torch-npu==2.13.0", TRANSFORMERS, "scipy", "matplotlib", "peft", *TOOLS)
     install(session, "--no-deps", "verl==0.9.1")
     install_accel(session)
     libraries = str(Path(session.create_tmp(), "cann").absolute())

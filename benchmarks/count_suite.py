@@ -20,6 +20,7 @@ from accel._registry._discovery import registry
 from accel._support._runtime import require
 from accel.benchmarks.counter import counting
 from accel.benchmarks.evidence import accel_at_work
+from accel.benchmarks.lora import USUAL_DROPOUT, Lora
 from accel.benchmarks.race import Turn
 from accel.benchmarks.subject import Subject, always_token_one, forward_with_loss, train_step
 
@@ -34,7 +35,10 @@ _CASES = {
     "vision block, training": ("train", ((1, 2), (1, 1))),
     "decoding a token": ("decode", None),
     "text layer, decoding": ("decode", ((2, 1), (1, 1))),
+    "text layer, LoRA": ("train", ((2, 1), (1, 1))),
+    "text layer, LoRA with dropout": ("train", ((2, 1), (1, 1))),
 }
+_LORA = {"text layer, LoRA": Lora(), "text layer, LoRA with dropout": Lora(USUAL_DROPOUT)}
 
 
 def cases(subject: Subject, device: torch.device) -> list["CountCase"]:
@@ -64,22 +68,30 @@ class CountCase:
     def turn(self, contender: str) -> Turn:
         work, depths = _CASES[self.name]
         subjects = [self.subject.with_depth(*depth) for depth in depths] if depths else [self.subject]
-        with _as_on_a_gpu(contender, self.device), accel_at_work(contender, generating=work == "decode") as evidence:
-            first, *others = (_count(subject, contender, work, self.device) for subject in subjects)
+        lora = _LORA.get(self.name)
+        with (
+            _as_on_a_gpu(contender, self.device),
+            accel_at_work(contender, generating=work == "decode", adapted=bool(lora)) as evidence,
+        ):
+            first, *others = (_count(subject, contender, work, lora, self.device) for subject in subjects)
         if self.name != "training step":
             del first["peak_bytes"]  # peaks do not subtract
         metrics: dict[str, float] = {name: n - sum(other[name] for other in others) for name, n in first.items()}
         return Turn(metrics=metrics, note=evidence.note)
 
 
-def _count(subject: Subject, contender: str, work: str, device: torch.device) -> dict[str, int]:
+def _count(subject: Subject, contender: str, work: str, lora: Lora | None, device: torch.device) -> dict[str, int]:
     # A replay would hide the launches that its graph holds.
     model = subject.build("accel-no-graph" if contender == "accel" else contender, device)
     batch = subject.batch(model.config, device)
     if work == "decode":
         return _count_a_token(model.eval(), batch)
+    model = (lora.adapt(model) if lora else model).train()
     with counting(model) as totals:
-        (train_step if work == "train" else forward_with_loss)(model.train(), batch, contender)
+        if work == "train":
+            train_step(model, batch, contender, lora)
+        else:
+            forward_with_loss(model, batch, contender)
         return dict(totals)
 
 
@@ -114,6 +126,8 @@ def _as_on_a_gpu(contender: str, device: torch.device) -> Iterator[None]:
         # Nothing is computed, so the check would fail.
         patch(mock.patch.object(Candidate, "_check_once", lambda *args: None))  # noqa: PT008  (a mock keeps tensors)
         patch(mock.patch("accel.ops._rows._empty_strided_cpu", None))  # which the counter would not see
+        # Below Python, where a replaced function would make the fusions step aside.
+        patch(torch.library._scoped_library("aten", "IMPL")).impl("dropout", _fused_dropout, "AutogradCPU")
         if contender.startswith("accel") and device == _CPU:
             require("triton")
             _select.switch_off(_select.switched_off())  # forgets the choices made on either side of this
@@ -130,6 +144,11 @@ def _as_on_a_gpu(contender: str, device: torch.device) -> Iterator[None]:
                     constants = tuple("cpu" if c == "cuda" else c for c in function.__code__.co_consts)
                     function.__code__ = function.__code__.replace(co_consts=constants)
         yield
+
+
+def _fused_dropout(x: Tensor, p: float, training: bool) -> Tensor:
+    """One launch that saves a bool mask, as on a GPU. The CPU's takes three, and saves floats."""
+    return torch.native_dropout(x, p, training)[0] if training and p else x
 
 
 @functools.cache

@@ -60,7 +60,8 @@ def counting(model: torch.nn.Module, cached_tokens: int = 0) -> Iterator[collect
     host = _Host(totals, next(model.parameters()).is_cpu)
 
     def save(tensor: Tensor) -> Tensor:
-        if tensor.untyped_storage() not in storages:
+        is_forward = torch._C._current_graph_task_id() == -1  # what a backward rebuilds, it drops at once
+        if is_forward and tensor.untyped_storage() not in storages:
             storages.add(tensor.untyped_storage())
             totals["bytes_saved"] += tensor.untyped_storage().nbytes()
         return tensor.detach()

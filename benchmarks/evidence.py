@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from accel._api._status import snapshot
+from accel._api._status import Status, snapshot
 from accel._support._log import Unavailable
 
 
@@ -15,10 +15,10 @@ class Evidence:
 
 
 @contextlib.contextmanager
-def accel_at_work(contender: str, *, generating: bool = False) -> Iterator[Evidence]:
+def accel_at_work(contender: str, *, generating: bool = False, adapted: bool = False) -> Iterator[Evidence]:
     """If the contender is accel: raises unless a kernel ran inside, and notes what fell back.
 
-    When `generating`, the steps have to be accel's too.
+    When `generating`, the steps have to be accel's too, and when `adapted`, the LoRA layers.
     """
     evidence, before = Evidence(), snapshot()
     yield evidence
@@ -31,5 +31,11 @@ def accel_at_work(contender: str, *, generating: bool = False) -> Iterator[Evide
         evidence.note = "; ".join(dict.fromkeys(reasons))
         if sum(k.calls for k in after.kernels) == sum(k.calls for k in before.kernels):
             raise Unavailable(f"no kernel ran ({evidence.note or 'see accel doctor'})")
+        if adapted and _lora_calls(after) == _lora_calls(before):
+            raise Unavailable(f"the adapters ran stock's code ({evidence.note or 'see accel doctor'})")
         if generating and after.decoding == before.decoding:
             raise Unavailable(f"generate ran stock's steps ({evidence.note or 'see accel doctor'})")
+
+
+def _lora_calls(status: Status) -> int:
+    return sum(kernel.calls for kernel in status.kernels if kernel.op == "lora_linear")

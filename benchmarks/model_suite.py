@@ -1,5 +1,6 @@
 """Whole steps of a model. Each contender has a process of its own, since patches are global."""
 
+import gc
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +14,21 @@ from accel._models._generation import timed_generation
 from accel._support._runtime import require, synchronize
 from accel.benchmarks import peers
 from accel.benchmarks.evidence import accel_at_work
+from accel.benchmarks.lora import USUAL_DROPOUT, Lora
 from accel.benchmarks.memory import peak_memory
 from accel.benchmarks.race import Turn, sample
 from accel.benchmarks.residence import Resident
 from accel.benchmarks.subject import Subject, always_token_one, train_step
 
 _VARYING = "varying-length step"
-WORKLOADS = ["prefill", "decode", "fine-tuning step", _VARYING, "LoRA step"]
+_LORA = {
+    "LoRA step": Lora(in_fp32=False),
+    "fp32 LoRA step": Lora(),
+    "fp32 LoRA step with dropout": Lora(USUAL_DROPOUT),
+    "fp32 LoRA step with checkpointing": Lora(checkpointing=True),
+    "fp32 LoRA step with dropout and checkpointing": Lora(USUAL_DROPOUT, checkpointing=True),
+}
+WORKLOADS = ["prefill", "decode", "fine-tuning step", _VARYING, *_LORA]
 _DECODED = 16  # tokens
 _CAPTURE_NOTE = f"a graph's capture is spread over only {_DECODED} tokens; the generate suite times whole answers"
 
@@ -41,16 +50,26 @@ class ModelCase:
         return self.subject.size
 
     @property
+    def lora(self) -> Lora | None:
+        return _LORA.get(self.name)
+
+    @property
+    def has_fp32_adapters(self) -> bool:
+        return bool(self.lora and self.lora.in_fp32)
+
+    @property
     def contenders(self) -> list[str]:
         # Many processors have no bf16 matmul, and a careful user runs fp32 on them.
         fp32 = ["stock-fp32"] if self.device.type == "cpu" and self.subject.dtype != torch.float32 else []
         verl = ["verl"] if self.device.type == "npu" else []
-        fused = ["accel-fused"] if self.name.endswith("step") else []
-        return ["stock", *fp32, "compiled", "hub-kernels", "liger", "liger-tuned", *verl, "accel", *fused]
+        fused = ["accel-fused"] if "step" in self.name else []
+        # The compiler would start anew for each of these cases, and draw other masks than stock's.
+        others = [] if self.has_fp32_adapters else ["compiled", "hub-kernels"]
+        return ["stock", *fp32, *others, "liger", "liger-tuned", *verl, "accel", *fused]
 
     def warm_up(self, contender: str) -> Turn:
         runner = runner_for(self, contender)
-        with accel_at_work(contender) as evidence, runner.resident():
+        with accel_at_work(contender, adapted=self.has_fp32_adapters) as evidence, runner.resident():
             if self.name == _VARYING:
                 runner.next_batch()  # so that a compiler has seen the lengths change
             answers = sample(*runner.step()[1])
@@ -82,7 +101,7 @@ class ModelCase:
         if self.name == "decode":
             before, after = (flops.count(config, [n], backward=False).total for n in (tokens, tokens + _DECODED))
             return (after - before) // _DECODED
-        lora, rows = self.name == "LoRA step", tokens // 4 if contender == "accel-fused" else None
+        lora, rows = bool(self.lora), tokens // 4 if contender == "accel-fused" else None
         return flops.count(config, [tokens], grids, labelled_tokens=rows, frozen_vision=lora, frozen_text=lora).total
 
 
@@ -95,19 +114,13 @@ class Runner(Resident):
             _compile(self.model)
         elif contender == "hub-kernels":
             peers.use_hub_kernels(self.model)
-        self._adapted = False
+        if case.lora:
+            self.model = case.lora.adapt(self.model)
 
     def switch_to(self, case: ModelCase) -> None:
-        """LoRA comes last, so the adapters never have to come off."""
         if case != self.case and self.batches_seen:
             self.batch, self.batches_seen = case.subject.batch(self.model.config, case.device), 0
         self.case = case
-        if case.name == "LoRA step" and not self._adapted:
-            peft = require("peft")
-            config = peft.LoraConfig(r=16, target_modules=r".*language_model.*\.(q|k|v|o|gate|up|down)_proj")
-            with self.resident():
-                self.model = peft.get_peft_model(self.model, config, autocast_adapter_dtype=False)
-            self._adapted, self._filled = True, False
 
     def next_batch(self) -> None:
         self.batches_seen += 1
@@ -121,9 +134,10 @@ class Runner(Resident):
             run = timed_generation(self.model.eval(), self.batch, new_tokens, always_token_one)
             return run.seconds_per_token if decode else run.prefill_seconds, [run.logits[-1]]
         self.model.train().zero_grad()
+        torch.manual_seed(0)  # so that all contenders drop the same values
         synchronize(self.case.device)
         start = time.perf_counter()
-        loss = train_step(self.model, self.batch, self.contender)
+        loss = train_step(self.model, self.batch, self.contender, self.case.lora)
         synchronize(self.case.device)
         seconds = time.perf_counter() - start
         # Early in the model, so that it has come through the whole backward.
@@ -135,10 +149,15 @@ _runners: dict[tuple[Subject, str], Runner] = {}
 
 
 def runner_for(case: ModelCase, contender: str) -> Runner:
-    if (case.subject, contender) not in _runners:
-        _runners[case.subject, contender] = Runner(case, contender)
-    _runners[case.subject, contender].switch_to(case)
-    return _runners[case.subject, contender]
+    """Cases share a model unless their adapters differ."""
+    key = case.subject, contender
+    if key in _runners and _runners[key].case.lora != case.lora:
+        del _runners[key]
+        gc.collect()  # before the next one's memory is needed
+    if key not in _runners:
+        _runners[key] = Runner(case, contender)
+    _runners[key].switch_to(case)
+    return _runners[key]
 
 
 def _compile(model: Any) -> None:

@@ -16,9 +16,10 @@ from torch.utils._pytree import tree_map_only
 
 from accel._api._machine import dtype_name
 from accel._dispatch._route import functions
-from accel._dispatch._select import is_offered
+from accel._dispatch._select import is_offered, why_no_gain
 from accel._models._released import Description, has_experts
 from accel._registry._op import OPS, Args, Op, Widths, as_tuple
+from accel._support._log import Unavailable
 from accel._support._runtime import synchronize
 from accel.benchmarks import peers
 from accel.benchmarks.evidence import accel_at_work
@@ -42,8 +43,9 @@ def cases(
             continue  # the CPU's kernels are for bf16 alone
         shapes = {label: widths for widths in map(_widths, models) for label in op.workloads(widths)}
         for (label, widths), count, backward in itertools.product(shapes.items(), tokens, (False, True)):
-            if _occurs(op, count, backward):
-                yield OpCase(op.name, label, widths, count, backward, device, dtype)
+            case = OpCase(op.name, label, widths, count, backward, device, dtype)
+            if _occurs(op, count, backward) and not _is_a_matmul_left_to_stock(case):
+                yield case
 
 
 def _occurs(op: Op, tokens: int, backward: bool) -> bool:
@@ -54,6 +56,15 @@ def _occurs(op: Op, tokens: int, backward: bool) -> bool:
     if op.name in ("dropout_mask", "lora_down", "lora_down_grad"):
         return tokens > 1  # these are for training
     return op.name != "linear_qkv" or tokens <= _MOST_DECODED_ROWS
+
+
+def _is_a_matmul_left_to_stock(case: "OpCase") -> bool:
+    """As most are on a CPU with bf16 instructions. Timing the baselines alone would take long, and show nothing."""
+    if case.op != "linear":
+        return False
+    make = functools.partial(torch.empty, dtype=case.dtype, device="meta")
+    op = OPS[case.op]
+    return bool(why_no_gain(op, case.device, op.workloads(case.widths)[case.shape](make, case.tokens)))
 
 
 def _widths(model: Description) -> Widths:
@@ -101,6 +112,9 @@ class OpCase:
         bench = _bench(self)
         if contender == "copy":
             return Turn(metrics={"bytes": 2 * BEYOND_CACHES})
+        if contender == "accel" and not bench.op.built_from:  # or the kernels of its parts would serve
+            if reason := why_no_gain(bench.op, self.device, bench.inputs[0][0]):
+                raise Unavailable(f"left to stock, since a kernel would gain nothing ({reason})")
         with accel_at_work(contender) as evidence:
             # On a copy, since some baselines write to their inputs.
             inputs = copy.deepcopy(bench.inputs[0])

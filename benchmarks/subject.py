@@ -1,5 +1,6 @@
 """The model to measure: its description, a copy with made-up weights, and a batch for it."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from accel._models._released import MODEL_TYPES, RELEASED, Description, resized
 from accel._support._log import Unavailable
 from accel._support._runtime import require
 from accel.benchmarks import peers
+from accel.benchmarks.lora import Lora
 from accel.benchmarks.model_config import checked
 from accel.benchmarks.result_file import read_json
 
@@ -160,8 +162,9 @@ def forward_with_loss(model: Any, batch: dict[str, Tensor], contender: str) -> T
     return loss
 
 
-def train_step(model: Any, batch: dict[str, Tensor], contender: str) -> Tensor:
-    loss = forward_with_loss(model, batch, contender)
+def train_step(model: Any, batch: dict[str, Tensor], contender: str, lora: Lora | None = None) -> Tensor:
+    with lora.autocast(model) if lora else contextlib.nullcontext():
+        loss = forward_with_loss(model, batch, contender)
     loss.backward()
     return loss
 

@@ -46,16 +46,18 @@ def stages(folder, scratch):
         bench("ops --tokens 1 --rounds 1", scratch / "short"),
         bench("ops --tokens 4096 --rounds 1", scratch / "long"),
         bench("models --model 8B --layers 1 --rounds 1 --baselines compiled", scratch / "models"),
+        bench("models --model 8B --layers 2 --rounds 1 --baselines liger-tuned,accel-fused", scratch / "lora"),
         bench("generate --layers 1 --tokens 1024 --rows 1,8 --new-tokens 16 --baselines accel", scratch / "kernels"),
         bench(compiled, scratch / "generate"),
     )
+    # Its last cases are LoRA's, which aim at 1.6x stock and 1.3x Liger, with and without checkpointing.
     models = "models --model 8B --rounds 2 --baselines compiled,liger-tuned,accel,accel-fused"
     return [
-        Stage(145, {"check": ["accel", "check"], "tests": pytest}, warm_ups),
-        Stage(220, {"generate-8b": bench(f"{generate} --model 8B", folder / "generate-8b")}),
-        Stage(275, {"generate-2b": bench(f"{generate} --model 2B", folder / "generate-2b")}),
-        Stage(345, {"ops": bench("ops --rounds 3", folder / "ops")}),
-        Stage(470, {"models": bench(models, folder / "models")}),
+        Stage(140, {"check": ["accel", "check"], "tests": pytest}, warm_ups),
+        Stage(210, {"generate-8b": bench(f"{generate} --model 8B", folder / "generate-8b")}),
+        Stage(255, {"generate-2b": bench(f"{generate} --model 2B", folder / "generate-2b")}),
+        Stage(430, {"models": bench(models, folder / "models")}),
+        Stage(478, {"ops": bench("ops --rounds 2", folder / "ops")}),
         Stage(LIMIT, {"generate-compiled": bench(compiled, folder / "generate-compiled")}),
     ]
 

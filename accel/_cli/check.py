@@ -1,6 +1,7 @@
 """Test every kernel against float64, forward and backward, and a tiny model against stock."""
 
 import argparse
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
     print(machine.report([device]), "\nChecks (errors are relative L2)", sep="\n", flush=True)
     verdicts = []
     for verdict, subject, detail in _rows(device):
-        print(f"  {verdict:7}  {subject:28}  {detail}", flush=True)
+        print(f"  {verdict:7}  {subject:32}  {detail}", flush=True)
         verdicts.append(verdict)
     print(f"\n{dataclasses.replace(accel.status(), kernels=()).details()}\n")
     print(f"{verdicts.count('ok')} ok, {verdicts.count('FAILED')} failed, {verdicts.count('skipped')} skipped")
@@ -39,9 +40,12 @@ def run(options: argparse.Namespace) -> int:
 def _rows(device: torch.device) -> Iterator[Row]:
     ops = [op for op in OPS.values() if op.name not in switched_off().ops]
     candidates = [candidate for op in ops for candidate in candidates_for(op, device)]
+    kernels_per_op = collections.Counter((candidate.backend, candidate.op.name) for candidate in candidates)
     for candidate in candidates:
+        is_alone = kernels_per_op[candidate.backend, candidate.op.name] == 1
+        name = candidate.op.name if is_alone else candidate.kernel.name
         for dtype in FLOATS:
-            yield _check_kernel(candidate, dtype)
+            yield _check_kernel(f"{candidate.backend} {name} {machine.dtype_name(dtype)}", candidate, dtype)
     if not any(candidate.passed or candidate.failure for candidate in candidates):
         yield "FAILED", "kernels", f"none can run on {device}; the reasons follow"
         return
@@ -55,8 +59,8 @@ def _rows(device: torch.device) -> Iterator[Row]:
             yield "FAILED", subject, describe(error)
 
 
-def _check_kernel(candidate: Candidate, dtype: torch.dtype) -> Row:
-    op, subject = candidate.op, f"{candidate.backend} {candidate.op.name} {machine.dtype_name(dtype)}"
+def _check_kernel(subject: str, candidate: Candidate, dtype: torch.dtype) -> Row:
+    op = candidate.op
     errors, refusals, directions = [], [], set()
     try:
         samples = op.samples(maker(candidate.device, dtype))

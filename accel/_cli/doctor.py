@@ -12,7 +12,7 @@ from accel._api import _machine as machine
 from accel._api._status import table
 from accel._cli import host_settings
 from accel._dispatch._accuracy import maker
-from accel._dispatch._select import is_offered, select
+from accel._dispatch._select import is_offered, select, why_no_gain
 from accel._models._released import MODEL_TYPES
 from accel._registry._op import OPS, Op
 from accel._splicing import _patching
@@ -68,9 +68,13 @@ def _served_by(op: Op, device: torch.device) -> str:
         return "stock"
     sample = next(iter(op.samples(maker("cpu", torch.bfloat16 if op.optional else torch.float32)).values()))
     try:
-        choice = select(op, tuple(a.to(device) if isinstance(a, torch.Tensor) else a for a in sample))
+        args = tuple(a.to(device) if isinstance(a, torch.Tensor) else a for a in sample)
+        choice = select(op, args)
     except RuntimeError as error:
         return f"the device failed: {str(error).splitlines()[0]}"
     if choice.candidate:
         return f"{choice.candidate.backend} kernel"
-    return f"through {' and '.join(op.built_from)}" if choice.composed else "reference"
+    if choice.composed:
+        return f"through {' and '.join(op.built_from)}"
+    reason = why_no_gain(op, device, args)
+    return f"stock, or a kernel where it gains: {reason}" if reason else "reference"

@@ -110,6 +110,13 @@ def select(op: Op, args: Args) -> Choice:
     return Choice(None, bool(op.built_from), backward, lasting)
 
 
+def why_no_gain(op: Op, device: torch.device, args: Args) -> str:
+    """The kernels' reasons, if each of them leaves the call to stock on purpose. Otherwise empty."""
+    reasons = [each.kernel.refuses and each.kernel.refuses(*args) for each in candidates_for(op, device)]
+    on_purpose = [reason for reason in reasons if isinstance(reason, NoGain)]
+    return "; ".join(dict.fromkeys(on_purpose)) if len(on_purpose) == len(reasons) else ""
+
+
 def _needs_gradient(arg: object) -> bool:
     return torch.is_grad_enabled() and isinstance(arg, Tensor) and arg.requires_grad
 

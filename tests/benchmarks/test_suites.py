@@ -21,6 +21,7 @@ from accel._support._log import Unavailable
 from accel.benchmarks import count_suite, model_suite, op_suite, peers, profile, result_file, subject
 from accel.benchmarks.counter import counting
 from accel.benchmarks.race import _largest_error
+from accel.plugin import NoGain
 from helpers import TESTS, kernel_calls, kernels_for, on_demand, run_python
 
 
@@ -83,9 +84,9 @@ def test_the_ops_of_decoding_are_timed_forward_at_their_sizes(add_plugin):
 
 
 def test_each_round_of_the_varying_step_has_new_lengths(monkeypatch):
-    def train_step(model, batch, contender):
+    def train_step(model, batch, *args):
         seen.append((batch["input_ids"].shape[1], len(batch["pixel_values"])))
-        return subject.train_step(model, batch, contender)
+        return subject.train_step(model, batch, *args)
 
     seen, tiny = [], subject.Subject.of("tiny", tiny_model.describe(), 256, torch.float32)
     monkeypatch.setattr(model_suite, "train_step", train_step)
@@ -94,6 +95,48 @@ def test_each_round_of_the_varying_step_has_new_lengths(monkeypatch):
     turns = [varying.warm_up("stock"), varying.turn("stock"), varying.turn("stock"), fixed.turn("stock")]
     assert seen == [(255, 224), (254, 192), (253, 160), (256, 256)]
     assert [turn.metrics["tokens"] for turn in turns] == [255, 254, 253, 256]
+
+
+@pytest.mark.parametrize("name", [name for name in model_suite.WORKLOADS if name.startswith("fp32 LoRA")])
+def test_lora_as_users_run_it(monkeypatch, name):
+    pytest.importorskip("peft")
+    tiny = subject.Subject.of("tiny", tiny_model.describe(), 64, torch.bfloat16)
+    monkeypatch.setattr(model_suite, "_runners", {})
+    released, case = (model_suite.ModelCase(each, tiny, torch.device("cpu"), None) for each in ("LoRA step", name))
+    for each, dtype in ((released, torch.bfloat16), (case, torch.float32)):
+        model = model_suite.runner_for(each, "stock").model
+        assert {p.dtype for p in model.parameters() if p.requires_grad} == {dtype}
+
+    calls, adapter = [], model.model.model.language_model.layers[0].self_attn.q_proj.lora_A["default"]
+    adapter.register_forward_hook(lambda module, args, low: calls.append((low.dtype, bool((args[0] == 0).any()))))
+    stock = case.warm_up("stock").answers
+    assert calls == [(torch.bfloat16, "dropout" in name)] * (2 if "checkpointing" in name else 1)
+
+    ours = case.warm_up("accel")
+    assert not ours.note
+    assert _largest_error(ours.answers, stock) < 0.05  # other masks would give about 0.3
+    accel.patch_all(skip="lora")
+    with pytest.raises(Unavailable, match="the adapters ran stock's code"):
+        case.warm_up("accel")
+
+
+def test_matmuls_that_are_left_to_stock_have_no_case(add_plugin, monkeypatch):
+    from accel.backends.cpu.linear import DECODING_KERNEL
+
+    add_plugin(accel.Backend("native", "cpu", lambda: [DECODING_KERNEL]))
+    monkeypatch.setenv("ACCEL_SKIP", "cpu")
+    monkeypatch.setattr("accel.backends.cpu.build.has_fma", lambda: True)
+    for dtype, expected in ((torch.float32, [1]), (torch.bfloat16, [])):
+        cases = op_suite.cases([tiny_model.describe()], [1, 256], torch.device("cpu"), dtype)
+        assert [case.tokens for case in cases if case.op == "linear"] == expected
+
+
+def test_a_kernel_that_would_gain_nothing_says_why(add_plugin):
+    kernel = accel.Kernel("linear_qkv", OPS["linear_qkv"].reference, refuses=lambda *args: NoGain("stock is as fast"))
+    add_plugin(accel.Backend("new", "cpu", lambda: [kernel, kernel]))
+    cases = op_suite.cases([tiny_model.describe()], [1], torch.device("cpu"), torch.float32)
+    with pytest.raises(Unavailable, match=r"^left to stock.* \(stock is as fast\)$"):
+        next(case for case in cases if case.op == "linear_qkv").warm_up("accel")
 
 
 def test_the_hubs_kernels_are_a_baseline_only_if_some_are_in_use():
@@ -129,6 +172,47 @@ def test_counts_of_an_8b_layer():
     assert decoding["cache_bytes_copied"] == [2 * 4098 * 8 * 128 * 2, 0]  # keys and values, with two new tokens
     assert decoding["bytes_moved"][1] < 1e6  # so neither the cache nor the weights
     assert decoding["syncs_in_model"] == [0, 0]
+
+
+def lora_counts(device):
+    """Stock's and accel's, without dropout and then with it."""
+    pytest.importorskip("peft")
+    out, _ = run_python(f"""
+        import json, torch
+        from accel.benchmarks import count_suite, subject
+
+        if {device!r} != "cpu":
+            from rigs import ascend_device
+            ascend_device.install()
+        model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
+        cases = [case for case in count_suite.cases(model, torch.device({device!r})) if "LoRA" in case.name]
+        stock, ours = ([case.turn(contender) for case in cases] for contender in ("stock", "accel"))
+        assert not any(turn.note for turn in ours), ours
+        print(json.dumps([[a.metrics, b.metrics] for a, b in zip(stock, ours)]))
+    """)
+    return json.loads(out)
+
+
+def test_counts_of_an_8b_layer_with_lora():
+    pytest.importorskip("triton")
+    (stock, ours), (stock_with_dropout, ours_with_dropout) = lora_counts("cpu")
+    assert (stock["bytes_moved"], stock["bytes_saved"]) == pytest.approx((16.5e9, 911e6), rel=0.01)
+    assert ours["bytes_moved"] <= 2.0e9
+    assert ours["bytes_saved"] <= 470e6
+
+    # On a GPU, dropout reads and writes fp32 and a mask, in each direction, and saves only the mask.
+    dropped = 4096 * (6 * 4096 + 12288)
+    assert stock_with_dropout["bytes_moved"] - stock["bytes_moved"] == 2 * (4 + 4 + 1) * dropped
+    assert stock_with_dropout["bytes_saved"] - stock["bytes_saved"] == dropped
+    assert ours_with_dropout["bytes_moved"] <= 3.5e9
+    assert ours_with_dropout["bytes_saved"] <= 620e6
+
+
+@pytest.mark.rig("ascend")
+def test_counts_of_an_8b_layer_with_lora_on_an_npu():
+    for stock, ours in lora_counts("npu:0"):
+        assert ours["bytes_moved"] < stock["bytes_moved"] / 2
+        assert ours["bytes_saved"] < stock["bytes_saved"]
 
 
 def test_only_the_syncs_inside_the_model_count_as_such():

@@ -50,6 +50,20 @@ def test_check_takes_an_op_for_inference_forward_only(add_plugin, capsys, monkey
     assert len(re.findall(rf"ok +new {name} \w+ +(\d+) of \1 inputs, forward;", capsys.readouterr().out)) == 3
 
 
+def test_check_names_the_kernels_of_an_op_that_has_several(add_plugin, capsys, monkeypatch):
+    def narrow(gate, up):
+        return OPS["swiglu"].reference(gate, up)
+
+    def wide(gate, up):
+        return narrow(gate, up)
+
+    add_plugin(accel.Backend("new", "cpu", lambda: [accel.Kernel("swiglu", each) for each in (narrow, wide)]))
+    monkeypatch.setenv("ACCEL_SKIP", "cpu")
+    monkeypatch.setattr("accel._cli.check.MODEL_TYPES", ())
+    assert main(["check", "--device", "cpu"]) == 0
+    assert re.findall(r"ok +new (\w+) bf16", capsys.readouterr().out) == ["narrow", "wide"]
+
+
 def test_check_fails_when_no_kernel_can_run(capsys, monkeypatch):
     monkeypatch.setenv("ACCEL_SKIP", "cpu")
     assert main(["check", "--device", "cpu"]) == 1
@@ -73,6 +87,15 @@ def test_doctor_shows_the_code_that_runs(capsys, monkeypatch):
     assert re.search(r"^\+ +down_proj = .*_accel_swiglu\(.*self\.gate_proj", out, re.MULTILINE)
     assert "_accel_rms_norm" not in out
     assert re.search(r"rms_norm +on cpu +reference", out)
+
+
+def test_doctor_says_why_a_kernel_leaves_ordinary_inputs_to_stock(add_plugin, capsys, monkeypatch):
+    from accel.backends.cpu.linear import DECODING_KERNEL
+
+    add_plugin(accel.Backend("native", "cpu", lambda: [DECODING_KERNEL]))
+    monkeypatch.setenv("ACCEL_SKIP", "cpu")
+    assert main(["doctor"]) == 0
+    assert re.search(r"linear +on cpu +stock, or a kernel where it gains: .* 16 rows in fp32", capsys.readouterr().out)
 
 
 def test_mistakes_get_one_line(capsys, monkeypatch):
