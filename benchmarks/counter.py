@@ -44,6 +44,7 @@ _PASSES = {
     "liger_cross_entropy_kernel": [3],
     "element_mul_kernel": [2],
 }
+_ADDED_TO = {"lora_down_grad_kernel": "grad_x_ptr"}
 
 
 @contextlib.contextmanager
@@ -73,6 +74,9 @@ def counting(model: torch.nn.Module, cached_tokens: int = 0) -> Iterator[collect
         if not kernel.fn.__name__.startswith(_TRITON_MATMUL):
             sizes, passes = [_bytes(t) for t in _tensors((args, kwargs))], _PASSES.get(kernel.fn.__name__, [])
             again = sum(n * (p - 1) for n, p in zip(sizes, passes, strict=False))
+            named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+            if named.get("ACCUMULATE"):  # it reads what it adds to
+                again += sum(map(_bytes, _tensors(named.get(_ADDED_TO.get(kernel.fn.__name__, "")))))
             totals["bytes_moved"] += sum(sizes) + again
 
     with contextlib.ExitStack() as stack:

@@ -112,9 +112,9 @@ class OpCase:
         bench = _bench(self)
         if contender == "copy":
             return Turn(metrics={"bytes": 2 * BEYOND_CACHES})
-        if contender == "accel" and not bench.op.built_from:  # or the kernels of its parts would serve
-            if reason := why_no_gain(bench.op, self.device, bench.inputs[0][0]):
-                raise Unavailable(f"left to stock, since a kernel would gain nothing ({reason})")
+        needs_its_kernel = contender == "accel" and not bench.op.built_from  # or those of its parts would serve
+        if needs_its_kernel and (reason := why_no_gain(bench.op, self.device, bench.inputs[0][0])):
+            raise Unavailable(f"left to stock, since a kernel would gain nothing ({reason})")
         with accel_at_work(contender) as evidence:
             # On a copy, since some baselines write to their inputs.
             inputs = copy.deepcopy(bench.inputs[0])
