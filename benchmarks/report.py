@@ -30,6 +30,7 @@ _COLOURS = {
     "accel": "#009e73",
     "accel-no-graph": "#80cfb9",
     "accel-fused": "#004d38",
+    "accel-compact": "#66a61e",
 }
 _CHARTED_COUNTS = {"launches": "launches", "bytes_moved": "bytes moved", "bytes_saved": "bytes saved"}
 _STYLE = {

@@ -28,6 +28,7 @@ from accel.benchmarks import (
     result_file,
     subject,
     trained_suite,
+    trainers,
     vllm_suite,
 )
 from accel.benchmarks.profile import profile
@@ -36,7 +37,7 @@ from accel.benchmarks.result_file import Results, Row
 from accel.benchmarks.subject import Subject
 from accel.benchmarks.worker import Failed, Worker
 
-SUITES = ["ops", "models", "generate", "loss", "experts", "counts", "batching", "trained", "vllm"]
+SUITES = ["ops", "models", "generate", "loss", "experts", "counts", "batching", "trained", "trainers", "vllm"]
 DEFAULT_SUITES = ["ops", "models"]
 _ALL_TOKENS = [1, 16, 256, 4096, 32768]
 _GENERATE_ROWS = [1, 8, 32]
@@ -70,14 +71,14 @@ _ON_A_CPU = _Defaults(
     vocab_size=8192,
     tokens=64,
     dtype=torch.float32,
-    rounds={"ops": 7, "generate": 3, "batching": 2, "vllm": 9},
+    rounds={"ops": 7, "generate": 3, "batching": 2, "trainers": 3, "vllm": 9},
     prompt_lengths=[32, 128],
     new_tokens=16,
 )
 _USUAL_ROUNDS = 5
 _IMPORT_SECONDS = 300
 _UNTIMED = ("counts", "trained")
-_SLOW_TO_START = ("generate", "trained", "vllm")
+_SLOW_TO_START = ("generate", "trained", "trainers", "vllm")
 
 
 class Plan:
@@ -107,6 +108,8 @@ class Plan:
         if suite == "trained":  # beside another suite, --model is that one's
             named = options.model if set(options.suites) == {suite} else None
             return list(trained_suite.cases(named or trained_suite.MODEL, self.device))
+        if suite == "trainers":
+            return list(trainers.cases(self.device, self.rounds(suite)))
         if suite == "batching":
             return batching_suite.cases(self.subjects(), self.device)
         if suite == "vllm":
@@ -131,6 +134,9 @@ class Plan:
         lengths = dict.fromkeys(max(16, tokens) for tokens in options.tokens or usual_lengths or [defaults.tokens])
         return [Subject.of(label, description, tokens, dtype) for tokens in lengths]
 
+    def rounds(self, suite: str) -> int:
+        return 0 if suite in _UNTIMED else self.options.rounds or self.defaults.rounds.get(suite, _USUAL_ROUNDS)
+
     def time_limit(self, suite: str) -> float:
         return float(self.options.time_limit or (600 if suite in _SLOW_TO_START else 90))
 
@@ -150,8 +156,7 @@ def measure(plan: Plan, path: Path) -> Results:
     with require("tqdm").tqdm(total=sum(map(len, plan.cases.values())), unit="case", leave=False) as bar:
         result_file.save(run, path)
         for suite, cases in plan.cases.items():
-            # Models of two sizes would not fit in a worker together.
-            for group in [cases] if suite == "ops" else _by_size(cases):
+            for group in _sharing_workers(suite, cases):
                 with _workers(shared=suite == "ops") as worker_for:
                     for case in group:
                         bar.set_description(f"{suite}: {case.name}")
@@ -163,7 +168,12 @@ def measure(plan: Plan, path: Path) -> Results:
     return run
 
 
-def _by_size(cases: list[Case]) -> list[list[Case]]:
+def _sharing_workers(suite: str, cases: list[Case]) -> list[list[Case]]:
+    if suite == "ops":
+        return [cases]
+    if suite == "trainers":  # each leaves state and memory behind
+        return [[case] for case in cases]
+    # Models of two sizes would not fit in a worker together.
     return [[case for case in cases if case.size == size] for size in dict.fromkeys(case.size for case in cases)]
 
 
@@ -177,7 +187,7 @@ def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[R
     if case.suite in ("models", "generate", "loss", "experts"):
         with ThreadPoolExecutor() as pool:  # side by side, since importing takes longer than many a row
             pool.map(_import_transformers, set(workers.values()))
-    rounds = 0 if case.suite in _UNTIMED else plan.options.rounds or plan.defaults.rounds.get(case.suite, _USUAL_ROUNDS)
+    rounds = plan.rounds(case.suite)
     # Loose enough for another order of rounding through a whole model, and far below what a fault gives.
     in_half_precision = 0.02 if case.suite == "ops" else 0.2
     tolerance = getattr(case, "tolerance", 1e-3 if plan.dtype == torch.float32 else in_half_precision)

@@ -166,6 +166,10 @@ _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
             "rank imbalance": _metric("imbalance", "{:.1%}".format),
         },
     ),
+    "trainers": (
+        "Trainers, a step's CPU time on one thread, measured",
+        _TIMES | {"peak of the process": _metric("peak_bytes", _size), "differs by": _metric("error", "{:.0e}".format)},
+    ),
     "vllm": ("vLLM, measured", _TIMES | _TOKENS),
     "trained": (
         "Trained weights, measured",

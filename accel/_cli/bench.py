@@ -29,6 +29,7 @@ _CONTENDERS = [
     "vllm",
     "accel",
     "accel-fused",
+    "accel-compact",
     "accel-no-graph",
 ]
 
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--time-limit",
         type=_positive,
         metavar="SECONDS",
-        help="for each row (default: 90, or 600 for generate, trained and vllm)",
+        help="for each row (default: 90, or 600 for generate, trained, trainers and vllm)",
     )
     add("--peak-tflops", type=_positive, metavar="X", help="the device's peak, for MFU, if accel does not know it")
     add("--out", type=Path, metavar="FILE.json", help="default: a new file in accel-results/; a folder for --profile")
