@@ -204,6 +204,7 @@ def test_counts_of_an_8b_layer_with_lora():
     dropped = 4096 * (6 * 4096 + 12288)
     assert stock_with_dropout["bytes_moved"] - stock["bytes_moved"] == 2 * (4 + 4 + 1) * dropped
     assert stock_with_dropout["bytes_saved"] - stock["bytes_saved"] == dropped
+    assert ours_with_dropout["bytes_moved"] <= 3.55e9  # 3.44 GB, and the parts of split sums
     assert ours_with_dropout["bytes_saved"] <= 620e6
 
 
