@@ -135,6 +135,8 @@ def _as_on_a_gpu(contender: str, device: torch.device) -> Iterator[None]:
             patch(mock.patch.object(registry(), "backends", [_cuda_backend()]))
             patch(mock.patch.object(registry(), "loaded", {}))
             patch(mock.patch("accel.backends.cuda.launch.processors", return_value=_PROCESSORS))
+            philox = mock.Mock(threads=_PROCESSORS * 2048, generator=mock.Mock(get_offset=int))
+            patch(mock.patch("accel.backends.cuda.dropout_mask.philox_of", return_value=philox))
         elif contender.startswith("liger"):
             # Its loss has a much leaner path for CUDA tensors, which it picks by comparing with "cuda".
             patch(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))

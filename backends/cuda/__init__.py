@@ -30,8 +30,10 @@ def kernels() -> list[Kernel]:
         attention,
         cross_entropy,
         decode_attention,
+        dropout_mask,
         experts,
         linear_choice,
+        lora_down,
         norm,
         norm_rotary,
         rotary,
@@ -48,5 +50,7 @@ def kernels() -> list[Kernel]:
         cross_entropy.KERNEL,
         experts.KERNEL,
         LORA_KERNEL,
+        *lora_down.KERNELS,
+        *dropout_mask.KERNELS,
         *linear_choice.KERNELS,
     ]

@@ -38,6 +38,11 @@ class Launcher:
         assert not numbers, f"the kernel takes no {min(numbers)}"
         self.kept: _Binary | None = None
 
+    def change(self, **numbers: object) -> None:
+        """For later launches. The binary is kept, so each number must have a declared type and `do_not_specialize`."""
+        for name, number in numbers.items():
+            self.blank[self.kernel.arg_names.index(name)] = number
+
     def launch(self, **tensors: Tensor | None) -> None:
         arguments, places, low_bits = self.blank.copy(), self.places, 0
         for name, tensor in tensors.items():

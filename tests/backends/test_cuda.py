@@ -27,6 +27,8 @@ def test_one_launch_each_way(op):
 
     if all(kernel.composite for kernel in kernels_for(op, "cpu")):
         pytest.skip("there is no Triton kernel for this op")
+    if op.random:
+        pytest.skip("its Triton kernel needs a GPU's generator")
     backward = bool(kernels_for(op, "cpu", backward=True))
     args = op.needing_gradients(usual_sample(op, dtype=torch.bfloat16), backward)
     FUNCTIONS[op.name](*args)  # the first-use check launches too
@@ -144,8 +146,10 @@ def test_graph_capture_records_checked_kernels_on_the_capturing_stream(op):
     with kernel_calls("cuda") as calls, torch.cuda.graph(graph):
         result = FUNCTIONS[op.name](*args)
     args[0].add_(1)
+    torch.manual_seed(0)  # for an op that is random
     graph.replay()
     assert calls
+    torch.manual_seed(0)
     assert_close(result, op.reference(*args), 1e-5 if args[0].dtype == torch.float32 else 2e-2)
 
 

@@ -9,6 +9,7 @@ from accel._registry._op import FLOATS, OPS, as_tuple
 from accel.backends import cuda
 from accel.backends.cuda import decode_attention, linear_choice
 from helpers import on_demand, run_backward
+from rigs import cuda_dropout
 from rigs.triton_compiler import compiling_for, inspect
 
 each_arch = pytest.mark.parametrize("arch", [on_demand(80), 90, on_demand(100)])
@@ -214,6 +215,42 @@ def test_few_row_projections(arch, dtype, width, tile, rows, op, sizes):
     assert binary.spilled_bytes == 0
     assert (binary.load_bits, binary.prefetch_bits) == (({128}, set()) if tile == "one_row" else (set(), {128}))
     assert compiled[0].shared_bytes <= LEAST_SHARED_BYTES
+
+
+@each_arch
+def test_dropout_mask(arch, monkeypatch):
+    generator = cuda_dropout.Generator(blocks=132 * 8)
+    cuda_dropout.install(monkeypatch, generator)
+    draws = [(64, 0, 4), (1001, 1, 2**40), (4096, 2**64 - 1, 64)]
+    with compiling_for(arch) as compiled:
+        for rows, generator.seed, generator.offset in draws:
+            launch("dropout_mask", torch.empty(rows, 4096, dtype=torch.bfloat16), 0.05, True)
+    assert compiled == compiled[:1] * 3, "the binary that was checked serves every seed, offset and length"
+    assert [each.call[3][1:3] for each in compiled] == [[(int, seed), (int, offset // 4)] for _, seed, offset in draws]
+    binary = inspect(compiled[0])
+    assert (binary.spilled_bytes, binary.load_bits, binary.store_bits) == (0, set(), {128})
+
+
+@each_arch
+@pytest.mark.parametrize("dtype", [torch.bfloat16, on_demand(torch.float16)], ids=str)
+@pytest.mark.parametrize("rank", [on_demand(8), 16, on_demand(32), on_demand(64), on_demand(128)])
+def test_lora_down(arch, dtype, rank, monkeypatch):
+    monkeypatch.setattr("accel.backends.cuda.launch.processors", lambda device: 132)
+    with compiling_for(arch) as compiled:
+        for rows, width in [(150, 4096), (4096, 4096), (4096, 12288)]:  # the first are the first-use check's
+            x, a, grad_low = (torch.empty(shape, dtype=dtype) for shape in [(rows, width), (rank, width), (rows, rank)])
+            mask = torch.empty(rows, width, dtype=torch.bool)
+            launch("lora_down", x, a, mask)
+            for accumulate in (False, True):
+                launch("lora_down_grad", x, a, mask, grad_low, x, accumulate)
+    assert compiled == compiled[:3] * 3, "the binaries that were checked serve every size"
+    assert min(each.call[0][0] for each in compiled[3:]) >= 132, "no processor of an H100 is idle"
+    assert max(each.shared_bytes for each in compiled) <= LEAST_SHARED_BYTES
+    for binary in map(inspect, compiled[:3]):
+        assert binary.spilled_bytes == 0
+        assert 128 in binary.prefetch_bits
+        assert binary.load_bits | binary.prefetch_bits <= {128, 64}  # 64 for the mask of eight values
+        assert binary.store_bits == {128}
 
 
 def test_batch_and_length_compile_nothing_new():

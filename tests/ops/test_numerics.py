@@ -34,7 +34,8 @@ _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_m
 _EVERYWHERE |= {"cross_entropy", "experts", "lora_linear"}
 KERNELS = {
     "cpu": {*_EVERYWHERE, "rotary_qk", "linear", "decode_attention", "dropout_mask", *ATTENTIONS},
-    "cuda": {*_EVERYWHERE, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", "varlen_attention"},
+    "cuda": {*_EVERYWHERE, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", "varlen_attention"}
+    | {"dropout_mask", "lora_down", "lora_down_grad"},
     "npu": {*_EVERYWHERE, "linear_swiglu", "decode_attention", *ATTENTIONS},
 }
 
@@ -58,6 +59,8 @@ def is_left_to_stock(target, op, name, args):
         return args[0].dtype != torch.bfloat16
     if (target.backend, op.name) == ("npu", "attention"):
         return name.startswith(("padded", "one token"))
+    if op.name in ("lora_down", "lora_down_grad"):
+        return args[0].dtype == torch.float32
     return is_beyond_a_decoding_kernel(target, op, args)
 
 
