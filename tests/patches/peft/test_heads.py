@@ -55,8 +55,10 @@ def with_an_adapted_head(dtype=torch.float32, **options):
     [(torch.float32, None, 1e-4), (torch.bfloat16, torch.bfloat16, 4e-2), (torch.bfloat16, None, 4e-2)],
 )
 def test_only_labelled_rows_and_no_gradient_for_the_frozen_head(
-    target, monkeypatch, loss_of, chunked, dtype, autocast, tolerance
+    target, monkeypatch, pytestconfig, loss_of, chunked, dtype, autocast, tolerance
 ):
+    if pytestconfig.option.rig and not (pytestconfig.option.on_demand or (chunked and autocast)):
+        pytest.skip("on a rig, this case runs on demand")
     model = with_an_adapted_head(dtype).to(target.device)
     stock, _ = step(model, autocast, loss_of)
     accel.patch_all(fused_loss=True, strict=True)

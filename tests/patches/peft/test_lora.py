@@ -35,8 +35,10 @@ def test_every_linear_layer_on_each_backend(target, dropout):
     assert nodes == BLOCKS | {"single": 2 + TOWER}
     assert calls["lora_linear"] == nodes["single"]
     assert (calls["norm_rotary_qk"], calls["add_rms_norm"]) == (2, 2)
-    for op in ("dropout_mask", "lora_down"):
-        assert calls[op] == (2 * 7 + TOWER if dropout and is_offered(op, model.device) else 0)
+    masks = 2 * 7 + TOWER if dropout else 0
+    assert calls["dropout_mask"] == masks * is_offered("dropout_mask", model.device)
+    for op in ("lora_down", "lora_down_grad"):  # which the first-use checks of `lora_linear` call too
+        assert calls[op] >= masks if masks and is_offered(op, model.device) else calls[op] == 0
     assert not fallback_reasons("lora")
     assert torch.equal(results["random"], stock["random"])
     assert {name: t.dtype for name, t in results.items()} == {name: t.dtype for name, t in stock.items()}
