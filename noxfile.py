@@ -14,7 +14,7 @@ nox.options.reuse_venv = "yes"
 
 TOOLS = ["pytest", "pytest-xdist", "hypothesis", "setuptools>=69", "numpy", "pillow", "jinja2", "pyyaml"]
 TRANSFORMERS = "transformers==5.27.1"
-CLIENTS = ["accelerate", "peft", "trl", "matplotlib"]
+CLIENTS = ["accelerate", "peft", "bitsandbytes", "trl", "matplotlib"]
 STACKS = {  # by vLLM's release; the older is the one that vllm-ascend 0.23 pins
     "0.35.0": ["torch==2.14.1", "torchvision==0.29.1", TRANSFORMERS],
     "0.23.0": ["torch==2.10.0", "torchvision==0.25.0", "transformers==5.5.4"],
@@ -48,7 +48,7 @@ def main(session: nox.Session) -> None:
 def oldest(session: nox.Session) -> None:
     """On demand, the oldest stack that accel declares, which Ascend users still run."""
     install_torch(session, "torch==2.7.1", "torchvision==0.22.1")
-    install(session, "transformers==4.57.1", "accelerate", "matplotlib", *TOOLS)
+    install(session, "transformers==4.57.1", "peft==0.17.0", "accelerate", "matplotlib", *TOOLS)
     install_accel(session)
     folders = ["api", "registry", "dispatch", "splicing", "ops", "loss", "flops", "patches", "batching", "released"]
     pytest(session, *folders, *session.posargs)

@@ -18,6 +18,7 @@ from accel._registry._op import FLOATS, is_autocasting, matmul_dtype
 from accel._splicing._bare import is_bare_linear
 from accel._splicing._skipped import stepped_aside
 from accel.ops._dropout_mask import dropout_mask
+from accel.ops._linear.matmul import is_slow
 from accel.ops._lora import lora_linear
 from accel.ops._lora.projections import Adapter, Projection, project_each, project_swiglu
 
@@ -62,10 +63,10 @@ readers: dict[type, Callable[[Any, Tensor], Layer | None]] = {}
 
 
 def any_is_adapted(*modules: Any) -> bool:
-    return bool(readers) and not is_dynamo_compiling() and any(map(_has_a_base, modules))
+    return bool(readers) and not is_dynamo_compiling() and any(map(has_a_base, modules))
 
 
-def _has_a_base(module: Any) -> bool:
+def has_a_base(module: Any) -> bool:
     return "base_layer" in getattr(module, "_modules", ())
 
 
@@ -73,25 +74,43 @@ def read(module: Any, x: Tensor) -> Layer | None:
     """The module as a layer that may be gone around, given an input like `x`."""
     if reader := readers.get(type(module)):
         return reader(module, x)
-    if _has_a_base(module):
+    if has_a_base(module):
         kind = type(module)
         stepped_aside("lora", f"{kind.__module__}.{kind.__name__} is not fused", x.device)
     return Layer(module.weight, module.bias) if is_bare_linear(module) else None
 
 
-def fusible(layer: Layer | None, x: Tensor) -> bool:
+def fusible(layer: Layer, x: Tensor) -> bool:
     """Whether all of the layer's matmuls would run in one dtype, and it can take the fused path."""
-    if layer is None or not (is_plain(x) and x.dtype in FLOATS and x.numel() and is_offered("lora_linear", x.device)):
+    if not (x.numel() and is_offered("lora_linear", x.device)):
         return False
-    if transform() or is_selectively_checkpointed():
-        return stepped_aside("lora", transform() or "selective checkpointing is active", x.device)
+    if reason := transform() or _why_not_the_input(x) or _why_not_the_weights(layer, x):
+        return stepped_aside("lora", reason, x.device)
+    return can_draw_masks(layer, x, matmul_dtype(x))
+
+
+def _why_not_the_input(x: Tensor) -> str | None:
+    if is_selectively_checkpointed():
+        return "selective checkpointing is active"
+    if not (is_plain(x) and x.dtype in FLOATS):
+        return "the input is sharded, or is not fp32, bf16 or fp16"
+    if x.is_inference() and torch.is_grad_enabled():
+        return "the input was made in inference mode, so it cannot be saved"
+    if x.dtype != matmul_dtype(x) and is_slow(x):
+        return "stock's sums are in the input's dtype, and this processor's bf16 matmul would round them once more"
+    return None
+
+
+def _why_not_the_weights(layer: Layer, x: Tensor) -> str | None:
     own = [layer.weight, layer.bias, *(t for each in layer.adapters for t in (each.a, each.b, each.bias))]
     tensors = [t for t in own if t is not None]
     if not all(t.dtype in FLOATS and t.device == x.device for t in tensors):
-        return stepped_aside("lora", "a weight is on another device, or is not fp32, bf16 or fp16", x.device)
+        return "a weight is on another device, or is not fp32, bf16 or fp16"
     if not is_autocasting(x) and any(t.dtype != x.dtype for t in tensors):
-        return stepped_aside("lora", "outside autocast, the adapters compute in a dtype of their own", x.device)
-    return can_draw_masks(layer, x, matmul_dtype(x))
+        return "outside autocast, the adapters compute in a dtype of their own"
+    if layer.dequantize and x.dtype not in (torch.float32, matmul_dtype(x)):
+        return "the input and autocast have two 16-bit dtypes, whose sum PEFT may leave in fp32"
+    return None
 
 
 def can_draw_masks(layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:

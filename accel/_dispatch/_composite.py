@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -42,6 +43,11 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor) -> None:
 def is_selectively_checkpointed() -> bool:
     modes = _get_current_dispatch_mode_stack() if _len_torch_dispatch_stack() else ()
     return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+
+
+def saving_as_it_is() -> AbstractContextManager[None]:
+    """For a graph that is gone a moment later. The caller's hooks would offload or checkpoint what it saves."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
 
 
 def _one_sample(grad_output: Tensor, key: int) -> tuple[Tensor, ...]:

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from accel._adapters import Layer, any_is_adapted, can_draw_masks, read
+from accel._adapters import Layer, can_draw_masks, has_a_base, read, readers
 from accel._dispatch._context import PLAIN_TYPES
 from accel._registry._op import FLOATS, autocast, is_autocasting, matmul_dtype
 from accel._splicing._bare import head_weight
@@ -41,7 +42,14 @@ def factors_of(head: Any, hidden: Tensor) -> Factors | None:
     """None if the head has to be called. Otherwise this stands for the call, and draws its dropout."""
     if (weight := head_weight(head, hidden)) is not None:
         return Factors(hidden, weight)
-    layer = read(head, hidden) if any_is_adapted(head) and type(hidden) in PLAIN_TYPES else None
+    if not (readers and has_a_base(head) and type(hidden) in PLAIN_TYPES):
+        return None
+    # The compiler's graph ends at the loss in any case.
+    return (torch.compiler.disable(_of_adapted) if is_dynamo_compiling() else _of_adapted)(head, hidden)
+
+
+def _of_adapted(head: Any, hidden: Tensor) -> Factors | None:
+    layer = read(head, hidden)
     if layer is None or layer.weight is None or layer.bias is not None:
         return None
     return _with_adapters(layer, hidden, layer.weight) if layer.adapters else Factors(hidden, layer.weight)

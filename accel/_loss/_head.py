@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatch._composite import refuse_second_derivative, sample_by_sample
+from accel._dispatch._composite import refuse_second_derivative, sample_by_sample, saving_as_it_is
 from accel._dispatch._context import is_capturing
 from accel._dispatch._route import has_kernel
 from accel._loss._factors import Factors
@@ -122,9 +122,7 @@ def _with_gradients(
             of_a_pair(rows, grad_logits.to(factors.low.dtype), factors.low, factors.b, *gradients[2:])
         return losses.detach()
 
-    # The caller's hooks would offload or checkpoint each chunk's logits, which are gone a moment later.
-    as_it_is = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-    with torch.autocast(labels.device.type, enabled=False), as_it_is:
+    with torch.autocast(labels.device.type, enabled=False), saving_as_it_is():
         return torch.cat(list(map(one_chunk, _chunks(factors)))), gradients
 
 

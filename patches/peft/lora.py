@@ -84,7 +84,7 @@ def _read(reader: Reader, module: Any, x: Tensor) -> Layer | None:
 def _read_plain(module: Any, x: Tensor) -> Layer | None:
     base = module.base_layer
     if not is_bare_linear(base):
-        raise _LeftToStock(f"the base layer ({type(base).__name__}) is hooked, wrapped or quantised")
+        raise _LeftToStock(f"the base layer ({type(base).__name__}) is hooked, wrapped, quantised or no nn.Linear")
     adapters = _active_adapters(module, x, casts_input=True)
     return None if adapters is None else Layer(base.weight, base.bias, adapters)
 
@@ -97,6 +97,9 @@ def _read_4bit(stock: Bypassed, module: Any, x: Tensor) -> Layer | None:
     # The base layer may choose its dtype in its first call.
     if not as_in_forward("compute_dtype", base, base.compute_type_is_set and base.compute_dtype == matmul_dtype(x)):
         raise _LeftToStock("bnb_4bit_compute_dtype is not the dtype of the adapters' matmuls")
+    casts_its_bias = base.bias is not None and base.bias.requires_grad and base.bias.dtype != base.compute_dtype
+    if as_in_forward("bias", base, casts_its_bias):
+        raise _LeftToStock("in its first call, the 4-bit base layer changes the dtype of its trained bias")
     if not torch.is_grad_enabled() and x.shape[:-1].numel() < _ROWS_TO_DEQUANTIZE:
         return None
     adapters = _active_adapters(module, x, casts_input=not torch.is_autocast_enabled())

@@ -1,5 +1,7 @@
 """transformers' Trainer, and TRL's. The optimizer is plain SGD, since Adam would hide a gradient of the wrong scale."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -8,6 +10,7 @@ from PIL import Image
 import accel
 from accel._models import tiny_model
 from accel._models._released import MODEL_TYPES
+from accel.ops._lora import projections
 from helpers import assert_close, kernel_calls, run_python
 
 with_and_without_logits = pytest.mark.parametrize("fused_loss", [False, True], ids=["logits", "fused_loss"])
@@ -19,10 +22,12 @@ COMMON = {
     "gradient_accumulation_steps": 2,
 }
 COMMON |= {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
+SAMPLING = {"num_generations": 2, "max_completion_length": 4, "temperature": 0.8}
+SAMPLING |= {"generation_kwargs": {"suppress_tokens": list(range(tiny_model.PAD, tiny_model.VIDEO + 1))}}
 
 
-def load(folder):
-    return transformers.AutoModelForImageTextToText.from_pretrained(folder)
+def load(folder, **options):
+    return transformers.AutoModelForImageTextToText.from_pretrained(folder, **options)
 
 
 def trainable(model):
@@ -128,25 +133,23 @@ def with_images(answers):
     return pytest.importorskip("datasets").Dataset.from_list(rows)
 
 
-def adapters(wanted):
-    return pytest.importorskip("peft").LoraConfig(target_modules=["q_proj", "up_proj", "qkv"]) if wanted else None
-
-
 @pytest.mark.on_demand
 @with_and_without_logits
-@pytest.mark.parametrize(("model_type", "lora"), [("qwen3_vl", False), ("qwen3_vl", True), ("qwen3_vl_moe", False)])
-def test_trls_sft_with_images(like_stock, checkpoint, tmp_path, model_type, lora, fused_loss):
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_trls_sft_with_images(like_stock, checkpoint, tmp_path, model_type, fused_loss):
     trl, folder = pytest.importorskip("trl"), checkpoint(model_type)
 
     def run():
         torch.manual_seed(0)
         config = trl.SFTConfig(tmp_path, max_steps=2, per_device_train_batch_size=2, save_strategy="no", **COMMON)
-        trainer = trl.SFTTrainer(
-            load(folder), config, train_dataset=with_images(answers=True), peft_config=adapters(lora)
-        )
+        trainer = trl.SFTTrainer(load(folder), config, train_dataset=with_images(answers=True))
         return outcome(trainer, "loss", "entropy")
 
     assert like_stock(run, fused_loss=fused_loss)["add_layer_norm"], "the vision tower ran"
+
+
+def mean_token(completion_ids, **_):
+    return [sum(ids) / len(ids) for ids in completion_ids]
 
 
 @pytest.mark.on_demand
@@ -154,17 +157,63 @@ def test_trls_sft_with_images(like_stock, checkpoint, tmp_path, model_type, lora
 def test_trls_grpo_with_images(like_stock, checkpoint, tmp_path, fused_loss):
     trl, folder = pytest.importorskip("trl"), checkpoint()
 
-    def mean_token(completion_ids, **_):
-        return [sum(ids) / len(ids) for ids in completion_ids]
-
     def run():
-        sampling = {"num_generations": 2, "max_completion_length": 4, "temperature": 0.8}
-        sampling["generation_kwargs"] = {"suppress_tokens": list(range(tiny_model.PAD, tiny_model.VIDEO + 1))}
         config = trl.GRPOConfig(
-            tmp_path, max_steps=2, per_device_train_batch_size=2, beta=0.1, save_strategy="no", **sampling, **COMMON
+            tmp_path, max_steps=2, per_device_train_batch_size=2, beta=0.1, save_strategy="no", **SAMPLING, **COMMON
         )
         return outcome(
             trl.GRPOTrainer(load(folder), mean_token, config, with_images(answers=False)), "reward", "entropy"
         )
 
     assert like_stock(run, fused_loss=fused_loss)["add_layer_norm"], "the vision tower ran"
+
+
+def adapters():
+    options = {"target_modules": "all-linear", "lora_dropout": 0.1, "init_lora_weights": False, "lora_alpha": 1}
+    return pytest.importorskip("peft").LoraConfig(**options)
+
+
+def plain_trainer(model, output, **options):
+    arguments = transformers.TrainingArguments(output, remove_unused_columns=False, **options)
+    model = pytest.importorskip("peft").get_peft_model(model, adapters())
+    return transformers.Trainer(model, arguments, labelled, [{"index": index} for index in range(8)])
+
+
+def sft(model, output, **options):
+    trl = pytest.importorskip("trl")
+    config = trl.SFTConfig(output, **options)
+    return trl.SFTTrainer(model, config, train_dataset=with_images(answers=True), peft_config=adapters())
+
+
+def dpo(model, output, **options):
+    trl, pairs = pytest.importorskip("trl"), with_images(answers=True).rename_column("completion", "chosen")
+    pairs = pairs.map(lambda row: {"rejected": turn("assistant", "Red")})
+    return trl.DPOTrainer(model, args=trl.DPOConfig(output, **options), train_dataset=pairs, peft_config=adapters())
+
+
+def grpo(model, output, **options):
+    trl = pytest.importorskip("trl")
+    config = trl.GRPOConfig(output, beta=0.1, **SAMPLING, **options)
+    return trl.GRPOTrainer(model, mean_token, config, with_images(answers=False), peft_config=adapters())
+
+
+@pytest.mark.on_demand
+@pytest.mark.parametrize("in_4bit", [False, True], ids=["LoRA", "QLoRA"])
+@pytest.mark.parametrize("new", [plain_trainer, sft, dpo, grpo])
+def test_adapters_with_dropout_and_checkpointing(like_stock, checkpoint, tmp_path, new, in_4bit):
+    folder, loading = checkpoint(), {}
+    if in_4bit:
+        pytest.importorskip("bitsandbytes")
+        loading["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True)
+
+    def run():
+        torch.manual_seed(0)
+        options = {"max_steps": 2, "per_device_train_batch_size": 2, "gradient_checkpointing": True}
+        trainer = new(load(folder, **loading), tmp_path, save_strategy="no", **options, **COMMON)
+        for parameter in filter(lambda p: p.requires_grad, trainer.model.parameters()):
+            parameter.data = parameter.data.float()  # TRL makes QLoRA's bf16, in which the update is mostly rounding
+        return outcome(trainer, "loss")
+
+    with mock.patch.object(projections, "_gradients", wraps=projections._gradients) as fused_backward:
+        like_stock(run, fused_loss=True)
+    assert fused_backward.called, accel.status()

@@ -101,6 +101,23 @@ class Head(Job):
         return (each * torch.linspace(1, 2, each.shape[1])).sum()
 
 
+@dataclass(frozen=True)
+class Adapted(Job):
+    """LoRA with dropout, also on the head. A batch has the same masks wherever it runs."""
+
+    patches: dict = field(default_factory=lambda: {"fused_loss": True})
+
+    def model(self):
+        from lora_models import adapted  # which needs PEFT
+
+        targets = r".*layers\.\d+\.\w+\.\w+_proj|.*\.qkv|lm_head"
+        return adapted(super().model(), target_modules=targets, lora_dropout=0.1).train()
+
+    def loss(self, model, batch, patched):
+        torch.manual_seed(int(batch["input_ids"].sum()))
+        return model(**batch).loss
+
+
 def gradients(model):
     def whole(gradient):
         return gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.clone()
@@ -125,8 +142,10 @@ def distribute(model, how):
     if "bf16" in how:
         options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     units = _SMALL_UNITS if "small" in how else _UNITS
-    for module in reversed(list(model.modules())):
-        if type(module).__name__.endswith(units) or ("head" in how and module is model.lm_head):
+    for name, module in reversed(list(model.named_modules())):
+        is_adapter = name.endswith(("lora_A.default", "lora_B.default"))
+        is_alone = ("head" in how and module is model.lm_head) or ("adapters" in how and is_adapter)
+        if type(module).__name__.endswith(units) or is_alone:
             fully_shard(module, **options)
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # as stock's do
     return fully_shard(model, **options, reshard_after_forward="resharded" in how)
@@ -167,6 +186,21 @@ def train(job, how):
         fallbacks=fallback_reasons(),
         patches={name: len(batch[name]) for name in batch if name.startswith("pixel_values")},
     )
+
+
+def train_adapters(job, how, patched):
+    """Two steps, as above. Also returns the fused nodes of the second."""
+    from lora_models import fused_nodes
+
+    accel.patch_all(**job.patches, strict=True) if patched else accel.unpatch_all()
+    model = job.model()
+    wrapped = distribute(model, how)
+    for step in (1, 0):
+        model.zero_grad()
+        loss = job.loss(wrapped, job.batch(distributed.get_rank() + step), patched)
+        nodes = fused_nodes(loss)
+        loss.backward()
+    return SimpleNamespace(gradients=gradients(model), nodes=nodes, fallbacks=fallback_reasons())
 
 
 def evaluate(job):

@@ -22,7 +22,7 @@ from helpers import FUNCTIONS, assert_close, first_sample, kernel_calls
 def documented():
     """Each public function, class and method."""
     for module in (plugin, layouts):
-        for name in set(module.__all__) - {"hookimpl", "Gradients"}:
+        for name in set(module.__all__) - {"hookimpl", "Gradients", "LORA_KERNEL"}:
             value = getattr(module, name)
             yield name, value
             if module is layouts and isinstance(value, type):

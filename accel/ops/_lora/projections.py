@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from accel._dispatch._composite import is_selectively_checkpointed
+from accel._dispatch._composite import is_selectively_checkpointed, saving_as_it_is
 from accel._dispatch._context import is_plain, transform
 from accel._registry._kernel import ForNow, Kernel
 from accel._support._log import has_run
@@ -140,7 +140,7 @@ def _gradients(ctx: Any, saved: Sequence[Any], grad_outputs: Sequence[Tensor]) -
     if len(sources) == 1:
         (x,) = sources
     else:
-        with torch.enable_grad():
+        with torch.enable_grad(), saving_as_it_is():
             sources = [source.detach().requires_grad_() for source in sources]
             x = swiglu(*sources)
     rows, grad_outputs = _as_rows(x.detach()), list(map(_as_rows, grad_outputs))

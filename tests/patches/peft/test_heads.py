@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 import accel
 from accel._loss import _head
 from accel._models.tiny_model import VIDEO
-from helpers import assert_close, fallback_reasons
+from accel._support import _log
+from helpers import assert_close, fallback_reasons, kernel_calls
 from lora_models import adapted, step
 
 VOCAB_SIZE = VIDEO + 1
@@ -90,3 +91,31 @@ def test_other_adapters_build_the_logits(options):
     accel.patch_all(fused_loss=True, strict=True)
     assert_close(step(model)[0], stock, 1e-4)
     assert "builds the logits" in fallback_reasons("fused_loss")
+
+
+@pytest.mark.parametrize("loss_of", [loss, logprobs])
+def test_a_head_that_is_tied_to_trained_embeddings(monkeypatch, loss_of):
+    model = family_models.build("qwen3")
+    weight = model.lm_head.weight = model.get_input_embeddings().weight
+    model = adapted(model, target_modules=["lm_head"], lora_dropout=0.2)
+    weight.requires_grad_()
+    monkeypatch.setattr(_head, "CHUNK_BYTES", 16 * 2 * VOCAB_SIZE)
+    stock, _ = step(model, loss_of=loss_of)
+    _log.fallbacks.clear()
+    accel.patch_all(fused_loss=True, strict=True)
+    assert_close(step(model, loss_of=loss_of)[0], stock, 1e-4)
+    assert "builds the logits" not in fallback_reasons()
+
+
+@pytest.mark.on_demand
+def test_a_compiled_model_builds_no_logits_either(monkeypatch):
+    model = with_an_adapted_head()
+    stock, _ = step(model)
+    accel.patch_all(fused_loss=True, strict=True)
+    monkeypatch.setattr(_head, "CHUNK_BYTES", 16 * 4 * VOCAB_SIZE)
+    torch.compiler.reset()
+    model.compile(backend="aot_eager")
+    step(model)
+    with kernel_calls("cpu") as calls:
+        assert_close(step(model)[0], stock, 1e-4)
+    assert calls["cross_entropy"] == 2  # chunks

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import accel
 from accel._dispatch._select import is_offered
 from accel._models._families import FAMILIES
-from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
+from helpers import assert_close, fallback_reasons, kernel_calls, on_demand, run_python
 from lora_models import TEXT, adapted, assert_no_worse, batch_for, like_stock, peft, step
 
 BLOCKS = {"qkv": 2, "gate and up": 2, "gated": 2}  # in two layers
@@ -116,7 +116,7 @@ def test_fp32_weights_under_autocast():
     """Stock sums the gradients of an fp32 input in fp32, so the projections of one do not share a node."""
     model = adapted(target_modules=TEXT, lora_dropout=0.1)
     (truth, _), (stock, _) = step(model), step(model, torch.bfloat16)
-    accel.patch_all(strict=True)
+    accel.patch_all(skip="linear", strict=True)
     results, nodes = step(model, torch.bfloat16)
     assert nodes == {"single": 2 * 6, "gated": 2}
     assert_no_worse(results, stock, truth)
@@ -257,3 +257,34 @@ def test_the_compiler_gets_stocks_code():
     stock = mlp(x)
     accel.patch_all(strict=True)
     assert_close(torch.compile(mlp, fullgraph=True, backend="aot_eager")(x), stock)
+
+
+def test_adapters_that_transformers_injects():
+    model = family_models.build("qwen3")
+    model.add_adapter(peft.LoraConfig(target_modules=TEXT, init_lora_weights=False, lora_dropout=0.1))
+    assert like_stock(model) == BLOCKS | {"single": 2}
+    model.disable_adapters()
+    model.enable_input_require_grads()
+    assert not like_stock(model)
+
+
+def test_adapters_on_embeddings_and_convolutions_run_beside_fused_ones():
+    model = adapted(target_modules=["embed_tokens", "patch_embed.proj", "o_proj"], lora_dropout=0.1)
+    assert like_stock(model, fused_loss=True) == {"single": 2}
+
+
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+def test_adapters_on_experts_run_beside_fused_ones():
+    options = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    assert like_stock(adapted(family_models.build("qwen3_vl_moe"), **options)) == {"qkv": 2}
+
+
+@pytest.mark.on_demand
+def test_patching_before_peft_is_imported():
+    run_python("""
+        import sys, accel
+        accel.patch_all(strict=True)
+        assert "peft" not in sys.modules
+        from lora_models import adapted, step
+        assert step(adapted())[1]["qkv"] == 2, accel.status()
+    """)

@@ -116,9 +116,10 @@ def test_the_default_saves_no_fp32_copy_of_the_logits(model):
     assert {t.dtype for t in saved if t.shape == (36, 263)} == {torch.bfloat16}
 
 
-def adapted(model):
+def with_dora(model):
     peft = pytest.importorskip("peft")
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head", "q_proj"], init_lora_weights=False))
+    config = peft.LoraConfig(target_modules=["lm_head", "q_proj"], use_dora=True, init_lora_weights=False)
+    return peft.get_peft_model(model, config)
 
 
 def hooked(model):
@@ -131,7 +132,7 @@ def offloaded(model):
     return model
 
 
-each_head = pytest.mark.parametrize("meddle", [hooked, adapted, on_demand(offloaded)])
+each_head = pytest.mark.parametrize("meddle", [hooked, with_dora, on_demand(offloaded)])
 
 
 @each_head
