@@ -37,7 +37,8 @@ def flash_attention_prefix(
     totals = cu_seqlens_q, cu_seqlens_k
     if not torch.backends.cuda.flash_sdp_enabled():
         return find_op("prefix_attention").reference(q, k, v, *totals, q_lengths, k_lengths, scale)  # type: ignore[no-any-return]
-    return _flash(q, k, v, totals, (max(q_lengths), max(k_lengths)), scale, True)
+    # Told of single queries, it takes a path made for decoding, which regroups the heads. A bound may be too high.
+    return _flash(q, k, v, totals, (max(2, *q_lengths), max(k_lengths)), scale, True)
 
 
 def _flash(

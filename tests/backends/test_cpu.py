@@ -261,7 +261,7 @@ def test_other_instruction_sets(processor, tmp_path):
 def test_linear_and_attention_step_aside_for_bf16_instructions(monkeypatch, native):
     monkeypatch.setattr(build, "has_native_bf16", lambda: native)
     (backend,) = cpu.accel_backends()
-    for_slow_bf16 = {"linear", "attention", "varlen_attention"}
+    for_slow_bf16 = {"linear", "attention", "varlen_attention", "prefix_attention"}
     for_training = {kernel.op for kernel in backend.load() if kernel.backward or kernel.composite}
     assert for_slow_bf16 & for_training == (set() if native else for_slow_bf16)
 

@@ -95,6 +95,7 @@ def test_rotary_with_jit_compilation(make, sizes, fused, monkeypatch):
         ("linear_swiglu", {"npu_swiglu": 1}, {"npu_swiglu_backward": 1}),
         ("attention", {"npu_fusion_attention": 1}, {"npu_fusion_attention_grad": 1}),
         ("varlen_attention", {"npu_fusion_attention": 1}, {"npu_fusion_attention_grad": 1}),
+        ("prefix_attention", {"npu_fusion_attention": 1}, {"npu_fusion_attention_grad": 1}),
         (
             "norm_rotary_qk",
             {"npu_rms_norm": 2, "npu_rotary_mul": 2},
@@ -128,7 +129,7 @@ def test_q_and_k_rotate_together_without_gradients(make, vendor_calls, tokens, t
 
 
 @pytest.mark.parametrize("graph", ["captured", "compiled"])
-@pytest.mark.parametrize("name", ["attention", "varlen_attention"])
+@pytest.mark.parametrize("name", ["attention", "varlen_attention", "prefix_attention"])
 def test_fused_attention_stays_out_of_graphs(make, monkeypatch, name, graph):
     op, run = OPS[name], FUNCTIONS[name]
     args = first_sample(op, make)

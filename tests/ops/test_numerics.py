@@ -8,6 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
+import accel
 from accel._dispatch._accuracy import compare, maker
 from accel._registry._kernel import NoGain
 from accel._registry._op import FLOATS, OPS, as_tuple
@@ -29,12 +30,13 @@ from helpers import (
     with_own_buffers,
 )
 
-ATTENTIONS = ("attention", "varlen_attention")
+_VARLEN = ("varlen_attention", "prefix_attention")
+ATTENTIONS = ("attention", *_VARLEN)
 _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk"}
 _EVERYWHERE |= {"cross_entropy", "experts", "lora_linear"}
 KERNELS = {
     "cpu": {*_EVERYWHERE, "rotary_qk", "linear", "decode_attention", "dropout_mask", *ATTENTIONS},
-    "cuda": {*_EVERYWHERE, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", "varlen_attention"}
+    "cuda": {*_EVERYWHERE, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", *_VARLEN}
     | {"dropout_mask", "lora_down", "lora_down_grad"},
     "npu": {*_EVERYWHERE, "linear_swiglu", "decode_attention", *ATTENTIONS},
 }
@@ -48,7 +50,7 @@ def refusal(backend, op, name, dtype, backward):
         return "a weight of the sum's dtype"
     if (backend, op.name, dtype) == ("npu", "decode_attention", torch.float32):
         return "takes bf16 and fp16"
-    if (backend, op.name, dtype) == ("cuda", "varlen_attention", torch.float32):
+    if (backend, dtype) == ("cuda", torch.float32) and op.name in _VARLEN:
         return "takes bf16 and fp16"
     return None
 
@@ -289,9 +291,7 @@ def test_autocast_changes_nothing_that_it_does_not_change_in_stock(target, op, d
 @ops_named("linear", "linear_swiglu", *ATTENTIONS)
 @pytest.mark.usefixtures("on_the_kernel")
 def test_autocast_narrows_products_as_in_stock(target, op):
-    from accel.ops import _attention, _linear, _varlen_attention
-
-    run = getattr({"attention": _attention, "varlen_attention": _varlen_attention}.get(op.name, _linear), op.name)
+    run = getattr(getattr(accel.ops, f"_{op.name}" if op.name in ATTENTIONS else "_linear"), op.name)
     args = op.needing_gradients(first_sample(op, maker(target.device, torch.float32)))
     with torch.autocast(torch.device(target.device).type, torch.bfloat16):
         results = run(*args), op.reference(*args)

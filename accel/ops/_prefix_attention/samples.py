@@ -28,6 +28,7 @@ def usual(make: Make) -> dict[str, Args]:
     return {
         "answers to one prompt": _inputs(make, [30, 9, 1], [30, 29, 21], 4, 2, 128),
         "a long prompt": _inputs(make, [200, 20], [200, 190], 2, 2, 64),
+        "single queries": _inputs(make, [1, 1], [1, 9], 4, 2, 64),
     }
 
 
