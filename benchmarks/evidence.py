@@ -5,13 +5,28 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from accel._api._status import Status, snapshot
+from accel._api._status import Compact, Status, snapshot
 from accel._support._log import Unavailable
 
 
 @dataclass
 class Evidence:
     note: str = ""
+
+
+@contextlib.contextmanager
+def compaction(contender: str, *, expected: bool = True) -> Iterator[dict[str, float]]:
+    """Yields metrics, which on exit hold the shares that `compact` saved inside. Raises if `expected` and none was."""
+    metrics: dict[str, float] = {}
+    before = snapshot().compact
+    yield metrics
+    if contender == "accel-compact":
+        after = snapshot()
+        saved = Compact(**{name: total - getattr(before, name) for name, total in vars(after.compact).items()})
+        if expected and not saved.tokens_saved:
+            reasons = "; ".join(f.reason for f in after.fallbacks if f.name == "compact")
+            raise Unavailable(f"the batch was left to stock ({reasons or 'see accel doctor'})")
+        metrics |= {"tokens_saved": saved.tokens_saved, "patches_saved": saved.patches_saved}
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from accel._support._log import Unavailable
 from accel._support._runtime import require
 from accel.benchmarks import (
     batching_suite,
+    compact_suite,
     count_suite,
     generate_suite,
     model_suite,
@@ -37,7 +38,19 @@ from accel.benchmarks.result_file import Results, Row
 from accel.benchmarks.subject import Subject
 from accel.benchmarks.worker import Failed, Worker
 
-SUITES = ["ops", "models", "generate", "loss", "experts", "counts", "batching", "trained", "trainers", "vllm"]
+SUITES = [
+    "ops",
+    "models",
+    "generate",
+    "loss",
+    "experts",
+    "counts",
+    "batching",
+    "compact",
+    "trained",
+    "trainers",
+    "vllm",
+]
 DEFAULT_SUITES = ["ops", "models"]
 _ALL_TOKENS = [1, 16, 256, 4096, 32768]
 _GENERATE_ROWS = [1, 8, 32]
@@ -53,6 +66,8 @@ class _Defaults:
     rounds: dict[str, int]
     prompt_lengths: list[int]  # this and the next are for the generate suite
     new_tokens: int
+    compact_layers: int
+    compact_lengths: tuple[int, int]  # of a prompt and an answer
 
 
 _ON_AN_ACCELERATOR = _Defaults(
@@ -61,9 +76,11 @@ _ON_AN_ACCELERATOR = _Defaults(
     vocab_size=None,
     tokens=4096,
     dtype=torch.bfloat16,
-    rounds={"ops": 15, "generate": 3, "batching": 3, "vllm": 9},
+    rounds={"ops": 15, "generate": 3, "batching": 3, "compact": 3, "vllm": 9},
     prompt_lengths=[1024, 4096],
     new_tokens=256,
+    compact_layers=4,
+    compact_lengths=(768, 200),
 )
 _ON_A_CPU = _Defaults(
     model="Qwen3-VL-2B",
@@ -71,14 +88,16 @@ _ON_A_CPU = _Defaults(
     vocab_size=8192,
     tokens=64,
     dtype=torch.float32,
-    rounds={"ops": 7, "generate": 3, "batching": 2, "trainers": 3, "vllm": 9},
+    rounds={"ops": 7, "generate": 3, "batching": 2, "compact": 3, "trainers": 3, "vllm": 9},
     prompt_lengths=[32, 128],
     new_tokens=16,
+    compact_layers=2,
+    compact_lengths=(193, 32),
 )
 _USUAL_ROUNDS = 5
 _IMPORT_SECONDS = 300
 _UNTIMED = ("counts", "trained")
-_SLOW_TO_START = ("generate", "trained", "trainers", "vllm")
+_SLOW_TO_START = ("generate", "compact", "trained", "trainers", "vllm")
 
 
 class Plan:
@@ -87,6 +106,11 @@ class Plan:
         self.defaults = _ON_A_CPU if self.device.type == "cpu" else _ON_AN_ACCELERATOR
         self.dtype = machine.DTYPES.get(options.dtype, self.defaults.dtype)
         self.cases = {suite: self._cases(suite) for suite in SUITES if suite in (options.suites or DEFAULT_SUITES)}
+        if words := options.cases:
+            for cases in self.cases.values():
+                cases[:] = [case for case in cases if any(word in case.name.lower() for word in words)]
+            if not any(self.cases.values()):
+                raise Unavailable(f"no case has {' or '.join(map(repr, words))} in its name")
 
     def _cases(self, suite: str) -> list[Case]:
         options = self.options
@@ -112,20 +136,28 @@ class Plan:
             return list(trainers.cases(self.device, self.rounds(suite)))
         if suite == "batching":
             return batching_suite.cases(self.subjects(), self.device)
+        if suite == "compact":
+            prompt, answer = self.defaults.compact_lengths
+            subjects = self.subjects(usual_lengths=[prompt], usual_layers=self.defaults.compact_layers)
+            return [
+                case for s in subjects for case in compact_suite.cases(s, options.new_tokens or answer, self.device)
+            ]
         if suite == "vllm":
             if not is_installed("vllm"):
                 raise Unavailable("vllm is not installed")
             return [case for s in self.subjects() for case in vllm_suite.cases(s, self.device)]
         return [case for s in self.subjects(counted=True) for case in count_suite.cases(s, self.device)]
 
-    def subjects(self, counted: bool = False, usual: str = "", usual_lengths: Sequence[int] = ()) -> list[Subject]:
+    def subjects(
+        self, counted: bool = False, usual: str = "", usual_lengths: Sequence[int] = (), usual_layers: int = 0
+    ) -> list[Subject]:
         """A model that the user names is whole unless they cut it. Counts are an accelerator's, and cost no memory."""
         options, defaults = self.options, _ON_AN_ACCELERATOR if counted else self.defaults
         name = options.model or usual or defaults.model
         whole = subject.describe(name)
         layers, vocab_size = options.layers, options.vocab
         if not (options.model or counted):
-            layers, vocab_size = layers or defaults.layers, vocab_size or defaults.vocab_size
+            layers, vocab_size = layers or usual_layers or defaults.layers, vocab_size or defaults.vocab_size
         blocks = min(layers, whole["vision_config"]["depth"]) if layers else None
         description = resized(whole, layers=layers, blocks=blocks, vocab=vocab_size)
         label = next((known for known, released in RELEASED.items() if released is whole), Path(name).absolute().name)
@@ -184,7 +216,7 @@ def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[R
     absent = {contender: peers.absence(contender, None if counted else plan.device.type) for contender in chosen}
     # A copy needs no process of its own.
     workers = {name: worker_for("stock" if name == "copy" else name) for name in chosen if not absent[name]}
-    if case.suite in ("models", "generate", "loss", "experts"):
+    if case.suite in ("models", "generate", "loss", "experts", "compact"):
         with ThreadPoolExecutor() as pool:  # side by side, since importing takes longer than many a row
             pool.map(_import_transformers, set(workers.values()))
     rounds = plan.rounds(case.suite)

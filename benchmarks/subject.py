@@ -94,7 +94,8 @@ class Subject:
         model_type = self.description["model_type"]
         if contender.startswith("accel"):
             skip = ["decode_graph"] if contender == "accel-no-graph" else []
-            accel.patch_all(fused_loss=contender == "accel-fused", skip=skip)
+            compact = contender == "accel-compact"
+            accel.patch_all(fused_loss=compact or contender == "accel-fused", compact=compact, skip=skip)
         elif contender.startswith("liger"):
             peers.patch_with_liger(model_type, tuned=contender == "liger-tuned")
         elif contender == "verl":

@@ -126,6 +126,8 @@ _OPTIONAL: dict[str, tuple[str, Callable[[float], str]]] = {
     "replayed": ("replayed", "{:.0%}".format),
     "syncs_in_model": ("of them in the model", "{:.0f}".format),
     "cache_bytes_copied": ("cache copied", _size),
+    "tokens_saved": ("tokens saved", "{:.0%}".format),
+    "patches_saved": ("patches saved", "{:.0%}".format),
 }
 _TOKENS = {"tokens/s": _per_second("tokens", "{:.1f}".format)}
 _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
@@ -164,6 +166,15 @@ _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
             "useful tokens/s": _TOKENS["tokens/s"],
             "wasted": _metric("waste", "{:.1%}".format),
             "rank imbalance": _metric("imbalance", "{:.1%}".format),
+        },
+    ),
+    "compact": (
+        "Compact batches, with times measured and shares counted",
+        _TIMES
+        | {
+            "over accel-fused": partial(_speed_up, "accel-fused"),
+            "peak memory": _metric("peak_bytes", _size),
+            "differs by": _metric("error", "{:.0e}".format),
         },
     ),
     "trainers": (

@@ -1,4 +1,4 @@
-"""Runs all that needs a GPU in under nine minutes, the most telling first. Exits with 1 unless every step succeeds.
+"""Runs all that needs a GPU in under ten minutes, the most telling first. Exits with 1 unless every step succeeds.
 
 Each step writes its log and its results as it goes, and is interrupted when its time is up. The times are estimates
 for an H100 with 16 cores. It needs the `bench` extra, pytest, pytest-xdist and hypothesis, and takes Liger-Kernel if
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TESTS = Path(__file__).absolute().parent
-LIMIT = 525  # seconds, for the whole run
+LIMIT = 570  # seconds, for the whole run
 GRACE = 5  # seconds, for an interrupted command to save its work
 GPU_TESTS = "cuda and not test_cuda_compiled and not test_cuda_launch"
 
@@ -41,6 +41,8 @@ def stages(folder, scratch):
     generate += " --baselines stock-no-cudnn,accel,accel-no-graph"
     # Compiling a whole model takes a minute or more, so there is time for one shape of the smallest.
     compiled = "generate --model 2B --tokens 1024 --rows 1 --rounds 1 --baselines compiled,liger,accel"
+    # The aims over stock are 3.5x for the group and 2x for the padded batch.
+    compact = "compact --rounds 1 --baselines accel-fused,accel-compact"
     pytest = ["pytest", "--quiet", "--tb=short", "--numprocesses=8", "--dist=worksteal", "-k", GPU_TESTS]
     warm_ups = (
         bench("ops --tokens 1 --rounds 1", scratch / "short"),
@@ -48,6 +50,7 @@ def stages(folder, scratch):
         bench("models --model 8B --layers 1 --rounds 1 --baselines compiled", scratch / "models"),
         bench("models --model 8B --layers 2 --rounds 1 --baselines liger-tuned,accel-fused", scratch / "lora"),
         bench("generate --layers 1 --tokens 1024 --rows 1,8 --new-tokens 16 --baselines accel", scratch / "kernels"),
+        bench(f"{compact} --layers 1", scratch / "compact"),
         bench(compiled, scratch / "generate"),
     )
     # Its last cases are LoRA's, which aim at 1.6x stock and 1.3x Liger, with and without checkpointing.
@@ -56,8 +59,9 @@ def stages(folder, scratch):
         Stage(140, {"check": ["accel", "check"], "tests": pytest}, warm_ups),
         Stage(210, {"generate-8b": bench(f"{generate} --model 8B", folder / "generate-8b")}),
         Stage(255, {"generate-2b": bench(f"{generate} --model 2B", folder / "generate-2b")}),
-        Stage(430, {"models": bench(models, folder / "models")}),
-        Stage(478, {"ops": bench("ops --rounds 2", folder / "ops")}),
+        Stage(300, {"compact": bench(f"{compact} --model 8B", folder / "compact")}),
+        Stage(475, {"models": bench(models, folder / "models")}),
+        Stage(523, {"ops": bench("ops --rounds 2", folder / "ops")}),
         Stage(LIMIT, {"generate-compiled": bench(compiled, folder / "generate-compiled")}),
     ]
 

@@ -31,4 +31,4 @@ def test_the_commands_are_ones_that_accel_takes(tmp_path, monkeypatch):
     stages = on_gpu.stages(tmp_path, tmp_path)
     commands = [each for stage in stages for each in (*stage.steps.values(), *stage.warm_ups) if each[0] == "accel"]
     assert [main(command[1:]) for command in commands] == [0] * len(ran)
-    assert stages[-1].seconds + 2 * on_gpu.GRACE < 9 * 60
+    assert stages[-1].seconds + 2 * on_gpu.GRACE < 10 * 60 - 15  # which leaves time to look for the GPU

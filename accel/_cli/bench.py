@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vocab", type=_at_least(16), metavar="N", help="cut the vocabulary to N tokens")
     add("--tokens", type=_list_of(_at_least(1)), metavar="N,N", help="the sequence lengths")
     add("--rows", type=_list_of(_at_least(1)), metavar="N,N", help="the batch sizes of generate (default: 1,8,32)")
-    add("--new-tokens", type=_at_least(2), metavar="N", help="for each row of generate (default: 256, or 16 on a CPU)")
+    add("--new-tokens", type=_at_least(2), metavar="N", help="for each row of generate, or answer of compact")
     add("--dtype", type=str.lower, choices=machine.DTYPES, help="default: bf16, or fp32 when timing a CPU")
     add("--full", action="store_true", help="ops at every released model's widths and 1 to 32768 tokens")
     add(
@@ -54,12 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="A,B",
         help=f"what to run beside stock, of {', '.join(_CONTENDERS[1:])} (default: all)",
     )
+    add("--cases", type=_list_of(str.lower), metavar="A,B", help="only the cases with one of these in their names")
     add("--rounds", type=_at_least(1), metavar="N", help="how often each implementation is timed")
     add(
         "--time-limit",
         type=_positive,
         metavar="SECONDS",
-        help="for each row (default: 90, or 600 for generate, trained, trainers and vllm)",
+        help="for each row (default: 90, or 600 for generate, compact, trained, trainers and vllm)",
     )
     add("--peak-tflops", type=_positive, metavar="X", help="the device's peak, for MFU, if accel does not know it")
     add("--out", type=Path, metavar="FILE.json", help="default: a new file in accel-results/; a folder for --profile")

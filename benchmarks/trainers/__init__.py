@@ -14,7 +14,7 @@ import torch
 import accel
 from accel._splicing._patching import is_installed
 from accel._support._log import Unavailable
-from accel.benchmarks.evidence import accel_at_work
+from accel.benchmarks.evidence import accel_at_work, compaction
 from accel.benchmarks.race import Turn
 from accel.benchmarks.trainers._workload import SIZE, Job, Workload
 
@@ -64,5 +64,6 @@ def _run(case: TrainerCase, contender: str) -> tuple[Turn, list[float]]:
         os.environ.update(_ALONE, HF_DATASETS_CACHE=folder)
         with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log), accel_at_work(contender) as evidence:
             workload = Workload(Path(folder), steps=case.rounds + 1)
-            figures = case.job(workload)
-    return Turn(None, workload.metrics, evidence.note, [[figure] for figure in figures]), workload.seconds
+            with compaction(contender, expected=False) as shares:
+                figures = case.job(workload)
+    return Turn(None, workload.metrics | shares, evidence.note, [[figure] for figure in figures]), workload.seconds
