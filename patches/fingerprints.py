@@ -59,6 +59,12 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "fixed_cross_entropy": {
         "db1728f21917": "transformers 4.57.1 to 5.27.1",
     },
+    "TRL add_fused_lm_head": {
+        "b87243ce7fd3": "trl 1.20.0",
+    },
+    "TRL ChunkedLogProbFunction.forward": {
+        "99b2fe13f947": "trl 1.20.0",
+    },
     "LoRA Linear.forward": {
         "12d89b1009a4": "peft 0.17.0 to 0.17.1",
         "5f8ce8d10adc": "peft 0.18.0 to 0.22.0",

@@ -15,7 +15,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
-pytest.register_assert_rewrite("helpers", "rollout")
+pytest.register_assert_rewrite("documented_runs", "helpers", "rollout")
 
 
 @dataclass(frozen=True)

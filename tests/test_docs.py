@@ -15,7 +15,7 @@ from accel._registry._op import OPS
 from helpers import TESTS, each_op
 
 DOCS = TESTS.parent / "docs"
-PAGES = [*sorted(TESTS.parent.glob("*.md")), *sorted(DOCS.glob("*.md"))]
+PAGES = [*sorted(TESTS.parent.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

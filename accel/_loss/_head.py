@@ -1,6 +1,6 @@
 """Fused linear cross entropy: from hidden states and the head's weight, with logits for a chunk of rows at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ _TILE_ROWS = 128
 # A sum's gradient is taken before its scale is known. This keeps it within fp16's range, and is exact in any dtype.
 _HEADROOM = 2.0**14
 _IN_CHUNKS = "a loss taken in chunks", "Use the model's logits"
+Observer = Callable[[Tensor, Tensor], None]
 
 
 def checked_labels(labels: Tensor, vocab_size: int, ignore_index: int) -> Tensor:
@@ -43,13 +44,18 @@ def losses_of(logits: Tensor, labels: Tensor, temperature: float = 1.0, entropy:
     return cross_entropy(logits.reshape(-1, logits.shape[-1]), labels, temperature, entropy)
 
 
-def token_losses(factors: Factors, labels: Tensor, temperature: float = 1.0, entropy: bool = False) -> Tensor:
-    """`cross_entropy` of the logits for each of the labels, of which -100 gives zeros."""
+def token_losses(
+    factors: Factors, labels: Tensor, temperature: float = 1.0, entropy: bool = False, observe: Observer | None = None
+) -> Tensor:
+    """`cross_entropy` of the logits for each of the labels, of which -100 gives zeros.
+
+    `observe` is shown each chunk's detached logits and its labels, once and in order, for a trainer's statistics.
+    """
     rows, factors, picked = _labelled(factors, labels, -100)
     if len(_chunks(factors)) == 1:
-        found = cross_entropy(factors.logits(), picked, temperature, entropy)
+        found = _of_a_chunk(factors, picked, (temperature, entropy), observe)
     else:
-        found = _InChunks.apply(*factors, picked, temperature, entropy)
+        found = _InChunks.apply(*factors, picked, temperature, entropy, observe)
     return found.new_zeros(labels.numel(), 1 + entropy).index_copy(0, rows, found).view(*labels.shape, 1 + entropy)
 
 
@@ -60,7 +66,14 @@ def summed_loss(factors: Factors, labels: Tensor, ignore_index: int = -100) -> t
         return cross_entropy(factors.logits(), labels, 1.0, False).sum(), len(rows)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in factors):
         return _SumInChunks.apply(*factors, labels), len(rows)
-    return _InChunks.apply(*factors, labels, 1.0, False).sum(), len(rows)
+    return _InChunks.apply(*factors, labels, 1.0, False, None).sum(), len(rows)
+
+
+def _of_a_chunk(factors: Factors, labels: Tensor, options: tuple[float, bool], observe: Observer | None) -> Tensor:
+    logits = factors.logits()
+    if observe:
+        observe(logits.detach(), labels)
+    return cross_entropy(logits, labels, *options)
 
 
 def _labelled(factors: Factors, labels: Tensor, ignore_index: int) -> tuple[Tensor, Factors, Tensor]:
@@ -127,14 +140,14 @@ def _with_gradients(
 
 
 class _InChunks(torch.autograd.Function):
-    """Takes the factors, the labels, the temperature and `entropy`. The backward computes the logits again."""
+    """Takes the factors, and then the other arguments of `token_losses`. The backward computes the logits again."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        *tensors, labels, temperature, entropy = args
+        *tensors, labels, temperature, entropy, observe = args
         ctx.save_for_backward(*tensors, labels)
         factors, ctx.options = Factors(*tensors), (temperature, entropy)
-        return torch.cat([cross_entropy(factors.at(r).logits(), labels[r], *ctx.options) for r in _chunks(factors)])
+        return torch.cat([_of_a_chunk(factors.at(r), labels[r], ctx.options, observe) for r in _chunks(factors)])
 
     @staticmethod
     @sample_by_sample
@@ -142,7 +155,7 @@ class _InChunks(torch.autograd.Function):
         refuse_second_derivative(*_IN_CHUNKS)
         *tensors, labels = ctx.saved_tensors
         found = _with_gradients(Factors(*tensors), labels, ctx.options, grad_output, ctx.needs_input_grad, final=True)
-        return *found[1], None, None, None
+        return *found[1], None, None, None, None
 
 
 class _SumInChunks(torch.autograd.Function):

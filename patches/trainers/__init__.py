@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from accel import Patch
+from accel.patches.trainers import trl
 
 
 def patches() -> Iterator[Patch]:
-    yield from ()
+    yield from trl.patches()

@@ -38,7 +38,7 @@ def test_new_code_is_shown_and_taken_only_once_accepted(tmp_path, capsys):
     module, table = tmp_path / "transformers/activations.py", tmp_path / "table.py"
     module.parent.mkdir()
     table.write_text("FINGERPRINTS = {}")
-    found = {"transformers": {}, "peft": {}, "vllm": {}, "vllm-ascend": {}}
+    found = {entry.package: {} for entry in make_fingerprints.ENTRIES.values()}
 
     def publish(release, result):
         module.write_text(f"class SiLUActivation:\n    def forward(self, x):\n        return {result}")

@@ -1,0 +1,46 @@
+"""Runs the command of a page in docs/trainers/ as it stands there, and again without accel."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from helpers import TESTS
+
+SCRIPTS = TESTS / "trainers/scripts"
+
+
+def stock_and_patched(page, folder, *arguments, **environment):
+    """What the program wrote to `results.json` in each run, and the status of the patched one."""
+    text = (TESTS.parent / "docs/trainers" / page).read_text()
+    accel, run, *words = shlex.split(re.search(r"^accel run .*", text, re.MULTILINE)[0])
+    program = [word for word in words if word not in ("--fused-loss", "--compact")]
+    commands = program, ["-m", accel, run, "--strict", "--report=status.jsonl", *words]
+    path = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
+    variables = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
+    results = []
+    for command in commands:
+        done = subprocess.run(
+            [sys.executable, *command, *arguments],
+            cwd=folder,
+            env=variables | environment,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr[-4000:]
+        results.append(json.loads(Path(folder, "results.json").read_text()))
+        Path(folder, "results.json").unlink()
+    statuses = map(json.loads, Path(folder, "status.jsonl").read_text().splitlines())
+    return *results, next(status for status in statuses if status["models"])
+
+
+def assert_same_logs(patched, stock):
+    assert stock
+    assert all(entry["grad_norm"] > 0 for entry in stock)
+    for ours, theirs in zip(patched, stock, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-5)
