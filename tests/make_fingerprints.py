@@ -126,11 +126,7 @@ def fetch_from_wheel(package, release, cache):
 def functions_in(source):
     """A file's functions and methods, by path."""
     functions = {}
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            node.decorator_list = []  # as when patching, where an inner function's count for nothing either
-    top = tree.body
+    top = ast.parse(source).body
     conditional = [each for block in top if isinstance(block, ast.If) for each in block.body]
     for node in [*top, *conditional]:
         if isinstance(node, ast.FunctionDef):

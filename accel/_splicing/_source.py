@@ -1,6 +1,7 @@
 """Find an upstream function and its syntax tree, and make sure that the tree is what really runs."""
 
 import ast
+import copy
 import functools
 import hashlib
 import inspect
@@ -12,6 +13,7 @@ from typing import Any
 from accel._support._log import Unavailable
 
 SPLICED = "<accel "  # how the file name of spliced code starts
+_UNREAD = "annotation", "decorator_list"  # by a fingerprint
 swapped: dict[FunctionType, CodeType] = {}  # the stock code of each function that accel has spliced
 
 
@@ -49,7 +51,7 @@ def _enclosed(wrapper: FunctionType, path: str) -> FunctionType | None:
 
 
 def definition(function: FunctionType) -> ast.FunctionDef:
-    """The function's stock syntax tree, without decorators. It is shared, and not to be changed."""
+    """The function's stock syntax tree, without its own decorators. It is shared, and not to be changed."""
     code, name = stock_code(function), function.__qualname__
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not source:
@@ -73,7 +75,7 @@ def require_known(function: FunctionType, expected: Collection[str]) -> Function
 
 @functools.lru_cache(maxsize=256)
 def fingerprint(function: ast.FunctionDef) -> str:
-    """Changes with parameters and statements, but not with layout, docstring, annotations or Python."""
+    """Changes with parameters and statements, but not with layout, docstring, annotations, decorators or Python."""
     return hashlib.sha256(_canonical([function.args, statements(function)]).encode()).hexdigest()[:12]
 
 
@@ -87,7 +89,7 @@ def _canonical(node: Any) -> str:
     if not isinstance(node, ast.AST):
         return repr(node)
     fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
-    inner = ",".join(f"{name}={_canonical(value)}" for name, value in fields if name != "annotation")
+    inner = ",".join(f"{name}={_canonical(value)}" for name, value in fields if name not in _UNREAD)
     return f"{type(node).__name__}({inner})"
 
 
@@ -99,8 +101,9 @@ def _parse(source: str) -> tuple[dict[tuple[str, int], ast.FunctionDef], dict[tu
     definitions = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
-            definitions[node.name, node.decorator_list[0].lineno if node.decorator_list else node.lineno] = node
-            node.decorator_list = []
+            undecorated = copy.copy(node)  # a function that encloses this one still needs the decorators
+            undecorated.decorator_list = []
+            definitions[node.name, node.decorator_list[0].lineno if node.decorator_list else node.lineno] = undecorated
     return definitions, {(code.co_name, code.co_firstlineno): code for code in codes}
 
 

@@ -124,6 +124,14 @@ def test_compact_leaves_a_label_after_padding_to_stock(utils):
     assert any("predicted from padding" in fallback.reason for fallback in accel.status().fallbacks)
 
 
+def test_generate_still_takes_images(utils):
+    """It checks its arguments against the signature that TRL's decorator gives the fused forward."""
+    options = tiny_model.batch() | {"max_new_tokens": 2, "do_sample": False}
+    stock = with_fused_head(utils).eval().generate(**options)
+    accel.patch_all(strict=True, fused_loss=True, compact=True)
+    assert torch.equal(with_fused_head(utils).eval().generate(**options), stock)
+
+
 @pytest.mark.on_demand
 def test_the_recipe(utils, tmp_path):
     tiny_model.build().save_pretrained(tmp_path / "model")
