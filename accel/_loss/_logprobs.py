@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from accel._compact._record import scoring
 from accel._loss._factors import Factors, factors_of, why_logits_are_built
 from accel._loss._head import checked_labels, losses_of, token_losses
+from accel._splicing._source import home
 from accel._support._log import note_fallback
 
 
@@ -36,21 +37,39 @@ def token_logprobs(
         raise ValueError(f"temperature must be positive and finite, not {temperature}")
     if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
         raise TypeError("labels must be a tensor of integers, shaped [batch, length]")
-    reader = _Reader(_head_of(model), pad(labels[:, 1:].long(), (0, 1), value=-100), float(temperature), bool(entropy))
+    reader = Reader(head_of(model), pad(labels[:, 1:].long(), (0, 1), value=-100), float(temperature), bool(entropy))
     with reader.in_place(), scoring(reader.labels != -100):
         output = model(**{"use_cache": False} | batch | {"return_dict": True})
     losses = reader.received(output["logits"])[:, :-1]
     return TokenLogprobs(0 - losses[..., 0], losses[..., 1] if entropy else None)
 
 
-def _head_of(model: nn.Module) -> nn.Module:
+def head_of(model: nn.Module) -> nn.Module:
     heads = (module.lm_head for module in model.modules() if "lm_head" in module._modules)
     if (head := next(heads, None)) is None:
         raise TypeError(f"token_logprobs needs a language model with an lm_head, and {type(model).__name__} has none")
     return head  # type: ignore[return-value]
 
 
-class _Reader:
+def rounds_outputs(module: Any) -> bool:
+    """Whether it is an FSDP2 unit whose `output_dtype` would round the log-probs."""
+    is_unit = hasattr(module, "_get_fsdp_state")
+    return is_unit and module._get_fsdp_state()._mp_policy.output_dtype not in (None, torch.float32)
+
+
+def _inside_fsdp(head: Any) -> Any:
+    """A head that is an FSDP2 unit, seen from between FSDP2's hooks. The reader's run there, where it is whole."""
+    if not hasattr(head, "_get_fsdp_state") or rounds_outputs(head):
+        return head
+    inside = object.__new__(type(head))
+    vars(inside).update(vars(head))
+    for kind in ("_forward_pre_hooks", "_forward_hooks"):
+        hooks = vars(head)[kind].items()
+        vars(inside)[kind] = {key: hook for key, hook in hooks if not home(hook).startswith("torch.distributed.fsdp.")}
+    return inside
+
+
+class Reader:
     """Has the head return losses for logits. They leave by the model's output, where DDP and FSDP2 look for them."""
 
     def __init__(self, head: Any, labels: Tensor, temperature: float, entropy: bool) -> None:
@@ -70,8 +89,10 @@ class _Reader:
         if threading.get_ident() != self.thread:
             return None
         self.hooks.close()  # or the head would not be bare
-        self.factors = factors_of(head, args[0])
-        self.hooks.enter_context(head.register_forward_hook(torch.compiler.disable(self._after)))
+        self.factors = factors_of(_inside_fsdp(head), args[0])
+        # The factors are read before FSDP2 frees the weight. Logits are read after every hook that may change them.
+        after = head.register_forward_hook(torch.compiler.disable(self._after), prepend=self.factors is not None)
+        self.hooks.enter_context(after)
         if self.factors is None:
             note_fallback("token_logprobs", args[0].device, why_logits_are_built(head))
             return None
@@ -82,12 +103,12 @@ class _Reader:
         if threading.get_ident() != self.thread:
             return None
         self.hooks.close()
-        if self.factors is None:
-            self.losses = self._from_logits(logits)
-        else:
-            self.losses = token_losses(self.factors, self.labels, *self.options)
+        self.losses = self._from_logits(logits) if self.factors is None else self._from_factors(self.factors)
         self.sent = self.losses.clone()
         return self.sent
+
+    def _from_factors(self, factors: Factors) -> Tensor:
+        return token_losses(factors, self.labels, *self.options)
 
     def _from_logits(self, logits: Any) -> Tensor:
         logits = self._fitting(logits.full_tensor() if hasattr(logits, "full_tensor") else logits)

@@ -11,6 +11,8 @@ CASES = {
     "ddp": ("ddp", {}),
     "in the root unit": ("fsdp", {}),
     "a unit of its own": ("fsdp, head", {}),
+    "a unit of its own, in chunks": ("fsdp, head", {"chunk_bytes": 4096}),
+    "a unit of its own, a rank with no label": ("fsdp, head", {"unlabelled": 1}),
     "in chunks, resharded": ("fsdp, resharded", {"chunk_bytes": 4096}),
     "a rank with no label, ddp": ("ddp", {"unlabelled": 1}),
     "a rank with no label, fsdp": ("fsdp", {"unlabelled": 1}),
@@ -32,6 +34,7 @@ def test_ranks_get_one_process_s_gradients(ranks, case, logprobs):
     for rank in (first, second):
         assert_close(rank.gradients, expected.gradients, 1e-4)
         assert rank.without_gradient == []
-        assert ("the head" in rank.fallbacks) == ("head" in how)
+        assert ("the head" in rank.fallbacks) == ("head" in how and not logprobs)
     assert (first.forward, first.backward) == (second.forward, second.backward)
-    assert first.calls["cross_entropy"] > 1 if "chunk_bytes" in options else first.calls["cross_entropy"] == 1
+    in_chunks = "chunk_bytes" in options and "the head" not in first.fallbacks
+    assert first.calls["cross_entropy"] > 1 if in_chunks else first.calls["cross_entropy"] == 1
