@@ -64,9 +64,12 @@ def _inside_fsdp(head: Any) -> Any:
     inside = object.__new__(type(head))
     vars(inside).update(vars(head))
     for kind in ("_forward_pre_hooks", "_forward_hooks"):
-        hooks = vars(head)[kind].items()
-        vars(inside)[kind] = {key: hook for key, hook in hooks if not home(hook).startswith("torch.distributed.fsdp.")}
+        vars(inside)[kind] = {key: hook for key, hook in vars(head)[kind].items() if not _is_fsdps(hook)}
     return inside
+
+
+def _is_fsdps(hook: object) -> bool:
+    return home(getattr(hook, "__func__", hook)).startswith("torch.distributed.fsdp.")
 
 
 class Reader:
