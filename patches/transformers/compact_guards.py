@@ -105,7 +105,7 @@ class TextGuard:
         layers = [each._checkpoint_wrapped_module if isinstance(each, wrapper) else each for each in model.layers]
         attentions = [getattr(layer, "self_attn", None) for layer in layers]
         for stock, modules in zip(self.kinds, ([model], layers, attentions), strict=True):
-            is_other = any(getattr(type(each), "forward", None) is not stock.kind.forward for each in modules)
+            is_other = not all(_inherits(each, stock.kind.forward) for each in modules)
             if is_other or stock.steps_aside(stock.name, modules[0]):
                 return f"{stock.name} has been replaced, or runs code that is not stock"
         if any(getattr(each, "sliding_window", None) or each.config is not model.config for each in attentions):  # type: ignore[union-attr]
@@ -113,6 +113,14 @@ class TextGuard:
         if any(kind in getattr(model.rotary_emb, "rope_type", "") for kind in ("dynamic", "longrope")):
             return "RoPE scales with the batch's largest position, which may be padding's"
         return None
+
+
+def _inherits(module: Any, forward: object) -> bool:
+    """transformers wraps a layer's `forward` for checkpointing anew in each subclass, such as the one FSDP2 makes."""
+    found = getattr(type(module), "forward", None)
+    while found is not forward and home(found) == "transformers.modeling_layers":
+        found = getattr(found, "__wrapped__", None)
+    return found is forward
 
 
 def _why_inputs_are_stock(config: Any, inputs: Mapping[str, Any]) -> str | None:

@@ -9,7 +9,7 @@ from unittest import mock
 import family_models
 import pytest
 import torch
-from ranks.samples import sample
+from ranks.samples import rows_of, sample
 from torch import distributed
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 import accel
 from accel._loss import _head
 from helpers import TESTS, fallback_reasons, kernel_calls
+from shared_batches import saving
 
 EXAMPLES = TESTS.parent / "examples"
 _UNITS = ("DecoderLayer", "VisionBlock", "AudioEncoderLayer")
@@ -118,6 +119,27 @@ class Adapted(Job):
         return model(**batch).loss
 
 
+@dataclass(frozen=True)
+class Compact(Job):
+    """`contents` names batches of several rows."""
+
+    patches: dict = field(default_factory=lambda: {"compact": True})
+
+    def batch(self, index):
+        return rows_of(self.model_type, self.contents[index % len(self.contents)]) | {"use_cache": False}
+
+    def loss(self, model, batch, patched):
+        return model(**batch, **{"output_router_logits": True} if "moe" in self.model_type else {}).loss
+
+
+@dataclass(frozen=True)
+class CompactAdapted(Compact):
+    def model(self):
+        from lora_models import adapted  # which needs PEFT
+
+        return adapted(super().model(), target_modules=r".*layers\.\d+\.\w+\.\w+_proj|.*\.qkv").train()
+
+
 def gradients(model):
     def whole(gradient):
         return gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.clone()
@@ -142,9 +164,11 @@ def distribute(model, how):
     if "bf16" in how:
         options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     units = _SMALL_UNITS if "small" in how else _UNITS
+    units += ("TextModel",) if "text model" in how else ()
     for name, module in reversed(list(model.named_modules())):
         is_adapter = name.endswith(("lora_A.default", "lora_B.default"))
         is_alone = ("head" in how and module is model.lm_head) or ("adapters" in how and is_adapter)
+        is_alone |= "embeddings" in how and name.endswith("embed_tokens")
         if type(module).__name__.endswith(units) or is_alone:
             fully_shard(module, **options)
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # as stock's do
@@ -172,7 +196,7 @@ def train(job, how):
         batch = job.batch(distributed.get_rank() + step)
         shared = isinstance(job, SharedSequence)
         sharing = accel.parallel.share_vision(wrapped, batch) if shared else contextlib.nullcontext(batch)
-        with kernel_calls("cpu") as calls, watch() as forward, sharing as batch:
+        with kernel_calls("cpu") as calls, saving() as saved, watch() as forward, sharing as batch:
             loss = job.loss(wrapped, batch, True)
         with watch() as backward:
             loss.backward()
@@ -183,6 +207,7 @@ def train(job, how):
         forward=forward,
         backward=backward,
         calls=calls,
+        saved=saved,
         fallbacks=fallback_reasons(),
         patches={name: len(batch[name]) for name in batch if name.startswith("pixel_values")},
     )

@@ -1,4 +1,4 @@
-"""Batches of one row, from words that say what each holds."""
+"""Batches, from words that say what each holds."""
 
 import pytest
 import torch
@@ -7,9 +7,21 @@ from family_models import AUDIO, AUDIO_END, AUDIO_START, OMNI
 from accel._models._building import token_types, transformers_release
 from accel._models._families import BY_TYPE
 from accel._models.tiny_model import END, IMAGE, START, VIDEO
+from shared_batches import GROUP, batch_of, labels_of
 
 _IMAGE_GRIDS = [[1, 4, 6], [1, 2, 4], [1, 2, 2]]
 _FRAMES = 3
+_ROWS = {
+    "group": GROUP,
+    "padded": [[1, "dog", 2, 3, 4, 5], [6, "flag", 7]],
+    "full": [[1, "cat", 2], [3, "dog", 4]],
+    "one row": [[1, "flag", 2]],
+    "same image": [[1, "cat", 2], [3, "cat", 4]],
+    "labelled padding": [[1, "dog", 2, 3, 4, 5], [6, "flag", 7]],
+    "text group": [[1, 2, 3, 4, 5], [1, 2, 3, 6]],
+    "full text": [[1, 2, 3], [4, 5, 6]],
+    "both media": [[1, "cat", 2, "clip", 3, 4], [1, "cat", 2, "clip", 5]],
+}
 
 
 def sample(model_type, contents, seed=0):
@@ -44,6 +56,15 @@ def sample(model_type, contents, seed=0):
         "attention_mask": torch.ones_like(ids),
         "labels": ids.masked_fill(ids >= 200, -100),
     }
+
+
+def rows_of(model_type, name):
+    """A batch of which `compact` can save more or less."""
+    batch = batch_of(_ROWS[name])
+    if BY_TYPE[model_type].audio:
+        batch.pop("mm_token_type_ids", None)
+    labels = batch["input_ids"] if name == "labelled padding" else labels_of(batch)
+    return batch | {"labels": labels}
 
 
 def skip_if_stock_fails(model_type, *contents):
