@@ -41,6 +41,7 @@ def pytest_configure(config):
         import rigs.triton_interpreter
 
         # isort: split
+        import rigs.cublas_epilogue
         import rigs.flash_attention  # noqa: F401
         from accel import Backend
         from accel._registry._discovery import registry

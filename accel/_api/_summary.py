@@ -22,7 +22,7 @@ _WORK = {
     "rotary": ("rotary_mul", "rotary_qk", "norm_rotary_qk"),
     "SwiGLU": ("swiglu", "linear_swiglu"),
     "attention": ("attention", "varlen_attention", "prefix_attention"),
-    "matmuls": ("linear", "linear_qkv"),
+    "matmuls": ("linear", "linear_qkv", "linear_gelu"),
     "LoRA": ("lora_linear", "lora_down", "lora_down_grad", "dropout_mask"),
     "decode attention": ("decode_attention",),
     "the loss": ("cross_entropy",),

@@ -15,6 +15,7 @@ from accel.ops import (  # noqa: F401
     _dropout_mask,
     _experts,
     _linear,
+    _linear_gelu,
     _lora,
     _lora_down,
     _norm_rotary,

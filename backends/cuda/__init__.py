@@ -33,6 +33,7 @@ def kernels() -> list[Kernel]:
         dropout_mask,
         experts,
         linear_choice,
+        linear_gelu,
         lora_down,
         norm,
         norm_rotary,
@@ -53,4 +54,5 @@ def kernels() -> list[Kernel]:
         *lora_down.KERNELS,
         *dropout_mask.KERNELS,
         *linear_choice.KERNELS,
+        linear_gelu.KERNEL,
     ]

@@ -283,7 +283,7 @@ def test_the_vllm_suite(tmp_path):
 
 def op_cases(target):
     cases = op_suite.cases([tiny_model.describe()], [2], torch.device(target.device), torch.float32)
-    no_fp32 = ("varlen_attention", "linear_qkv")  # on CUDA
+    no_fp32 = ("varlen_attention", "linear_qkv", "linear_gelu")  # on CUDA
     return [replace(case, dtype=torch.float16) if case.op in no_fp32 else case for case in cases]
 
 

@@ -37,7 +37,7 @@ _EVERYWHERE |= {"cross_entropy", "experts", "lora_linear"}
 KERNELS = {
     "cpu": {*_EVERYWHERE, "rotary_qk", "linear", "decode_attention", "dropout_mask", *ATTENTIONS},
     "cuda": {*_EVERYWHERE, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", *_VARLEN}
-    | {"dropout_mask", "lora_down", "lora_down_grad"},
+    | {"dropout_mask", "lora_down", "lora_down_grad", "linear_gelu"},
     "npu": {*_EVERYWHERE, "linear_swiglu", "decode_attention", *ATTENTIONS},
 }
 
@@ -61,7 +61,7 @@ def is_left_to_stock(target, op, name, args):
         return args[0].dtype != torch.bfloat16
     if (target.backend, op.name) == ("npu", "attention"):
         return name.startswith(("padded", "one token"))
-    if op.name in ("lora_down", "lora_down_grad"):
+    if op.name in ("lora_down", "lora_down_grad", "linear_gelu"):
         return args[0].dtype == torch.float32
     return is_beyond_a_decoding_kernel(target, op, args)
 
@@ -192,6 +192,7 @@ def inputs_around(x, make, tables):
         "rotary_qk": (x, make(*x.shape), *tables, False),
         "linear": (x, make(40, width), make(40)),
         "linear_swiglu": (x, make(40, width) / 4, make(40, width)),
+        "linear_gelu": (x, make(40, width), make(40)),
         "linear_qkv": (x, make(40, width), make(8, width), make(8, width)),
     }
 
