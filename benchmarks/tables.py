@@ -181,7 +181,7 @@ _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
         "Trainers, a step's CPU time on one thread, measured",
         _TIMES | {"peak of the process": _metric("peak_bytes", _size), "differs by": _metric("error", "{:.0e}".format)},
     ),
-    "vllm": ("vLLM, measured", _TIMES | _TOKENS),
+    "vllm": ("vLLM, measured", _TIMES | _TOKENS | {"first token": _metric("first_token_seconds", duration)}),
     "trained": (
         "Trained weights, measured",
         {

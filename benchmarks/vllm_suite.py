@@ -44,16 +44,17 @@ class VllmCase:
 
     def warm_up(self, contender: str) -> Turn:
         llm = engine(self.subject, self.device, self.compiled, contender)
-        last = self._generate(llm, 3, logprobs=-1).logprobs[-1]
+        last = self._generate(llm, 3, logprobs=-1).outputs[0].logprobs[-1]
         logits = torch.tensor([last[token].logprob for token in sorted(last)])
         metrics: dict[str, float] = {"tokens": 1 if self.name == "decode" else self.subject.tokens}
         return Turn(None, metrics, _what_accel_does() if contender == "accel" else "", sample(logits))
 
     def turn(self, contender: str) -> Turn:
         llm = engine(self.subject, self.device, self.compiled, contender)
-        start = time.perf_counter()
-        tokens = self._generate(llm, _DECODED).token_ids
-        return Turn((time.perf_counter() - start) / len(tokens))
+        start = time.monotonic()  # the engine's clock
+        request = self._generate(llm, _DECODED)
+        seconds = (time.monotonic() - start) / len(request.outputs[0].token_ids)
+        return Turn(seconds, {"first_token_seconds": request.metrics.first_token_ts - start})
 
     def _generate(self, llm: Any, decoded: int, logprobs: int | None = None) -> Any:
         """Decoding starts from a prompt of four tokens, and every contender is made to decode the same text."""
@@ -62,7 +63,7 @@ class VllmCase:
             temperature=0, max_tokens=decoded if decode else 1, allowed_token_ids=[1], logprobs=logprobs
         )
         prompt = {"prompt_token_ids": [2, 3, 4, 5]} if decode else _prompt(self.subject, self.subject.tokens)
-        return llm.generate([prompt], options, use_tqdm=False)[0].outputs[0]
+        return llm.generate([prompt], options, use_tqdm=False)[0]
 
 
 def timed_batch(llm: Any, subject: Subject, lengths: list[int], new_tokens: int) -> tuple[float, float]:
@@ -142,7 +143,7 @@ def _checkpoint(subject: Subject) -> tempfile.TemporaryDirectory[str]:
 
 
 def _what_accel_does() -> str:
-    """Where vLLM fuses everything itself, that is the table alone."""
+    """Where vLLM compiles the text model, the kernels are the vision tower's."""
     status = accel.status()
     patches = [p for p in status.patches if p.module.startswith("vllm")]
     if not any(p.state == "applied" and p.name != "vllm_engine" for p in patches):

@@ -94,8 +94,36 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "vllm MRotaryEmbedding.forward_native": {
         "f6d92182260f": "vllm 0.23.0, 0.35.0",
     },
+    "vllm ApplyRotaryEmb.forward_cpu": {
+        "51c08583b7f8": "vllm 0.23.0, 0.35.0",
+    },
+    "vllm ApplyRotaryEmb.forward_cuda": {
+        "4939810103e4": "vllm 0.23.0, 0.35.0",
+    },
+    "vllm ColumnParallelLinear.forward": {
+        "c248d81b7508": "vllm 0.23.0",
+        "f1b4bec8227e": "vllm 0.35.0",
+    },
+    "vllm UnquantizedLinearMethod.apply": {
+        "4607e315712e": "vllm 0.23.0",
+        "a0edcf4b939e": "vllm 0.35.0",
+    },
+    "vllm Qwen3_VisionMLP.forward": {
+        "304e4ee966b5": "vllm 0.23.0, 0.35.0",
+    },
     "vllm-ascend attention": {
         "c15ac06b6bb9": "vllm-ascend 0.23.0",
         "8bd4672106e2": "vllm-ascend 0.35.0rc1",
+    },
+    "vllm-ascend vision rotary": {
+        "fcbc4e7688f6": "vllm-ascend 0.23.0",
+        "673f58e6e951": "vllm-ascend 0.35.0rc1",
+    },
+    "vllm-ascend vision attention": {
+        "8d0d9a73f9f3": "vllm-ascend 0.23.0",
+        "1373c7011a0e": "vllm-ascend 0.35.0rc1",
+    },
+    "vllm-ascend vision operator": {
+        "46d9782c825a": "vllm-ascend 0.23.0, 0.35.0rc1",
     },
 }

@@ -68,8 +68,14 @@ def in_vllm(module, path):
     return Entry("vllm", [(f"vllm.{module}", path)])
 
 
+def in_vllm_ascend(module, path):
+    return Entry("vllm-ascend", [(f"vllm_ascend.{module}", path)])
+
+
 OMNI, TIMED = "qwen3_omni", "Qwen3OmniMoePreTrainedModelForConditionalGeneration"
 LAYERS, ROTARY = "model_executor.layers", "model_executor.layers.rotary_embedding"
+VLLM_TOWERS = [f"vllm.model_executor.models.{model}" for model in ("qwen3_vl", "qwen3_omni_moe_thinker")]
+ENCODER = "ops.mm_encoder_attention"
 ENTRIES = {
     "RMSNorm.forward": in_families("text_norm", "{norm}.forward", without="qwen3_5"),
     "zero-centred RMSNorm._norm": in_families("text_norm", "{norm}._norm"),
@@ -99,9 +105,15 @@ ENTRIES = {
     "vllm ApplyRotaryEmb.forward_native": in_vllm(f"{ROTARY}.common", "ApplyRotaryEmb.forward_native"),
     "vllm ApplyRotaryEmb.forward_static": in_vllm(f"{ROTARY}.common", "ApplyRotaryEmb.forward_static"),
     "vllm MRotaryEmbedding.forward_native": in_vllm(f"{ROTARY}.mrope", "MRotaryEmbedding.forward_native"),
-    "vllm-ascend attention": Entry(
-        "vllm-ascend", [("vllm_ascend.patch.worker.patch_qwen3vl", "forward_with_split_qkv_rmsnorm_mrope")]
-    ),
+    "vllm ApplyRotaryEmb.forward_cpu": in_vllm(f"{ROTARY}.common", "ApplyRotaryEmb.forward_cpu"),
+    "vllm ApplyRotaryEmb.forward_cuda": in_vllm(f"{ROTARY}.common", "ApplyRotaryEmb.forward_cuda"),
+    "vllm ColumnParallelLinear.forward": in_vllm(f"{LAYERS}.linear", "ColumnParallelLinear.forward"),
+    "vllm UnquantizedLinearMethod.apply": in_vllm(f"{LAYERS}.linear", "UnquantizedLinearMethod.apply"),
+    "vllm Qwen3_VisionMLP.forward": Entry("vllm", [(module, "Qwen3_VisionMLP.forward") for module in VLLM_TOWERS]),
+    "vllm-ascend attention": in_vllm_ascend("patch.worker.patch_qwen3vl", "forward_with_split_qkv_rmsnorm_mrope"),
+    "vllm-ascend vision rotary": in_vllm_ascend("ops.rotary_embedding", "AscendApplyRotaryEmb.forward_oot"),
+    "vllm-ascend vision attention": in_vllm_ascend(ENCODER, "AscendMMEncoderAttention._forward_eager_fia"),
+    "vllm-ascend vision operator": in_vllm_ascend(ENCODER, "AscendMMEncoderAttention._run_vit_fia"),
 }
 
 

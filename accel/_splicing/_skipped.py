@@ -25,6 +25,8 @@ Name = tuple[Any, str]  # an owner, such as a module or a class, and its attribu
 # torch_npu wraps some of PyTorch's functions, to lead them to its device.
 _PORT = "torch_npu"
 _TRUSTED = {"torch", _PORT, "kernels", "numpy", "bitsandbytes", *sys.stdlib_module_names}
+# What an upstream package is built on, so that calls to these are its own code too.
+_BENEATH = {"vllm": {"einops", "triton"}, "vllm_ascend": {"einops", "vllm"}}
 # Libraries that place tensors wrap these, which move values and compute none.
 _MOVES = {"to", "cpu", "tolist"}
 
@@ -121,7 +123,7 @@ class _Replaced(Exception):
 
 class _Walk:
     def __init__(self, skipped: Skipped) -> None:
-        self.skipped, self.trusted = skipped, _TRUSTED | {skipped._package}
+        self.skipped, self.trusted = skipped, _TRUSTED | {skipped._package, *_BENEATH.get(skipped._package, ())}
         self.bindings: dict[tuple[int, str], tuple[Any, str, object]] = {}
         self.methods: dict[str, object] = {}
         self.visited: set[FunctionType] = set()

@@ -5,10 +5,11 @@ from functools import partial
 from types import ModuleType
 
 from accel._registry._hooks import Groundwork, Patch
-from accel.patches.vllm import ascend, attention, cos_sin, engine, layers
+from accel.patches.vllm import ascend, attention, cos_sin, engine, layers, vision
 
 _MODELS, _LAYERS = "vllm.model_executor.models", "vllm.model_executor.layers"
 _MROPE, _ASCEND = f"{_LAYERS}.rotary_embedding.mrope", "vllm_ascend.patch.worker.patch_qwen3vl"
+_OMNI = f"{_MODELS}.qwen3_omni_moe_thinker"
 Apply = Callable[[ModuleType], Callable[[], None]]
 
 _GROUNDWORK: list[tuple[str, Apply]] = [
@@ -30,6 +31,13 @@ _PATCHES: list[tuple[str, str, Apply, tuple[str, ...]]] = [
     ("vllm_norm_rotary", f"{_MODELS}.qwen3", partial(attention.fuse, "Qwen3Attention"), ("norm_rotary_qk",)),
     ("vllm_norm_rotary", f"{_MODELS}.qwen3_moe", partial(attention.fuse, "Qwen3MoeAttention"), ("norm_rotary_qk",)),
     ("vllm_rotary", _ASCEND, ascend.reach_rotary, ("rotary_qk",)),
+    ("vllm_vision", f"{_MODELS}.qwen3_vl", vision.open_memo, ()),
+    ("vllm_vision", f"{_MODELS}.qwen3_vl", vision.fuse_block, ("add_layer_norm", "linear_gelu")),
+    ("vllm_vision", _OMNI, vision.open_omni_memo, ()),
+    ("vllm_vision", _OMNI, vision.fuse_block, ("add_layer_norm", "linear_gelu")),
+    ("vllm_vision", f"{_MODELS}.qwen2_5_vl", vision.fuse_rotary, ("rotary_qk", "rotary_mul")),
+    ("vllm_vision", "vllm_ascend.ops.rotary_embedding", ascend.know_vision_rotation, ()),
+    ("vllm_vision", "vllm_ascend.ops.mm_encoder_attention", ascend.attend_unpadded, ("varlen_attention",)),
 ]
 
 

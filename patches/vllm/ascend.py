@@ -1,5 +1,6 @@
-"""The attention that vllm-ascend puts in place at worker start. It fuses q/k norm and mRoPE in one kernel."""
+"""vllm-ascend's own layers: the text attention, which fuses q/k norm and mRoPE, and those of the vision tower."""
 
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -7,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._dispatch._route import has_kernel
 from accel._splicing._patching import forces_vllm
+from accel._splicing._source import recognise
 from accel._splicing._splice import Splice, rewrite, splice
 from accel._support._log import note_fallback
+from accel.ops._varlen_attention import varlen_attention
 from accel.patches.fingerprints import FINGERPRINTS
+from accel.patches.vllm import vision
 from accel.patches.vllm.cos_sin import memo_of
 
 _ATTENTION = "forward_with_split_qkv_rmsnorm_mrope"
@@ -58,3 +63,32 @@ def reach_rotary(module: ModuleType) -> Splice:
 
 def _left_to_the_kernel(fused_for: tuple[type, ...]) -> tuple[type, ...]:
     return () if forces_vllm() else fused_for
+
+
+def know_vision_rotation(module: ModuleType) -> Callable[[], None]:
+    return vision.know_rotation(module, "AscendApplyRotaryEmb.forward_oot", "vllm-ascend vision rotary")
+
+
+def attend_unpadded(module: ModuleType) -> Splice:
+    """Heads of 72 are padded to 128 for the inference operator. This can go once it takes them as they are."""
+    recognise(module, "AscendMMEncoderAttention._run_vit_fia", FINGERPRINTS["vllm-ascend vision operator"])
+    return splice(
+        module,
+        "AscendMMEncoderAttention._forward_eager_fia",
+        fingerprint=FINGERPRINTS["vllm-ascend vision attention"],
+        guard="is_fused(cu_seqlens) and self.enable_pad"
+        " and (_attended := attend(query, key, value, cu_seqlens, self.scale)) is not None",
+        fused="return self._restore_batch_layout(_attended, bsz=bsz, q_len=q_len, is_reshaped=is_reshaped)",
+        helpers={"is_fused": vision.is_fused, "attend": _attend},
+    )
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, scale: float) -> Tensor | None:
+    """None without a kernel. The lengths are read once per forward, where stock reads them in every block."""
+    memo = memo_of(cu_seqlens, None, q)
+    if "bounds" not in memo:
+        # Detached, or a memo on the device would hold the tensor that holds it.
+        memo["bounds"] = cu_seqlens.to(q.device, non_blocking=True).detach(), cu_seqlens.cpu().diff().tolist()
+    on_device, lengths = memo["bounds"]
+    args = q, k, v, on_device, lengths, scale, False
+    return varlen_attention(*args) if sum(lengths) == len(q) and has_kernel("varlen_attention", args) else None

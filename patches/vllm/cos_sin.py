@@ -2,7 +2,8 @@
 
 The model makes a new alias of `positions` on entry, and hangs an empty memo on it. The first layer to run
 builds the table, and the others find it there. Nothing is kept on a module or in a global, so the table
-ends with its forward, and no other model, thread or step can see it.
+ends with its forward, and no other model, thread or step can see it. The vision tower does the same with
+its `cu_seqlens`.
 """
 
 from types import ModuleType
@@ -23,17 +24,17 @@ def open_memo(model: str, module: ModuleType) -> Splice:
             positions = with_memo(positions)
             ...
         """,
-        helpers={"with_memo": _with_memo},
+        helpers={"with_memo": with_memo},
     )
 
 
-def _with_memo(positions: Tensor) -> Tensor:
+def with_memo(positions: Tensor) -> Tensor:
     alias: Any = positions[...]  # the engine refills the original for every step
     alias.accel_memo = {}
     return alias  # type: ignore[no-any-return]
 
 
-def has_memo(positions: Tensor) -> bool:
+def has_memo(positions: Tensor | None) -> bool:
     return hasattr(positions, "accel_memo")
 
 

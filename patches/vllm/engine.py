@@ -25,6 +25,7 @@ _LAYERS = ("RMSNorm", "SiluAndMul", "MRotaryEmbedding", "ApplyRotaryEmb")
 
 leading_to_ops: set[Callable[..., Any]] = set()  # each `forward_native` that is patched just now
 _inductor = True  # whether it compiles the model; assumed until a layer is built
+_envs: ModuleType | None = None
 
 
 def join_cache_key(envs: ModuleType) -> Callable[[], None]:
@@ -32,6 +33,8 @@ def join_cache_key(envs: ModuleType) -> Callable[[], None]:
 
     They are also the variables that it copies to Ray workers.
     """
+    global _envs
+    _envs = envs
     if not hasattr(envs, "compile_factors"):
         raise Unavailable("compile_factors is missing from this release")
     variables = envs.environment_variables
@@ -96,6 +99,8 @@ def note_what_is_fused(module: ModuleType) -> Splice:
 def _owner(kind: str, method: Callable[..., Any], config: Any) -> str | None:
     package, name = method.__module__.partition(".")[0], method.__qualname__
     providers = getattr(getattr(config.kernel_config, "ir_op_priority", None), "rms_norm", None) or ["native"]
+    if is_batch_invariant():
+        return "vllm, since VLLM_BATCH_INVARIANT is set"
     if kind == "RMSNorm" and package == "vllm" and providers[0] != "native":
         return f"vllm's provider {providers[0]}"
     if not name.endswith(("forward_native", "forward_cpu")):
@@ -125,6 +130,12 @@ def _is_forced(layer: Any, args: tuple[Any, ...]) -> bool:
     return not (has_bias or odd_residual or lacks_key)
 
 
+def is_batch_invariant() -> bool:
+    """Then vLLM picks kernels whose results do not depend on the rest of the batch, which ours do not promise."""
+    return bool(getattr(_envs, "VLLM_BATCH_INVARIANT", False))
+
+
 def is_ours(x: Tensor) -> bool:
     """Whether plain PyTorch should give way to an op. Under Inductor, an opaque kernel would block its fusions."""
-    return type(x) in PLAIN_TYPES and (not (_inductor and is_dynamo_compiling()) or forces_vllm())
+    is_left_to_vllm = (_inductor and is_dynamo_compiling()) or is_batch_invariant()
+    return type(x) in PLAIN_TYPES and (not is_left_to_vllm or forces_vllm())

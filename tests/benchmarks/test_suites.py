@@ -277,8 +277,10 @@ def test_the_vllm_suite(tmp_path):
     bench(tmp_path, f"vllm --model {tmp_path} --tokens 32 --rounds 1")
     rows = result_file.load(tmp_path / "run.json").rows
     assert [(row.failure, len(row.seconds)) for row in rows] == [("", 1)] * 8
-    assert "add_rms_norm, norm_rotary_qk, rms_norm, rotary_mul, rotary_qk, swiglu" in rows[1].note
-    assert "rms_norm" not in rows[-1].note  # left to Inductor
+    assert "add_layer_norm, add_rms_norm, norm_rotary_qk, rms_norm, rotary_qk, swiglu" in rows[1].note
+    assert rows[-1].note == "kernels that ran: add_layer_norm, rotary_qk"  # the text model is left to Inductor
+    assert all(row.metrics["first_token_seconds"] > 0 for row in rows)
+    assert "| first token |" in (tmp_path / "run.md").read_text()
 
 
 def op_cases(target):

@@ -212,9 +212,15 @@ npu_fusion_attention_v3, npu_fusion_attention_grad_v3 = npu_fusion_attention, np
 def npu_fused_infer_attention_score(query, key, value, **options):
     o = _named("npu_fused_infer_attention_score", (), options)
     require_support(CURRENT, query, key, value)
-    modelled = {"atten_mask", "num_heads", "num_key_value_heads", "scale", "input_layout"}
-    require(options.keys() <= modelled and o.input_layout == "BNSD", "only BNSD with a mask is modelled")
     require(query.dtype == key.dtype == value.dtype != torch.float32, "one dtype, bf16 or fp16")
+    if o.input_layout == "TND":  # which only vllm-ascend's own tower asks for, so its limits are not modelled
+        require(o.atten_mask is None and o.block_table is None, "in TND, no mask or paged cache is modelled")
+        require(list(o.actual_seq_lengths) == list(o.actual_seq_lengths_kv), "as many keys as queries")
+        pieces = (t.float().transpose(0, 1).tensor_split(o.actual_seq_lengths[:-1], 1) for t in (query, key, value))
+        results = [(q @ k.mT * o.scale).softmax(-1) @ v for q, k, v in zip(*pieces, strict=True)]
+        return torch.cat(results, 1).transpose(0, 1), ...
+    modelled = {"atten_mask", "num_heads", "num_key_value_heads", "scale", "input_layout"}
+    require(options.keys() <= modelled and o.input_layout == "BNSD", "otherwise, only BNSD with a mask is modelled")
     require(all(t.dim() == 4 and t.is_contiguous() for t in (query, key, value, o.atten_mask)), "4-D and contiguous")
     (batch, heads, tokens, width), (kv_heads, keys) = query.shape, key.shape[1:3]
     require(tokens == 1 and key.shape == value.shape == (batch, kv_heads, keys, width), "one query, and v is like k")

@@ -16,8 +16,10 @@ import pytest
 import torch
 
 import accel
+import vllm_tower
+from accel._dispatch._accuracy import Error, relative_error
 from accel._registry._op import OPS
-from accel.patches.vllm.cos_sin import _with_memo
+from accel.patches.vllm.cos_sin import with_memo
 from helpers import assert_close, fallback_reasons, kernel_calls
 
 pytestmark = pytest.mark.rig("vllm-ascend")
@@ -109,7 +111,7 @@ def test_its_kernel_stays_and_gets_one_table(attention, their_kernel):
     accel.patch_all(strict=True)
     layer, forward = attention()
     with kernel_calls("npu") as calls:
-        for step in (_with_memo(POSITIONS.npu()) for _ in range(2)):
+        for step in (with_memo(POSITIONS.npu()) for _ in range(2)):
             for _ in range(3):
                 assert_close(forward(step).cpu(), expected(layer))
     assert list(collections.Counter(map(id, their_kernel)).values()) == [3, 3]
@@ -122,7 +124,7 @@ def test_without_its_kernel_the_cached_table_goes_to_npu_rotary_mul(attention):
     from rigs.ascend_device import calls as vendor_calls
 
     accel.patch_all(strict=True)
-    (layer, forward), step, before = attention(), _with_memo(POSITIONS.npu()), vendor_calls.copy()
+    (layer, forward), step, before = attention(), with_memo(POSITIONS.npu()), vendor_calls.copy()
     right = expected(layer)
     with kernel_calls("npu") as calls:
         assert_close(forward(step).cpu(), right)
@@ -148,3 +150,53 @@ def test_force_leaves_a_norm_that_has_a_bias(attention, monkeypatch):
     monkeypatch.setenv("ACCEL_VLLM", "force")
     accel.patch_all(strict=True)
     assert torch.equal(norm(x).cpu(), stock)
+
+
+@pytest.fixture
+def tower(worker, monkeypatch):
+    """Builds vLLM's, of vllm-ascend's layers."""
+    monkeypatch.setattr("vllm_ascend.ops.linear.get_parallel_op", lambda *_, **__: (None, 0, 1))
+    accel.unpatch_all()
+    with vllm_tower.one_rank(), torch.no_grad(), torch.library._scoped_library("vllm", "IMPL") as library:
+        library.impl("unquantized_gemm", sys.modules["vllm_ascend.ops.linear"].unquantized_gemm, "CPU")  # for the rig
+        yield lambda dtype=torch.bfloat16, **sizes: vllm_tower.build(dtype, "npu", **sizes)
+
+
+def run_tower(tower, *grids):
+    """The result, and the vendor's operators that gave it."""
+    from rigs.ascend_device import calls
+
+    vllm_tower.run(tower, *grids)  # a kernel's first use checks it
+    before = calls.copy()
+    return vllm_tower.run(tower, *grids).cpu(), calls - before
+
+
+def test_the_towers_heads_of_72_are_not_padded(tower):
+    (truth, _), (stock, stocks_calls) = run_tower(tower(torch.float16)), run_tower(tower())
+    accel.patch_all(strict=True)
+    ours, calls = run_tower(tower())
+    Error("the tower", relative_error(ours, truth), relative_error(stock, truth)).require_no_worse()
+    assert stocks_calls == {"npu_rotary_mul": 2, "npu_fused_infer_attention_score": 2}
+    assert calls == {"npu_rotary_mul": 4, "npu_fusion_attention": 2, "npu_add_layer_norm": 2}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "grids"),
+    [({"hidden_size": 128}, vllm_tower.GRIDS), ({"depth": 1}, [[1025, 2, 2]])],
+    ids=["heads that need no padding", "too many frames"],
+)
+def test_the_tower_otherwise_keeps_its_attention(tower, sizes, grids):
+    stock, _ = run_tower(tower(**sizes), grids)
+    accel.patch_all(strict=True)
+    ours, calls = run_tower(tower(**sizes), grids)
+    assert_close(ours, stock, 1e-2)
+    assert calls.keys() == {"npu_rotary_mul", "npu_fused_infer_attention_score", "npu_add_layer_norm"}
+
+
+def test_a_block_of_the_tower_has_a_third_fewer_launches_and_bytes(tower, monkeypatch):
+    monkeypatch.setattr("accel._dispatch._select.Candidate._check_once", lambda *_: None)  # nothing is computed
+    released = tower(sizes=vllm_tower.RELEASED)
+    stock = vllm_tower.count_a_block(released)
+    accel.patch_all(strict=True)
+    ours = vllm_tower.count_a_block(released)
+    assert [(launches, round(size / 1e6)) for launches, size in (stock, ours)] == [(13, 342), (6, 196)]

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
 import rollout
+from accel._registry._op import OPS
 from helpers import kernel_calls
 
 pytestmark = pytest.mark.rig("vllm")
@@ -69,14 +70,23 @@ def test_stocks_answers_from_one_table_for_each_step(llm):
     assert calls["rms_norm"] + calls["add_rms_norm"] == (2 * layers + 1) * patched.steps
     assert calls["add_rms_norm"] >= (2 * layers - 1) * patched.steps
     assert calls["norm_rotary_qk"] == layers * patched.steps
-    assert calls["rotary_qk"] == patched.steps  # which makes the table
+    assert calls["add_layer_norm"] >= 4  # in each block of the tower, for the images and for the video
+    assert calls["rotary_qk"] == calls["add_layer_norm"] + patched.steps  # where it makes the table
     assert calls["swiglu"] >= dense_layers * patched.steps
-    assert calls["rotary_mul"] >= 2
 
     accel.unpatch_all()
     with kernel_calls("cpu") as calls, watching(llm) as stock:
         assert rollout.from_vllm(llm) == llm.stock
     assert (len(stock.tables), calls) == (layers * stock.steps, {})
+
+
+@pytest.mark.on_demand
+def test_the_towers_loaded_weights_reach_a_matmul_with_gelu(llm, add_plugin):
+    add_plugin(accel.Backend("mine", "cpu", lambda: [accel.Kernel("linear_gelu", OPS["linear_gelu"].reference)]))
+    accel.patch_all(strict=True)
+    with kernel_calls("mine") as calls:
+        rollout.assert_same(rollout.from_vllm(llm), llm.stock)
+    assert calls["linear_gelu"] >= 4
 
 
 def test_the_table_alone_changes_no_bit(llm):

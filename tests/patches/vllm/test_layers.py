@@ -144,12 +144,12 @@ def test_inductor_keeps_what_it_would_fuse(config, monkeypatch, backend, mode):
 
 
 def test_vllms_triton_kernel_gets_the_cached_table():
-    from accel.patches.vllm.cos_sin import _with_memo
+    from accel.patches.vllm.cos_sin import with_memo
 
     _, layer, (positions, q, k) = calls()[3]
     stock = layer.forward_cuda(positions, q.clone(), k.clone())
     accel.patch_all(strict=True)
-    positions = _with_memo(positions)
+    positions = with_memo(positions)
     assert_close(layer.forward_cuda(positions, q.clone(), k.clone()), stock, 0)
     layer.cos_sin_cache.zero_()
     assert_close(layer.forward_cuda(positions, q.clone(), k.clone()), stock, 0)
@@ -215,7 +215,12 @@ def refused():
             "2 * self.variance_epsilon,",
             {"vllm_norm", "vllm_norm_rotary"},
         ),
-        (COMMON, "o1 = x1 * cos - x2 * sin", "o1 = x1 * cos + x2 * sin", {"vllm_rotary", "vllm_norm_rotary"}),
+        (
+            COMMON,
+            "o1 = x1 * cos - x2 * sin",
+            "o1 = x1 * cos + x2 * sin",
+            {"vllm_rotary", "vllm_norm_rotary", "vllm_vision"},
+        ),
         (
             MROPE,
             "cos_sin_cache[positions]",
@@ -228,7 +233,7 @@ def test_an_unfamiliar_vllm_is_left_alone(tmp_path, monkeypatch, name, old, new,
     from vllm.model_executor import custom_op
 
     calls()
-    for model in ("qwen3", "qwen3_moe"):
+    for model in ("qwen3", "qwen3_moe", "qwen3_vl"):
         importlib.import_module(f"vllm.model_executor.models.{model}")
     source, path = Path(sys.modules[name].__file__).read_text(), tmp_path / "edited.py"
     assert old in source

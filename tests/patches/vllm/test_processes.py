@@ -1,6 +1,7 @@
 """Engines in processes of their own, as users start them."""
 
 import base64
+import importlib.metadata
 import io
 import json
 import os
@@ -18,7 +19,12 @@ from helpers import run_python
 from rigs.vllm_cpu import loopback_port
 
 pytestmark = pytest.mark.rig("vllm")
-EAGER_OPS = {"rms_norm", "add_rms_norm", "swiglu", "rotary_qk", "rotary_mul", "norm_rotary_qk"}
+EAGER_OPS = {"rms_norm", "add_rms_norm", "swiglu", "rotary_qk", "norm_rotary_qk", "add_layer_norm"}
+COMPILED = {"mode": 3, "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False}}
+
+
+def is_vllm_0_23():
+    return importlib.metadata.version("vllm").startswith("0.23")
 
 
 @pytest.fixture(scope="module")
@@ -105,11 +111,8 @@ def test_two_pipeline_stages(tmp_path):
 @pytest.mark.on_demand
 def test_a_warm_compile_cache_follows_the_patches(checkpoint, tmp_path):
     """Stock, patched and forced each get a graph of their own, which they then load and do not trace again."""
-    import vllm
-
-    inductor = not vllm.__version__.startswith("0.23")  # whose torch fails to compile the stock model for a CPU
-    passes = {"fuse_norm_quant": False, "fuse_act_quant": False}
-    compiled = {"mode": 3, "backend": "inductor" if inductor else "eager", "pass_config": passes}
+    inductor = not is_vllm_0_23()  # whose torch fails to compile the stock model for a CPU
+    compiled = COMPILED | {"backend": "inductor" if inductor else "eager"}
 
     def run(first, mode=""):
         options = {"enforce_eager": False, "compilation_config": compiled}
@@ -127,6 +130,7 @@ def test_a_warm_compile_cache_follows_the_patches(checkpoint, tmp_path):
     assert gathers(patched) * 2 == gathers(stock) > 0
     assert ("ops.accel" in patched) == ("rms_norm" in ops_served(status)) == (not inductor)
     assert ("left to Inductor" in str(status["fallbacks"])) == inductor
+    assert "add_layer_norm" in ops_served(status)  # the tower stays eager
     _, (*_, forced), _ = run("pass", "force")
     assert "ops.accel.rms_norm" in forced
 
@@ -135,3 +139,16 @@ def test_a_warm_compile_cache_follows_the_patches(checkpoint, tmp_path):
     assert ops_served(status) >= {"add_rms_norm", "swiglu", "norm_rotary_qk"}
     _, graphs, loaded = run("")
     assert (len(graphs), loaded) == (3, inductor)
+
+
+@pytest.mark.on_demand
+def test_a_tower_that_vllm_compiles_is_left_to_it(checkpoint):
+    if is_vllm_0_23():
+        pytest.skip("it never compiles this tower")
+    options = {
+        "enforce_eager": False,
+        "compilation_config": COMPILED | {"backend": "eager", "compile_mm_encoder": True},
+    }
+    (status,), _ = engine(checkpoint, "accel.patch_all(strict=True)", options, VLLM_ENABLE_V1_MULTIPROCESSING=0)
+    assert "add_layer_norm" not in ops_served(status)
+    assert [f["reason"] for f in status["fallbacks"] if f["name"] == "vllm_vision"] == ["left to the compiler"]
