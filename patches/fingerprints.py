@@ -65,6 +65,33 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "TRL ChunkedLogProbFunction.forward": {
         "99b2fe13f947": "trl 1.20.0",
     },
+    "verl forward_step": {
+        "75b9bb8d2804": "verl 0.9.1",
+    },
+    "verl prepare_model_inputs": {
+        "4c6fc7c7d912": "verl 0.9.1",
+    },
+    "verl prepare_model_outputs": {
+        "e092f78e5b86": "verl 0.9.1",
+    },
+    "verl _scale_logits_by_temperature": {
+        "8c5b4f99fbab": "verl 0.9.1",
+    },
+    "verl ppo_loss": {
+        "b8cdd0099edf": "verl 0.9.1",
+    },
+    "verl sft_loss": {
+        "cb93582dc61f": "verl 0.9.1",
+    },
+    "LLaMA-Factory concatenated_forward": {
+        "1155f99a9270": "llamafactory 0.9.5",
+    },
+    "LLaMA-Factory get_batch_loss_metrics": {
+        "fc3610ed0410": "llamafactory 0.9.5",
+    },
+    "LLaMA-Factory get_batch_logps": {
+        "dccfd7df1564": "llamafactory 0.9.5",
+    },
     "LoRA Linear.forward": {
         "12d89b1009a4": "peft 0.17.0 to 0.17.1",
         "5f8ce8d10adc": "peft 0.18.0 to 0.22.0",

@@ -26,7 +26,7 @@ Name = tuple[Any, str]  # an owner, such as a module or a class, and its attribu
 _PORT = "torch_npu"
 _TRUSTED = {"torch", _PORT, "kernels", "numpy", "bitsandbytes", *sys.stdlib_module_names}
 # What an upstream package is built on, so that calls to these are its own code too.
-_BENEATH = {"vllm": {"einops", "triton"}, "vllm_ascend": {"einops", "vllm"}}
+_BENEATH = {"vllm": {"einops", "triton"}, "vllm_ascend": {"einops", "vllm"}, "verl": {"tensordict", "flash_attn"}}
 # Libraries that place tensors wrap these, which move values and compute none.
 _MOVES = {"to", "cpu", "tolist"}
 

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from accel import Patch
-from accel.patches.trainers import trl
+from accel.patches.trainers import llamafactory, trl, verl
 
 
 def patches() -> Iterator[Patch]:
     yield from trl.patches()
+    yield from verl.patches()
+    yield from llamafactory.patches()
