@@ -100,6 +100,24 @@ def vllm(session: nox.Session, release: str) -> None:
 
 
 @nox.session
+def verl(session: nox.Session) -> None:
+    """On demand, verl's FSDP engine on two CPU ranks, with the transformers that it pins."""
+    install_torch(session, *STACKS["0.35.0"][:2])
+    install(session, "verl==0.9.1", "transformers==5.9.0", *TOOLS)
+    install_accel(session)
+    pytest(session, "--on-demand", "--numprocesses=0", "trainers/test_verl.py")
+
+
+@nox.session
+def llamafactory(session: nox.Session) -> None:
+    """On demand, LLaMA-Factory's SFT and DPO. It needs Python 3.11 or newer."""
+    install_torch(session, *STACKS["0.35.0"][:2])
+    install(session, "llamafactory==0.9.5", *TOOLS)
+    install_accel(session)
+    pytest(session, "--on-demand", "trainers/test_llamafactory.py")
+
+
+@nox.session
 def transformers(session: nox.Session) -> None:
     """On demand, the patches on other releases: nox -s transformers -- 5.0.0 5.17.0"""
     if not session.posargs:

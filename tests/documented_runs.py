@@ -4,22 +4,31 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from accel._models import tiny_inputs, tiny_model
 from helpers import TESTS
 
 SCRIPTS = TESTS / "trainers/scripts"
 
 
-def stock_and_patched(page, folder, *arguments, **environment):
-    """What the program wrote to `results.json` in each run, and the status of the patched one."""
+def take_results(folder):
+    results = json.loads(Path(folder, "results.json").read_text())
+    Path(folder, "results.json").unlink()
+    return results
+
+
+def stock_and_patched(page, folder, *arguments, read=take_results, **environment):
+    """What `read` finds in the folder after each run, and the status of the patched one."""
     text = (TESTS.parent / "docs/trainers" / page).read_text()
     accel, run, *words = shlex.split(re.search(r"^accel run .*", text, re.MULTILINE)[0])
     program = [word for word in words if word not in ("--fused-loss", "--compact")]
+    program[0] = shutil.which(program[0]) or program[0]  # a package's command is a Python script
     commands = program, ["-m", accel, run, "--strict", "--report=status.jsonl", *words]
     path = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
     variables = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
@@ -33,8 +42,7 @@ def stock_and_patched(page, folder, *arguments, **environment):
             text=True,
         )
         assert done.returncode == 0, done.stderr[-4000:]
-        results.append(json.loads(Path(folder, "results.json").read_text()))
-        Path(folder, "results.json").unlink()
+        results.append(read(folder))
     statuses = map(json.loads, Path(folder, "status.jsonl").read_text().splitlines())
     return *results, next(status for status in statuses if status["models"])
 
@@ -44,3 +52,12 @@ def assert_same_logs(patched, stock):
     assert all(entry["grad_norm"] > 0 for entry in stock)
     for ours, theirs in zip(patched, stock, strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-5)
+
+
+def save_checkpoint(folder, model_type="qwen3_vl"):
+    """The tiny model, with a processor."""
+    tiny_model.build(model_type).save_pretrained(folder)
+    processor = tiny_inputs.byte_level_processor(patch_size=4)
+    processor.tokenizer.pad_token = "<|endoftext|>"
+    processor.save_pretrained(folder)
+    return str(folder)
