@@ -1,5 +1,6 @@
-"""Vision work shared by the ranks of a sequence-parallel group. Distribution itself is left to DDP and FSDP2."""
+"""Aids for large training runs, made for the vision tower. Distribution itself is left to DDP and FSDP2."""
 
+from accel.parallel._gradients import all_reduce_gradients
 from accel.parallel._vision import share_vision
 
-__all__ = ["share_vision"]
+__all__ = ["all_reduce_gradients", "share_vision"]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from accel._models._blank import blank_image
+from accel.parallel._groups import rank_in
 from accel.parallel._shares import Grid, Shares, divide, patches, rows
 
 _GRIDS_OF = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
@@ -24,10 +25,7 @@ def share_vision(
     the block. The backward may follow it. Average the gradients over the group, as DDP and FSDP2 do.
     """
     tower = _vision_tower(model)
-    if not (distributed.is_available() and distributed.is_initialized()):
-        raise RuntimeError("share_vision needs a process group: call torch.distributed.init_process_group first")
-    if (rank := distributed.get_rank(group)) < 0:
-        raise ValueError(f"rank {distributed.get_rank()} is not in the group that it gave to share_vision")
+    rank = rank_in(group, "share_vision")
     if any(isinstance(getattr(hook, "__self__", None), _Sharing) for hook in tower._forward_hooks.values()):
         raise RuntimeError("this model is already within share_vision")
     grids = _agreed_grids(batch, group)
