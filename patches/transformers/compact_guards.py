@@ -26,6 +26,7 @@ _BLIND_TO_SHAPES = (
     "torch.distributed.algorithms._checkpoint.",
     "torch.utils.module_tracker",
     "deepspeed.runtime.zero.",
+    "accel.parallel._offload",
 )
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _FOR_THE_TEXT = ("num_items_in_batch", "shift_labels", "cache_position", "mm_token_type_ids")

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 import accel
 from accel._loss import _head
 from helpers import TESTS, fallback_reasons, kernel_calls
+from rigs import streams
 from shared_batches import saving
 
 EXAMPLES = TESTS.parent / "examples"
@@ -226,6 +227,26 @@ def train_adapters(job, how, patched):
         nodes = fused_nodes(loss)
         loss.backward()
     return SimpleNamespace(gradients=gradients(model), nodes=nodes, fallbacks=fallback_reasons())
+
+
+def train_offloaded(job, how):
+    """Two steps with the tower's activations offloaded, on the rig of streams, and the same without."""
+    accel.patch_all(**job.patches, strict=True)
+
+    def steps(how, offload):
+        model = job.model()
+        wrapped = distribute(model, how) if how else model
+        if offload:
+            accel.parallel.offload_activations(model.model.visual)
+        with streams.device() as rig:
+            for step in (1, 0):
+                job.loss(wrapped, job.batch(distributed.get_rank() + step), True).backward()
+        return gradients(model), rig
+
+    (expected, _), (found, rig), (_, unwrapped) = steps(how, False), steps(how, True), steps(None, True)
+    return SimpleNamespace(
+        gradients=found, expected=expected, races=rig.races, copied=rig.copied, copied_unwrapped=unwrapped.copied
+    )
 
 
 def evaluate(job):
