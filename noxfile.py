@@ -93,7 +93,7 @@ def ascend(session: nox.Session) -> None:
 def vllm(session: nox.Session, release: str) -> None:
     """On demand, vLLM with its slow tests: pipeline stages, the compile cache and the benchmark."""
     install_torch(session, *STACKS[release])
-    install(session, "matplotlib", *TOOLS)
+    install(session, "matplotlib", "peft", *TOOLS)
     install_accel(session)
     install_vllm(session, release)
     pytest(session, "--rig=vllm", "--dist=loadfile", "--on-demand")

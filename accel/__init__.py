@@ -7,6 +7,7 @@ from accel import batching, flops, ops, parallel, plugin
 from accel._api._patch_all import patch_all, status, unpatch_all
 from accel._api._status import Status
 from accel._loss._logprobs import token_logprobs
+from accel._models._vllm_weights import vllm_weights
 from accel._registry._hooks import Backend, Patch, hookimpl
 from accel._registry._kernel import Kernel
 from accel._version import VERSION
@@ -27,5 +28,6 @@ __all__ = [
     "status",
     "token_logprobs",
     "unpatch_all",
+    "vllm_weights",
 ]
 del VERSION

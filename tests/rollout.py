@@ -1,10 +1,14 @@
 """A tiny checkpoint, three requests, and their answers from vLLM and from transformers."""
 
+import contextlib
+import importlib.metadata
+
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
+import accel
 from accel._cli import demo_inputs
 from accel._models import tiny_inputs, tiny_model
 
@@ -30,6 +34,10 @@ OPTIONS = {
 }
 
 
+def is_vllm_0_23():
+    return importlib.metadata.version("vllm").startswith("0.23")
+
+
 def save_checkpoint(folder, model_type="qwen3_vl", layers=2):
     model = tiny_model.build(model_type, layers=layers)
     model.save_pretrained(folder)
@@ -46,11 +54,24 @@ def start(checkpoint, **options):
     return LLM(checkpoint, **{"enforce_eager": True, **OPTIONS, **options})
 
 
-def from_vllm(llm):
+@contextlib.contextmanager
+def in_this_process(checkpoint, **options):
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        llm = start(checkpoint, **options)
+    try:
+        yield llm
+    finally:
+        cleanup_dist_env_and_memory()
+
+
+def from_vllm(llm, requests=REQUESTS):
     """The greedy tokens of each request, and their log-probs."""
     from vllm import SamplingParams
 
-    prompts = [{"prompt": text, "multi_modal_data": media} for text, media in REQUESTS]
+    prompts = [{"prompt": text, "multi_modal_data": media} for text, media in requests]
     greedy = SamplingParams(temperature=0, max_tokens=STEPS, ignore_eos=True, logprobs=0)
     outputs = [result.outputs[0] for result in llm.generate(prompts, greedy, use_tqdm=False)]
     return [
@@ -59,15 +80,16 @@ def from_vllm(llm):
 
 
 def from_transformers(checkpoint, requests=REQUESTS):
-    model, processor = demo_inputs.checkpoint(checkpoint, torch.float32)
+    return from_model(*demo_inputs.checkpoint(checkpoint, torch.float32), requests)
+
+
+def from_model(model, processor, requests=REQUESTS, **processing):
     answers = []
     for text, media in requests:
-        video = (
-            {"videos": [media["video"][0]], "video_metadata": [_clip], "do_sample_frames": False}
-            if "video" in media
-            else {}
-        )
-        inputs = processor(text=[text], images=media.get("image"), return_tensors="pt", **video)
+        more = {"audio": media["audio"]} if "audio" in media else {}
+        if "video" in media:
+            more |= {"videos": [media["video"][0]], "video_metadata": [_clip], "do_sample_frames": False}
+        inputs = processor(text=[text], images=media.get("image"), return_tensors="pt", **more, **processing)
         output = model.generate(
             **inputs, max_new_tokens=STEPS, eos_token_id=None, output_logits=True, return_dict_in_generate=True
         )
@@ -78,3 +100,29 @@ def from_transformers(checkpoint, requests=REQUESTS):
 
 def assert_same(answers, expected):
     assert np.array(answers) == pytest.approx(np.array(expected), abs=1e-4, rel=0)
+
+
+def trained(model, experts):
+    """As after some steps: every weight has moved, and there are adapters, on the stacks of experts too."""
+    import peft
+
+    generator = torch.Generator().manual_seed(1)
+    for parameter in model.parameters():
+        parameter.data += 0.02 * torch.randn(parameter.shape, generator=generator)
+    stacks = ["experts.gate_up_proj", "experts.down_proj"] if experts else None
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=4,
+        lora_alpha=1,
+        target_modules=["q_proj", "o_proj", "qkv"],
+        target_parameters=stacks,
+        modules_to_save=["lm_head"],
+        init_lora_weights=False,
+    )
+    model = peft.get_peft_model(model, config).eval()
+    model.lm_head.modules_to_save["default"].weight.data *= 1.5
+    return model
+
+
+def push(llm, model):
+    llm.collective_rpc("reload_weights", kwargs={"weights_iterator": accel.vllm_weights(model)})

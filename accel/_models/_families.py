@@ -63,6 +63,8 @@ class Family:
     """Whether `accel.batching` lays out its batches and position ids as its own code does."""
     commands: bool = False
     """Whether `accel demo`, `check` and `bench` run it. They build it from Qwen3-VL's sizes."""
+    vllm_weights: bool = False
+    """Whether `accel.vllm_weights` names its weights as vLLM loads them."""
 
     @property
     def config_type(self) -> str:
@@ -118,6 +120,7 @@ FAMILIES = [
         flops=True,
         batching=True,
         commands=True,
+        vllm_weights=True,
     ),
     Family(
         model_type="qwen3_vl_moe",
@@ -132,6 +135,7 @@ FAMILIES = [
         flops=True,
         batching=True,
         commands=True,
+        vllm_weights=True,
     ),
     Family(
         model_type="qwen3_omni_moe",
@@ -150,6 +154,7 @@ FAMILIES = [
         audio=True,
         flops=True,
         batching=True,
+        vllm_weights=True,
     ),
     Family(
         model_type="qwen3_5",

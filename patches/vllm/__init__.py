@@ -1,4 +1,4 @@
-"""Qwen3-VL in vLLM and vllm-ascend."""
+"""Qwen3-VL and Qwen3-Omni's thinker in vLLM and vllm-ascend."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,6 +21,7 @@ _GROUNDWORK: list[tuple[str, Apply]] = [
 _PATCHES: list[tuple[str, str, Apply, tuple[str, ...]]] = [
     ("vllm_cos_sin", f"{_MODELS}.qwen3_vl", partial(cos_sin.open_memo, "Qwen3LLMModel"), ()),
     ("vllm_cos_sin", f"{_MODELS}.qwen3_vl_moe", partial(cos_sin.open_memo, "Qwen3MoeLLMModel"), ()),
+    ("vllm_cos_sin", _OMNI, partial(cos_sin.open_memo, "Qwen3MoeLLMModel"), ()),
     ("vllm_cos_sin", _MROPE, cos_sin.hoist_native, ()),
     ("vllm_cos_sin", _MROPE, cos_sin.hoist_cuda, ()),
     ("vllm_cos_sin", _ASCEND, ascend.hoist_gather, ()),

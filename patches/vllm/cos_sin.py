@@ -19,7 +19,10 @@ def open_memo(model: str, module: ModuleType) -> Splice:
     return rewrite(
         module,
         f"{model}.forward",
-        pattern="for INDEX, LAYER in islice(enumerate(self.layers), self.start_layer, self.end_layer): ...",
+        pattern=[
+            "for INDEX, LAYER in islice(enumerate(self.layers), self.start_layer, self.end_layer): ...",
+            "for INDEX, LAYER in enumerate(self.layers[self.start_layer : self.end_layer]): ...",  # Omni's
+        ],
         template="""
             positions = with_memo(positions)
             ...

@@ -1,7 +1,6 @@
 """The suites really run, at tiny sizes. Nothing here asserts a speed."""
 
 import collections
-import importlib.metadata
 import json
 import re
 import subprocess
@@ -13,6 +12,7 @@ import pytest
 import torch
 
 import accel
+import rollout
 from accel._cli import main
 from accel._models import tiny_model
 from accel._models._released import RELEASED
@@ -271,7 +271,7 @@ def _allocator_untouched(monkeypatch):
 @pytest.mark.rig("vllm")
 @pytest.mark.on_demand
 def test_the_vllm_suite(tmp_path):
-    if importlib.metadata.version("vllm").startswith("0.23"):
+    if rollout.is_vllm_0_23():
         pytest.skip("its torch fails to compile the stock model for a CPU")
     (tmp_path / "config.json").write_text(json.dumps(tiny_model.describe()))
     bench(tmp_path, f"vllm --model {tmp_path} --tokens 32 --rounds 1")

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 
 import accel
+import rollout
 from accel._loss import _head
 from helpers import TESTS, fallback_reasons, kernel_calls
 from rigs import streams
@@ -306,3 +307,8 @@ def example(*arguments):
 
         losses = finetune.train(finetune.parse(arguments), torch.device("cpu"))
     return losses, calls
+
+
+def weights_for_vllm(how):
+    model = rollout.trained(family_models.build("qwen3_vl_moe"), experts=True)
+    return dict(accel.vllm_weights(distribute(model, how) if how else model))

@@ -66,7 +66,7 @@ def platform():
 
 def stand_in():
     import torch
-    from vllm.utils import network_utils
+    from vllm.utils import network_utils, torch_utils
     from vllm.v1.attention.backends.cpu_attn import ops as kernels
 
     kernels.cpu_attn_reshape_and_cache = _write_cache
@@ -79,6 +79,13 @@ def stand_in():
     if importlib.util.find_spec(name := "vllm.model_executor.layers.fused_moe.cpu_fused_moe"):
         moe = importlib.import_module(name)  # 0.23's plain experts build a layer in mid-forward, and fail
         moe._CPU_MOE_ACT_FN[moe.MoEActivation.SILU] = moe.SiluAndMul.forward_native
+
+    experts = importlib.import_module("vllm.model_executor.layers.fused_moe.experts.cpu_moe")
+    if padding := getattr(experts, "_CPUPaddedIntermediateMixin", None):
+        padding._pad_moe_intermediate = lambda *_: None  # only its kernel needs that, and it breaks `reload_weights`
+
+    if torch_utils.async_tensor_h2d.__defaults__ == (True,):  # 0.23 would pin memory, for Omni's audio tower
+        torch_utils.async_tensor_h2d.__defaults__ = (False,)
 
     # vLLM's port probe and torch's TCP store would bind every interface.
     network_utils._get_open_port = loopback_port

@@ -1,6 +1,7 @@
 """The real engine, in this process so that patches can go on and off."""
 
 import contextlib
+import copy
 import gc
 import weakref
 
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
 import rollout
+from accel._cli import demo_inputs
 from accel._registry._op import OPS
 from helpers import kernel_calls
 
@@ -18,18 +20,13 @@ pytestmark = pytest.mark.rig("vllm")
 
 @pytest.fixture(scope="module", params=[("qwen3_vl", 4), ("qwen3_vl_moe", 2)], ids=["dense", "moe"])
 def llm(request, tmp_path_factory):
-    from vllm.distributed import cleanup_dist_env_and_memory
-
     checkpoint = rollout.save_checkpoint(tmp_path_factory.mktemp("tiny"), *request.param)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        llm = rollout.start(checkpoint)
-    (llm.text_model,) = llm.apply_model(lambda model: model.language_model.model)
-    llm.rotary = llm.text_model.layers[0].self_attn.rotary_emb
-    llm.stock = rollout.from_vllm(llm)
-    rollout.assert_same(llm.stock, rollout.from_transformers(checkpoint))
-    yield llm
-    cleanup_dist_env_and_memory()
+    with rollout.in_this_process(checkpoint) as llm:
+        (llm.text_model,) = llm.apply_model(lambda model: model.language_model.model)
+        llm.rotary = llm.text_model.layers[0].self_attn.rotary_emb
+        llm.checkpoint, llm.stock = checkpoint, rollout.from_vllm(llm)
+        rollout.assert_same(llm.stock, rollout.from_transformers(checkpoint))
+        yield llm
 
 
 class Watch(TorchDispatchMode):
@@ -197,3 +194,16 @@ def test_the_workers_report_their_status(llm):
         "vllm_mlp": "skipped",
         "vllm_rotary": "applied",
     }
+
+
+def test_pushed_weights_give_the_trained_models_log_probs(llm):
+    original, processor = demo_inputs.checkpoint(llm.checkpoint, torch.float32)
+    model = rollout.trained(copy.deepcopy(original), experts="moe" in original.config.model_type)
+    expected = rollout.from_model(model, processor, rollout.REQUESTS[:1])
+    assert expected[0][0] != pytest.approx(llm.stock[0][0], abs=0.01)
+    accel.patch_all(strict=True)
+    try:
+        rollout.push(llm, model)
+        rollout.assert_same(rollout.from_vllm(llm, rollout.REQUESTS[:1]), expected)
+    finally:
+        rollout.push(llm, original)

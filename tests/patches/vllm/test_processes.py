@@ -1,7 +1,6 @@
 """Engines in processes of their own, as users start them."""
 
 import base64
-import importlib.metadata
 import io
 import json
 import os
@@ -21,10 +20,6 @@ from rigs.vllm_cpu import loopback_port
 pytestmark = pytest.mark.rig("vllm")
 EAGER_OPS = {"rms_norm", "add_rms_norm", "swiglu", "rotary_qk", "norm_rotary_qk", "add_layer_norm"}
 COMPILED = {"mode": 3, "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False}}
-
-
-def is_vllm_0_23():
-    return importlib.metadata.version("vllm").startswith("0.23")
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +106,7 @@ def test_two_pipeline_stages(tmp_path):
 @pytest.mark.on_demand
 def test_a_warm_compile_cache_follows_the_patches(checkpoint, tmp_path):
     """Stock, patched and forced each get a graph of their own, which they then load and do not trace again."""
-    inductor = not is_vllm_0_23()  # whose torch fails to compile the stock model for a CPU
+    inductor = not rollout.is_vllm_0_23()  # whose torch fails to compile the stock model for a CPU
     compiled = COMPILED | {"backend": "inductor" if inductor else "eager"}
 
     def run(first, mode=""):
@@ -143,7 +138,7 @@ def test_a_warm_compile_cache_follows_the_patches(checkpoint, tmp_path):
 
 @pytest.mark.on_demand
 def test_a_tower_that_vllm_compiles_is_left_to_it(checkpoint):
-    if is_vllm_0_23():
+    if rollout.is_vllm_0_23():
         pytest.skip("it never compiles this tower")
     options = {
         "enforce_eager": False,

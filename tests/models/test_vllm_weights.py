@@ -1,0 +1,140 @@
+"""`vllm_weights` without vLLM, whose engine takes the result in tests/patches/vllm."""
+
+import copy
+
+import family_models
+import pytest
+import safetensors.torch
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import accel
+from helpers import assert_close
+from lora_models import adapted, peft
+
+
+def weights(model):
+    return dict(accel.vllm_weights(model))
+
+
+def dense(tied=False):
+    model = family_models.build("qwen3_vl")
+    if tied:
+        model.lm_head.weight = model.get_input_embeddings().weight
+    return model
+
+
+def test_a_dense_model_gives_its_checkpoint_without_a_copy(tmp_path):
+    model = dense()
+    model.save_pretrained(tmp_path)
+    found = weights(model)
+    assert_close(found, safetensors.torch.load_file(tmp_path / "model.safetensors"), 0)
+    assert found["lm_head.weight"].data_ptr() == model.lm_head.weight.data_ptr()
+    assert not any(tensor.requires_grad for tensor in found.values())
+
+
+@pytest.mark.parametrize("width", [48, 64, 128], ids=["oblong", "square gate and up", "square down"])
+@pytest.mark.parametrize("model_type", ["qwen3_vl_moe", family_models.OMNI])
+def test_the_experts_compute_what_the_models_do(model_type, width):
+    config = family_models.config(model_type)
+    config.text_config.moe_intermediate_size, config.text_config.num_experts_per_tok = width, 1
+    model = family_models.randomised(lambda: family_models.model_class(model_type)._from_config(config))
+    (block,) = (module for name, module in model.named_modules() if name.endswith("layers.1.mlp"))
+    found, x = weights(model), torch.randn(128, generator=torch.Generator().manual_seed(0))
+    chosen = int((block.gate.weight @ x).argmax())
+    if model_type == family_models.OMNI:
+        prefix = f"thinker.model.layers.1.mlp.experts.{chosen}"
+        gate, up, down = (found[f"{prefix}.{name}_proj.weight"].T for name in ("gate", "up", "down"))
+    else:
+        prefix = "model.language_model.layers.1.mlp.experts"
+        (gate, up), down = found[f"{prefix}.gate_up_proj"][chosen].chunk(2, -1), found[f"{prefix}.down_proj"][chosen]
+    result = block(x[None, None])
+    assert_close(torch.nn.functional.silu(x @ gate) * (x @ up) @ down, result[0].flatten())
+    assert all(tensor.is_contiguous() for tensor in found.values())
+
+
+def test_omni_has_its_checkpoints_names_whole_or_as_a_thinker():
+    thinker = family_models.build(family_models.OMNI)
+    whole = torch.nn.ModuleDict({"thinker": thinker, "talker": torch.nn.Linear(1, 1)})
+    names = weights(thinker).keys()
+    assert weights(whole).keys() == names
+    assert names >= {"thinker.model.norm.weight", "thinker.visual.pos_embed.weight", "thinker.audio_tower.proj1.bias"}
+    assert {name.split(".")[1] for name in names} == {"model", "visual", "audio_tower", "lm_head"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_rslora": True},
+        {"use_dora": True},
+        {"target_modules": ["qkv"], "lora_bias": True},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["merger", "lm_head"]},
+        {"target_modules": ["q_proj"], "trainable_token_indices": [3, 5]},
+    ],
+    ids=lambda options: list(options)[-1],
+)
+def test_adapters_are_merged_into_copies(options):
+    model = adapted(dense(), **options)
+    for parameter in model.parameters():
+        parameter.data += 0.01 * parameter.requires_grad
+    before = copy.deepcopy(model)
+    found = weights(model)
+    assert_close(model.state_dict(), before.state_dict(), 0)
+    assert_close(weights(model), found, 0)
+    assert_close(found, before.merge_and_unload().state_dict(), 0)
+    with model.disable_adapter():
+        assert_close(weights(model), dense().state_dict(), 0)
+
+
+def test_only_the_active_adapter_counts_and_only_once():
+    model = adapted(adapted(dense()), "other")
+    model.set_adapter("other")
+    expected = adapted(dense(), "other").merge_and_unload().state_dict()
+    assert_close(weights(model), expected, 0)
+    model.merge_adapter()
+    assert_close(weights(model), expected, 0)
+    with model.disable_adapter():
+        assert_close(weights(model), dense().state_dict())
+
+
+def test_wrappers_leave_no_trace_in_the_names():
+    model = dense()
+    layers = model.model.language_model.layers
+    layers[0], layers[1] = checkpoint_wrapper(layers[0]), torch.compile(layers[1], backend="eager")
+    assert_close(weights(torch.compile(model, backend="eager")), dense().state_dict(), 0)
+
+
+def test_a_tied_head_is_left_out_and_cannot_be_adapted_alone():
+    assert dense().state_dict().keys() - weights(adapted(dense(tied=True))).keys() == {"lm_head.weight"}
+    for options in ({"target_modules": ["lm_head"]}, {"target_modules": ["embed_tokens"]}):
+        with pytest.raises(ValueError, match="the head is tied to the embedding, but an adapter makes them differ"):
+            accel.vllm_weights(adapted(dense(tied=True), **options))
+
+
+def prompt_tuned():
+    sizes = {"num_virtual_tokens": 2, "token_dim": 128, "num_layers": 2, "num_attention_heads": 4}
+    return peft.get_peft_model(dense(), peft.PromptTuningConfig(task_type="CAUSAL_LM", **sizes))
+
+
+def quantised():
+    model = dense()
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.to(torch.int8), requires_grad=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: dense().state_dict(), TypeError, "takes a model, not a OrderedDict"),
+        (lambda: dense().model, ValueError, "takes Qwen3VLForConditionalGeneration, .* and not Qwen3VLModel"),
+        (lambda: family_models.build("llama"), ValueError, "and not LlamaForCausalLM"),
+        (lambda: dense().to("meta"), ValueError, "has no values"),
+        (quantised, ValueError, "lm_head is quantised"),
+        (lambda: peft.get_peft_model(dense(), peft.LoHaConfig(target_modules=["q_proj"])), ValueError, "not a LoRA"),
+        (prompt_tuned, ValueError, "not a LoRA"),
+    ],
+)
+def test_what_cannot_be_sent_is_refused_before_the_first_tensor(make, error, message):
+    with pytest.raises(error, match=message):
+        accel.vllm_weights(make())
