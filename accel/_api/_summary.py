@@ -18,8 +18,9 @@ _MOST_REASONS = 4
 _WORTH_COMPACTING = 0.1  # of the tokens
 # What users call the ops. A plugin's go by their names.
 _WORK = {
-    "norms": ("rms_norm", "add_rms_norm", "add_layer_norm"),
-    "rotary": ("rotary_mul", "rotary_qk", "norm_rotary_qk"),
+    "norms": ("rms_norm", "add_rms_norm", "add_layer_norm", "zero_centred_rms_norm", "add_zero_centred_rms_norm"),
+    "gated norms": ("gated_rms_norm",),
+    "rotary": ("rotary_mul", "rotary_qk", "norm_rotary_qk", "zero_centred_norm_rotary_qk"),
     "SwiGLU": ("swiglu", "linear_swiglu"),
     "attention": ("attention", "varlen_attention", "prefix_attention"),
     "matmuls": ("linear", "linear_qkv", "linear_gelu"),

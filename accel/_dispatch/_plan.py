@@ -21,7 +21,8 @@ class Planned:
         functools.update_wrapper(self, function)
         self._function, self._plan, self._strided = function, plan, strided
         self._parameters = list(inspect.signature(function).parameters)[1:]
-        self._planned_from = inspect.signature(plan).parameters.keys()
+        self._planned_from = inspect.signature(plan).parameters
+        self._plans_from_all = any(each.kind is each.VAR_KEYWORD for each in self._planned_from.values())
         self._bound: dict[Key, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any, **options: Any) -> Any:
@@ -36,7 +37,8 @@ class Planned:
         to_copy = [not self._takes(name, arg) for name, arg in named.items()]
         if any(to_copy):
             return functools.partial(self._on_copies, to_copy, **options)
-        plan = self._plan(**{name: arg for name, arg in (named | options).items() if name in self._planned_from})
+        given = named | options
+        plan = self._plan(**{name: given[name] for name in given if self._plans_from_all or name in self._planned_from})
         if plan is not None and not options:
             return MethodType(self._function, plan)  # which Python calls faster than a partial
         return functools.partial(self._function, plan, **options)
@@ -54,7 +56,7 @@ def planned(plan: Callable[..., object], **strided: Fits) -> Callable[[Callable[
     """Gives a forward or a backward a first parameter: what `plan` has worked out for the layout of the others.
 
     Args:
-        plan: Gets, by name, those of the function's arguments for which it has a parameter. It runs once for each
+        plan: Gets, by name, those of the function's arguments that it can take. It runs once for each
             combination of dtypes, shapes, strides, device and numbers. What it returns must not hold the tensors.
         strided: By parameter, a test of whether the kernel takes a tensor as it lies in memory. A tensor that fails
             its test is made contiguous first, and so is one that has no test.

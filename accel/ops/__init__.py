@@ -14,6 +14,7 @@ from accel.ops import (  # noqa: F401
     _decode_attention,
     _dropout_mask,
     _experts,
+    _gated_norm,
     _linear,
     _linear_gelu,
     _lora,
@@ -21,6 +22,7 @@ from accel.ops import (  # noqa: F401
     _norm_rotary,
     _prefix_attention,
     _varlen_attention,
+    _zero_centred,
     layouts,
 )
 

@@ -3,7 +3,9 @@
 from accel.ops._experts.layout import GroupedMatmul, Routing
 from accel.ops._linear.layout import row_bucket
 from accel.ops._lora.projections import LORA_KERNEL
+from accel.ops._norm.kernels import NormKernels
 from accel.ops._norm.layout import NormGradLayout, NormLayout
+from accel.ops._norm_rotary.kernels import norm_rotary_kernel
 from accel.ops._norm_rotary.layout import NormRotaryLayout
 from accel.ops._rotary.layout import RotaryLayout
 from accel.ops._rows import Rows, allocator
@@ -12,11 +14,13 @@ __all__ = [
     "LORA_KERNEL",
     "GroupedMatmul",
     "NormGradLayout",
+    "NormKernels",
     "NormLayout",
     "NormRotaryLayout",
     "RotaryLayout",
     "Routing",
     "Rows",
     "allocator",
+    "norm_rotary_kernel",
     "row_bucket",
 ]

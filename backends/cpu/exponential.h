@@ -12,3 +12,17 @@ INLINE Vec exp_of_negative(Vec x, float plus) {
   Vec series = multiply_add(multiply_add(high, s2, middle), s2, 1 - s);
   return multiply_add(series, (Vec)((Bits)shifted << 23), splat(plus));
 }
+
+// A NaN may be lost here: the callers multiply by the gate again.
+INLINE Vec clamp(Vec x, float low, float high) {
+#if defined(__AVX__)
+  asm("vmaxps %1, %0, %0" : "+v"(x) : "vm"(splat(low)));
+  asm("vminps %1, %0, %0" : "+v"(x) : "vm"(splat(high)));
+  return x;
+#else
+  x = x > low ? x : splat(low);
+  return x < high ? x : splat(high);
+#endif
+}
+
+INLINE Vec inverse_sigmoid(Vec x) { return exp_of_negative(clamp(x, -89, 87), 1); }

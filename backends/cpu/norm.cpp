@@ -1,6 +1,12 @@
-// X, RESIDUAL and WEIGHT are the inputs' storage types. SUM is the wider of the first two, and OUT the widest.
+// X, RESIDUAL and WEIGHT are the inputs' storage types. SUM is the wider of the first two, and OUT is the result's.
 // ADD says that there is a residual, ROUND_SUM that the sum is normalised as stored, and CENTRED means LayerNorm.
+// ZERO_CENTRED scales by 1 + weight, and GATED by the SiLU of a gate as well.
+#include "exponential.h"
 #include "sums.h"
+
+INLINE Vec scale_of(const WEIGHT* weight, int n) { return ZERO_CENTRED ? 1 + load(weight, n) : load(weight, n); }
+
+INLINE Vec silu(Vec gate) { return gate / inverse_sigmoid(gate); }
 
 // Zero in the lanes past `n`, as in a load.
 INLINE Vec less(Vec v, float mean, int n) {
@@ -28,10 +34,11 @@ struct Forward {
   const X* x;
   const RESIDUAL* residual;
   const WEIGHT *weight, *bias;
+  const X* gate;
   OUT* out;
   SUM* total;
   double eps;
-  int64_t rows, width, x_stride, residual_stride, threads;
+  int64_t rows, width, x_stride, residual_stride, gate_stride, threads;
 };
 
 struct Row {
@@ -74,8 +81,9 @@ extern "C" void forward(const Forward& shared) {
       for_vectors(width, [&](int64_t i, int n) ALWAYS_INLINE {
         __builtin_prefetch(later.x + i, 0, 2);
         if (ADD) __builtin_prefetch(later.residual + i, 0, 2);
-        Vec unit = less(row.again(i, n), m.mean, LANES) * m.scale, weight = load(call.weight + i, n);
-        store(out + i, CENTRED ? unit * weight + load(call.bias + i, n) : round_to<SUM>(unit) * weight, n);
+        Vec unit = less(row.again(i, n), m.mean, LANES) * m.scale, weight = scale_of(call.weight + i, n);
+        Vec normed = CENTRED ? unit * weight + load(call.bias + i, n) : (ZERO_CENTRED ? unit : round_to<SUM>(unit)) * weight;
+        store(out + i, GATED ? normed * silu(load(call.gate + index * call.gate_stride + i, n)) : normed, n);
       });
     }
   });
@@ -83,12 +91,12 @@ extern "C" void forward(const Forward& shared) {
 
 struct Backward {
   const OUT* grad_out;
-  const SUM *grad_total, *x;
+  const SUM *grad_total, *x, *gate;
   const WEIGHT* weight;
-  SUM* grad_x;
+  SUM *grad_x, *grad_gate;
   WEIGHT* grad_parameters;  // the weight's gradient and then the bias's, or null
   double eps;
-  int64_t rows, width, grad_out_stride, grad_total_stride, x_stride, threads;
+  int64_t rows, width, grad_out_stride, grad_total_stride, x_stride, gate_stride, threads;
 };
 
 // Returns 0, or 1 for lack of memory.
@@ -104,16 +112,24 @@ extern "C" int backward(const Backward& call) {
     for (int64_t row = first; row < last; row++) {
       const SUM *x = call.x + row * call.x_stride, *grad_total = call.grad_total + row * call.grad_total_stride;
       const OUT* grad_out = call.grad_out + row * call.grad_out_stride;
-      SUM* grad_x = call.grad_x + row * width;
+      const SUM* gate = call.gate + row * call.gate_stride;
+      SUM *grad_x = call.grad_x + row * width, *grad_gate = call.grad_gate + row * width;
       auto value = [=](int64_t i, int n) ALWAYS_INLINE { return load(x + i, n); };
-      auto scaled = [=](int64_t i, int n) ALWAYS_INLINE { return load(grad_out + i, n) * load(weight + i, n); };
+      auto grad_normed = [=](int64_t i, int n) ALWAYS_INLINE {
+        return GATED ? load(grad_out + i, n) * silu(load(gate + i, n)) : load(grad_out + i, n);
+      };
+      auto scaled = [=](int64_t i, int n) ALWAYS_INLINE { return grad_normed(i, n) * scale_of(weight + i, n); };
       Moments m = moments(width, call.eps, value, value);
       auto unit_at = [=](int64_t i, int n) ALWAYS_INLINE { return less(value(i, n), m.mean, LANES) * m.scale; };
       float along_x = sum_row(width, [=](int64_t i, int n) ALWAYS_INLINE { return scaled(i, n) * unit_at(i, n); }) / width;
       float along_ones = CENTRED ? sum_row(width, scaled) / width : 0;
       for_vectors(width, [=](int64_t i, int n) ALWAYS_INLINE {
-        Vec unit = unit_at(i, n), grad = load(grad_out + i, n);
-        Vec gradient = (less(grad * load(weight + i, n), along_ones, LANES) - unit * along_x) * m.scale;
+        Vec unit = unit_at(i, n), grad = grad_normed(i, n);
+        if (GATED) {
+          Vec g = load(gate + i, n), sigmoid = 1 / inverse_sigmoid(g);
+          store(grad_gate + i, load(grad_out + i, n) * unit * load(weight + i, n) * (sigmoid * (1 + g * (1 - sigmoid))), n);
+        }
+        Vec gradient = (less(grad * scale_of(weight + i, n), along_ones, LANES) - unit * along_x) * m.scale;
         store(grad_x + i, ADD ? gradient + load(grad_total + i, n) : gradient, n);
         if (recent) store(recent + i, load(recent + i, n) + grad * unit, n);
         if (recent && CENTRED) store(recent + width + i, load(recent + width + i, n) + grad, n);

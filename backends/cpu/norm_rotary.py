@@ -1,97 +1,51 @@
+from collections.abc import Callable
+from functools import partial
+
 from torch import Tensor
 
-from accel.backends.cpu.launch import Launcher, Macros, Plan
-from accel.ops.layouts import NormRotaryLayout
-from accel.plugin import Gradients, Kernel, Needs, planned, saves
+from accel.backends.cpu.launch import Launcher, Macros
+from accel.ops.layouts import NormRotaryLayout, norm_rotary_kernel
 
 _WIDEST = 2048  # a head is kept on the stack
 
 
-def _launcher(function: str, layout: NormRotaryLayout, q: Tensor, weight: Tensor, cos: Tensor, eps: float) -> Launcher:
-    macros: Macros = {"X": q.dtype, "WEIGHT": weight.dtype, "TABLE": cos.dtype}
-    macros |= {"NORMED": layout.normed_dtype, "OUT": layout.out_dtype}
+def _launcher(function: str, layout: NormRotaryLayout) -> Launcher:
+    macros: Macros = {"X": layout.x_dtype, "WEIGHT": layout.weight_dtype, "TABLE": layout.table_dtype}
+    macros |= {"NORMED": layout.normed_dtype, "OUT": layout.out_dtype, "ZERO_CENTRED": layout.zero_centred}
     return Launcher(
         "norm_rotary",
         function,
         macros,
-        eps=eps,
+        eps=layout.eps,
         tokens=layout.tokens,
         table_rows=layout.table_rows,
+        width=layout.width,
         half=layout.half,
         q_heads=layout.q_heads,
         k_heads=layout.k_heads,
         q_stride=layout.q_stride,
         k_stride=layout.k_stride,
+        q_head_stride=layout.q_head_stride,
+        k_head_stride=layout.k_head_stride,
     )
 
 
-def _plan_forward(q: Tensor, k: Tensor, q_weight: Tensor, cos: Tensor, eps: float) -> Plan[NormRotaryLayout]:
-    layout = NormRotaryLayout.of(q, k, q_weight, cos, backward=False)
-    return Plan(layout, _launcher("forward", layout, q, q_weight, cos, eps))
+def _forward(layout: NormRotaryLayout) -> Callable[..., None]:
+    return _launcher("forward", layout).launch
 
 
-def _plan_backward(q: Tensor, k: Tensor, q_weight: Tensor, cos: Tensor, eps: float) -> Plan[NormRotaryLayout]:
-    layout = NormRotaryLayout.of(q, k, q_weight, cos, backward=True)
-    return Plan(layout, _launcher("backward", layout, q, q_weight, cos, eps))
+def _backward(layout: NormRotaryLayout) -> Callable[..., Tensor | None]:
+    return partial(_launch_backward, _launcher("backward", layout))
 
 
-@planned(_plan_forward, q=NormRotaryLayout.has_even_tokens, k=NormRotaryLayout.has_even_tokens)
-@saves("q", "k", "q_weight", "k_weight", "cos", "sin", "eps")
-def norm_rotary_qk_forward(
-    plan: Plan[NormRotaryLayout],
-    q: Tensor,
-    k: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    eps: float,
-) -> tuple[Tensor, Tensor]:
-    q_out, k_out = plan.layout.new_q(), plan.layout.new_k()
-    plan.launcher.launch(q=q, k=k, q_weight=q_weight, k_weight=k_weight, cos=cos, sin=sin, q_out=q_out, k_out=k_out)
-    return q_out, k_out
+def _launch_backward(launcher: Launcher, trained: bool, q_weight: Tensor, **tensors: Tensor) -> Tensor | None:
+    grad_weights = q_weight.new_empty(2, len(q_weight)) if trained else None
+    launcher.launch(q_weight=q_weight, grad_weights=grad_weights, **tensors)
+    return grad_weights
 
 
-@planned(_plan_backward, q=NormRotaryLayout.has_even_tokens, k=NormRotaryLayout.has_even_tokens)
-def norm_rotary_qk_backward(
-    plan: Plan[NormRotaryLayout],
-    grad_q_out: Tensor,
-    grad_k_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    eps: float,
-    *,
-    needs: Needs,
-) -> Gradients:
-    grad_q, grad_k = plan.layout.new_q(), plan.layout.new_k()
-    grad_weights = q_weight.new_empty(2, len(q_weight)) if needs.q_weight or needs.k_weight else None
-    plan.launcher.launch(
-        grad_q_out=grad_q_out,
-        grad_k_out=grad_k_out,
-        q=q,
-        k=k,
-        q_weight=q_weight,
-        k_weight=k_weight,
-        cos=cos,
-        sin=sin,
-        grad_q=grad_q,
-        grad_k=grad_k,
-        grad_weights=grad_weights,
-    )
-    grad_q_weight, grad_k_weight = (None, None) if grad_weights is None else grad_weights.unbind()
-    return grad_q, grad_k, grad_q_weight, grad_k_weight, None, None, None
-
-
-def _refuses(
-    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
-) -> str | None:
-    if reason := NormRotaryLayout.why_not(q, k, q_weight, k_weight, cos, sin):
-        return reason
+def _limit(q: Tensor, k: Tensor) -> str | None:
     return f"heads are wider than {_WIDEST}" if q.shape[-1] > _WIDEST else None
 
 
-KERNEL = Kernel("norm_rotary_qk", norm_rotary_qk_forward, norm_rotary_qk_backward, refuses=_refuses)
+KERNELS = [norm_rotary_kernel(_forward, _backward, _limit, zero_centred=flag) for flag in (False, True)]

@@ -1,20 +1,6 @@
 // GATE and UP are the inputs' storage types, and OUT is the wider of the two.
 #include "exponential.h"
 
-// A NaN may be lost here: the callers multiply by the gate again.
-INLINE Vec clamp(Vec x, float low, float high) {
-#if defined(__AVX__)
-  asm("vmaxps %1, %0, %0" : "+v"(x) : "vm"(splat(low)));
-  asm("vminps %1, %0, %0" : "+v"(x) : "vm"(splat(high)));
-  return x;
-#else
-  x = x > low ? x : splat(low);
-  return x < high ? x : splat(high);
-#endif
-}
-
-INLINE Vec inverse_sigmoid(Vec x) { return exp_of_negative(clamp(x, -89, 87), 1); }
-
 // Threads share out pieces of rows, so that one long row is split too.
 constexpr int64_t PIECE = 256;
 

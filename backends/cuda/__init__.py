@@ -37,6 +37,7 @@ def kernels() -> list[Kernel]:
         lora_down,
         norm,
         norm_rotary,
+        partial_rotary,
         rotary,
         swiglu,
     )
@@ -46,6 +47,7 @@ def kernels() -> list[Kernel]:
         swiglu.KERNEL,
         *rotary.KERNELS,
         norm_rotary.KERNEL,
+        partial_rotary.KERNEL,
         *attention.KERNELS,
         decode_attention.KERNEL,
         cross_entropy.KERNEL,

@@ -1,13 +1,15 @@
-"""RMSNorm, and both norms after a residual, from one kernel each way."""
+"""Every norm, from one kernel each way."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel.backends.cuda.launch import TILE, WARPS, Launcher, Plan, power_of_two, resident_programs, tiles
-from accel.ops.layouts import NormGradLayout, NormLayout, Rows
-from accel.plugin import Gradients, Kernel, Needs, planned, saves
+from accel.backends.cuda.launch import TILE, WARPS, Launcher, power_of_two, resident_programs, tiles
+from accel.ops.layouts import NormGradLayout, NormKernels, NormLayout
 
 _WIDEST = 8192  # a row is held in registers, to be read only once, and a wider one would spill
 
@@ -23,13 +25,16 @@ def norm_forward(
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
     out_ptr: tl.tensor,
     total_ptr: tl.tensor,
     eps: tl.tensor,
     rows: tl.tensor,
     x_stride: tl.tensor,
     residual_stride: tl.tensor,
+    gate_stride: tl.tensor,
     ROUND_SUM: tl.constexpr,
+    ZERO_CENTRED: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -50,10 +55,15 @@ def norm_forward(
     weight = tl.load(weight_ptr + column + 0 * row, mask, other=0.0).to(tl.float32)
     if bias_ptr is not None:
         out = unit * weight + tl.load(bias_ptr + column + 0 * row, mask, other=0.0).to(tl.float32)
+    elif ZERO_CENTRED:
+        out = unit * (1 + weight)
     else:
         # Stock rounds here.
         rounded = unit.to(x.dtype) if residual_ptr is None else unit.to(total_ptr.dtype.element_ty)
         out = rounded.to(tl.float32) * weight
+    if gate_ptr is not None:
+        gate = tl.load(gate_ptr + row * gate_stride + column, mask, other=0.0).to(tl.float32)
+        out *= gate / (1 + tl.exp(-gate))
     tl.store(out_ptr + row * WIDTH + column, out, mask)
 
 
@@ -63,14 +73,18 @@ def norm_backward(
     grad_total_ptr: tl.tensor,
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
     grad_x_ptr: tl.tensor,
+    grad_gate_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     eps: tl.tensor,
     rows: tl.tensor,
     grad_out_stride: tl.tensor,
     grad_total_stride: tl.tensor,
     x_stride: tl.tensor,
+    gate_stride: tl.tensor,
     CENTRED: tl.constexpr,
+    ZERO_CENTRED: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -86,13 +100,21 @@ def norm_backward(
         mask = (row < rows) & (column < WIDTH)
         x = tl.load(x_ptr + row * x_stride + column, mask, other=0.0).to(tl.float32)
         grad_out = tl.load(grad_out_ptr + row * grad_out_stride + column, mask, other=0.0).to(tl.float32)
-        scaled = grad_out * weight.to(tl.float32)
         if CENTRED:
-            x, scaled = _centred(x, mask, WIDTH), _centred(scaled, mask, WIDTH)
-            grad_bias += grad_out
+            x = _centred(x, mask, WIDTH)
         # With eps = 0, the rows past the end would give 0 * inf.
         scale = tl.where(row < rows, tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps), 0.0)
         unit = x * scale
+        if gate_ptr is not None:
+            gate = tl.load(gate_ptr + row * gate_stride + column, mask, other=0.0).to(tl.float32)
+            sigmoid = 1 / (1 + tl.exp(-gate))
+            grad_gate = grad_out * unit * weight.to(tl.float32) * (sigmoid * (1 + gate * (1 - sigmoid)))
+            tl.store(grad_gate_ptr + row * WIDTH + column, grad_gate, mask)
+            grad_out *= gate * sigmoid
+        scaled = grad_out * (1 + weight.to(tl.float32) if ZERO_CENTRED else weight.to(tl.float32))
+        if CENTRED:
+            scaled = _centred(scaled, mask, WIDTH)
+            grad_bias += grad_out
         grad_x = (scaled - unit * (tl.sum(scaled * unit, 1, keep_dims=True) / WIDTH)) * scale
         grad_weight += grad_out * unit
         if grad_total_ptr is not None:
@@ -111,165 +133,48 @@ def _tile(width: int) -> dict[str, int]:
     return {"WIDTH": width, "ROWS": max(1, 2 * TILE // columns), "COLUMNS": columns, "num_warps": warps}
 
 
-def _plan_forward(
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    residual: Tensor | None = None,
-    bias: Tensor | None = None,
-    round_sum: bool = True,
-) -> Plan[NormLayout]:
-    layout = NormLayout.of(x, weight, residual)
+def _forward(layout: NormLayout) -> Callable[..., None]:
     tile = _tile(layout.width)
-    programs = tiles(layout.rows, tile["ROWS"])
-    return Plan(
-        layout,
-        Launcher(
-            norm_forward,
-            programs,
-            eps=float(eps),
-            rows=layout.rows,
-            x_stride=layout.x_stride,
-            residual_stride=layout.residual_stride,
-            ROUND_SUM=round_sum,
-            **tile,
-        ),
-    )
+    return Launcher(
+        norm_forward,
+        tiles(layout.rows, tile["ROWS"]),
+        eps=layout.eps,
+        rows=layout.rows,
+        x_stride=layout.x_stride,
+        residual_stride=layout.residual_stride,
+        gate_stride=layout.gate_stride,
+        ROUND_SUM=layout.round_sum,
+        ZERO_CENTRED=layout.zero_centred,
+        **tile,
+    ).launch
 
 
-def _plan_backward(
-    grad_out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    needs: Needs,
-    grad_total: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Plan[NormGradLayout]:
-    layout = NormGradLayout.of(grad_out, grad_total, x, bias, needs)
+def _backward(layout: NormGradLayout) -> Callable[..., Tensor | None]:
     tile = _tile(layout.width)
     if layout.centred:  # with a second running sum, fewer would spill on Blackwell
         tile["num_warps"] = max(tile["num_warps"], 2 * WARPS)
-    programs = min(tiles(layout.rows, tile["ROWS"]), resident_programs(x.device, tile["num_warps"]))
-    return Plan(
-        layout,
-        Launcher(
-            norm_backward,
-            programs,
-            eps=float(eps),
-            rows=layout.rows,
-            grad_out_stride=layout.grad_out_stride,
-            grad_total_stride=layout.grad_total_stride,
-            x_stride=layout.x_stride,
-            CENTRED=int(layout.centred),
-            **tile,
-        ),
+    launcher = Launcher(
+        norm_backward,
+        min(tiles(layout.rows, tile["ROWS"]), resident_programs(layout.device, tile["num_warps"])),
+        eps=layout.eps,
+        rows=layout.rows,
+        grad_out_stride=layout.grad_out_stride,
+        grad_total_stride=layout.grad_total_stride,
+        x_stride=layout.x_stride,
+        gate_stride=layout.gate_stride,
+        CENTRED=int(layout.centred),
+        ZERO_CENTRED=layout.zero_centred,
+        **tile,
     )
+    return partial(_launch_backward, launcher, layout)
 
 
-def _plan_sum_backward(
-    grad_out: Tensor,
-    grad_total: Tensor,
-    total: Tensor,
-    weight: Tensor,
-    eps: float,
-    needs: Needs,
-    bias: Tensor | None = None,
-) -> Plan[NormGradLayout]:
-    return _plan_backward(grad_out, total, weight, eps, needs, grad_total, bias)
-
-
-def _gradients(
-    plan: Plan[NormGradLayout], grad_out: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor
-) -> Gradients:
-    """Those of x, the weight and the bias."""
-    layout, grad_x, partials = plan.layout, plan.layout.new_grad_x(), None
+def _launch_backward(launcher: Launcher, layout: NormGradLayout, weight: Tensor, **tensors: Tensor) -> Tensor | None:
+    partials = None
     if layout.parameters:
-        partials = weight.new_empty(plan.launcher.programs, layout.parameters, layout.width, dtype=torch.float32)
-    plan.launcher.launch(grad_out=grad_out, grad_total=grad_total, x=x, weight=weight, grad_x=grad_x, partials=partials)
-    if partials is None:
-        return grad_x, None, None
-    summed = partials.sum(0).to(weight.dtype)
-    return grad_x, summed[0], summed[1] if layout.centred else None
+        partials = weight.new_empty(launcher.programs, layout.parameters, layout.width, dtype=torch.float32)
+    launcher.launch(weight=weight, partials=partials, **tensors)
+    return None if partials is None else partials.sum(0).to(weight.dtype)
 
 
-@planned(_plan_forward, x=Rows.are_even)
-@saves("x", "weight", "eps")
-def rms_norm_forward(plan: Plan[NormLayout], x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = plan.layout.new_out()
-    plan.launcher.launch(x=x, weight=weight, out=out)
-    return out
-
-
-@planned(_plan_backward, grad_out=Rows.are_even, x=Rows.are_even)
-def rms_norm_backward(
-    plan: Plan[NormGradLayout], grad_out: Tensor, x: Tensor, weight: Tensor, eps: float, *, needs: Needs
-) -> Gradients:
-    grad_x, grad_weight, _ = _gradients(plan, grad_out, None, x, weight)
-    return grad_x, grad_weight, None
-
-
-@planned(_plan_forward, x=Rows.are_even, residual=Rows.are_even)
-@saves("total", "weight", "eps")
-def add_rms_norm_forward(
-    plan: Plan[NormLayout], x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool
-) -> tuple[Tensor, Tensor]:
-    out, total = plan.layout.new_out(), plan.layout.new_total()
-    plan.launcher.launch(x=x, residual=residual, weight=weight, out=out, total=total)
-    return out, total
-
-
-@planned(_plan_sum_backward, grad_out=Rows.are_even, grad_total=Rows.are_even, total=Rows.are_even)
-def add_rms_norm_backward(
-    plan: Plan[NormGradLayout],
-    grad_out: Tensor,
-    grad_total: Tensor,
-    total: Tensor,
-    weight: Tensor,
-    eps: float,
-    *,
-    needs: Needs,
-) -> Gradients:
-    grad_x, grad_weight, _ = _gradients(plan, grad_out, grad_total, total, weight)
-    return grad_x, grad_x, grad_weight, None, None
-
-
-@planned(_plan_forward, x=Rows.are_even, residual=Rows.are_even)
-@saves("total", "weight", "bias", "eps")
-def add_layer_norm_forward(
-    plan: Plan[NormLayout], x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
-    out, total = plan.layout.new_out(), plan.layout.new_total()
-    plan.launcher.launch(x=x, residual=residual, weight=weight, bias=bias, out=out, total=total)
-    return out, total
-
-
-@planned(_plan_sum_backward, grad_out=Rows.are_even, grad_total=Rows.are_even, total=Rows.are_even)
-def add_layer_norm_backward(
-    plan: Plan[NormGradLayout],
-    grad_out: Tensor,
-    grad_total: Tensor,
-    total: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    eps: float,
-    *,
-    needs: Needs,
-) -> Gradients:
-    grad_x, grad_weight, grad_bias = _gradients(plan, grad_out, grad_total, total, weight)
-    return grad_x, grad_x, grad_weight, grad_bias, None
-
-
-def _refuses(x: Tensor, *others: object) -> str | None:
-    return f"rows are wider than {_WIDEST}" if x.shape[-1] > _WIDEST else None
-
-
-def _refuses_add_rms(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> str | None:
-    return NormLayout.why_no_gradient(x, residual, weight, round_sum) or _refuses(x)
-
-
-KERNELS = [
-    Kernel("rms_norm", rms_norm_forward, rms_norm_backward, refuses=_refuses),
-    Kernel("add_rms_norm", add_rms_norm_forward, add_rms_norm_backward, refuses=_refuses_add_rms),
-    Kernel("add_layer_norm", add_layer_norm_forward, add_layer_norm_backward, refuses=_refuses),
-]
+KERNELS = NormKernels(_forward, _backward, _WIDEST).all()

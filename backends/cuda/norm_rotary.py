@@ -1,16 +1,17 @@
 """A row is one head of one token, held as two halves. Rows are counted in 32 bits, where division is cheap."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel.backends.cuda.launch import TYPES, Launcher, Plan, resident_programs, tiles
+from accel.backends.cuda.launch import TYPES, Launcher, resident_programs, tiles
 from accel.backends.cuda.rotary import beyond_limits, halves, head_tile, rotated, rounded
-from accel.ops.layouts import NormRotaryLayout
-from accel.plugin import Gradients, Kernel, Needs, planned, saves
+from accel.ops.layouts import NormRotaryLayout, norm_rotary_kernel
 
 _SIZES = ["tokens", "table_rows", "q_heads", "k_heads", "q_stride", "k_stride"]
 
@@ -155,78 +156,22 @@ def _numbers(layout: NormRotaryLayout) -> dict[str, int]:
     }
 
 
-def _plan_forward(q: Tensor, k: Tensor, q_weight: Tensor, cos: Tensor, eps: float) -> Plan[NormRotaryLayout]:
-    layout = NormRotaryLayout.of(q, k, q_weight, cos, backward=False)
+def _forward(layout: NormRotaryLayout) -> Callable[..., None]:
     numbers = _numbers(layout)
     programs = sum(tiles(layout.tokens * heads, numbers["ROWS"]) for heads in (layout.q_heads, layout.k_heads))
-    return Plan(
-        layout, Launcher(norm_rotary_forward, programs, eps=float(eps), NORMED=TYPES[layout.normed_dtype], **numbers)
-    )
+    return Launcher(norm_rotary_forward, programs, eps=layout.eps, NORMED=TYPES[layout.normed_dtype], **numbers).launch
 
 
-def _plan_backward(q: Tensor, k: Tensor, q_weight: Tensor, cos: Tensor, eps: float) -> Plan[NormRotaryLayout]:
-    layout = NormRotaryLayout.of(q, k, q_weight, cos, backward=True)
+def _backward(layout: NormRotaryLayout) -> Callable[..., Tensor | None]:
     numbers, rows = _numbers(layout), layout.tokens * max(layout.q_heads, layout.k_heads)
-    programs = min(tiles(rows, numbers["ROWS"]), resident_programs(q.device, numbers["num_warps"]))
-    return Plan(layout, Launcher(norm_rotary_backward, programs, eps=float(eps), **numbers))
+    programs = min(tiles(rows, numbers["ROWS"]), resident_programs(layout.device, numbers["num_warps"]))
+    return partial(launch_backward, Launcher(norm_rotary_backward, programs, eps=layout.eps, **numbers))
 
 
-@planned(_plan_forward, q=NormRotaryLayout.has_even_tokens, k=NormRotaryLayout.has_even_tokens)
-@saves("q", "k", "q_weight", "k_weight", "cos", "sin", "eps")
-def norm_rotary_qk_forward(
-    plan: Plan[NormRotaryLayout],
-    q: Tensor,
-    k: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    eps: float,
-) -> tuple[Tensor, Tensor]:
-    q_out, k_out = plan.layout.new_q(), plan.layout.new_k()
-    plan.launcher.launch(q=q, k=k, q_weight=q_weight, k_weight=k_weight, cos=cos, sin=sin, q_out=q_out, k_out=k_out)
-    return q_out, k_out
+def launch_backward(launcher: Launcher, trained: bool, q_weight: Tensor, **tensors: Tensor) -> Tensor | None:
+    partials = q_weight.new_empty(launcher.programs, 2, len(q_weight), dtype=torch.float32) if trained else None
+    launcher.launch(q_weight=q_weight, partials=partials, **tensors)
+    return None if partials is None else partials.sum(0).to(q_weight.dtype)
 
 
-@planned(_plan_backward, q=NormRotaryLayout.has_even_tokens, k=NormRotaryLayout.has_even_tokens)
-def norm_rotary_qk_backward(
-    plan: Plan[NormRotaryLayout],
-    grad_q_out: Tensor,
-    grad_k_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    eps: float,
-    *,
-    needs: Needs,
-) -> Gradients:
-    grad_q, grad_k, partials = plan.layout.new_q(), plan.layout.new_k(), None
-    if needs.q_weight or needs.k_weight:
-        partials = q_weight.new_empty(plan.launcher.programs, 2, len(q_weight), dtype=torch.float32)
-    plan.launcher.launch(
-        grad_q_out=grad_q_out,
-        grad_k_out=grad_k_out,
-        q=q,
-        k=k,
-        q_weight=q_weight,
-        k_weight=k_weight,
-        cos=cos,
-        sin=sin,
-        grad_q=grad_q,
-        grad_k=grad_k,
-        partials=partials,
-    )
-    grad_q_weight, grad_k_weight = (None, None) if partials is None else partials.sum(0).to(q_weight.dtype).unbind()
-    return grad_q, grad_k, grad_q_weight, grad_k_weight, None, None, None
-
-
-def _refuses(
-    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
-) -> str | None:
-    return NormRotaryLayout.why_not(q, k, q_weight, k_weight, cos, sin) or beyond_limits(q, k)
-
-
-KERNEL = Kernel("norm_rotary_qk", norm_rotary_qk_forward, norm_rotary_qk_backward, refuses=_refuses)
+KERNEL = norm_rotary_kernel(_forward, _backward, beyond_limits, zero_centred=False)

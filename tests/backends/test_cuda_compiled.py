@@ -281,3 +281,20 @@ def test_experts(arch, dtype, monkeypatch):
     for binary in map(inspect, set(compiled)):
         assert binary.spilled_bytes == 0
         assert 128 in binary.store_bits
+
+
+@each_arch
+@each_dtype
+def test_the_norms_of_qwen3_5(arch, dtype):
+    x, heads = torch.empty(33, 4096, dtype=dtype), torch.empty(2, 5, 16, 512, dtype=dtype)
+    weight, table, narrow = x[0, :256], x[:10, :64].reshape(2, 5, 64), x.view(-1, 128)
+    k = torch.empty(2, 5, 4, 256, dtype=dtype)
+    for name, *args in [
+        ("zero_centred_rms_norm", x, x[0]),
+        ("add_zero_centred_rms_norm", x, x, x[0]),
+        ("gated_rms_norm", narrow, narrow, narrow[0]),
+        ("zero_centred_norm_rotary_qk", heads[..., :256], k, weight, weight, table, table),
+    ]:
+        with compiling_for(arch) as compiled:
+            launch(name, *args, 1e-6)
+        assert_lean(compiled, stores={128, 64, 32})  # the narrower for the weights' gradients

@@ -34,9 +34,10 @@ _VARLEN = ("varlen_attention", "prefix_attention")
 ATTENTIONS = ("attention", *_VARLEN)
 _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk"}
 _EVERYWHERE |= {"cross_entropy", "experts", "lora_linear"}
+_QWEN3_5 = {"zero_centred_rms_norm", "add_zero_centred_rms_norm", "zero_centred_norm_rotary_qk", "gated_rms_norm"}
 KERNELS = {
-    "cpu": {*_EVERYWHERE, "rotary_qk", "linear", "decode_attention", "dropout_mask", *ATTENTIONS},
-    "cuda": {*_EVERYWHERE, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", *_VARLEN}
+    "cpu": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear", "decode_attention", "dropout_mask", *ATTENTIONS},
+    "cuda": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", *_VARLEN}
     | {"dropout_mask", "lora_down", "lora_down_grad", "linear_gelu"},
     "npu": {*_EVERYWHERE, "linear_swiglu", "decode_attention", *ATTENTIONS},
 }
@@ -187,6 +188,9 @@ def inputs_around(x, make, tables):
         "rms_norm": (x, make(width), 1e-2),
         "add_rms_norm": (x, make(*x.shape), make(width), 1e-2, True),
         "add_layer_norm": (x, make(*x.shape), make(width), make(width), 1e-2),
+        "zero_centred_rms_norm": (x, make(width), 1e-2),
+        "add_zero_centred_rms_norm": (x, make(*x.shape), make(width), 1e-2),
+        "gated_rms_norm": (x, make(*x.shape), make(width), 1e-2),
         "swiglu": (x, make(*x.shape)),
         "rotary_mul": (x, *tables),
         "rotary_qk": (x, make(*x.shape), *tables, False),

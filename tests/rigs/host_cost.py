@@ -36,7 +36,8 @@ def main():
 
     def own_norm(residual):
         outputs = new(x), None if residual is None else new(x)
-        norm.norm_forward[(1,)](x, residual, weight, None, *outputs, 1e-6, 1, 4096, 4096, ROUND_SUM=True, **tile)
+        flags = {"ROUND_SUM": True, "ZERO_CENTRED": False}
+        norm.norm_forward[(1,)](x, residual, weight, None, None, *outputs, 1e-6, 1, 4096, 4096, 0, **flags, **tile)
 
     def own_swiglu():
         swiglu.swiglu_forward_kernel[(12,)](

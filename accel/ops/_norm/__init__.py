@@ -68,18 +68,18 @@ def _validate_rms(x: Tensor, weight: Tensor, eps: float) -> None:
 
 
 def _validate_add_rms(x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool) -> None:
-    _validate_sum("add_rms_norm", x, residual, weight)
+    validate_rows("add_rms_norm", x, residual, weight)
 
 
 def _validate_add_layer(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
-    _validate_sum("add_layer_norm", x, residual, weight, bias)
+    validate_rows("add_layer_norm", x, residual, weight, bias)
     if weight.dtype != bias.dtype:
         raise TypeError("add_layer_norm: the weight and the bias must have one dtype")
 
 
-def _validate_sum(name: str, x: Tensor, residual: Tensor, *vectors: Tensor) -> None:
-    if x.shape != residual.shape:
-        raise ValueError(f"{name}: x is {list(x.shape)} but residual is {list(residual.shape)}")
+def validate_rows(name: str, x: Tensor, other: Tensor, *vectors: Tensor, other_name: str = "residual") -> None:
+    if x.shape != other.shape:
+        raise ValueError(f"{name}: x is {list(x.shape)} but {other_name} is {list(other.shape)}")
     for vector in vectors:
         if vector.dim() != 1 or vector.shape != x.shape[-1:]:
             raise ValueError(f"{name}: x is {list(x.shape)}, but a vector for its rows is {list(vector.shape)}")

@@ -1,4 +1,4 @@
-"""The three norms as one pass over rows. A residual adds a sum, and a bias makes it LayerNorm."""
+"""The norms as one pass over rows. A residual adds a sum, a bias makes it LayerNorm, and a gate scales the result."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,30 +10,68 @@ from accel._registry._kernel import Needs
 from accel.ops._rows import Rows, allocator
 
 
+def _stride(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else Rows.of(tensor).stride
+
+
 @dataclass(frozen=True)
 class NormLayout:
     """A norm's forward. Strides go from row to row, and the outputs are contiguous."""
 
     rows: int
     width: int
+    eps: float
     x_stride: int
     residual_stride: int
+    gate_stride: int
+    centred: bool
+    """Whether it is LayerNorm."""
+    zero_centred: bool
+    """Whether the scale is 1 + weight. Nothing is then rounded before the end."""
+    gated: bool
+    round_sum: bool
+    x_dtype: torch.dtype
+    residual_dtype: torch.dtype | None
+    weight_dtype: torch.dtype
     total_dtype: torch.dtype
     out_dtype: torch.dtype
     new_out: Callable[[], Tensor]
     new_total: Callable[[], Tensor]
 
     @classmethod
-    def of(cls, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> "NormLayout":
-        """For the op's `x`, `weight` and any `residual`, with even rows."""
+    def of(
+        cls,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        residual: Tensor | None = None,
+        bias: Tensor | None = None,
+        gate: Tensor | None = None,
+        round_sum: bool = True,
+        zero_centred: bool = False,
+    ) -> "NormLayout":
+        """For `x`, `weight` and `eps`, and any `residual`, `bias`, `gate` or `round_sum` of the op, with even rows.
+
+        `zero_centred` says which op it is.
+        """
         rows = Rows.of(x)
         total_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-        out_dtype = torch.promote_types(total_dtype, weight.dtype)
+        keeps_dtype = zero_centred or gate is not None
+        out_dtype = total_dtype if keeps_dtype else torch.promote_types(total_dtype, weight.dtype)
         return cls(
             rows=rows.height,
             width=rows.width,
+            eps=float(eps),
             x_stride=rows.stride,
-            residual_stride=0 if residual is None else Rows.of(residual).stride,
+            residual_stride=_stride(residual),
+            gate_stride=_stride(gate),
+            centred=bias is not None,
+            zero_centred=zero_centred,
+            gated=gate is not None,
+            round_sum=round_sum,
+            x_dtype=x.dtype,
+            residual_dtype=None if residual is None else residual.dtype,
+            weight_dtype=weight.dtype,
             total_dtype=total_dtype,
             out_dtype=out_dtype,
             new_out=allocator(x, out_dtype),
@@ -54,29 +92,59 @@ class NormGradLayout:
 
     rows: int
     width: int
+    eps: float
     grad_out_stride: int
     grad_total_stride: int
     x_stride: int
+    gate_stride: int
     centred: bool
-    """Whether it is LayerNorm."""
+    zero_centred: bool
+    gated: bool
+    summed: bool
+    """Whether there was a residual."""
     parameters: int
     """How many gradients of parameters to give: none if all are frozen, else the weight's and any bias's."""
+    device: torch.device
+    x_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    out_dtype: torch.dtype
     new_grad_x: Callable[[], Tensor]
 
     @classmethod
     def of(
-        cls, grad_out: Tensor, grad_total: Tensor | None, x: Tensor, bias: Tensor | None, needs: Needs
+        cls,
+        grad_out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        needs: Needs,
+        grad_total: Tensor | None = None,
+        bias: Tensor | None = None,
+        gate: Tensor | None = None,
+        zero_centred: bool = False,
     ) -> "NormGradLayout":
-        """For a backward's `grad_out`, any `grad_total` and `x`, with even rows, and its `bias` and `needs`."""
+        """For `grad_out`, `x`, `weight`, `eps` and `needs`, and any `grad_total`, `bias` or `gate`, with even rows.
+
+        `zero_centred` says which op it is.
+        """
         rows, centred = Rows.of(x), bias is not None
         trained = needs.weight or (centred and needs.bias)
         return cls(
             rows=rows.height,
             width=rows.width,
-            grad_out_stride=Rows.of(grad_out).stride,
-            grad_total_stride=0 if grad_total is None else Rows.of(grad_total).stride,
+            eps=float(eps),
+            grad_out_stride=_stride(grad_out),
+            grad_total_stride=_stride(grad_total),
             x_stride=rows.stride,
+            gate_stride=_stride(gate),
             centred=centred,
+            zero_centred=zero_centred,
+            gated=gate is not None,
+            summed=grad_total is not None,
             parameters=(2 if centred else 1) if trained else 0,
+            device=x.device,
+            x_dtype=x.dtype,
+            weight_dtype=weight.dtype,
+            out_dtype=grad_out.dtype,
             new_grad_x=allocator(x, x.dtype),
         )

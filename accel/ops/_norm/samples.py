@@ -110,3 +110,23 @@ def add_layer_workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
 
 def add_layer_bad(make: Make) -> dict[str, Args]:
     return _bad_sums(make, make(64), 1e-6)
+
+
+def pair_probe(make: Make, width: int) -> Args:
+    """For a norm of x with a second tensor like it: a residual or a gate."""
+    return *_probe_inputs(make, width), 0.1
+
+
+def pair_usual(make: Make) -> dict[str, Args]:
+    return {
+        "hidden 2560": (*_inputs(make, 2, 3, 2560), 1e-6),
+        "heads of 128": (*_inputs(make, 40, 128), 1e-6),
+        "odd width": (*_inputs(make, 37, 75), 1e-6),
+        "a large second tensor": (make(9, 128), make(9, 128) * 60, make(128), 1e-6),
+        "strided": (*_strided_inputs(make), 1e-6),
+        "fp32 weight": (make(9, 256), make(9, 256), make(256).float(), 1e-6),
+    }
+
+
+def pair_bad(make: Make) -> dict[str, Args]:
+    return _bad_sums(make, 1e-6)

@@ -1,4 +1,4 @@
-"""q and k as [tokens, heads, width] with any stride between tokens, and cos and sin as rows that repeat."""
+"""q and k as [tokens, heads, width] with a stride for each of the first two, and cos and sin as rows that repeat."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,17 +11,27 @@ from accel.ops._rows import Rows, allocator
 
 @dataclass(frozen=True)
 class NormRotaryLayout:
-    """`norm_rotary_qk`, either way. All but q and k are contiguous."""
+    """`norm_rotary_qk` or its zero-centred form, either way. All but q and k are contiguous."""
 
     tokens: int
     table_rows: int
     """Token i takes row `i % table_rows` of cos and sin."""
+    width: int
+    """A head's."""
     half: int
-    """Of a head's width."""
+    """Of the part that turns, which is all of a head unless `zero_centred`."""
+    eps: float
+    zero_centred: bool
     q_heads: int
     k_heads: int
     q_stride: int
     k_stride: int
+    q_head_stride: int
+    k_head_stride: int
+    device: torch.device
+    x_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    table_dtype: torch.dtype
     normed_dtype: torch.dtype
     """What stock rounds to between the norm and the rotation."""
     out_dtype: torch.dtype
@@ -29,19 +39,33 @@ class NormRotaryLayout:
     new_k: Callable[[], Tensor]
 
     @classmethod
-    def of(cls, q: Tensor, k: Tensor, weight: Tensor, cos: Tensor, *, backward: bool) -> "NormRotaryLayout":
-        """For `q` and `k` with even tokens, either `weight`, and `cos`. In a `backward`, the new ones are gradients."""
-        heads, width = q.shape[-2:]
-        normed_dtype = torch.promote_types(q.dtype, weight.dtype)
+    def of(
+        cls, q: Tensor, k: Tensor, weight: Tensor, cos: Tensor, eps: float, *, zero_centred: bool, backward: bool
+    ) -> "NormRotaryLayout":
+        """For `q` and `k` with even tokens and heads, either `weight`, `cos` and `eps`.
+
+        `zero_centred` says which op it is. In a `backward`, the new ones are gradients.
+        """
+        q_tokens, k_tokens = Rows.of(q.select(-2, 0)), Rows.of(k.select(-2, 0))
+        normed_dtype = q.dtype if zero_centred else torch.promote_types(q.dtype, weight.dtype)
         out_dtype = torch.promote_types(normed_dtype, cos.dtype)
         return cls(
-            tokens=q.numel() // (heads * width),
-            table_rows=cos.numel() // width,
-            half=width // 2,
-            q_heads=heads,
+            tokens=q_tokens.height,
+            table_rows=cos.numel() // cos.shape[-1],
+            width=q_tokens.width,
+            half=cos.shape[-1] // 2,
+            eps=float(eps),
+            zero_centred=zero_centred,
+            q_heads=q.shape[-2],
             k_heads=k.shape[-2],
-            q_stride=Rows.of(q.flatten(-2)).stride,
-            k_stride=Rows.of(k.flatten(-2)).stride,
+            q_stride=q_tokens.stride,
+            k_stride=k_tokens.stride,
+            q_head_stride=Rows.of(q).stride,
+            k_head_stride=Rows.of(k).stride,
+            device=q.device,
+            x_dtype=q.dtype,
+            weight_dtype=weight.dtype,
+            table_dtype=cos.dtype,
             normed_dtype=normed_dtype,
             out_dtype=out_dtype,
             new_q=allocator(q, q.dtype if backward else out_dtype),
@@ -50,7 +74,7 @@ class NormRotaryLayout:
 
     @staticmethod
     def has_even_tokens(x: Tensor) -> bool:
-        """Whether `x`, which is q or k, can be taken as it lies in memory."""
+        """Whether the heads of `x`, which is q or k, lie side by side in tokens that are one stride apart."""
         return x.select(0, 0).is_contiguous() if x.dim() == 3 else x.is_contiguous()
 
     @staticmethod
