@@ -7,8 +7,12 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "RMSNorm.forward": {
         "11441300081e": "transformers 4.57.1 to 5.27.1",
     },
+    "zero-centred RMSNorm.forward": {
+        "05692aa2af4b": "transformers 5.2.0 to 5.27.1",
+    },
     "zero-centred RMSNorm._norm": {
         "35e9cd34f733": "transformers 5.2.0 to 5.27.1",
+        "7511dda988d5": "transformers 5.16.0 to 5.27.1",
     },
     "SiLUActivation.forward": {
         "b657318b7e5e": "transformers 4.57.1 to 5.27.1",
@@ -19,6 +23,10 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "apply_rotary_pos_emb": {
         "e2a68b734aaa": "transformers 4.57.1 to 4.57.6",
         "4ff41d7a4907": "transformers 5.0.0 to 5.27.1",
+    },
+    "partial apply_rotary_pos_emb": {
+        "c43bb7eefc95": "transformers 5.2.0 to 5.27.1",
+        "5e6c24fcb61a": "transformers 5.16.0 to 5.27.1",
     },
     "apply_rotary_pos_emb_vision": {
         "d583e2414ef5": "transformers 4.57.1 to 5.27.1",

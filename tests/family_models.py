@@ -66,20 +66,30 @@ def mrope(*sections, **more):
 
 # By model type: where its text model differs from _TEXT, and its vision tower. The family's row decides the rest.
 _QWEN3_5_TEXT = _DELTA_NET_THEN_ATTENTION | mrope(11, 11, 10, partial_rotary_factor=0.25)
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 64, "budget": 8, "compress_ratio": 2}
+_QWEN4_TEXT = _QWEN3_5_TEXT | {
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "hc_count": 2,
+    "hc_lowrank": 16,
+}
+_QWEN4_TEXT |= {f"indexer_{name}": size for name, size in _INDEXER.items()}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 64}
 _TEXT_SIZES = {
     "qwen3_moe": _FIRST_LAYER_DENSE,
     "qwen2_vl": mrope(8, 12, 12),
     "qwen2_5_vl": mrope(8, 12, 12),
     "qwen3_5": _QWEN3_5_TEXT,
-    "qwen3_5_moe": _QWEN3_5_TEXT | {"shared_expert_intermediate_size": 64},
+    "qwen3_5_moe": _QWEN3_5_TEXT | _SHARED_EXPERT,
+    "qwen4": _QWEN4_TEXT,
+    "qwen4_moe": _QWEN4_TEXT | _SHARED_EXPERT | {"output_gate_type": "sigmoid"},
+    "qwen4_exp": _QWEN4_TEXT | _SHARED_EXPERT,
     OMNI: _FIRST_LAYER_DENSE | mrope(12, 10, 10),
 }
 _VISION_SIZES = {
     "qwen2_vl": _BLOCKS | {"embed_dim": 160, "mlp_ratio": 1, "hidden_size": 128},
     # The first block has windows of 4 by 4 patches, and the second sees whole images.
     "qwen2_5_vl": _TOWER | {"hidden_size": 160, "window_size": 16, "fullatt_block_indexes": [1]},
-    "qwen3_5": _TOWER | _LEARNT_POSITIONS,
-    "qwen3_5_moe": _TOWER | _LEARNT_POSITIONS,
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"], _TOWER | _LEARNT_POSITIONS),
     OMNI: _TOWER | _LEARNT_POSITIONS | {"deepstack_visual_indexes": [0]},
 }
 
@@ -125,16 +135,29 @@ def build(model_type, attention="sdpa"):
     return randomised(lambda: model_class(model_type)._from_config(config(model_type), attn_implementation=attention))
 
 
+def with_long_memory():
+    """Qwen3.5 with a strong convolution, so that what its delta net carries along shows."""
+    model = build("qwen3_5")
+    model.get_decoder().layers[0].linear_attn.conv1d.weight.data.mul_(30)
+    return model
+
+
 def randomised(new_model):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = new_model()
         for name, parameter in model.named_parameters():
-            if parameter.dim() == 1:  # ones and zeros would hide a kernel that ignores them
+            if name.endswith("A_log"):  # stock's may forget at once, which leaves only noise in its gradient
+                parameter.uniform_(-5, -4)
+            elif parameter.dim() == 1:  # ones and zeros would hide a kernel that ignores them
                 parameter += torch.empty_like(parameter).uniform_(-0.5, 0.5) * (0.1 if name.endswith("bias") else 1)
             elif ".experts." in name or name.endswith("gate.weight"):  # which some releases leave unset, or zero
                 parameter.normal_(std=0.02)
     return model.eval()
+
+
+def attention_layers(model):
+    return sum(hasattr(layer, "self_attn") for layer in model.get_decoder().layers)
 
 
 def batch(model_type, device="cpu"):

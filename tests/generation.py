@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import accel
 from accel._models import tiny_model
@@ -32,7 +33,8 @@ def passing(cache):
 
 
 def states_of(cache):
-    return [states for layer in cache.layers for states in (layer.keys, layer.values)]
+    names = "keys", "values", "conv_states", "recurrent_states"
+    return [t for layer in cache.layers for t in tree_leaves([getattr(layer, n, []) for n in names]) if t is not None]
 
 
 def assert_same(output, stock, tolerance=1e-4):

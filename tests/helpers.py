@@ -57,6 +57,11 @@ def refusals(op, device, args):
     return reasons if all(reasons) else []
 
 
+def parts_of(op):
+    """The names of the ops that it is built from, and of theirs."""
+    return {name for part in op.built_from for name in (part, *parts_of(OPS[part]))}
+
+
 @contextlib.contextmanager
 def served(op, backend, device="cpu", times=None, backward=False):
     """Requires that the backend's kernel for the op runs inside, or if it has none, those of the op's parts."""
@@ -66,13 +71,13 @@ def served(op, backend, device="cpu", times=None, backward=False):
         outer = {name: count for name, count in calls.items() if name not in _CALLED_BY_KERNELS.get(op.name, ())}
         assert outer == {op.name: times or max(1, calls[op.name])}, fallback_reasons()
     else:
-        assert calls.keys() <= {op.name, *op.built_from}
+        assert calls.keys() <= {op.name, *parts_of(op)}
         assert calls, fallback_reasons()
 
 
 def require_kernels(op, device):
     """Which ops a backend has kernels for is pinned in test_numerics."""
-    if not any(kernels_for(OPS[name], device) for name in (op.name, *op.built_from)):
+    if not any(kernels_for(OPS[name], device) for name in (op.name, *parts_of(op))):
         pytest.skip("the backend has no kernel for this op")
 
 

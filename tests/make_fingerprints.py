@@ -48,11 +48,11 @@ class Entry:
     """A version specifier, if the same place holds something else in the other releases."""
 
 
-def in_families(patch, path, *, only="", without="", releases=""):
+def in_families(patch, path, *, only="", without=(), releases=""):
     """`path` may name a field of `Family`, or the part `norm`. `only` and `without` are starts of model types."""
     places = []
     for family in FAMILIES:
-        is_left_out = not family.model_type.startswith(only) or (without and family.model_type.startswith(without))
+        is_left_out = not family.model_type.startswith(only) or family.model_type.startswith(without)
         if patch in family.patches and not is_left_out:
             norms = [family.parts[part] for part in ("norm", "final_norm") if part in family.parts]
             for norm in " ".join(norms).format_map(vars(family)).split():
@@ -81,15 +81,18 @@ def in_llamafactory(module, path):
 
 
 OMNI, TIMED = "qwen3_omni", "Qwen3OmniMoePreTrainedModelForConditionalGeneration"
+RECURRENT = ("qwen3_5", "qwen4")
 LAYERS, ROTARY = "model_executor.layers", "model_executor.layers.rotary_embedding"
 VLLM_TOWERS = [f"vllm.model_executor.models.{model}" for model in ("qwen3_vl", "qwen3_omni_moe_thinker")]
 ENCODER = "ops.mm_encoder_attention"
 ENTRIES = {
-    "RMSNorm.forward": in_families("text_norm", "{norm}.forward", without="qwen3_5"),
+    "RMSNorm.forward": in_families("text_norm", "{norm}.forward", without=RECURRENT),
+    "zero-centred RMSNorm.forward": in_families("text_norm", "{norm}.forward", only=RECURRENT),
     "zero-centred RMSNorm._norm": in_families("text_norm", "{norm}._norm"),
     "SiLUActivation.forward": in_transformers("activations", "SiLUActivation.forward"),
-    "rotate_half": in_families("text_rotary", "rotate_half"),
-    "apply_rotary_pos_emb": in_families("text_norm_rotary", "apply_rotary_pos_emb"),
+    "rotate_half": in_families("text_norm", "rotate_half"),
+    "apply_rotary_pos_emb": in_families("text_norm_rotary", "apply_rotary_pos_emb", without=RECURRENT),
+    "partial apply_rotary_pos_emb": in_families("text_norm_rotary", "apply_rotary_pos_emb", only=RECURRENT),
     "apply_rotary_pos_emb_vision": in_families("vision_rotary", "apply_rotary_pos_emb_vision"),
     "get_rope_index": in_families("position_ids", "{body}.get_rope_index", without=OMNI),
     "get_vision_position_ids": in_families("position_ids", "{body}.get_vision_position_ids", without=OMNI),

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import sys
 
 import torch
 
@@ -13,6 +14,7 @@ from accel._api._status import table
 from accel._cli import host_settings
 from accel._dispatch._accuracy import maker
 from accel._dispatch._select import is_offered, select, why_no_gain
+from accel._models._families import FAMILIES
 from accel._models._released import MODEL_TYPES
 from accel._registry._op import OPS, Op
 from accel._splicing import _patching
@@ -31,6 +33,15 @@ def _is_later_family(error: BaseException | None) -> bool:
     return folder == "transformers.models" and model_type not in MODEL_TYPES
 
 
+def _missing_extras() -> dict[str, str]:
+    """By package, what is lost without it."""
+    has_delta_nets = any(family.recurrent and family.module in sys.modules for family in FAMILIES)
+    if not has_delta_nets or _patching.is_installed("fla"):
+        return {}
+    loss = "on a GPU or NPU, Qwen3.5 and Qwen4 are much slower without it. It comes with the linear-attention extra"
+    return {"flash-linear-attention": loss}
+
+
 def run(options: argparse.Namespace) -> int:
     patches = [p for p in accel.patch_all().patches if _patching.is_installed(p.module)]
     problems = [] if patches else ["there is nothing to patch: neither transformers nor vllm is installed"]
@@ -47,16 +58,18 @@ def run(options: argparse.Namespace) -> int:
     status, diffs = accel.status(), _patching.diffs() if options.diff else []
 
     advice = host_settings.review(os.environ, {device.type for device in devices})
+    missing = _missing_extras()
 
     if options.json:
         found = {"versions": machine.versions(), "devices": {str(d): machine.device_name(d) for d in devices}}
-        facts = {**found, "ops": ops, **dataclasses.asdict(status), "problems": problems}
+        facts = {**found, "ops": ops, **dataclasses.asdict(status), "problems": problems, "missing": missing}
         facts["host_settings"] = [note._asdict() for note in advice]
         print(json.dumps(facts | ({"diffs": diffs} if options.diff else {}), indent=2))
     else:
         rows = [(op, f"on {device}", kernel) for op, kernels in ops.items() for device, kernel in kernels.items()]
         sections = [machine.report(devices), table("Ops", rows), dataclasses.replace(status, kernels=()).details()]
         sections += [table("Host settings (accel changes none)", advice)] if advice else []
+        sections += [table("Not installed", list(missing.items()))] if missing else []
         sections += [table("Problems", [[problem] for problem in problems])] if problems else []
         print(*sections, *diffs, sep="\n\n")
     return 0

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from accel._decode._baked import Snapshot, why_not_replayable
-from accel._decode._cache import InPlaceCache, compact
+from accel._decode._cache import InPlaceCache, attending, compact
 from accel._decode._graph import GRAPHS, Graph, Inputs, alone
 from accel._decode._step import Step, stepping
 from accel._support._log import Unavailable, describe, note_fallback, raise_if_interruption, warn_once
@@ -49,7 +49,7 @@ class Decoder:
 
     def __init__(self, model: Any, layers: Sequence[Any], most_steps: int, *, use_graphs: bool) -> None:
         self.model, self.layers, self.most_steps, self.steps = model, layers, most_steps, 0
-        self.device: torch.device = layers[0].keys.device
+        self.device: torch.device = attending(layers)[0].keys.device
         self.use_graphs = use_graphs and self.device.type in GRAPHS
         # transformers builds no mask where it is given one of four dimensions.
         self.no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
@@ -61,9 +61,11 @@ class Decoder:
         cache, capture = self.cache, self.capture
         if not (cache and capture and capture.is_trusted and self._graph_fits(inputs)):
             return None
+        if cache.recurrent and not capture.model.holds():  # a recurrent state cannot be taken back
+            return None
         cache.prepare(attention_mask)
         output = capture.replay(inputs)
-        if not capture.model.holds():  # an eager step will overwrite what the replay has put in the cache
+        if not (cache.recurrent or capture.model.holds()):  # an eager step will overwrite the replay's keys and values
             self._go_on_eagerly(_CHANGED)
             return None
         self._advance(cache, "replayed_steps")
@@ -118,6 +120,8 @@ class Decoder:
         step = Step(self.model.layers, cache)
         with stepping(step):
             output = self.model(**inputs, attention_mask=self.no_mask)
+        if step.waiting and cache.recurrent:  # whose states have moved on, so that stock cannot take the step again
+            raise RuntimeError("accel: a layer did not call accel's attention. Use patch_all(skip='generate')")
         if step.waiting:
             cache.advance(0)  # which takes back what stock's `update` has appended
             raise Unavailable("a layer did not call accel's attention")
@@ -145,19 +149,21 @@ class Decoder:
         """Comes one token after the capture, so that a length or an input that was baked in shows."""
         api = getattr(torch, self.device.type)
         with alone(self.device) as is_alone:
-            if not is_alone:
+            with self._eagerly_after_a_failure("the first replay"):
+                states = [each.clone() for each in cache.states]
+            if not (is_alone and self.capture):
                 return self._run(cache, inputs)
             seed = api.get_rng_state(self.device)  # adapters drop out in a trainer's rollouts
             output = self._run(cache, inputs)
 
             def distance_of(step: Callable[[Inputs], Any]) -> float:
                 api.set_rng_state(seed, self.device)
-                return float((step(inputs).last_hidden_state.float() - output.last_hidden_state).norm())
+                with cache.repeating_the_step(states):
+                    return float((step(inputs).last_hidden_state.float() - output.last_hidden_state).norm())
 
             with self._eagerly_after_a_failure("the first replay"), contextlib.ExitStack() as stack:
                 stack.callback(api.set_rng_state, api.get_rng_state(self.device), self.device)
-                with cache.restoring_recent_tokens():
-                    distance = distance_of(capture.replay)
+                distance = distance_of(capture.replay)
                 # The kernels are the same, so the results may differ only as much as two eager steps do.
                 if distance and not distance <= 2 * distance_of(partial(self._run, cache)):
                     raise Unavailable("it disagreed with the eager step")

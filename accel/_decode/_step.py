@@ -16,7 +16,8 @@ from accel.ops._decode_attention import decode_attention
 class Step:
     def __init__(self, layers: Sequence[Any], cache: InPlaceCache) -> None:
         self.cache, self.next_layer = cache, dict(pairwise(layers))
-        self.waiting = {layer.self_attn: pair for layer, pair in zip(layers, cache.buffers, strict=True)}
+        attentions = [layer.self_attn for layer in layers if hasattr(layer, "self_attn")]
+        self.waiting = dict(zip(attentions, cache.buffers, strict=True))
         """The attention modules that have yet to run, each with its keys and values."""
         self.starts = cache.key_padding_mask.float().argmin(1)
         self.normed: dict[tuple[object, int], Tensor] = {}
@@ -24,7 +25,7 @@ class Step:
 
     def is_on(self, cache: Any) -> bool:
         """A hook may run another model, with another cache."""
-        return bool(getattr(cache, "layers", None)) and cache.layers[0] is self.cache.layers[0]
+        return bool(getattr(cache, "layers", None)) and cache.layers[0] is self.cache.first_layer
 
     def attend(
         self, attention: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, scaling: float, **__: object

@@ -72,6 +72,11 @@ class Family:
         return self.thinker_type or self.model_type
 
     @property
+    def recurrent(self) -> bool:
+        """Whether some layers have a gated delta net in place of attention."""
+        return "delta_net" in self.unusual
+
+    @property
     def module(self) -> str:
         return f"transformers.models.{self.model_type}.modeling_{self.model_type}"
 
@@ -91,15 +96,16 @@ _QWEN3 = (*_LLAMA, "text_norm_rotary")
 _VISION = ("vision_patch_embed", "vision_rotary", "vision_attention", "vision_grids")
 _LAYER_NORM_VISION = (*_VISION, "vision_add_norm")
 _RMS_NORM_VISION = (*_VISION, "vision_add_rms_norm", "vision_mlp")
-_QWEN3_5 = (*_EVERY_FAMILY, *_LAYER_NORM_VISION, "position_ids")
 _TRAINING = ("packed_attention", "mixed_batches", "compact")
 _QWEN3_VL = (*_QWEN3, *_LAYER_NORM_VISION, "deepstack", "position_ids", *_TRAINING)
+_QWEN3_5 = (*_QWEN3, *_LAYER_NORM_VISION, "position_ids", *_TRAINING)
+_QWEN4 = (
+    *(name for name in _EVERY_FAMILY if name not in ("text_rotary", "attention")),
+    *("text_norm_rotary", *_LAYER_NORM_VISION, "position_ids", "mixed_batches"),
+)
 _THINKER = "Qwen3OmniMoeThinkerForConditionalGeneration"
-_QWEN3_5_NAMES = {
-    "gated_norm": "{text}RMSNormGated",
-    "delta_net": "{text}GatedDeltaNet",
-    "text_model": "{text}TextModel",
-}
+_RECURRENT_NAMES = {"gated_norm": "{text}RMSNormGated", "delta_net": "{text}GatedDeltaNet"}
+_QWEN3_5_NAMES = {**_RECURRENT_NAMES, "text_model": "{text}TextModel"}
 _QWEN2_VL_NAMES = {
     "norm": "{text}RMSNorm Qwen2RMSNorm",
     "mlp": "Qwen2MLP",
@@ -178,6 +184,38 @@ FAMILIES = [
         moe=True,
         video_timestamps=True,
         batching=True,
+    ),
+    Family(
+        model_type="qwen4",
+        text="Qwen4Text",
+        vision="Qwen4Vision",
+        body="Qwen4Model",
+        head="Qwen4ForConditionalGeneration",
+        patches=_QWEN4,
+        unusual=_RECURRENT_NAMES,
+        video_timestamps=True,
+    ),
+    Family(
+        model_type="qwen4_moe",
+        text="Qwen4MoeText",
+        vision="Qwen4MoeVision",
+        body="Qwen4MoeModel",
+        head="Qwen4MoeForConditionalGeneration",
+        patches=(*_QWEN4, "experts"),
+        unusual=_RECURRENT_NAMES,
+        moe=True,
+        video_timestamps=True,
+    ),
+    Family(
+        model_type="qwen4_exp",
+        text="Qwen4ExpText",
+        vision="Qwen4ExpVision",
+        body="Qwen4ExpModel",
+        head="Qwen4ExpForConditionalGeneration",
+        patches=(*_QWEN4, "experts"),
+        unusual=_RECURRENT_NAMES,
+        moe=True,
+        video_timestamps=True,
     ),
     Family(
         model_type="qwen2_5_vl",

@@ -3,6 +3,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from accel._models._building import transformers_release
 from accel.batching._media import supported
@@ -42,12 +43,16 @@ def pack(samples: Iterable[Batch], config: Any) -> dict[str, Any]:
 
 def packable(config: Any) -> Any:
     config = supported(config)
-    if others := set(getattr(config.text_config, "layer_types", None) or ()) - {"full_attention"}:
+    if _is_recurrent(config) and transformers_release() < (5, 20):  # from then on, stock raises rather than do so
         raise ValueError(
-            f"cannot pack for {config.model_type}: its {min(others)} layers would carry one sample into the next. "
-            "Pad instead, with Collator(fixed_length=True)"
+            f"cannot pack for {config.model_type}: its linear_attention layers could carry one sample into the next. "
+            "Use transformers 5.20 or later, or pad instead, with Collator(fixed_length=True)"
         )
     return config
+
+
+def _is_recurrent(config: Any) -> bool:
+    return "linear_attention" in (getattr(config.text_config, "layer_types", None) or ())
 
 
 def _require_separate_audio(samples: Sequence[Sample], config: Any) -> None:
@@ -67,6 +72,11 @@ def in_one_row(samples: Sequence[Sample], config: Any) -> dict[str, Any]:
         "input_ids": torch.cat([sample.ids for sample in samples])[None],
         "position_ids": protected(torch.cat(positions, 1)[:, None]),
     }
+    if _is_recurrent(config) and len(samples) > 1:
+        # Given these, stock keeps the samples apart or raises. Without them, it would silently mix them.
+        lengths = torch.tensor([len(sample.ids) for sample in samples], device="cpu")
+        batch["cu_seq_lens_q"] = pad(lengths.cumsum(0), (1, 0)).int()
+        batch["seq_idx"] = torch.repeat_interleave(lengths)[None].int()
     if labels := [sample.labels for sample in samples if sample.labels is not None]:
         if unlabelled := [sample.name for sample in samples if sample.labels is None]:
             raise ValueError(f"{unlabelled[0]} has no labels, though others do")

@@ -73,7 +73,9 @@ def partial_rotary_forward(
     else:
         x_ptr, weight_ptr, out_ptr, heads, stride = k_ptr, k_weight_ptr, k_out_ptr, k_heads, k_stride.to(tl.int64)
         tile -= q_tiles
-    row, table, column, partner, mask, turns = _place(tile * ROWS, tokens, table_rows, heads, WIDTH, HALF, ROWS, COLUMNS)
+    row, table, column, partner, mask, turns = _place(
+        tile * ROWS, tokens, table_rows, heads, WIDTH, HALF, ROWS, COLUMNS
+    )
     x_ptr, weight_ptr = x_ptr + row * stride * UNIT, weight_ptr + 0 * row
     x = _load(x_ptr + column, mask)
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)

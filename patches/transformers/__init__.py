@@ -11,6 +11,7 @@ from accel.patches.transformers import (
     checkpointing,
     compact,
     deepstack,
+    delta_net,
     experts,
     generate,
     grids,
@@ -24,15 +25,15 @@ from accel.patches.transformers import (
     vision_tower,
     watching,
 )
-from accel.patches.transformers.splicers import On, Splicer
+from accel.patches.transformers.splicers import ByRecurrence, On, Splicer
 
 # By name: the ops that it calls, and its splicers. Each of those is right without the others.
 _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
-    "text_norm": (("rms_norm",), norms.SPLICERS),
-    "text_add_norm": (("add_rms_norm",), [text_layer.fuse_residual, text_layer.fuse_residual_with_next_layer]),
+    "text_norm": (("rms_norm", "zero_centred_rms_norm", "gated_rms_norm"), norms.SPLICERS),
+    "text_add_norm": (("add_rms_norm", "add_zero_centred_rms_norm"), text_layer.RESIDUAL_SPLICERS),
     "text_mlp": (("swiglu", "linear_swiglu"), [On("mlp", text_layer.fuse_mlp)]),
     "text_rotary": (("rotary_qk",), [On("rotary", text_layer.fuse_rotary)]),
-    "text_norm_rotary": (("norm_rotary_qk",), [text_layer.fuse_norm_and_rotary]),
+    "text_norm_rotary": (("norm_rotary_qk", "zero_centred_norm_rotary_qk"), [text_layer.fuse_norm_and_rotary]),
     "attention": (("attention",), attention.SPLICERS),
     "vision_patch_embed": ((), [On("patch_embed", vision_tower.embed_by_matmul)]),
     "vision_rotary": (("rotary_qk",), [vision_tower.fuse_rotary, On("vision_attention", vision_tower.split_in_place)]),
@@ -48,7 +49,7 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "generate": (("decode_attention", "linear_qkv"), generate.SPLICERS),
     "loss": (("cross_entropy",), loss.SPLICERS),
     "fused_loss": (("cross_entropy",), loss.FUSED_SPLICERS),
-    "packed_attention": (("varlen_attention",), packed.SPLICERS),
+    "packed_attention": (("varlen_attention",), [ByRecurrence(packed.PACKING, delta_net.PACKING)]),
     "mixed_batches": ((), mixed_batches.SPLICERS),
     "compact": (("varlen_attention", "prefix_attention"), compact.SPLICERS),
 }

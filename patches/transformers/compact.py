@@ -4,6 +4,7 @@ The caller's batch and the outputs keep their shapes. This can go once transform
 """
 
 import ast
+import copy
 import sys
 import threading
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from torch.nn.functional import pad
 from accel._compact._plan import Plan
 from accel._compact._prefixes import Tokens, find_prefixes
 from accel._compact._record import current, totals
+from accel._decode._cache import cached_length
 from accel._dispatch._context import can_read, is_capturing
 from accel._models._families import Family
 from accel._splicing._pattern import callee
@@ -27,13 +29,13 @@ from accel._splicing._source import definition, locate
 from accel._splicing._splice import Splice, prepend, splice
 from accel._support._log import NothingToPatch, Unavailable
 from accel._support._runtime import send
-from accel.patches.transformers import compact_tower
+from accel.patches.transformers import compact_tower, delta_net
 from accel.patches.transformers.callees import text_model_call
 from accel.patches.transformers.compact_guards import TextGuard, has_dropout, is_hooked
 from accel.patches.transformers.generate_guards import cache_in, cache_name
 from accel.patches.transformers.packed import attend_by_sample
 from accel.patches.transformers.packed_mask import PackedMask, Tree
-from accel.patches.transformers.splicers import Splicer, Together
+from accel.patches.transformers.splicers import ByRecurrence, Splicer, Together
 
 
 @dataclass
@@ -80,16 +82,18 @@ class _Compacted:
     model: Any
     inputs: dict[str, Any]
     plan: Plan
+    recurrent: bool
 
     def run(self) -> Any:
         inputs, plan, name = self.inputs, self.plan, cache_name(self.inputs)
         cache = inputs[name]
         if cache is None and _uses_cache(self.model, inputs):
             cache = sys.modules["transformers.cache_utils"].DynamicCache(config=self.model.config)
+        mask = PackedMask(Tree(plan, plan.kept.device))
         changed = {
             "inputs_embeds": plan.compact(inputs["inputs_embeds"]),
             "position_ids": plan.compact(positions := _positions(inputs), positions.dim() - 2),
-            "attention_mask": PackedMask(Tree(plan, plan.kept.device)),
+            "attention_mask": dict.fromkeys(self.model.config.layer_types, mask) if self.recurrent else mask,
             name: None if cache is None else _spreading(cache, plan),
         }
         if "cache_position" in inputs:
@@ -101,7 +105,7 @@ class _Compacted:
 
         output = self.model(**inputs | changed)
         spread = {"last_hidden_state": plan.spread(output.last_hidden_state[0])}
-        if cache is not None and (inputs[name] is not None or cache.get_seq_length()):  # checkpointing leaves it empty
+        if cache is not None and (inputs[name] is not None or cached_length(cache)):  # checkpointing leaves it empty
             spread[name] = cache
         if states := output.get("hidden_states"):
             spread["hidden_states"] = tuple(t if t is None else plan.spread(t[0]) for t in states)  # type: ignore[assignment]
@@ -121,7 +125,7 @@ def _spreading(cache: Any, plan: Plan) -> Any:
         cache.update(*(plan.spread(t[0].transpose(0, 1)).transpose(1, 2) for t in (k, v)), *rest, **options)
         return k, v
 
-    stand_in = type(cache)()
+    stand_in = copy.copy(cache)  # with the same layers: the recurrent ones get whole rows already
     stand_in.update = update
     return stand_in
 
@@ -142,7 +146,7 @@ def _compacted(guard: TextGuard, owner: Any, model: Any, **inputs: Any) -> _Comp
     forward, _current.forward = _current.forward, _Forward()
     compact_tower.end_recording()
     embeds, cache = inputs.get("inputs_embeds"), cache_in(inputs)
-    if not isinstance(embeds, Tensor) or embeds.is_meta or (cache is not None and cache.get_seq_length()):
+    if not isinstance(embeds, Tensor) or embeds.is_meta or (cache is not None and cached_length(cache)):
         return None
     totals["tokens"] += embeds.shape[:2].numel()
     if not embeds.numel() or (len(embeds) == 1 and inputs.get("attention_mask") is None):
@@ -155,7 +159,7 @@ def _compacted(guard: TextGuard, owner: Any, model: Any, **inputs: Any) -> _Comp
     real = embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if mask is None else mask.to(embeds.device) != 0
     doubts = _doubts(guard, model, inputs, real, forward.scored if current.scored is None else current.scored)
     plan = _plan(_tokens(forward, owner, model, inputs, real), doubts)
-    return _Compacted(model, inputs, plan) if plan else None
+    return _Compacted(model, inputs, plan, guard.recurrent) if plan else None
 
 
 def _doubts(
@@ -165,6 +169,9 @@ def _doubts(
     doubts, mask = {}, inputs.get("attention_mask")
     if mask is not None:
         doubts["the attention mask holds more than 0 and 1"] = (mask.to(real.device) != real).any()
+        if guard.recurrent:
+            starts = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1)
+            doubts["a row has padding between its tokens, over which the recurrent state decays"] = (starts > 1).any()
     has_cache = cache_in(inputs) is not None or (_uses_cache(model, inputs) and not model.training)
     if mask is None and not has_cache and (counter := guard.text_positions(_positions(inputs))) is not None:
         doubts["the rows are packed already"] = (counter.diff() != 1).any().to(real.device)
@@ -265,7 +272,5 @@ def note_absence(module: ModuleType) -> NoReturn:
     raise NothingToPatch("it does not cover this family")
 
 
-SPLICERS: list[Splicer] = [
-    *compact_tower.SPLICERS,
-    Together(attend_by_sample, _watch_the_labels, _watch_the_inputs, _run_compacted),
-]
+_TEXT = Together(attend_by_sample, _watch_the_labels, _watch_the_inputs, _run_compacted)
+SPLICERS: list[Splicer] = [*compact_tower.SPLICERS, ByRecurrence(_TEXT, Together(delta_net.mix_by_sample, _TEXT))]

@@ -16,6 +16,7 @@ from accel._splicing._bare import Bypassed
 from accel._splicing._source import home
 from accel._splicing._splice import contains
 from accel.patches.transformers.callees import AttentionGuard
+from accel.patches.transformers.delta_net import BOUNDS
 from accel.patches.transformers.generate_guards import ATTENTION_OPTIONS, cache_in, why_cache_is_stock
 
 _TOKEN_BY_TOKEN = ("torch.", "transformers.", "kernels.", "peft.", "bitsandbytes.", "liger_kernel.")
@@ -29,7 +30,7 @@ _BLIND_TO_SHAPES = (
     "accel.parallel._offload",
 )
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
-_FOR_THE_TEXT = ("num_items_in_batch", "shift_labels", "cache_position", "mm_token_type_ids")
+_FOR_THE_TEXT = ("num_items_in_batch", "shift_labels", "cache_position", "mm_token_type_ids", *BOUNDS)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -78,7 +79,9 @@ def why_tower_is_stock(tower: Any, pixels: Tensor, patches: int, options: Mappin
 
 class TextGuard:
     def __init__(self, family: Family, module: ModuleType) -> None:
-        names = [family.name(part, module) for part in ("text_model", "layer", "attention")]
+        self.recurrent = family.recurrent
+        parts = ["text_model", "layer", "attention", *(["delta_net"] if family.recurrent else [])]
+        names = [family.name(part, module) for part in parts]
         self.kinds = [Bypassed(getattr(module, name)) for name in names]
         self.attention = AttentionGuard(module)
         # Older releases count the first of three mRoPE axes as the text's.
@@ -99,15 +102,17 @@ class TextGuard:
             or self.attention.objection(model.config._attn_implementation, "compact")
             or _why_modules_are_stock(model, but=model.get_input_embeddings())
             or self._why_layers_are_stock(model)
+            or (_why_recurrence_is_stock(model, inputs) if self.recurrent else None)
         )
 
     def _why_layers_are_stock(self, model: Any) -> str | None:
         wrapper = getattr(sys.modules.get(f"{_BLIND_TO_SHAPES[2]}checkpoint_wrapper"), "ActivationWrapper", ())
         layers = [each._checkpoint_wrapped_module if isinstance(each, wrapper) else each for each in model.layers]
-        attentions = [getattr(layer, "self_attn", None) for layer in layers]
-        for stock, modules in zip(self.kinds, ([model], layers, attentions), strict=True):
+        delta_nets = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+        attentions = [getattr(layer, "self_attn", None) for layer in layers if not hasattr(layer, "linear_attn")]
+        for stock, modules in zip(self.kinds, ([model], layers, attentions, delta_nets), strict=False):
             is_other = not all(_inherits(each, stock.kind.forward) for each in modules)
-            if is_other or stock.steps_aside(stock.name, modules[0]):
+            if is_other or (modules and stock.steps_aside(stock.name, modules[0])):
                 return f"{stock.name} has been replaced, or runs code that is not stock"
         if any(getattr(each, "sliding_window", None) or each.config is not model.config for each in attentions):  # type: ignore[union-attr]
             return "attention has a sliding window, or a config of its own"
@@ -122,6 +127,15 @@ def _inherits(module: Any, forward: object) -> bool:
     while found is not forward and home(found) == "transformers.modeling_layers":
         found = getattr(found, "__wrapped__", None)
     return found is forward
+
+
+def _why_recurrence_is_stock(model: Any, inputs: Mapping[str, Any]) -> str | None:
+    """The delta nets must see zeros at padding."""
+    if 1 in inputs["inputs_embeds"].shape[:2]:
+        return "the batch has one row or one token, where some releases let padding into the recurrent state"
+    if any(".linear_attn." in name and name.endswith(".bias") for name, _ in model.named_parameters()):
+        return "the linear attention has a bias, through which padding reaches the recurrent state"
+    return None
 
 
 def _why_inputs_are_stock(config: Any, inputs: Mapping[str, Any]) -> str | None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from accel._decode._cache import attending, cached_length
 from accel._decode._decoder import Decoder
 from accel._decode._graph import generating
 from accel._decode._step import current_step
@@ -61,9 +62,9 @@ class _Call:
 
     def claims(self, cache: Any) -> bool:
         """PEFT's prefix tuning puts a cache of its own in the place of the empty one."""
-        if self.began_empty and self.cache.get_seq_length():  # `compact` may have made the prefill
+        if self.began_empty and cached_length(self.cache):  # `compact` may have made the prefill
             self.has_prefilled, self.began_empty = True, False
-        if not (self.has_prefilled or self.reason or cache is None or self.cache.get_seq_length()):
+        if not (self.has_prefilled or self.reason or cache is None or cached_length(self.cache)):
             self.cache, self.reason, self.began_empty = cache, why_cache_is_stock(cache), False
         return cache is self.cache
 
@@ -80,7 +81,7 @@ def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: An
         return loop(model, input_ids, **options)
     most_steps = (options["generation_config"].max_length or 1 << 30) - input_ids.shape[1] - 1
     call = _Call(cache_in(options), most_steps, why_call_is_stock(loop, options))
-    call.began_empty = not (call.reason or call.cache.get_seq_length())
+    call.began_empty = not (call.reason or cached_length(call.cache))
     with generating(model.device):  # to the very end, since a wait for the device would break another call's capture
         outer, _current.call = _current.call, call
         try:
@@ -123,7 +124,7 @@ def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
 def _step(guard: StepGuard, call: _Call, model: Any, inputs: dict[str, Any]) -> Any:
     attention_mask = inputs.pop("attention_mask", None)
     if inputs.get("position_ids") is None and inputs.get("cache_position") is None:  # as with PEFT's prompt tuning
-        inputs["position_ids"] = _next_positions(call.cache.layers[0].keys)
+        inputs["position_ids"] = _next_positions(attending(call.cache.layers)[0].keys)
     if call.decoder and (output := call.decoder.replay(inputs, attention_mask)):
         return output
     if reason := guard.objection(model, call.cache, inputs):

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from accel._decode._baked import is_hooked
+from accel._decode._cache import attending, cached_length
 from accel._dispatch._context import is_plain, transform
 from accel._models._families import Family
 from accel._splicing._bare import Bypassed
@@ -17,6 +18,7 @@ from accel.patches.transformers.callees import AttentionGuard
 _CACHE_NAMES = ("cache", "past_key_values")
 _LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_HOOKED = "a layer or its attention is hooked or wrapped, as sharding and offloading do"
 ATTENTION_OPTIONS = ("softcap", "position_bias", "head_mask", "s_aux", "sliding_window", "cu_seq_lens_q")
 
 
@@ -36,7 +38,7 @@ def why_call_is_stock(loop: Callable[..., Any], options: Mapping[str, Any]) -> s
     if options.get("synced_gpus"):
         return "synced_gpus is set"
     if cache_in(options) is None or not options.get("use_cache", True):
-        return "use_cache is off"
+        return "use_cache is off, or the model makes its own cache"
     return why_cache_is_stock(cache_in(options))
 
 
@@ -47,17 +49,21 @@ def why_cache_is_stock(cache: Any) -> str | None:
     if cache.offloading:
         return "the cache is offloaded"
     for layer in cache.layers:
-        if type(layer) is not caches.DynamicLayer:
+        if type(layer) not in (caches.DynamicLayer, getattr(caches, "LinearAttentionLayer", None)):
             return f"the cache has a {type(layer).__name__}"
+        if getattr(layer, "record_past", False):
+            return "the cache records its past states"
+    if cache.layers and not attending(cache.layers):
+        return "no layer has keys and values"
     return None
 
 
 def is_one_token(inputs: Mapping[str, Any], cache: Any) -> bool:
     """Whether the text model gets one token of text for each row of the cache. A chunk of a prefill may have more."""
     new = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
-    if new is None or not cache.get_seq_length() or inputs.get("visual_pos_masks") is not None:
+    if new is None or not cached_length(cache) or inputs.get("visual_pos_masks") is not None:
         return False
-    rows, _, length, _ = cache.layers[0].keys.shape
+    rows, _, length, _ = attending(cache.layers)[0].keys.shape
     mask = inputs.get("attention_mask")
     return new.shape[:2] == (rows, 1) and (mask is None or getattr(mask, "shape", None) == (rows, length + 1))
 
@@ -90,8 +96,12 @@ class StepGuard:
         if not _only_runs(self.text_model, model):
             return "the text model is hooked or wrapped, as sharding and offloading do"
         for index, layer in enumerate(model.layers):
-            if not (_only_runs(self.layer, layer) and _only_runs(self.attention, attention := layer.self_attn)):
-                return "a layer or its attention is hooked or wrapped, as sharding and offloading do"
+            if not _only_runs(self.layer, layer):
+                return _HOOKED
+            if not hasattr(layer, "self_attn"):  # a recurrent layer takes its step as ever
+                continue
+            if not _only_runs(self.attention, attention := layer.self_attn):
+                return _HOOKED
             if attention.layer_idx != index or attention.config is not model.config:
                 return "the layers are reordered or shared, or have configs of their own"
             if getattr(attention, "sliding_window", None) or (attention.training and attention.attention_dropout):
@@ -107,10 +117,10 @@ class StepGuard:
         if (
             any("update" in vars(each) for each in (type(cache), cache, *cache.layers))
             or self.cache_update.steps_aside("generate", cache)
-            or self.layer_update.steps_aside("generate", cache.layers[0])
+            or self.layer_update.steps_aside("generate", attending(cache.layers)[0])
         ):
             return "the cache's update has been replaced"
-        tensors = [states for layer in cache.layers for states in (layer.keys, layer.values)]
+        tensors = [states for layer in attending(cache.layers) for states in (layer.keys, layer.values)]
         if len(cache.layers) != layers or not all(isinstance(t, Tensor) and is_plain(t) for t in tensors):
             return "the cache does not have plain keys and values for each layer"
         if len({(t.shape, t.device) for t in tensors}) > 1:

@@ -97,7 +97,9 @@ def _part(output: Any, items: slice, tokens: slice, patches: slice) -> Any:
 
     if isinstance(output, tuple):  # transformers 4
         return cut(output[0]), [*map(cut, output[1])]
-    merged = {"pooler_output": cut(output.pooler_output), "deepstack_features": [*map(cut, output.deepstack_features)]}
+    merged = {"pooler_output": cut(output.pooler_output)}
+    if "deepstack_features" in output:
+        merged["deepstack_features"] = [*map(cut, output.deepstack_features)]
     states = {name: output.get(name) for name in ("last_hidden_state", "hidden_states")}
     return type(output)(**merged, **tree_map_only(Tensor, lambda state: state[patches], states))
 

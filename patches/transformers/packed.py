@@ -4,7 +4,7 @@ This can go once transformers gives SDPA the samples' bounds, as it does FlashAt
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import product
 from types import ModuleType
@@ -16,12 +16,13 @@ from torch.nn.modules import module as all_modules
 from accel._dispatch._context import can_read
 from accel._models._families import Family
 from accel._splicing._recompute import as_in_forward
-from accel._splicing._skipped import Entries, stepped_aside
+from accel._splicing._skipped import Entries, Name, stepped_aside
 from accel._splicing._splice import Splice, rewrite, splice
 from accel.patches.transformers.callees import IsSdpa, sdpa_guard
 from accel.patches.transformers.packed_mask import Bounds, PackedMask, Tree
-from accel.patches.transformers.splicers import Splicer, Together
+from accel.patches.transformers.splicers import Together
 
+Guard = Callable[[Any, Any, Mapping[str, Any]], bool]
 _MASKS = [
     f"MASK = create_causal_mask(config=self.config, {embeds}=EMBEDS, attention_mask=MASK, {position}{cache}=CACHE, "
     "position_ids=POSITIONS)"
@@ -52,20 +53,24 @@ def attend_by_sample(family: Family, module: ModuleType) -> Splice:
 
 
 def _pass_bounds_as_the_mask(family: Family, module: ModuleType) -> Splice:
-    forward = getattr(module, f"{family.text}Attention").forward
-    builders = sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
     return splice(
         module,
         f"{family.text}Model.forward",
         pattern=_MASKS,
-        also_skips=[(Entries(builders), "sdpa")],
+        also_skips=[sdpa_mask_builder()],
         guard="MASK is None and CACHE is None and can_pass_bounds(self, POSITIONS, kwargs)",
         fused="MASK = packed_mask(POSITIONS, EMBEDS)",
-        helpers={
-            "can_pass_bounds": partial(_can_pass_bounds, module, sdpa_guard(), forward),
-            "packed_mask": _packed_mask,
-        },
+        helpers={"can_pass_bounds": attention_guard(family, module), "packed_mask": packed_mask},
     )
+
+
+def sdpa_mask_builder() -> Name:
+    return Entries(sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS), "sdpa"
+
+
+def attention_guard(family: Family, module: ModuleType) -> Guard:
+    """Takes the text model, its positions and its options, and tells whether its attention can do with the bounds."""
+    return partial(_can_pass_bounds, module, sdpa_guard(), getattr(module, f"{family.text}Attention").forward)
 
 
 def _can_pass_bounds(
@@ -76,21 +81,21 @@ def _can_pass_bounds(
     is_causal = getattr(model.config, "is_causal", True) and options.get("is_causal") in (None, True)
     if not (is_causal and is_sdpa(upstream.ALL_ATTENTION_FUNCTIONS["sdpa"], options)):
         return False
-    if all(_takes_bounds(layer, forward) for layer in model.layers):
+    layers = [layer for layer in model.layers if not hasattr(layer, "linear_attn")]
+    if all(takes_bounds(layer, getattr(layer, "self_attn", None), forward) for layer in layers):
         return True
     return stepped_aside("packed_attention", "a layer is compiled, or its attention is replaced, hooked or has dropout")
 
 
-def _takes_bounds(layer: Any, forward: object) -> bool:
+def takes_bounds(layer: Any, attention: Any, forward: object) -> bool:
     if layer._compiled_call_impl or hasattr(layer, "_orig_mod"):  # it would be compiled anew for each batch's lengths
         return False
     if _hooks_see_the_mask(layer):
         return False
-    attention = getattr(layer, "self_attn", None)
     if attention is None or type(attention).forward is not forward or attention._forward_pre_hooks:
         return False
     is_wrapped = "forward" in vars(attention) and not hasattr(attention, "_hf_hook")  # accelerate's only moves tensors
-    return not is_wrapped and not (attention.training and attention.attention_dropout)
+    return not is_wrapped and not (attention.training and getattr(attention, "attention_dropout", 0))
 
 
 def _hooks_see_the_mask(layer: Any) -> bool:
@@ -102,7 +107,7 @@ def _hooks_see_the_mask(layer: Any) -> bool:
     )
 
 
-def _packed_mask(positions: Tensor, embeds: Tensor) -> PackedMask | None:
+def packed_mask(positions: Tensor, embeds: Tensor) -> PackedMask | None:
     """As in stock, a sample starts wherever the count does not go up by one. One to a row needs no mask at all."""
     counter = positions.cpu().expand(embeds.shape[:2])
     starts = (counter.diff(prepend=counter[:, :1]) != 1).flatten().nonzero().flatten()
@@ -128,4 +133,4 @@ def _attend_within(
     return bounds.attend(q, k, v, layer.scaling).unflatten(0, (rows, -1)), None
 
 
-SPLICERS: list[Splicer] = [Together(attend_by_sample, _pass_bounds_as_the_mask)]
+PACKING = Together(attend_by_sample, _pass_bounds_as_the_mask)

@@ -12,6 +12,7 @@ from accel._splicing._skipped import stepped_aside
 from accel.ops._varlen_attention import varlen_attention
 
 _aten = torch.ops.aten
+_CHUNK = 64  # tokens, in the delta rule
 
 
 class Bounds:
@@ -22,6 +23,18 @@ class Bounds:
         self.cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
         self.device = self.cu_seqlens.device
         self.dense: Tensor | None = None
+        self._apart: dict[int, Plan] = {}
+
+    def apart(self, gap: int) -> Plan:
+        """The samples in one row, at least `gap` apart. Each begins a chunk, so it is summed as if it were alone."""
+        if gap not in self._apart:
+            lengths = torch.tensor(self.lengths, device="cpu")
+            gaps = gap + -(lengths + gap) % _CHUNK
+            gaps[-1] = 0
+            is_sample = torch.tensor([True, False] * len(lengths), device="cpu")
+            real = is_sample.repeat_interleave(torch.stack([lengths, gaps], 1).flatten())[None]
+            self._apart[gap] = Plan.of(real, torch.zeros_like(real), [0], [0], self.device)
+        return self._apart[gap]
 
     def to(self, device: torch.device) -> "Bounds":
         return Bounds(self.lengths, self.rows, device)

@@ -21,6 +21,17 @@ class On:
         return self.splicer(family.name(self.part, module), module)
 
 
+@dataclass(frozen=True)
+class ByRecurrence:
+    """One splicer for the families whose layers all attend, and another for those with recurrent layers too."""
+
+    plain: Splicer
+    recurrent: Splicer
+
+    def __call__(self, family: Family, module: ModuleType) -> Undo:
+        return (self.recurrent if family.recurrent else self.plain)(family, module)
+
+
 class Together:
     """Splicers that are wrong without each other. They make one `Patch`, so all take effect or none does.
 

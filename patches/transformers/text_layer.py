@@ -1,6 +1,7 @@
 """The text layer. Each patch can go once transformers itself runs one kernel there on every device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -19,14 +20,29 @@ from accel.ops._linear import linear_qkv, linear_swiglu
 from accel.ops._norm import add_rms_norm
 from accel.ops._norm_rotary import norm_rotary_qk
 from accel.ops._rotary import rotary_qk
+from accel.ops._zero_centred import add_zero_centred_rms_norm, zero_centred_norm_rotary_qk
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.callees import recognise_rotate_half, stock_silus
 from accel.patches.transformers.matmul import call_layer
-from accel.patches.transformers.norms import is_plain_norm, stock_norm
-from accel.patches.transformers.splicers import Together, Undo, nothing_to_undo
+from accel.patches.transformers.norms import is_plain_norm, is_zero_centred, stock_norm
+from accel.patches.transformers.splicers import Splicer, Together, Undo, nothing_to_undo
+
+_AddAndNorm = Callable[[Any, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def fuse_residual(family: Family, module: ModuleType) -> Splice:
+def _add_and_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    return add_rms_norm(x, residual, norm.weight, norm.variance_epsilon, True)
+
+
+def _add_and_norm_zero_centred(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    return add_zero_centred_rms_norm(x, residual, norm.weight, norm.eps)
+
+
+def _add_and_norm_of(family: Family, module: ModuleType) -> _AddAndNorm:
+    return _add_and_norm_zero_centred if is_zero_centred(family.name("norm", module), module) else _add_and_norm
+
+
+def _fuse_residual(family: Family, module: ModuleType) -> Splice:
     """Stock writes the sum and reads it again, and its backward adds two gradients in a pass of their own."""
     return splice(
         module,
@@ -37,13 +53,17 @@ def fuse_residual(family: Family, module: ModuleType) -> Splice:
             X = self.post_attention_layernorm(X)
         """,
         guard="sum_fits(_norm := self.post_attention_layernorm, stock_norm, X, RESIDUAL)",
-        fused="X, RESIDUAL = add_rms_norm(X, RESIDUAL, _norm.weight, _norm.variance_epsilon, True)",
+        fused="X, RESIDUAL = add_and_norm(_norm, X, RESIDUAL)",
         otherwise="the norm is hooked or wrapped, or its input is not fp32, bf16 or fp16",
-        helpers={"sum_fits": sum_fits, "stock_norm": stock_norm(family, module), "add_rms_norm": add_rms_norm},
+        helpers={
+            "sum_fits": sum_fits,
+            "stock_norm": stock_norm(family, module),
+            "add_and_norm": _add_and_norm_of(family, module),
+        },
     )
 
 
-def fuse_residual_with_next_layer(family: Family, module: ModuleType) -> Undo:
+def _fuse_residual_with_next_layer(family: Family, module: ModuleType) -> Undo:
     """In a step of `generate`, where nothing comes between two layers, each runs the next one's first norm."""
     path, pattern = f"{family.name('layer', module)}.forward", "X = RESIDUAL + X\nreturn X"
     if not contains(module, path, pattern):  # Qwen2-VL's layer returns a tuple in older releases
@@ -60,7 +80,7 @@ def fuse_residual_with_next_layer(family: Family, module: ModuleType) -> Undo:
                 "next_norm": _next_norm,
                 "sum_fits": sum_fits,
                 "stock_norm": stock_norm(family, module),
-                "add_and_norm_ahead": _add_and_norm_ahead,
+                "add_and_norm_ahead": partial(_add_and_norm_ahead, _add_and_norm_of(family, module)),
             },
         ),
     )(family, module)
@@ -71,10 +91,10 @@ def _next_norm(layer: Any) -> Any:
     return step.next_layer[layer].input_layernorm if step and layer in step.next_layer else None
 
 
-def _add_and_norm_ahead(norm: Any, x: Tensor, residual: Tensor) -> Tensor:
+def _add_and_norm_ahead(add_and_norm: _AddAndNorm, norm: Any, x: Tensor, residual: Tensor) -> Tensor:
     step = current_step()
     assert step
-    normed, total = add_rms_norm(x, residual, norm.weight, norm.variance_epsilon, True)
+    normed, total = add_and_norm(norm, x, residual)
     step.normed = {(norm, id(total)): normed}
     return total
 
@@ -88,6 +108,9 @@ def _unless_done(norm: Any, x: Tensor) -> Any:
 def sum_fits(norm: Any, stock: Bypassed, x: Tensor, residual: Tensor) -> bool:
     alike = x.shape == residual.shape and x.dtype in FLOATS and residual.dtype in FLOATS
     return alike and is_plain_norm(norm, stock, x.shape[-1])
+
+
+RESIDUAL_SPLICERS: list[Splicer] = [_fuse_residual, _fuse_residual_with_next_layer]
 
 
 def fuse_mlp(mlp: str, module: ModuleType) -> Splice:
@@ -149,6 +172,8 @@ def fuse_rotary(rotary: str, module: ModuleType) -> Splice:
 
 def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
     """Stock writes q and k after their norms, and reads them again to rotate them."""
+    if is_zero_centred(family.name("norm", module), module):
+        return _fuse_gated_attention(family, module)
     recognise(module, "apply_rotary_pos_emb", FINGERPRINTS["apply_rotary_pos_emb"])
     recognise_rotate_half(module)
     return splice(
@@ -161,7 +186,8 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
             COS, SIN = TABLES
             Q, K = apply_rotary_pos_emb(Q, K, COS, SIN)
         """,
-        guard="heads_fit(self.q_norm, self.k_norm, stock_norm, X, SHAPE[-1])",
+        guard="heads_fit(self.q_norm, self.k_norm, stock_norm, X, SHAPE[-1]) "
+        "and self.q_norm.variance_epsilon == self.k_norm.variance_epsilon",
         # Some releases go on to hand COS and SIN to the cache.
         fused="Q, K, V, COS, SIN = norm_and_rotate("
         "self, *(qkv_at_once(self, X) or (self.q_proj(X), self.k_proj(X), self.v_proj(X))), SHAPE, TABLES)",
@@ -177,7 +203,7 @@ def fuse_norm_and_rotary(family: Family, module: ModuleType) -> Splice:
 
 def _heads_fit(q_norm: Any, k_norm: Any, stock: Bypassed, x: Tensor, width: int) -> bool:
     plain = is_plain_norm(q_norm, stock, width) and is_plain_norm(k_norm, stock, width)
-    return plain and q_norm.variance_epsilon == k_norm.variance_epsilon and x.dtype in FLOATS and x.dim() == 3
+    return plain and x.dtype in FLOATS and x.dim() == 3
 
 
 def _qkv_at_once(attention: Any, x: Tensor) -> Sequence[Tensor] | None:
@@ -196,3 +222,42 @@ def _norm_and_rotate(
     q, k, v = q.view(by_head), k.view(by_head), v.view(by_head)
     q, k = norm_rotary_qk(q, k, q_norm.weight, k_norm.weight, cos, sin, q_norm.variance_epsilon)
     return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), cos, sin
+
+
+def _fuse_gated_attention(family: Family, module: ModuleType) -> Splice:
+    """Here the projection of q holds a gate after each head, and only a part of each head turns."""
+    recognise(module, "apply_rotary_pos_emb", FINGERPRINTS["partial apply_rotary_pos_emb"])
+    recognise_rotate_half(module)
+    return splice(
+        module,
+        f"{family.name('attention', module)}.forward",
+        pattern="""
+            Q, GATE = torch.chunk(self.q_proj(X).view(*TOKENS, -1, self.head_dim * 2), 2, dim=-1)
+            GATE = GATE.reshape(*TOKENS, -1)
+            Q = self.q_norm(Q.view(SHAPE)).transpose(1, 2)
+            K = self.k_norm(self.k_proj(X).view(SHAPE)).transpose(1, 2)
+            V = self.v_proj(X).view(SHAPE).transpose(1, 2)
+            COS, SIN = TABLES
+            Q, K = apply_rotary_pos_emb(Q, K, COS, SIN)
+        """,
+        guard="heads_fit(self.q_norm, self.k_norm, stock_norm, X, SHAPE[-1]) and self.q_norm.eps == self.k_norm.eps",
+        fused="Q, K, V, GATE, COS, SIN = split_norm_and_rotate("
+        "self, *(qkv_at_once(self, X) or (self.q_proj(X), self.k_proj(X), self.v_proj(X))), SHAPE, TABLES)",
+        otherwise="the q or k norm is hooked or wrapped, or the input is float64",
+        helpers={
+            "stock_norm": stock_norm(family, module),
+            "heads_fit": _heads_fit,
+            "qkv_at_once": _qkv_at_once,
+            "split_norm_and_rotate": _split_norm_and_rotate,
+        },
+    )
+
+
+def _split_norm_and_rotate(
+    attention: Any, q: Tensor, k: Tensor, v: Tensor, by_head: tuple[int, ...], tables: tuple[Tensor, Tensor]
+) -> tuple[Tensor, ...]:
+    q_norm, k_norm = attention.q_norm, attention.k_norm
+    cos, sin = tables
+    q, gate = q.view(*by_head[:-1], 2 * by_head[-1]).chunk(2, -1)
+    q, k = zero_centred_norm_rotary_qk(q, k.view(by_head), q_norm.weight, k_norm.weight, cos, sin, q_norm.eps)
+    return q.transpose(1, 2), k.transpose(1, 2), v.view(by_head).transpose(1, 2), gate.flatten(-2), cos, sin

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import accel
 from accel._models import tiny_model
 from accel._models._building import transformers_release
+from accel._models._families import FAMILIES
 from accel._models._released import MODEL_TYPES
 from accel.batching import pack
 from helpers import assert_close, fallback_reasons, kernel_calls, wrap_forward
@@ -233,8 +234,7 @@ def test_what_cannot_be_packed_is_refused():
         pack([one["input_ids"]], config)
 
 
-@pytest.mark.parametrize("model_type", sorted(family_models.BY_TYPE.keys() - {*MODEL_TYPES, family_models.OMNI}))
+@pytest.mark.parametrize("model_type", [family.model_type for family in FAMILIES if not family.batching])
 def test_every_other_family_is_refused_by_name(model_type):
-    message = f"{model_type}: its linear_attention layers would carry" if "3_5" in model_type else f"not {model_type}$"
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"not {model_type}$"):
         pack([sample(("text", 2))], family_models.config(model_type))

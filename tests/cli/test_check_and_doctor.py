@@ -10,6 +10,7 @@ import accel
 from accel._api._machine import dtype_name
 from accel._cli import main
 from accel._registry._op import FLOATS, OPS
+from accel._splicing import _patching
 from helpers import on_demand
 
 
@@ -96,6 +97,17 @@ def test_doctor_says_why_a_kernel_leaves_ordinary_inputs_to_stock(add_plugin, ca
     monkeypatch.setenv("ACCEL_SKIP", "cpu")
     assert main(["doctor"]) == 0
     assert re.search(r"linear +on cpu +stock, or a kernel where it gains: .* 16 rows in fp32", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_doctor_says_when_flash_linear_attention_is_missing(capsys, monkeypatch, is_installed):
+    pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+    finds = _patching.is_installed
+    monkeypatch.setattr(_patching, "is_installed", lambda module: is_installed if module == "fla" else finds(module))
+    assert main(["doctor"]) == 0
+    assert (
+        bool(re.search(r"Not installed\n +flash-linear-attention +.*Qwen3.5", capsys.readouterr().out)) != is_installed
+    )
 
 
 def test_mistakes_get_one_line(capsys, monkeypatch):

@@ -45,7 +45,11 @@ def like_stock(patch_with_graphs):
 
 @pytest.mark.parametrize(
     "model_type",
-    [on_demand(f.model_type, unless=f.commands) for f in FAMILIES if "generate" in f.patches],
+    [
+        on_demand(f.model_type, unless=f.commands or f.model_type == "qwen3_5")
+        for f in FAMILIES
+        if "generate" in f.patches
+    ],
 )
 def test_images_and_video_on_each_backend(target, patch_with_graphs, model_type):
     if target.backend == "cpu" and "moe" in model_type:
@@ -61,7 +65,9 @@ def test_images_and_video_on_each_backend(target, patch_with_graphs, model_type)
         output = generate(model, batch, **follow(truth), disable_compile=True)
 
     assert (totals.eager_steps, totals.captures, totals.replayed_steps) == (3, 1, REPLAYED), fallback_reasons()
-    assert target.backend == "cpu" or calls["decode_attention"] >= 2 * 4  # in two layers, the capture among the steps
+    assert (
+        target.backend == "cpu" or calls["decode_attention"] >= family_models.attention_layers(model) * 4
+    )  # with the capture
     errors = [relative_error(torch.stack(each.logits), torch.stack(truth.logits)) for each in (output, stock)]
     Error("logits", *errors).require_no_worse()
 

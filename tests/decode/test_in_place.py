@@ -46,7 +46,7 @@ def test_each_family(model_type):
     accel.patch_all(only="generate", strict=True)
     with kernel_calls("cpu") as calls:
         output = generate(model, batch, 4)
-    assert calls["decode_attention"] == 2 * 3
+    assert calls["decode_attention"] == family_models.attention_layers(model) * 3
     assert_same(output, stock)
     assert_close(states_of(cache_of(output)), states_of(cache_of(stock)))
 

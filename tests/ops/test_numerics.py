@@ -23,6 +23,7 @@ from helpers import (
     kernel_calls,
     kernels_for,
     on_demand,
+    parts_of,
     refusals,
     require_kernels,
     served,
@@ -47,7 +48,8 @@ def refusal(backend, op, name, dtype, backward):
     """The samples that a kernel is meant to refuse, and why."""
     if (op.name, name, backward) == ("add_rms_norm", "unrounded sum", True):
         return "only the rounded sum"
-    if (backend, bool(op.sum_of), name) == ("npu", True, "fp32 weight") and dtype != torch.float32:
+    adds_first = op.name in ("add_rms_norm", "add_layer_norm")
+    if (backend, name) == ("npu", "fp32 weight") and adds_first and dtype != torch.float32:
         return "a weight of the sum's dtype"
     if (backend, op.name, dtype) == ("npu", "decode_attention", torch.float32):
         return "takes bf16 and fp16"
@@ -134,7 +136,7 @@ def test_is_no_worse_than_stock_against_float64(target, op, name, dtype):
         elif is_left_to_stock(target, op, name, args):
             with kernel_calls(target.backend) as calls:
                 compare(op, FUNCTIONS[op.name], args, backward=backward)
-            assert calls.keys() <= set(op.built_from)
+            assert calls.keys() <= parts_of(op)
             assert not fallback_reasons()
         else:
             with served(op, target.backend, target.device, times=2 if op.random else 1, backward=backward):
@@ -343,7 +345,7 @@ def test_second_derivative_is_right_or_raises(target, op, args, tolerance):
         first = torch.autograd.grad(loss, leaves, create_graph=True)
         return torch.autograd.grad(sum(t.pow(2).sum() for t in first), leaves)
 
-    parts = [kernel for name in op.built_from for kernel in kernels_for(OPS[name], target.device)]
+    parts = [kernel for name in parts_of(op) for kernel in kernels_for(OPS[name], target.device)]
     composite = any(kernel.composite for kernel in kernels_for(op, target.device, backward=True) or parts)
     has_own_autograd = composite and (target.backend != "cpu" or op.name in ("experts", *ATTENTIONS))
     if target.backend == "cpu" and op.name == "attention" and torch.__version__ < (2, 9):

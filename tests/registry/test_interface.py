@@ -165,7 +165,7 @@ def test_a_kernels_name_shows_in_status_a_profile_and_a_traceback(monkeypatch):
     assert "rms_norm_forward" in [frame.name for frame in traceback.extract_tb(raised.tb)]
 
 
-def test_a_training_call_passes_through_six_files(target):
+def test_a_training_call_passes_through_seven_files(target):
     from accel.ops._norm import add_rms_norm
 
     def train():
@@ -184,6 +184,7 @@ def test_a_training_call_passes_through_six_files(target):
         sys.setprofile(None)
     assert {module for module in modules if module.startswith("accel.")} == {
         "accel.ops._norm",
+        "accel.ops._norm.kernels",
         *(f"accel._dispatch.{name}" for name in ("_route", "_context", "_autograd")),
         *(f"accel.backends.{target.backend}.{name}" for name in ("norm", "launch")),
     }

@@ -95,15 +95,18 @@ def test_planted_changes(edited, caplog, old, new, expected):
     assert caplog.text.count("cannot be applied") == len(expected)
 
 
+_WITH_A_NORM = {"text_norm", "text_add_norm", "text_norm_rotary"}
+
+
 @pytest.mark.parametrize(
     ("model_type", "old", "new", "expected"),
     [
-        ("qwen3_5", "1.0 + self.weight.float()", "2.0 + self.weight.float()", {"text_norm"}),
-        on_demand("qwen3_5", "keepdim=True) + self.eps)", "keepdim=True)) + self.eps", {"text_norm"}),
+        ("qwen3_5", "1.0 + self.weight.float()", "2.0 + self.weight.float()", _WITH_A_NORM),
+        on_demand("qwen3_5", "keepdim=True) + self.eps)", "keepdim=True)) + self.eps", _WITH_A_NORM),
         on_demand(
             "qwen3_5", "self.weight * hidden_states.to(input_dtype)", "self.weight * hidden_states", {"text_norm"}
         ),
-        on_demand("qwen3_5", "(rotate_half(k_rot) * sin)", "(rotate_half(k_rot) * -sin)", {"text_rotary"}),
+        on_demand("qwen3_5", "(rotate_half(k_rot) * sin)", "(rotate_half(k_rot) * -sin)", {"text_rotary", "text_norm_rotary"}),
         ("qwen2_5_vl", "* self.up_proj(hidden_state))", "+ self.up_proj(hidden_state))", {"vision_mlp"}),
         ("qwen2_5_vl", "self.mlp(self.norm2(", "self.mlp(self.norm1(", {"vision_add_rms_norm"}),
     ],

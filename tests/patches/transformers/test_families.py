@@ -119,14 +119,14 @@ class Proof:
 
 
 PROOFS = {
-    "text_norm": Proof("RMSNorm"),
+    "text_norm": Proof("RMSNorm|hc_norm"),  # which takes two, one for each of Qwen4's streams
     "text_add_norm": Proof("post_attention_layernorm:"),
     "text_mlp": Proof(r"^(?!.*visual).*\.gate_proj:"),
     "text_rotary": Proof(r"^(?!.*audio).*self_attn:"),
     "text_norm_rotary": Proof("q_norm:"),
     "attention": Proof(r"^(?!.*audio).*self_attn:", dtype=torch.bfloat16, reshape=lambda b: unpadded(text_only(b))),
-    # Routers, and Omni's audio tower, are left to PyTorch.
-    "linear": Proof(r"^(?!.*(audio|gate:)).*: Linear$", dtype=torch.bfloat16),
+    # Routers, Qwen4's indexer and mixing of streams, and Omni's audio tower are left to PyTorch.
+    "linear": Proof(r"^(?!.*(audio|gate:|hyper_connection|indexer)).*: Linear$", dtype=torch.bfloat16),
     "vision_patch_embed": Proof(fewer=Run.convolutions_3d),
     "vision_rotary": Proof(r"visual.*\.attn:"),
     "vision_add_norm": Proof("norm2:"),
@@ -146,6 +146,8 @@ def prove(model_type, name, backend, device):
     proof, ops = PROOFS.get(name, Proof()), ops_of(name)
     if ops and all(OPS[op].optional and not is_offered(op, torch.device(device)) for op in ops):
         pytest.skip(f"the {backend} backend leaves this to PyTorch")
+    if name == "packed_attention" and BY_TYPE[model_type].recurrent:
+        pytest.skip("stock mixes the samples, so test_delta_net.py compares with each one alone")
     stock, called = stock_run(model_type, device, proof.dtype, proof.reshape)
     before = proof.fewer and proof.fewer(stock)
 
@@ -160,7 +162,7 @@ def prove(model_type, name, backend, device):
     if proof.fewer:
         assert proof.fewer(run) < before
     elif proof.one_call_for_each:
-        assert served == len(list(filter(re.compile(proof.one_call_for_each).search, called))) > 0
+        assert served == sum(len(re.findall(proof.one_call_for_each, call)) for call in called) > 0
     else:
         assert served
 
@@ -185,6 +187,8 @@ def by_kind(results):
 
 def is_essential(model_type, name):
     """Attention is proved on each backend. Counting syncs is slow, and alike in the dense and MoE siblings."""
+    if model_type in ("qwen4_moe", "qwen4_exp"):  # the rest is dense Qwen4's
+        return name == "experts"
     if PROOFS.get(name, Proof()).fewer is Run.host_syncs:
         return "moe" not in model_type
     return name not in ATTENTIONS

@@ -1,0 +1,69 @@
+"""Qwen3.5, where a step that is taken twice would move the recurrent state twice."""
+
+import family_models
+import pytest
+import torch
+
+import accel
+from accel._models._building import transformers_release
+from generation import TOKENS, assert_same, at_token, cache_of, decoding, generate, passing, states_of, text_batch
+from helpers import assert_close, fallback_reasons
+from shared_batches import GROUP, batch_of
+
+pytestmark = pytest.mark.skipif(transformers_release() < (5, 13), reason="this release has one mask for all layers")
+
+
+@pytest.fixture
+def model():
+    return family_models.with_long_memory()
+
+
+def test_a_compact_prefill_leaves_stocks_recurrent_state(model):
+    batch = batch_of(GROUP, [1, 2, 0])
+    stock = generate(model, batch)
+    accel.patch_all(compact=True, strict=True)
+    with decoding() as totals:
+        output = generate(model, batch)
+    assert_same(output, stock)
+    assert_close(states_of(cache_of(output))[:2], states_of(cache_of(stock))[:2], 1e-4)
+    assert (totals.eager_steps, bool(accel.status().compact.shared_tokens)) == (TOKENS - 1, True)
+
+
+def test_the_check_of_a_graph_leaves_the_recurrent_state_alone(model, patch_with_graphs):
+    stock = generate(model, text_batch())
+    patch_with_graphs()
+    with decoding() as totals:
+        output = generate(model, text_batch())
+    assert totals.replayed_steps == TOKENS - 4, fallback_reasons()
+    assert_same(output, stock)
+    assert_close(states_of(cache_of(output))[:2], states_of(cache_of(stock))[:2], 1e-4)
+
+
+def test_a_model_that_changes_under_a_graph_takes_no_step_twice(model, patch_with_graphs):
+    def run():
+        hooks = []
+        mlp = model.get_decoder().layers[0].mlp
+        change = at_token(7, lambda: hooks.append(mlp.register_forward_hook(lambda *call: call[2] * 2)))
+        output = generate(model, text_batch(), **change)
+        hooks[0].remove()
+        return output
+
+    stock = run()
+    patch_with_graphs()
+    with decoding() as totals:
+        assert_same(run(), stock)
+    assert 0 < totals.replayed_steps < TOKENS - 4
+
+
+def test_a_cache_that_is_reordered_and_then_used_again(model, patch_with_graphs):
+    def run():
+        first = generate(model, {"input_ids": text_batch()["input_ids"]}, 3)
+        cache = cache_of(first)
+        swap = at_token(7, lambda: cache.reorder_cache(torch.tensor([1, 0])))
+        return generate(model, {"input_ids": first.sequences}, **passing(cache), **swap)
+
+    stock = run()
+    patch_with_graphs()
+    with decoding() as totals:
+        assert_same(run(), stock)
+    assert totals.replayed_steps

@@ -1,0 +1,138 @@
+"""Qwen3.5, whose convolution and recurrent state could carry a token to where it does not belong."""
+
+import family_models
+import media
+import pytest
+import torch
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+from media import sample
+
+import accel
+from accel._compact import _plan
+from accel._dispatch._accuracy import relative_error
+from accel._models._building import transformers_release
+from accel.batching import pack
+from helpers import assert_close, fallback_reasons, kernel_calls
+from shared_batches import GROUP, batch_of, like_stock, step
+
+pytestmark = pytest.mark.skipif(transformers_release() < (5, 13), reason="this release has one mask for all layers")
+packs = pytest.mark.skipif(transformers_release() < (5, 20), reason="pack refuses this release")
+MIX = [[("text", 3), ("image", 4, 6), ("text", 5)], [("text", 1)], [("video", 2, 2, 4), ("text", 4)], [("text", 70)]]
+
+
+@pytest.fixture
+def model():
+    return family_models.with_long_memory()
+
+
+def rows_of(lengths, rows=1):
+    """Samples end to end, which only their position ids tell apart."""
+    ids = torch.randint(200, (sum(lengths),), generator=torch.Generator().manual_seed(0))
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    return {"input_ids": ids.view(rows, -1), "position_ids": positions.view(1, rows, -1).expand(4, -1, -1)}
+
+
+def alone(batch, lengths):
+    return [{"input_ids": ids[None]} for ids in batch["input_ids"].flatten().split(lengths)]
+
+
+def run(model, *batches):
+    """The logits end to end, and the gradients of their squares."""
+    model.train().zero_grad()
+    logits = torch.cat([model(**{"use_cache": False, **batch}).logits.flatten(0, 1) for batch in batches])
+    logits.square().sum().backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None} | {"logits": logits.detach()}
+
+
+def test_stock_lets_a_sample_see_the_one_before(model):
+    batch = rows_of([9, 6])
+    assert relative_error(run(model, batch)["logits"], run(model, *alone(batch, [9, 6]))["logits"]) > 0.05
+
+
+def test_packed_samples_give_what_they_give_alone(model, caplog):
+    @settings(max_examples=8)
+    @given(st.lists(st.sampled_from([1, 2, 3, 5, 60, 61, 64, 65, 130]), min_size=2, max_size=4))
+    @example([61, 1, 1, 64])
+    def check(lengths):
+        assume(max(lengths) > 1)  # or the gradients of q and k are rounding errors alone
+        batch = rows_of(lengths)
+        accel.unpatch_all()
+        separate = run(model, *alone(batch, lengths))
+        accel.patch_all(strict=True)
+        assert_close(run(model, batch), separate, 2e-4)
+
+    check()
+    assert caplog.text.count("Stock transformers would carry each sample into the next") == 1
+
+
+def test_no_gradient_reaches_a_neighbour(model):
+    accel.patch_all(strict=True)
+    batch = rows_of([9, 6, 4])
+    embeds = model.get_input_embeddings()(batch.pop("input_ids")).detach().requires_grad_()
+    model(inputs_embeds=embeds, **batch, use_cache=False).logits[0, 9:15].square().sum().backward()
+    assert embeds.grad[0].any(-1).tolist() == [False] * 9 + [True] * 6 + [False] * 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_several_rows_with_checkpointing(model, reentrant):
+    batch = rows_of(lengths := [5, 7, 12], rows=2)
+    separate = run(model, *alone(batch, lengths))
+    accel.patch_all(strict=True)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_close(run(model, batch), separate, 2e-4)
+
+
+@packs
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_pack_with_images_and_video(model, attention, caplog):
+    model.set_attn_implementation(attention)
+    samples = [sample(*parts, seed=seed) for seed, parts in enumerate(MIX)]
+    separate = run(model, *map(media.for_stock, samples))
+    accel.patch_all(strict=True)
+    assert_close(run(model, pack(samples, model.config)), separate, 2e-4)
+    assert "would carry each sample" not in caplog.text
+
+
+@packs
+@pytest.mark.parametrize("way", ["unpatched", "hooked", "with a cache"])
+def test_a_pack_that_accel_cannot_keep_apart_raises(model, way):
+    batch = pack([sample(("text", 4)), sample(("text", 5))], model.config) | {"use_cache": way == "with a cache"}
+    if way != "unpatched":
+        accel.patch_all(strict=True)
+    if way == "hooked":
+        model.get_decoder().layers[0].linear_attn.register_forward_pre_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="packed sequences"):
+        model(**batch)
+
+
+def test_pack_refuses_a_release_that_would_mix_samples_silently(model, monkeypatch):
+    monkeypatch.setattr("accel.batching._pack.transformers_release", lambda: (5, 19))
+    with pytest.raises(ValueError, match=r"could carry one sample into the next\. Use transformers 5\.20"):
+        pack([sample(("text", 2))], model.config)
+
+
+def test_bf16_on_each_backend_keeps_samples_apart(target, model):
+    model.to(target.device, torch.bfloat16)
+    batch = {name: t.to(target.device) for name, t in rows_of([9, 6]).items()}
+    other = batch | {"input_ids": torch.cat([batch["input_ids"][:, :9].flip(1), batch["input_ids"][:, 9:]], 1)}
+    accel.patch_all(strict=True)
+    with torch.no_grad(), kernel_calls(target.backend) as calls:
+        first, second = (model(**each, use_cache=False).logits[0, 9:] for each in (batch, other))
+    assert torch.equal(first, second)
+    assert calls
+
+
+@pytest.mark.parametrize("left", [None, [2, 0, 1]])
+def test_compact(model, left):
+    saved = like_stock(lambda: step(model, batch_of(GROUP, left)), 2e-4)
+    assert saved.padding_tokens
+    assert saved.shared_tokens
+
+
+def test_compact_leaves_a_hole_to_stock(model, monkeypatch):
+    monkeypatch.setattr(_plan, "LEAST_SHARED", 0)
+    batch = batch_of(GROUP)
+    batch["attention_mask"][0, 1] = 0
+    assert not like_stock(lambda: step(model, batch), 2e-4).padding_tokens
+    assert "padding between its tokens" in fallback_reasons("compact")
