@@ -22,7 +22,7 @@ from accel._compact._prefixes import Tokens, find_prefixes
 from accel._compact._record import current, totals
 from accel._decode._cache import cached_length
 from accel._dispatch._context import can_read, is_capturing
-from accel._models._families import Family
+from accel._models._families import FAMILIES, Family
 from accel._splicing._pattern import callee
 from accel._splicing._skipped import stepped_aside
 from accel._splicing._source import definition, locate
@@ -32,6 +32,7 @@ from accel._support._runtime import send
 from accel.patches.transformers import compact_tower, delta_net
 from accel.patches.transformers.callees import text_model_call
 from accel.patches.transformers.compact_guards import TextGuard, has_dropout, is_hooked
+from accel.patches.transformers.generate import LOOPS
 from accel.patches.transformers.generate_guards import cache_in, cache_name
 from accel.patches.transformers.packed import attend_by_sample
 from accel.patches.transformers.packed_mask import PackedMask, Tree
@@ -44,6 +45,8 @@ class _Forward:
 
     scored: Tensor | None = None
     """The places whose outputs the model's loss reads."""
+    generates: bool = False
+    """Then the output at each row's last place is read."""
     input_ids: Tensor | None = None
     """If the embeddings are made from them."""
     features: list[Tensor] = field(default_factory=list)
@@ -52,25 +55,33 @@ class _Forward:
 
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.forward = _Forward()
+        # Notes gather in the first until the body begins, so that a forward that raises leaves none to the next.
+        self.coming, self.forward = _Forward(), _Forward()
 
 
 _current = _Current()
+_COVERED = {family.config_type for family in FAMILIES if "compact" in family.patches}
+
+
+def _note_generate(model: Any) -> None:
+    if not is_dynamo_compiling() and model.config.model_type in _COVERED:
+        _current.coming.generates = True
 
 
 def _note_labels(labels: Any, logits_to_keep: Any, options: dict[str, Any]) -> None:
     if is_dynamo_compiling():
         return
-    _current.forward.scored = None
+    _current.coming.scored = None
     ignored, shifted = options.get("ignore_index", -100), options.get("shift_labels")
     if can_read(labels):
         scored = (pad(labels[..., 1:], (0, 1), value=ignored) if shifted is None else shifted) != ignored
         # Labels for chosen places could be at any of them.
-        _current.forward.scored = scored.any() if isinstance(logits_to_keep, Tensor) else scored
+        _current.coming.scored = scored.any() if isinstance(logits_to_keep, Tensor) else scored
 
 
 def _note_inputs(input_ids: Any, inputs_embeds: Any) -> None:
     if not is_dynamo_compiling():
+        _current.forward, _current.coming = _current.coming, _Forward()
         _current.forward.input_ids = input_ids if inputs_embeds is None else None
         _current.forward.features = compact_tower.begin_recording()
 
@@ -146,7 +157,11 @@ def _compacted(guard: TextGuard, owner: Any, model: Any, **inputs: Any) -> _Comp
     forward, _current.forward = _current.forward, _Forward()
     compact_tower.end_recording()
     embeds, cache = inputs.get("inputs_embeds"), cache_in(inputs)
-    if not isinstance(embeds, Tensor) or embeds.is_meta or (cache is not None and cached_length(cache)):
+    if not isinstance(embeds, Tensor) or embeds.is_meta:
+        return None
+    if cache is not None and cached_length(cache):
+        if embeds.shape[1] > 1:  # a decoded token has nothing to save
+            stepped_aside("compact", "the cache is not empty")
         return None
     totals["tokens"] += embeds.shape[:2].numel()
     if not embeds.numel() or (len(embeds) == 1 and inputs.get("attention_mask") is None):
@@ -158,6 +173,8 @@ def _compacted(guard: TextGuard, owner: Any, model: Any, **inputs: Any) -> _Comp
     mask = inputs.get("attention_mask")
     real = embeds.new_ones(embeds.shape[:2], dtype=torch.bool) if mask is None else mask.to(embeds.device) != 0
     doubts = _doubts(guard, model, inputs, real, forward.scored if current.scored is None else current.scored)
+    if forward.generates:
+        doubts["a row ends in padding, from which generate predicts. Pad on the left"] = ~real[:, -1].all()
     plan = _plan(_tokens(forward, owner, model, inputs, real), doubts)
     return _Compacted(model, inputs, plan, guard.recurrent) if plan else None
 
@@ -239,6 +256,11 @@ def _plan(tokens: Tokens, doubts: dict[str, Tensor]) -> Plan | None:
     return plan if len(plan.kept) < len(real) else None
 
 
+def _watch_generate(family: Family, module: ModuleType) -> Splice:
+    path = "GenerationMixin.prepare_inputs_for_generation"
+    return prepend(sys.modules[LOOPS], path, "note_generate(self)", {"note_generate": _note_generate})
+
+
 def _watch_the_labels(family: Family, module: ModuleType) -> Splice:
     path = f"{family.head}.forward"
     keep = "logits_to_keep" if "logits_to_keep" in locate(module, path).__code__.co_varnames else "0"
@@ -272,5 +294,5 @@ def note_absence(module: ModuleType) -> NoReturn:
     raise NothingToPatch("it does not cover this family")
 
 
-_TEXT = Together(attend_by_sample, _watch_the_labels, _watch_the_inputs, _run_compacted)
+_TEXT = Together(attend_by_sample, _watch_generate, _watch_the_labels, _watch_the_inputs, _run_compacted)
 SPLICERS: list[Splicer] = [*compact_tower.SPLICERS, ByRecurrence(_TEXT, Together(delta_net.mix_by_sample, _TEXT))]

@@ -34,8 +34,9 @@ def test_dropout_gives_each_row_its_own_noise(model):
     assert like_stock(lambda: model.eval()(**batch).logits[:, :12]).shared_tokens
 
 
-@pytest.mark.parametrize("left", [None, [0, 1]])
-def test_labelled_padding(model, left):
+@pytest.mark.parametrize(("model_type", "left"), [("qwen3_vl", None), ("qwen3_vl", [0, 1]), (family_models.OMNI, None)])
+def test_labelled_padding(model_type, left):
+    model = family_models.build(model_type)
     batch = batch_of([[1, 2, 3, 4, 5], [1, 2, 3]], left)
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100) if left else batch["input_ids"]
     assert tokens_saved(like_stock(lambda: step(model, batch, labels=labels))) == (0, 0)

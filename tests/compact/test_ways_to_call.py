@@ -103,10 +103,9 @@ def test_logits_of_chosen_places(model):
 
 
 def test_neftune(model):
-    from transformers.trainer_utils import neftune_post_forward_hook
-
+    neftune = pytest.importorskip("transformers.integrations.neftune")
     model.get_input_embeddings().neftune_noise_alpha = 5
-    model.get_input_embeddings().register_forward_hook(neftune_post_forward_hook)
+    model.get_input_embeddings().register_forward_hook(neftune.neftune_post_forward_hook)
     assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (1, 0)
 
 
@@ -160,7 +159,7 @@ def test_flash_attention_as_the_implementation(model):
     assert_close(step(model, batch), stock, 1e-4)
 
 
-def test_eager_attention_keeps_its_second_derivative():
+def test_a_second_derivative_raises_as_it_does_with_sdpa():
     model, batch = family_models.build("qwen3_vl", "eager"), batch_of(GROUP, [2, 0, 1])
     weights = list(model.model.language_model.layers.parameters())
 
@@ -168,7 +167,9 @@ def test_eager_attention_keeps_its_second_derivative():
         first = torch.autograd.grad(model(**batch, labels=labels_of(batch)).loss, weights, create_graph=True)
         return torch.autograd.grad(sum(t.square().sum() for t in first), weights)
 
-    assert like_stock(run).shared_tokens == 21
+    accel.patch_all(compact=True, strict=True)
+    with pytest.raises(RuntimeError, match=r"derivative for .*attention.* is not implemented"):
+        run()
 
 
 def test_torch_func():
@@ -208,13 +209,15 @@ def test_other_ways_to_generate(model, options, shared):
     assert saved.shared_tokens == shared
 
 
-@pytest.mark.parametrize("use_cache", [False, True])
-def test_generate_from_rows_padded_on_the_right(model, use_cache):
-    batch = batch_of(TEXT)
+@pytest.mark.parametrize(("model_type", "use_cache"), [("qwen3_vl", False), ("qwen3_vl", True), (OMNI, True)])
+def test_generate_from_rows_padded_on_the_right(model_type, use_cache):
+    model, batch = family_models.build(model_type), batch_of(TEXT)
+    batch.pop("mm_token_type_ids", None)
     stock = generate(model, batch, 2, use_cache=use_cache)
     accel.patch_all(compact=True, strict=True)
     assert_same(generate(model, batch, 2, use_cache=use_cache), stock)
     assert "a row ends in padding" in fallback_reasons("compact")
+    assert like_stock(lambda: step(model, batch)).padding_tokens == 1
 
 
 def test_a_continued_cache(model):

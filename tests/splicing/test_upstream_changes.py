@@ -106,7 +106,9 @@ _WITH_A_NORM = {"text_norm", "text_add_norm", "text_norm_rotary"}
         on_demand(
             "qwen3_5", "self.weight * hidden_states.to(input_dtype)", "self.weight * hidden_states", {"text_norm"}
         ),
-        on_demand("qwen3_5", "(rotate_half(k_rot) * sin)", "(rotate_half(k_rot) * -sin)", {"text_rotary", "text_norm_rotary"}),
+        on_demand(
+            "qwen3_5", "(rotate_half(k_rot) * sin)", "(rotate_half(k_rot) * -sin)", {"text_rotary", "text_norm_rotary"}
+        ),
         ("qwen2_5_vl", "* self.up_proj(hidden_state))", "+ self.up_proj(hidden_state))", {"vision_mlp"}),
         ("qwen2_5_vl", "self.mlp(self.norm2(", "self.mlp(self.norm1(", {"vision_add_rms_norm"}),
     ],
