@@ -81,7 +81,10 @@ def _patches_in_use(status: "Status") -> list["PatchStatus"]:
     """Those of the families that have run, and of the other libraries that are loaded."""
     used = {model.module for model in status.models}
     loaded = (patch for patch in status.patches if patch.state != "pending" and patch.name != "status")
-    return [p for p in loaded if p.module in used or (used and not p.module.startswith("transformers.models."))]
+    own = [p for p in loaded if p.module in used or (used and not p.module.startswith("transformers.models."))]
+    # One library takes the loss, the model's or a trainer's. That the others have not is no news.
+    takers = {p.module.partition(".")[0] for p in own if p.name == "fused_loss" and p.has_run}
+    return [p for p in own if p.name != "fused_loss" or not takers or p.module.partition(".")[0] in takers]
 
 
 def _reasons(status: "Status", own: list["PatchStatus"]) -> Iterator[str]:

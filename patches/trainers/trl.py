@@ -4,7 +4,7 @@ With Triton it scores only the labelled rows, in kernels of its own, and is left
 `fuse` can go once it picks the rows on all devices.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
@@ -23,7 +23,7 @@ from accel._registry._discovery import registry
 from accel._registry._op import FLOATS, is_autocasting
 from accel._splicing._skipped import stepped_aside
 from accel._splicing._source import home, is_upstreams, recognise, require_known
-from accel._splicing._splice import Splice, rewrite
+from accel._splicing._splice import rewrite
 from accel._support._log import NothingToPatch, Unavailable, has_run
 from accel.patches.fingerprints import FINGERPRINTS
 
@@ -43,13 +43,9 @@ def patches() -> Iterator[Patch]:
     yield Patch("compact", _MODULE, tell_compact)
 
 
-def _require_a_fused_head(module: ModuleType) -> None:
+def fuse(module: ModuleType) -> "_Head":
     if not hasattr(module, "add_fused_lm_head"):
         raise NothingToPatch("this TRL has no fused head")
-
-
-def fuse(module: ModuleType) -> "_Head":
-    _require_a_fused_head(module)
     recognise(module, "add_fused_lm_head", FINGERPRINTS["TRL add_fused_lm_head"])
     for name in _NAMES:
         if not is_upstreams(getattr(module, name), "trl"):
@@ -133,9 +129,10 @@ def _scoring(labels: Tensor, shift_labels: Tensor | None) -> AbstractContextMana
     return scoring((pad(labels[:, 1:], (0, 1), value=-100) if shift_labels is None else shift_labels) != -100)
 
 
-def tell_compact(module: ModuleType) -> Splice:
+def tell_compact(module: ModuleType) -> Callable[[], None]:
     """The fused forward keeps the labels from the model. This reaches the trainers that are made from now on."""
-    _require_a_fused_head(module)
+    if not hasattr(module, "add_fused_lm_head"):  # an older TRL calls the model's own forward
+        return lambda: None
     return rewrite(
         module,
         "add_fused_lm_head",

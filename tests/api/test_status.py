@@ -1,5 +1,6 @@
 """The first lines of a status are true, and name the change that gains most."""
 
+import dataclasses
 import pickle
 from types import MethodType
 
@@ -57,6 +58,15 @@ def test_an_applied_patch_that_never_ran(model):
     assert {"vision_add_norm", "fused_loss"} <= set(lines()["Never ran"].split(", "))
     step(model, batch_of([[1, "cat", 2, 3]]))
     assert not {"vision_add_norm", "fused_loss"} & set(lines()["Never ran"].split(", "))
+
+
+def test_the_library_that_took_the_loss_speaks_for_it(model):
+    accel.patch_all(fused_loss=True)
+    model(**text_batch())
+    status = accel.status()
+    assert "fused_loss" in str(status)
+    by_a_trainer = dataclasses.replace(row("fused_loss", model), module="a_trainer", has_run=True)
+    assert "fused_loss" not in str(dataclasses.replace(status, patches=(*status.patches, by_a_trainer)))
 
 
 def test_a_compiled_model_counts_as_run():

@@ -11,7 +11,7 @@ import yaml
 import accel
 from accel._loss import _head
 from accel._loss._factors import Factors
-from accel._models import tiny_inputs
+from accel._models import tiny_inputs, tiny_model
 from accel.benchmarks.trainers._workload import Sample
 from accel.benchmarks.trainers.llamafactory import save_datasets
 from documented_runs import assert_same_logs, save_checkpoint, stock_and_patched
@@ -109,6 +109,16 @@ def test_sft_sends_only_the_labelled_rows(config, rows):
     assert sum(rows) == sum(len(chosen) + 2 for chosen, _ in PAIRS)
 
 
+@pytest.mark.parametrize("stage", ["sft", "dpo"])
+def test_the_status_does_not_deny_what_ran(config, stage):
+    accel.patch_all(strict=True, fused_loss=True, compact=True)
+    train(config | {"stage": stage, "dataset": stage})
+    summary = str(accel.status())
+    assert "the loss" in summary
+    assert "fused_loss" not in summary
+    assert "TRL" not in summary
+
+
 def test_chunks_are_built_again_in_the_backward(config, rows, monkeypatch):
     stock = train(config)
     monkeypatch.setattr(_head, "CHUNK_BYTES", 8 * 4 * 263)
@@ -127,7 +137,8 @@ def test_bf16(config, rows):
 
 
 def test_an_upcast_head_builds_the_logits(config, rows):
-    config |= {"upcast_lmhead_output": True, "pure_bf16": True, "bf16": True, "pref_loss": "simpo"}
+    tiny_model.build().bfloat16().save_pretrained(config["model_name_or_path"])
+    config |= {"upcast_lmhead_output": True, "bf16": True, "pref_loss": "simpo"}
     stock = train(config)
     accel.patch_all(strict=True, fused_loss=True, only=["fused_loss"])
     assert train(config)[0]["loss"] == pytest.approx(stock[0]["loss"], rel=1e-4)
