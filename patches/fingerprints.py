@@ -108,6 +108,30 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
         "9eca95da60fd": "peft 0.17.0 to 0.17.1",
         "ed38075d6a9d": "peft 0.18.0 to 0.22.0",
     },
+    "ms-swift concatenated_forward": {
+        "254aac594a04": "ms-swift 4.6.0",
+    },
+    "ms-swift get_per_token_logps": {
+        "6438d56f1ea4": "ms-swift 4.6.0",
+    },
+    "ms-swift local forward": {
+        "2b81f107f862": "ms-swift 4.6.0",
+    },
+    "ms-swift keep_device_forward": {
+        "470410dd06a0": "ms-swift 4.6.0",
+    },
+    "ms-swift patch_frozen_module": {
+        "1888ab2a2571": "ms-swift 4.6.0",
+    },
+    "ms-swift mixed data": {
+        "f15504017920": "ms-swift 4.6.0",
+    },
+    "ms-swift vision kwargs": {
+        "2cd9952fddd6": "ms-swift 4.6.0",
+    },
+    "ms-swift deepstack": {
+        "ee59ab5579a6": "ms-swift 4.6.0",
+    },
     "vllm rms_norm": {
         "6ec725d60f0d": "vllm 0.23.0, 0.35.0",
     },

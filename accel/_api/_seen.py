@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from accel._compact._prefixes import Tokens, find_prefixes
 from accel._dispatch._context import can_read
 from accel._splicing._source import SPLICED, home
+from accel._splicing._wrappers import is_vouched_for
 from accel._support._log import note_fallback, rank
 
 
@@ -63,7 +64,7 @@ def _note_replaced_methods(model: nn.Module) -> None:
         for name, value in list(vars(module).items()):
             if callable(value) and _is_spliced(ours := getattr(type(module), name, None)):
                 theirs = getattr(value, "__func__", value)
-                if _innermost(theirs) is not _innermost(ours):
+                if _innermost(theirs) is not _innermost(ours) and not is_vouched_for(module, name):
                     reason = f"an instance has its own, from {home(theirs)}, which is not fused unless it calls this"
                     note_fallback(f"{type(module).__name__}.{name}", "", reason)
 

@@ -13,6 +13,7 @@ from torch.nn.modules import module as all_modules
 from accel._dispatch._context import is_plain
 from accel._splicing._bare import Bypassed
 from accel._splicing._source import home
+from accel._splicing._wrappers import is_vouched_for
 
 # Their modules do the same at each step, and keep no count of their own.
 _KNOWN_PACKAGES = ("torch", "transformers", "peft")
@@ -29,7 +30,7 @@ def is_hooked(module: nn.Module) -> bool:
         return True
     # transformers 4.57 leaves the class's own method on the instance.
     is_wrapped = getattr(module.forward, "__func__", None) is not type(module).forward
-    return is_wrapped or module._compiled_call_impl is not None
+    return (is_wrapped and not is_vouched_for(module, "forward")) or module._compiled_call_impl is not None
 
 
 def _global_hooks() -> tuple[dict[int, Any], ...]:

@@ -10,6 +10,7 @@ from torch.nn.modules import module as all_modules
 from accel._dispatch._context import PLAIN_TYPES
 from accel._splicing._recompute import as_in_forward
 from accel._splicing._skipped import Skipped
+from accel._splicing._wrappers import is_vouched_for
 
 
 class Bypassed(Skipped):
@@ -48,7 +49,7 @@ def _only_runs_forward(module: nn.Module) -> bool:
     return (
         type(module).__call__ is nn.Module._wrapped_call_impl
         and type(module)._call_impl.__globals__["__name__"] == nn.Module.__module__
-        and "forward" not in module.__dict__
+        and ("forward" not in module.__dict__ or is_vouched_for(module, "forward"))
         and not (
             module._forward_hooks
             or module._forward_pre_hooks

@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from accel._dispatch._context import function_mode, interceptor
 from accel._splicing import _source
 from accel._splicing._recompute import as_in_forward, current
+from accel._splicing._wrappers import is_vouched_for
 from accel._support._log import note_fallback
 
 Name = tuple[Any, str]  # an owner, such as a module or a class, and its attribute
@@ -26,7 +27,12 @@ Name = tuple[Any, str]  # an owner, such as a module or a class, and its attribu
 _PORT = "torch_npu"
 _TRUSTED = {"torch", _PORT, "kernels", "numpy", "bitsandbytes", *sys.stdlib_module_names}
 # What an upstream package is built on, so that calls to these are its own code too.
-_BENEATH = {"vllm": {"einops", "triton"}, "vllm_ascend": {"einops", "vllm"}, "verl": {"tensordict", "flash_attn"}}
+_BENEATH = {
+    "vllm": {"einops", "triton"},
+    "vllm_ascend": {"einops", "vllm"},
+    "verl": {"tensordict", "flash_attn"},
+    "swift": {"trl"},
+}
 # Libraries that place tensors wrap these, which move values and compute none.
 _MOVES = {"to", "cpu", "tolist"}
 
@@ -100,7 +106,8 @@ class Skipped:
 
     def _overridden(self, instance: object) -> str | None:
         for name, method in self._found.methods:
-            if name in instance.__dict__ or getattr(type(instance), name, None) is not method:
+            is_hidden = name in instance.__dict__ and not is_vouched_for(instance, name)
+            if is_hidden or getattr(type(instance), name, None) is not method:
                 return f"{name} has been replaced"
         return None
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from accel import Patch
-from accel.patches.trainers import llamafactory, trl, verl
+from accel.patches.trainers import llamafactory, ms_swift, trl, verl
 
 
 def patches() -> Iterator[Patch]:
     yield from trl.patches()
     yield from verl.patches()
     yield from llamafactory.patches()
+    yield from ms_swift.patches()

@@ -15,6 +15,7 @@ from accel._models._families import Family
 from accel._splicing._bare import Bypassed
 from accel._splicing._source import home
 from accel._splicing._splice import contains
+from accel._splicing._wrappers import is_vouched_for
 from accel.patches.transformers.callees import AttentionGuard
 from accel.patches.transformers.delta_net import BOUNDS
 from accel.patches.transformers.generate_guards import ATTENTION_OPTIONS, cache_in, why_cache_is_stock
@@ -30,7 +31,14 @@ _BLIND_TO_SHAPES = (
     "accel.parallel._offload",
 )
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
-_FOR_THE_TEXT = ("num_items_in_batch", "shift_labels", "cache_position", "mm_token_type_ids", *BOUNDS)
+_FOR_THE_TEXT = (
+    "num_items_in_batch",
+    "shift_labels",
+    "cache_position",
+    "mm_token_type_ids",
+    *BOUNDS,
+    "text_position_ids",
+)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -41,7 +49,7 @@ def is_hooked(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     is_own = forward is None or getattr(forward, "__func__", None) is type(module).forward
     only_moves = type(getattr(module, "_hf_hook", None)).__name__ == "AlignDevicesHook"  # accelerate's
-    return not (is_own or only_moves) or module._compiled_call_impl is not None
+    return not (is_own or only_moves or is_vouched_for(module, "forward")) or module._compiled_call_impl is not None
 
 
 def _is_blind(hook: Any) -> bool:
