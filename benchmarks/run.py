@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -216,9 +217,10 @@ def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[R
     absent = {contender: peers.absence(contender, None if counted else plan.device.type) for contender in chosen}
     # A copy needs no process of its own.
     workers = {name: worker_for("stock" if name == "copy" else name) for name in chosen if not absent[name]}
-    if case.suite in ("models", "generate", "loss", "experts", "compact"):
+    if case.suite in ("models", "generate", "loss", "experts", "compact", "trainers"):
+        importer = (trainers if case.suite == "trainers" else subject).import_transformers
         with ThreadPoolExecutor() as pool:  # side by side, since importing takes longer than many a row
-            pool.map(_import_transformers, set(workers.values()))
+            pool.map(partial(_import_ahead, importer), set(workers.values()))
     rounds = plan.rounds(case.suite)
     # Loose enough for another order of rounding through a whole model, and far below what a fault gives.
     in_half_precision = 0.02 if case.suite == "ops" else 0.2
@@ -230,9 +232,9 @@ def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[R
     return [rows[contender] for contender in chosen]
 
 
-def _import_transformers(worker: Worker) -> None:
+def _import_ahead(importer: Callable[[], None], worker: Worker) -> None:
     with contextlib.suppress(Failed, TimeoutError):  # the row will say why
-        worker.call(subject.import_transformers, seconds=_IMPORT_SECONDS)
+        worker.call(importer, seconds=_IMPORT_SECONDS)
 
 
 @contextlib.contextmanager

@@ -179,7 +179,12 @@ _SUITES: dict[str, tuple[str, dict[str, Cell]]] = {
     ),
     "trainers": (
         "Trainers, a step's CPU time on one thread, measured",
-        _TIMES | {"peak of the process": _metric("peak_bytes", _size), "differs by": _metric("error", "{:.0e}".format)},
+        _TIMES
+        | {
+            "peak of the process": _metric("peak_bytes", _size),
+            "last loss (GRPO: gradient norm)": _metric("last_figure", "{:#.6g}".format),
+            "differs by": _metric("error", "{:.0e}".format),
+        },
     ),
     "vllm": ("vLLM, measured", _TIMES | _TOKENS | {"first token": _metric("first_token_seconds", duration)}),
     "trained": (

@@ -15,12 +15,13 @@ from accel._support._log import Unavailable
 from accel._version import VERSION
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_PACKAGES = ["torch_npu", "triton", "transformers", "vllm", "vllm-ascend", "peft", "liger-kernel", "verl"]
+_PACKAGES = ["torch_npu", "triton", "transformers", "vllm", "vllm-ascend", "peft", "liger-kernel"]
+_TRAINERS = ["trl", "ms-swift", "llamafactory", "verl"]
 
 
 def versions() -> dict[str, str]:
     found = {"accel": VERSION, "python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in _PACKAGES:
+    for package in _PACKAGES + _TRAINERS:
         try:
             found[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

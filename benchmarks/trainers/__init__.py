@@ -14,6 +14,7 @@ import torch
 import accel
 from accel._splicing._patching import is_installed
 from accel._support._log import Unavailable
+from accel.benchmarks import subject
 from accel.benchmarks.evidence import accel_at_work, compaction
 from accel.benchmarks.race import Turn
 from accel.benchmarks.trainers._workload import SIZE, Job, Workload
@@ -31,6 +32,11 @@ def cases(device: torch.device, rounds: int) -> list["TrainerCase"]:
     if not jobs:
         raise Unavailable(f"none of {', '.join(module.PACKAGE for module in modules)} is installed")
     return [TrainerCase(name, job, rounds) for name, job in jobs]
+
+
+def import_transformers() -> None:
+    os.environ.update(_ALONE)  # which the hub's client reads as it is imported
+    subject.import_transformers()
 
 
 @dataclass(frozen=True)
@@ -66,4 +72,5 @@ def _run(case: TrainerCase, contender: str) -> tuple[Turn, list[float]]:
             workload = Workload(Path(folder), steps=case.rounds + 1)
             with compaction(contender, expected=False) as shares:
                 figures = case.job(workload)
-    return Turn(None, workload.metrics | shares, evidence.note, [[figure] for figure in figures]), workload.seconds
+    metrics = workload.metrics | shares | {"last_figure": figures[-1]}
+    return Turn(None, metrics, evidence.note, [[figure] for figure in figures]), workload.seconds

@@ -15,6 +15,7 @@ from accel._support._runtime import require
 from accel.benchmarks.memory import peak_memory
 
 ROWS = 4  # in a step: four samples, two pairs or one group
+NEW_TOKENS = 32  # in each answer of a group
 _TEXT = {"hidden_size": 256, "intermediate_size": 768, "vocab_size": 32768}
 _LAYERS = 4
 SIZE = f"{_LAYERS} layers of width {_TEXT['hidden_size']}, vocabulary {_TEXT['vocab_size']}, {ROWS} rows, fp32"
@@ -62,6 +63,7 @@ class Workload:
             "output_dir": str(self.folder / "output"),
             "max_steps": self.steps,
             "per_device_train_batch_size": ROWS,
+            "learning_rate": 1e-4,  # enough for a wrong gradient to show in the next loss
             "gradient_checkpointing": False,
             "use_cpu": True,
             "bf16": False,
@@ -81,12 +83,20 @@ Job = Callable[[Workload], list[float]]
 """Returns figures that have to be stock's, such as each step's loss."""
 
 
+def mean_token(completion_ids: list[list[int]], **others: Any) -> list[float]:
+    """A reward that tells a random model's answers apart."""
+    return [sum(ids) / len(ids) for ids in completion_ids]
+
+
 def _save_checkpoint(folder: Path) -> str:
     description = tiny_model.describe(layers=_LAYERS)
     description["text_config"] |= _TEXT
     description["vision_config"]["out_hidden_size"] = _TEXT["hidden_size"]
     torch.manual_seed(0)
-    new_model(description).save_pretrained(folder)
+    model = new_model(description)
+    # A sampled image token would have no pixels, and the answers are to be of one length.
+    model.generation_config.suppress_tokens = list(range(tiny_model.PAD, tiny_model.VIDEO + 1))
+    model.save_pretrained(folder)
     processor = tiny_inputs.byte_level_processor(description["vision_config"]["patch_size"])
     processor.tokenizer.pad_token = tiny_model.SPECIAL_TOKENS[0]
     processor.save_pretrained(folder)

@@ -4,10 +4,9 @@ from typing import Any
 
 from accel._models import tiny_model
 from accel._support._runtime import require
-from accel.benchmarks.trainers._workload import ROWS, Job, Workload
+from accel.benchmarks.trainers._workload import NEW_TOKENS, ROWS, Job, Workload, mean_token
 
 PACKAGE = "trl"
-_NEW_TOKENS = 32
 
 
 def _dataset(workload: Workload, **answers: str) -> Any:
@@ -32,20 +31,16 @@ def dpo(workload: Workload) -> list[float]:
     return workload.train(trl.DPOTrainer(workload.checkpoint, args=config, train_dataset=dataset))
 
 
-def _mean_token(completion_ids: list[list[int]], **others: Any) -> list[float]:
-    return [sum(ids) / len(ids) for ids in completion_ids]
-
-
 def grpo(workload: Workload) -> list[float]:
     """A step includes its rollout. Its loss is about zero, so the norm of the gradient is compared."""
     trl, no_special_tokens = require("trl"), {"suppress_tokens": list(range(tiny_model.PAD, tiny_model.VIDEO + 1))}
     config = trl.GRPOConfig(
         num_generations=ROWS,
-        max_completion_length=_NEW_TOKENS,
+        max_completion_length=NEW_TOKENS,
         generation_kwargs=no_special_tokens,
         **workload.arguments(),
     )
-    trainer = trl.GRPOTrainer(workload.checkpoint, _mean_token, args=config, train_dataset=_dataset(workload))
+    trainer = trl.GRPOTrainer(workload.checkpoint, mean_token, args=config, train_dataset=_dataset(workload))
     return workload.train(trainer, "grad_norm")
 
 
