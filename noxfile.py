@@ -118,6 +118,16 @@ def llamafactory(session: nox.Session) -> None:
 
 
 @nox.session
+def ms_swift(session: nox.Session) -> None:
+    """On demand, ms-swift's recipes. It holds transformers, TRL and PEFT back, hence an environment of its own."""
+    install_torch(session, *STACKS["0.35.0"][:2])
+    held_back = ["transformers==5.19.0", "trl==0.29.1", "peft==0.20.0"]
+    install(session, "ms-swift==4.6.0", *held_back, "qwen-vl-utils", "msgspec", *TOOLS)
+    install_accel(session)
+    pytest(session, "--on-demand", "trainers", "-k", "ms_swift", *session.posargs)
+
+
+@nox.session
 def transformers(session: nox.Session) -> None:
     """On demand, the patches on other releases: nox -s transformers -- 5.0.0 5.17.0"""
     if not session.posargs:

@@ -29,13 +29,14 @@ def stock_and_patched(page, folder, *arguments, read=take_results, **environment
     accel, run, *words = shlex.split(re.search(r"^accel run .*", text, re.MULTILINE)[0])
     program = [word for word in words if word not in ("--fused-loss", "--compact")]
     program[0] = shutil.which(program[0]) or program[0]  # a package's command is a Python script
-    commands = program, ["-m", accel, run, "--strict", "--report=status.jsonl", *words]
+    interpreter = "bash" if program[0].endswith(".sh") else sys.executable
+    commands = [interpreter, *program], [sys.executable, "-m", accel, run, "--strict", "--report=status.jsonl", *words]
     path = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
     variables = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
     results = []
     for command in commands:
         done = subprocess.run(
-            [sys.executable, *command, *arguments],
+            [*command, *arguments],
             cwd=folder,
             env=variables | environment,
             capture_output=True,

@@ -43,7 +43,7 @@ def test_python_runs(page, tmp_path, monkeypatch):
 
 def parse_shell(code):
     subprocess.run(["sh", "-n"], input=code, text=True, check=True)
-    for command in re.findall(r"(?:^|[ /])accel ([^&#\n]+)", re.sub(r"#.*", "", code), re.MULTILINE):
+    for command in re.findall(r"(?:^|[ /])accel ([^&#\n]+)", re.sub(r"#.*|\\\n", "", code), re.MULTILINE):
         new_parser().parse_args(shlex.split(command))
     settings = dict(re.findall(r"^export (\w+)=(\S+)", code, re.MULTILINE))
     assert [note for note in host_settings.review(settings, set()) if note.kind != "advice"] == []

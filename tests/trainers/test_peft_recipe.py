@@ -19,5 +19,5 @@ def test_the_recipe(tmp_path):
         assert_same_logs(found["logs"], stock[job]["logs"])
         counts = found["counts"]
         assert counts["accel's rows"] == counts["scored"] == 12
-        assert {"rms_norm", "cross_entropy", "compact tokens"} <= counts.keys()
+        assert {"rms_norm", "cross_entropy", "tokens saved"} <= counts.keys()
     assert any(patch["has_run"] for patch in status["patches"] if patch["name"] == "lora")

@@ -2,7 +2,8 @@
 
 import json
 import os
-import shutil
+import shlex
+import sys
 
 import pytest
 import tokenizers
@@ -54,8 +55,9 @@ def save_samples(folder):
 def test_the_recipe(tmp_path):
     save_checkpoint(tmp_path / "qwen3-vl")
     save_samples(tmp_path)
-    (tmp_path / "qwenvl/train").mkdir(parents=True)
-    shutil.copy(SCRIPTS / "with_qwen_scripts.py", tmp_path / "qwenvl/train/train_qwen.py")
+    (tmp_path / "scripts").mkdir()
+    launch = shlex.join([sys.executable, str(SCRIPTS / "with_qwen_scripts.py")])
+    (tmp_path / "scripts/sft_qwen3_4b.sh").write_text(f"#!/bin/bash\n{launch}\n")
     stock, patched, status = stock_and_patched("qwen.md", tmp_path, GLOO_SOCKET_IFNAME="lo")
     print({job: found["counts"] for job, found in patched.items()}, status["fallbacks"])
     assert list(patched) == ["padded", "LoRA", "flattened"]
@@ -64,4 +66,4 @@ def test_the_recipe(tmp_path):
         counts = found["counts"]
         assert counts["accel's rows"] == counts["scored"]
         assert {"rms_norm", "add_layer_norm", "cross_entropy"} <= counts.keys()
-        assert ("compact tokens" in counts) == (job != "flattened")
+        assert ("tokens saved" in counts) == ("norm_rotary_qk" in counts) == (job != "flattened")

@@ -147,4 +147,4 @@ def test_the_recipe(utils, tmp_path):
         counts = found["counts"]
         assert counts["accel's rows"] == counts["scored"] < stock[job]["counts"]["TRL's rows"]
         assert "TRL's rows" not in counts
-        assert {"rms_norm", "add_layer_norm", "cross_entropy", "compact tokens"} <= counts.keys()
+        assert {"rms_norm", "add_layer_norm", "cross_entropy", "tokens saved"} <= counts.keys()

@@ -28,7 +28,7 @@ def _totals():
     totals = collections.Counter(counts)
     for kernel in status.kernels:
         totals[kernel.op] += kernel.calls
-    totals["compact tokens"] = status.compact.tokens
+    totals["tokens saved"] = status.compact.padding_tokens + status.compact.shared_tokens
     return totals
 
 
