@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from accel._api._status import Compact, Status, snapshot
 from accel._support._log import Unavailable
 
+# Patches that the arguments of `patch_all` leave out, and those of other models that happen to be imported.
+_NO_LOSS = ("patch_all", "skip=", "does not cover this family")
+
 
 @dataclass
 class Evidence:
@@ -41,8 +44,7 @@ def accel_at_work(contender: str, *, generating: bool = False, adapted: bool = F
         after = snapshot()
         reasons = [f"{f.name}: {f.reason}" for f in after.fallbacks if f not in before.fallbacks]
         skipped = [p for p in after.patches if p.state == "skipped" and p.module in sys.modules]
-        # What the arguments of `patch_all` left out was meant to be.
-        reasons += [f"{p.name}: {p.reason}" for p in skipped if "patch_all" not in p.reason and "skip=" not in p.reason]
+        reasons += [f"{p.name}: {p.reason}" for p in skipped if not any(words in p.reason for words in _NO_LOSS)]
         evidence.note = "; ".join(dict.fromkeys(reasons))
         if sum(k.calls for k in after.kernels) == sum(k.calls for k in before.kernels):
             raise Unavailable(f"no kernel ran ({evidence.note or 'see accel doctor'})")

@@ -29,6 +29,7 @@ BEYOND_CACHES = 256 << 20  # bytes
 _MOST_COPIES = 256  # of the inputs; too few for the smallest, which stay in the cache as they do in a model
 _SECONDS_PER_TURN = 0.02
 _CALLS_QUEUED = 10
+_ATTENTIONS = ("attention", "varlen_attention", "prefix_attention")
 _MOST_DECODED_ROWS = 32
 _CYCLES_PER_SECOND = 2e9  # of a GPU, at most
 
@@ -39,7 +40,7 @@ def cases(
     for op in OPS.values():
         if op.optional and not is_offered(op.name, device):
             continue
-        if device.type == "cpu" and op.name in ("attention", "varlen_attention") and dtype != torch.bfloat16:
+        if device.type == "cpu" and op.name in _ATTENTIONS and dtype != torch.bfloat16:
             continue  # the CPU's kernels are for bf16 alone
         shapes = {label: widths for widths in map(_widths, models) for label in op.workloads(widths)}
         for (label, widths), count, backward in itertools.product(shapes.items(), tokens, (False, True)):
@@ -113,9 +114,9 @@ class OpCase:
         if contender == "copy":
             return Turn(metrics={"bytes": 2 * BEYOND_CACHES})
         needs_its_kernel = contender == "accel" and not bench.op.built_from  # or those of its parts would serve
-        if needs_its_kernel and (reason := why_no_gain(bench.op, self.device, bench.inputs[0][0])):
-            raise Unavailable(f"left to stock, since a kernel would gain nothing ({reason})")
         with accel_at_work(contender) as evidence:
+            if needs_its_kernel and (reason := why_no_gain(bench.op, self.device, bench.inputs[0][0])):
+                raise Unavailable(f"left to stock, since a kernel would gain nothing ({reason})")
             # On a copy, since some baselines write to their inputs.
             inputs = copy.deepcopy(bench.inputs[0])
             # The others are held to stock's answers in fp32: in bf16, some of its own sums are 5% off.

@@ -38,8 +38,8 @@ def is_zero_centred(norm: str, module: ModuleType) -> bool:
 def stock_norm(family: Family, module: ModuleType) -> Bypassed:
     norm = family.name("norm", module)
     if is_zero_centred(norm, module):
-        for method in ("forward", "_norm"):
-            recognise(module, f"{norm}.{method}", FINGERPRINTS[f"zero-centred RMSNorm.{method}"])
+        recognise(module, f"{norm}.forward", FINGERPRINTS["zero-centred RMSNorm.forward"])
+        recognise(module, f"{norm}._norm", FINGERPRINTS["zero-centred RMSNorm._norm"])
     else:
         recognise(_home(norm, module), f"{norm}.forward", FINGERPRINTS["RMSNorm.forward"])
     return Bypassed(getattr(module, norm))

@@ -66,7 +66,7 @@ def _left_to_the_kernel(fused_for: tuple[type, ...]) -> tuple[type, ...]:
 
 
 def know_vision_rotation(module: ModuleType) -> Callable[[], None]:
-    return vision.know_rotation(module, "AscendApplyRotaryEmb.forward_oot", "vllm-ascend vision rotary")
+    return vision.know_rotation(module, "AscendApplyRotaryEmb.forward_oot", FINGERPRINTS["vllm-ascend vision rotary"])
 
 
 def attend_unpadded(module: ModuleType) -> Splice:

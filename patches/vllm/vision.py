@@ -5,7 +5,7 @@ every block and its attention are given. Other models share some of these layers
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -82,9 +82,9 @@ def is_fused(cu_seqlens: Tensor | None) -> bool:
     return not is_dynamo_compiling() and has_memo(cu_seqlens)
 
 
-def know_rotation(module: ModuleType, path: str, fingerprint: str) -> Callable[[], None]:
+def know_rotation(module: ModuleType, path: str, known: Collection[str]) -> Callable[[], None]:
     """Lets the tower go around a method of `ApplyRotaryEmb` or of a subclass, until the result is called."""
-    method, (kind, name) = recognise(module, path, FINGERPRINTS[fingerprint]), path.split(".")
+    method, (kind, name) = recognise(module, path, known), path.split(".")
     _rotations[method] = Skipped(module.__name__.partition(".")[0], (getattr(module, kind), name))
 
     def forget() -> None:
@@ -96,8 +96,9 @@ def know_rotation(module: ModuleType, path: str, fingerprint: str) -> Callable[[
 def fuse_rotary(module: ModuleType) -> Splice:
     """Stock copies q and k out of qkv to rotate them, and vllm-ascend widens cos and sin again in every block."""
     common = sys.modules[f"{_LAYERS}.rotary_embedding.common"]
-    for name in ("forward_native", "forward_cpu", "forward_cuda"):
-        know_rotation(common, f"ApplyRotaryEmb.{name}", f"vllm ApplyRotaryEmb.{name}")
+    know_rotation(common, "ApplyRotaryEmb.forward_native", FINGERPRINTS["vllm ApplyRotaryEmb.forward_native"])
+    know_rotation(common, "ApplyRotaryEmb.forward_cpu", FINGERPRINTS["vllm ApplyRotaryEmb.forward_cpu"])
+    know_rotation(common, "ApplyRotaryEmb.forward_cuda", FINGERPRINTS["vllm ApplyRotaryEmb.forward_cuda"])
     is_plain = partial(_is_plain_rotation, Bypassed(common.ApplyRotaryEmb), layers.stock_rotation(common))
     return splice(
         module,
@@ -179,8 +180,8 @@ class _PlainMlp:
     def __init__(self, module: ModuleType) -> None:
         linear = sys.modules[f"{_LAYERS}.linear"]
         recognise(module, "Qwen3_VisionMLP.forward", FINGERPRINTS["vllm Qwen3_VisionMLP.forward"])
-        for path in ("ColumnParallelLinear.forward", "UnquantizedLinearMethod.apply"):
-            recognise(linear, path, FINGERPRINTS[f"vllm {path}"])
+        recognise(linear, "ColumnParallelLinear.forward", FINGERPRINTS["vllm ColumnParallelLinear.forward"])
+        recognise(linear, "UnquantizedLinearMethod.apply", FINGERPRINTS["vllm UnquantizedLinearMethod.apply"])
         self.mlp, self.gelu = Bypassed(module.Qwen3_VisionMLP), Bypassed(nn.GELU)
         self.linear = Bypassed(linear.ColumnParallelLinear)
         self.unquantised = linear.UnquantizedLinearMethod

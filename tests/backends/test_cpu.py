@@ -36,7 +36,7 @@ SWIGLU = """
     import accel, torch
     x = torch.linspace(-4, 4, 1000)
     assert torch.allclose(accel.ops.swiglu(x, x), torch.nn.functional.silu(x) * x, atol=1e-6)
-    print(accel.status())
+    print(accel.status().details())
 """
 RAN = re.compile(r"swiglu +on cpu +by cpu +active +1 calls")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")

@@ -281,7 +281,7 @@ def test_empty_tensors(op, args):
 def test_mismatched_shapes_raise_before_any_kernel(target, name):
     with kernel_calls(target.backend) as calls:
         for args in OPS[name].bad_inputs(maker(target.device, torch.float32)).values():
-            with pytest.raises(ValueError, match=r"is \[.*is \[|must be"):
+            with pytest.raises(ValueError, match=r"is \[.*is \[|must be|needs"):
                 FUNCTIONS[name](*args)
     assert not calls
 

@@ -201,7 +201,7 @@ def test_lora_adapters_run_and_learn():
     accel.patch_all(strict=True)
     with kernel_calls("cpu") as calls:
         assert_close(tiny_model.train(model, batch), stock, 1e-4)
-    assert in_layers(calls) == one_forward("qwen3_vl", CPU)
+    assert in_layers(calls) == one_forward("qwen3_vl", CPU) + Counter(swiglu=2)  # the backward rebuilds the product
 
 
 def test_a_model_that_accelerate_has_already_offloaded_is_reached():
