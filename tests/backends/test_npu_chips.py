@@ -32,7 +32,7 @@ _ON_ANY_CHIP = {"lora_linear"}  # which is made of PyTorch's matmuls
 _NORMS_AND_ROTARY = {"rms_norm", "rotary_mul", "norm_rotary_qk"}
 _FOR_INFERENCE = {*_NORMS_AND_ROTARY, "add_rms_norm", "add_layer_norm", "swiglu", "linear_swiglu"}
 _ALL = {*_FOR_INFERENCE, "attention", "varlen_attention", "cross_entropy", "experts", "decode_attention"}
-_ALL |= _ON_ANY_CHIP
+_ALL |= {"prefix_attention", *_ON_ANY_CHIP}
 
 
 def expected_ops(dtype, backward):
@@ -71,7 +71,7 @@ def pytest_as(chip, monkeypatch, *arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("chip", ["Ascend910_9392", "Ascend950PR_9599", "Ascend310P3", on_demand("Ascend910B")])
+@pytest.mark.parametrize("chip", [on_demand("Ascend910_9392"), "Ascend950PR_9599", "Ascend310P3", on_demand("Ascend910B")])
 def test_as_another_chip(chip, monkeypatch, pytestconfig):
     pytest_as(chip, monkeypatch, f"{__file__}::TestThisChip", *["--on-demand"] * pytestconfig.option.on_demand)
 
@@ -128,7 +128,7 @@ class TestThisChip:
         accel.patch_all(strict=True)
         with kernel_calls("npu") as calls:
             assert_close([tiny_model.train_and_generate(model, batch) for batch in batches], stock, 1e-4)
-        unused = {"swiglu"} if model_type.endswith("moe") else {"swiglu", "experts"}
+        unused = {"swiglu", "lora_linear", "prefix_attention"} | (set() if model_type.endswith("moe") else {"experts"})
         assert set(calls) == expected_ops(torch.float32, True) - unused
 
     @on_current_chips

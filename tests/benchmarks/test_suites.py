@@ -190,7 +190,7 @@ def lora_counts(device):
         assert not any(turn.note for turn in ours), ours
         print(json.dumps([[a.metrics, b.metrics] for a, b in zip(stock, ours)]))
     """)
-    return json.loads(out)
+    return json.loads(out.splitlines()[-1])  # torch_npu prints a warning first
 
 
 def test_counts_of_an_8b_layer_with_lora():
@@ -285,7 +285,7 @@ def test_the_vllm_suite(tmp_path):
 
 def op_cases(target):
     cases = op_suite.cases([tiny_model.describe()], [2], torch.device(target.device), torch.float32)
-    no_fp32 = ("varlen_attention", "linear_qkv", "linear_gelu")  # on CUDA
+    no_fp32 = ("varlen_attention", "prefix_attention", "decode_attention", "linear_qkv", "linear_gelu")  # on some backend
     return [replace(case, dtype=torch.float16) if case.op in no_fp32 else case for case in cases]
 
 

@@ -62,7 +62,8 @@ def test_fp32_training_and_generation(target, model_type):
         tiny_model.train(built_before, batch)
     assert in_layers(calls) == one_forward(model_type, target)
     assert_close(tiny_model.train_and_generate(built_after, batch), stock, 1e-4)
-    assert not fallback_reasons()
+    no_fp32 = "npu: npu_fused_infer_attention_score takes bf16 and fp16"
+    assert fallback_reasons() == (no_fp32 if target.backend == "npu" else "")
 
 
 @each_family
