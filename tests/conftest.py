@@ -34,7 +34,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "rig(name): runs only with --rig=name")
-    config.addinivalue_line("markers", "on_demand: runs only with --on-demand")
+    config.addinivalue_line("markers", "on_demand(rig=None): runs only with --on-demand, on every rig or that one")
     for variable in ("ACCEL_DISABLE", "ACCEL_OPTIONS", "ACCEL_SKIP", "ACCEL_VLLM", "RANK"):
         os.environ.pop(variable, None)
     if config.option.rig == "triton":
@@ -82,7 +82,8 @@ def _targets(rig):
 
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
-        if item.get_closest_marker("on_demand") and not config.option.on_demand:
+        slow_on = {marker.kwargs.get("rig") for marker in item.iter_markers("on_demand")}
+        if slow_on & {None, config.option.rig} and not config.option.on_demand:
             return False
         if marker := item.get_closest_marker("rig"):
             return marker.args[0] == config.option.rig

@@ -30,6 +30,9 @@ def on_demand(*values, unless=False, **options):
     return pytest.param(*values, marks=[] if unless else [pytest.mark.on_demand], **options)
 
 
+slow_in_triton = pytest.mark.on_demand(rig="triton")  # which interprets each program of a kernel in Python
+
+
 @contextlib.contextmanager
 def kernel_calls(backend):
     """Yields a counter, which on exit holds the calls that the backend's kernels served, by op."""

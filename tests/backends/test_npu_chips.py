@@ -71,7 +71,9 @@ def pytest_as(chip, monkeypatch, *arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("chip", [on_demand("Ascend910_9392"), "Ascend950PR_9599", "Ascend310P3", on_demand("Ascend910B")])
+@pytest.mark.parametrize(
+    "chip", [on_demand("Ascend910_9392"), "Ascend950PR_9599", "Ascend310P3", on_demand("Ascend910B")]
+)
 def test_as_another_chip(chip, monkeypatch, pytestconfig):
     pytest_as(chip, monkeypatch, f"{__file__}::TestThisChip", *["--on-demand"] * pytestconfig.option.on_demand)
 

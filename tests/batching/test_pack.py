@@ -18,7 +18,7 @@ from accel._models._building import transformers_release
 from accel._models._families import FAMILIES
 from accel._models._released import MODEL_TYPES
 from accel.batching import pack
-from helpers import assert_close, fallback_reasons, kernel_calls, wrap_forward
+from helpers import assert_close, fallback_reasons, kernel_calls, slow_in_triton, wrap_forward
 
 MIX = [[("text", 3), ("image", 4, 6), ("text", 5)], [("text", 1)], [("video", 2, 2, 4), ("text", 4)], [("text", 9)]]
 
@@ -136,7 +136,9 @@ def test_one_attention_call_for_each_layer_and_no_square_mask(target, reentrant)
         assert calls == {"varlen_attention": 2 if reentrant is None else 4}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "autocast"])
+@pytest.mark.parametrize(
+    "precision", [pytest.param("fp32", marks=slow_in_triton), "bf16", pytest.param("autocast", marks=slow_in_triton)]
+)
 def test_with_every_patch(target, precision):
     model = build().to(target.device, torch.bfloat16 if precision == "bf16" else torch.float32)
     samples = samples_of(MIX)

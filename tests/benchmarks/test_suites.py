@@ -285,7 +285,8 @@ def test_the_vllm_suite(tmp_path):
 
 def op_cases(target):
     cases = op_suite.cases([tiny_model.describe()], [2], torch.device(target.device), torch.float32)
-    no_fp32 = ("varlen_attention", "prefix_attention", "decode_attention", "linear_qkv", "linear_gelu")  # on some backend
+    no_fp32 = ("varlen_attention", "prefix_attention", "decode_attention", "linear_qkv", "linear_gelu")
+    no_fp32 += ("lora_down", "lora_down_grad")  # each on some backend
     return [replace(case, dtype=torch.float16) if case.op in no_fp32 else case for case in cases]
 
 
@@ -372,6 +373,7 @@ def test_models_on_an_npu():
     )
 
 
+@pytest.mark.on_demand
 def test_a_profile(folder, capsys):
     arguments = f"bench --profile --device cpu --model {folder} --tokens 16 --baselines accel --out {folder}"
     assert main(arguments.split()) == 0

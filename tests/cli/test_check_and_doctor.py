@@ -11,7 +11,7 @@ from accel._api._machine import dtype_name
 from accel._cli import main
 from accel._registry._op import FLOATS, OPS
 from accel._splicing import _patching
-from helpers import on_demand
+from helpers import on_demand, slow_in_triton
 
 
 @pytest.mark.parametrize("dtypes", [(torch.bfloat16,), on_demand(FLOATS)], ids=["bf16", "all"])
@@ -71,6 +71,7 @@ def test_check_fails_when_no_kernel_can_run(capsys, monkeypatch):
     assert "named in ACCEL_SKIP" in capsys.readouterr().out
 
 
+@slow_in_triton
 def test_doctor_as_json(target, capsys):
     assert main(["doctor", "--json", "--diff"]) == 0
     report = json.loads(capsys.readouterr().out)

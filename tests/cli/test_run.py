@@ -47,6 +47,7 @@ def reports(folder):
     return {file.stem: json.loads(file.read_text()) for file in folder.glob("*.json")}
 
 
+@pytest.mark.on_demand
 def test_a_spawned_child_runs_the_kernels_with_the_options(tmp_path):
     finish(start(tmp_path, MODEL_SCRIPT, "accel", "run", "--skip", "text_mlp", "job.py", "spawn"))
     assert reports(tmp_path) == {"child": [1, "applied", "skipped"]}

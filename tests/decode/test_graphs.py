@@ -16,7 +16,7 @@ from accel._dispatch._accuracy import Error, relative_error
 from accel._models._families import FAMILIES
 from accel._support._log import Unavailable
 from generation import TOKENS, assert_same, at_token, decoding, follow, generate, passing, text_batch, with_lora
-from helpers import fallback_reasons, kernel_calls, on_demand
+from helpers import fallback_reasons, kernel_calls, on_demand, slow_in_triton
 from rigs import graphs
 
 REPLAYED = TOKENS - 4  # all but the prefill, two steps before the capture, and the check
@@ -46,9 +46,13 @@ def like_stock(patch_with_graphs):
 @pytest.mark.parametrize(
     "model_type",
     [
-        on_demand(f.model_type, unless=f.commands or f.model_type == "qwen3_5")
-        for f in FAMILIES
-        if "generate" in f.patches
+        "qwen3_vl",
+        *(pytest.param(name, marks=slow_in_triton) for name in ("qwen3_vl_moe", "qwen3_5")),
+        *(
+            on_demand(f.model_type)
+            for f in FAMILIES
+            if "generate" in f.patches and not f.commands and f.model_type != "qwen3_5"
+        ),
     ],
 )
 def test_images_and_video_on_each_backend(target, patch_with_graphs, model_type):

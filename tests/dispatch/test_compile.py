@@ -99,7 +99,12 @@ def test_compiled_ops_keep_the_strides_that_they_promise(op):
 @pytest.mark.parametrize(
     ("op", "backend"),
     [
-        on_demand(op, backend, unless=backend == "aot_eager" or name == "swiglu", id=f"{name}, {backend}")
+        on_demand(
+            op,
+            backend,
+            unless=(backend == "aot_eager" and "zero_centred" not in name) or name == "swiglu",
+            id=f"{name}, {backend}",
+        )
         for name, op in OPS.items()
         for backend in ("eager", "aot_eager")
         # The patches of the experts and of LoRA leave the compiler to stock.

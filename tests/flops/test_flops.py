@@ -285,6 +285,7 @@ def test_the_callback_counts_audio(tmp_path):
     assert timed_training(tmp_path, model=model, batch=batch) == [(2 * length, pytest.approx(2 * work.total / 1e9))] * 2
 
 
+@pytest.mark.on_demand
 def test_the_callback_sums_over_ranks(tmp_path):
     code = f"""
         import json, os, runpy, torch

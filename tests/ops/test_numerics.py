@@ -27,6 +27,7 @@ from helpers import (
     refusals,
     require_kernels,
     served,
+    slow_in_triton,
     usual_sample,
     with_own_buffers,
 )
@@ -364,6 +365,7 @@ def test_second_derivative_is_right_or_raises(target, op, args, tolerance):
 @each_differentiable_op
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.usefixtures("on_the_kernel")
+@slow_in_triton
 def test_checkpointing(op, args, tolerance, reentrant):
     total(checkpoint(FUNCTIONS[op.name], *args, use_reentrant=reentrant)).backward()
     assert_close([a.grad for a in op.leaves(args)], gradients(op, op.reference, args), tolerance)

@@ -10,7 +10,7 @@ import accel
 from accel._loss import _head
 from accel._models.tiny_model import VIDEO
 from accel._support import _log
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallback_reasons, kernel_calls, slow_in_triton
 from lora_models import adapted, step
 
 VOCAB_SIZE = VIDEO + 1
@@ -49,7 +49,7 @@ def with_an_adapted_head(dtype=torch.float32, **options):
     return model
 
 
-@pytest.mark.parametrize("loss_of", [loss, logprobs])
+@pytest.mark.parametrize("loss_of", [loss, pytest.param(logprobs, marks=slow_in_triton)])
 @pytest.mark.parametrize("chunked", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "autocast", "tolerance"),

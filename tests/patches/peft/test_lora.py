@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import accel
 from accel._dispatch._select import is_offered
 from accel._models._families import FAMILIES
-from helpers import assert_close, fallback_reasons, kernel_calls, on_demand, run_python
+from helpers import assert_close, fallback_reasons, kernel_calls, on_demand, run_python, slow_in_triton
 from lora_models import TEXT, adapted, assert_no_worse, batch_for, like_stock, peft, step
 
 BLOCKS = {"qkv": 2, "gate and up": 2, "gated": 2}  # in two layers
@@ -22,7 +22,7 @@ def layer_of(model, name="mlp.down_proj"):
     return model.get_decoder().layers[1].get_submodule(name)
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize("dropout", [pytest.param(0.0, marks=slow_in_triton), 0.2])
 def test_every_linear_layer_on_each_backend(target, dropout):
     """fp32 adapters on a bf16 model, under autocast."""
     model = adapted(family_models.build("qwen3_vl").bfloat16(), lora_dropout=dropout).to(target.device)

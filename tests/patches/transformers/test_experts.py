@@ -10,7 +10,16 @@ from accel._models import tiny_model
 from accel._models._building import new_model, transformers_release
 from accel._registry._op import OPS
 from accel.benchmarks.counter import counting
-from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, served
+from helpers import (
+    FUNCTIONS,
+    assert_close,
+    fallback_reasons,
+    first_sample,
+    kernel_calls,
+    on_demand,
+    served,
+    slow_in_triton,
+)
 
 has_registry = pytest.mark.skipif(transformers_release() < (5, 0), reason="the registry came with 5.0")
 
@@ -37,7 +46,13 @@ def tokens(count, device="cpu", dtype=torch.float32):
 
 @pytest.mark.parametrize(
     ("k", "count", "width", "training"),
-    [(1, 9, 48, True), (2, 1, 48, False), (4, 5, 64, True), on_demand(2, 1, 64, True), on_demand(4, 9, 48, False)],
+    [
+        pytest.param(1, 9, 48, True, marks=slow_in_triton),
+        (2, 1, 48, False),
+        (4, 5, 64, True),
+        on_demand(2, 1, 64, True),
+        on_demand(4, 9, 48, False),
+    ],
 )
 def test_a_block(target, k, count, width, training):
     """A width of 64 makes gate and up one square matrix. One token leaves experts idle."""
@@ -157,6 +172,7 @@ def test_the_compiler_gets_stocks_experts():
 
 
 @pytest.mark.parametrize("how", ["is_grads_batched", "vmap"])
+@slow_in_triton
 def test_a_batch_of_gradients(target, how):
     op = OPS["experts"]
     args = op.needing_gradients(first_sample(op, maker(target.device, torch.float32)))
