@@ -52,7 +52,12 @@ def _enclosed(wrapper: FunctionType, path: str) -> FunctionType | None:
 
 def definition(function: FunctionType) -> ast.FunctionDef:
     """The function's stock syntax tree, without its own decorators. It is shared, and not to be changed."""
-    code, name = stock_code(function), function.__qualname__
+    return _definition(function, stock_code(function))
+
+
+@functools.lru_cache(maxsize=1024)
+def _definition(function: FunctionType, code: CodeType) -> ast.FunctionDef:
+    name = function.__qualname__
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not source:
         raise Unavailable(f"the source of {name} is not available")

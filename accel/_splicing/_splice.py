@@ -24,7 +24,7 @@ from accel._support._log import Unavailable, describe, has_run
 
 # By function and code, so that the one assignment of `__code__` is all that changes what is in place.
 _in_place: dict[tuple[FunctionType, int], list["Splice"]] = {}
-_built: dict[tuple[object, ...], tuple[str, CodeType]] = {}  # so that a change of options compiles nothing twice
+_built: dict[tuple[object, ...], tuple[list[str], CodeType]] = {}  # so that a change of options compiles nothing twice
 _users: dict[tuple[str, str], list[object]] = {}  # of each helper's name in a module
 _START = ""  # as a pattern: no statement, before the first
 _journal: ContextVar[list["Splice"]] = ContextVar("journal")
@@ -234,12 +234,20 @@ def _require_well_formed(
 
 def _as_function(function: FunctionType, patterns: Sequence[str]) -> FunctionType:
     """The matched statements alone, with the function's variables as their parameters."""
-    match, code = _match(_source.definition(function), patterns, function.__qualname__), _source.stock_code(function)
-    tree = ast.parse(f"def skipped({', '.join({*code.co_varnames, *code.co_cellvars})}): ...")
-    tree.body[0].body = match.block[match.span]  # type: ignore[attr-defined]
-    part = FunctionType(next(_source.code_objects(compile(tree, "<skipped>", "exec"))), function.__globals__)
-    part.__qualname__ = function.__qualname__
+    code, path = _source.stock_code(function), function.__qualname__
+    variables = frozenset((*code.co_varnames, *code.co_cellvars))
+    part = FunctionType(
+        _matched_code(_source.definition(function), tuple(patterns), path, variables), function.__globals__
+    )
+    part.__qualname__ = path
     return part
+
+
+@functools.lru_cache(maxsize=512)
+def _matched_code(stock: ast.FunctionDef, patterns: Sequence[str], path: str, variables: Collection[str]) -> CodeType:
+    match, tree = _match(stock, patterns, path), ast.parse(f"def skipped({', '.join(variables)}): ...")
+    tree.body[0].body = match.block[match.span]  # type: ignore[attr-defined]
+    return next(_source.code_objects(compile(tree, "<skipped>", "exec")))
 
 
 def _running(function: FunctionType) -> list[Splice]:
@@ -262,12 +270,12 @@ def _spliced(function: FunctionType, stock: CodeType, splices: Sequence[Splice])
     """
     key = (function, stock, *((*each.patterns, each.template, *each.names.items()) for each in splices))
     if key not in _built:
-        upstream = "".join(linecache.getlines(stock.co_filename, function.__globals__))
-        above, source = f"{upstream}\npass\n", _text(splices)  # a statement ends upstream's last block
-        _built[key] = f"{above}{source}\n", _compile(source, function, stock, above.count("\n"))
-    text, code = _built[key]
+        # A statement ends upstream's last block.
+        above, source = [*linecache.getlines(stock.co_filename, function.__globals__), "pass\n"], _text(splices)
+        _built[key] = [*above, *io.StringIO(f"{source}\n")], _compile(source, function, stock, len(above))
+    lines, code = _built[key]
     # With no time stamp the entry never expires.
-    linecache.cache[code.co_filename] = (len(text), None, io.StringIO(text).readlines(), code.co_filename)
+    linecache.cache[code.co_filename] = (len(lines), None, lines, code.co_filename)
     return code
 
 
