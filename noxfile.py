@@ -51,7 +51,7 @@ def oldest(session: nox.Session) -> None:
     install(session, "transformers==4.57.1", "peft==0.17.0", "accelerate", "matplotlib", *TOOLS)
     install_accel(session)
     folders = ["api", "registry", "dispatch", "splicing", "ops", "loss", "flops", "patches", "batching", "released"]
-    pytest(session, *folders, "parallel", *session.posargs)
+    pytest(session, *folders, "parallel", "compact", "decode", *session.posargs)
 
 
 @nox.session

@@ -63,7 +63,7 @@ readers: dict[type, Callable[[Any, Tensor], Layer | None]] = {}
 
 
 def any_is_adapted(*modules: Any) -> bool:
-    return bool(readers) and not is_dynamo_compiling() and any(map(has_a_base, modules))
+    return not is_dynamo_compiling() and bool(readers) and any(map(has_a_base, modules))
 
 
 def has_a_base(module: Any) -> bool:

@@ -5,10 +5,11 @@ import dataclasses
 import math
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 import accel
-from accel._models._building import token_types
+from accel._models._building import token_types, transformers_release
 from accel._models.tiny_model import END, IMAGE, PAD, START, VIDEO
 from helpers import assert_close
 
@@ -18,6 +19,9 @@ MEDIA |= {"clip": (VIDEO, (1, 4, 4), 3), "film": (VIDEO, (1, 4, 4), 4)}
 _INPUTS = {IMAGE: ("pixel_values", "image_grid_thw"), VIDEO: ("pixel_values_videos", "video_grid_thw")}
 PROMPT = [1, 2, "cat", 3, 4]
 GROUP = [[*PROMPT, *answer] for answer in ([10, 11, 12], [13, 14], [10, 15, 16, 17])]
+from_release_5 = pytest.mark.skipif(
+    transformers_release() < (5, 0), reason="4 records outputs by wrapping, and needs ids"
+)
 
 
 def batch_of(rows, left=None, device="cpu"):

@@ -294,5 +294,6 @@ def note_absence(module: ModuleType) -> NoReturn:
     raise NothingToPatch("it does not cover this family")
 
 
-_TEXT = Together(attend_by_sample, _watch_generate, _watch_the_labels, _watch_the_inputs, _run_compacted)
+# Omni's head is its body too. There the later splice comes first, so the labels are noted before the inputs.
+_TEXT = Together(attend_by_sample, _watch_generate, _watch_the_inputs, _watch_the_labels, _run_compacted)
 SPLICERS: list[Splicer] = [*compact_tower.SPLICERS, ByRecurrence(_TEXT, Together(delta_net.mix_by_sample, _TEXT))]

@@ -12,11 +12,12 @@ import accel
 from accel._compact import _plan, _prefixes
 from accel._dispatch._accuracy import Error, relative_error
 from accel._dispatch._select import is_offered
+from accel._models._building import transformers_release
 from accel._models._families import FAMILIES
 from accel._models.tiny_model import PAD
 from generation import assert_same, cache_of, decoding, generate, states_of
 from helpers import fallback_reasons, kernel_calls
-from shared_batches import GROUP, MEDIA, PROMPT, batch_of, labels_of, like_stock, saving, step
+from shared_batches import GROUP, MEDIA, PROMPT, batch_of, from_release_5, labels_of, like_stock, saving, step
 
 SHARED = 2 * 10 + 1  # in GROUP: the prompt twice, and the first token of an answer
 
@@ -76,7 +77,8 @@ def test_each_family(model_type, left):
     model, batch = family_models.build(model_type), batch_of(GROUP, left)
     if model_type == family_models.OMNI:
         batch.pop("mm_token_type_ids", None)
-    saved = like_stock(lambda: step(model, batch, **({"output_router_logits": True} if "moe" in model_type else {})))
+    options = {"output_router_logits": True} if "moe" in model_type and transformers_release() >= (5, 0) else {}
+    saved = like_stock(lambda: step(model, batch, **options))
     assert (saved.shared_tokens, saved.shared_patches) == (SHARED, 2 * 16)
     assert not fallback_reasons("compact")
 
@@ -134,6 +136,7 @@ def test_a_mask_with_holes(model):
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@from_release_5
 def test_scoring_with_hidden_states_and_a_cache(attention):
     model, batch = family_models.build("qwen3_vl", attention), batch_of(GROUP, [2, 0, 1])
     real, outputs = batch["attention_mask"].bool(), []
@@ -150,6 +153,7 @@ def test_scoring_with_hidden_states_and_a_cache(attention):
     assert not any(t[~real].any() for t in (ours.logits, *ours.hidden_states))
 
 
+@from_release_5
 def test_given_embeddings_are_shared_by_value_without_gradients(model):
     batch = batch_of([[1, 2, 3, 4], [1, 2, 3, 5], [1, 2, 3, 6]])
     embeds = model.get_input_embeddings()(batch["input_ids"]).detach()

@@ -14,7 +14,7 @@ import accel
 from accel._models.tiny_model import PAD
 from generation import assert_same, cache_of, generate, passing
 from helpers import assert_close, fallback_reasons, on_demand
-from shared_batches import GROUP, PROMPT, batch_of, labels_of, like_stock, saving, step
+from shared_batches import GROUP, PROMPT, batch_of, from_release_5, labels_of, like_stock, saving, step
 
 TEXT = [[1, 2, 3, 4, 5], [1, 2, 3, 6]]
 
@@ -61,6 +61,7 @@ def test_videos_of_several_frames_and_audio(model_type):
 
 
 @pytest.mark.parametrize("masked", [False, True])
+@from_release_5
 def test_the_balancing_loss_and_the_router_logits(masked):
     model, batch = family_models.build("qwen3_vl_moe").train(), batch_of(TEXT)
     mask = batch["attention_mask"] if masked else None
@@ -159,6 +160,7 @@ def test_flash_attention_as_the_implementation(model):
     assert_close(step(model, batch), stock, 1e-4)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 9), reason="its SDPA takes grouped heads by plain operators")
 def test_a_second_derivative_raises_as_it_does_with_sdpa():
     model, batch = family_models.build("qwen3_vl", "eager"), batch_of(GROUP, [2, 0, 1])
     weights = list(model.model.language_model.layers.parameters())

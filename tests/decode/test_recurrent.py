@@ -10,7 +10,7 @@ from generation import TOKENS, assert_same, at_token, cache_of, decoding, genera
 from helpers import assert_close, fallback_reasons
 from shared_batches import GROUP, batch_of
 
-pytestmark = pytest.mark.skipif(transformers_release() < (5, 13), reason="this release has one mask for all layers")
+pytestmark = pytest.mark.skipif(transformers_release() < (5, 16), reason="a decorator hides the delta net's code")
 
 
 @pytest.fixture

@@ -61,6 +61,8 @@ def test_only_labelled_rows_and_no_gradient_for_the_frozen_head(
     if pytestconfig.option.rig and not (pytestconfig.option.on_demand or (chunked and autocast)):
         pytest.skip("on a rig, this case runs on demand")
     model = with_an_adapted_head(dtype).to(target.device)
+    if not autocast:
+        model.to(dtype)  # older PEFT makes the second adapter in fp32
     stock, _ = step(model, autocast, loss_of)
     accel.patch_all(fused_loss=True, strict=True)
     if chunked:

@@ -18,6 +18,7 @@ from shared_batches import GROUP, batch_of, like_stock, step
 
 pytestmark = pytest.mark.skipif(transformers_release() < (5, 13), reason="this release has one mask for all layers")
 packs = pytest.mark.skipif(transformers_release() < (5, 20), reason="pack refuses this release")
+compacts = pytest.mark.skipif(transformers_release() < (5, 16), reason="a decorator hides the delta net's code")
 MIX = [[("text", 3), ("image", 4, 6), ("text", 5)], [("text", 1)], [("video", 2, 2, 4), ("text", 4)], [("text", 70)]]
 
 
@@ -124,12 +125,14 @@ def test_bf16_on_each_backend_keeps_samples_apart(target, model):
 
 
 @pytest.mark.parametrize("left", [None, [2, 0, 1]])
+@compacts
 def test_compact(model, left):
     saved = like_stock(lambda: step(model, batch_of(GROUP, left)), 2e-4)
     assert saved.padding_tokens
     assert saved.shared_tokens
 
 
+@compacts
 def test_compact_leaves_a_hole_to_stock(model, monkeypatch):
     monkeypatch.setattr(_plan, "LEAST_SHARED", 0)
     batch = batch_of(GROUP)
