@@ -19,9 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _LARGE = 1 << 16  # elements
-_MATMUL = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "matmul", "linear", "convolution", "npu_grouped_matmul")
-_MATMUL += ("_addmm_activation",)  # type: ignore[assignment]
-_MATMUL += ("_scaled_dot_product", "_flash_attention", "npu_fusion_attention", "npu_fused_infer_attention")  # type: ignore[assignment]
+_MATMUL = (
+    *("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "_grouped_mm", "matmul", "linear", "convolution"),
+    *("_scaled_dot_product", "_flash_attention"),
+    *("npu_grouped_matmul", "npu_fusion_attention", "npu_fused_infer_attention"),
+)
 _NO_LAUNCH = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "scalar_tensor", "promote_types")
 _WAIT_FOR_THE_DEVICE = {
     "_local_scalar_dense",

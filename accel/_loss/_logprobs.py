@@ -44,22 +44,30 @@ def token_logprobs(
     return TokenLogprobs(0 - losses[..., 0], losses[..., 1] if entropy else None)
 
 
+def owner_of_head(model: nn.Module) -> Any:
+    """The language model beneath any wrappers, or None."""
+    return next((module for module in model.modules() if "lm_head" in module._modules), None)
+
+
 def head_of(model: nn.Module) -> nn.Module:
-    heads = (module.lm_head for module in model.modules() if "lm_head" in module._modules)
-    if (head := next(heads, None)) is None:
+    if (owner := owner_of_head(model)) is None or owner.lm_head is None:
         raise TypeError(f"token_logprobs needs a language model with an lm_head, and {type(model).__name__} has none")
-    return head  # type: ignore[return-value]
+    head: nn.Module = owner.lm_head
+    return head
+
+
+def is_fsdp_unit(module: object) -> bool:
+    return hasattr(module, "_get_fsdp_state")
 
 
 def rounds_outputs(module: Any) -> bool:
     """Whether it is an FSDP2 unit whose `output_dtype` would round the log-probs."""
-    is_unit = hasattr(module, "_get_fsdp_state")
-    return is_unit and module._get_fsdp_state()._mp_policy.output_dtype not in (None, torch.float32)
+    return is_fsdp_unit(module) and module._get_fsdp_state()._mp_policy.output_dtype not in (None, torch.float32)
 
 
 def _inside_fsdp(head: Any) -> Any:
     """A head that is an FSDP2 unit, seen from between FSDP2's hooks. The reader's run there, where it is whole."""
-    if not hasattr(head, "_get_fsdp_state") or rounds_outputs(head):
+    if not is_fsdp_unit(head) or rounds_outputs(head):
         return head
     inside = object.__new__(type(head))
     vars(inside).update(vars(head))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from accel._compact._record import scoring
 from accel._loss._factors import Factors
-from accel._loss._logprobs import Reader, head_of, rounds_outputs
+from accel._loss._logprobs import Reader, head_of, is_fsdp_unit, owner_of_head, rounds_outputs
 from accel._models._families import FAMILIES
 
 _KNOWN = {(family.module, family.head) for family in FAMILIES if "fused_loss" in family.patches}
@@ -26,15 +26,14 @@ class Scores(NamedTuple):
 
 def why_not_scored(model: nn.Module) -> str | None:
     """Why `scores` cannot serve this model, which may be wrapped. The trainer's own code then has to."""
-    modules: list[Any] = list(model.modules())
-    owner = next((module for module in modules if "lm_head" in module._modules), None)
-    if owner is None:
+    if (owner := owner_of_head(model)) is None:
         return f"{type(model).__name__} has no lm_head"
-    kind = type(owner).__bases__[-1] if hasattr(owner, "_get_fsdp_state") else type(owner)  # FSDP2 makes a subclass
+    kind = type(owner).__bases__[-1] if is_fsdp_unit(owner) else type(owner)  # FSDP2 makes a subclass
     if (kind.__module__, kind.__name__) not in _KNOWN:
         return f"{kind.__name__} is not in the table of models, and may change the logits after its head"
     if any(parameter.dtype == torch.float64 for parameter in owner.lm_head.parameters()):
         return "the head is in float64, so the logits are built"
+    modules: list[Any] = list(model.modules())
     for module in modules[: modules.index(owner) + 1]:  # the wrappers come first
         if hasattr(module, "_orig_mod") or module._compiled_call_impl is not None:
             return "the model is compiled as a whole, so the logits are built"
