@@ -3,6 +3,7 @@
 import collections
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -13,19 +14,38 @@ from accel._compact._rows import chained, digest
 Grid = tuple[int, ...]
 
 
-def first_equals(pixels: Tensor, grids: Sequence[Grid]) -> list[int]:
-    """For each, the first one that equals it. The host waits once, and only if two are of one size."""
-    items = pixels.split([math.prod(grid) for grid in grids])
-    by_grid = collections.defaultdict(list)
-    for number, grid in enumerate(grids):
-        by_grid[grid].append(number)
-    groups = [group for group in by_grid.values() if len(group) > 1]
-    firsts = list(range(len(grids)))
-    if groups:
-        found = torch.cat([_within(torch.stack([items[number] for number in group])) for group in groups])
-        for group, places in zip(groups, found.cpu().split(list(map(len, groups))), strict=True):
-            for number, place in zip(group, places.tolist(), strict=True):
-                firsts[number] = group[place]
+@dataclass(frozen=True)
+class Media:
+    """The images of a batch, or its videos."""
+
+    pixels: Tensor
+    grids: Sequence[Grid]
+
+    @property
+    def patches(self) -> list[int]:
+        return [math.prod(grid) for grid in self.grids]
+
+    @property
+    def groups(self) -> list[list[int]]:
+        """The numbers of those that have one grid, and so may be equal."""
+        by_grid = collections.defaultdict(list)
+        for number, grid in enumerate(self.grids):
+            by_grid[grid].append(number)
+        return [group for group in by_grid.values() if len(group) > 1]
+
+
+def first_equals(*media: Media) -> list[list[int]]:
+    """For each item of each, the first one there that equals it. The host waits once for all. Some must have groups."""
+    found = []
+    for each in media:
+        items = each.pixels.split(each.patches)
+        found += [_within(torch.stack([items[number] for number in group])) for group in each.groups]
+    places = iter(torch.cat(found).tolist())
+    firsts = [list(range(len(each.grids))) for each in media]
+    for each, its_firsts in zip(media, firsts, strict=True):
+        for group in each.groups:
+            for number in group:
+                its_firsts[number] = group[next(places)]
     return firsts
 
 

@@ -12,7 +12,8 @@ _AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def digest(rows: Tensor) -> Tensor:
     """An int64 for each row of a matrix. Equal rows have equal digests, and whoever finds those must still compare."""
-    return rows.contiguous().view(_AS_INTEGERS[rows.element_size()]).sum(-1, dtype=torch.int64)
+    bits = rows.contiguous().view(_AS_INTEGERS[rows.element_size()])
+    return bits.sum(-1, dtype=torch.promote_types(bits.dtype, torch.int32)).long()  # a wider sum would copy the rows
 
 
 def chained(digests: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ _READERS = [
 ]
 
 
-def _with_host_copy(tensor: Any) -> Any:
+def with_host_copy(tensor: Any) -> Any:
     if not can_read(tensor) or hasattr(tensor, "accel_host_copy"):
         return tensor
     alias = tensor[...]  # the caller may refill the original
@@ -62,7 +62,7 @@ def _read_and_keep(reader: Callable[..., Any], grids: Tensor, *args: Any, **opti
     """For a reader whose results stock leaves on the host."""
     if can_read(grids) and not is_upstreams(getattr(reader, "__func__", reader), "transformers"):
         return reader(grids, *args, **options)  # verl's, for one, makes its tensors where the grids are
-    return reader(on_host(_with_host_copy(grids)), *args, **options)
+    return reader(on_host(with_host_copy(grids)), *args, **options)
 
 
 def _read_and_send(reader: Callable[..., Any], grids: Tensor, *args: Any, **options: Any) -> Any:
@@ -83,7 +83,7 @@ def _copy_on_entry(medium: str, pixels: str, body: str, module: ModuleType) -> U
             {medium}_grid_thw = with_host_copy({medium}_grid_thw)
             ...
         """,
-        helpers={"with_host_copy": _with_host_copy},
+        helpers={"with_host_copy": with_host_copy},
     )
 
 
@@ -136,7 +136,7 @@ def _cu_seqlens_on_host(tower: str, module: ModuleType) -> Undo:
 
 def _cu_seqlens_of(grids: Tensor) -> Tensor:
     """Each frame is a sequence."""
-    frames, height, width = on_host(_with_host_copy(grids)).unbind(1)
+    frames, height, width = on_host(with_host_copy(grids)).unbind(1)
     ends = torch.repeat_interleave(height * width, frames).cumsum(0, dtype=torch.int32)
     return send_with_host_copy(grids.device, pad(ends, (1, 0)))
 
@@ -150,7 +150,7 @@ def _copy_window_cu_seqlens(tower: str, module: ModuleType) -> Undo:
             ...
             CU_SEQLENS = with_host_copy(CU_SEQLENS)
         """,
-        helpers={"with_host_copy": _with_host_copy},
+        helpers={"with_host_copy": with_host_copy},
     )
 
 

@@ -1,6 +1,7 @@
 """Shapes, the loss, every real token's output and every gradient are stock's, and the work is that of a tree."""
 
 import math
+from unittest import mock
 
 import family_models
 import pytest
@@ -15,6 +16,7 @@ from accel._dispatch._select import is_offered
 from accel._models._building import transformers_release
 from accel._models._families import FAMILIES
 from accel._models.tiny_model import PAD
+from accel.patches.transformers import compact_tower
 from generation import assert_same, cache_of, decoding, generate, states_of
 from helpers import fallback_reasons, kernel_calls
 from shared_batches import GROUP, MEDIA, PROMPT, batch_of, from_release_5, labels_of, like_stock, saving, step
@@ -210,14 +212,41 @@ def test_the_mask_is_right_for_whoever_builds_it():
     assert plan.dense_mask().int().tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 1, 0, 1]]
 
 
-def test_planning_waits_for_the_device_twice(target):
+BOTH_MEDIA = [["cat", "clip", 5], ["dog", "film", 6], ["cat", "film", 7]]
+
+
+def test_images_and_videos_are_compared_in_one_go(model):
+    batch = batch_of(BOTH_MEDIA)
+    with mock.patch.object(compact_tower, "first_equals", wraps=compact_tower.first_equals) as compare:
+        assert like_stock(lambda: step(model, batch)).shared_patches == 2 * 16
+    compare.assert_called_once()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_videos_that_change_on_their_way_to_the_tower_are_compared_anew(model, monkeypatch, in_place):
+    encode = model.model.get_video_features
+
+    def with_a_darker_end(pixels, *args, **options):
+        pixels = pixels if in_place else pixels.clone()
+        pixels[-1] *= 0.5
+        return encode(pixels, *args, **options)
+
+    monkeypatch.setattr(model.model, "get_video_features", with_a_darker_end)
+    assert like_stock(lambda: step(model, batch_of(BOTH_MEDIA))).shared_patches == 16
+
+
+@pytest.mark.parametrize("rows", [GROUP, BOTH_MEDIA], ids=["images", "videos too"])
+def test_planning_waits_for_the_device_twice(target, rows):
     if target.device == "cpu":
         pytest.skip("the host's own tensors cannot be told from the device's")
     model = family_models.build("qwen3_vl").to(target.device)
-    batch = batch_of([[*PROMPT, 5], [*PROMPT, 6]], device=target.device)
+    batch = batch_of(rows, device=target.device)
     accel.patch_all(strict=True)
     without = family_models.host_syncs(model, batch)
     accel.patch_all(compact=True, strict=True)
+    family_models.host_syncs(
+        model, batch
+    )  # a count has no real values, so its plan may use a kernel for the first time
     assert family_models.host_syncs(model, batch) <= without + 2
 
 
