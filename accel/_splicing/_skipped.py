@@ -211,7 +211,8 @@ class _Walk:
         package = _source.home(value).partition(".")[0]
         if type(value) in (FunctionType, BuiltinFunctionType, MethodDescriptorType):
             # So that `F.silu = F.relu` shows. Upstream's own aliases only add to a name.
-            own, name = value.__name__.strip("_").removeprefix("linalg_"), name.strip("_")
+            namespace = _source.home(value).partition("torch._C._")[2]  # `torch.linalg.norm` is named `linalg_norm`
+            own, name = value.__name__.removeprefix(f"{namespace}_").strip("_"), name.strip("_")
             return package in self.trusted and (package == _PORT or own.startswith(name) or name.startswith(own))
         if isinstance(value, type) or type(value) is functools._lru_cache_wrapper:
             return package in self.trusted

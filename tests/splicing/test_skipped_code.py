@@ -185,6 +185,18 @@ def test_ways_of_replacing_a_function(mlp, replace, patched_first):
     assert calls == {"swiglu": 1}, "the fusion is back once the function is"
 
 
+@pytest.mark.parametrize(
+    ("namespace", "name"), [(torch.linalg, "vector_norm"), (torch.nested, "to_padded_tensor"), (torch.special, "expit")]
+)
+def test_a_builtin_that_is_named_after_its_namespace_is_stock(monkeypatch, namespace, name):
+    skipped = _skipped.Skipped("torch", (namespace, name))
+    assert not skipped.steps_aside(name)
+    monkeypatch.setattr(namespace, name, torch.special.erf)
+    assert skipped.steps_aside(name)
+    monkeypatch.undo()
+    assert not skipped.steps_aside(name)
+
+
 def doubling_wrapper(wrapped, instance, args, options):
     return 2 * wrapped(*args, **options)
 
