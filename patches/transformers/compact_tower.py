@@ -1,7 +1,7 @@
 """`compact=True`: equal images and videos go through the vision tower once, whatever text they stand in."""
 
 import threading
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -16,8 +16,11 @@ from accel._compact._record import totals
 from accel._compact._rows import gather
 from accel._dispatch._context import can_read
 from accel._models._families import Family
+from accel._splicing._patching import applied
 from accel._splicing._skipped import stepped_aside
+from accel._splicing._source import locate
 from accel._splicing._splice import Splice, calls, prepend, reroute
+from accel._support._log import has_run
 from accel._support._runtime import send
 from accel.patches.transformers.callees import text_model_call
 from accel.patches.transformers.compact_guards import why_tower_is_stock
@@ -25,20 +28,8 @@ from accel.patches.transformers.grids import on_host, send_with_host_copy, with_
 from accel.patches.transformers.splicers import Splicer, Undo, nothing_to_undo
 
 
-@dataclass
-class _Videos:
-    """Those of a forward that has images too. The two are compared in one go, so that the host waits once."""
-
-    given: Media
-    version: int
-    firsts: list[int] | None = None
-    cast: Tensor | None = None
-    """What the tower is about to get, if that is the given pixels in its dtype."""
-
-
 class _Current(threading.local):
     features: list[Tensor] | None = None
-    videos: _Videos | None = None
 
 
 _current = _Current()
@@ -51,43 +42,29 @@ def begin_recording() -> list[Tensor]:
 
 
 def end_recording() -> None:
-    _current.features = _current.videos = None
+    _current.features = None
 
 
 def _media(pixels: Tensor, grid_thw: Tensor) -> Media:
-    return Media(pixels, list(map(tuple, on_host(grid_thw).tolist())))
+    return Media(pixels.detach(), list(map(tuple, on_host(grid_thw).tolist())))
 
 
-def _note_videos(images: Any, pixels: Any, grid_thw: Any) -> Any:
-    """Returns the grids with their host copy, which is then not made again."""
-    if is_dynamo_compiling():
-        return grid_thw
-    _current.videos = None
-    # An inference tensor keeps no count of writes.
-    if can_read(images) and can_read(pixels) and can_read(grid_thw) and not pixels.is_inference():
-        videos = _media(pixels, grid_thw := with_host_copy(grid_thw))
-        if videos.groups and len(pixels) == sum(videos.patches) and pixels.device == images.device:
-            _current.videos = _Videos(videos, pixels._version)
-    return grid_thw
-
-
-def _follow_cast(cast: Any, dtype: torch.dtype) -> Any:
-    """Only pixels that nothing has replaced or written to since can go by the earlier comparison."""
-    pixels = cast(dtype)
-    if not is_dynamo_compiling() and (videos := _current.videos):
-        is_same = cast.__self__ is videos.given.pixels and videos.given.pixels._version == videos.version
-        videos.cast = pixels if is_same else None
-    return pixels
-
-
-def _compare(media: Media) -> list[int]:
-    videos = _current.videos
-    if videos and videos.firsts is None and videos.cast is None:
-        firsts, videos.firsts = first_equals(media, videos.given)
-        return firsts
-    if videos and videos.firsts and videos.cast is media.pixels and videos.given.grids == media.grids:
-        return videos.firsts
-    return first_equals(media)[0]
+def _compare_both(
+    encoders: Mapping[str, object], body: Any, images: Any, image_grids: Any, videos: Any, video_grids: Any
+) -> tuple[Any, Any]:
+    """So that the host waits once for images and videos. Each result hangs on an alias of the grids."""
+    if not all(map(can_read, (images, image_grids, videos, video_grids))) or images.device != videos.device:
+        return image_grids, video_grids
+    # A wrapper could change the pixels on their way, and `mixed_batches` joins the two for one call of the tower.
+    is_wrapped = any(getattr(getattr(body, name), "__func__", None) is not stock for name, stock in encoders.items())
+    if is_wrapped or any(patch.name == "mixed_batches" for patch in applied()):
+        return image_grids, video_grids
+    aliases = [with_host_copy(grids[...]) for grids in (image_grids, video_grids)]
+    media = list(map(_media, (images, videos), aliases))
+    if all(each.groups and len(each.pixels) == sum(each.patches) for each in media):
+        for alias, firsts in zip(aliases, first_equals(*media), strict=True):
+            alias.accel_firsts = firsts
+    return aliases[0], aliases[1]
 
 
 def _see_each_once(tower: Any, pixels: Tensor, *, grid_thw: Tensor, **options: Any) -> Any:
@@ -99,7 +76,7 @@ def _see_each_once(tower: Any, pixels: Tensor, *, grid_thw: Tensor, **options: A
         if reason := why_tower_is_stock(tower, pixels, sum(patches), options):
             stepped_aside("compact", f"{reason}, so it sees every image")
         else:
-            firsts = _compare(media)
+            firsts = getattr(grid_thw, "accel_firsts", None) or first_equals(media)[0]
     distinct = sorted(set(firsts))
     totals.update(patches=sum(patches), shared_patches=sum(patches) - sum(patches[each] for each in distinct))
     of_tokens = rows_among_distinct(firsts, [count // tower.spatial_merge_size**2 for count in patches])
@@ -108,6 +85,7 @@ def _see_each_once(tower: Any, pixels: Tensor, *, grid_thw: Tensor, **options: A
     if len(distinct) == len(grids):
         return tower(pixels, grid_thw=grid_thw, **options)
 
+    has_run.add("compact")
     items, kept_grids = pixels.split(patches), torch.tensor([grids[each] for each in distinct], device="cpu")
     kept = torch.cat([items[each] for each in distinct])
     output = tower(kept, grid_thw=send_with_host_copy(grid_thw.device, kept_grids.to(grid_thw.dtype)), **options)
@@ -125,14 +103,21 @@ def _reroute(medium: str, family: Family, module: ModuleType) -> Undo:
     path = f"{family.name('body', module)}.get_{medium}_features"
     if medium == "video" and not calls(module, path, "self.visual"):
         return nothing_to_undo  # this family hands its videos to the method for images
-    casts = dict.fromkeys(["pixel_values.type", "pixel_values_videos.type"], _follow_cast)
-    return reroute(module, path, {"self.visual": _see_each_once, **casts})
+    return reroute(module, path, {"self.visual": _see_each_once})
 
 
-def _watch_the_videos(family: Family, module: ModuleType) -> Splice:
-    path, _ = text_model_call(family, module)
-    statement = "video_grid_thw = note_videos(pixel_values, pixel_values_videos, video_grid_thw)"
-    return prepend(module, path, statement, {"note_videos": _note_videos})
+def _compare_on_entry(family: Family, module: ModuleType) -> Splice:
+    body, names = family.name("body", module), ("get_image_features", "get_video_features")
+    for name in names:
+        locate(module, f"{body}.{name}")  # which raises unless it is upstream's
+    encoders = {name: getattr(getattr(module, body), name) for name in names}
+    return prepend(
+        module,
+        text_model_call(family, module)[0],
+        "image_grid_thw, video_grid_thw = compare_both("
+        "self, pixel_values, image_grid_thw, pixel_values_videos, video_grid_thw)",
+        {"compare_both": partial(_compare_both, encoders)},
+    )
 
 
-SPLICERS: list[Splicer] = [partial(_reroute, "image"), partial(_reroute, "video"), _watch_the_videos]
+SPLICERS: list[Splicer] = [partial(_reroute, "image"), partial(_reroute, "video"), _compare_on_entry]

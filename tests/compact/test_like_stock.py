@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 import accel
 from accel._compact import _plan, _prefixes
@@ -215,11 +216,12 @@ def test_the_mask_is_right_for_whoever_builds_it():
 BOTH_MEDIA = [["cat", "clip", 5], ["dog", "film", 6], ["cat", "film", 7]]
 
 
-def test_images_and_videos_are_compared_in_one_go(model):
+@pytest.mark.parametrize("mixed_batches", [False, True])
+def test_images_and_videos_are_compared_in_one_go(model, mixed_batches):
     batch = batch_of(BOTH_MEDIA)
     with mock.patch.object(compact_tower, "first_equals", wraps=compact_tower.first_equals) as compare:
-        assert like_stock(lambda: step(model, batch)).shared_patches == 2 * 16
-    compare.assert_called_once()
+        assert like_stock(lambda: step(model, batch), mixed_batches=mixed_batches).shared_patches == 2 * 16
+    assert [sum(len(each.grids) for each in call.args) for call in compare.call_args_list] == [6]
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -228,11 +230,26 @@ def test_videos_that_change_on_their_way_to_the_tower_are_compared_anew(model, m
 
     def with_a_darker_end(pixels, *args, **options):
         pixels = pixels if in_place else pixels.clone()
-        pixels[-1] *= 0.5
+        pixels.data[-1] *= 0.5
         return encode(pixels, *args, **options)
 
     monkeypatch.setattr(model.model, "get_video_features", with_a_darker_end)
     assert like_stock(lambda: step(model, batch_of(BOTH_MEDIA))).shared_patches == 16
+
+
+def test_a_forward_that_raises_leaves_no_comparison_behind(model):
+    batch = batch_of(BOTH_MEDIA)
+    videos, grids = batch["pixel_values_videos"], batch["video_grid_thw"]
+    merger = model.model.visual.merger
+
+    def after_a_failure():
+        videos.data[-16:] = videos[16:32]
+        with mock.patch.object(merger, "forward", side_effect=MemoryError), pytest.raises(MemoryError):
+            model(**batch)
+        videos.data[-16:] *= 0.5
+        return tree_leaves(model.model.get_video_features(videos, grids))[-1].detach()
+
+    assert not like_stock(after_a_failure).shared_patches
 
 
 @pytest.mark.parametrize("rows", [GROUP, BOTH_MEDIA], ids=["images", "videos too"])
