@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from accel._compact._plan import Plan
 from accel._dispatch._context import can_read
@@ -30,6 +31,8 @@ from accel.patches.transformers.splicers import Together, Undo
 
 BOUNDS = ("cu_seq_lens_q", "seq_idx")  # from which flash-linear-attention and causal-conv1d keep samples apart
 _WIPE = -1e4  # a log of the decay whose exponential is exactly zero
+_RESTARTS = "the position ids mark several samples in a row"
+_CARRIES = "The linear attention would carry each into the next"
 
 
 def _is_ours(mask: object) -> bool:
@@ -140,20 +143,34 @@ def _packed_masks(
 ) -> dict[str, Any] | None:
     """None where stock finds no samples."""
     positions, embeds = inputs["position_ids"], inputs["inputs_embeds"]
+    has_bounds = all(options.get(name) is not None for name in BOUNDS)
     if any(inputs.get(name) is not None for name in ("attention_mask", "cache", "past_key_values")):
+        if not has_bounds and _only_flash_attention_finds_samples(model, inputs):
+            warn_once(f"{_RESTARTS}, which FlashAttention keeps apart. {_CARRIES}: pass use_cache=False and no mask")
         return None
+    if is_dynamo_compiling() and positions is not None and not has_bounds:
+        # The gaps would differ from batch to batch, so a graph cannot have them.
+        torch._assert_async((positions.diff() == 1).all(), f"{_RESTARTS}. {_CARRIES}: do not compile the text model")
     if not can_read(positions) or (mask := packed.packed_mask(positions, embeds)) is None:
         return None
     full = mask if attends_within(model, positions, options) else upstream.create_causal_mask(**inputs)
     assert isinstance(mask.bounds, Bounds)
     if not _needs_gaps(model, forward, mask.bounds, options):
         return {"full_attention": full, "linear_attention": None}
-    if any(options.get(name) is None for name in BOUNDS):
+    if not has_bounds:
         warn_once(
             f"the position ids of this {model.config.model_type} batch restart within a row. Stock transformers would "
             "carry each sample into the next through the linear attention, and accel keeps them apart"
         )
     return {"full_attention": full, "linear_attention": PackedMask(mask.bounds)}
+
+
+def _only_flash_attention_finds_samples(model: Any, inputs: Mapping[str, Any]) -> bool:
+    """Beside a cache or a mask of ones, the other implementations take a row for one sample."""
+    positions, embeds, mask = inputs["position_ids"], inputs["inputs_embeds"], inputs.get("attention_mask")
+    if "flash" not in model.config._attn_implementation or embeds.shape[1] == 1 or not can_read(positions):
+        return False
+    return len(embeds) == 1 and (mask is None or mask.all()) and packed.packed_mask(positions, embeds) is not None
 
 
 def _needs_gaps(model: Any, forward: object, bounds: Bounds, options: Mapping[str, Any]) -> bool:

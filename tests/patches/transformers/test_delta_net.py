@@ -107,6 +107,27 @@ def test_a_pack_that_accel_cannot_keep_apart_raises(model, way):
         model(**batch)
 
 
+@pytest.mark.on_demand
+def test_a_compiled_model_refuses_packed_samples_and_takes_others(model):
+    accel.patch_all(strict=True)
+    compiled = torch.compile(model, backend="eager")
+    with torch.no_grad():
+        single = rows_of([15]) | {"use_cache": False}
+        assert_close(compiled(**single).logits, model(**single).logits, 2e-4)
+        with pytest.raises(RuntimeError, match="would carry each into the next: do not compile"):
+            compiled(**rows_of([9, 6]), use_cache=False)
+
+
+@pytest.mark.parametrize("lengths", [[15], [9, 6]])
+@pytest.mark.parametrize("options", [{"use_cache": True}, {"use_cache": False, "attention_mask": torch.ones(1, 15)}])
+def test_a_row_that_only_flash_attention_takes_for_packed_is_warned_of(model, caplog, lengths, options):
+    text = model.get_decoder()
+    text.layers, text.config._attn_implementation_internal = text.layers[:1], "flash_attention_2"  # a delta net alone
+    accel.patch_all(strict=True)
+    text(**rows_of(lengths), **options)
+    assert ("pass use_cache=False and no mask" in caplog.text) == (len(lengths) > 1)
+
+
 def test_pack_refuses_a_release_that_would_mix_samples_silently(model, monkeypatch):
     monkeypatch.setattr("accel.batching._pack.transformers_release", lambda: (5, 19))
     with pytest.raises(ValueError, match=r"could carry one sample into the next\. Use transformers 5\.20"):
