@@ -18,6 +18,8 @@ _WRAPPED = {
     "CheckpointWrapper": "_checkpoint_wrapped_module",
     "OffloadWrapper": "_checkpoint_wrapped_module",
 }
+_PARTS = {"model", "visual", "audio_tower", "lm_head"}  # a trainer may add others, such as a value head
+_NEVER_MERGED = ("alora_invocation_tokens", "arrow_config")
 
 
 def vllm_weights(model: nn.Module) -> Weights:
@@ -39,12 +41,12 @@ def vllm_weights(model: nn.Module) -> Weights:
     if not (family and family.vllm_weights and hasattr(body, "lm_head")):
         known = ", ".join(each.head for each in FAMILIES if each.vllm_weights)
         raise ValueError(f"vllm_weights takes {known}, and not {type(body).__name__}")
-    is_tied = _has_one_tensor_for_both_ends(body)
-    weights = _weights_of(body, family)
+    parts = _PARTS - {"lm_head"} if _is_tied(body) else _PARTS
     return (
         (_checkpoint_name(name, family), tensor.contiguous())
-        for name, tensor in weights
-        if not (is_tied and name == "lm_head.weight")
+        for part, module in body.named_children()
+        if part in parts
+        for name, tensor in _weights_of(module, family, f"{part}.")
     )
 
 
@@ -54,9 +56,15 @@ def _require_readable(model: nn.Module) -> None:
         problem = None
         if type(module).__name__ == "FullyShardedDataParallel":
             problem = "is sharded by FSDP1. Use FSDP2"
+        if (vars(module).get("_tp_size") or 1) > 1:
+            problem = "is split by tensor parallelism"
+        if "parametrizations" in module._modules:
+            problem = "is parametrized"
         for config in getattr(module, "peft_config", {}).values():
-            if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
+            if config.peft_type != "LORA" or any(getattr(config, variant, None) for variant in _NEVER_MERGED):
                 problem = "has an adapter that is not a LoRA which can be merged"
+        if any(vars(module).get("lora_bias", {}).values()) and getattr(module.base_layer, "bias", None) is None:
+            problem = "has an adapter with a bias, and no bias to merge it into"
         for parameter in module.parameters(recurse=False):
             if hasattr(parameter, "ds_id"):
                 problem = "is sharded by DeepSpeed's ZeRO-3"
@@ -70,19 +78,23 @@ def _require_readable(model: nn.Module) -> None:
             raise ValueError(f"vllm_weights: {name or 'the model'} {problem}")
 
 
-def _has_one_tensor_for_both_ends(model: Any) -> bool:
-    """Whether the head is tied to the embedding. It then is in vLLM too, where no adapter can set them apart."""
-    ends = model.get_input_embeddings(), model.lm_head
-    if set(ends[0].parameters()).isdisjoint(ends[1].parameters()):
+def _is_tied(model: Any) -> bool:
+    """vLLM goes by the config, and then has one tensor for the embedding and the head."""
+    configs = model.config, model.config.get_text_config()
+    said = [config.tie_word_embeddings for config in configs if hasattr(config, "tie_word_embeddings")]
+    if not (said and all(said)):
         return False
-    if any(any(end.children()) for end in ends):
+    ends = model.get_input_embeddings(), model.lm_head
+    if any(any(end.children()) for end in ends) or ends[0].weight is not ends[1].weight:
         embedding, head = (_whole(_as_it_runs(end).get_parameter("weight")) for end in ends)
         if not torch.equal(embedding, head):
-            raise ValueError("vllm_weights: the head is tied to the embedding, but an adapter makes them differ")
+            raise ValueError(
+                "vllm_weights: the config ties the head to the embedding, but an adapter or training made them differ"
+            )
     return True
 
 
-def _weights_of(module: nn.Module, family: Family, prefix: str = "") -> Weights:
+def _weights_of(module: nn.Module, family: Family, prefix: str) -> Weights:
     module = _as_it_runs(module)
     own = {name: _whole(parameter) for name, parameter in module.named_parameters(recurse=False)}
     if own.keys() == {"gate_up_proj", "down_proj"}:

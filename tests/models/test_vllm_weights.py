@@ -21,6 +21,7 @@ def dense(tied=False):
     model = family_models.build("qwen3_vl")
     if tied:
         model.lm_head.weight = model.get_input_embeddings().weight
+        model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = True
     return model
 
 
@@ -108,8 +109,32 @@ def test_wrappers_leave_no_trace_in_the_names():
 def test_a_tied_head_is_left_out_and_cannot_be_adapted_alone():
     assert dense().state_dict().keys() - weights(adapted(dense(tied=True))).keys() == {"lm_head.weight"}
     for options in ({"target_modules": ["lm_head"]}, {"target_modules": ["embed_tokens"]}):
-        with pytest.raises(ValueError, match="the head is tied to the embedding, but an adapter makes them differ"):
+        with pytest.raises(ValueError, match="ties the head to the embedding, but an adapter or training"):
             accel.vllm_weights(adapted(dense(tied=True), **options))
+
+
+def test_the_config_says_whether_the_head_is_tied_as_it_does_to_vllm():
+    shared = dense()
+    shared.lm_head.weight = shared.get_input_embeddings().weight
+    assert "lm_head.weight" in weights(shared)
+    apart = dense(tied=True)
+    apart.lm_head.weight = torch.nn.Parameter(apart.lm_head.weight.clone())  # as `to_empty` leaves it
+    assert "lm_head.weight" not in weights(apart)
+    apart.lm_head.weight.data += 1
+    with pytest.raises(ValueError, match="made them differ"):
+        accel.vllm_weights(apart)
+
+
+def test_a_value_head_is_left_out():
+    model = dense()
+    model.v_head = torch.nn.Linear(128, 1)
+    assert_close(weights(model), dense().state_dict(), 0)
+
+
+def parametrized():
+    model = dense()
+    torch.nn.utils.parametrizations.weight_norm(model.lm_head)
+    return model
 
 
 def prompt_tuned():
@@ -133,6 +158,8 @@ def quantised():
         (quantised, ValueError, "lm_head is quantised"),
         (lambda: peft.get_peft_model(dense(), peft.LoHaConfig(target_modules=["q_proj"])), ValueError, "not a LoRA"),
         (prompt_tuned, ValueError, "not a LoRA"),
+        (lambda: adapted(dense(), target_modules=["q_proj"], lora_bias=True), ValueError, "q_proj has an adapter with"),
+        (parametrized, ValueError, "lm_head is parametrized"),
     ],
 )
 def test_what_cannot_be_sent_is_refused_before_the_first_tensor(make, error, message):

@@ -309,6 +309,18 @@ def example(*arguments):
     return losses, calls
 
 
+def weights_for_vllm_when_split(folder):
+    """The error that this rank gets."""
+    from transformers import AutoModelForImageTextToText
+    from transformers.distributed import DistributedConfig
+
+    model = AutoModelForImageTextToText.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
+    try:
+        accel.vllm_weights(model)
+    except ValueError as error:
+        return str(error)
+
+
 def weights_for_vllm(how):
     model = rollout.trained(family_models.build("qwen3_vl_moe"), experts=True)
     return dict(accel.vllm_weights(distribute(model, how) if how else model))

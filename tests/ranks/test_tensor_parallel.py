@@ -35,3 +35,10 @@ def test_a_split_head_builds_the_logits_and_says_so(ranks, tmp_path, logprobs):
     patched = against_stock(ranks, Head(("image video",), logprobs=logprobs), tmp_path)
     assert patched.calls["cross_entropy"] == 1
     assert "the head" in patched.fallbacks
+
+
+@pytest.mark.on_demand
+def test_vllm_weights_refuses_the_shards(ranks, tmp_path):
+    Job(("image video",)).model().save_pretrained(tmp_path)
+    for error in ranks.run(jobs.weights_for_vllm_when_split, tmp_path):
+        assert error == "vllm_weights: the model is split by tensor parallelism"
