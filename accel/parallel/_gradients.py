@@ -51,7 +51,8 @@ def _trained(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def _grad_dtype(parameter: Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+    """A `grad_dtype` of None allows any, and the ranks have to agree on one."""
+    return getattr(parameter, "grad_dtype", parameter.dtype) or torch.promote_types(parameter.dtype, torch.float32)
 
 
 def _buckets(parameters: Iterable[Tensor]) -> list[list[Tensor]]:

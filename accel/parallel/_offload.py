@@ -11,6 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.hooks import RemovableHandle
 
 from accel._dispatch._context import is_capturing, is_plain, transform
+from accel._support._log import warn_once
 from accel.parallel import _transfers
 from accel.parallel._transfers import Batch, Lane, Unpack, keep
 
@@ -98,6 +99,11 @@ class _Hooks:
         if forward := self._forwards.get(threading.get_ident()):
             forward.send()
             forward.note_weights(block)
+        elif torch.is_grad_enabled() and not transform() and torch._C._current_graph_task_id() == -1:  # no recompute
+            warn_once(
+                "a block ran outside a call of the module that offload_activations was given, and is not offloaded. "
+                "If a wrapper such as PEFT's calls that module's forward directly, give it the wrapper"
+            )
 
     @_disable_dynamo
     def leave_block(self, *_: object) -> None:

@@ -77,9 +77,13 @@ class Span:
         """Of the elements on the device, one for each piece on the host."""
         return self.elements().split_with_sizes([len(piece) for piece in self.on_host])
 
+    def to_device(self) -> Iterator[Copy]:
+        self.fetched = torch.empty(len(self), dtype=self.dtype, device=self.device)
+        return zip(self.parts(), self.on_host, strict=True)
+
     def check(self) -> None:
-        if self.source is not None:
-            self.is_unmodified = self.source._version == self.version
+        if (held := self.fetched if self.source is None else self.source) is not None:
+            self.is_unmodified &= held._version == self.version
 
     def release(self) -> None:
         """Once its copy is made, a write to the source can do no harm."""
@@ -124,12 +128,6 @@ class Batch:
         for span in self.spans.values():
             span.on_host = [piece.view(span.dtype) for piece in self._reserve(len(span) * span.dtype.itemsize)]
             yield from zip(span.on_host, span.parts(), strict=True)
-
-    def to_device(self) -> Iterator[Copy]:
-        for span in self.spans.values():
-            if span.source is None and span.fetched is None:
-                span.fetched = torch.empty(len(span), dtype=span.dtype, device=span.device)
-                yield from zip(span.parts(), span.on_host, strict=True)
 
     def _reserve(self, size: int) -> Iterator[Tensor]:
         """Pieces of pages. All pages are alike, so the pool serves any shapes, and is as large as its largest use."""
@@ -187,7 +185,10 @@ class Lane:
     def _fetch(self, batch: Batch) -> None:
         self.finish()
         self._fetched.add(batch)
-        self._start(list(batch.to_device()))
+        missing = [span for span in batch.spans.values() if span.source is None and span.fetched is None]
+        self._start([copy for span in missing for copy in span.to_device()])
+        for span in missing:
+            span.version = span.elements()._version  # a backward may write to it, and run again
 
     def _start(self, copies: list[Copy]) -> None:
         self._in_flight = copies

@@ -34,9 +34,10 @@ def test_on_each_device(target, one_rank, monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this release has no such gradients")
-def test_gradients_wider_than_their_parameters_are_not_rounded(one_rank):
+@pytest.mark.parametrize("grad_dtype", [torch.float32, None])
+def test_gradients_wider_than_their_parameters_are_not_rounded(one_rank, grad_dtype):
     weight = nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
-    weight.grad_dtype = torch.float32
+    weight.grad_dtype = grad_dtype
     weight.grad = torch.tensor([1 + 2**-20])
     all_reduce_gradients(weight)
     assert weight.grad.item() == 1 + 2**-20

@@ -354,6 +354,34 @@ def test_a_write_to_a_saved_tensor_raises_as_in_stock(victim):
     assert bool(rig.races) == ("next block" in victim)  # that write meets the copy, which is why it has to raise
 
 
+def test_a_backward_that_writes_to_what_it_saved_cannot_run_twice():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(2 * x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad_output):
+            return ctx.saved_tensors[0].mul_(grad_output).clone()
+
+    module, x = Calls(lambda x, _: Square.apply(x)), torch.ones(2, requires_grad=True)
+    with offloaded(module):
+        loss = 3 * module(x).sum()
+        assert torch.autograd.grad(loss, x, retain_graph=True)[0].tolist() == [6, 6]
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_wrapper_that_goes_around_the_hooks_is_warned_of(caplog):
+    module = chain()
+    with offloaded(module):
+        checkpoint(module, rows(), use_reentrant=False).sum().backward()
+        assert not caplog.text
+        module.forward(rows())
+    assert "give it the wrapper" in caplog.text
+
+
 def second_derivative(module):
     x = rows().requires_grad_()
     torch.autograd.grad(module(x).sum(), x, create_graph=True)[0].square().sum().backward()
