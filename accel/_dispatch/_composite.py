@@ -10,7 +10,8 @@ from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-Gradients = tuple[Tensor | None, ...]
+from accel._registry._kernel import Gradients
+
 _MOST = 4  # gradients; an operator has a fixed number of results
 _running: dict[int, Callable[[Tensor], Gradients]] = {}
 
