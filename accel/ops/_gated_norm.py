@@ -38,5 +38,6 @@ GATED_RMS_NORM = register_op(
         probe=samples.pair_probe,
         samples=samples.pair_usual,
         bad_inputs=samples.pair_bad,
+        workloads=samples.gated_workloads,
     )
 )

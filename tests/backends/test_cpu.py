@@ -251,7 +251,7 @@ def test_other_instruction_sets(processor, tmp_path):
     code = """
         from accel._cli.check import FLOATS, OPS, _check_kernel, candidates_for, torch
         kernels = [kernel for op in OPS.values() for kernel in candidates_for(op, torch.device("cpu"))]
-        rows = [_check_kernel(kernel, dtype) for kernel in kernels for dtype in FLOATS]
+        rows = [_check_kernel(kernel.label, kernel, dtype) for kernel in kernels for dtype in FLOATS]
         assert {verdict for verdict, *_ in rows} == {"ok", "skipped"}, [row for row in rows if row[0] != "ok"]
     """
     run_python(code, CXX=compiler_for(processor, tmp_path))

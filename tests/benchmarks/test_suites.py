@@ -49,7 +49,7 @@ def test_ops_and_models(folder, capsys, monkeypatch, names):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # so that the workers, too, are offered `linear`
     rows = bench(folder, f"ops models --model {folder} {options}")
     timed = [n for n in names if n != "experts" and (not OPS[n].optional or kernels_for(OPS[n], "cpu"))]
-    timed = [n for n in timed if n not in ("attention", "varlen_attention")]  # which the CPU leaves to PyTorch in fp32
+    timed = [n for n in timed if n not in op_suite._ATTENTIONS]  # which the CPU leaves to PyTorch in fp32
     ops = [f"{op} {direction}" for op in timed for direction in ("forward", "forward + backward")]
     absent = {f"{n} forward + backward" for n in timed if not OPS[n].differentiable}
     assert {case for case, _ in rows} == {*ops, *model_suite.WORKLOADS} - absent

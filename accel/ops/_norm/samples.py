@@ -128,5 +128,9 @@ def pair_usual(make: Make) -> dict[str, Args]:
     }
 
 
+def gated_workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    return {f"{w.heads} heads of {w.head}": lambda make, tokens: (*_inputs(make, tokens * w.heads, w.head), 1e-6)}
+
+
 def pair_bad(make: Make) -> dict[str, Args]:
     return _bad_sums(make, 1e-6)

@@ -100,6 +100,7 @@ ZERO_CENTRED_RMS_NORM = register_op(
         probe=norm_samples.rms_probe,
         samples=samples.norm_usual,
         bad_inputs=norm_samples.rms_bad,
+        workloads=samples.norm_workloads,
     )
 )
 
@@ -116,6 +117,7 @@ ADD_ZERO_CENTRED_RMS_NORM = register_op(
         probe=norm_samples.pair_probe,
         samples=norm_samples.pair_usual,
         bad_inputs=norm_samples.pair_bad,
+        workloads=samples.add_norm_workloads,
     )
 )
 
@@ -132,5 +134,6 @@ ZERO_CENTRED_NORM_ROTARY_QK = register_op(
         probe=samples.rotary_probe,
         samples=samples.rotary_usual,
         bad_inputs=samples.rotary_bad,
+        workloads=samples.rotary_workloads,
     )
 )

@@ -1,9 +1,11 @@
-"""Inputs of the zero-centred norms, for checks and tests."""
+"""Inputs of the zero-centred norms, for checks, tests and benchmarks."""
+
+from collections.abc import Callable
 
 from torch import Tensor
 
-from accel._registry._op import Args, Make
-from accel.ops._rotary.samples import tables
+from accel._registry._op import Args, Make, Widths
+from accel.ops._rotary.samples import model_tables, tables
 
 
 def norm_usual(make: Make) -> dict[str, Args]:
@@ -14,6 +16,17 @@ def norm_usual(make: Make) -> dict[str, Args]:
         "slice of wider rows": (make(9, 3, 128)[:, 1], make(128), 1e-6),
         "fp32 weight": (make(9, 256), make(256).float(), 1e-6),
     }
+
+
+def norm_workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    return {f"hidden {w.hidden}": lambda make, tokens: (make(1, tokens, w.hidden), make(w.hidden), 1e-6)}
+
+
+def add_norm_workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    def hidden(make: Make, tokens: int) -> Args:
+        return make(1, tokens, w.hidden), make(1, tokens, w.hidden), make(w.hidden), 1e-6
+
+    return {f"hidden {w.hidden}": hidden}
 
 
 def _heads(make: Make, batch: int, tokens: int, heads: int, kv_heads: int, width: int = 256) -> Args:
@@ -42,6 +55,16 @@ def rotary_usual(make: Make) -> dict[str, Args]:
         "heads first": (make(2, 4, 5, 256).transpose(1, 2), k, *weights, cos, sin, 1e-6),
         "as under autocast": (q, k, *(t.float() for t in (*weights, cos, sin)), 1e-6),
     }
+
+
+def rotary_workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
+    """Qwen3.5 has half as many heads, of twice the width, and a quarter of each turns."""
+    heads, kv_heads, width = max(1, w.heads // 2), max(1, w.kv_heads // 2), 2 * w.head
+
+    def text(make: Make, tokens: int) -> Args:
+        return *_heads(make, 1, tokens, heads, kv_heads, width), *model_tables(make, 1, tokens, width // 4), 1e-6
+
+    return {f"{heads}+{kv_heads} heads of {width}": text}
 
 
 def rotary_bad(make: Make) -> dict[str, Args]:
