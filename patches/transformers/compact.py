@@ -27,7 +27,7 @@ from accel._splicing._pattern import callee
 from accel._splicing._skipped import stepped_aside
 from accel._splicing._source import definition, locate
 from accel._splicing._splice import Splice, prepend, splice
-from accel._support._log import NothingToPatch, Unavailable
+from accel._support._log import NothingToPatch, Unavailable, note_fallback
 from accel._support._runtime import send
 from accel.patches.transformers import compact_tower, delta_net
 from accel.patches.transformers.callees import text_model_call
@@ -150,9 +150,17 @@ def _positions(inputs: dict[str, Any]) -> Tensor:
     return positions.expand(*positions.shape[:-2], rows, length)
 
 
+def _note_compiling() -> None:
+    note_fallback("compact", "", "torch.compile is tracing the model, and a compact length would change at each step")
+
+
+_note_compiling._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _compacted(guard: TextGuard, owner: Any, model: Any, **inputs: Any) -> _Compacted | None:
     """None if the call is left to stock, or nothing would be saved."""
     if is_dynamo_compiling():
+        _note_compiling()
         return None
     forward, _current.forward = _current.forward, _Forward()
     compact_tower.end_recording()
