@@ -47,12 +47,15 @@ def test_every_linear_layer_on_each_backend(target, dropout):
 
 @pytest.mark.parametrize("family", [on_demand(f, unless=f.model_type in ("qwen2_5_vl", "llama")) for f in FAMILIES])
 def test_each_family(family):
-    model = adapted(family_models.build(family.model_type), target_modules=TEXT, lora_dropout=0.1)
+    # For some MoEs, PEFT takes the MLP's names for the stacked experts too, and refuses dropout on those.
+    targets = r".*layers\.\d+\.self_attn\.\w_proj" if family.moe else TEXT
+    model = adapted(family_models.build(family.model_type), target_modules=targets, lora_dropout=0.1)
     if family.audio:
         model.config.model_type = family.model_type
     nodes = like_stock(model)
     assert nodes["single"]
-    assert nodes["qkv"] == 2 * ("text_norm_rotary" in family.patches)
+    attention_layers = 1 if family.recurrent else 2
+    assert nodes["qkv"] == attention_layers * ("text_norm_rotary" in family.patches)
 
 
 def freeze(model, *parts):
