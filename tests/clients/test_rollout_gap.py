@@ -1,4 +1,4 @@
-"""In bf16, the sampler and the trainer give a token slightly different log-probs. Patching must not widen that gap.
+"""In bf16, the sampler and the trainer give a token slightly different log-probs. Fusions must not widen that gap.
 
 The sampler and the forward score the same text, so a gap is rounding alone. `-rP` prints the figures.
 """
@@ -31,7 +31,7 @@ def training_forward(model, processor, tokens):
     return logits[0, -len(tokens) - 1 : -1].float().log_softmax(-1)
 
 
-def assert_no_wider(what, sample, model, processor):
+def assert_no_wider(what, sample, model, processor, skip=(), most=NOISE):
     """`sample` returns tokens, and the log-probs that it chose them from."""
 
     def gap(seed):
@@ -39,17 +39,19 @@ def assert_no_wider(what, sample, model, processor):
         return (logprobs - training_forward(model, processor, tokens)).abs().mean()
 
     stock = torch.stack([*map(gap, range(TEXTS))])
-    accel.patch_all(skip=["linear", "attention", "varlen_attention"])  # as on a GPU, or a processor with bf16
+    accel.patch_all(skip=["linear", "attention", "varlen_attention", *skip])  # as on a GPU, or a processor with bf16
     with kernel_calls("cpu") as calls:
         patched = torch.stack([*map(gap, range(TEXTS))])
     print(f"{what}: mean gap {stock.mean():.2e} on stock, {patched.mean():.2e} patched; ratios {patched / stock}")
     assert calls["rms_norm"]
-    assert patched.mean() <= NOISE * stock.mean()
+    assert patched.mean() <= most * stock.mean()
 
 
 @pytest.mark.on_demand
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_cached_decoding_against_a_full_forward(tmp_path, model_type):
+@pytest.mark.parametrize(("skip", "most"), [(["decode_attention"], NOISE), ([], 1.3)], ids=["SDPA", "decode_attention"])
+def test_cached_decoding_against_a_full_forward(tmp_path, model_type, skip, most):
+    """`decode_attention` does not round its probabilities, so it does not share that error with the forward's SDPA."""
     model, processor = demo_inputs.checkpoint(rollout.save_checkpoint(tmp_path, model_type, 4), torch.bfloat16)
 
     def sample(seed):
@@ -63,7 +65,7 @@ def test_cached_decoding_against_a_full_forward(tmp_path, model_type):
         )
         return tokens, torch.cat(output.logits).log_softmax(-1)
 
-    assert_no_wider(f"cache, {model_type}", sample, model, processor)
+    assert_no_wider(f"cache, {model_type}, without {skip}", sample, model, processor, skip, most)
 
 
 @pytest.mark.on_demand

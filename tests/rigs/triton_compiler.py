@@ -30,6 +30,7 @@ class Launch:
     cubin: bytes = field(repr=False)
     call: tuple = field(compare=False)  # grid, stream, metadata and arguments, with tensors as their addresses
     shared_bytes: int = field(compare=False)
+    arch: int
 
 
 class AbsentGPU:
@@ -55,7 +56,7 @@ class AbsentGPU:
             assert len(args) == len(source.signature), "Triton's launcher takes constants too"
             values = [a.data_ptr() if hasattr(a, "data_ptr") else a for a in args]
             call = (x, y, z), stream, packed, [(type(v), v) for v in values]
-            driver.active.launches.append(Launch(cubin, call, metadata.shared))
+            driver.active.launches.append(Launch(cubin, call, metadata.shared, self.arch))
 
         return launch
 
