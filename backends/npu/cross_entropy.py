@@ -52,8 +52,9 @@ def cross_entropy_backward(
             grad_output[0, rows], logprobs, targets[rows], reduction="none"
         )
         if entropy:
-            terms = _entropy_terms(logprobs)
-            terms -= logprobs.exp_().mul_(terms.sum(1, keepdim=True))
+            terms, probs = _entropy_terms(logprobs), logprobs.exp_()
+            # The probabilities sum to 1 only roughly, and the entropy would multiply that error.
+            terms -= probs.mul_(terms.sum(1, keepdim=True) / probs.sum(1, keepdim=True))
             result -= terms.mul_(grad_output[1, rows, None])
         return result
 
