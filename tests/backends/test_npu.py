@@ -65,6 +65,22 @@ def test_rotary_at_its_limits(make, sizes, refusal):
     assert (refusal or "") in fallback_reasons()
 
 
+def test_a_batch_with_one_head_of_k_is_not_taken_for_heads(make):
+    angles = make(1, 7, 64)
+    args = make(2, 7, 4, 64), make(2, 7, 1, 64), make(64), make(64), angles.cos(), angles.sin(), 1e-6
+    with kernel_calls("npu") as calls:
+        compare(OPS["norm_rotary_qk"], FUNCTIONS["norm_rotary_qk"], args, backward=True)
+    assert calls == {"norm_rotary_qk": 1}
+
+
+@pytest.mark.parametrize("vocab_size", [300, 9000, 32768])
+def test_the_entropys_gradient_is_as_exact_as_stocks_in_fp32(make, vocab_size):
+    op = OPS["cross_entropy"]
+    with kernel_calls("npu") as calls:
+        compare(op, FUNCTIONS[op.name], op.probe(make, vocab_size, True), backward=True)
+    assert calls == {"cross_entropy": 1}
+
+
 @pytest.mark.parametrize("trained", [False, True])
 def test_a_trained_norm_counts_for_the_limit_on_rotarys_gradient(make, trained):
     angles, weight = make(4, 2, 72), make(72).requires_grad_(trained)

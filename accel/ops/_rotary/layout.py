@@ -86,8 +86,8 @@ def _axis_of_heads(q: Tensor, k: Tensor, cos: Tensor) -> int | None:
         for axis in range(3)
         if cos_shape[axis] == 1 and all(q_shape[other] == k_shape[other] for other in range(3) if other != axis)
     ]
-    # In every common layout the heads come after the batch.
-    several = [axis for axis in fitting if q_shape[axis] > 1]
+    # In every common layout the heads come after the batch, even if there is only one.
+    several = [axis for axis in fitting if axis > 0 and q_shape[axis] > 1]
     return (several or fitting)[-1] if fitting else None
 
 
