@@ -9,6 +9,8 @@ from accel._registry._op import Args, Make, Widths
 from accel.ops._linear.layout import FEW_ROWS, row_bucket
 
 _MANY_ROWS = 40
+# A few large products carry most of the error. Among 512, a right kernel's exceeds the bound for one input in 50.
+_ENOUGH_RESULTS = 2048
 
 
 def _weight(make: Make, outputs: int, width: int) -> Tensor:
@@ -60,14 +62,13 @@ def _pair_inputs(make: Make, outputs: int, *shape: int) -> Args:
 
 
 def swiglu_probe(make: Make, width: int, rows: int) -> Args:
-    # Among too few results, one that happens to round the other way would decide the check.
-    return _pair_inputs(make, 512 if rows == 1 else 128, rows, width)
+    return _pair_inputs(make, max(128, _ENOUGH_RESULTS // rows), rows, width)
 
 
 def swiglu_usual(make: Make) -> dict[str, Args]:
     return {
         "text": _pair_inputs(make, 96, 2, 9, 128),
-        "one token": _pair_inputs(make, 512, 1, 1, 256),
+        "one token": _pair_inputs(make, _ENOUGH_RESULTS, 1, 1, 256),
         "odd sizes": _pair_inputs(make, 203, 7, 300),
         "transposed": (make(64, 20).T, _weight(make, 64, 50).T, _weight(make, 50, 64)),
     }
