@@ -82,6 +82,9 @@ class Device(TorchDispatchMode):
             return NotImplemented  # the compiler's stand-ins
         if not any(map(_is_npu, leaves)):
             return func(*args, **kwargs)
+        if func.namespace == "accel" and not func._can_decompose():  # what a compiled graph calls: a kernel of ours
+            with self:
+                return func._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if func.namespace != "npu" and func._can_decompose():  # reaches a mode only under inference_mode
             with self:
                 return func.decompose(*args, **kwargs)
@@ -131,8 +134,9 @@ def _through_the_host(name, tensor, *args, **kwargs):
 def _matmul_backward(grad, a, b, mask):
     if a.dim() == 1:
         da, db = _matmul_backward(grad.unsqueeze(-2), a[None], b, mask)
-        return da[0], db
-    return (grad @ b.mT).sum_to_size(a.shape), (a.mT @ grad).sum_to_size(b.shape)
+        return da[0] if mask[0] else None, db
+    da = (grad @ b.mT).sum_to_size(a.shape) if mask[0] else None
+    return da, (a.mT @ grad).sum_to_size(b.shape) if mask[1] else None
 
 
 # torch_npu has these where the CPU has none.

@@ -157,8 +157,10 @@ def prove(model_type, name, backend, device):
         pytest.skip(reason)
     run = step(stock.model, stock.batch, backend)
     assert not fallback_reasons()
-    # The NPU rotates q and k in turn.
+    # The NPU rotates q and k in turn, and builds Qwen3.5's add + norm from the plain norm.
     served = sum(run.kernels[op] for op in ops) + run.kernels["rotary_mul"] // 2
+    if (backend, name) == ("npu", "text_add_norm"):
+        served += run.kernels["rms_norm"]
     if proof.fewer:
         assert proof.fewer(run) < before
     elif proof.one_call_for_each:
