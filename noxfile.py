@@ -152,6 +152,7 @@ def releases(session: nox.Session) -> None:
 def fingerprints(session: nox.Session) -> None:
     """On demand, regenerate patches/fingerprints.py. New code is shown, and taken only with `-- --accept`."""
     install_cpu_torch(session)
+    install(session, "packaging", "numpy")
     install_accel(session)
     session.run("python", "tests/make_fingerprints.py", *session.posargs)
 
@@ -196,7 +197,8 @@ def install_vllm(session: nox.Session, release: str) -> None:
     install(session, "--no-deps", f"vllm=={release}")
     code = "import importlib.metadata as m; print(*m.requires('vllm'), sep='\\n')"
     lines = str(session.run("python", "-c", code, silent=True)).splitlines()
-    install(session, *(line for line in lines if "extra ==" not in line and not re.match(NOT_FROM_VLLM, line)))
+    requirements = [line for line in lines if "extra ==" not in line and not re.match(NOT_FROM_VLLM, line)]
+    install(session, *requirements, STACKS[release][-1])  # or one of them replaces transformers with another release
 
 
 def install_cpu_torch(session: nox.Session) -> None:

@@ -29,7 +29,9 @@ def with_its_rig(page):
 
 
 @pytest.mark.parametrize("page", list(map(with_its_rig, PAGES)))
-def test_python_runs(page, tmp_path, monkeypatch):
+def test_python_runs(page, tmp_path, monkeypatch, pytestconfig):
+    if pytestconfig.option.rig == "vllm" and rollout.is_vllm_0_23():
+        pytest.skip("it starts with the largest image, through Triton's interpreter")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")

@@ -66,7 +66,7 @@ def test_a_block(target, k, count, width, training):
         torch.testing.assert_close(value, expected, rtol=1e-4, atol=1e-7)  # at top 1, the router's gradient is zero
 
 
-@has_registry
+@pytest.mark.skipif(transformers_release() < (5, 1), reason="the model returns no router logits")
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_router_logits_and_the_balancing_loss(checkpointing):
     model, batch = build(router_aux_loss_coef=0.5).train(), tiny_model.batch()

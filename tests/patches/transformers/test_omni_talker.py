@@ -47,7 +47,7 @@ def whole_model():
     return family_models.randomised(lambda: omni.Qwen3OmniMoeForConditionalGeneration._from_config(config))
 
 
-@pytest.mark.skipif(transformers_release() == (5, 3), reason="stock's talker fails to generate")
+@pytest.mark.skipif(transformers_release() in [(5, 0), (5, 3)], reason="stock's talker fails to build or generate")
 def test_the_whole_model_says_what_stock_says():
     model, batch = whole_model(), family_models.without_video(family_models.batch(OMNI))
     ids = torch.tensor([[TURN, USER, 10, *batch["input_ids"][0].tolist(), TURN, ASSISTANT, 10]])

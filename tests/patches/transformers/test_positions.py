@@ -18,12 +18,14 @@ from torch.utils.data import DataLoader
 
 import accel
 from accel._models import tiny_model
+from accel._models._building import transformers_release
 from accel._models._released import MODEL_TYPES
 from accel.batching import pack, position_ids
 from helpers import fallback_reasons
 
 sides = st.sampled_from(["left", "right"])
 LONG = [("text", 300), ("clip", (3, 4, 2, 2 / 1.97), 130), ("text", 9)]
+runs_omni_on_video = pytest.mark.skipif(transformers_release() == (5, 0), reason="stock's Omni fails on a video")
 
 
 @functools.cache
@@ -167,6 +169,7 @@ def shard(tmp_path, monkeypatch):
     distributed.destroy_process_group()
 
 
+@runs_omni_on_video
 def test_omni_ids_from_a_worker_pass_through_fsdp2_unrounded(shard):
     (model, seen), inputs = shard(), sample(("text", 300), ("clip", (3, 4, 2, 2 / 1.97)), ("text", 9))
     exact, _ = rope_index(body("omni"), inputs, use_audio_in_video=False)
@@ -180,6 +183,7 @@ def test_omni_ids_from_a_worker_pass_through_fsdp2_unrounded(shard):
     assert_equal(seen.pop(), torch.cat([exact, exact], -1))
 
 
+@runs_omni_on_video
 def test_patched_omni_keeps_its_own_ids_and_refuses_rounded_ones(shard, caplog):
     (model, seen), inputs = shard(text_as_a_unit=True), sample(("text", 300), ("clip", (3, 2, 2, 0.5)))
     exact, _ = rope_index(body("omni"), inputs, use_audio_in_video=False)
@@ -194,6 +198,7 @@ def test_patched_omni_keeps_its_own_ids_and_refuses_rounded_ones(shard, caplog):
     assert type(rope_index(body("omni"), inputs, use_audio_in_video=False)[0]) is torch.Tensor
 
 
+@runs_omni_on_video
 def test_omni_generates_as_stock_does():
     model, inputs = media.thinker(), sample(("text", 2), LONG[1], ("text", 2))
     del inputs["labels"]
