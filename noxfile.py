@@ -59,6 +59,7 @@ def newest(session: nox.Session) -> None:
     """On demand, the newest releases."""
     install_torch(session, "--upgrade", "torch", "torchvision")
     install(session, "--upgrade", "transformers", *CLIENTS, *TOOLS)
+    install(session, "--upgrade", "--no-deps", "liger-kernel")
     install_accel(session)
     pytest(session, *session.posargs)
 

@@ -148,6 +148,11 @@ def test_the_hubs_kernels_are_a_baseline_only_if_some_are_in_use():
     peers.use_hub_kernels(model)
 
 
+def on_any_torch(bytes_moved):
+    """Stock's backward moves 0.4 GB less in torch 2.16."""
+    return pytest.approx(bytes_moved, abs=0.5e9)
+
+
 def test_counts_of_an_8b_layer():
     """In a process of its own, since counting puts the CUDA backend in the CPU's place."""
     pytest.importorskip("triton")
@@ -164,7 +169,7 @@ def test_counts_of_an_8b_layer():
     """)
     training, decoding = json.loads(out)
     assert training["launches"] == [157, 42]
-    assert training["bytes_moved"] == pytest.approx([10.2e9, 1.98e9], rel=0.03)
+    assert training["bytes_moved"] == [on_any_torch(10.2e9), pytest.approx(1.98e9, rel=0.03)]
     assert training["bytes_saved"] == pytest.approx([882e6, 563e6], rel=0.01)
     assert training["host_syncs"] == [0, 0]
 
@@ -196,7 +201,7 @@ def lora_counts(device):
 def test_counts_of_an_8b_layer_with_lora():
     pytest.importorskip("triton")
     (stock, ours), (stock_with_dropout, ours_with_dropout) = lora_counts("cpu")
-    assert (stock["bytes_moved"], stock["bytes_saved"]) == pytest.approx((16.5e9, 911e6), rel=0.01)
+    assert (stock["bytes_moved"], stock["bytes_saved"]) == (on_any_torch(16.5e9), pytest.approx(911e6, rel=0.01))
     assert ours["bytes_moved"] <= 2.0e9
     assert ours["bytes_saved"] <= 470e6
 

@@ -75,6 +75,8 @@ def test_vllm_against_the_training_forward(tmp_path, monkeypatch, model_type):
     from vllm import SamplingParams
     from vllm.distributed import cleanup_dist_env_and_memory
 
+    if rollout.is_vllm_0_23():
+        pytest.skip("on a CPU, it cannot seed a request whose prompt is cut into chunks")
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     # Interpreted, vLLM's kernel for the position embeddings gives NaN in bf16.
     monkeypatch.setattr("vllm.model_executor.models.qwen3_vl.HAS_TRITON", False)

@@ -119,7 +119,10 @@ def batched_gradients(function, x):
         lambda f, x: torch.vmap(f)(x, x),
         lambda f, x: torch.func.grad(lambda gate: f(gate, x).sum())(x),
         lambda f, x: make_fx(f)(x, x + 1)(-x, x),
-        lambda f, x: torch.jit.trace(f, (x, x + 1))(-x, x),
+        pytest.param(
+            lambda f, x: torch.jit.trace(f, (x, x + 1))(-x, x),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this release has no TorchScript"),
+        ),
     ],
     ids=["forward mode", "batched gradients", "vmap", "func.grad", "make_fx", "jit.trace"],
 )
