@@ -67,11 +67,7 @@ def mrope(*sections, **more):
 # By model type: where its text model differs from _TEXT, and its vision tower. The family's row decides the rest.
 _QWEN3_5_TEXT = _DELTA_NET_THEN_ATTENTION | mrope(11, 11, 10, partial_rotary_factor=0.25)
 _INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 64, "budget": 8, "compress_ratio": 2}
-_QWEN4_TEXT = _QWEN3_5_TEXT | {
-    "layer_types": ["linear_attention", "indexed_attention"],
-    "hc_count": 2,
-    "hc_lowrank": 16,
-}
+_QWEN4_TEXT = _QWEN3_5_TEXT | {"hc_count": 2, "hc_lowrank": 16}
 _QWEN4_TEXT |= {f"indexer_{name}": size for name, size in _INDEXER.items()}
 _SHARED_EXPERT = {"shared_expert_intermediate_size": 64}
 _TEXT_SIZES = {
