@@ -59,7 +59,9 @@ def _(cast, builder, source, target):
 @around(Builder, "binary_op")
 def _(binary_op, builder, left, right, operation):
     result = binary_op(builder, widened(left), widened(right), operation)
-    return as_bf16(result.data) if is_bf16(left) and result.data.dtype != bool else result
+    if result.data.dtype == bool:  # it has the operands' type, and Triton 3.9 refuses the mask that is splat from that
+        return Handle(result.data, tl.int1)
+    return as_bf16(result.data) if is_bf16(left) else result
 
 
 Builder.get_bf16 = lambda builder, value: as_bf16([value])
