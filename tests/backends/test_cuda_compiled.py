@@ -19,7 +19,8 @@ each_arch = pytest.mark.parametrize("arch", [on_demand(80), 90, on_demand(100)])
 each_dtype = pytest.mark.parametrize("dtype", [on_demand(t, unless=t == torch.bfloat16) for t in FLOATS], ids=str)
 LEAST_SHARED_BYTES = 99 << 10  # for a program, from Ampere on
 # ptxas keeps up to two words of a few kernels on the stack.
-MOST_SPILLED_BYTES = {80: 8, 90: 8 if Version(triton.__version__) >= Version("3.9") else 0, 100: 8}
+SPILLED_BY_NEW_TRITON = 8 if Version(triton.__version__) >= Version("3.9") else 0
+MOST_SPILLED_BYTES = {80: 8, 90: SPILLED_BY_NEW_TRITON, 100: 8}
 
 
 def launch(name, *args, frozen=False):
@@ -185,7 +186,7 @@ def test_decode_attention(arch, dtypes, head_dim):
         decode_step(32, 16, 8, head_dim, 256, dtypes)
     assert compiled == compiled[:2] * 5 + compiled[:1], "the binaries that were checked serve every step"
     split, join = map(inspect, compiled[:2])
-    assert split.spilled_bytes <= MOST_SPILLED_BYTES[arch]
+    assert split.spilled_bytes <= SPILLED_BY_NEW_TRITON
     assert join.spilled_bytes == 0
     assert split.prefetch_bits == {128}, "keys and values are loaded ahead, at full width"
     assert 128 in join.load_bits
@@ -285,7 +286,7 @@ def test_experts(arch, dtype, monkeypatch):
         torch.autograd.grad(result, args, torch.empty_like(result))
     assert len(compiled) == 5 + 8
     for binary in map(inspect, set(compiled)):
-        assert binary.spilled_bytes <= MOST_SPILLED_BYTES[arch]
+        assert binary.spilled_bytes <= SPILLED_BY_NEW_TRITON
         assert 128 in binary.store_bits
 
 

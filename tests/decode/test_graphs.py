@@ -73,6 +73,7 @@ def test_images_and_video_on_each_backend(target, patch_with_graphs, model_type)
         target.backend == "cpu" or calls["decode_attention"] >= family_models.attention_layers(model) * 4
     )  # with the capture
     exact, ours, theirs = (torch.cat(each.logits).cpu() for each in (truth, output, stock))
+    assert ours.isfinite().all()
     # Where two experts all but tie, rounding picks one. So an MoE is spared its worst token.
     tokens = (ours - exact).norm(dim=-1).argsort()[: -1 if "moe" in model_type else None]
     Error("logits", *(relative_error(each[tokens], exact[tokens]) for each in (ours, theirs))).require_no_worse()

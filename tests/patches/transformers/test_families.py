@@ -159,7 +159,7 @@ def prove(model_type, name, backend, device):
     assert not fallback_reasons()
     # The NPU rotates q and k in turn, and builds Qwen3.5's add + norm from the plain norm.
     served = sum(run.kernels[op] for op in ops) + run.kernels["rotary_mul"] // 2
-    if (backend, name) == ("npu", "text_add_norm"):
+    if (backend, name) == ("npu", "text_add_norm") and model_type.startswith("qwen3_5"):
         served += run.kernels["rms_norm"]
     if proof.fewer:
         assert proof.fewer(run) < before
