@@ -16,8 +16,8 @@ _FAMILIES = {
     r"Ascend910_93": "A3",
     r"Ascend950": "950",
     r"Ascend310P": "310P",
-    r"Ascend910(A|B|Pro[AB]|PremiumA)?$": "910A",  # a bare 910B is of the first generation too
-    r"Ascend310(B|$)": "310",
+    r"Ascend910(A|B|Pro[AB]|PremiumA)?\b": "910A",  # a bare 910B is of the first generation too
+    r"Ascend310(B|\b)": "310",
 }
 # The older families have these alone. The others have every operator that accel calls.
 _OPERATORS = {

@@ -76,15 +76,12 @@ def test_accels_rows_come_from_its_steps(model_type):
 @pytest.mark.rig("ascend")
 @pytest.mark.on_demand
 def test_each_turn_captures_a_graph_unless_that_is_skipped(target):
-    from rigs import graphs
-
     case = tiny_case(device=torch.device(target.device))
     expected = case.warm_up("stock").answers
     for contender, captures in {"accel": 2, "accel-no-graph": 0}.items():  # a turn begins with a warm-up
         accel.unpatch_all()
-        with graphs.installed("npu"):
-            assert _largest_error(case.warm_up(contender).answers, expected) < 1e-3
-            before, metrics = accel.status().decoding.captures, case.turn(contender).metrics
+        assert _largest_error(case.warm_up(contender).answers, expected) < 1e-3
+        before, metrics = accel.status().decoding.captures, case.turn(contender).metrics
         assert accel.status().decoding.captures == before + captures
         assert (metrics.get("replayed", 0) > 0.5) == (metrics.get("capture_seconds", 0) > 0) == bool(captures)
 

@@ -2,11 +2,11 @@
 
 ATen operators run as their CPU kernels on the same bytes. An `npu::` operator goes through the vendor's
 C++, which checks its schema and allocates its outputs, and `ascend_operators` then fills them. Autograd
-is the vendor's own.
+is the vendor's own, and so are graphs (see `ascend_capture`).
 """
 
 import collections
-import functools
+import ctypes
 import os
 import subprocess
 import sys
@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
 
-from rigs import ascend_operators
+from rigs import ascend_capture, ascend_operators
 
 aten = torch.ops.aten
 calls = collections.Counter()  # of `npu::` operators
@@ -44,18 +44,22 @@ TAKE_HOST_TENSORS = {
     aten.index_put_,
     torch.ops.npu.npu_fusion_attention_grad_v3,  # its seed
 }
+# CANN waits for the stream inside these, to learn the shape of the result.
+READ_THEIR_SHAPE = {aten.nonzero, aten.masked_select, aten._unique2, aten.unique_consecutive, aten.unique_dim}
 # torch_npu launches these from its autograd layer, where no mode sees them. None has a gradient.
-LAUNCHED_ABOVE_MODES = ["one_hot", "argsort", "argsort.stable", "where"]
+LAUNCHED_ABOVE_MODES = [aten.one_hot.default, aten.argsort.default, aten.argsort.stable, aten.where.default]
 _overrides = torch.library.Library("aten", "IMPL")
 
 
 def install():
     """For this thread and every later one, as a real NPU would be."""
+    _name_the_device_a_stand_in()
+    ascend_capture.install()
     Device().__enter__()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being overridden
-        for name in LAUNCHED_ABOVE_MODES:
-            _overrides.impl(name, functools.partial(_through_the_host, name), "AutogradPrivateUse1")
+        for operator in LAUNCHED_ABOVE_MODES:
+            _overrides.impl(operator, operator.decompose, "AutogradPrivateUse1")
     # Random operators run on the host too, and draw from its generator.
     torch.npu.get_rng_state = lambda device="npu": torch.get_rng_state()
     torch.npu.set_rng_state = lambda new_state, device="npu": torch.set_rng_state(new_state)
@@ -66,6 +70,12 @@ def install():
             run(thread)
 
     threading.Thread.run = run_with_device
+
+
+def _name_the_device_a_stand_in():
+    """torch_npu refuses a name that it does not know, but looks the chip up only once."""
+    torch.npu.utils.get_soc_version()
+    ctypes.c_int.in_dll(ascend_capture.runtime(), "is_named_a_stand_in").value = 1
 
 
 class Device(TorchDispatchMode):
@@ -93,27 +103,49 @@ class Device(TorchDispatchMode):
         on_host = any(isinstance(t, torch.Tensor) and t.is_cpu and t.dim() for t in leaves)
         if on_host and func.overloadpacket not in TAKE_HOST_TENSORS:
             raise RuntimeError(f"{func} was given tensors on both the host and the NPU")
+        if func.namespace == "npu":
+            calls[func.overloadpacket.__name__] += 1
+        if ascend_capture.is_capturing():
+            return _captured(func, args, kwargs)
         return (_vendor_operator if func.namespace == "npu" else _aten_operator)(func, args, kwargs)
 
 
-def _vendor_operator(func, args, kwargs):
-    name = func.overloadpacket.__name__
-    calls[name] += 1
-    values = getattr(ascend_operators, name)(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+def _host_kernel(func):
+    if func.namespace == "npu":
+        return getattr(ascend_operators, func.overloadpacket.__name__)
+    return HOST_KERNELS.get(func.overloadpacket, func)
+
+
+def _captured(func, args, kwargs):
+    """The host's views own no memory, as a real graph keeps no tensor alive."""
+    if func.overloadpacket in READ_THEIR_SHAPE:
+        torch.npu.current_stream().synchronize()
     outputs = func(*args, **kwargs)
+    host_args, host_kwargs, host_outputs = tree_map(_on_host, (args, kwargs, outputs))
+    ascend_capture.record(lambda: _fill(func, host_outputs, _host_kernel(func)(*host_args, **host_kwargs)))
+    return outputs
+
+
+def _vendor_operator(func, args, kwargs):
+    values = _host_kernel(func)(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+    outputs = func(*args, **kwargs)
+    _fill(func, outputs, values)
+    return outputs
+
+
+def _fill(func, outputs, values):
     for output, value in zip(tree_leaves(outputs), tree_leaves(values), strict=True):
         if value is ...:  # the rest are not modelled
             break
         if output is None:  # a gradient that is not needed
             continue
-        assert output.shape == value.shape, f"{name} allocates {output.shape}, not {value.shape}"
+        assert output.shape == value.shape, f"{func} allocates {output.shape}, not {value.shape}"
         _on_host(output).copy_(value)
-    return outputs
 
 
 def _aten_operator(func, args, kwargs):
     host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
-    result = HOST_KERNELS.get(func.overloadpacket, func)(*host_args, **host_kwargs)
+    result = _host_kernel(func)(*host_args, **host_kwargs)
     if kwargs.get("device") is not None and not _is_npu(kwargs["device"]):
         return result
     # An operator that works in place returns its argument.
@@ -123,12 +155,6 @@ def _aten_operator(func, args, kwargs):
         lambda t: (originals[id(t)] if id(t) in originals else _on_npu(t)) if isinstance(t, torch.Tensor) else t,
         result,
     )
-
-
-def _through_the_host(name, tensor, *args, **kwargs):
-    packet, _, overload = name.partition(".")
-    result = getattr(getattr(aten, packet), overload or "default")(tensor.cpu(), *args, **kwargs)
-    return tree_map(lambda t: t.to(tensor.device), result)
 
 
 def _matmul_backward(grad, a, b, mask):

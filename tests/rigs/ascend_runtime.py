@@ -21,15 +21,30 @@ PRODUCTS = {
 }
 
 PRELUDE = """
+#include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 static int device_is_set;
+int is_named_a_stand_in;
+
+enum { DEVICE_TO_DEVICE = 3, STREAM_CAPTURED = 107027 };
+void *capturing_stream;
+long captures;
+int is_invalidated;
+pthread_t capturing_thread;
+int (*replay)(long graph);
+
+static int invalidate() { is_invalidated = 1; return STREAM_CAPTURED; }
+static int is_captured(void *stream) { return capturing_stream && stream == capturing_stream; }
+static int is_capturing_thread() { return capturing_stream && pthread_equal(capturing_thread, pthread_self()); }
 """
 NEW_HANDLE = "int {}(void **handle) {{ *handle = malloc(1); return 0; }}"
 ALLOCATE = "int {}(void **block, size_t size) {{ return posix_memalign(block, 512, size + 1); }}"
 RELEASE = "int {}(void *block) {{ free(block); return 0; }}"
-COPY = "int {}(void *to, size_t room, void *from, size_t size) {{ memmove(to, from, size); return 0; }}"
 SUCCEED = "int {}() {{ return 0; }}"
+WAIT_FOR_STREAM = "int {}(void *stream) {{ return is_captured(stream) ? invalidate() : 0; }}"
+WAIT_FOR_DEVICE = "int {}() {{ return capturing_stream ? invalidate() : 0; }}"
 
 BODIES = {
     "aclrtCreateStream": NEW_HANDLE,
@@ -41,9 +56,12 @@ BODIES = {
     "aclrtMallocHost": ALLOCATE,
     "aclrtFree": RELEASE,
     "aclrtFreeHost": RELEASE,
-    "aclrtMemcpy": COPY,
-    "aclrtMemcpyAsync": COPY,
-    "aclrtGetSocName": 'const char *{}() {{ return getenv("RIG_SOC") ?: "Ascend910B3"; }}',
+    "aclrtGetSocName": """const char *{}() {{
+        static __thread char name[64];
+        const char *suffix = is_named_a_stand_in ? " (stand-in)" : "";
+        snprintf(name, sizeof name, "%s%s", getenv("RIG_SOC") ?: "Ascend910B3", suffix);
+        return name;
+    }}""",
     "aclGetRecentErrMsg": 'const char *{}() {{ return "stand-in runtime"; }}',
     "aclrtGetDeviceCount": "int {}(unsigned *count) {{ *count = 1; return 0; }}",
     "aclrtSetDevice": "int {}() {{ device_is_set = 1; return 0; }}",
@@ -57,9 +75,44 @@ BODIES = {
     "aclGetCompileoptSize": 'size_t {}() {{ return sizeof "disable"; }}',
     "aclGetCompileopt": 'int {}(int option, char *value) {{ strcpy(value, "disable"); return 0; }}',
 }
+# The calls that a capture concerns. `ascend_capture` supplies `replay`.
+CAPTURE_BODIES = {
+    "aclmdlRICaptureBegin": """int {}(void *stream) {{
+        if (capturing_stream) return STREAM_CAPTURED;
+        capturing_stream = stream, capturing_thread = pthread_self(), is_invalidated = 0, captures++;
+        return 0;
+    }}""",
+    "aclmdlRICaptureGetInfo": """int {}(void *stream, int *is_active, long *graph) {{
+        *is_active = is_captured(stream);
+        if (graph) *graph = captures;
+        return 0;
+    }}""",
+    "aclmdlRICaptureEnd": """int {}(void *stream, long *graph) {{
+        capturing_stream = 0, *graph = captures;
+        return is_invalidated ? STREAM_CAPTURED : 0;
+    }}""",
+    "aclmdlRIExecuteAsync": "int {}(long graph) {{ return replay(graph); }}",
+    "aclrtSynchronizeStream": WAIT_FOR_STREAM,
+    "aclrtSynchronizeStreamWithTimeout": WAIT_FOR_STREAM,
+    "aclrtSynchronizeDevice": WAIT_FOR_DEVICE,
+    "aclrtSynchronizeDeviceWithTimeout": WAIT_FOR_DEVICE,
+    "aclrtMemcpy": """int {}(void *to, size_t room, void *from, size_t size) {{
+        if (is_capturing_thread()) return invalidate();
+        memmove(to, from, size);
+        return 0;
+    }}""",
+    # This one runs on torch_npu's launch thread, which does not survive an error. The capture's end reports it.
+    "aclrtMemcpyAsync": """int {}(void *to, size_t room, void *from, size_t size, int kind, void *stream) {{
+        if (!is_captured(stream)) memmove(to, from, size);
+        else if (kind != DEVICE_TO_DEVICE) invalidate();
+        return 0;
+    }}""",
+}
 # torch_npu finds these by name while it runs, so `nm` does not list them.
 LATE_BOUND = [
     "aclSetCompileopt",
+    "aclmdlRICaptureThreadExchangeMode",
+    "aclmdlRIDestroy",
     "aclrtCtxSetSysParamOpt",
     "aclrtDestroyStreamForce",
     "aclrtGetLastError",
@@ -67,12 +120,10 @@ LATE_BOUND = [
     "aclrtSetDeviceSatMode",
     "aclrtSetOpExecuteTimeOut",
     "aclrtSetOpWaitTimeout",
+    "aclrtSetStreamAttribute",
     "aclrtSetStreamFailureMode",
     "aclrtSetStreamOverflowSwitch",
     "aclrtSetSysParamOpt",
-    "aclrtSynchronizeDevice",
-    "aclrtSynchronizeDeviceWithTimeout",
-    "aclrtSynchronizeStreamWithTimeout",
 ]
 
 
@@ -84,7 +135,7 @@ def runtime_source(package):
     binaries = [*package.glob("_C*.so"), *(p for p in package.glob("lib/*.so") if "atb" not in p.name)]
     symbols = subprocess.check_output(["nm", "-D", "--undefined-only", *binaries], text=True)
     wanted = re.findall(r" ((?:acl|Hccl|Msprof|rt[A-Z]|_ZNK?2ge)\w*)$", symbols, re.MULTILINE)
-    bodies = dict.fromkeys([*wanted, *LATE_BOUND], SUCCEED) | BODIES
+    bodies = dict.fromkeys([*wanted, *LATE_BOUND], SUCCEED) | BODIES | CAPTURE_BODIES
     return "\n".join([PRELUDE, *(body.format(name) for name, body in bodies.items())])
 
 
