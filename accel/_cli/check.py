@@ -10,7 +10,8 @@ import torch
 
 import accel
 from accel._api import _machine as machine
-from accel._dispatch._accuracy import Disagreement, compare, maker, relative_error
+from accel._dispatch._accuracy import Disagreement, compare, full_fp32, maker, relative_error
+from accel._dispatch._context import checking
 from accel._dispatch._select import candidates_for, switched_off
 from accel._dispatch._verify import Candidate
 from accel._models import tiny_model
@@ -59,6 +60,7 @@ def _rows(device: torch.device) -> Iterator[Row]:
             yield "FAILED", subject, describe(error)
 
 
+@checking()
 def _check_kernel(subject: str, candidate: Candidate, dtype: torch.dtype) -> Row:
     op = candidate.op
     errors, refusals, directions = [], [], set()
@@ -88,13 +90,13 @@ def _check_kernel(subject: str, candidate: Candidate, dtype: torch.dtype) -> Row
 def _check_model(subject: str, model_type: str, device: torch.device) -> Row:
     model, batch = tiny_model.build(model_type).to(device), tiny_model.batch(device)
     accel.unpatch_all()
-    try:
-        stock = tiny_model.train_and_generate(model, batch)
-    except Exception as error:
-        raise Unavailable(f"the stock model cannot run here: {describe(error)}") from error
-
-    calls = sum(kernel.calls for kernel in accel.patch_all(strict=True).kernels)
-    patched = tiny_model.train_and_generate(model, batch)
+    with full_fp32(device):
+        try:
+            stock = tiny_model.train_and_generate(model, batch)
+        except Exception as error:
+            raise Unavailable(f"the stock model cannot run here: {describe(error)}") from error
+        calls = sum(kernel.calls for kernel in accel.patch_all(strict=True).kernels)
+        patched = tiny_model.train_and_generate(model, batch)
     calls = sum(kernel.calls for kernel in accel.status().kernels) - calls
     if not calls:
         raise Unavailable("it ran on no kernel")

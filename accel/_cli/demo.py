@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -14,13 +15,14 @@ from accel._api import _machine as machine
 from accel._api._status import table
 from accel._api._summary import summary
 from accel._cli import demo_inputs, demo_jobs
-from accel._dispatch._accuracy import relative_error
+from accel._dispatch._accuracy import full_fp32, relative_error
 from accel._models import tiny_inputs
 from accel._models._generation import Generation, timed_generation
 from accel._support._log import Unavailable, describe
 from accel._support._text import printable
 
 _MOST_ROUNDS, _SECONDS_OF_TIMING = 7, 8
+_MOST_DIFFERENCE = 1e-4  # in fp32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,24 +55,29 @@ def run(options: argparse.Namespace) -> int:
         flush=True,
     )
     if options.model:
-        difference = _answer(model, processor, inputs, new_tokens)
+        differences = {"the first token's logits": _answer(model, processor, inputs, new_tokens)}
     else:
-        difference = _show_jobs(model, prepare, new_tokens)
-    # In half precision, stock differs from itself by more than this from one batch size to the next.
-    return int(model.dtype == torch.float32 and not difference <= 1e-4)
+        differences = _show_jobs(model, prepare, new_tokens)
+    if model.dtype != torch.float32:  # stock then differs from itself by more, from one batch size to the next
+        return 0
+    wrong = {what: difference for what, difference in differences.items() if not difference <= _MOST_DIFFERENCE}
+    for what, difference in wrong.items():
+        message = f"{what} differ from stock's by {difference:.1e}, and fp32 allows {_MOST_DIFFERENCE:.0e}"
+        print(f"accel: {message}. `accel check` tests each kernel.", file=sys.stderr)
+    return int(bool(wrong))
 
 
-def _show_jobs(model: Any, prepare: demo_jobs.Prepare, new_tokens: int) -> float:
-    """Returns the largest difference from stock."""
-    rows, differences = [["", "stock", "accel", "speed-up", "peak MB", "difference", "options"]], []
+def _show_jobs(model: Any, prepare: demo_jobs.Prepare, new_tokens: int) -> dict[str, float]:
+    """Returns the differences from stock, by what was compared."""
+    rows, differences = [["", "stock", "accel", "speed-up", "peak MB", "difference", "options"]], {}
     for job in demo_jobs.jobs(model, prepare, new_tokens):
         print(f"[{len(rows)}/3] {job.name} ...", flush=True)
-        row, difference = demo_jobs.row(job, *demo_jobs.measure(job, model.device))
+        row, difference = demo_jobs.row(job, *demo_jobs.measure(job, model.device, model.dtype))
         rows.append(row)
-        differences.append(difference)
+        differences[f'the {job.compared} of "{job.name}"'] = difference
     title = "Measured. Memory is above the weights, and differences are relative L2."
     print("", _what_ran(), "", table(title, rows), sep="\n")
-    return float(torch.tensor(differences).max())  # which keeps a NaN
+    return differences
 
 
 def _answer(model: Any, processor: Any, inputs: Any, new_tokens: int) -> float:
@@ -87,7 +94,8 @@ def _answer(model: Any, processor: Any, inputs: Any, new_tokens: int) -> float:
     while len(rounds) < _MOST_ROUNDS and time.perf_counter() - start < _SECONDS_OF_TIMING:
         rounds.append(both(new_tokens))
 
-    stock, patched = rounds[0]
+    with full_fp32(model.device) as was_narrower:
+        stock, patched = both(new_tokens) if was_narrower and model.dtype == torch.float32 else rounds[0]
     difference = relative_error(patched.logits[0], stock.logits[0])
     print(_what_ran(), _agreement(difference, stock, patched), _speed(rounds), sep="\n\n")
     print("\nAnswer", printable(processor.decode(patched.tokens, skip_special_tokens=True), keep="\n\t"), sep="\n")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import accel
-from accel._dispatch._accuracy import relative_error
+from accel._dispatch._accuracy import full_fp32, relative_error
 from accel._support._runtime import require, synchronize
 from accel.benchmarks.memory import host_bytes, peak_memory
 
@@ -84,20 +84,25 @@ def _step(model: Any, prepare: Prepare, rows: int) -> Tensor:
     return gradients
 
 
-def measure(job: Job, device: torch.device) -> tuple[Side, Side]:
-    """Stock and patched, in alternating runs."""
-    accel.patch_all(**job.options)
-    job.run(2)  # builds and checks the kernels
-    start = time.perf_counter()
-    rounds: list[tuple[Side, Side]] = []
-    while not rounds or (len(rounds) < _MOST_ROUNDS and time.perf_counter() - start < _SECONDS_OF_TIMING):
+def measure(job: Job, device: torch.device, dtype: torch.dtype) -> tuple[Side, Side]:
+    """Stock and patched, in alternating runs. They are timed with the user's settings, and compared without TF32."""
+
+    def both() -> tuple[Side, Side]:
         accel.unpatch_all()
         stock = _once(job, device)
         accel.patch_all(**job.options)
-        rounds.append((stock, _once(job, device)))
+        return stock, _once(job, device)
+
+    accel.patch_all(**job.options)
+    job.run(2)  # builds and checks the kernels
+    start, rounds = time.perf_counter(), [both()]
+    while len(rounds) < _MOST_ROUNDS and time.perf_counter() - start < _SECONDS_OF_TIMING:
+        rounds.append(both())
+    with full_fp32(device) as was_narrower:
+        compared = both() if was_narrower and dtype == torch.float32 else rounds[0]
     stock, patched = (
-        Side(statistics.median(each.seconds for each in side), side[-1].peak_bytes, side[0].result)
-        for side in zip(*rounds, strict=True)
+        Side(statistics.median(each.seconds for each in timed), timed[-1].peak_bytes, side.result)
+        for side, *timed in zip(compared, *rounds, strict=True)
     )
     return stock, patched
 

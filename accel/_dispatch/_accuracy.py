@@ -1,7 +1,9 @@
 """Compare a computation with stock's, both against float64."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,9 @@ from torch import Tensor
 from accel._registry._op import Args, Make, Op, as_tuple
 
 _SLACK = 4 * torch.finfo(torch.float32).eps
+_MARGIN = 1.1
+# A fused attention kernel also rounds the weights and their gradients, which about doubles the error of dk.
+_MARGIN_OVER_ONE_ROUNDING = 3.0
 
 
 class Disagreement(Exception):
@@ -23,10 +28,11 @@ class Error:
     of: str
     ours: float
     stock: float
+    margin: float = _MARGIN
 
     @property
     def allowed(self) -> float:
-        return 1.1 * self.stock + _SLACK
+        return self.margin * self.stock + _SLACK
 
     def require_no_worse(self) -> None:
         if not self.ours <= self.allowed:  # written so that NaN fails
@@ -36,6 +42,27 @@ class Error:
 def relative_error(value: Tensor, truth: Tensor) -> float:
     value, truth = _float64(value), _float64(truth)
     return float((value - truth).norm() / truth.norm().clamp_min(1e-300))
+
+
+@contextlib.contextmanager
+def full_fp32(device: torch.device) -> Iterator[bool]:
+    """Turns TF32 off for the whole process, and afterwards back. Yields whether it was on.
+
+    By default a GPU's convolutions round fp32 inputs to 10 bits, as an NPU's do to HF32. Stock's patch embedding is
+    one, so in fp32 a model is then 1e-3 from its exact results, and from those of the patched model.
+    """
+    switches: list[tuple[Any, str]] = []
+    if device.type == "cuda":
+        switches = [(torch.backends.cudnn, "allow_tf32"), (torch.backends.cuda.matmul, "allow_tf32")]
+    elif device.type == "npu":
+        npu = torch.get_device_module(device)
+        switches = [(npu.conv, "allow_hf32"), (npu.matmul, "allow_hf32")]
+    allowed = [switch for switch in switches if getattr(*switch)]
+    with contextlib.ExitStack() as stack:
+        for switch in allowed:
+            stack.callback(setattr, *switch, True)
+            setattr(*switch, False)
+        yield bool(allowed)
 
 
 def maker(device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> Make:
@@ -53,15 +80,18 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
     if op.random:
         return _compare_draws(op, run, args)
     backward = backward and bool(op.differentiable)
+    yardstick, margin = (
+        (partial(_rounded_once, op), _MARGIN_OVER_ONE_ROUNDING) if op.uses_sdpa else (op.reference, _MARGIN)
+    )
     with torch.no_grad():
-        results = as_tuple(op.reference(*_with_own_buffers(op, args)))
+        results = as_tuple(yardstick(*_with_own_buffers(op, args)))
     grad_outputs = [maker(t.device, t.dtype, 1 + i)(*t.shape) for i, t in enumerate(results)] if backward else []
     given = [t for t in (*args, *grad_outputs) if isinstance(t, Tensor)]
     before = [_float64(t) for t in given]
 
     exact_args = tuple(map(_exact, args))
     truths = _evaluate(op, op.reference, exact_args, [_float64(t) for t in grad_outputs])
-    stocks = _evaluate(op, op.reference, args, grad_outputs)
+    stocks = _evaluate(op, yardstick, args, grad_outputs)
     values = _evaluate(op, run, args, grad_outputs)
 
     if not all(torch.equal(_float64(t), old) for t, old in zip(given, before, strict=True)):
@@ -69,9 +99,20 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
     errors = []
     for (name, value), stock, truth in zip(values.items(), stocks.values(), truths.values(), strict=True):
         _require_same_kind(name, value, stock)
-        errors.append(Error(name, relative_error(value, truth), relative_error(stock, truth)))
+        errors.append(Error(name, relative_error(value, truth), relative_error(stock, truth), margin))
         errors[-1].require_no_worse()
     return errors
+
+
+def _rounded_once(op: Op, *args: Any) -> Tensor:
+    """The reference in fp32 on the host. No kernel of the device's SDPA runs, so cuDNN builds no plan for a check."""
+    wide = [_on_host(arg, torch.float32) for arg in args]
+    with torch.autocast("cpu", enabled=False):
+        result: Tensor = op.reference(*wide)
+    for name, arg, written in zip(op.parameters, args, wide, strict=True):
+        if name in op.writes:
+            arg.copy_(written)
+    return result.to(args[0])
 
 
 def _compare_draws(op: Op, run: Callable[..., Any], args: Args) -> list[Error]:
@@ -124,9 +165,13 @@ def _with_own_buffers(op: Op, args: Args) -> Args:
 
 
 def _exact(arg: Any) -> Any:
+    return _on_host(arg.detach(), torch.float64) if isinstance(arg, Tensor) else arg
+
+
+def _on_host(arg: Any, dtype: torch.dtype) -> Any:
     if not isinstance(arg, Tensor):
         return arg
-    return _float64(arg) if arg.is_floating_point() else arg.cpu()
+    return arg.cpu().to(dtype, copy=True) if arg.is_floating_point() else arg.cpu()
 
 
 def _float64(tensor: Tensor) -> Tensor:

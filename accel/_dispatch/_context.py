@@ -1,5 +1,8 @@
 """All that a call's route depends on: the layout of its arguments, and what is following PyTorch just now."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -99,3 +102,24 @@ def is_capturing(device: torch.device) -> bool:
     """
     module = getattr(torch, device.type, None)
     return bool(getattr(module, "is_current_stream_capturing", bool)())
+
+
+class _Current(threading.local):
+    checking = False
+
+
+_current = _Current()
+
+
+def is_checking() -> bool:
+    """Whether the input is a check's. That is too small to show any speed, so a kernel must not refuse it as slow."""
+    return _current.checking
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    outer, _current.checking = _current.checking, True
+    try:
+        yield
+    finally:
+        _current.checking = outer

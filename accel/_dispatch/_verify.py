@@ -12,7 +12,7 @@ from torch import Tensor
 
 from accel._dispatch._accuracy import compare, maker
 from accel._dispatch._autograd import differentiable
-from accel._dispatch._context import PLAIN_TYPES, is_capturing
+from accel._dispatch._context import PLAIN_TYPES, checking, is_capturing
 from accel._dispatch._plan import bound
 from accel._registry._kernel import ForNow, Kernel
 from accel._registry._op import Args, Op
@@ -65,8 +65,8 @@ class Candidate:
             return self.failure
         try:
             if backward and not (self.kernel.backward or self.kernel.composite):
-                return self._refuses(args) or "it has no backward"  # which is no loss if it would gain nothing
-            return self._refuses(args) or self._check_once(args, backward)
+                return self.refusal(args) or "it has no backward"  # which is no loss if it would gain nothing
+            return self.refusal(args) or self._check_once(args, backward)
         except torch.OutOfMemoryError:
             return NOT_CHECKED_YET
         except Exception as error:
@@ -76,7 +76,7 @@ class Candidate:
             warn_once(message, every_rank=not isinstance(error, Unavailable))
             return self.failure
 
-    def _refuses(self, args: Args) -> str | None:
+    def refusal(self, args: Args) -> str | None:
         return self.kernel.refuses(*args) if self.kernel.refuses else None
 
     def _check_once(self, args: Args, backward: bool) -> str | None:
@@ -97,7 +97,8 @@ class Candidate:
 
         def work() -> None:
             try:
-                outcome.set_result(self._check(variant))
+                with checking():
+                    outcome.set_result(self._check(variant))
             except BaseException as error:
                 outcome.set_exception(error)
 
@@ -114,7 +115,7 @@ class Candidate:
         kinds = zip(probe, variant.dtypes, variant.gaps, strict=False)
         tensors = [dtype and _with_gap(t.to(dtype).to(self.device), gap) for t, dtype, gap in kinds]
         args = (*tensors, *probe[len(tensors) :])
-        if reason := self._refuses(args):
+        if reason := self.refusal(args):
             return f"it refuses the small input of the first-use check: {reason}"
         # Autograd's worker for this device may be the very thread that is waiting for us.
         with torch.autograd.set_multithreading_enabled(False):

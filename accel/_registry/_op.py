@@ -65,6 +65,8 @@ class Op:
         random: The result is drawn from the device's default generator, and depends on no tensor's values. A kernel
             must draw just what the reference would, and leave the generator in the same state. `torch.compile` gets
             the reference.
+        uses_sdpa: The reference calls SDPA, whose error depends on the kernel that PyTorch picks. So checks compute it
+            in fp32 on the host, round only its results, and allow three times that error.
         traits: Takes the op's arguments, and gives what besides dtypes and width may send a kernel down another path.
             Each combination is checked apart. By default, the boolean arguments.
         bad_inputs: `(make)` gives inputs by name that `validate` must refuse, for the tests.
@@ -87,6 +89,7 @@ class Op:
     indices: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     random: bool = False
+    uses_sdpa: bool = False
     traits: Callable[..., Args] = _flags
     bad_inputs: Callable[[Make], dict[str, Args]] = lambda make: {}
     workloads: Callable[[Widths], dict[str, Callable[[Make, int], Args]]] = lambda widths: {}
