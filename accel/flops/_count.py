@@ -61,13 +61,13 @@ def count(
     text_passes = 1
     if backward:  # the inputs' gradients, and the weights' unless they are frozen
         text_passes += 1 if frozen_text else 2
-    attention_width = get(text, "num_hidden_layers") * get(text, "num_attention_heads") * _head_dim(text)
+    attention_width = get(text, "num_hidden_layers") * get(text, "num_attention_heads") * head_dim(text)
     vision_tower = _towers.Tower() if vision is None else _towers.vision(vision, grids)
     audio_tower = _towers.Tower() if audio is None else _towers.audio(audio, clips)
     vision_linear, vision_attention = vision_tower.flops(trained=backward and not frozen_vision)
     audio_linear, audio_attention = audio_tower.flops(trained=backward and not frozen_audio)
     return Flops(
-        text_linear=2 * text_passes * sum(lengths) * _text_weights(text),
+        text_linear=2 * text_passes * sum(lengths) * text_weights(text),
         text_attention=2 * (3 if backward else 1) * sum(n * n for n in lengths) * attention_width,
         lm_head=2 * text_passes * head_rows * get(text, "hidden_size") * get(text, "vocab_size"),
         vision_linear=vision_linear,
@@ -77,17 +77,17 @@ def count(
     )
 
 
-def _head_dim(text: Any) -> int:
+def head_dim(text: Any) -> int:
     return int(get(text, "head_dim", None) or get(text, "hidden_size") // get(text, "num_attention_heads"))
 
 
-def _text_weights(text: Any) -> int:
+def text_weights(text: Any) -> int:
     """Those that one token is multiplied by."""
     experts = get(text, "num_experts", 0) or get(text, "num_local_experts", 0)
     dense_layers, step = get(text, "mlp_only_layers", None) or (), get(text, "decoder_sparse_step", 1)
     heads, columns = get(text, "num_attention_heads"), 0
     for layer in range(get(text, "num_hidden_layers")):
-        columns += 2 * _head_dim(text) * (heads + (get(text, "num_key_value_heads", None) or heads))
+        columns += 2 * head_dim(text) * (heads + (get(text, "num_key_value_heads", None) or heads))
         if experts and layer not in dense_layers and (layer + 1) % step == 0:
             columns += experts + 3 * get(text, "num_experts_per_tok") * get(text, "moe_intermediate_size")
         else:

@@ -48,7 +48,7 @@ def kernels() -> list[Kernel]:
         *rotary.KERNELS,
         norm_rotary.KERNEL,
         partial_rotary.KERNEL,
-        *attention.KERNELS,
+        *attention.kernels(),
         decode_attention.KERNEL,
         cross_entropy.KERNEL,
         experts.KERNEL,

@@ -1,84 +1,134 @@
-"""PyTorch's own variable-length FlashAttention, which needs no other package.
+"""PyTorch's own variable-length FlashAttention, which needs no other package, and versions 3 and 4 where installed.
 
 Its operator is called directly. `varlen_attn` may lead to cuDNN, which would build a plan for each new batch.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from accel.plugin import ForNow, Kernel, NoGain, find_op, is_plain
+from accel.backends.cuda import flash_versions
+from accel.backends.cuda.flash_versions import Version
+from accel.backends.cuda.launch import capability, lacks_tensor_cores
+from accel.plugin import ForNow, Kernel, NoGain, find_op, is_checking, is_plain
 
+_WIDEST = 256
+# Cards with 99 KB of shared memory have no backward for these widths, by PyTorch's sdp_utils.cpp.
+_LITTLE_SHARED_MEMORY, _WITHOUT_BACKWARD = {(8, 6), (8, 7), (8, 9), (12, 0), (12, 1)}, range(193, 225)
 # From about this many patches an image, cuDNN's faster kernel makes up for a call for each image.
 _LONG = 1024
+# Switching to version 3 or 4 and back takes the host about 0.1 ms. On an H100, so many FLOPs should save as much.
+_WORTH_SWITCHING = 75e9
 
 
-def flash_attention_varlen(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
-) -> Tensor:
-    if not torch.backends.cuda.flash_sdp_enabled():  # as under `sdpa_kernel(MATH)`
-        return find_op("varlen_attention").reference(q, k, v, cu_seqlens, lengths, scale, causal)  # type: ignore[no-any-return]
-    return _flash(q, k, v, (cu_seqlens, cu_seqlens), (max(lengths), max(lengths)), scale, causal)
+@dataclass(frozen=True)
+class _FlashAttention:
+    version: Version | None
+    """None for whichever PyTorch's operator is: 2, unless the user has switched it."""
+    newer: Sequence[Version]
+    """The versions that have kernels of their own."""
+
+    def kernels(self) -> list[Kernel]:
+        def varlen(
+            q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
+        ) -> Any:
+            if not torch.backends.cuda.flash_sdp_enabled():  # as under `sdpa_kernel(MATH)`
+                return find_op("varlen_attention").reference(q, k, v, cu_seqlens, lengths, scale, causal)
+            return self._attend(q, k, v, (cu_seqlens, cu_seqlens), (max(lengths), max(lengths)), scale, causal)
+
+        def prefix(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+            """Its causal mask ends at the last key, unlike SDPA's."""
+            if not torch.backends.cuda.flash_sdp_enabled():
+                return find_op("prefix_attention").reference(q, k, v, *rest)
+            *cu_seqlens, q_lengths, k_lengths, scale = rest
+            # Told of single queries, it takes a path for decoding, which regroups the heads. A bound may be too high.
+            return self._attend(q, k, v, cu_seqlens, (max(2, *q_lengths), max(k_lengths)), scale, True)
+
+        name = f"flash_attention_{self.version.number}" if self.version else "flash_attention"
+        varlen.__name__, prefix.__name__ = f"{name}_varlen", f"{name}_prefix"
+        return [
+            Kernel("varlen_attention", varlen, refuses=self._refuses_varlen, composite=True),
+            Kernel("prefix_attention", prefix, refuses=self._refuses_prefix, composite=True),
+        ]
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cu_seqlens: Sequence[Tensor],
+        longest: Sequence[int],
+        scale: float,
+        causal: bool,
+    ) -> Any:
+        """`cu_seqlens` and `longest` are of the queries and of the keys."""
+        q, k, v = (t if _is_aligned(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v))
+        bounds = *(totals.to(torch.int32).contiguous() for totals in cu_seqlens), *longest
+        # The setting may have come after the dispatcher remembered its choice.
+        if self.version and not torch.are_deterministic_algorithms_enabled():
+            return flash_versions.Attention.apply(q, k, v, bounds, scale, causal, self.version)
+        return torch.ops.aten._flash_attention_forward.default(q, k, v, *bounds, 0.0, causal, False, scale=scale)[0]
+
+    def _refuses_varlen(
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
+    ) -> str | None:
+        squares = sum(n * n for n in lengths)
+        if reason := self._refuses(q, k, v, lengths, squares // 2 if causal else squares):
+            return reason
+        # Stock attends to each image in turn, so doing the same pays for no plan that it would not. Packed text it
+        # takes as one masked row, and there a plan for each sample's length would be new.
+        if not (self.version or causal) and squares > _LONG**2 * len(lengths) and _sdpa_runs_cudnn(q, k, v):
+            return "on images this large, SDPA's cuDNN is estimated to be faster than FlashAttention 2"
+        return None
+
+    def _refuses_prefix(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> str | None:
+        *_, q_lengths, k_lengths, _ = rest
+        pairs = sum(queries * (2 * keys - queries) for queries, keys in zip(q_lengths, k_lengths, strict=True)) // 2
+        return self._refuses(q, k, v, q_lengths, pairs)
+
+    def _refuses(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], pairs: int) -> str | None:
+        """`pairs` counts the keys that each query sees."""
+        if reason := _beyond_any_version(q, k, v, lengths):
+            return reason
+        # Each version has a first-use check of its own, so none may run under another's name.
+        chosen = flash_versions.chosen_by_user() if self.newer else None
+        if self.version is None:
+            is_taken = is_plain(q) and not torch.are_deterministic_algorithms_enabled()
+            is_taken = is_taken and any(version.name == chosen for version in self.newer)
+            return ForNow(f"PyTorch is switched to {chosen}") if is_taken else None
+        if chosen not in (None, self.version.name) or torch.are_deterministic_algorithms_enabled():
+            return NoGain("PyTorch is switched to another version, or deterministic algorithms are on")
+        if not is_plain(q) or capability(q.device)[0] not in self.version.generations:
+            return NoGain("this version is for another GPU, and not for compiled graphs")
+        if chosen:
+            return None
+        if q.shape[2] > self.version.widest:
+            return NoGain(f"this version takes heads of up to {self.version.widest}")
+        if not is_checking() and 4 * pairs * q.shape[1] * q.shape[2] < _WORTH_SWITCHING:
+            return NoGain("there is too little work to repay the switch")
+        return None
 
 
-def flash_attention_prefix(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    q_lengths: Sequence[int],
-    k_lengths: Sequence[int],
-    scale: float,
-) -> Tensor:
-    """Its causal mask ends at the last key, unlike SDPA's."""
-    totals = cu_seqlens_q, cu_seqlens_k
-    if not torch.backends.cuda.flash_sdp_enabled():
-        return find_op("prefix_attention").reference(q, k, v, *totals, q_lengths, k_lengths, scale)  # type: ignore[no-any-return]
-    # Told of single queries, it takes a path made for decoding, which regroups the heads. A bound may be too high.
-    return _flash(q, k, v, totals, (max(2, *q_lengths), max(k_lengths)), scale, True)
-
-
-def _flash(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Sequence[Tensor], longest: Sequence[int], scale: float, causal: bool
-) -> Tensor:
-    """`cu_seqlens` and `longest` are of the queries and of the keys."""
-    q, k, v = (t if _is_aligned(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v))
-    cu_seqlens = [totals.to(torch.int32).contiguous() for totals in cu_seqlens]
-    results: Sequence[Tensor] = torch.ops.aten._flash_attention_forward.default(
-        q, k, v, *cu_seqlens, *longest, 0.0, causal, False, scale=scale
-    )
-    return results[0]
+def _beyond_any_version(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> str | None:
+    if not torch.backends.cuda.flash_sdp_enabled():  # the first-use check would pass on the reference
+        return ForNow("FlashAttention is switched off")
+    if q.dtype == torch.float32:
+        return "FlashAttention takes bf16 and fp16"
+    width = q.shape[2]
+    if width % 8 or width > _WIDEST or min(lengths) == 0:
+        return f"it takes heads of up to {_WIDEST}, in multiples of 8, and no empty sequence"
+    backward = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
+    if backward and int(width) in _WITHOUT_BACKWARD and capability(q.device) in _LITTLE_SHARED_MEMORY:
+        return "on this GPU, FlashAttention has no backward for heads of 193 to 224"
+    return lacks_tensor_cores(q.device)
 
 
 def _is_aligned(x: Tensor) -> bool:
     return x.stride(2) == 1 and all(x.stride()) and not any(n % 8 for n in (*x.stride()[:2], x.storage_offset()))
-
-
-def _refuses(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
-) -> str | None:
-    if not torch.backends.cuda.flash_sdp_enabled():  # the first-use check would compare the reference with itself
-        return ForNow("FlashAttention is switched off")
-    if q.dtype == torch.float32:
-        return "FlashAttention takes bf16 and fp16"
-    if q.shape[2] % 8 or q.shape[2] > 128 or min(lengths) == 0:
-        return "it takes heads of up to 128, in multiples of 8, and no empty sequence"
-    if q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0):
-        return "FlashAttention needs Ampere or later"
-    # Stock attends to each image in turn, so doing the same pays for no plan that it would not. Packed text it
-    # takes as one masked row, and there a plan for each sample's length would be new.
-    if not causal and sum(n * n for n in lengths) > _LONG**2 * len(lengths) and _sdpa_runs_cudnn(q, k, v):
-        return NoGain("SDPA has cuDNN here, which is the faster on images this large")
-    return None
-
-
-def _refuses_prefix(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, q_lengths: Sequence[int], *_: object
-) -> str | None:
-    return _refuses(q, k, v, cu_seqlens_q, q_lengths, 1.0, causal=True)
 
 
 def _sdpa_runs_cudnn(*heads_last: Tensor) -> bool:
@@ -88,7 +138,6 @@ def _sdpa_runs_cudnn(*heads_last: Tensor) -> bool:
     return torch._fused_sdp_choice(q, k, v, enable_gqa=q.shape[1] != k.shape[1]) == SDPBackend.CUDNN_ATTENTION.value
 
 
-KERNELS = [
-    Kernel("varlen_attention", flash_attention_varlen, refuses=_refuses, composite=True),
-    Kernel("prefix_attention", flash_attention_prefix, refuses=_refuses_prefix, composite=True),
-]
+def kernels() -> list[Kernel]:
+    newer = flash_versions.installed()
+    return [kernel for version in (*newer, None) for kernel in _FlashAttention(version, newer).kernels()]

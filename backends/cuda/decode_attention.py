@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel.backends.cuda.launch import WARPS, Launcher, power_of_two, processors, tiles
+from accel.backends.cuda.launch import WARPS, Launcher, lacks_tensor_cores, power_of_two, processors, tiles
 from accel.ops.layouts import allocator
 from accel.plugin import Kernel, planned
 
@@ -221,7 +221,9 @@ def decode_attention_forward(
 
 
 def _refuses(q: Tensor, *_: object) -> str | None:
-    return f"heads wider than {_WIDEST} do not fit in shared memory" if q.shape[2] > _WIDEST else None
+    if q.shape[2] > _WIDEST:
+        return f"heads wider than {_WIDEST} do not fit in shared memory"
+    return lacks_tensor_cores(q.device)
 
 
 KERNEL = Kernel("decode_attention", decode_attention_forward, refuses=_refuses)

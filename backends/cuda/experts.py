@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from accel.backends.cuda.grouped import matmuls_for
-from accel.backends.cuda.launch import WARPS, launch, tiles
+from accel.backends.cuda.launch import WARPS, lacks_tensor_cores, launch, tiles
 from accel.ops.layouts import Routing
 from accel.plugin import ForNow, Kernel, refuse_second_derivative, sample_by_sample
 
@@ -176,7 +176,7 @@ def _refuses(x: Tensor, *_: Tensor) -> str | None:
         matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
     ):
         return ForNow("TF32 is allowed, and stock's matmuls are then the faster")
-    return None
+    return lacks_tensor_cores(x.device)
 
 
 KERNEL = Kernel("experts", grouped_experts, refuses=_refuses, composite=True)

@@ -115,6 +115,16 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
+def capability(device: torch.device) -> tuple[int, int]:
+    """Where the CPU stands in for a GPU, an H100's."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+
+
+def lacks_tensor_cores(device: torch.device) -> str | None:
+    """A refusal. Below sm_80, Triton makes `tl.dot` of scalar products, which spill kilobytes in each thread."""
+    return "it needs the tensor cores of Ampere (sm_80) or later" if capability(device) < (8, 0) else None
+
+
 def resident_programs(device: torch.device, warps: int) -> int:
     """As many as run at once. More would only add partial sums to a weight's gradient."""
     return processors(device) * max(1, 16 // warps)

@@ -1,7 +1,7 @@
 """Whether a projection of a few rows goes to accel's kernel, and with which tile. The user's GPU decides, in a race.
 
-Each tile is a kernel of its own, which refuses the calls that it has not won. So the first-use check, whose small
-input is never raced, runs the very binary that is to serve.
+Each tile is a kernel of its own, which refuses the calls that it has not won. So the first-use check, whose input
+is never raced, runs the very binary that is to serve.
 """
 
 import contextlib
@@ -17,10 +17,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.errors import OutOfResources
 
 from accel.backends.cuda import linear
+from accel.backends.cuda.launch import lacks_tensor_cores
 from accel.backends.cuda.linear import NARROW, ONE_ROW, WIDE, Plan, Tile
 from accel.backends.cuda.timing import gpu_times
 from accel.ops.layouts import row_bucket
-from accel.plugin import ForNow, Kernel, NoGain, dispatch, find_op, is_capturing, is_plain, planned
+from accel.plugin import ForNow, Kernel, NoGain, dispatch, find_op, is_capturing, is_checking, is_plain, planned
 
 _MARGIN = 0.95  # of stock's time, at most
 _SMALL = 512  # outputs of each weight. Up to here the launches take the time, and stock has three.
@@ -68,15 +69,18 @@ class Projection:
         bucket = row_bucket(x)
         if bucket is None or tile not in _tiles_for(bucket) or (bucket > _FEW_ROWS and not _has_gpu(x)):
             return NoGain("it is for another number of rows")
+        if tile is not ONE_ROW and (reason := lacks_tensor_cores(x.device)):
+            return NoGain(reason)
         if torch.are_deterministic_algorithms_enabled():
             return ForNow("deterministic algorithms are on, and a choice by timing may differ between runs")
-        if not _has_gpu(x) or max(map(len, weights)) <= _SMALL:
+        if is_checking() or not _has_gpu(x) or max(map(len, weights)) <= _SMALL:
             return None
         key = x.device, x.dtype, bucket, *(weight.shape for weight in weights)
         if key not in self.winners:
             if is_capturing(x.device):
                 return ForNow("it cannot be timed during graph capture")
-            self.winners[key] = self._race(_tiles_for(bucket), x, *weights)
+            tiles = (ONE_ROW,) if lacks_tensor_cores(x.device) else _tiles_for(bucket)
+            self.winners[key] = self._race(tiles, x, *weights)
         winner = self.winners[key]
         if isinstance(winner, str):
             return winner

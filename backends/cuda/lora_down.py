@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel.backends.cuda.launch import Launcher, power_of_two, resident_programs, tiles
+from accel.backends.cuda.launch import Launcher, lacks_tensor_cores, power_of_two, resident_programs, tiles
 from accel.plugin import Kernel, NoGain, planned
 
 _MOST_RANK = 128  # beyond which a program's sums outgrow its registers, and the mask is little beside the matmuls
@@ -149,7 +149,7 @@ def lora_down_grad_masked(
 def _refuses(x: Tensor, a: Tensor, *_: object) -> str | None:
     if x.dtype == torch.float32:
         return NoGain("in fp32, the matmuls cost more than the mask")
-    return NoGain(f"the rank is above {_MOST_RANK}") if len(a) > _MOST_RANK else None
+    return NoGain(f"the rank is above {_MOST_RANK}") if len(a) > _MOST_RANK else lacks_tensor_cores(x.device)
 
 
 KERNELS = [

@@ -7,6 +7,7 @@ import ast
 import copy
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType
@@ -30,6 +31,7 @@ from accel._splicing._splice import Splice, prepend, splice
 from accel._support._log import NothingToPatch, Unavailable, note_fallback
 from accel._support._runtime import send
 from accel.patches.transformers import compact_tower, delta_net
+from accel.patches.transformers.attention_cost import NOT_REPAID, compacting_repays
 from accel.patches.transformers.callees import text_model_call
 from accel.patches.transformers.compact_guards import TextGuard, has_dropout, is_hooked
 from accel.patches.transformers.generate import LOOPS
@@ -183,7 +185,7 @@ def _compacted(guard: TextGuard, owner: Any, model: Any, **inputs: Any) -> _Comp
     doubts = _doubts(guard, model, inputs, real, forward.scored if current.scored is None else current.scored)
     if forward.generates:
         doubts["a row ends in padding, from which generate predicts. Pad on the left"] = ~real[:, -1].all()
-    plan = _plan(_tokens(forward, owner, model, inputs, real), doubts)
+    plan = _plan(_tokens(forward, owner, model, inputs, real), doubts, partial(compacting_repays, model.config, embeds))
     return _Compacted(model, inputs, plan, guard.recurrent) if plan else None
 
 
@@ -247,7 +249,7 @@ def _origins(forward: _Forward, owner: Any) -> Tensor:
     return origins.view(forward.input_ids.shape)  # type: ignore[union-attr]
 
 
-def _plan(tokens: Tokens, doubts: dict[str, Tensor]) -> Plan | None:
+def _plan(tokens: Tokens, doubts: dict[str, Tensor], repays: Callable[[list[int], Plan], bool]) -> Plan | None:
     rows = len(tokens.real)
     prefixes = find_prefixes(tokens) if tokens.values else [tokens.real.new_zeros(rows)] * 2
     parts = [tokens.real, tokens.visual, *prefixes, *doubts.values()]
@@ -260,8 +262,13 @@ def _plan(tokens: Tokens, doubts: dict[str, Tensor]) -> Plan | None:
     if not (count := int(real.sum())):
         return None
     plan = Plan.of(real.view(rows, -1) != 0, visual != 0, parents.tolist(), shared.tolist(), tokens.real.device)
+    if len(plan.kept) == len(real):
+        return None
+    if not repays(real.view(rows, -1).sum(1).tolist(), plan):
+        stepped_aside("compact", NOT_REPAID)
+        return None
     totals.update(padding_tokens=len(real) - count, shared_tokens=count - len(plan.kept))
-    return plan if len(plan.kept) < len(real) else None
+    return plan
 
 
 def _watch_generate(family: Family, module: ModuleType) -> Splice:

@@ -18,6 +18,7 @@ from accel._models._families import Family
 from accel._splicing._recompute import as_in_forward
 from accel._splicing._skipped import Entries, Name, stepped_aside
 from accel._splicing._splice import Splice, rewrite, splice
+from accel.patches.transformers.attention_cost import NOT_REPAID
 from accel.patches.transformers.callees import IsSdpa, sdpa_guard
 from accel.patches.transformers.packed_mask import Bounds, PackedMask, Tree
 from accel.patches.transformers.splicers import Together
@@ -122,12 +123,14 @@ def _by_sample(is_sdpa: IsSdpa, interface: Any, layer: Any, mask: Any, options: 
     # `compact` has confirmed the attention function already.
     serves = isinstance(bounds, Tree) or (bounds is not None and bounds.dense is None and is_sdpa(interface, options))
     bounds = as_in_forward("bounds", layer, bounds if serves else None)
-    return interface if bounds is None else partial(_attend_within, bounds)
+    return interface if bounds is None else partial(_attend_within, bounds, interface)
 
 
 def _attend_within(
-    bounds: Bounds | Tree, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: Any
-) -> tuple[Tensor, None]:
+    bounds: Bounds | Tree, stock: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any
+) -> Any:
+    if isinstance(bounds, Bounds) and not bounds.repay(q):
+        return stock(layer, q, k, v, bounds.built(NOT_REPAID), **options)
     rows = len(q)
     q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (q, k, v))
     return bounds.attend(q, k, v, layer.scaling).unflatten(0, (rows, -1)), None

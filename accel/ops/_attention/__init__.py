@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn.functional import scaled_dot_product_attention
 
 from accel._dispatch._route import dispatch, has_kernel, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._op import Op, autocast
 from accel.ops._attention import samples
+from accel.ops._attention.sdpa import repeated, sdpa
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
@@ -34,11 +34,10 @@ def is_served(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    if mask is not None and q.shape[1] != k.shape[1] and q.shape[2] > 1:
+    if mask is not None and q.shape[2] > 1:
         # As transformers does, since few of PyTorch's fast kernels take a mask together with grouped heads.
-        k, v = (t.unsqueeze(2).expand(-1, -1, q.shape[1] // k.shape[1], -1, -1).flatten(1, 2) for t in (k, v))
-    grouped = bool(q.shape[1] != k.shape[1])
-    return scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=causal, enable_gqa=grouped)
+        k, v = repeated(q, k, v)
+    return sdpa(q, k, v, mask, scale, causal)
 
 
 def _shapes_fit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:
@@ -77,6 +76,7 @@ ATTENTION = register_op(
         validate=_validate,
         differentiable=("q", "k", "v"),
         indices=("mask",),
+        uses_sdpa=True,
         optional=True,
         traits=samples.traits,
         probe=samples.probe,

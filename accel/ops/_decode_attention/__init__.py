@@ -5,10 +5,10 @@ The lengths are tensors, so one plan and one graph serve every step.
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, autocast
+from accel.ops._attention.sdpa import sdpa
 from accel.ops._decode_attention import samples
 
 
@@ -60,8 +60,7 @@ def _reference(
     value_cache.index_copy_(2, position, v.unsqueeze(2))
     groups = q.unflatten(1, (k.shape[1], -1))  # as the queries of one head, so that no key is repeated
     visible = ~key_padding_mask[:, None, None]
-    out = scaled_dot_product_attention(groups, key_cache.to(q.dtype), value_cache.to(q.dtype), visible, scale=scale)
-    return out.flatten(1, 2)
+    return sdpa(groups, key_cache.to(q.dtype), value_cache.to(q.dtype), visible, scale, False).flatten(1, 2)
 
 
 def _validate(
@@ -100,6 +99,7 @@ DECODE_ATTENTION = register_op(
         differentiable=(),
         writes=("key_cache", "value_cache"),
         indices=("key_padding_mask", "starts", "position"),
+        uses_sdpa=True,
         traits=samples.traits,
         probe=samples.probe,
         samples=samples.usual,

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from accel._dispatch._route import dispatch, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._op import Args, Op, autocast
+from accel.ops._attention.sdpa import attend_causally
 from accel.ops._prefix_attention import samples
 
 
@@ -42,11 +42,7 @@ def _reference(
 ) -> Tensor:
     def attend(*heads_last: Tensor) -> Tensor:
         q, k, v = (t.transpose(0, 1).unsqueeze(0) for t in heads_last)
-        queries, keys, grouped = q.shape[2], k.shape[2], bool(q.shape[1] != k.shape[1])
-        # SDPA's own causal mask would start at the first key.
-        mask = None if queries == keys else q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        result = scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=mask is None, enable_gqa=grouped)
-        return result.squeeze(0).transpose(0, 1)
+        return attend_causally(q, k, v, scale).squeeze(0).transpose(0, 1)
 
     return torch.cat(list(map(attend, q.split(q_lengths), k.split(k_lengths), v.split(k_lengths))))
 
@@ -80,6 +76,7 @@ PREFIX_ATTENTION = register_op(
         validate=_validate,
         differentiable=("q", "k", "v"),
         indices=("cu_seqlens_q", "cu_seqlens_k"),
+        uses_sdpa=True,
         optional=True,
         traits=samples.traits,
         probe=samples.probe,

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from accel._dispatch._route import dispatch, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._op import Args, Op, autocast
 from accel.ops._attention import attention, is_served
+from accel.ops._attention.sdpa import attend_causally, sdpa
 from accel.ops._varlen_attention import samples
 
 
@@ -26,7 +26,9 @@ def varlen_attention(
         batch_of_one: Args = (*(t.transpose(0, 1).unsqueeze(0) for t in args[:3]), None, scale, causal)
         if is_served(*batch_of_one):
             return attention(*batch_of_one).squeeze(0).transpose(0, 1)
-    result: Tensor = _reference(*args) if len(lengths) == 1 else dispatch(VARLEN_ATTENTION, *args)
+    # One image is stock's own call of SDPA. One compacted row has a new length, for which cuDNN would build a plan.
+    is_for_sdpa = len(lengths) == 1 and not (causal and q.is_cuda)
+    result: Tensor = _reference(*args) if is_for_sdpa else dispatch(VARLEN_ATTENTION, *args)
     return result
 
 
@@ -35,8 +37,7 @@ def _reference(
 ) -> Tensor:
     def attend(*heads_last: Tensor) -> Tensor:
         q, k, v = (t.transpose(0, 1).unsqueeze(0) for t in heads_last)
-        grouped = bool(q.shape[1] != k.shape[1])
-        result = scaled_dot_product_attention(q, k, v, scale=scale, is_causal=causal, enable_gqa=grouped)
+        result = attend_causally(q, k, v, scale) if causal else sdpa(q, k, v, None, scale, False)
         return result.squeeze(0).transpose(0, 1)
 
     if len(lengths) == 1:
@@ -61,6 +62,7 @@ VARLEN_ATTENTION = register_op(
         validate=_validate,
         differentiable=("q", "k", "v"),
         indices=("cu_seqlens",),
+        uses_sdpa=True,
         optional=True,
         traits=samples.traits,
         probe=samples.probe,
