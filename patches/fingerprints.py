@@ -69,9 +69,11 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     },
     "TRL add_fused_lm_head": {
         "b87243ce7fd3": "trl 1.20.0",
+        "99c7b67c80ad": "trl 1.21.0",
     },
     "TRL ChunkedLogProbFunction.forward": {
         "99b2fe13f947": "trl 1.20.0",
+        "2ebc3aafd99c": "trl 1.21.0",
     },
     "verl forward_step": {
         "75b9bb8d2804": "verl 0.9.1",
@@ -133,42 +135,42 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
         "ee59ab5579a6": "ms-swift 4.6.0",
     },
     "vllm rms_norm": {
-        "6ec725d60f0d": "vllm 0.23.0, 0.35.0",
+        "6ec725d60f0d": "vllm 0.23.0, 0.35.0, 0.36.0",
     },
     "vllm fused_add_rms_norm": {
-        "78446bb363f7": "vllm 0.23.0, 0.35.0",
+        "78446bb363f7": "vllm 0.23.0, 0.35.0, 0.36.0",
     },
     "vllm RMSNorm.forward_native": {
-        "658967b3912f": "vllm 0.23.0, 0.35.0",
+        "658967b3912f": "vllm 0.23.0, 0.35.0, 0.36.0",
     },
     "vllm SiluAndMul.forward_native": {
-        "518456569805": "vllm 0.23.0, 0.35.0",
+        "518456569805": "vllm 0.23.0, 0.35.0, 0.36.0",
     },
     "vllm ApplyRotaryEmb.forward_native": {
-        "c63674df52ea": "vllm 0.23.0, 0.35.0",
+        "c63674df52ea": "vllm 0.23.0, 0.35.0, 0.36.0",
     },
     "vllm ApplyRotaryEmb.forward_static": {
-        "dd47afaa103c": "vllm 0.23.0, 0.35.0",
+        "dd47afaa103c": "vllm 0.23.0, 0.35.0, 0.36.0",
     },
     "vllm MRotaryEmbedding.forward_native": {
-        "f6d92182260f": "vllm 0.23.0, 0.35.0",
+        "f6d92182260f": "vllm 0.23.0, 0.35.0, 0.36.0",
     },
     "vllm ApplyRotaryEmb.forward_cpu": {
-        "51c08583b7f8": "vllm 0.23.0, 0.35.0",
+        "51c08583b7f8": "vllm 0.23.0, 0.35.0, 0.36.0",
     },
     "vllm ApplyRotaryEmb.forward_cuda": {
-        "4939810103e4": "vllm 0.23.0, 0.35.0",
+        "4939810103e4": "vllm 0.23.0, 0.35.0, 0.36.0",
     },
     "vllm ColumnParallelLinear.forward": {
         "c248d81b7508": "vllm 0.23.0",
-        "f1b4bec8227e": "vllm 0.35.0",
+        "f1b4bec8227e": "vllm 0.35.0, 0.36.0",
     },
     "vllm UnquantizedLinearMethod.apply": {
         "4607e315712e": "vllm 0.23.0",
-        "a0edcf4b939e": "vllm 0.35.0",
+        "a0edcf4b939e": "vllm 0.35.0, 0.36.0",
     },
     "vllm Qwen3_VisionMLP.forward": {
-        "304e4ee966b5": "vllm 0.23.0, 0.35.0",
+        "304e4ee966b5": "vllm 0.23.0, 0.35.0, 0.36.0",
     },
     "vllm-ascend attention": {
         "c15ac06b6bb9": "vllm-ascend 0.23.0",

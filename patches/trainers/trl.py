@@ -83,7 +83,8 @@ class _Head:
     def apply(self, *args: Any) -> Any:
         if is_dynamo_compiling():
             return self.stock.apply(*args)
-        hidden, weight, bias, labels, temperature, _, softcap, scale, outputs, support_ids, score_ids = args
+        hidden, weight, bias, labels, temperature, _, softcap, scale, outputs, support_ids, score_ids = args[:11]
+        vocab_size = args[11] if len(args) > 11 else None  # since TRL 1.21
         if self.use_triton(hidden.device):
             reason = "TRL's own kernels score only the labelled rows on this device"
         elif hidden.device.type not in self.device_types:
@@ -92,6 +93,8 @@ class _Head:
             reason = "TRL's ChunkedLogProbFunction has been changed, so it is given the labelled rows"
         elif bias is not None or softcap is not None or scale != 1 or support_ids is not None or score_ids is not None:
             reason = "with a bias, a soft cap, a scale, support_ids or score_ids, TRL's code scores the labelled rows"
+        elif vocab_size not in (None, len(weight)):
+            reason = "the head is wider than unpadded_vocab_size, so TRL's code scores the labelled rows"
         elif not _can_multiply(hidden, weight):
             reason = "the head is sharded by ZeRO-3, quantised or cast, so TRL's code scores the labelled rows"
         else:

@@ -13,6 +13,7 @@ from documented_runs import SCRIPTS, assert_same_logs, stock_and_patched
 from helpers import assert_close, kernel_calls
 
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+VOCAB = tiny_model.VIDEO + 1
 
 
 @pytest.fixture
@@ -34,8 +35,9 @@ def rows(utils, monkeypatch):
     return found
 
 
-def with_fused_head(utils, device="cpu", **options):
+def with_fused_head(utils, device="cpu", settings=(), **options):
     model = tiny_model.build(layers=1).to(device).train()
+    model.config.get_text_config().update(dict(settings))
     utils.add_fused_lm_head(model, outputs=OUTPUTS, **options)
     return model
 
@@ -98,6 +100,30 @@ def test_what_accel_lacks_is_left_to_trl_on_the_scored_rows(utils, rows, case):
     assert_close(step(model, **inputs), stock, 1e-2 if case == "cast" else 1e-4)
     assert rows == {"trl": [34, 6], "accel": []}
     assert any(case in fallback.reason for fallback in accel.status().fallbacks)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "reason"),
+    [("unpadded_vocab_size", VOCAB - 4, "unpadded_vocab_size"), ("logits_mup_width_multiplier", 2, "a scale")],
+)
+def test_a_head_that_the_config_narrows_or_scales_is_left_to_trl(utils, rows, setting, value, reason):
+    pytest.importorskip("trl", minversion="1.21")
+    plain = step(with_fused_head(utils))
+    model = with_fused_head(utils, settings={setting: value})
+    stock = step(model)
+    assert not torch.allclose(stock["log_probs"], plain["log_probs"])
+    accel.patch_all(strict=True, fused_loss=True, only=["fused_loss"])
+    assert_close(step(model), stock, 1e-4)
+    assert rows == {"trl": [34, 34, 6], "accel": []}
+    assert any(reason in fallback.reason for fallback in accel.status().fallbacks)
+
+
+def test_a_vocabulary_that_fills_the_head_is_fused(utils, rows):
+    model = with_fused_head(utils, settings={"unpadded_vocab_size": VOCAB})
+    stock = step(model)
+    accel.patch_all(strict=True, fused_loss=True)
+    assert_close(step(model), stock, 1e-4)
+    assert rows == {"trl": [34], "accel": [6]}
 
 
 def test_trls_own_kernels_are_left_alone(utils, rows, monkeypatch):
