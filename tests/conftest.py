@@ -1,6 +1,7 @@
 """Tests that take `target` run on the CPU backend and on any GPU or NPU, or on the rig named by --rig."""
 
 import os
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -24,16 +25,26 @@ class Target:
     device: str
 
 
-RIGS = {"triton": Target("cuda", "cpu"), "ascend": Target("npu", "npu:0"), "vllm": None, "vllm-ascend": None}
+RIGS = {
+    "cuda": Target("cuda", "cuda:0"),
+    "triton": Target("cuda", "cpu"),
+    "ascend": Target("npu", "npu:0"),
+    "vllm": None,
+    "vllm-ascend": None,
+}
 
 
 def pytest_addoption(parser):
     parser.addoption("--rig", choices=RIGS, help="the stand-in for absent hardware to test on")
     parser.addoption("--on-demand", action="store_true", help="also run the tests that are too slow for CI")
+    if parser.parse_known_args(sys.argv[1:]).rig == "cuda":  # now, before the other conftest files import PyTorch
+        from rigs import cuda_device
+
+        cuda_device.install()
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "rig(name): runs only with --rig=name")
+    config.addinivalue_line("markers", "rig(name): runs only with --rig=name, but those for cuda on a GPU too")
     config.addinivalue_line("markers", "on_demand(rig=None): runs only with --on-demand, on every rig or that one")
     for variable in ("ACCEL_DISABLE", "ACCEL_OPTIONS", "ACCEL_SKIP", "ACCEL_VLLM", "RANK"):
         os.environ.pop(variable, None)
@@ -81,12 +92,14 @@ def _targets(rig):
 
 
 def pytest_collection_modifyitems(config, items):
+    has_gpu = not config.option.rig and any(target.backend == "cuda" for target in _targets(None))
+
     def belongs(item):
         slow_on = {marker.kwargs.get("rig") for marker in item.iter_markers("on_demand")}
         if slow_on & {None, config.option.rig} and not config.option.on_demand:
             return False
         if marker := item.get_closest_marker("rig"):
-            return marker.args[0] == config.option.rig
+            return marker.args[0] == ("cuda" if has_gpu else config.option.rig)
         return not config.option.rig or (RIGS[config.option.rig] and "target" in item.fixturenames)
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
@@ -115,6 +128,12 @@ def _stock_afterwards():
     _log.has_run.clear()
     _log.fallbacks.clear()
     _log._said.clear()
+
+
+@pytest.fixture
+def driver():
+    """The CUDA rig's, for a test that counts its calls or holds its streams back."""
+    return sys.modules.get("rigs.cuda.driver") or pytest.skip("a real driver cannot be watched")
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from accel.patches.transformers.generate_guards import cache_in
 from helpers import assert_close
 
 TOKENS = 12  # just enough to repay a capture
+REPLAYED = TOKENS - 4  # all but the prefill, two steps before the capture, and the check
 SPECIAL = list(range(tiny_model.PAD, tiny_model.VIDEO + 1))
 
 

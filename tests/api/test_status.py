@@ -9,9 +9,8 @@ import pytest
 import torch
 
 import accel
-from generation import generate, text_batch
+from generation import text_batch
 from helpers import fallback_reasons
-from rigs import graphs
 from shared_batches import GROUP, batch_of, step
 
 
@@ -138,11 +137,3 @@ def test_no_advice_to_compact_a_family_that_cannot():
     accel.patch_all()
     family_models.build("llama")(**batch_of([[1, 2, 3, 4], [1]]))
     assert accel.status().advice == ""
-
-
-def test_advice_on_what_keeps_generate_from_a_graph(model):
-    model.model.language_model.layers[0].mlp.register_forward_hook(lambda *_: None)
-    with graphs.installed("cpu"):
-        accel.patch_all(skip="cpu")
-        generate(model, text_batch())
-        assert "A call had none, since layers.0.mlp is hooked" in accel.status().advice

@@ -12,19 +12,28 @@ from transformers import DynamicCache
 import accel
 from accel._decode import _decoder, _graph
 from accel._decode._step import Step
-from accel._dispatch._accuracy import Error, relative_error
-from accel._models._families import FAMILIES
+from accel._dispatch._accuracy import full_fp32
 from accel._support._log import Unavailable
-from generation import TOKENS, assert_same, at_token, decoding, follow, generate, passing, text_batch, with_lora
-from helpers import fallback_reasons, kernel_calls, on_demand, slow_in_triton
-from rigs import graphs
+from generation import (
+    REPLAYED,
+    TOKENS,
+    assert_same,
+    at_token,
+    decoding,
+    follow,
+    generate,
+    passing,
+    text_batch,
+    with_lora,
+)
+from helpers import fallback_reasons
 
-REPLAYED = TOKENS - 4  # all but the prefill, two steps before the capture, and the check
+pytestmark = pytest.mark.rig("cuda")
 
 
 @pytest.fixture
 def model():
-    return family_models.build("qwen3_vl")
+    return family_models.build("qwen3_vl").cuda()
 
 
 @pytest.fixture
@@ -32,7 +41,7 @@ def like_stock(patch_with_graphs):
     """Runs `generate` on stock and then patched, and returns the totals."""
 
     def compare(model, batch=None, **options):
-        batch = batch or text_batch()
+        batch = batch or text_batch("cuda")
         accel.unpatch_all()
         stock = generate(model, batch, **options)
         patch_with_graphs()
@@ -43,48 +52,13 @@ def like_stock(patch_with_graphs):
     return compare
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [
-        "qwen3_vl",
-        *(pytest.param(name, marks=slow_in_triton) for name in ("qwen3_vl_moe", "qwen3_5")),
-        *(
-            on_demand(f.model_type)
-            for f in FAMILIES
-            if "generate" in f.patches and not f.commands and f.model_type != "qwen3_5"
-        ),
-    ],
-)
-def test_images_and_video_on_each_backend(target, patch_with_graphs, model_type):
-    if target.backend == "cpu" and "moe" in model_type:
-        pytest.skip("PyTorch's experts on the CPU read the routing from the host")
-    wide, batch = family_models.build(model_type), family_models.batch(model_type)
-    truth = generate(wide.bfloat16().float(), batch)
-    model = family_models.build(model_type).to(target.device, torch.bfloat16)
-    batch = {name: t.to(target.device, torch.bfloat16 if t.is_floating_point() else None) for name, t in batch.items()}
-    truth.sequences = truth.sequences.to(target.device)
-    stock = generate(model, batch, **follow(truth))
-    patch_with_graphs()
-    with decoding() as totals, kernel_calls(target.backend) as calls:
-        output = generate(model, batch, **follow(truth), disable_compile=True)
-
-    assert (totals.eager_steps, totals.captures, totals.replayed_steps) == (3, 1, REPLAYED), fallback_reasons()
-    assert (
-        target.backend == "cpu" or calls["decode_attention"] >= family_models.attention_layers(model) * 4
-    )  # with the capture
-    exact, ours, theirs = (torch.cat(each.logits).cpu() for each in (truth, output, stock))
-    assert ours.isfinite().all()
-    # Where two experts all but tie, rounding picks one. So an MoE is spared its worst token.
-    tokens = (ours - exact).norm(dim=-1).argsort()[: -1 if "moe" in model_type else None]
-    Error("logits", *(relative_error(each[tokens], exact[tokens]) for each in (ours, theirs))).require_no_worse()
-
-
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen2_vl", "llama"])
 def test_sampling_with_one_seed_gives_stocks_tokens(like_stock, model_type):
-    model, batch = family_models.build(model_type), family_models.batch(model_type)
+    model, batch = family_models.build(model_type).cuda(), family_models.batch(model_type, "cuda")
     if model_type == "qwen3_vl":  # stock 4.57 fails to repeat a video
         batch = family_models.without_video(batch)
-    assert like_stock(model, batch, do_sample=True, num_return_sequences=2).replayed_steps == REPLAYED
+    with full_fp32(model.device):
+        assert like_stock(model, batch, do_sample=True, num_return_sequences=2).replayed_steps == REPLAYED
 
 
 def test_inference_mode(like_stock, model):
@@ -93,10 +67,9 @@ def test_inference_mode(like_stock, model):
 
 
 def test_beside_a_graph_that_was_captured_in_inference_mode(like_stock, model):
-    with torch.inference_mode(), torch.cpu.stream(torch.cpu.Stream()):
-        other = graphs.Graph()
-        other.capture_begin()
-        other.capture_end()
+    other = torch.cuda.CUDAGraph()
+    with torch.inference_mode(), torch.cuda.graph(other):
+        torch.rand(1, device="cuda")
     assert like_stock(model).replayed_steps == REPLAYED, fallback_reasons()
 
 
@@ -116,10 +89,10 @@ def test_a_cache_that_changes_at_each_step_is_captured_once(patch_with_graphs, m
         cache = DynamicCache()
 
         def swap_rows(ids, scores):
-            cache.batch_select_indices(torch.tensor([1, 0]))
+            cache.batch_select_indices(torch.tensor([1, 0], device="cuda"))
             return scores
 
-        return generate(model, text_batch(), 20, logits_processor=[swap_rows], **passing(cache))
+        return generate(model, text_batch("cuda"), 20, logits_processor=[swap_rows], **passing(cache))
 
     stock = run()
     patch_with_graphs()
@@ -130,9 +103,9 @@ def test_a_cache_that_changes_at_each_step_is_captured_once(patch_with_graphs, m
 
 
 def test_graphs_can_be_skipped(patch_with_graphs, model):
-    patch_with_graphs(skip=["cpu", "decode_graph"])
+    patch_with_graphs(skip=["cuda", "decode_graph"])
     with decoding() as totals:
-        generate(model, text_batch())
+        generate(model, text_batch("cuda"))
     assert (totals.eager_steps, totals.captures) == (TOKENS - 1, 0)
 
 
@@ -140,11 +113,11 @@ def test_fp32_adapters_under_autocast_as_accelerate_wraps_a_model(patch_with_gra
     """Each forward frees the casts that autocast has kept, and keys are fp32 where values are bf16."""
     model = with_lora(model)
     base = model.get_base_model()
-    base.forward = torch.autocast("cpu", torch.bfloat16)(base.forward)
-    stock = generate(model, text_batch())
+    base.forward = torch.autocast("cuda", torch.bfloat16)(base.forward)
+    stock = generate(model, text_batch("cuda"))
     patch_with_graphs()
     with decoding() as totals:
-        assert_same(generate(model, text_batch(), **follow(stock)), stock, 2e-2)
+        assert_same(generate(model, text_batch("cuda"), **follow(stock)), stock, 2e-2)
     assert totals.replayed_steps == REPLAYED, fallback_reasons()
 
 
@@ -176,12 +149,12 @@ def test_learnt_prompts(like_stock, config):
     """The first drops the position ids, and the second brings a cache of its own."""
     peft = pytest.importorskip("peft")
     config = getattr(peft, config)(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    model = peft.get_peft_model(family_models.build("qwen3"), config).eval()
+    model = peft.get_peft_model(family_models.build("qwen3").cuda(), config).eval()
     assert like_stock(model).replayed_steps == REPLAYED, fallback_reasons()
 
 
 def test_a_number_drawn_on_the_host_ends_a_capture():
-    """Some adapters drop out whole modules so. On the rig for the CPU, the host is the device."""
+    """Some adapters drop out whole modules so."""
     with _graph._StayOnDevice():
         assert torch.ones(1).item() == 1
         with pytest.raises(Unavailable, match=r"rand\.default involves the host"):
@@ -231,7 +204,7 @@ def merge(model):
 
 
 def changeable(change):
-    model = family_models.build("qwen3_vl")
+    model = family_models.build("qwen3_vl").cuda()
     return model if change in (update, replace, move, hook) else with_lora(with_lora(model), "other")
 
 
@@ -252,7 +225,7 @@ def test_a_change_between_calls(like_stock, change):
 def test_a_change_in_the_middle_of_a_call(patch_with_graphs, change, token):
     def run():
         model = changeable(change)
-        return generate(model, text_batch(), **at_token(token, lambda: change(model)))
+        return generate(model, text_batch("cuda"), **at_token(token, lambda: change(model)))
 
     stock = run()
     patch_with_graphs()
@@ -273,10 +246,16 @@ def test_a_module_of_the_users_own_is_not_captured(like_stock, model):
     assert "act_fn (Fading) runs code that is not stock" in fallback_reasons("decode_graph")
 
 
+def test_advice_on_what_keeps_generate_from_a_graph(like_stock, model):
+    hook(model)
+    like_stock(model)
+    assert "A call had none, since layers.1.mlp is hooked" in accel.status().advice
+
+
 def test_an_offloaded_model_is_not_captured(like_stock):
     import accelerate
 
-    totals = like_stock(accelerate.cpu_offload(family_models.build("qwen3"), "cpu"))
+    totals = like_stock(accelerate.cpu_offload(family_models.build("qwen3"), "cuda"))
     assert (totals.eager_steps, totals.captures) == (TOKENS - 1, 0)
     assert "embed_tokens is hooked" in fallback_reasons("decode_graph")
 
@@ -293,21 +272,27 @@ def bake_in_the_length(step):
     step.cache.position.fill_(step.cache.length)
 
 
-def free_a_buffer(step):
-    if not graphs.is_capturing():
-        step.cache.scratch = torch.zeros(1, dtype=torch.int64)
-    step.starts += step.cache.scratch
-    if graphs.is_capturing():
-        del step.cache.scratch
+def move_a_buffer(step):
+    if not torch.cuda.is_current_stream_capturing():
+        if hasattr(step.cache, "scratch"):
+            step.cache.abandoned = step.cache.scratch.fill_(3)  # as the memory's next owner might
+        step.cache.scratch = torch.zeros_like(step.cache.position)
+    step.cache.position -= step.cache.scratch
+
+
+def wait_for_the_device(step):
+    """No operator shows it, so it is the driver that breaks off the capture."""
+    torch.cuda.synchronize()
 
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (read_from_the_host, "the capture failed: Forbidden: the capture was invalidated"),
+        (read_from_the_host, "the capture failed: aten._to_copy.default involves the host"),
         (wait_for_a_count, "the capture failed: aten.nonzero.default involves the host"),
+        (wait_for_the_device, "the capture failed: AcceleratorError: CUDA error: operation failed due to a previous"),
         (bake_in_the_length, "the first replay failed: it disagreed with the eager step"),
-        (free_a_buffer, "the first replay failed: Forbidden: the graph uses a buffer that has been freed"),
+        (move_a_buffer, "the first replay failed: it disagreed with the eager step"),
     ],
 )
 def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, monkeypatch, caplog, fault, reason):
@@ -315,12 +300,18 @@ def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, 
         begin(step, *args)
         fault(step)
 
-    monkeypatch.setattr(Step, "__init__", begin)
-    for _ in range(2):
-        totals = like_stock(model)
-        assert (totals.eager_steps, totals.replayed_steps, len(graphs.alive)) == (TOKENS - 1, 0, 0)
-    assert fallback_reasons("decode_graph") == reason
+    with monkeypatch.context() as planted:
+        planted.setattr(Step, "__init__", begin)
+        for _ in range(2):
+            totals = like_stock(model, do_sample=True)
+            assert (totals.eager_steps, totals.replayed_steps, live_graphs()) == (TOKENS - 1, 0, 0)
+    assert fallback_reasons("decode_graph").startswith(reason)
     assert caplog.text.count("goes on without a graph") == 1
+    assert like_stock(model, do_sample=True).replayed_steps == REPLAYED
+
+
+def live_graphs():
+    return sum(type(each) is torch.cuda.CUDAGraph for each in gc.get_objects())
 
 
 def test_nothing_outlives_the_call(patch_with_graphs, model):
@@ -329,16 +320,16 @@ def test_nothing_outlives_the_call(patch_with_graphs, model):
     gc.collect()
     gc.disable()  # a trainer needs the memory now, and not at the next collection
     try:
-        generate(model, text_batch(), **at_token(8, lambda: during.append(len(graphs.alive))))
-        assert (during, len(graphs.alive)) == ([1], 0)
+        generate(model, text_batch("cuda"), **at_token(8, lambda: during.append(live_graphs())))
+        assert (during, live_graphs()) == ([1], 0)
     finally:
         gc.enable()
 
 
 def test_the_model_is_not_kept(patch_with_graphs):
     patch_with_graphs()
-    model = family_models.build("qwen3_vl")
-    generate(model, text_batch())
+    model = family_models.build("qwen3_vl").cuda()
+    generate(model, text_batch("cuda"))
     weight = weakref.ref(mlp_of(model).down_proj.weight.untyped_storage())
     del model
     gc.collect()
@@ -350,13 +341,14 @@ def test_no_capture_begins_while_a_call_waits_for_the_device(patch_with_graphs, 
     calls = []
     monkeypatch.setattr(_decoder, "synchronize", lambda device: calls.append(_graph._calls[device]))
     patch_with_graphs()
-    generate(model, text_batch())
+    generate(model, text_batch("cuda"))
     assert calls == [1]
 
 
 def test_two_threads_on_one_model(patch_with_graphs):
     """The second begins while the first is replaying, and they take turns from there on."""
-    model, batches = family_models.build("qwen3"), [text_batch(), {"input_ids": text_batch()["input_ids"][:1, 3:]}]
+    model, batch = family_models.build("qwen3").cuda(), text_batch("cuda")
+    batches = [batch, {"input_ids": batch["input_ids"][:1, 3:]}]
     stocks = [generate(model, batch, 20) for batch in batches]
     patch_with_graphs()
     outputs, meeting = {}, threading.Barrier(2, timeout=60)

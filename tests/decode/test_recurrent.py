@@ -6,7 +6,18 @@ import torch
 
 import accel
 from accel._models._building import transformers_release
-from generation import TOKENS, assert_same, at_token, cache_of, decoding, generate, passing, states_of, text_batch
+from generation import (
+    REPLAYED,
+    TOKENS,
+    assert_same,
+    at_token,
+    cache_of,
+    decoding,
+    generate,
+    passing,
+    states_of,
+    text_batch,
+)
 from helpers import assert_close, fallback_reasons
 from shared_batches import GROUP, batch_of
 
@@ -29,22 +40,27 @@ def test_a_compact_prefill_leaves_stocks_recurrent_state(model):
     assert (totals.eager_steps, bool(accel.status().compact.shared_tokens)) == (TOKENS - 1, True)
 
 
+@pytest.mark.rig("cuda")
 def test_the_check_of_a_graph_leaves_the_recurrent_state_alone(model, patch_with_graphs):
-    stock = generate(model, text_batch())
+    model.cuda()
+    stock = generate(model, text_batch("cuda"))
     patch_with_graphs()
     with decoding() as totals:
-        output = generate(model, text_batch())
-    assert totals.replayed_steps == TOKENS - 4, fallback_reasons()
+        output = generate(model, text_batch("cuda"))
+    assert totals.replayed_steps == REPLAYED, fallback_reasons()
     assert_same(output, stock)
     assert_close(states_of(cache_of(output))[:2], states_of(cache_of(stock))[:2], 1e-4)
 
 
+@pytest.mark.rig("cuda")
 def test_a_model_that_changes_under_a_graph_takes_no_step_twice(model, patch_with_graphs):
+    model.cuda()
+
     def run():
         hooks = []
         mlp = model.get_decoder().layers[0].mlp
         change = at_token(7, lambda: hooks.append(mlp.register_forward_hook(lambda *call: call[2] * 2)))
-        output = generate(model, text_batch(), **change)
+        output = generate(model, text_batch("cuda"), **change)
         hooks[0].remove()
         return output
 
@@ -52,14 +68,17 @@ def test_a_model_that_changes_under_a_graph_takes_no_step_twice(model, patch_wit
     patch_with_graphs()
     with decoding() as totals:
         assert_same(run(), stock)
-    assert 0 < totals.replayed_steps < TOKENS - 4
+    assert 0 < totals.replayed_steps < REPLAYED
 
 
+@pytest.mark.rig("cuda")
 def test_a_cache_that_is_reordered_and_then_used_again(model, patch_with_graphs):
+    model.cuda()
+
     def run():
-        first = generate(model, {"input_ids": text_batch()["input_ids"]}, 3)
+        first = generate(model, {"input_ids": text_batch("cuda")["input_ids"]}, 3)
         cache = cache_of(first)
-        swap = at_token(7, lambda: cache.reorder_cache(torch.tensor([1, 0])))
+        swap = at_token(7, lambda: cache.reorder_cache(torch.tensor([1, 0], device="cuda")))
         return generate(model, {"input_ids": first.sequences}, **passing(cache), **swap)
 
     stock = run()

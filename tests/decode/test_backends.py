@@ -1,0 +1,44 @@
+"""`generate` with each backend's kernels, and from a graph where the device has them."""
+
+import family_models
+import pytest
+import torch
+
+import accel
+from accel._dispatch._accuracy import Error, relative_error
+from accel._models._families import FAMILIES
+from generation import REPLAYED, TOKENS, decoding, follow, generate
+from helpers import fallback_reasons, kernel_calls, on_demand, slow_in_triton
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "qwen3_vl",
+        *(pytest.param(name, marks=slow_in_triton) for name in ("qwen3_vl_moe", "qwen3_5")),
+        *(
+            on_demand(f.model_type)
+            for f in FAMILIES
+            if "generate" in f.patches and not f.commands and f.model_type != "qwen3_5"
+        ),
+    ],
+)
+def test_images_and_video_on_each_backend(target, model_type):
+    wide, batch = family_models.build(model_type), family_models.batch(model_type)
+    truth = generate(wide.bfloat16().float(), batch)
+    model = family_models.build(model_type).to(target.device, torch.bfloat16)
+    batch = {name: t.to(target.device, torch.bfloat16 if t.is_floating_point() else None) for name, t in batch.items()}
+    truth.sequences = truth.sequences.to(target.device)
+    stock = generate(model, batch, **follow(truth))
+    accel.patch_all(strict=True)
+    with decoding() as totals, kernel_calls(target.backend) as calls:
+        output = generate(model, batch, **follow(truth), disable_compile=True)
+
+    steps = (TOKENS - 1, 0, 0) if target.device == "cpu" else (3, 1, REPLAYED)
+    assert (totals.eager_steps, totals.captures, totals.replayed_steps) == steps, fallback_reasons()
+    assert calls["decode_attention"] >= family_models.attention_layers(model) * (totals.eager_steps + totals.captures)
+    exact, ours, theirs = (torch.cat(each.logits).cpu() for each in (truth, output, stock))
+    assert ours.isfinite().all()
+    # Where two experts all but tie, rounding picks one. So an MoE is spared its worst token.
+    tokens = (ours - exact).norm(dim=-1).argsort()[: -1 if "moe" in model_type else None]
+    Error("logits", *(relative_error(each[tokens], exact[tokens]) for each in (ours, theirs))).require_no_worse()

@@ -1,0 +1,3 @@
+from rigs import cuda_device
+
+cuda_device.install()
