@@ -97,7 +97,7 @@ def test_only_keys_from_the_start_to_the_new_one_are_read(splits):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_only_the_result_is_rounded(dtype):
-    """So none of SDPA's kernels can be more exact, whichever the first-use check meets."""
+    """So none of SDPA's kernels can be more exact."""
     args = OP.probe(maker("cpu", dtype), 128, 4, False)
     assert_only_the_result_is_rounded(args, 3)
 

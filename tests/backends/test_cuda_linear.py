@@ -49,9 +49,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(linear_choice, "gpu_times", gpu_times)
     monkeypatch.setattr(linear_choice, "_has_gpu", lambda x: True)
-    # The probes are cut down with the limit, since the interpreter is slow.
-    monkeypatch.setattr(linear_choice, "_SMALL", 32)
-    monkeypatch.setattr("accel.ops._linear.samples._weight", lambda make, n, width: make(min(n, 32), width) / 6)
+    monkeypatch.setattr(linear_choice, "_SMALL", 32)  # since the interpreter is slow
 
     def forget():
         for projection in (linear_choice.QKV, linear_choice.SWIGLU):
@@ -109,12 +107,13 @@ def test_without_a_gpu_a_few_rows_take_the_kernel(name):
     ("name", "rows", "times", "winner"),
     [
         ("linear_qkv", 1, {ONE_ROW: 7}, "one_row"),
+        ("linear_swiglu", 1, {}, "narrow"),
         ("linear_qkv", 2, {ONE_ROW: 7}, "narrow"),
         ("linear_swiglu", 32, {WIDE: 7}, "wide"),
         ("linear_swiglu", 4, {None: 8.2}, None),
         ("linear_qkv", 4, {None: 5}, None),
     ],
-    ids=["one row", "two rows", "many rows", "a narrow margin", "stock is faster"],
+    ids=["one row", "one row, whose probe is large", "two rows", "many rows", "a narrow margin", "stock is faster"],
 )
 def test_a_clear_winner_is_checked_and_serves(clock, name, rows, times, winner):
     clock.times |= times
@@ -122,9 +121,18 @@ def test_a_clear_winner_is_checked_and_serves(clock, name, rows, times, winner):
     expected = {f"{name}_{winner}"} if winner else set()
     assert serving(name, inputs(name, rows)) == expected
     assert {k.name for k in accel.status().kernels if k.op == name and k.state == "active"} == expected
-    assert clock.races == [{None, NARROW, ONE_ROW if rows == 1 else WIDE}]
+    assert clock.races == [{None, NARROW, ONE_ROW if rows == 1 else WIDE}], "the probe is not raced"
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not fallback_reasons()
+
+
+@in_the_interpreter
+def test_below_ampere_only_the_tile_without_tensor_cores_runs(clock, monkeypatch):
+    monkeypatch.setattr("accel.backends.cuda.launch.capability", lambda device: (7, 5))
+    assert serving("linear_qkv", inputs("linear_qkv", 1)) == {"linear_qkv_one_row"}
+    for size in (20, 40):  # untimed, and timed
+        assert not serving("linear_qkv", inputs("linear_qkv", 2, size))
+    assert clock.races == [{None, ONE_ROW}]
 
 
 @in_the_interpreter
@@ -149,7 +157,7 @@ def test_a_winner_that_is_wrong_is_switched_off(clock, monkeypatch):
 @in_the_interpreter
 def test_a_tile_that_does_not_fit_is_left_out(clock, monkeypatch):
     def launch(self, **tensors):
-        if NARROW.depth in self.blank:
+        if self.blank[self.kernel.arg_names.index("DEPTH")] == NARROW.depth:
             raise OutOfResources(2, 1, "shared memory")
         real(self, **tensors)
 

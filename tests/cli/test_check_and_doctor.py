@@ -1,14 +1,17 @@
+import contextlib
 import json
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 import accel
 from accel._api._machine import dtype_name
-from accel._cli import main
+from accel._cli import check, main
+from accel._dispatch._accuracy import Disagreement
 from accel._registry._op import FLOATS, OPS
 from accel._splicing import _patching
 from helpers import on_demand, slow_in_triton
@@ -39,6 +42,19 @@ def test_check_fails_on_a_wrong_kernel(add_plugin, capsys, monkeypatch, forward,
     monkeypatch.setenv("ACCEL_SKIP", "cpu")
     assert main(["check", "--device", "cpu"]) == 1
     assert re.search(rf"FAILED +wrong swiglu fp32 +{complaint}", capsys.readouterr().out)
+
+
+@pytest.mark.rig("cuda")
+@pytest.mark.parametrize("factor", [1, 1.001], ids=["right", "as wrong as TF32"])
+def test_tf32_neither_fails_a_model_nor_hides_a_fault(monkeypatch, factor):
+    from accel.patches.transformers import vision_tower
+
+    project = vision_tower.project
+    monkeypatch.setattr(vision_tower, "project", lambda *args: project(*args) * factor)
+    monkeypatch.setattr(accel, "patch_all", partial(accel.patch_all, only=["vision_patch_embed", "text_mlp"]))
+    with contextlib.nullcontext() if factor == 1 else pytest.raises(Disagreement, match="differs from stock's"):
+        assert check._check_model("tiny", "qwen3_vl", torch.device("cuda", 0))[0] == "ok"
+    assert torch.backends.cudnn.allow_tf32, "PyTorch's default"
 
 
 @pytest.mark.parametrize("composite", [False, True])

@@ -9,7 +9,7 @@ from accel._cli import demo_inputs, demo_jobs, main
 from accel._models import tiny_inputs, tiny_model
 from accel._models._released import MODEL_TYPES
 from accel._support._text import printable
-from helpers import kernel_calls, on_demand
+from helpers import assert_close, kernel_calls, on_demand
 from shared_batches import saving
 
 
@@ -46,13 +46,31 @@ def test_with_no_checkpoint(capsys, monkeypatch, real_widths):
     assert all(0 < float(difference) < 1e-4 for _, difference, _ in rows)
 
 
-def test_a_wrong_result_is_a_failure(monkeypatch):
-    results = iter([1.0, 1.0, 1.01])
+@pytest.mark.parametrize(("wrong", "shown"), [(1.01, "1.0e-02"), (torch.nan, "nan")])
+def test_a_wrong_result_is_a_failure_with_a_reason(monkeypatch, capsys, wrong, shown):
+    results = iter([1.0, 1.0, wrong])
     job = demo_jobs.Job("job", {}, "logits", lambda rows: torch.tensor([next(results)]))
     monkeypatch.setattr(demo_jobs, "_MOST_ROUNDS", 1)
     monkeypatch.setattr(demo_jobs, "jobs", lambda *_: [job])
     monkeypatch.setattr(demo_inputs, "random_model", tiny_model.build)
     assert main(["demo", "--device", "cpu"]) == 1
+    assert f"""the logits of "job" differ from stock's by {shown}, and fp32 allows 1e-04""" in capsys.readouterr().err
+
+
+@pytest.mark.rig("cuda")
+def test_jobs_are_timed_with_tf32_and_compared_without(monkeypatch):
+    monkeypatch.setattr(demo_jobs, "_MOST_ROUNDS", 1)
+    embed, allowed = tiny_model.build().model.visual.patch_embed.cuda(), []
+
+    def run(rows):
+        allowed.append(torch.backends.cudnn.allow_tf32)
+        return embed(tiny_model.batch("cuda")["pixel_values"]).detach()
+
+    job = demo_jobs.Job("job", {}, "embeddings", run)
+    stock, patched = demo_jobs.measure(job, torch.device("cuda", 0), torch.float32)
+    assert_close(patched.result, stock.result)
+    assert allowed == [True, True, True, False, False]
+    assert torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize("checkpoint", [MODEL_TYPES[0], *map(on_demand, MODEL_TYPES[1:2])], indirect=True)

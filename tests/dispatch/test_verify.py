@@ -5,17 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import silu
 from torch.utils.checkpoint import checkpoint
 
 import accel
 from accel import Backend, Kernel
-from accel._dispatch._accuracy import compare, maker
+from accel._dispatch._accuracy import Disagreement, compare, maker
 from accel._registry._kernel import NoGain
 from accel._registry._op import OPS
 from accel._support._log import Unavailable
 from accel.ops import swiglu
-from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls
+from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, with_own_buffers
 
 
 def right(gate, up):
@@ -237,6 +238,57 @@ def test_the_check_sees_the_gaps_of_the_real_input(offer, x):
     gate, up = torch.cat([x, 2 * x], 1).chunk(2, 1)
     assert_close(swiglu(gate, up), right(gate, up))
     assert verdict().state == "off"
+
+
+def exact_attention(q, k, v, *rest):
+    return OPS["varlen_attention"].reference(q.float(), k.float(), v.float(), *rest).to(q.dtype)
+
+
+def with_rounded_scores(q, k, v, cu_seqlens, lengths, scale, causal):
+    def attend(q, k, v):
+        scores = (q @ k.mT * scale).to(torch.float8_e4m3fn).float()
+        return (scores.softmax(-1) @ v.float()).transpose(0, 1)
+
+    return torch.cat(list(map(attend, *(t.transpose(0, 1).split(lengths, 1) for t in (q, k, v))))).to(q.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "of"),
+    [
+        (lambda q, k, v, *rest: exact_attention(q, k, v, *rest[:2], rest[2] * 1.01, False), "result"),
+        (lambda q, k, v, *rest: exact_attention(q, k, v, rest[0], [7, 151, 41], *rest[2:]), "result"),
+        (lambda q, k, v, *rest: exact_attention(q, k + (k - k.detach()) / 50, v, *rest), "gradient of k"),
+        (with_rounded_scores, "result"),
+    ],
+    ids=["a scale 1% off", "a bound one token off", "a gradient 2% off", "scores in 8 bits"],
+)
+def test_the_wider_bound_of_attention_catches_a_slightly_wrong_kernel(kernel, of, dtype):
+    op = OPS["varlen_attention"]
+    args = op.probe(maker("cpu", dtype), 64, False, True, False)
+    compare(op, exact_attention, args, backward=True)
+    with pytest.raises(Disagreement, match=f"error of the {of}"):
+        compare(op, kernel, args, backward=True)
+
+
+@pytest.mark.parametrize("name", ["attention", "varlen_attention", "prefix_attention", "decode_attention"])
+def test_the_yardstick_of_attention_needs_no_kernel_that_the_user_allows(name):
+    op = OPS[name]
+    for args in op.samples(maker("cpu", torch.float32)).values():
+        expected = with_own_buffers(op, op.reference)(*args)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            assert_close(with_own_buffers(op, op.reference)(*args), expected)
+            compare(op, op.reference, args, backward=True)
+
+
+@pytest.mark.parametrize("name", ["attention", "varlen_attention", "prefix_attention", "decode_attention"])
+def test_the_cpus_attention_rounds_only_its_results(name):
+    """So it needs none of the margin that a GPU's kernels get."""
+    op = OPS[name]
+    with kernel_calls("cpu") as calls:
+        errors = compare(op, FUNCTIONS[name], first_sample(op, maker("cpu", torch.bfloat16)), backward=True)
+    assert calls == {name: 1}
+    assert max(error.ours / error.stock for error in errors if error.ours) < 1.01
 
 
 def test_the_check_of_attention_has_v_as_a_slice_of_qkv(add_plugin):

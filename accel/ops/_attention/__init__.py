@@ -8,7 +8,7 @@ from accel._dispatch._route import dispatch, has_kernel, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._op import Op, autocast
 from accel.ops._attention import samples
-from accel.ops._attention.sdpa import repeated, sdpa
+from accel.ops._attention.sdpa_kernels import repeated, sdpa
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:

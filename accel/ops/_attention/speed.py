@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accel._dispatch._select import candidates_for
 from accel._registry._op import OPS, Args
-from accel.ops._attention.sdpa import kernel_of_sdpa
+from accel.ops._attention.sdpa_kernels import kernel_of_sdpa
 
 # cuDNN, FlashAttention 3 and 4, and matmuls, by major compute capability. Elsewhere none is far ahead of version 2.
 _FASTEST = {9: 1.9, 10: 3.5}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, autocast
-from accel.ops._attention.sdpa import sdpa
+from accel.ops._attention.sdpa_kernels import sdpa
 from accel.ops._decode_attention import samples
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from accel._dispatch._route import dispatch, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._op import Args, Op, autocast
-from accel.ops._attention.sdpa import attend_causally
+from accel.ops._attention.sdpa_kernels import attend_causally
 from accel.ops._prefix_attention import samples
 
 

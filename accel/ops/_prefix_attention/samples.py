@@ -28,7 +28,8 @@ def usual(make: Make) -> dict[str, Args]:
     return {
         "answers to one prompt": _inputs(make, [30, 9, 1], [30, 29, 21], 4, 2, 128),
         "a long prompt": _inputs(make, [200, 20], [200, 190], 2, 2, 64),
-        "single queries": _inputs(make, [1, 1], [1, 9], 4, 2, 64),
+        # With fewer, the error of a right kernel's gradients is a matter of luck.
+        "single queries": _inputs(make, [1] * 8, [1, 9, 30, 17, 64, 40, 23, 130], 4, 2, 64),
     }
 
 

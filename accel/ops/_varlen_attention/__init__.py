@@ -9,7 +9,7 @@ from accel._dispatch._route import dispatch, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._op import Args, Op, autocast
 from accel.ops._attention import attention, is_served
-from accel.ops._attention.sdpa import attend_causally, sdpa
+from accel.ops._attention.sdpa_kernels import attend_causally, sdpa
 from accel.ops._varlen_attention import samples
 
 

@@ -12,7 +12,7 @@ import torch
 from family_models import BY_TYPE, patch_names
 
 import accel
-from accel._dispatch._accuracy import Error, relative_error
+from accel._dispatch._accuracy import Error, full_fp32, relative_error
 from accel._models import tiny_model
 from accel._models._released import MODEL_TYPES
 from accel._splicing import _patching
@@ -20,6 +20,12 @@ from helpers import assert_close, fallback_reasons, kernel_calls
 
 CPU = SimpleNamespace(backend="cpu")
 each_family = pytest.mark.parametrize("model_type", MODEL_TYPES)
+
+
+@pytest.fixture
+def without_tf32(target):
+    with full_fp32(torch.device(target.device)):
+        yield
 
 
 def build(model_type, target, dtype=torch.float32):
@@ -51,7 +57,7 @@ def assert_identical(values, expected):
 
 
 @each_family
-def test_fp32_training_and_generation(target, model_type):
+def test_fp32_training_and_generation(target, without_tf32, model_type):
     model, batch = build(model_type, target), tiny_model.batch(target.device)
     stock = tiny_model.train_and_generate(model, batch)
     assert len(stock) == 4 + len(list(model.parameters()))
@@ -92,7 +98,7 @@ def test_bf16_is_no_worse_than_stock_against_float64(target, model_type):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_stays_on(target, reentrant):
+def test_gradient_checkpointing_stays_on(target, without_tf32, reentrant):
     model, batch = build("qwen3_vl", target), tiny_model.batch(target.device)
     stock = tiny_model.train(model, batch)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
