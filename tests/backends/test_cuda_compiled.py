@@ -12,8 +12,7 @@ from accel._registry._op import FLOATS, OPS, as_tuple
 from accel.backends import cuda
 from accel.backends.cuda import decode_attention, linear_choice
 from helpers import on_demand, run_backward
-from rigs import cuda_dropout
-from rigs.triton_compiler import compiling_for, inspect
+from rigs.triton_compiler import compiling_for, inspect, lend_a_generator
 
 each_arch = pytest.mark.parametrize("arch", [on_demand(80), 90, on_demand(100)])
 each_dtype = pytest.mark.parametrize("dtype", [on_demand(t, unless=t == torch.bfloat16) for t in FLOATS], ids=str)
@@ -226,8 +225,7 @@ def test_few_row_projections(arch, dtype, width, tile, rows, op, sizes):
 
 @each_arch
 def test_dropout_mask(arch, monkeypatch):
-    generator = cuda_dropout.Generator(blocks=132 * 8)
-    cuda_dropout.install(monkeypatch, generator)
+    generator = lend_a_generator(monkeypatch)
     draws = [(64, 0, 4), (1001, 1, 2**40), (4096, 2**64 - 1, 64)]
     with compiling_for(arch) as compiled:
         for rows, generator.seed, generator.offset in draws:

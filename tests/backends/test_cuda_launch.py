@@ -15,8 +15,7 @@ from accel.backends import cuda
 from accel.backends.cuda.launch import Launcher
 from accel.backends.cuda.swiglu import swiglu_forward_kernel
 from helpers import on_demand, run_backward, usual_sample
-from rigs import cuda_dropout
-from rigs.triton_compiler import compiling_for
+from rigs.triton_compiler import compiling_for, lend_a_generator
 from rigs.triton_samples import copy_eight
 
 KERNELS = [kernel for kernel in cuda.kernels() if not kernel.composite]
@@ -38,7 +37,7 @@ def test_the_driver_gets_what_triton_would_give_it(kernel, launches, monkeypatch
 
     launch = Launcher.launch
     monkeypatch.setattr(Launcher, "launch", three_ways)
-    cuda_dropout.install(monkeypatch, cuda_dropout.Generator(blocks=8, seed=2**63))
+    lend_a_generator(monkeypatch)
     driver.active.stream = 7
     op = OPS[kernel.op]
     args = usual_sample(op, dtype=torch.bfloat16)

@@ -70,6 +70,16 @@ def compiling_for(arch):
         yield driver.active.launches
 
 
+def lend_a_generator(monkeypatch):
+    """Returns what the dropout kernel then takes its `seed` and `offset` from, for tensors on the CPU."""
+    from accel.backends.cuda import dropout_mask
+
+    state = SimpleNamespace(seed=2**63, offset=0)
+    generator = SimpleNamespace(initial_seed=lambda: state.seed, get_offset=lambda: state.offset, set_offset=id)
+    monkeypatch.setattr(dropout_mask, "philox_of", lambda device: dropout_mask.Philox(generator, threads=132 * 2048))
+    return state
+
+
 def inspect(launch):
     tool = Path(triton.knobs.nvidia.cuobjdump.path)
     environment = os.environ | {"PATH": f"{tool.parent}{os.pathsep}{os.environ['PATH']}"}  # for nvdisasm
