@@ -10,6 +10,7 @@ from torch import Tensor
 
 from accel._dispatch._route import has_kernel
 from accel._splicing._patching import forces_vllm
+from accel._splicing._skipped import stepped_aside
 from accel._splicing._source import recognise
 from accel._splicing._splice import Splice, rewrite, splice
 from accel._support._log import note_fallback
@@ -70,17 +71,24 @@ def know_vision_rotation(module: ModuleType) -> Callable[[], None]:
 
 
 def attend_unpadded(module: ModuleType) -> Splice:
-    """Heads of 72 are padded to 128 for the inference operator. This can go once it takes them as they are."""
+    """When forced, `npu_fusion_attention` takes heads of 72 as they are, where stock pads them to 128.
+
+    vllm-ascend left that operator for speed, so its own stays the default until a card shows that this one wins.
+    """
     recognise(module, "AscendMMEncoderAttention._run_vit_fia", FINGERPRINTS["vllm-ascend vision operator"])
     return splice(
         module,
         "AscendMMEncoderAttention._forward_eager_fia",
         fingerprint=FINGERPRINTS["vllm-ascend vision attention"],
-        guard="is_fused(cu_seqlens) and self.enable_pad"
+        guard="is_fused(cu_seqlens) and self.enable_pad and is_forced()"
         " and (_attended := attend(query, key, value, cu_seqlens, self.scale)) is not None",
         fused="return self._restore_batch_layout(_attended, bsz=bsz, q_len=q_len, is_reshaped=is_reshaped)",
-        helpers={"is_fused": vision.is_fused, "attend": _attend},
+        helpers={"is_fused": vision.is_fused, "is_forced": _is_attention_forced, "attend": _attend},
     )
+
+
+def _is_attention_forced() -> bool:
+    return forces_vllm() or stepped_aside("vision attention", "left to vllm_ascend's npu_fused_infer_attention_score")
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, scale: float) -> Tensor | None:

@@ -24,6 +24,7 @@ from helpers import assert_close, fallback_reasons, kernel_calls
 
 pytestmark = pytest.mark.rig("vllm-ascend")
 THEIR_PATCH, KERNEL = "vllm_ascend.patch.worker.patch_qwen3vl", "triton_split_qkv_rmsnorm_mrope"
+THEIR_ATTENTION = "npu_fused_infer_attention_score"
 
 
 @pytest.fixture(scope="module")
@@ -171,13 +172,24 @@ def run_tower(tower, *grids):
     return vllm_tower.run(tower, *grids).cpu(), calls - before
 
 
-def test_the_towers_heads_of_72_are_not_padded(tower):
+@pytest.mark.parametrize(
+    ("mode", "skip", "attention"),
+    [
+        ("auto", [], THEIR_ATTENTION),
+        ("force", [], "npu_fusion_attention"),
+        ("force", ["varlen_attention"], THEIR_ATTENTION),
+    ],
+    ids=["by default", "forced", "forced and skipped"],
+)
+def test_the_towers_attention_is_replaced_only_by_force(tower, monkeypatch, mode, skip, attention):
     (truth, _), (stock, stocks_calls) = run_tower(tower(torch.float16)), run_tower(tower())
-    accel.patch_all(strict=True)
+    monkeypatch.setenv("ACCEL_VLLM", mode)
+    accel.patch_all(strict=True, skip=skip)
     ours, calls = run_tower(tower())
     Error("the tower", relative_error(ours, truth), relative_error(stock, truth)).require_no_worse()
-    assert stocks_calls == {"npu_rotary_mul": 2, "npu_fused_infer_attention_score": 2}
-    assert calls == {"npu_rotary_mul": 4, "npu_fusion_attention": 2, "npu_add_layer_norm": 2}
+    assert stocks_calls == {"npu_rotary_mul": 2, THEIR_ATTENTION: 2}
+    assert calls == {"npu_rotary_mul": 4, attention: 2, "npu_add_layer_norm": 2}
+    assert (f"left to vllm_ascend's {THEIR_ATTENTION}" in fallback_reasons()) == (mode == "auto")
 
 
 @pytest.mark.parametrize(
@@ -185,18 +197,23 @@ def test_the_towers_heads_of_72_are_not_padded(tower):
     [({"hidden_size": 128}, vllm_tower.GRIDS), ({"depth": 1}, [[1025, 2, 2]])],
     ids=["heads that need no padding", "too many frames"],
 )
-def test_the_tower_otherwise_keeps_its_attention(tower, sizes, grids):
+def test_even_a_forced_tower_otherwise_keeps_its_attention(tower, monkeypatch, sizes, grids):
     stock, _ = run_tower(tower(**sizes), grids)
+    monkeypatch.setenv("ACCEL_VLLM", "force")
     accel.patch_all(strict=True)
     ours, calls = run_tower(tower(**sizes), grids)
     assert_close(ours, stock, 1e-2)
-    assert calls.keys() == {"npu_rotary_mul", "npu_fused_infer_attention_score", "npu_add_layer_norm"}
+    assert calls.keys() == {"npu_rotary_mul", THEIR_ATTENTION, "npu_add_layer_norm"}
 
 
-def test_a_block_of_the_tower_has_a_third_fewer_launches_and_bytes(tower, monkeypatch):
+def test_a_block_of_the_tower_has_a_third_fewer_launches_and_bytes_when_forced(tower, monkeypatch):
     monkeypatch.setattr("accel._dispatch._select.Candidate._check_once", lambda *_: None)  # nothing is computed
     released = tower(sizes=vllm_tower.RELEASED)
     stock = vllm_tower.count_a_block(released)
     accel.patch_all(strict=True)
-    ours = vllm_tower.count_a_block(released)
-    assert [(launches, round(size / 1e6)) for launches, size in (stock, ours)] == [(13, 342), (6, 196)]
+    default = vllm_tower.count_a_block(released)
+    monkeypatch.setenv("ACCEL_VLLM", "force")
+    accel.patch_all(strict=True)
+    forced = vllm_tower.count_a_block(released)
+    counts = [(launches, round(size / 1e6)) for launches, size in (stock, default, forced)]
+    assert counts == [(13, 342), (10, 293), (6, 196)]
