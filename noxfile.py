@@ -1,130 +1,163 @@
-"""`nox` runs all that CI runs. `nox -l` lists the sessions that run on demand, and `-- --on-demand` adds slow tests."""
+"""`nox` runs all that CI runs. `nox -l` lists the sessions that run on demand, and `-- --on-demand` adds slow tests.
+
+An environment is a dependency group of pyproject.toml, installed from its file in locks/.
+"""
 
 import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import nox
 from nox.command import CommandFailed
 
-nox.options.sessions = ["main", "ascend"]
+# transformers, TRL and vLLM have left Python 3.10, so there the oldest stack is the one to test.
+nox.options.sessions = ["main", "ascend"] if sys.version_info >= (3, 11) else ["lint", "oldest"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
-TOOLS = ["pytest", "pytest-xdist", "hypothesis", "setuptools>=69", "numpy", "pillow", "jinja2", "pyyaml"]
-TRANSFORMERS = "transformers==5.27.1"
-CLIENTS = ["accelerate", "peft", "bitsandbytes", "trl", "matplotlib"]
-STACKS = {  # by vLLM's release; the older is the one that vllm-ascend 0.23 pins
-    "0.35.0": ["torch==2.14.1", "torchvision==0.29.1", TRANSFORMERS],
-    "0.23.0": ["torch==2.10.0", "torchvision==0.25.0", "transformers==5.5.4"],
-}
-# Of vLLM's requirements: those that are chosen here, and those for a GPU.
-NOT_FROM_VLLM = (
-    "torch|transformers|PyNv|flashinfer|tilelang|nvidia|nvtx|fastsafe|instanttensor|quack|tokenspeed|humming"
-)
+PYPROJECT = nox.project.load_toml("pyproject.toml")
+LOCKS = Path("locks").absolute()
+FROM_PYTHON_3_10 = ["venv", "lint", "oldest"]
+FROM_PYTHON_3_11 = [
+    *["main", "ascend", "vllm-0-36", "vllm-0-35", "vllm-0-23", "vllm-ascend"],
+    *["older-triton", "older-trl", "releases", "verl", "llamafactory", "ms-swift"],
+]
+# A group's pins of these hold, whatever its other packages ask for.
+OVERRIDING = ["torch", "torchvision", "triton", "transformers"]
+# What PyPI's torch brings for CUDA.
+CUDA_FOR_TORCH = [
+    *["cuda-bindings", "cuda-toolkit", "triton"],
+    *["nvidia-cudnn-cu13", "nvidia-cusparselt-cu13", "nvidia-nccl-cu13", "nvidia-nvshmem-cu13"],
+]
+# Of vLLM's requirements, those that its rig does without.
+UNUSED_BY_VLLM = [
+    *["torchaudio", "torchcodec", "torchvision", "pynvvideocodec", "fastsafetensors", "instanttensor", "nvtx"],
+    *["flashinfer-cubin", "flashinfer-python", "humming-kernels", "quack-kernels", "tilelang", "tokenspeed-mla"],
+    *["nvidia-cudnn-frontend", "nvidia-cutlass-dsl"],
+]
+QUICK = ["api"]
 
 
 @nox.session
 def main(session: nox.Session) -> None:
-    """Lint; the tests on the CPU and on any GPU; the CUDA kernels in Triton's interpreter; and vLLM."""
-    install_torch(session, *STACKS["0.35.0"][:2])
-    install(session, TRANSFORMERS, "ruff==0.17.8", "mypy==2.5.0", "import-linter", *CLIENTS, *TOOLS)
-    install(session, "--no-deps", "liger-kernel==0.8.7")
-    install_accel(session)
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("mypy")
-    session.run("lint-imports", "--no-cache")
-    pytest(session, *session.posargs)
-    pytest(
-        session, "--rig=triton", "-k", "not test_check_passes", *session.posargs
-    )  # which repeats the numerical tests, slowly
-    install_vllm(session, "0.35.0")
-    pytest(session, "--rig=vllm", "--dist=loadfile")  # an engine is too slow to start in every worker
-
-
-@nox.session(python="3.10")
-def oldest(session: nox.Session) -> None:
-    """On demand, the oldest stack that accel declares, which Ascend users still run."""
-    install_torch(session, "torch==2.7.1", "torchvision==0.22.1")
-    install(session, "transformers==4.57.1", "peft==0.17.0", "accelerate", "matplotlib", *TOOLS)
-    install_accel(session)
-    folders = ["api", "registry", "dispatch", "splicing", "ops", "loss", "flops", "patches", "batching", "released"]
-    pytest(session, *folders, "parallel", "compact", "decode", *session.posargs)
-
-
-@nox.session
-def newest(session: nox.Session) -> None:
-    """On demand, the newest releases."""
-    install_torch(session, "--upgrade", "torch", "torchvision")
-    install(session, "--upgrade", "transformers", *CLIENTS, *TOOLS)
-    install(session, "--upgrade", "--no-deps", "liger-kernel")
-    install_accel(session)
-    pytest(session, *session.posargs)
-
-
-@nox.session
-def older_triton(session: nox.Session) -> None:
-    """On demand, the CUDA kernels on Triton 3.6."""
-    install_cpu_torch(session)
-    install(session, TRANSFORMERS, "triton==3.6.0", *TOOLS)
-    install_accel(session)
-    pytest(session, "backends/test_cuda_compiled.py")
-    pytest(session, "--rig=triton", "ops", "backends", "rigs")
+    """Lint; the tests on the CPU and on any GPU; the CUDA kernels in Triton's interpreter; the CUDA rig; and vLLM."""
+    install(session, "main")
+    run_linters(session)
+    run_main_tests(session)
+    install(session, "vllm-0-36")
+    run_vllm_tests(session)
 
 
 @nox.session
 def ascend(session: nox.Session) -> None:
     """The real torch_npu on host memory. Merely installing it breaks torch, hence an environment of its own."""
-    install_cpu_torch(session)
-    install(session, "torch-npu==2.13.0", TRANSFORMERS, "scipy", "matplotlib", "peft", *TOOLS)
-    install(session, "--no-deps", "verl==0.9.1")
-    install_accel(session)
+    install(session, "ascend")
+    pip_install(session, "--no-deps", *requirements("verl-source"))
     libraries = str(Path(session.create_tmp(), "cann").absolute())
     session.run("python", "tests/rigs/ascend_runtime.py", libraries)
     pytest(session, "--rig=ascend", *session.posargs, LD_LIBRARY_PATH=libraries)
-    install_vllm(session, "0.35.0")
-    install(session, "--no-deps", "vllm-ascend==0.35.0rc1")
+    install(session, "vllm-ascend")
+    pip_install(session, "--no-deps", *requirements("vllm-ascend-source"))
     pytest(session, "--rig=vllm-ascend", "--numprocesses=0", "patches/vllm", LD_LIBRARY_PATH=libraries)
 
 
 @nox.session
-@nox.parametrize("release", list(STACKS))
+def lint(session: nox.Session) -> None:
+    """ruff, mypy and import-linter, in seconds once mypy has its cache."""
+    install_locked(session, "lint")
+    run_linters(session)
+
+
+@nox.session
+def quick(session: nox.Session) -> None:
+    """A broad part of the tests on the CPU, in about two minutes."""
+    install_in_main(session)
+    pytest(session, *QUICK, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("sm", [75, 80, 89, 90, 100])
+def cuda(session: nox.Session, sm: int) -> None:
+    """On demand, all the tests for a GPU, on the CUDA rig."""
+    install_in_main(session)
+    pytest(session, "--rig=cuda", *session.posargs, RIG_SM=str(sm))
+
+
+@nox.session
+def rehearsal(session: nox.Session) -> None:
+    """On demand, every stage of tests/on_gpu.py, on the CUDA rig."""
+    install_in_main(session)
+    session.run("python", "tests/on_gpu.py", "--rehearse", *session.posargs)
+
+
+@nox.session(python="3.10")
+def oldest(session: nox.Session) -> None:
+    """The oldest stack that accel declares, which Ascend users still run. On demand, except on Python 3.10."""
+    install(session, "oldest")
+    folders = ["api", "registry", "dispatch", "splicing", "ops", "loss", "flops", "patches", "batching", "released"]
+    pytest(session, *folders, "parallel", "compact", "decode", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+def newest(session: nox.Session) -> None:
+    """On demand, `main` with the newest release of everything."""
+    session.install("--no-compile", "uv", *map(name_of, requirements("torch")))
+    # Named with the rest, these would be swapped for the releases that vLLM or Liger asks for.
+    kept = ["torch", "torchvision", "triton"]
+    names = [name_of(line) for line in [*PYPROJECT["project"]["dependencies"], *requirements("main")]]
+    upgrade = ["uv", "pip", "install", "--quiet", "--upgrade", "--excludes"]
+    session.run_install(*upgrade, write(session, "excluded", kept), *names)
+    install_accel(session)
+    run_main_tests(session)
+    session.run_install(*upgrade, write(session, "excluded", [*kept, "transformers", *UNUSED_BY_VLLM]), "vllm")
+    run_vllm_tests(session)
+    run_linters(session)
+
+
+@nox.session
+def older_triton(session: nox.Session) -> None:
+    """On demand, the CUDA kernels on Triton 3.6."""
+    install(session, "older-triton")
+    pytest(session, "backends/test_cuda_compiled.py")
+    pytest(session, "--rig=triton", "ops", "backends", "rigs")
+
+
+@nox.session
+def older_trl(session: nox.Session) -> None:
+    """On demand, the trainers of TRL 1.20."""
+    install_in_main(session, "older-trl")
+    pytest(session, "trainers/test_trl.py", "clients", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("release", ["0.36.0", "0.35.0", "0.23.0"])
 def vllm(session: nox.Session, release: str) -> None:
     """On demand, vLLM with its slow tests: pipeline stages, the compile cache and the benchmark."""
-    install_torch(session, *STACKS[release])
-    install(session, "matplotlib", "peft", *TOOLS)
-    install_accel(session)
-    install_vllm(session, release)
-    pytest(session, "--rig=vllm", "--dist=loadfile", "--on-demand")
+    major, minor, _ = release.split(".")
+    install(session, f"vllm-{major}-{minor}")
+    run_vllm_tests(session, "--on-demand", *session.posargs)
 
 
 @nox.session
 def verl(session: nox.Session) -> None:
     """On demand, verl's FSDP engine on two CPU ranks, with the transformers that it pins."""
-    install_torch(session, *STACKS["0.35.0"][:2])
-    install(session, "verl==0.9.1", "transformers==5.9.0", *TOOLS)
-    install_accel(session)
+    install(session, "verl")
     pytest(session, "--on-demand", "--numprocesses=0", "trainers/test_verl.py")
 
 
 @nox.session
 def llamafactory(session: nox.Session) -> None:
-    """On demand, LLaMA-Factory's SFT and DPO. It needs Python 3.11 or newer."""
-    install_torch(session, *STACKS["0.35.0"][:2])
-    install(session, "llamafactory==0.9.5", *TOOLS)
-    install_accel(session)
+    """On demand, LLaMA-Factory's SFT and DPO."""
+    install(session, "llamafactory")
     pytest(session, "--on-demand", "trainers/test_llamafactory.py")
 
 
 @nox.session
 def ms_swift(session: nox.Session) -> None:
     """On demand, ms-swift's recipes. It holds transformers, TRL and PEFT back, hence an environment of its own."""
-    install_torch(session, *STACKS["0.35.0"][:2])
-    held_back = ["transformers==5.19.0", "trl==0.29.1", "peft==0.20.0"]
-    install(session, "ms-swift==4.6.0", *held_back, "qwen-vl-utils", "msgspec", *TOOLS)
-    install_accel(session)
+    install(session, "ms-swift")
     pytest(session, "--on-demand", "trainers", "-k", "ms_swift", *session.posargs)
 
 
@@ -133,28 +166,23 @@ def transformers(session: nox.Session) -> None:
     """On demand, the patches on other releases: nox -s transformers -- 5.0.0 5.17.0"""
     if not session.posargs:
         session.error("name the releases: nox -s transformers -- 5.0.0 5.17.0")
-    install_cpu_torch(session)
-    install_accel(session)
     for release in session.posargs:
-        install(session, f"transformers=={release}", *TOOLS)
+        install(session, "releases")
+        pip_install(session, f"transformers=={release}")
         pytest(session, "splicing", "patches")
 
 
 @nox.session
 def releases(session: nox.Session) -> None:
     """On demand, every patch against the source of each transformers release, or of the named ones."""
-    install_cpu_torch(session)
-    install(session, TRANSFORMERS, "httpx", "requests", *TOOLS)  # which older releases import
-    install_accel(session)
+    install(session, "releases")
     session.run("python", "tests/match_releases.py", *session.posargs)
 
 
 @nox.session
 def fingerprints(session: nox.Session) -> None:
     """On demand, regenerate patches/fingerprints.py. New code is shown, and taken only with `-- --accept`."""
-    install_cpu_torch(session)
-    install(session, "packaging", "numpy")
-    install_accel(session)
+    install(session, "releases")
     session.run("python", "tests/make_fingerprints.py", *session.posargs)
 
 
@@ -162,13 +190,12 @@ def fingerprints(session: nox.Session) -> None:
 @nox.parametrize("source", ["wheel", "git"])
 def install_as_a_user(session: nox.Session, source: str) -> None:
     """On demand, the demo and a benchmark away from the checkout. The git URL has what is committed."""
-    install_torch(session, *STACKS["0.35.0"][:2])
     with tempfile.TemporaryDirectory() as folder:
         origin = f"git+{Path.cwd().as_uri()}".replace("///", "//localhost/")  # older pips want a host
         if source == "wheel":
             session.run("pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={folder}", origin)
             origin = next(Path(folder).glob("*.whl")).as_uri()
-        session.install(f"accel-kernels[demo,bench] @ {origin}")
+        session.install("--no-compile", f"--constraint={lock_of('venv')}", f"accel-kernels[demo,bench] @ {origin}")
         with session.chdir(folder):
             code = "import importlib.metadata as m; print(*{f.parts[0] for f in m.files('accel-kernels')} - {'..'})"
             names = str(session.run("python", "-c", code, silent=True)).split()
@@ -178,42 +205,126 @@ def install_as_a_user(session: nox.Session, source: str) -> None:
             session.run("accel", "bench", "loss", "--baselines=accel", "--rounds=1")
 
 
-def install(session: nox.Session, *arguments: str) -> None:
-    """By uv, which saves minutes; or else by pip, since uv does not read its settings for a mirror."""
+@nox.session
+def lock(session: nox.Session) -> None:
+    """On demand, bring locks/ in line with pyproject.toml. `-- --upgrade` also moves what no group pins."""
+    session.install(f"--constraint={lock_of('lint')}", "uv")
+    for group in [*FROM_PYTHON_3_10, *FROM_PYTHON_3_11]:
+        write_lock(session, group)
+
+
+def write_lock(session: nox.Session, group: str) -> None:
+    project = PYPROJECT["project"]
+    wanted = [*project["dependencies"], *requirements(group)]
+    if group == "venv":
+        wanted += project["optional-dependencies"]["demo"] + project["optional-dependencies"]["bench"]
+    names = set(map(name_of, wanted))
+    excluded = set(UNUSED_BY_VLLM if "vllm" in names else [])
+    if cpu_torch_of(group) or group == "lint":  # mypy only reads torch
+        excluded.update(CUDA_FOR_TORCH)
+    # PyPI has no CPU build, but it meets the pin of its release.
+    wanted = [line.removesuffix("+cpu") for line in wanted]
+    overrides = [line for line in wanted if name_of(line) in OVERRIDING and "==" in line]
+    session.run(
+        *["uv", "pip", "compile", "--quiet", "--universal", "--no-annotate", "--no-header"],
+        f"--python-version={'3.10' if group in FROM_PYTHON_3_10 else '3.11'}",
+        f"--overrides={write(session, 'overrides', overrides)}",
+        f"--excludes={write(session, 'excluded', sorted(excluded - names))}",
+        f"--output-file={lock_of(group)}",
+        write(session, "wanted", wanted),
+        *session.posargs,
+    )
+
+
+def lock_of(group: str) -> Path:
+    return LOCKS / f"{group}.txt"
+
+
+def requirements(group: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PYPROJECT, group)
+
+
+def name_of(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0]
+
+
+def cpu_torch_of(group: str) -> str | None:
+    return next((line for line in requirements(group) if line.endswith("+cpu")), None)
+
+
+def write(session: nox.Session, name: str, lines: list[str]) -> str:
+    file = Path(session.create_tmp(), f"{name}.txt")
+    file.write_text("\n".join(lines))
+    return str(file)
+
+
+def install(session: nox.Session, group: str) -> None:
+    install_locked(session, group)
+    install_accel(session)
+
+
+def install_in_main(session: nox.Session, group: str = "main") -> None:
+    """Moves the session into the environment of `main`, so that its gigabytes are installed once."""
+    environment = session.virtualenv
+    folder = str(Path(environment.location).with_name("main"))
+    environment.location = environment.location_name = session.env["VIRTUAL_ENV"] = folder
+    environment.create()
+    install(session, group)
+
+
+def install_locked(session: nox.Session, group: str) -> None:
+    """Leaves the environment with the packages of the lock, and no others."""
+    if sys.version_info < (3, 11) and group not in FROM_PYTHON_3_10:
+        session.error(f"the packages of {group} need Python 3.11 or later")
+    if cpu_torch := cpu_torch_of(group):
+        try:
+            session.install("--no-compile", "--no-deps", cpu_torch)
+        except CommandFailed:  # it is not on PyPI
+            session.install("--no-compile", "--no-deps", cpu_torch, "--index-url=https://download.pytorch.org/whl/cpu")
+    # pip finds local builds of torch. Most of the files are never imported, so they are not compiled.
+    lock = lock_of(group)
+    by_pip = re.findall(r"^(?:uv|torch|torchvision|triton|nvidia-.*?)==.*", lock.read_text(), re.MULTILINE)
+    session.install("--no-compile", "--no-deps", f"--requirement={write(session, 'by-pip', by_pip)}")
+    try:
+        session.run_install("uv", "pip", "sync", "--quiet", f"--build-constraints={lock}", str(lock))
+    except CommandFailed:  # uv does not read pip's settings for a mirror
+        # An earlier run's, which `accel doctor` would import in the middle of other tests.
+        session.run_install("pip", "uninstall", "--quiet", "--yes", "vllm", "vllm-ascend")
+        session.install("--no-deps", f"--requirement={lock}")
+
+
+def pip_install(session: nox.Session, *arguments: str) -> None:
+    """By uv, which is faster; or else by pip, since uv does not read its settings for a mirror."""
     try:
         session.run_install("uv", "pip", "install", "--quiet", *arguments)
     except CommandFailed:
         session.install(*arguments)
 
 
-def install_torch(session: nox.Session, *arguments: str) -> None:
-    """By pip, which finds local builds. Most of the files are never imported, so they are not compiled."""
-    session.install("--no-compile", *arguments)
-    session.install("uv")
-    # An earlier run's, which `accel doctor` would import in the middle of other tests.
-    session.run_install("uv", "pip", "uninstall", "--quiet", "vllm", "vllm-ascend")
-
-
-def install_vllm(session: nox.Session, release: str) -> None:
-    install(session, "--no-deps", f"vllm=={release}")
-    code = "import importlib.metadata as m; print(*m.requires('vllm'), sep='\\n')"
-    lines = str(session.run("python", "-c", code, silent=True)).splitlines()
-    requirements = [line for line in lines if "extra ==" not in line and not re.match(NOT_FROM_VLLM, line)]
-    install(session, *requirements, STACKS[release][-1])  # or one of them replaces transformers with another release
-
-
-def install_cpu_torch(session: nox.Session) -> None:
-    try:
-        install_torch(session, "torch==2.13.0+cpu")
-    except CommandFailed:  # it is not on PyPI
-        install_torch(session, "torch==2.13.0+cpu", "--index-url=https://download.pytorch.org/whl/cpu")
-
-
 def install_accel(session: nox.Session) -> None:
-    """From a wheel, built in a clean copy so that no stale file gets in."""
+    """From a wheel, built by the environment's setuptools in a clean copy so that no stale file gets in."""
     with tempfile.TemporaryDirectory() as folder:
         ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests")
-        install(session, str(shutil.copytree(".", Path(folder, "source"), symlinks=True, ignore=ignored)))
+        source = shutil.copytree(".", Path(folder, "source"), symlinks=True, ignore=ignored)
+        pip_install(session, "--no-deps", "--no-build-isolation", str(source))
+
+
+def run_linters(session: nox.Session) -> None:
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports", "--no-cache")
+
+
+def run_main_tests(session: nox.Session) -> None:
+    pytest(session, *session.posargs)
+    # test_check_passes repeats the numerical tests, slowly.
+    pytest(session, "--rig=triton", "-k", "not test_check_passes", *session.posargs)
+    pytest(session, "--rig=cuda", "-m", "rig")  # one job of each kind
+
+
+def run_vllm_tests(session: nox.Session, *arguments: str) -> None:
+    pytest(session, "--rig=vllm", "--dist=loadfile", *arguments)  # an engine is too slow to start in every worker
 
 
 def pytest(session: nox.Session, *arguments: str, **variables: str) -> None:
