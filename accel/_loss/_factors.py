@@ -10,7 +10,7 @@ from accel._adapters import Layer, can_draw_masks, has_a_base, read, readers
 from accel._dispatch._context import PLAIN_TYPES
 from accel._registry._op import FLOATS, autocast, is_autocasting, matmul_dtype
 from accel._splicing._bare import head_weight
-from accel.ops._linear.matmul import is_slow, project
+from accel.ops._linear.matmul import add_projection, project
 
 
 class Factors(NamedTuple):
@@ -25,8 +25,8 @@ class Factors(NamedTuple):
         logits = project(self.hidden, self.weight)
         if self.low is None or self.b is None:
             return logits
-        if self.low.dim() == 2 and self.low.dtype == logits.dtype and not is_slow(self.low):
-            return logits.addmm_(self.low, self.b.T)
+        if self.low.dim() == 2 and self.low.dtype == logits.dtype:
+            return add_projection(logits, self.low, self.b)
         return logits.add_(project(self.low, self.b))
 
     def at(self, rows: slice) -> "Factors":

@@ -36,9 +36,9 @@ class _Project(torch.autograd.Function):
             grad_gate_up.chunk(2),
             ctx.needs_input_grad,
         )
-        with torch.autocast("npu", enabled=False):
+        with torch.autocast("npu", enabled=False):  # CANN's addmm would move four times as much as add_
             return (
-                torch.addmm(grad_gate @ gate_weight, grad_up, up_weight) if needs[0] else None,
+                (grad_gate @ gate_weight).add_(grad_up @ up_weight) if needs[0] else None,
                 grad_gate.T @ rows if needs[1] else None,
                 grad_up.T @ rows if needs[2] else None,
             )

@@ -53,8 +53,16 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear(x, weight, bias) if is_slow(x) else functional.linear(x, weight, bias)
 
 
+def add_projection(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """`total += x @ weight.T`, for matrices of one dtype. Where it can, the matmul adds as it writes."""
+    # An Ascend A2 or A3 runs a 16-bit addmm onto a matrix as a matmul to fp32, a cast, a sum and a cast back.
+    if is_slow(x) or x.device.type == "npu":
+        return total.add_(project(x, weight))
+    return total.addmm_(x, weight.T)
+
+
 class MatmulSum:
-    """Fills the matrix `total` with `bias` and a sum of matmuls, each of which adds its result as it writes it."""
+    """Fills the matrix `total` with `bias` and a sum of matmuls."""
 
     def __init__(self, total: Tensor, bias: Tensor | None = None) -> None:
         self.total, self._bias, self._has_begun = total, bias, False
@@ -65,7 +73,7 @@ class MatmulSum:
             term = linear(a, b.T, None if has_begun else self._bias)
             (total.add_ if has_begun else total.copy_)(term)
         elif has_begun:
-            total.addmm_(a, b)
+            add_projection(total, a, b.T)
         elif self._bias is None:
             torch.mm(a, b, out=total)
         else:
@@ -79,7 +87,7 @@ class MatmulSum:
 
 def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
     """`total = beta * total + a @ b`, without rounding the matmul to a narrower dtype than the total's."""
-    if a.dtype != total.dtype and _has_wide_addmm(a.device, a.dtype):
+    if a.dtype != total.dtype and has_wide_addmm(a.device, a.dtype):
         torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
         return
     if not beta:
@@ -95,7 +103,7 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
 
 
 @functools.cache
-def _has_wide_addmm(device: torch.device, dtype: torch.dtype) -> bool:
+def has_wide_addmm(device: torch.device, dtype: torch.dtype) -> bool:
     """GPUs have one in recent releases. Like any kernel, it is checked before it is trusted."""
     make = maker(device, dtype)
     a, b, total = make(32, 48).T, make(32, 64), torch.full((48, 64), torch.nan, dtype=torch.float32, device=device)

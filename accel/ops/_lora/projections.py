@@ -1,7 +1,7 @@
 """Adapted projections of one input, as one node of autograd. It is the same on every device, around its matmuls.
 
-Each sum is made by the matmuls themselves, which add to their output. The scale goes on the low-rank tensor. So no
-pass over a large tensor is left, and the projections share one saved input and one gradient of it.
+The matmuls add to their own output, except on an NPU, where each sum is one pass in place. The scale goes on the
+low-rank tensor, and the projections share one saved input and one gradient of it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
