@@ -26,7 +26,7 @@ _WORK = {
     "matmuls": ("linear", "linear_qkv", "linear_gelu"),
     "LoRA": ("lora_linear", "lora_down", "lora_down_grad", "dropout_mask"),
     "decode attention": ("decode_attention",),
-    "the loss": ("cross_entropy",),
+    "the loss": ("cross_entropy", "linear_cross_entropy"),
 }
 _CAN_COMPACT = {family.module for family in FAMILIES if "compact" in family.patches}
 _WORK_OF = {op: work for work, ops in _WORK.items() for op in ops}

@@ -10,10 +10,12 @@ from torch.compiler import is_dynamo_compiling
 from accel._dispatch._composite import refuse_second_derivative, sample_by_sample, saving_as_it_is
 from accel._dispatch._context import is_capturing
 from accel._dispatch._route import has_kernel
+from accel._dispatch._select import is_offered
 from accel._loss._factors import Factors
 from accel._registry._op import at_least_float32
 from accel.ops._cross_entropy import cross_entropy
 from accel.ops._linear.matmul import add_matmul, project
+from accel.ops._linear_cross_entropy import linear_cross_entropy
 
 CHUNK_BYTES = 384 << 20  # of logits, and as much again for their gradient
 _REFERENCE_BYTES = 16  # for each logit, where no kernel spares the fp32 copies
@@ -21,6 +23,7 @@ _TILE_ROWS = 128
 # A sum's gradient is taken before its scale is known. This keeps it within fp16's range, and is exact in any dtype.
 _HEADROOM = 2.0**14
 _IN_CHUNKS = "a loss taken in chunks", "Use the model's logits"
+_PLAIN = 1.0, False  # the options: a temperature of 1, and no entropy
 Observer = Callable[[Tensor, Tensor], None]
 
 
@@ -63,17 +66,45 @@ def summed_loss(factors: Factors, labels: Tensor, ignore_index: int = -100) -> t
     """The sum of `token_losses`, for which no logit is computed twice, and the number of labels in it."""
     rows, factors, labels = _labelled(factors, labels, ignore_index)
     if len(_chunks(factors)) == 1:
-        return cross_entropy(factors.logits(), labels, 1.0, False).sum(), len(rows)
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in factors):
+        return _of_a_chunk(factors, labels, _PLAIN, None).sum(), len(rows)
+    if _needs_gradient(factors):
         return _SumInChunks.apply(*factors, labels), len(rows)
-    return _InChunks.apply(*factors, labels, 1.0, False, None).sum(), len(rows)
+    return _InChunks.apply(*factors, labels, *_PLAIN, None).sum(), len(rows)
+
+
+def _needs_gradient(factors: Factors) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in factors)
+
+
+def _may_fuse_the_matmul(factors: Factors, options: tuple[float, bool]) -> bool:
+    return factors.low is None and options == _PLAIN and is_offered("linear_cross_entropy", factors.hidden.device)
 
 
 def _of_a_chunk(factors: Factors, labels: Tensor, options: tuple[float, bool], observe: Observer | None) -> Tensor:
+    if not (observe or _needs_gradient(factors)) and _may_fuse_the_matmul(factors, options):
+        args = factors.hidden, factors.weight, labels, None, None
+        if has_kernel("linear_cross_entropy", args):
+            return linear_cross_entropy(*args)
     logits = factors.logits()
     if observe:
         observe(logits.detach(), labels)
     return cross_entropy(logits, labels, *options)
+
+
+def _of_a_chunk_with_gradient(
+    factors: Factors, labels: Tensor, options: tuple[float, bool], grad_output: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The losses, and the gradient of the logits."""
+    if _may_fuse_the_matmul(factors, options):
+        hidden, weight, *_ = factors
+        args = hidden, weight, labels, grad_output, hidden.new_empty(len(hidden), len(weight))
+        if has_kernel("linear_cross_entropy", args):
+            return linear_cross_entropy(*args), args[-1]
+        del args
+    logits = factors.logits().requires_grad_()
+    with torch.enable_grad():
+        losses = cross_entropy(logits, labels, *options)
+    return losses.detach(), torch.autograd.grad(losses, logits, grad_output)[0]
 
 
 def _labelled(factors: Factors, labels: Tensor, ignore_index: int) -> tuple[Tensor, Factors, Tensor]:
@@ -126,14 +157,11 @@ def _with_gradients(
             add_matmul(grad_weight, grad_logits.T, x[rows], beta=int(rows.start > 0))
 
     def one_chunk(rows: slice) -> Tensor:
-        logits = factors.at(rows).logits().requires_grad_()
-        with torch.enable_grad():
-            losses = cross_entropy(logits, labels[rows], *options)
-        (grad_logits,) = torch.autograd.grad(losses, logits, grad_output[rows])
+        losses, grad_logits = _of_a_chunk_with_gradient(factors.at(rows), labels[rows], options, grad_output[rows])
         of_a_pair(rows, grad_logits, factors.hidden, factors.weight, *gradients[:2])
         if factors.low is not None:
             of_a_pair(rows, grad_logits.to(factors.low.dtype), factors.low, factors.b, *gradients[2:])
-        return losses.detach()
+        return losses
 
     with torch.autocast(labels.device.type, enabled=False), saving_as_it_is():
         return torch.cat(list(map(one_chunk, _chunks(factors)))), gradients
@@ -183,4 +211,4 @@ class _SumInChunks(torch.autograd.Function):
 def _of_the_sum(tensors: Sequence[Any], needs: Sequence[bool]) -> tuple[Tensor, list[Tensor | None]]:
     factors, labels = Factors(*tensors[:-1]), tensors[-1]
     grad_output = labels.new_full((len(labels), 1), _HEADROOM, dtype=at_least_float32(factors.hidden.dtype))
-    return _with_gradients(factors, labels, (1.0, False), grad_output, needs, final=False)
+    return _with_gradients(factors, labels, _PLAIN, grad_output, needs, final=False)

@@ -16,6 +16,7 @@ from accel.ops import (  # noqa: F401
     _experts,
     _gated_norm,
     _linear,
+    _linear_cross_entropy,
     _linear_gelu,
     _lora,
     _lora_down,

@@ -35,7 +35,16 @@ def _load() -> list[Kernel]:
     if not torch_npu.npu.device_count():
         raise Unavailable("no NPU is visible")
 
-    from accel.backends.npu import attention, cross_entropy, decode_attention, experts, norm, rotary, swiglu
+    from accel.backends.npu import (
+        attention,
+        cross_entropy,
+        decode_attention,
+        experts,
+        linear_cross_entropy,
+        norm,
+        rotary,
+        swiglu,
+    )
 
     return [
         *norm.KERNELS,
@@ -44,6 +53,7 @@ def _load() -> list[Kernel]:
         *attention.KERNELS,
         decode_attention.KERNEL,
         cross_entropy.KERNEL,
+        linear_cross_entropy.KERNEL,
         experts.KERNEL,
         LORA_KERNEL,
     ]

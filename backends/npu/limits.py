@@ -12,6 +12,7 @@ from torch import Tensor
 
 from accel.backends.npu.chips import chip
 from accel.ops.layouts import RotaryLayout
+from accel.plugin import NoGain
 
 CROSS_ENTROPY_ROWS = 200_000
 _HEADS_ON_CHIP = 76  # 2560 bytes for each, and 2048 more, in a buffer of 192 KiB
@@ -168,6 +169,17 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, *_: obj
 
 def cross_entropy(logits: Tensor, *_: object) -> str | None:
     return _unsupported("npu_cross_entropy_loss", logits)
+
+
+def linear_cross_entropy(hidden: Tensor, weight: Tensor, *_: object) -> str | None:
+    operator = "npu_fused_linear_online_max_sum"
+    if reason := _unsupported(operator, hidden, weight):
+        return reason
+    if hidden.dtype != weight.dtype or hidden.dtype == torch.float32:
+        return NoGain(f"{operator} takes bf16 and fp16, and fp32 logits need no copy")
+    if not hasattr(torch.ops.npu, operator):
+        return f"torch_npu {torch_npu.__version__} has no {operator}"
+    return f"{operator} takes a width of up to 65534" if hidden.shape[1] > 65534 else None
 
 
 def experts(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> str | None:

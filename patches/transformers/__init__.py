@@ -48,7 +48,7 @@ _PATCHES: dict[str, tuple[tuple[str, ...], Sequence[Splicer]]] = {
     "experts": (("experts",), experts.SPLICERS),
     "generate": (("decode_attention", "linear_qkv"), generate.SPLICERS),
     "loss": (("cross_entropy",), loss.SPLICERS),
-    "fused_loss": (("cross_entropy",), loss.FUSED_SPLICERS),
+    "fused_loss": (("cross_entropy", "linear_cross_entropy"), loss.FUSED_SPLICERS),
     "packed_attention": (("varlen_attention",), [ByRecurrence(packed.PACKING, delta_net.PACKING)]),
     "mixed_batches": ((), mixed_batches.SPLICERS),
     "compact": (("varlen_attention", "prefix_attention"), compact.SPLICERS),

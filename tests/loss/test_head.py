@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import accel
 from accel._dispatch._accuracy import Error, maker, relative_error
 from accel._loss import _head
 from accel._loss._factors import Factors
@@ -78,12 +79,48 @@ def test_fp32(target, ours, stock, rows_per_chunk, frozen):
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1 / 3), (torch.float16, 1000.0)], ids=str)
 def test_half_precision_is_no_worse_than_stock(target, ours, stock, rows_per_chunk, dtype, scale):
     hidden, weight, labels = inputs(target.device, dtype, 24 if target.backend == "cuda" else 64)
+    assert_no_worse(ours, stock, hidden, weight, labels, scale)
+
+
+def assert_no_worse(ours, stock, hidden, weight, labels, scale):
     found = both_ways(ours, hidden, weight, labels, scale)
     hidden, weight, labels = hidden.cpu(), weight.cpu(), labels.cpu()
     truths = both_ways(stock, hidden.double(), weight.double(), labels, scale)
     for value, theirs, truth in zip(found, both_ways(stock, hidden, weight, labels, scale), truths, strict=True):
         assert value.dtype == theirs.dtype
         Error("result", relative_error(value, truth), relative_error(theirs, truth)).require_no_worse()
+
+
+def our_logprobs(hidden, weight, labels):
+    return -_head.token_losses(Factors(hidden, weight), labels)[..., 0]
+
+
+def stock_logprobs(hidden, weight, labels):
+    logits = widened(functional.linear(hidden, weight))
+    return -functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+
+
+@pytest.mark.rig("ascend")
+@pytest.mark.parametrize(("ours", "stock"), [(our_mean, stock_mean), (our_logprobs, stock_logprobs)])
+@pytest.mark.parametrize("rows_per_chunk", [16], indirect=True)
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1 / 3), (torch.float16, 1000.0)], ids=str)
+def test_an_npu_fuses_the_matmul_and_keeps_stocks_fp32_logprobs(ours, stock, rows_per_chunk, dtype, scale):
+    hidden, weight, labels = inputs("npu", dtype, 64)
+    labels[1, 0] = WORDS - 1
+    with kernel_calls("npu") as calls:
+        assert_no_worse(ours, stock, hidden, weight, labels, scale)
+        with torch.no_grad():
+            assert_close(ours(hidden, weight, labels).cpu(), stock(hidden.cpu(), weight.cpu(), labels.cpu()), 1e-4)
+    assert calls.keys() == {"linear_cross_entropy"}
+
+
+@pytest.mark.rig("ascend")
+@pytest.mark.parametrize("rows_per_chunk", [16], indirect=True)
+def test_an_npu_without_the_fused_matmul_takes_the_logits(rows_per_chunk):
+    accel.patch_all(skip="linear_cross_entropy")
+    with kernel_calls("npu") as calls:
+        assert_no_worse(our_logprobs, stock_logprobs, *inputs("npu", torch.bfloat16, 64), 1 / 3)
+    assert calls.keys() == {"cross_entropy"}
 
 
 @each_function

@@ -41,7 +41,7 @@ KERNELS = {
     "cpu": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear", "decode_attention", "dropout_mask", *ATTENTIONS},
     "cuda": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", *_VARLEN}
     | {"dropout_mask", "lora_down", "lora_down_grad", "linear_gelu"},
-    "npu": {*_EVERYWHERE, "linear_swiglu", "decode_attention", *ATTENTIONS},
+    "npu": {*_EVERYWHERE, "linear_swiglu", "linear_cross_entropy", "decode_attention", *ATTENTIONS},
 }
 
 
@@ -65,7 +65,7 @@ def is_left_to_stock(target, op, name, args):
         return args[0].dtype != torch.bfloat16
     if (target.backend, op.name) == ("npu", "attention"):
         return name.startswith(("padded", "one token"))
-    if op.name in ("lora_down", "lora_down_grad", "linear_gelu"):
+    if op.name in ("lora_down", "lora_down_grad", "linear_gelu", "linear_cross_entropy"):
         return args[0].dtype == torch.float32
     return is_beyond_a_decoding_kernel(target, op, args)
 

@@ -113,7 +113,7 @@ class Device(TorchDispatchMode):
 def _host_kernel(func):
     if func.namespace == "npu":
         return getattr(ascend_operators, func.overloadpacket.__name__)
-    return HOST_KERNELS.get(func.overloadpacket, func)
+    return HOST_KERNELS.get(func, func)
 
 
 def _captured(func, args, kwargs):
@@ -165,10 +165,15 @@ def _matmul_backward(grad, a, b, mask):
     return da, (a.mT @ grad).sum_to_size(b.shape) if mask[1] else None
 
 
+def _addmm_to_float32(total, a, b, out_dtype, *, out, **factors):
+    return torch.addmm(total, a.to(out_dtype), b.to(out_dtype), out=out, **factors)
+
+
 # torch_npu has these where the CPU has none.
 HOST_KERNELS = {
-    aten.matmul_backward: _matmul_backward,
-    aten.histc: lambda x, *args, **kwargs: torch.histc(x.double(), *args, **kwargs).to(x.dtype),
+    aten.addmm.dtype_out: _addmm_to_float32,
+    aten.matmul_backward.default: _matmul_backward,
+    aten.histc.default: lambda x, *args, **kwargs: torch.histc(x.double(), *args, **kwargs).to(x.dtype),
 }
 
 

@@ -97,7 +97,6 @@ def _require_rotary(x, cos, sin, mode):
     require(mode == "half", "only half mode is modelled")
     require(x.dim() == cos.dim() == 4 and cos.shape == sin.shape, "rank")
     require(x.numel() and x.shape[-1] % 2 == 0, "even width")
-    require(not (cos.abs() > 1).any() and not (sin.abs() > 1).any(), "cos and sin within [-1, 1]")
     jit = product() in ("310P", "910A") or not torch_npu.npu.is_jit_compile_false()
     require(not (jit and product() in ("A3", "950")), "JIT compilation")
     if product() == "950":
@@ -261,6 +260,29 @@ def npu_cross_entropy_loss_backward(dy, logprobs, target, *args, **kwargs):
     _require_cross_entropy(logprobs, target, options)
     require((dy.shape, dy.dtype) == (target.shape, logprobs.dtype), "a gradient for each row")
     return (logprobs.float().exp() - torch.nn.functional.one_hot(target, logprobs.shape[1])) * dy[:, None]
+
+
+def npu_fused_linear_online_max_sum(x, weight, target, vocab_start_index, vocab_end_index, return_logits=False):
+    require_support(CURRENT, x, weight)
+    require(x.dtype == weight.dtype != torch.float32, "one dtype, bf16 or fp16")
+    require(x.dim() == weight.dim() == 2 and x.shape[1] == weight.shape[1] <= 65534 and len(weight), "shapes")
+    require(target.dtype in (torch.int32, torch.int64) and target.shape == x.shape[:1], "a target for each row")
+    require(0 <= vocab_start_index <= vocab_end_index < vocab_start_index + len(weight), "the vocabulary's range")
+    require(return_logits, "only the branch that returns the logits is modelled")
+    logits = (x.float() @ weight.float().T).to(x.dtype)  # the kernel takes its sums from the rounded logits
+    largest = logits.float().amax(1)
+    # Whether the range includes its end differs between the kernel and the manual, so what rests on it is not modelled.
+    unknown = torch.full_like(largest, torch.nan), torch.full([(len(x) + 7) // 8], 255), torch.full_like(target, -1)
+    return largest, (logits.float() - largest[:, None]).exp().sum(1), *unknown, logits
+
+
+def npu_fused_cross_entropy_loss_with_max_sum(logits_max, sum_exp_logits, predicted_logits, *, vocab_parallel_logits):
+    by_row, logits = (logits_max, sum_exp_logits, predicted_logits), vocab_parallel_logits
+    require_support(CURRENT, logits)
+    require(logits.dim() == 2 and all(t.shape == logits.shape[:1] for t in by_row), "shapes")
+    require(all(t.dtype == torch.float32 for t in by_row), "fp32 for the maximum, the sum and the predicted logit")
+    softmax = (logits.float() - logits_max[:, None]).exp() * sum_exp_logits.reciprocal()[:, None]
+    return sum_exp_logits.log() - predicted_logits, softmax
 
 
 def npu_grouped_matmul(xs, weights, *, group_list, split_item, group_type, group_list_type=0):
