@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from accel._compact._rows import chained, digest
+from accel._compact._rows import chained, digest, numbered
 
 Grid = tuple[int, ...]
 
@@ -52,7 +52,7 @@ def first_equals(*media: Media) -> list[list[int]]:
 def _within(items: Tensor) -> Tensor:
     """Of [items, patches, width]."""
     digests = chained(digest(items.flatten(0, 1)).view(len(items), -1))[:, -1]
-    places = torch.arange(len(items), device=items.device)
+    places = numbered(len(items), items.device)
     candidates = torch.where(digests[:, None] == digests, places, len(items)).amin(1)
     is_equal = (items == items.index_select(0, candidates)).flatten(1).all(1)
     return torch.where(is_equal, candidates, places)
@@ -62,4 +62,4 @@ def rows_among_distinct(firsts: Sequence[int], sizes: Sequence[int]) -> Tensor:
     """On the host: for each row of all the items, which have `sizes`, its place among those of the distinct ones."""
     kept = [size * (first == number) for number, (first, size) in enumerate(zip(firsts, sizes, strict=True))]
     starts = [0, *accumulate(kept)]
-    return torch.cat([torch.arange(starts[first], starts[first] + sizes[first], device="cpu") for first in firsts])
+    return torch.cat([starts[first] + numbered(sizes[first], "cpu") for first in firsts])

@@ -59,8 +59,8 @@ class Plan:
         totals = [torch.tensor([0, *accumulate(each)], device="cpu") for each in (q_lengths, k_lengths)]
 
         indices = [kept, kept_visual, nodes, torch.cat(paths), *totals]
-        *sent, totals_q, totals_k = send(torch.cat(indices), device).split(list(map(len, indices)))
-        return cls((len(real), real.shape[1]), q_lengths, k_lengths, *sent, totals_q.int(), totals_k.int())  # type: ignore[call-arg]
+        sent = send(torch.cat(indices).int(), device).split(list(map(len, indices)))
+        return cls((len(real), real.shape[1]), q_lengths, k_lengths, *sent)
 
     def compact(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """From the batch's two axes, of which `axis` is the first, to one row of compact tokens."""
@@ -83,6 +83,6 @@ class Plan:
         """[compact tokens, compact tokens], and true where the first sees the second."""
         count = len(self.kept)
         mask = self.kept.new_zeros(count, count, dtype=torch.bool)
-        for queries, path in zip(mask.split(self.q_lengths), self.paths.split(self.k_lengths), strict=True):
+        for queries, path in zip(mask.split(self.q_lengths), self.paths.long().split(self.k_lengths), strict=True):
             queries.index_fill_(1, path, True)
         return mask.tril()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from accel._compact._rows import chained, digest
+from accel._compact._rows import chained, digest, numbered, running_total
 
 _MOST_COMPARED = 1 << 25  # pairs of tokens at a time
 
@@ -28,25 +28,31 @@ class Tokens:
 def find_prefixes(tokens: Tokens) -> tuple[Tensor, Tensor]:
     """For each row: the earlier row that begins most like it, and how many real tokens the two begin with."""
     rows, length = tokens.real.shape
-    device, lengths = tokens.real.device, tokens.real.sum(1)
+    device, lengths = tokens.real.device, tokens.real.sum(1, dtype=torch.int32)
+    row_numbers = numbered(rows, device)
     # The real tokens of each row, in order and then its padding, as places in the flattened batch.
-    places = (~tokens.real).float().sort(stable=True).indices + torch.arange(rows, device=device)[:, None] * length
+    places = _true_first(tokens.real) + row_numbers[:, None] * length
     digests = sum(digest(value.flatten(0, 1)) * (2 * i + 1) for i, value in enumerate(tokens.values))
     parents = _most_alike(chained(digests[places]), lengths)  # type: ignore[index]
 
-    counterparts = torch.empty_like(places).view(-1).scatter_(0, places.flatten(), places[parents].flatten())
-    columns = torch.arange(length, device=device)
-    shared = torch.where(_equal_to(tokens, counterparts)[places], length, columns).amin(1)
-    has_parent = parents < torch.arange(rows, device=device)
-    return parents, shared.minimum(lengths).minimum(lengths[parents]) * has_parent
+    # A row's nth real token is compared with its parent's. Padding may be compared with anything.
+    ranks = (running_total(tokens.real) - 1).clamp(min=0)
+    counterparts = places.flatten()[parents[:, None] * length + ranks].flatten()
+    shared = torch.where(_equal_to(tokens, counterparts)[places], length, numbered(length, device)).amin(1)
+    return parents, shared.minimum(lengths).minimum(lengths[parents]) * (parents < row_numbers)
+
+
+def _true_first(mask: Tensor) -> Tensor:
+    """Along the last axis: the indices at which the mask is true, in order, and then the others."""
+    return (~mask).float().sort(stable=True).indices.int()  # an NPU sorts only floats on its AI cores
 
 
 def _most_alike(prefixes: Tensor, lengths: Tensor) -> Tensor:
     """By digests alone. A false match only costs some sharing, since the tokens themselves are compared afterwards."""
     rows, length = prefixes.shape
     height = max(1, _MOST_COMPARED // (rows * length))
-    common = torch.cat([(part[:, None] == prefixes).sum(2) for part in prefixes.split(height)])
-    return common.minimum(lengths).minimum(lengths[:, None]).float().tril(-1).argmax(1)
+    common = torch.cat([(part[:, None] == prefixes).sum(2, dtype=torch.int32) for part in prefixes.split(height)])
+    return common.minimum(lengths).minimum(lengths[:, None]).float().tril(-1).argmax(1).int()
 
 
 def _equal_to(tokens: Tokens, counterparts: Tensor) -> Tensor:
@@ -57,11 +63,10 @@ def _equal_to(tokens: Tokens, counterparts: Tensor) -> Tensor:
         equal &= _equal_rows(value.flatten(0, 1), counterparts)
     if not tokens.visual_values or not (count := len(tokens.visual_values[0])):
         return equal
-    numbers = (visual.cumsum(0) - 1).clamp(0, count - 1)
-    # The other tokens write to a spare place at the end.
-    others = numbers.new_zeros(count + 1).scatter_(0, torch.where(visual, numbers, count), numbers[counterparts])
+    numbers = (running_total(visual) - 1).clamp(0, count - 1)
+    others = numbers[counterparts[_true_first(visual)[:count]]]
     for value in tokens.visual_values:
-        equal &= _equal_rows(value.to(visual.device), others[:count])[numbers] | ~visual
+        equal &= _equal_rows(value.to(visual.device), others)[numbers] | ~visual
     return equal
 
 

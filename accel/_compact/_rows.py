@@ -1,4 +1,7 @@
-"""Comparing and gathering the rows of a tensor."""
+"""Comparing and gathering the rows of a tensor.
+
+Digests and indices are int32 throughout `compact`, since an Ascend NPU leaves an int64 cumsum to its slow AI CPU.
+"""
 
 from typing import Any
 
@@ -7,22 +10,32 @@ from torch import Tensor
 
 from accel._registry._op import at_least_float32
 
-_AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_AS_INTEGERS = {1: torch.uint8, 2: torch.int16}  # by size, and else int32
 
 
 def digest(rows: Tensor) -> Tensor:
-    """An int64 for each row of a matrix. Equal rows have equal digests, and whoever finds those must still compare."""
-    bits = rows.contiguous().view(_AS_INTEGERS[rows.element_size()])
-    return bits.sum(-1, dtype=torch.promote_types(bits.dtype, torch.int32)).long()  # a wider sum would copy the rows
+    """An int32 for each row of a matrix. Equal rows have equal digests, and whoever finds those must still compare."""
+    if rows.is_floating_point():
+        rows = rows.contiguous().view(_AS_INTEGERS.get(rows.element_size(), torch.int32))
+    return rows.sum(-1, dtype=torch.int32)
 
 
 def chained(digests: Tensor) -> Tensor:
     """At each place of the last axis, a digest of all up to there, in their order."""
-    return ((digests + 1) * _factors(digests.shape[-1], digests.device)).cumsum(-1)
+    return running_total((digests + 1) * _factors(digests.shape[-1], digests.device))
 
 
 def _factors(count: int, device: torch.device) -> Tensor:
-    return (torch.arange(1, count + 1, device=device) * 48271 % 65537) * 2 + 1
+    return ((numbered(count, device) + 1) * 48271 % 65537) * 2 + 1
+
+
+def running_total(values: Tensor) -> Tensor:
+    """Along the last axis."""
+    return values.cumsum(-1, dtype=torch.int32)
+
+
+def numbered(count: int, device: torch.device | str) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=device)
 
 
 def gather(rows: Tensor, index: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from torch.nn.functional import pad
 from accel._compact._plan import Plan
 from accel._compact._prefixes import Tokens, find_prefixes
 from accel._compact._record import current, totals
+from accel._compact._rows import numbered, running_total
 from accel._decode._cache import cached_length
 from accel._dispatch._context import can_read, is_capturing
 from accel._models._families import FAMILIES, Family
@@ -39,6 +41,8 @@ from accel.patches.transformers.generate_guards import cache_in, cache_name
 from accel.patches.transformers.packed import attend_by_sample
 from accel.patches.transformers.packed_mask import PackedMask, Tree
 from accel.patches.transformers.splicers import ByRecurrence, Splicer, Together
+
+_BEYOND_ANY_VOCABULARY = 1 << 30
 
 
 @dataclass
@@ -197,7 +201,7 @@ def _doubts(
     if mask is not None:
         doubts["the attention mask holds more than 0 and 1"] = (mask.to(real.device) != real).any()
         if guard.recurrent:
-            starts = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1)
+            starts = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1, dtype=torch.int32)
             doubts["a row has padding between its tokens, over which the recurrent state decays"] = (starts > 1).any()
     has_cache = cache_in(inputs) is not None or (_uses_cache(model, inputs) and not model.training)
     if mask is None and not has_cache and (counter := guard.text_positions(_positions(inputs))) is not None:
@@ -236,15 +240,17 @@ def _origins(forward: _Forward, owner: Any) -> Tensor:
     ids, config = forward.input_ids, owner.config
     if ids is None or any(map(is_hooked, owner.get_input_embeddings().modules())):
         raise Unavailable("the caller may want the gradient of each row's own embeddings")
-    own = -1 - torch.arange(ids.numel(), device=ids.device)
-    ids, features = ids.flatten().long(), forward.features
+    own = -1 - numbered(ids.numel(), ids.device)
+    ids, features = ids.flatten().int(), forward.features
     is_image, is_video = ids == config.image_token_id, ids == config.video_token_id
     origins = torch.where(is_image | is_video | (ids == getattr(config, "audio_token_id", -1)), own, ids)
     if features:
         # The tower sees the images and then the videos. Their origins follow those of the vocabulary.
-        known = send(torch.cat([each + (call + 1 << 32) for call, each in enumerate(features)]), ids.device)
-        numbers = torch.where(is_image, is_image.cumsum(0), is_image.sum() + is_video.cumsum(0)) - 1
-        is_known = (is_image | is_video) & ((is_image | is_video).sum() == len(known))
+        starts = accumulate(map(len, features), initial=_BEYOND_ANY_VOCABULARY)
+        known = send(torch.cat([each + start for each, start in zip(features, starts, strict=False)]), ids.device)
+        images, videos = running_total(is_image), running_total(is_video)
+        numbers = torch.where(is_image, images, images[-1] + videos) - 1
+        is_known = (is_image | is_video) & (images[-1] + videos[-1] == len(known))
         origins = torch.where(is_known, known[numbers.clamp(0, len(known) - 1)], origins)
     return origins.view(forward.input_ids.shape)  # type: ignore[union-attr]
 
