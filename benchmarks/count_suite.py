@@ -11,18 +11,23 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from accel import Backend
 from accel._dispatch import _select
 from accel._dispatch._verify import Candidate
+from accel._loss._factors import Factors
+from accel._loss._head import token_losses
 from accel._models._generation import timed_generation
 from accel._registry._discovery import registry
 from accel._support._runtime import require
+from accel.benchmarks import peers
 from accel.benchmarks.counter import counting
 from accel.benchmarks.evidence import accel_at_work
 from accel.benchmarks.lora import USUAL_DROPOUT, Lora
 from accel.benchmarks.race import Turn
 from accel.benchmarks.subject import Subject, always_token_one, forward_with_loss, train_step
+from accel.ops._linear.matmul import has_wide_addmm
 
 _CPU = torch.device("cpu")
 _PROCESSORS = 132  # an H100's, which decides how many parts a weight's gradient has
@@ -39,10 +44,21 @@ _CASES = {
     "text layer, LoRA with dropout": ("train", ((2, 1), (1, 1))),
 }
 _LORA = {"text layer, LoRA": Lora(), "text layer, LoRA with dropout": Lora(USUAL_DROPOUT)}
+# The three passes of a GRPO step through the LM head: whether each takes the entropy, and whether gradients.
+_LOGPROBS = {
+    "log-probs, reference pass": (False, False),
+    "log-probs, with entropy": (True, False),
+    "log-probs, update": (False, True),
+}
+_SCORED = 0.8  # of the tokens
 
 
 def cases(subject: Subject, device: torch.device) -> list["CountCase"]:
-    return [CountCase(name, subject, device if device.type == "npu" else _CPU) for name in _CASES]
+    if device.type != "npu":
+        return [CountCase(name, subject, _CPU) for name in _CASES]
+    return [CountCase(name, subject, device) for name in _CASES] + [
+        LogprobsCase(name, subject, device) for name in _LOGPROBS
+    ]
 
 
 @dataclass(frozen=True)
@@ -58,9 +74,9 @@ class CountCase:
 
     @property
     def contenders(self) -> list[str]:
-        peers = ["verl"] if self.device.type == "npu" else ["liger", "liger-tuned"]
+        others = ["verl"] if self.device.type == "npu" else ["liger", "liger-tuned"]
         fused = ["accel-fused"] if self.name in ("training step", "forward") else []
-        return ["stock", *peers, "accel", *fused]
+        return ["stock", *others, "accel", *fused]
 
     def warm_up(self, contender: str) -> Turn:
         return self.turn(contender)  # counts do not vary, so this is the only turn
@@ -78,6 +94,42 @@ class CountCase:
             del first["peak_bytes"]  # peaks do not subtract
         metrics: dict[str, float] = {name: n - sum(other[name] for other in others) for name, n in first.items()}
         return Turn(metrics=metrics, note=evidence.note)
+
+
+class LogprobsCase(CountCase):
+    """The LM head alone, as `token_logprobs` and the trainers' `fused_loss` run it. The others score every token."""
+
+    def turn(self, contender: str) -> Turn:
+        (entropy, training), text = _LOGPROBS[self.name], self.subject.description["text_config"]
+        head = torch.nn.Linear(text["hidden_size"], text["vocab_size"], False, "meta", self.subject.dtype)
+        head.to_empty(device=self.device)
+        hidden = head.weight.new_empty(self.subject.tokens, head.in_features).requires_grad_()
+        labels = torch.zeros(len(hidden), dtype=torch.int64, device=self.device)
+        if contender == "accel":
+            labels[round(_SCORED * len(labels)) :] = -100
+        with (
+            _as_on_a_gpu(contender, self.device),
+            accel_at_work(contender) as evidence,
+            torch.set_grad_enabled(training),
+            counting(head) as totals,
+        ):
+            with torch.autocast(self.device.type, hidden.dtype, hidden.dtype != torch.float32):  # as trainers do
+                logprobs = _logprobs(contender, head, hidden, labels, entropy)[0]
+            if training:
+                logprobs.sum().backward()
+        return Turn(metrics=dict(totals), note=evidence.note)
+
+
+def _logprobs(contender: str, head: Any, hidden: Tensor, labels: Tensor, entropy: bool) -> list[Tensor]:
+    """The log-probs, and then the entropy if that is asked for."""
+    if contender == "accel":
+        losses, *rest = token_losses(Factors(hidden, head.weight), labels, entropy=entropy).unbind(-1)
+        return [-losses, *rest]
+    if contender == "verl":
+        return peers.verl_logprobs(head(hidden), labels, entropy)
+    logprobs = functional.log_softmax(head(hidden).float(), -1)
+    picked = -functional.nll_loss(logprobs, labels, reduction="none")
+    return [picked, -(logprobs.exp() * logprobs).sum(-1)] if entropy else [picked]
 
 
 def _count(subject: Subject, contender: str, work: str, lora: Lora | None, device: torch.device) -> dict[str, int]:
@@ -121,6 +173,8 @@ def _count_a_token(model: Any, batch: dict[str, Tensor]) -> dict[str, int]:
 
 @contextlib.contextmanager
 def _as_on_a_gpu(contender: str, device: torch.device) -> Iterator[None]:
+    for dtype in (torch.bfloat16, torch.float16):
+        has_wide_addmm(device, dtype)  # which remembers its check, and needs values for it
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context
         # Nothing is computed, so the check would fail.

@@ -9,7 +9,7 @@ import collections
 import contextlib
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -22,7 +22,7 @@ _LARGE = 1 << 16  # elements
 _MATMUL = (
     *("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "_grouped_mm", "matmul", "linear", "convolution"),
     *("_scaled_dot_product", "_flash_attention"),
-    *("npu_grouped_matmul", "npu_fusion_attention", "npu_fused_infer_attention"),
+    *("npu_grouped_matmul", "npu_fusion_attention", "npu_fused_infer_attention", "npu_fused_linear"),
 )
 _NO_LAUNCH = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "scalar_tensor", "promote_types")
 _WAIT_FOR_THE_DEVICE = {
@@ -157,7 +157,8 @@ class _Operators(TorchDispatchMode):
         self.totals["peak_bytes"] = max(self.totals["peak_bytes"], self.allocated)
 
     def _count(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, inputs = func.overloadpacket.__name__, _tensors(args)
+        name = func.overloadpacket.__name__
+        inputs = _tensors((args, [value for key, value in kwargs.items() if key != "out"]))
         if self.host.runs(inputs):
             result = func(*args, **kwargs)
             self.host.storages.update(t.untyped_storage() for t in _tensors(result))
@@ -171,6 +172,8 @@ class _Operators(TorchDispatchMode):
 
         unsized = name == "repeat_interleave" and kwargs.get("output_size") is None
         self.totals.update(launches=1, host_syncs=int(name in _WAIT_FOR_THE_DEVICE or by_mask or unsized))
+        if inputs and inputs[0].device.type == "npu":
+            self.totals.update(_inside_cann(name, args, kwargs))
         if not name.startswith(_MATMUL):
             written = sum(map(_bytes, _tensors(result)))
             self.totals["bytes_moved"] += _traffic(name, list(map(_bytes, inputs)), written)
@@ -178,6 +181,25 @@ class _Operators(TorchDispatchMode):
             if self.cached_tokens and any(t.dim() >= 4 and t.shape[-2] >= self.cached_tokens for t in sources):
                 self.totals["cache_bytes_copied"] += written
         return result
+
+
+def _inside_cann(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, int]:
+    """What an operator launches and moves on an NPU beyond one matmul. The source is aclnn_addmm.cpp in ops-nn."""
+    if name == "matmul_backward":  # a matmul for each gradient
+        return {"launches": sum(args[3]) - 1}
+    if name not in ("addmm", "addmm_") or kwargs.get("beta") == 0:
+        return {}
+    total, a = args[:2]
+    if total.shape[:-1].numel() == 1 and name == "addmm":  # a bias is fused
+        return {}
+    if total.dtype != a.dtype:  # and so is the sum of 16-bit matmuls in fp32
+        return {}
+    from accel.backends.npu.chips import chip
+
+    if a.dtype == torch.float32 or chip(a.device).family not in ("A2", "A3"):
+        return {"launches": 1, "bytes_moved": 3 * _bytes(total)}
+    # The matmul gives fp32. The matrix is cast to that, the two are summed, and the sum is cast back.
+    return {"launches": 3, "bytes_moved": (6 + 12 + 6) * total.numel()}
 
 
 def _traffic(name: str, inputs: list[int], written: int) -> int:
@@ -195,9 +217,8 @@ def _without_values(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
         return kwargs.get("out", args[0])
     if name == "equal":
         return True
-    if name == "npu_add_layer_norm_backward":  # torch_npu has no meta kernel for it
-        dx, dweight = _hollow(args[1], args[1].device), args[5].new_zeros(args[5].shape, dtype=torch.float32)
-        return dx, dx, dweight, dweight.clone()
+    if name in _NPU_RESULTS:
+        return _NPU_RESULTS[name](*args, **kwargs)
     if name == "masked_select":
         return args[0].new_empty(int(args[1].sum()) * (args[0].numel() // args[1].numel()))
     if name in _INDEXING:  # a meta tensor cannot be indexed by a mask
@@ -211,6 +232,28 @@ def _without_values(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
     if name == "topk":  # every expert gets its share of the tokens
         result[1].copy_(torch.arange(result[1].numel()).view_as(result[1]) % args[0].shape[-1])
     return result
+
+
+def _of_add_layer_norm_backward(dy: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    dx, dweight = _hollow(x, x.device), x.new_zeros(x.shape[-1], dtype=torch.float32)
+    return dx, dx, dweight, dweight.clone()
+
+
+def _of_online_max_sum(x: Tensor, weight: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    by_row = [x.new_zeros(len(x), dtype=dtype) for dtype in (*[torch.float32] * 3, torch.uint8, target.dtype)]
+    return *by_row, x.new_empty(len(x), len(weight))
+
+
+def _of_loss_with_max_sum(largest: Tensor, *rest: Any, vocab_parallel_logits: Tensor) -> tuple[Tensor, ...]:
+    return torch.zeros_like(largest), torch.empty_like(vocab_parallel_logits, dtype=torch.float32)
+
+
+# torch_npu has no meta kernels for these.
+_NPU_RESULTS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
+    "npu_add_layer_norm_backward": _of_add_layer_norm_backward,
+    "npu_fused_linear_online_max_sum": _of_online_max_sum,
+    "npu_fused_cross_entropy_loss_with_max_sum": _of_loss_with_max_sum,
+}
 
 
 def _hollow(model: Tensor, device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 """The libraries that people use instead of accel, called through their own code."""
 
+import ast
 import functools
 import importlib.util
 from collections.abc import Callable
@@ -94,6 +95,12 @@ def verl_op(name: str) -> Callable[..., Any]:
     return _pick(name, rms_norm=rms_norm, swiglu=swiglu, rotary_qk=rotary_qk)
 
 
+def verl_logprobs(logits: Tensor, labels: Tensor, entropy: bool) -> list[Tensor]:
+    """What verl's FSDP engine takes from the logits on an NPU, at a temperature of 1."""
+    results = [_verl_function("logprobs_from_logits_torch_npu")(logits, labels)]
+    return [*results, _verl_function("entropy_from_logits")(logits)] if entropy else results
+
+
 def _pick(name: str, **functions: Callable[..., Any]) -> Callable[..., Any]:
     """A peer's function for the op, or else its functions for the op's parts, in turn, as a model would call them."""
     if name in functions:
@@ -144,9 +151,24 @@ PYTORCH_OPS = {
 @functools.cache
 def _verl() -> ModuleType:
     """The one file, since importing the package needs Ray and the rest of its stack."""
-    package: Any = importlib.util.find_spec("verl")
-    path = Path(package.origin).parent / "models/transformers/npu_patch.py"
-    spec: Any = importlib.util.spec_from_file_location("verl_npu_patch", path)
+    spec: Any = importlib.util.spec_from_file_location("verl_npu_patch", _in_verl("models/transformers/npu_patch.py"))
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@functools.cache
+def _verl_function(name: str) -> Any:
+    """The one function, since its file imports the package."""
+    path = _in_verl("utils/torch_functional.py")
+    body = [node for node in ast.parse(path.read_text()).body if getattr(node, "name", None) == name]
+    if not body:
+        raise Unavailable(f"this release of verl has no {name}")
+    namespace = {"torch": torch, "torch_npu": require("torch_npu")}
+    exec(compile(ast.Module(body, []), path, "exec"), namespace)
+    return namespace[name]
+
+
+def _in_verl(path: str) -> Path:
+    package: Any = importlib.util.find_spec("verl")
+    return Path(package.origin).parent / path

@@ -32,14 +32,15 @@ _ON_ANY_CHIP = {"lora_linear"}  # which is made of PyTorch's matmuls
 _NORMS_AND_ROTARY = {"rms_norm", "rotary_mul", "norm_rotary_qk"}
 _FOR_INFERENCE = {*_NORMS_AND_ROTARY, "add_rms_norm", "add_layer_norm", "swiglu", "linear_swiglu"}
 _ALL = {*_FOR_INFERENCE, "attention", "varlen_attention", "cross_entropy", "experts", "decode_attention"}
-_ALL |= {"prefix_attention", *_ON_ANY_CHIP}
+_ALL |= {"prefix_attention", "linear_cross_entropy", *_ON_ANY_CHIP}
+_IN_16_BITS = {"decode_attention", "linear_cross_entropy"}
 
 
 def expected_ops(dtype, backward):
     if product() == "950" and dtype == torch.float32:
-        return _ALL - {"experts", "decode_attention"}
+        return _ALL - {"experts", *_IN_16_BITS}
     if product() in ("A2", "A3", "950"):
-        return _ALL - ({"decode_attention"} if dtype == torch.float32 else set())
+        return _ALL - (_IN_16_BITS if dtype == torch.float32 else set())
     if dtype == torch.bfloat16:
         return _ON_ANY_CHIP
     if product() == "310P":
@@ -104,7 +105,7 @@ class TestThisChip:
                 compare(op, FUNCTIONS[op.name], small_input(op, dtype), backward=backward)
             if calls[op.name]:
                 served.add(op.name)
-            elif "takes bf16 and fp16" not in fallback_reasons(op.name):
+            elif not (op.name in _IN_16_BITS and dtype == torch.float32):
                 assert torch.npu.get_device_name() in fallback_reasons(op.name)
         assert served == expected_ops(dtype, backward)
         assert "off" not in {kernel.state for kernel in accel.status().kernels}
@@ -165,9 +166,11 @@ class TestThisChip:
     @on_current_chips
     def test_counts_of_an_8b_text_layer_in_training(self):
         model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
-        turn = count_suite.CountCase("text layer, training", model, torch.device("npu:0")).turn("accel")
+        case = count_suite.CountCase("text layer, training", model, torch.device("npu:0"))
+        case.turn("accel")  # the first builds attention's causal mask
+        turn = case.turn("accel")
         assert not turn.note
-        assert turn.metrics["launches"] == 46
+        assert turn.metrics["launches"] == 52
         assert turn.metrics["bytes_saved"] == pytest.approx(571e6, rel=0.001), "verl saves 609 MB"
 
 
