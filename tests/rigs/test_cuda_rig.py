@@ -25,6 +25,7 @@ WORK = {
     "matmul": lambda x, w: x.flatten(1) @ w.flatten(1).T,
     "a result whose size is read by the host": lambda x, w: x[x > 0].sort().values.cumsum(0),
     "in place, after other operators": lambda x, w: x.clone().index_put_((x > 0,), w.sum(), accumulate=True),
+    "an int32 index": lambda x, w: x.flatten(1).index_select(0, (torch.arange(20, device=x.device) % 2).int()),
     "a kernel that PyTorch compiles": lambda x, w: x.abs().lgamma(),
     "layer norm": lambda x, w: functional.layer_norm(x, x.shape[1:], w[0], w[1]),
     "rms norm": lambda x, w: functional.rms_norm(x, x.shape[1:], w[0]),

@@ -11,15 +11,7 @@ from torch.utils._pytree import tree_map_only
 from rigs.cuda import attention, dropout, operator_formulas  # noqa: F401  (they define formulas)
 from rigs.cuda.formula import operators, overload
 
-LAUNCH_NOTHING = {
-    "empty",
-    "empty_strided",
-    "resize_",
-    "set_",
-    "record_stream",
-    "_local_scalar_dense",
-    "_fused_sdp_choice",
-}
+LAUNCH_NOTHING = {"resize_", "set_", "record_stream", "_local_scalar_dense", "_fused_sdp_choice"}
 # Their host code reads what their own kernel wrote.
 ON_THE_HOST = ["equal", "nonzero", "_unique", "_unique2", "unique_consecutive", "unique_dim"]
 _overrides = torch.library.Library("aten", "IMPL")

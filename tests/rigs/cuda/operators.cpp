@@ -92,9 +92,18 @@ bool is_left_out(const Stack& arguments, const Stack& results) {
   return false;
 }
 
-void write_zeros(const Stack& results) {
-  for (auto& tensor : tensors_in(results))
-    if (tensor.nbytes() <= rig::DRY_BYTES) tensor.zero_();
+// What is left out counts as zeros, and so as equal.
+void write_blanks(const std::string& op, const Stack& results) {
+  for (auto& tensor : tensors_in(results)) {
+    if (op == "aten::eq") tensor.fill_(true);
+    else if (tensor.nbytes() <= rig::DRY_BYTES) tensor.zero_();
+  }
+}
+
+// CUDA's index_select and index_add pass an expanded int32 index to gather and scatter_add, which the CPU's misread.
+void widen_index(const c10::FunctionSchema& schema, Stack& arguments) {
+  auto place = schema.argumentIndexWithName("index");
+  if (place && arguments[*place].isTensor()) arguments[*place] = arguments[*place].toTensor().to(at::kLong);
 }
 
 // The random kernel whose formula is running. dropout.py has the same fields.
@@ -140,7 +149,9 @@ struct WithValues : c10::OperatorKernel {
       real.callBoxed(op, keys, stack);
       return std::tuple(std::move(running.held), running.kernel, running.threads);
     }();
-    if (kernel.empty()) {
+    // A dry run interprets no Triton kernel, whose results would be whatever the memory held.
+    bool is_blank = rig::DRY && op.schema().name().starts_with("aten::empty");
+    if (kernel.empty() && !is_blank) {
       for (auto& [stream, work] : held) rig::enqueue(stream, std::move(work));
       return;
     }
@@ -150,10 +161,11 @@ struct WithValues : c10::OperatorKernel {
     Unobserved unobserved;
     for (auto* values : {&arguments, &results})
       for (auto& value : *values) value = on_host(value);
-    rig::enqueue(stream, [this, arguments, results, philox, kernel = kernel, threads = threads] {
+    rig::enqueue(stream, [this, arguments, results, philox, is_blank, kernel = kernel, threads = threads] {
       Unobserved unobserved;
-      if (rig::DRY && is_left_out(arguments, results)) return write_zeros(results);
+      if (is_blank || (rig::DRY && is_left_out(arguments, results))) return write_blanks(formula.schema().name(), results);
       Stack values = arguments;
+      widen_index(formula.schema(), values);
       if (is_random) {
         auto [seed, offset] = seed_and_offset(philox);
         draw = {seed, offset, (uint64_t)threads, kernel.c_str()};
