@@ -91,19 +91,19 @@ class _FlashAttention:
         return self._refuses(q, k, v, q_lengths, pairs)
 
     def _refuses(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], pairs: int) -> str | None:
-        """`pairs` counts the keys that each query sees."""
+        """`pairs` counts each query with each key that it sees."""
         if reason := _beyond_any_version(q, k, v, lengths):
             return reason
-        # Each version has a first-use check of its own, so none may run under another's name.
         chosen = flash_versions.chosen_by_user() if self.newer else None
+        may_switch = is_plain(q) and not torch.are_deterministic_algorithms_enabled()
         if self.version is None:
-            is_taken = is_plain(q) and not torch.are_deterministic_algorithms_enabled()
-            is_taken = is_taken and any(version.name == chosen for version in self.newer)
-            return ForNow(f"PyTorch is switched to {chosen}") if is_taken else None
-        if chosen not in (None, self.version.name) or torch.are_deterministic_algorithms_enabled():
-            return NoGain("PyTorch is switched to another version, or deterministic algorithms are on")
-        if not is_plain(q) or capability(q.device)[0] not in self.version.generations:
-            return NoGain("this version is for another GPU, and not for compiled graphs")
+            # Each version has a first-use check of its own, so one must not run under another's name.
+            has_own_kernel = may_switch and any(version.name == chosen for version in self.newer)
+            return ForNow(f"PyTorch is switched to {chosen}") if has_own_kernel else None
+        if not may_switch:
+            return NoGain("this version is not for compiled graphs or deterministic algorithms")
+        if chosen not in (None, self.version.name) or capability(q.device)[0] not in self.version.generations:
+            return NoGain("PyTorch is switched to another version, or this one is for another GPU")
         if chosen:
             return None
         if q.shape[2] > self.version.widest:

@@ -25,7 +25,7 @@ def packing_repays(q: Tensor, lengths: list[int]) -> bool:
 
 
 def compacting_repays(config: Any, embeds: Tensor, lengths: list[int], plan: Plan) -> bool:
-    """`lengths` are the rows' without padding. Times are in FLOPs at FlashAttention 2's speed."""
+    """`lengths` are the rows' without padding. Times are given as work at FlashAttention 2's speed."""
     if not embeds.is_cuda:
         return True
     rows, tokens = plan.shape
@@ -35,9 +35,12 @@ def compacting_repays(config: Any, embeds: Tensor, lengths: list[int], plan: Pla
         stock = rows * tokens**2 / (1 if masked else 2) / speed_of_sdpa(q, masked=masked)
     else:
         stock = causal_pairs(lengths, lengths) / speed_of(config._attn_implementation, q.device)
+    lost = time_of_op(q, plan.q_lengths, plan.k_lengths) - stock
+    if lost <= 0:
+        return True
 
     layers = config.num_hidden_layers - list(getattr(config, "layer_types", None) or ()).count("linear_attention")
-    lost = (time_of_op(q, plan.q_lengths, plan.k_lengths) - stock) * 4 * q.shape[1] * q.shape[3] * layers
+    lost *= 4 * q.shape[1] * q.shape[3] * layers  # from pairs to FLOPs
     if torch.is_grad_enabled():
         lost *= _WEIGHT_OF_ATTENTION_IN_TRAINING
     saved = (rows * tokens - sum(plan.q_lengths)) * 2 * text_weights(config) / fastest(q.device)

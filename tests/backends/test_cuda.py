@@ -3,7 +3,7 @@ import torch
 
 import accel
 from accel._dispatch._accuracy import compare, maker
-from accel._registry._op import OPS, as_tuple
+from accel._registry._op import FLOATS, OPS, as_tuple
 from helpers import (
     FUNCTIONS,
     assert_close,
@@ -12,11 +12,10 @@ from helpers import (
     first_sample,
     kernel_calls,
     kernels_for,
+    refusals,
     require_kernels,
     usual_sample,
 )
-
-on_a_gpu = pytest.mark.skipif(not torch.version.cuda or not torch.cuda.device_count(), reason="needs a GPU")
 
 
 @pytest.mark.rig("triton")
@@ -68,10 +67,14 @@ def test_kernels_for_tensor_cores_refuse_a_t4(monkeypatch, name):
     assert "tensor cores of Ampere" in fallback_reasons(name)
 
 
-@on_a_gpu
+@pytest.mark.rig("cuda")
+@pytest.mark.on_demand(rig="cuda")
 @each_op
 def test_graph_capture_records_checked_kernels_on_the_capturing_stream(op):
     require_kernels(op, "cuda")
+    samples = (args for dtype in FLOATS[:2] for args in op.samples(maker("cuda", dtype)).values())
+    if all(refusals(op, "cuda", args) for args in samples):
+        pytest.skip("the kernel refuses this GPU")
     args = usual_sample(op, "cuda")
     FUNCTIONS[op.name](*args)
     graph = torch.cuda.CUDAGraph()

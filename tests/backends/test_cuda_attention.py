@@ -17,6 +17,7 @@ import accel
 from accel._compact._plan import Plan
 from accel._dispatch._accuracy import compare, maker
 from accel._dispatch._select import candidates_for
+from accel._models._families import FAMILIES
 from accel._models._released import RELEASED
 from accel._registry._op import OPS
 from accel.ops._varlen_attention import varlen_attention
@@ -308,6 +309,17 @@ def test_compact_leaves_a_batch_to_cudnn_and_says_so(cudnn, monkeypatch):
     assert like_stock(
         lambda: step(model, batch_of([prompt] * 2, device="cuda")), 2e-2, only=["packed_attention"]
     ).shared_tokens
+
+
+@pytest.mark.parametrize("model_type", [family.model_type for family in FAMILIES if "compact" in family.patches])
+def test_the_estimate_can_read_each_familys_config(monkeypatch, model_type):
+    pretend(monkeypatch, (9, 0))
+    config = family_models.build(model_type).config.get_text_config()
+    config._attn_implementation_internal = "flash_attention_3"
+    real, embeds = torch.ones(2, 4096, dtype=torch.bool), torch.empty(1, dtype=BF16, device="cuda")
+    for shared in (256, 4096):
+        plan = Plan.of(real, ~real, [0, 0], [0, shared], torch.device("cpu"))
+        assert compacting_repays(config, embeds, [4096] * 2, plan) == (shared == 4096)
 
 
 def attend(q, k, v, q_offsets, k_offsets, scale, causal):

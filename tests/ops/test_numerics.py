@@ -124,7 +124,9 @@ def gradients(op, run, args):
 
 def test_the_backend_has_its_kernels(target):
     """The other tests skip an op that has none."""
-    assert {name for name, op in OPS.items() if kernels_for(op, target.device)} >= KERNELS[target.backend]
+    in_the_interpreter = (target.backend, target.device) == ("cuda", "cpu")
+    expected = KERNELS[target.backend] - set(_VARLEN if in_the_interpreter else ())
+    assert {name for name, op in OPS.items() if kernels_for(op, target.device)} >= expected
 
 
 @pytest.mark.parametrize(("op", "name", "dtype"), list(grid()))
@@ -349,7 +351,7 @@ def test_second_derivative_is_right_or_raises(target, op, args, tolerance):
     parts = [kernel for name in parts_of(op) for kernel in kernels_for(OPS[name], target.device)]
     composite = any(kernel.composite for kernel in kernels_for(op, target.device, backward=True) or parts)
     has_own_autograd = composite and (target.backend != "cpu" or op.name in ("experts", *ATTENTIONS))
-    if target.backend == "cpu" and op.name in ("attention", "prefix_attention") and torch.__version__ < (2, 9):
+    if target.backend == "cpu" and op.name == "attention" and torch.__version__ < (2, 9):
         has_own_autograd = False  # its SDPA takes grouped heads by plain operators
     if op.name == "lora_linear":
         has_own_autograd = False  # it leaves a second derivative to autograd
