@@ -48,6 +48,10 @@ class Row:
         low, _, high = statistics.quantiles(self.seconds, method="inclusive")
         return low, high
 
+    def forget_times(self) -> None:
+        self.seconds = []
+        self.metrics = {name: value for name, value in self.metrics.items() if not name.endswith("_seconds")}
+
     def speed_up_over(self, other: "Row | None") -> float | None:
         """The median of the ratios within rounds, which a slow spell of the machine leaves alone."""
         if not (other and other.seconds and self.seconds):

@@ -226,6 +226,9 @@ def _race(plan: Plan, case: Case, worker_for: Callable[[str], Worker]) -> list[R
     in_half_precision = 0.02 if case.suite == "ops" else 0.2
     tolerance = getattr(case, "tolerance", 1e-3 if plan.dtype == torch.float32 else in_half_precision)
     rows = {row.contender: row for row in race(case, workers, rounds, plan.time_limit(case.suite), tolerance)}
+    if machine.is_stand_in(plan.device):
+        for row in rows.values():
+            row.forget_times()
     for contender, reason in absent.items():
         if reason:
             rows[contender] = Row(case.suite, case.name, case.size, contender, failure=reason)
@@ -249,6 +252,8 @@ def _workers(shared: bool) -> Iterator[Callable[[str], Worker]]:
 
 def profiles(plan: Plan, folder: Path) -> Iterator[tuple[str, bool]]:
     """Each summary, or the reason for its absence, and whether it succeeded."""
+    if machine.is_stand_in(plan.device):
+        raise Unavailable(f"{plan.device} is a stand-in, so it has no times to profile")
     for model in plan.subjects():
         yield f"{model.size}, on {machine.device_name(plan.device)}", True
         for contender in plan.options.baselines or ["stock", "accel"]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from accel._api._machine import STAND_IN
 from accel.benchmarks.result_file import Results, Row
 
 Contenders = dict[str, Row]  # the rows of one case, by contender
@@ -18,6 +19,7 @@ class Table:
 
 def tables(results: Results) -> Iterator[Table]:
     """Ops share one table. Models and counts have one for each size, which is too long for a column."""
+    device = results.hardware.get("device", "")
     groups: dict[tuple[str, str], list[Contenders]] = {}
     for (suite, _, size), contenders in results.cases().items():
         groups.setdefault((suite, "" if suite == "ops" else size), []).append(contenders)
@@ -29,7 +31,10 @@ def tables(results: Results) -> Iterator[Table]:
         metrics = {name for contenders in cases for row in contenders.values() for name in row.metrics}
         columns = columns | {title: _metric(name, show) for name, (title, show) in _OPTIONAL.items() if name in metrics}
         if suite == "counts":
-            title += ", for an NPU" if results.hardware.get("device", "").startswith("npu") else ", for a CUDA GPU"
+            title += ", for an NPU" if device.startswith("npu") else ", for a CUDA GPU"
+        elif STAND_IN in device:
+            title = f"{title.partition(',')[0]}, on a stand-in device, so not timed"
+            columns = {name: cell for name, cell in columns.items() if name != "MFU" and _fills(cell, cases)}
         rows = [["case", "implementation", *columns]]
         notes: dict[tuple[str, str], list[str]] = {}
         for contenders in cases:
@@ -47,6 +52,10 @@ def tables(results: Results) -> Iterator[Table]:
             for (contender, text), where in notes.items()
         ]
         yield Table(f"{title}: {size}" if size else title, rows, lines)
+
+
+def _fills(cell: "Cell", cases: list[Contenders]) -> bool:
+    return any(cell(row, contenders) for contenders in cases for row in contenders.values())
 
 
 def duration(seconds: float) -> str:

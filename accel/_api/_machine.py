@@ -15,6 +15,7 @@ from accel._support._log import Unavailable
 from accel._version import VERSION
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+STAND_IN = "stand-in"  # in the name of a device
 _PACKAGES = ["torch_npu", "triton", "transformers", "vllm", "vllm-ascend", "peft", "liger-kernel"]
 _TRAINERS = ["trl", "ms-swift", "llamafactory", "verl"]
 
@@ -58,6 +59,11 @@ def device_name(device: torch.device) -> str:
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     name = model[1] if model else platform.processor() or platform.machine()
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def is_stand_in(device: torch.device) -> bool:
+    """Whether it is one of the rigs that accel is tested on. Their times say nothing about a card."""
+    return STAND_IN in device_name(device)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

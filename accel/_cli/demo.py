@@ -23,6 +23,7 @@ from accel._support._text import printable
 
 _MOST_ROUNDS, _SECONDS_OF_TIMING = 7, 8
 _MOST_DIFFERENCE = 1e-4  # in fp32
+_NOT_TIMED = "This device is a stand-in, so no time is shown."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +76,10 @@ def _show_jobs(model: Any, prepare: demo_jobs.Prepare, new_tokens: int) -> dict[
         row, difference = demo_jobs.row(job, *demo_jobs.measure(job, model.device, model.dtype))
         rows.append(row)
         differences[f'the {job.compared} of "{job.name}"'] = difference
-    title = "Measured. Memory is above the weights, and differences are relative L2."
+    title = "Measured."
+    if machine.is_stand_in(model.device):
+        title, rows = _NOT_TIMED, [[name, *others] for name, _, _, _, *others in rows]
+    title += " Memory is above the weights, and differences are relative L2."
     print("", _what_ran(), "", table(title, rows), sep="\n")
     return differences
 
@@ -97,7 +101,8 @@ def _answer(model: Any, processor: Any, inputs: Any, new_tokens: int) -> float:
     with full_fp32(model.device) as was_narrower:
         stock, patched = both(new_tokens) if was_narrower and model.dtype == torch.float32 else rounds[0]
     difference = relative_error(patched.logits[0], stock.logits[0])
-    print(_what_ran(), _agreement(difference, stock, patched), _speed(rounds), sep="\n\n")
+    speed = _NOT_TIMED if machine.is_stand_in(model.device) else _speed(rounds)
+    print(_what_ran(), _agreement(difference, stock, patched), speed, sep="\n\n")
     print("\nAnswer", printable(processor.decode(patched.tokens, skip_special_tokens=True), keep="\n\t"), sep="\n")
     return difference
 

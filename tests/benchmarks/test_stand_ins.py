@@ -1,0 +1,81 @@
+"""No time is recorded or shown from a rig, and its peaks are the real allocator's."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from accel._api import _machine as machine
+from accel._cli import demo, demo_jobs, main
+from accel._models import tiny_model
+from accel.benchmarks import result_file
+from helpers import run_python
+
+
+@pytest.fixture
+def stand_in(target):
+    if not machine.is_stand_in(torch.device(target.device)):
+        pytest.skip("this device's times are real")
+    return target.device
+
+
+@pytest.mark.rig("cuda")
+def test_a_benchmark_has_peaks_and_no_times(driver, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_model.describe()))
+    options = f"--model {tmp_path} --tokens 32 --cases prefill --rounds 1 --baselines stock"
+    assert main(["bench", "models", *options.split(), "--out", str(tmp_path / "run.json")]) == 0
+    results = result_file.load(tmp_path / "run.json")
+    [stock] = results.rows
+    assert (stock.seconds, stock.failure) == ([], "")
+    assert stock.metrics["peak_bytes"] > 2 * tiny_model.build().num_parameters()
+    assert "stand-in" in results.hardware["device"]
+    assert "Models, on a stand-in device, so not timed" in capsys.readouterr().out
+
+
+def test_times_among_the_metrics_go_too():
+    row = result_file.Row("ops", "a case", "a size", "stock", [1.0], {"bytes": 8, "device_seconds": 0.5})
+    row.forget_times()
+    assert (row.seconds, row.metrics) == ([], {"bytes": 8})
+
+
+@pytest.mark.cuda_ci
+def test_there_is_no_profile(stand_in, capsys):
+    assert main(["bench", "--profile", "--device", stand_in]) != 0
+    assert "is a stand-in, so it has no times to profile" in capsys.readouterr().err
+
+
+@pytest.mark.cuda_ci
+def test_the_demo_shows_no_time(stand_in, monkeypatch, capsys):
+    job = demo_jobs.Job("a job", {}, "ones", lambda rows: torch.ones(rows, device=stand_in))
+    monkeypatch.setattr(demo_jobs, "jobs", lambda *_: [job])
+    demo._show_jobs(SimpleNamespace(device=torch.device(stand_in), dtype=torch.float32), None, 1)
+    title, header, row = capsys.readouterr().out.splitlines()[-3:]
+    assert title.startswith("This device is a stand-in, so no time is shown.")
+    assert " ".join(header.split()) == "peak MB difference options"
+    assert " ".join(row.split()) == "a job 0 -> 0 0.0e+00 in ones"
+
+
+@pytest.mark.rig("cuda")
+@pytest.mark.on_demand
+def test_the_peak_that_is_counted_without_a_gpu_is_the_allocators(driver):
+    out, _ = run_python(
+        """
+        import torch
+        from accel.benchmarks import count_suite, subject
+
+        model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16).with_depth(4, 2)
+        for contender in ("stock", "accel-fused"):
+            built = model.build(contender, torch.device("cuda")).train()
+            batch = model.batch(built.config, built.device)
+            subject.train_step(built, batch, contender)  # for cuBLAS's workspaces
+            built.zero_grad()
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            subject.train_step(built, batch, contender)
+            counted = count_suite.CountCase("training step", model, torch.device("cpu")).turn(contender)
+            print(counted.metrics["peak_bytes"] / (torch.cuda.max_memory_allocated() - before))
+        """,
+        RIG_DRY=1,
+    )
+    assert list(map(float, out.split())) == pytest.approx([1, 1], abs=0.03)
