@@ -3,10 +3,14 @@
 Each step writes its log and its results as it goes, and is interrupted when its time is up. The times are estimates
 for an H100 with 16 cores. It needs the `bench` extra, pytest, pytest-xdist and hypothesis, and takes Liger-Kernel if
 it is there.
+
+With --rehearse it needs no GPU. The same steps run on the CUDA rig, one after another and without time limits, to show
+that each can run to its end. The benchmarks then have two layers, and compute no values.
 """
 
 import argparse
 import datetime
+import json
 import os
 import signal
 import subprocess
@@ -16,10 +20,15 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from rigs import cuda_device
+
 TESTS = Path(__file__).absolute().parent
 LIMIT = 570  # seconds, for the whole run
 GRACE = 5  # seconds, for an interrupted command to save its work
 GPU_TESTS = "cuda and not test_cuda_compiled and not test_cuda_launch"
+HAS_A_GPU = "import torch; exit(not torch.cuda.device_count())"
+IN_A_REHEARSAL = ["--layers=2", "--new-tokens=16", "--rounds=1", "--time-limit=3600"]
+NOTHING_TO_RUN = ("is not installed", "it has no such op")  # of a peer
 
 
 @dataclass(frozen=True)
@@ -37,13 +46,23 @@ def stages(folder, scratch):
         return ["accel", "bench", *arguments.split(), "--out", f"{out}.json"]
 
     # One round has 255 steps. The limit is for stock, should cuDNN be slow to plan for each length of the cache.
+    # Each of these stages has time for stock to use it up at both batch sizes.
     generate = "generate --tokens 1024 --rows 1,8 --rounds 1 --time-limit 25"
     generate += " --baselines stock-no-cudnn,accel,accel-no-graph"
     # Compiling a whole model takes a minute or more, so there is time for one shape of the smallest.
     compiled = "generate --model 2B --tokens 1024 --rows 1 --rounds 1 --baselines compiled,liger,accel"
     # The aims over stock are 3.5x for the group and 2x for the padded batch.
     compact = "compact --rounds 1 --baselines accel-fused,accel-compact"
-    pytest = ["pytest", "--quiet", "--tb=short", "--numprocesses=8", "--dist=worksteal", "-k", GPU_TESTS]
+    pytest = [
+        "pytest",
+        "--quiet",
+        "--tb=short",
+        "--numprocesses=auto",
+        "--maxprocesses=8",
+        "--dist=worksteal",
+        "-k",
+        GPU_TESTS,
+    ]
     warm_ups = (
         bench("ops --tokens 1 --rounds 1", scratch / "short"),
         bench("ops --tokens 4096 --rounds 1", scratch / "long"),
@@ -57,17 +76,17 @@ def stages(folder, scratch):
     models = "models --model 8B --rounds 2 --baselines compiled,liger-tuned,accel,accel-fused"
     return [
         Stage(140, {"check": ["accel", "check"], "tests": pytest}, warm_ups),
-        Stage(210, {"generate-8b": bench(f"{generate} --model 8B", folder / "generate-8b")}),
-        Stage(255, {"generate-2b": bench(f"{generate} --model 2B", folder / "generate-2b")}),
-        Stage(300, {"compact": bench(f"{compact} --model 8B", folder / "compact")}),
-        Stage(475, {"models": bench(models, folder / "models")}),
-        Stage(523, {"ops": bench("ops --rounds 2", folder / "ops")}),
+        Stage(222, {"generate-8b": bench(f"{generate} --model 8B", folder / "generate-8b")}),
+        Stage(294, {"generate-2b": bench(f"{generate} --model 2B", folder / "generate-2b")}),
+        Stage(339, {"compact": bench(f"{compact} --model 8B", folder / "compact")}),
+        Stage(490, {"models": bench(models, folder / "models")}),
+        Stage(530, {"ops": bench("ops --rounds 2", folder / "ops")}),
         Stage(LIMIT, {"generate-compiled": bench(compiled, folder / "generate-compiled")}),
     ]
 
 
-def start(arguments, log):
-    variables = os.environ | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
+def start(arguments, log, **variables):
+    variables = os.environ | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"} | variables
     with log.open("w") as file:
         # Away from the checkout's root, so that an installed accel is the one that runs.
         return subprocess.Popen([sys.executable, "-m", *arguments], cwd=TESTS, env=variables, stdout=file, stderr=file)
@@ -108,16 +127,50 @@ def run(plan, folder, scratch):
     return set(statuses) == {0}
 
 
+def rehearse(plan, folder, chosen):
+    """Whether every chosen step succeeded, with figures in every row of its results."""
+    succeeded = True
+    for name, arguments in steps_of(plan).items():
+        if chosen and name not in chosen:
+            continue
+        variables, is_benchmark = cuda_device.environment(), arguments[1] == "bench"
+        if is_benchmark:
+            arguments, variables["RIG_DRY"] = [*arguments, *IN_A_REHEARSAL], "1"
+        status = start(arguments, folder / f"{name}.log", **variables).wait()
+        failures = [f"status {status}"] if status else failed_rows(folder / f"{name}.json") if is_benchmark else []
+        print(f"{name}: {'FAILED with ' + '; '.join(failures) if failures else 'ok'} ({folder / name}.log)", flush=True)
+        succeeded &= not failures
+    return succeeded
+
+
+def steps_of(plan):
+    return {name: arguments for stage in plan for name, arguments in stage.steps.items()}
+
+
+def failed_rows(results):
+    """`accel bench` reports them, and exits with 0."""
+    rows = json.loads(results.read_text())["rows"]
+    failed = [row for row in rows if row["failure"] and not row["failure"].endswith(NOTHING_TO_RUN)]
+    return [f"{row['case']}, {row['rival']}: {row['failure']}" for row in failed]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     fresh = Path("accel-results", f"gpu-{datetime.datetime.now():%Y%m%d-%H%M%S}")
     parser.add_argument("--out", type=Path, default=fresh, help="a folder (default: a new one in accel-results/)")
-    folder = parser.parse_args().out.absolute()
-    if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.device_count())"]).returncode:
-        parser.error("PyTorch sees no GPU here")
-    folder.mkdir(parents=True, exist_ok=True)
+    parser.add_argument("--rehearse", action="store_true", help="on the CUDA rig")
+    parser.add_argument("steps", nargs="*", help="the steps to rehearse (default: all)")
+    options = parser.parse_args()
+    folder = options.out.absolute()
     with tempfile.TemporaryDirectory() as scratch:
-        return int(not run(stages(folder, Path(scratch)), folder, Path(scratch)))
+        plan = stages(folder, Path(scratch))
+        if options.steps and not (options.rehearse and steps_of(plan).keys() >= set(options.steps)):
+            parser.error(f"steps are for --rehearse, and are {', '.join(steps_of(plan))}")
+        if not options.rehearse and subprocess.call([sys.executable, "-c", HAS_A_GPU]):
+            parser.error("PyTorch sees no GPU here. --rehearse needs none")
+        folder.mkdir(parents=True, exist_ok=True)
+        succeeded = rehearse(plan, folder, options.steps) if options.rehearse else run(plan, folder, Path(scratch))
+        return int(not succeeded)
 
 
 if __name__ == "__main__":
