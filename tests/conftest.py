@@ -45,6 +45,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "rig(name): runs only with --rig=name, but those for cuda on a GPU too")
+    config.addinivalue_line("markers", "cuda_ci: takes `target`, and CI runs it on the CUDA rig too")
     config.addinivalue_line("markers", "on_demand(rig=None): runs only with --on-demand, on every rig or that one")
     for variable in ("ACCEL_DISABLE", "ACCEL_OPTIONS", "ACCEL_SKIP", "ACCEL_VLLM", "RANK"):
         os.environ.pop(variable, None)
@@ -52,15 +53,13 @@ def pytest_configure(config):
         import rigs.triton_interpreter
 
         # isort: split
-        import rigs.cublas_epilogue
-        import rigs.flash_attention  # noqa: F401
+        import rigs.cublas_epilogue  # noqa: F401
         from accel import Backend
         from accel._registry._discovery import registry
         from accel.backends import cuda
-        from accel.ops import _rows
 
-        _rows._empty_strided_cpu = None  # as on a GPU, outputs come through the dispatcher, where rigs.graphs sees them
-        registry().backends = [Backend("cuda", "cpu", cuda.kernels)]
+        on_a_gpu_only = ("varlen_attention", "prefix_attention")  # PyTorch's FlashAttention
+        registry().backends = [Backend("cuda", "cpu", lambda: [k for k in cuda.kernels() if k.op not in on_a_gpu_only])]
     elif config.option.rig in ("ascend", "vllm-ascend"):
         from rigs import ascend_device, vllm_cpu
 
@@ -102,6 +101,9 @@ def pytest_collection_modifyitems(config, items):
             return marker.args[0] == ("cuda" if has_gpu else config.option.rig)
         return not config.option.rig or (RIGS[config.option.rig] and "target" in item.fixturenames)
 
+    for item in items:
+        if marker := item.get_closest_marker("rig"):
+            item.extra_keyword_matches.add(marker.args[0])  # so that `-k cuda` finds all that needs a GPU
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
 

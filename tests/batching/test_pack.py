@@ -110,6 +110,7 @@ class Shapes(TorchDispatchMode):
         return result
 
 
+@pytest.mark.cuda_ci
 @pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpointed", "reentrant"])
 def test_one_attention_call_for_each_layer_and_no_square_mask(target, reentrant):
     dtype = torch.bfloat16 if target.backend == "cuda" else torch.float32  # FlashAttention has no fp32
@@ -128,7 +129,7 @@ def test_one_attention_call_for_each_layer_and_no_square_mask(target, reentrant)
         assert_close(run(model, batch), separate, tolerance)
     assert masks[-1].bounds.dense is None
     assert torch.equal(masks[-1], masks[0]), "whoever does look sees stock's mask"
-    if target.backend == "cpu":  # which has no kernel, and attends to each sample in turn
+    if target.device == "cpu":  # which has no kernel, and attends to each sample in turn
         with Shapes() as shapes:
             run(model, batch)
         assert square not in shapes.seen

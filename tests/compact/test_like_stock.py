@@ -86,6 +86,7 @@ def test_each_family(model_type, left):
     assert not fallback_reasons("compact")
 
 
+@pytest.mark.cuda_ci
 @pytest.mark.parametrize("rows", [GROUP, [[1, 2, 3], [4, "cat", 5]]], ids=["shared", "padded"])
 def test_bf16_on_each_backend(target, rows):
     def gradients(model, device):

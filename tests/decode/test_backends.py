@@ -14,7 +14,7 @@ from helpers import fallback_reasons, kernel_calls, on_demand, slow_in_triton
 @pytest.mark.parametrize(
     "model_type",
     [
-        "qwen3_vl",
+        pytest.param("qwen3_vl", marks=pytest.mark.cuda_ci),
         *(pytest.param(name, marks=slow_in_triton) for name in ("qwen3_vl_moe", "qwen3_5")),
         *(
             on_demand(f.model_type)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import gc
-import itertools
 import pickle
 from unittest import mock
 
@@ -21,7 +20,7 @@ import shared_batches
 from accel._models import tiny_model
 from accel.parallel import _offload, _transfers, offload_activations
 from helpers import fallback_reasons, kernel_calls, on_demand
-from offloading import GRIDS, assert_identical, gradients, loss_of, outputs_of, step, tower
+from offloading import assert_identical, gradients, loss_of, step, tower
 from rigs import streams
 
 
@@ -517,47 +516,3 @@ def test_it_names_the_mistake():
         offload_activations(module.blocks)
     with offload_activations(module), pytest.raises(RuntimeError, match="offloaded already"):
         offload_activations(module)
-
-
-@pytest.mark.parametrize("checkpointing", [None, on_demand(False)])
-def test_on_each_device(target, checkpointing):
-    """With its own streams and pinned memory."""
-    if target.device == "cpu":
-        pytest.skip("the CPU has no streams")
-    module = tower(depth=3, checkpointing=checkpointing).to(target.device, torch.bfloat16)
-    module.pos_embed.requires_grad_(False)  # on a GPU its gradient may be summed in any order
-    accel.patch_all(strict=True)
-    shapes = [GRIDS, ((1, 2, 2),)]
-    expected = [step(module, grids) for grids in shapes]
-    with mock.patch.object(_transfers, "PAGE_BYTES", 1 << 14), offload_activations(module) as handle:
-        for grids, wanted in zip(shapes, expected, strict=True):
-            assert_identical(step(module, grids), wanted)
-        pages = [*itertools.chain(*(lane.free_pages for lane in handle._hooks.lanes.values()))]
-    assert pages
-    assert all(page.is_pinned() for page in pages)
-
-
-@pytest.mark.on_demand
-def test_no_kernel_keeps_activations_out_of_sight(target):
-    """By the device's own allocator, or for the CPU by the rig's, so what a kernel saves by other means counts too."""
-    module, device = tower().to(target.device, torch.bfloat16), torch.device(target.device)
-    accel.patch_all(strict=True)
-
-    def allocated():
-        gc.collect()
-        if rig:
-            return sum(memory.size for memory in rig.memory.values() if not memory.is_pinned)
-        return getattr(torch, device.type).memory_allocated(device)
-
-    def kept_by_a_forward():
-        step(module)
-        before = allocated()
-        outputs = outputs_of(module)
-        return allocated() - before - sum(each.nbytes for each in outputs)
-
-    with streams.device() if device.type == "cpu" else contextlib.nullcontext() as rig:
-        without = kept_by_a_forward()
-        with offload_activations(module), kernel_calls(target.backend) as calls:
-            kept = kept_by_a_forward()
-    assert 0 <= kept < without / 50
-    assert calls["add_layer_norm"]

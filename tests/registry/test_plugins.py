@@ -44,7 +44,8 @@ def test_an_installed_plugin_serves_a_model_and_a_broken_one_is_reported(install
         assert "not the exact GELU, or is hooked" in status.fallbacks[-1].reason
         accel.patch_all(skip="example_mlp")
         mlp(x)
-        print([(k.name, k.backend, k.calls) for k in accel.status().kernels if k.op in ("swiglu", "example_geglu")])
+        on_the_cpu = [k for k in accel.status().kernels if k.backend in ("example", "cpu")]
+        print([(k.name, k.backend, k.calls) for k in on_the_cpu if k.op in ("swiglu", "example_geglu")])
         print([(p.name, p.reason) for p in status.broken_plugins])
     """
     out, err = run_python(code, PYTHONPATH=installed)

@@ -9,8 +9,9 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode
 
 import accel
+from accel._registry._op import OPS
 from accel.batching import pack
-from helpers import assert_close, kernel_calls
+from helpers import assert_close, kernel_calls, require_kernels
 
 IDS = torch.arange(2, 14)[None]
 
@@ -77,7 +78,9 @@ def test_one_module_by_two_paths_in_one_checkpoint(hooked_call):
     assert_close(torch.autograd.grad(checkpoint(twice, x, use_reentrant=False), x), stock)
 
 
+@pytest.mark.cuda_ci
 def test_two_packed_batches_in_one_checkpoint(target):
+    require_kernels(OPS["varlen_attention"], target.device)
     model = family_models.build("qwen3_vl").to(target.device, torch.bfloat16)
     batches = [pack([{"input_ids": IDS[0, :n]}, {"input_ids": IDS[0, n:]}], model.config) for n in (9, 2)]
 

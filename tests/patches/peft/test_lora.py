@@ -22,7 +22,9 @@ def layer_of(model, name="mlp.down_proj"):
     return model.get_decoder().layers[1].get_submodule(name)
 
 
-@pytest.mark.parametrize("dropout", [pytest.param(0.0, marks=slow_in_triton), 0.2])
+@pytest.mark.parametrize(
+    "dropout", [pytest.param(0.0, marks=slow_in_triton), pytest.param(0.2, marks=pytest.mark.cuda_ci)]
+)
 def test_every_linear_layer_on_each_backend(target, dropout):
     """fp32 adapters on a bf16 model, under autocast."""
     model = adapted(family_models.build("qwen3_vl").bfloat16(), lora_dropout=dropout).to(target.device)

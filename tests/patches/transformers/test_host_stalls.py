@@ -49,6 +49,7 @@ def test_ten_host_syncs_at_most_whatever_the_depth_and_the_number_of_images(targ
     assert family_models.host_syncs(*small) == family_models.host_syncs(*large) <= 10 + miscounted
 
 
+@pytest.mark.cuda_ci
 def test_a_vision_block_attends_once(target, monkeypatch):
     if not is_offered("varlen_attention", torch.device(target.device)):
         pytest.skip("attention is left to PyTorch")

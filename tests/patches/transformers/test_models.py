@@ -72,6 +72,7 @@ def test_fp32_training_and_generation(target, without_tf32, model_type):
     assert fallback_reasons() == (no_fp32 if target.backend == "npu" else "")
 
 
+@pytest.mark.cuda_ci
 @each_family
 def test_bf16_is_no_worse_than_stock_against_float64(target, model_type):
     model, batch = build(model_type, target, torch.bfloat16), tiny_model.batch(target.device)
