@@ -84,7 +84,7 @@ def _check_kernel(subject: str, candidate: Candidate, dtype: torch.dtype) -> Row
         return "skipped", subject, refusals[0]
     worst = max(errors, key=lambda error: error.ours / error.allowed)
     served = f"{len(samples) - len(refusals)} of {len(samples)} inputs, {min(directions)}"
-    return "ok", subject, f"{served}; error {worst.ours:.1e}, stock's {worst.stock:.1e}"
+    return "ok", subject, f"{served}; error {worst.ours:.2e}, {worst.beside}"
 
 
 def _check_model(subject: str, model_type: str, device: torch.device) -> Row:

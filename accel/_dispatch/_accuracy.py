@@ -34,9 +34,15 @@ class Error:
     def allowed(self) -> float:
         return self.margin * self.stock + _SLACK
 
+    @property
+    def beside(self) -> str:
+        """What it is held to, in words."""
+        whose = "stock's" if self.margin == _MARGIN else "one rounding's"
+        return f"{whose} {self.stock:.2e}"
+
     def require_no_worse(self) -> None:
         if not self.ours <= self.allowed:  # written so that NaN fails
-            raise Disagreement(f"the error of the {self.of} is {self.ours:.2e}, stock's is {self.stock:.2e}")
+            raise Disagreement(f"the error of the {self.of} is {self.ours:.2e}, against {self.beside}")
 
 
 def relative_error(value: Tensor, truth: Tensor) -> float:
@@ -49,7 +55,7 @@ def full_fp32(device: torch.device) -> Iterator[bool]:
     """Turns TF32 off for the whole process, and afterwards back. Yields whether it was on.
 
     By default a GPU's convolutions round fp32 inputs to 10 bits, as an NPU's do to HF32. Stock's patch embedding is
-    one, so in fp32 a model is then 1e-3 from its exact results, and from those of the patched model.
+    one, so an fp32 model then differs from the patched one by far more than any right kernel would make it.
     """
     switches: list[tuple[Any, str]] = []
     if device.type == "cuda":

@@ -199,7 +199,7 @@ def test_the_references_stay_off_the_math_kernel(monkeypatch, name, dtype):
     choose, attend = torch._fused_sdp_choice, torch.nn.functional.scaled_dot_product_attention
 
     def as_before(function):
-        def call(q, *args, enable_gqa, **options):
+        def call(q, *args, enable_gqa=False, **options):
             with sdpa_kernel(MATH if enable_gqa else [EFFICIENT, MATH]):
                 return function(q, *args, enable_gqa=enable_gqa, **options)
 
@@ -267,6 +267,14 @@ def test_one_long_sample_is_left_to_blackwells_cudnn(cudnn, monkeypatch, lengths
     assert shapes == (set() if repaid else stocks_shapes)
     assert fallback_reasons() == ("" if repaid else NOT_REPAID)
     assert_close(gradient, stock, 2e-2 if repaid else 1e-2)
+
+
+def test_a_packed_row_runs_where_stocks_mask_has_no_kernel(ampere):
+    model, batch = text_model(), packed(9, 14)
+    stock = model(**batch).logits
+    accel.patch_all(only=["packed_attention"], strict=True)
+    with sdpa_kernel(FLASH):
+        assert_close(model(**batch).logits, stock, 2e-2)
 
 
 def repays_at_8b(implementation, tokens, shared, padding=0):

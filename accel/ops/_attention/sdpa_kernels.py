@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from accel._dispatch._context import is_plain
 
 _CAUSAL_FROM_THE_END = 2  # the memory-efficient kernel's type of mask
+_FUSED = settings.can_use_cudnn_attention, settings.can_use_flash_attention, settings.can_use_efficient_attention
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
@@ -18,8 +19,9 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cau
         bias = None if mask is None else mask.to(q.dtype).log()
         k, v = repeated(q, k, v)
         return torch._scaled_dot_product_attention_math(q, k, v, bias, is_causal=causal, scale=scale)[0]
-    grouped = bool(q.shape[1] != k.shape[1])
-    return scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=causal, enable_gqa=grouped)
+    if q.shape[1] == k.shape[1]:  # a branch, since Dynamo would pass the comparison on as a symbol
+        return scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=causal)
+    return scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=causal, enable_gqa=True)
 
 
 def attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -30,7 +32,8 @@ def attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
     # SDPA's own causal mask would start at the first key.
     mask = None if queries == keys else q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    if q.shape[1] != k.shape[1] and _may_run_math(q, k, v, mask):  # few of the other kernels take grouped heads
+    may_lack_groups = q.shape[1] != k.shape[1] and (q.is_cuda or q.is_cpu)  # an NPU's one kernel takes grouped heads
+    if may_lack_groups and kernel_of_sdpa(q, k, v, mask, mask is None) in (SDPBackend.MATH, None):
         k, v = repeated(q, k, v)
     if q.is_cuda and kernel_of_sdpa(q, k, v, mask, mask is None) == SDPBackend.CUDNN_ATTENTION:
         params = settings.SDPAParams(q, *repeated(q, k, v), None, 0.0, False, False)
@@ -47,18 +50,15 @@ def repeated(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def kernel_of_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> SDPBackend | None:
-    """The one that PyTorch would choose. None for tensors of which it cannot be asked, as while compiling."""
+    """The one that PyTorch would choose. None if there is none, or it cannot be asked, as while compiling."""
     if is_dynamo_compiling() or not is_plain(q):
         return None
-    return SDPBackend(torch._fused_sdp_choice(q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]))
-
-
-def _may_run_math(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    if not (q.is_cuda or q.is_cpu):
-        return False
-    if is_dynamo_compiling() or not settings.math_sdp_enabled():  # without which the question itself may raise
-        return True
-    return kernel_of_sdpa(q, k, v, mask, mask is None) in (SDPBackend.MATH, None)
+    grouped = q.shape[1] != k.shape[1]
+    if not settings.math_sdp_enabled():  # the question raises if no kernel is left
+        params = settings.SDPAParams(q, k, v, mask, 0.0, causal, grouped)
+        if not (q.is_cuda and any(can_use(params) for can_use in _FUSED)):
+            return None
+    return SDPBackend(torch._fused_sdp_choice(q, k, v, mask, is_causal=causal, enable_gqa=grouped))
 
 
 def _memory_efficient(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
