@@ -8,6 +8,7 @@ import accel
 from accel._dispatch._accuracy import Error, maker, relative_error
 from accel._loss import _head
 from accel._loss._factors import Factors
+from accel._registry import _options
 from accel.benchmarks.count_suite import _as_on_a_gpu
 from accel.benchmarks.counter import counting
 from helpers import assert_close, kernel_calls
@@ -121,6 +122,12 @@ def test_an_npu_without_the_fused_matmul_takes_the_logits(rows_per_chunk):
     with kernel_calls("npu") as calls:
         assert_no_worse(our_logprobs, stock_logprobs, *inputs("npu", torch.bfloat16, 64), 1 / 3)
     assert calls.keys() == {"cross_entropy"}
+
+
+def test_skipping_cross_entropy_switches_off_all_that_is_built_on_it():
+    off = _options.resolve(skip="cross_entropy", fused_loss=True)
+    assert "linear_cross_entropy" in off.ops
+    assert {"loss", "fused_loss"} <= off.patches.keys()
 
 
 @each_function

@@ -1,5 +1,7 @@
 """The LM head's matmul and its cross entropy as one op, for a chunk of rows of the loss in `accel/_loss`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -30,6 +32,23 @@ def _reference(
     return -logprobs.gather(1, labels[:, None])
 
 
+def _composition(
+    cross_entropy: Callable[..., Tensor],
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    grad_output: Tensor | None,
+    grad_logits: Tensor | None,
+) -> Tensor:
+    logits = linear(hidden, weight)
+    if grad_output is None or grad_logits is None:
+        return cross_entropy(logits, labels, 1.0, False)
+    with torch.enable_grad():
+        losses = cross_entropy(logits.requires_grad_(), labels, 1.0, False)
+    grad_logits.copy_(torch.autograd.grad(losses, logits, grad_output)[0])
+    return losses.detach()
+
+
 def _validate(
     hidden: Tensor, weight: Tensor, labels: Tensor, grad_output: Tensor | None, grad_logits: Tensor | None
 ) -> None:
@@ -53,6 +72,8 @@ LINEAR_CROSS_ENTROPY = register_op(
         indices=("labels",),
         writes=("grad_logits",),
         optional=True,
+        built_from=("cross_entropy",),
+        composition=_composition,
         probe=samples.probe,
         samples=samples.usual,
         bad_inputs=samples.bad,
