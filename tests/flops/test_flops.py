@@ -186,7 +186,10 @@ def test_peaks_are_by_whole_name():
 
 
 @pytest.mark.rig("ascend")
-def test_the_peak_of_a_device():
+def test_the_peak_of_a_device(monkeypatch):
+    with pytest.raises(ValueError, match="stand-in"):
+        flops.peak_tflops(torch.device("npu:0"))
+    monkeypatch.setattr(torch.npu, "get_device_name", lambda device: "Ascend910B3")
     assert flops.peak_tflops(torch.device("npu:0")) == 294.91
 
 
