@@ -37,7 +37,15 @@ UNUSED_BY_VLLM = [
     *["flashinfer-cubin", "flashinfer-python", "humming-kernels", "quack-kernels", "tilelang", "tokenspeed-mla"],
     *["nvidia-cudnn-frontend", "nvidia-cutlass-dsl"],
 ]
-QUICK = ["api"]
+# Files from most parts of accel, chosen for what they cover in a second.
+QUICK = [
+    *["api/test_status.py", "api/test_interruptions.py", "registry/test_interface.py", "registry/test_options.py"],
+    *["dispatch/test_route.py", "dispatch/test_verify.py", "splicing/test_skipped_code.py"],
+    *["splicing/test_checkpointing.py", "ops", "loss", "models", "parallel", "released", "batching/test_sampler.py"],
+    *["batching/test_pack.py", "compact/test_like_stock.py", "decode/test_in_place.py", "patches/peft/test_lora.py"],
+    *[f"patches/transformers/test_{name}.py" for name in ("families", "loss", "experts", "positions")],
+    *["patches/test_fingerprints.py", "trainers/test_trl.py", "test_docs.py::test_links", "test_locks.py"],
+]
 
 
 @nox.session
