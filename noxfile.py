@@ -328,7 +328,7 @@ def run_main_tests(session: nox.Session) -> None:
     pytest(session, *session.posargs)
     # test_check_passes repeats the numerical tests, slowly.
     pytest(session, "--rig=triton", "-k", "not test_check_passes", *session.posargs)
-    pytest(session, "--rig=cuda", "-m", "rig")  # one job of each kind
+    pytest(session, "--rig=cuda", "-m", "rig or cuda_ci")  # one job of each kind
 
 
 def run_vllm_tests(session: nox.Session, *arguments: str) -> None:
