@@ -93,12 +93,15 @@ def packed(batch):
     return {"input_ids": ids, "position_ids": positions.expand(4, 1, -1) if len(batch) > 2 else positions[None]}
 
 
+def batch_in(dtype, batch):
+    return {name: tensor.to(dtype) if name == "input_features" else tensor for name, tensor in batch.items()}
+
+
 @functools.cache
 def stock_run(model_type, device, dtype, reshape):
     """The step, and each call of a module in it as "name: class"."""
     model = family_models.build(model_type).to(device, dtype)
-    batch = reshape(family_models.batch(model_type, device))
-    batch = {name: tensor.to(dtype) if name == "input_features" else tensor for name, tensor in batch.items()}
+    batch = batch_in(dtype, reshape(family_models.batch(model_type, device)))
     names, called = {module: name for name, module in model.named_modules()}, []
     with register_module_forward_hook(
         lambda module, *_: called.append(f"{names.get(module)}: {type(module).__name__}")
@@ -215,11 +218,19 @@ def test_all_together_in_training_and_generation(model_type):
     assert not fallback_reasons()
 
 
+def with_every_expert(model):
+    """Where two experts all but tie, rounding picks one, and the error would measure that luck."""
+    for module in model.modules():
+        if hasattr(module, "top_k"):
+            module.top_k = module.num_experts
+    return model
+
+
 @each_family
 def test_all_together_in_bf16_are_no_worse_than_stock(model_type):
-    stock, _ = stock_run(model_type, "cpu", torch.bfloat16, dict)
-    wide = family_models.build(model_type)
-    wide.load_state_dict(stock.model.state_dict())
+    narrow, wide = (with_every_expert(family_models.build(model_type)) for _ in range(2))
+    stock = step(narrow.bfloat16(), batch_in(torch.bfloat16, family_models.batch(model_type)), None)
+    wide.load_state_dict(narrow.state_dict())
     truth = step(wide, family_models.batch(model_type), None)
     accel.patch_all(strict=True)
     run = step(stock.model, stock.batch, "cpu")
