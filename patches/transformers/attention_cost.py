@@ -15,18 +15,18 @@ NOT_REPAID = "by an estimate, the work saved would not repay a slower attention 
 _WEIGHT_OF_ATTENTION_IN_TRAINING = 3.5 / 2
 
 
-def packing_repays(q: Tensor, lengths: list[int]) -> bool:
-    """Stock's SDPA computes each row of q squared, under a mask."""
-    if not q.is_cuda:
+def packing_repays(config: Any, embeds: Tensor, lengths: list[int]) -> bool:
+    """Stock's SDPA computes each row squared, under a mask."""
+    if embeds.device.type != "cuda":
         return True
-    q = _like_queries(q, q.shape)
-    rows, _, tokens, _ = q.shape
+    rows, tokens, _ = embeds.shape
+    q = _like_queries(embeds, (rows, config.num_attention_heads, tokens, head_dim(config)))
     return time_of_op(q, lengths, lengths) <= rows * tokens**2 / speed_of_sdpa(q, masked=True)
 
 
 def compacting_repays(config: Any, embeds: Tensor, lengths: list[int], plan: Plan) -> bool:
     """`lengths` are the rows' without padding. Times are given as work at FlashAttention 2's speed."""
-    if not embeds.is_cuda:
+    if embeds.device.type != "cuda":
         return True
     rows, tokens = plan.shape
     q = _like_queries(embeds, (rows, config.num_attention_heads, tokens, head_dim(config)))

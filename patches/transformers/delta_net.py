@@ -153,7 +153,8 @@ def _packed_masks(
         torch._assert_async((positions.diff() == 1).all(), f"{_RESTARTS}. {_CARRIES}: do not compile the text model")
     if not can_read(positions) or (mask := packed.packed_mask(positions, embeds)) is None:
         return None
-    full = mask if attends_within(model, positions, options) else upstream.create_causal_mask(**inputs)
+    takes_bounds = attends_within(model, positions, options) and packed.repays(model, embeds, mask)
+    full = mask if takes_bounds else upstream.create_causal_mask(**inputs)
     assert isinstance(mask.bounds, Bounds)
     if not _needs_gaps(model, forward, mask.bounds, options):
         return {"full_attention": full, "linear_attention": None}

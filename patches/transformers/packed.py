@@ -18,7 +18,7 @@ from accel._models._families import Family
 from accel._splicing._recompute import as_in_forward
 from accel._splicing._skipped import Entries, Name, stepped_aside
 from accel._splicing._splice import Splice, rewrite, splice
-from accel.patches.transformers.attention_cost import NOT_REPAID
+from accel.patches.transformers.attention_cost import NOT_REPAID, packing_repays
 from accel.patches.transformers.callees import IsSdpa, sdpa_guard
 from accel.patches.transformers.packed_mask import Bounds, PackedMask, Tree
 from accel.patches.transformers.splicers import Together
@@ -59,9 +59,10 @@ def _pass_bounds_as_the_mask(family: Family, module: ModuleType) -> Splice:
         f"{family.text}Model.forward",
         pattern=_MASKS,
         also_skips=[sdpa_mask_builder()],
-        guard="MASK is None and CACHE is None and can_pass_bounds(self, POSITIONS, kwargs)",
-        fused="MASK = packed_mask(POSITIONS, EMBEDS)",
-        helpers={"can_pass_bounds": attention_guard(family, module), "packed_mask": packed_mask},
+        guard="MASK is None and CACHE is None and can_pass_bounds(self, POSITIONS, kwargs) "
+        "and repays(self, EMBEDS, _mask := packed_mask(POSITIONS, EMBEDS))",
+        fused="MASK = _mask",
+        helpers={"can_pass_bounds": attention_guard(family, module), "packed_mask": packed_mask, "repays": repays},
     )
 
 
@@ -118,19 +119,25 @@ def packed_mask(positions: Tensor, embeds: Tensor) -> PackedMask | None:
     return PackedMask(Bounds(lengths, len(counter), embeds.device))
 
 
+def repays(model: Any, embeds: Tensor, mask: PackedMask | None) -> bool:
+    """Asked before the layers, since selective checkpointing needs each to call the same operators in both its runs."""
+    if mask is None:
+        return True
+    assert isinstance(mask.bounds, Bounds)
+    return packing_repays(model.config, embeds, mask.bounds.lengths) or stepped_aside("packed_attention", NOT_REPAID)
+
+
 def _by_sample(is_sdpa: IsSdpa, interface: Any, layer: Any, mask: Any, options: Mapping[str, Any]) -> Any:
     bounds = mask.bounds if type(mask) is PackedMask else None
     # `compact` has confirmed the attention function already.
     serves = isinstance(bounds, Tree) or (bounds is not None and bounds.dense is None and is_sdpa(interface, options))
     bounds = as_in_forward("bounds", layer, bounds if serves else None)
-    return interface if bounds is None else partial(_attend_within, bounds, interface)
+    return interface if bounds is None else partial(_attend_within, bounds)
 
 
 def _attend_within(
-    bounds: Bounds | Tree, stock: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any
-) -> Any:
-    if isinstance(bounds, Bounds) and not bounds.repay(q):
-        return stock(layer, q, k, v, bounds.built(NOT_REPAID), **options)
+    bounds: Bounds | Tree, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: Any
+) -> tuple[Tensor, None]:
     rows = len(q)
     q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (q, k, v))
     return bounds.attend(q, k, v, layer.scaling).unflatten(0, (rows, -1)), None

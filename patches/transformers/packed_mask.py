@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_map_only
 from accel._compact._plan import Plan
 from accel._splicing._skipped import stepped_aside
 from accel.ops._varlen_attention import varlen_attention
-from accel.patches.transformers.attention_cost import packing_repays
 
 _aten = torch.ops.aten
 _CHUNK = 64  # tokens, in the delta rule
@@ -25,13 +24,6 @@ class Bounds:
         self.device = self.cu_seqlens.device
         self.dense: Tensor | None = None
         self._apart: dict[int, Plan] = {}
-        self._repay: bool | None = None
-
-    def repay(self, q: Tensor) -> bool:
-        """Whether they are estimated to be faster than stock's mask. The first layer's answer holds for all."""
-        if self._repay is None:
-            self._repay = packing_repays(q, self.lengths)
-        return self._repay
 
     def apart(self, gap: int) -> Plan:
         """The samples in one row, at least `gap` apart. Each begins a chunk, so it is summed as if it were alone."""
@@ -50,10 +42,10 @@ class Bounds:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         return varlen_attention(q, k, v, self.cu_seqlens.to(q.device), self.lengths, scale, True)
 
-    def built(self, why: str = "other code has used the mask, which therefore had to be built") -> Tensor:
+    def built(self) -> Tensor:
         """Stock's mask. It is kept, since whoever asked for it may change it in place."""
         if self.dense is None:
-            stepped_aside("packed_attention", why)
+            stepped_aside("packed_attention", "other code has used the mask, which therefore had to be built")
             tokens = torch.arange(self.rows * self.width, dtype=torch.int32, device=self.cu_seqlens.device)
             starts = self.cu_seqlens[torch.searchsorted(self.cu_seqlens, tokens, right=True) - 1]
             queries, keys = tokens.view(self.rows, 1, -1, 1), tokens.view(self.rows, 1, 1, -1)

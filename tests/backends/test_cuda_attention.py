@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 
@@ -12,11 +13,13 @@ import torch
 from torch.nn import attention as switch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 import accel
+import accel.plugin
 from accel._compact._plan import Plan
 from accel._dispatch._accuracy import compare, maker
-from accel._dispatch._select import candidates_for
+from accel._dispatch._select import candidates_for, validate
 from accel._models._families import FAMILIES
 from accel._models._released import RELEASED
 from accel._registry._op import OPS
@@ -267,6 +270,75 @@ def test_one_long_sample_is_left_to_blackwells_cudnn(cudnn, monkeypatch, lengths
     assert shapes == (set() if repaid else stocks_shapes)
     assert fallback_reasons() == ("" if repaid else NOT_REPAID)
     assert_close(gradient, stock, 2e-2 if repaid else 1e-2)
+
+
+@pytest.mark.parametrize("lengths", [(60, 2), (31, 31)], ids=["not repaid", "repaid"])
+def test_the_estimate_leaves_selective_checkpointing_alone(cudnn, monkeypatch, lengths):
+    """That hands out saved results by their order, so a layer must call the same operators in both of its runs."""
+
+    def all_but_matmuls(context, operator, *args, **kwargs):
+        return CheckpointPolicy.PREFER_RECOMPUTE if "mm" in str(operator) else CheckpointPolicy.MUST_SAVE
+
+    def gradient():
+        loss = model(**batch, labels=batch["input_ids"]).loss
+        return torch.autograd.grad(loss, model.get_input_embeddings().weight)
+
+    pretend(monkeypatch, (10, 0))
+    model, batch = text_model().train(), packed(*lengths)
+    contexts = partial(create_selective_checkpoint_contexts, all_but_matmuls)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    stock = gradient()
+    accel.patch_all(only=["packed_attention"], strict=True)
+    assert_close(gradient(), stock, 2e-2)
+
+
+def test_linear_attention_keeps_samples_apart_beside_stocks_mask(cudnn, monkeypatch):
+    """Also in a layer on another device, to which the masks are moved."""
+    pretend(monkeypatch, (10, 0))
+    model = family_models.build("qwen3_5", "sdpa").to("cuda", BF16).model.language_model
+    first = model.layers[0]
+    model.layers.append(first)  # so that a linear attention follows a full one
+    model.config.layer_types = [*model.config.layer_types, "linear_attention"]
+    model.config.num_hidden_layers += 1
+    attend = first.forward
+
+    def moving_the_mask(*args, attention_mask, **options):
+        moved = attention_mask if attention_mask is None else attention_mask.cpu().cuda()
+        return attend(*args, attention_mask=moved, **options)
+
+    batch = packed(60, 2)
+    alone = model(input_ids=batch["input_ids"][:, 60:], use_cache=False).last_hidden_state
+    accel.patch_all(only=["packed_attention"], strict=True)
+    first.forward = moving_the_mask
+    assert_close(model(**batch).last_hidden_state[:, 60:], alone, 2e-2)
+    assert fallback_reasons() == NOT_REPAID
+
+
+@pytest.mark.parametrize("allowed", [CUDNN, FLASH], ids=lambda kernel: kernel.name)
+def test_the_reference_runs_where_no_allowed_kernel_takes_its_shapes(ampere, allowed):
+    """Stock's whole rows may suit that kernel, while single queries, or a mask for a prefix, do not."""
+    name = "prefix_attention"
+    with sdpa_kernel(allowed):
+        assert operators(name, inputs(name, [9, 1]), OPS[name].reference)
+
+
+@each_op
+@pytest.mark.parametrize("raises", [False, True])
+def test_the_estimate_treats_a_plugins_kernel_as_the_dispatcher_does(add_plugin, name, raises):
+    """Its `refuses` sees valid arguments, and an error in it only switches the kernel off."""
+
+    def refuses(*args):
+        validate(OPS[name], args)
+        if raises:
+            raise RuntimeError("no driver")
+
+    kernel = accel.plugin.Kernel(name, lambda *args: OPS[name].reference(*args), refuses=refuses, composite=True)
+    add_plugin(accel.Backend("mine", "cuda", lambda: [kernel]))
+    rows = [[*PROMPT, 30, 31], [*PROMPT, 40]] if name == "prefix_attention" else [PROMPT, [30, 31]]
+    model, batch = text_model(), batch_of(rows, device="cuda")
+    like_stock(lambda: step(model, batch), 2e-2, only=["packed_attention", "mine"])
+    (mine,) = (k for k in accel.status().kernels if k.backend == "mine")
+    assert (mine.state == "off", mine.calls) == (raises, 0 if raises else 2)
 
 
 def test_a_packed_row_runs_where_stocks_mask_has_no_kernel(ampere):

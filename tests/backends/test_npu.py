@@ -1,3 +1,4 @@
+import family_models
 import pytest
 import torch
 
@@ -9,6 +10,7 @@ from accel.benchmarks.counter import counting
 from accel.ops._attention import is_served
 from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, run_python, served
 from rigs.ascend_runtime import product
+from shared_batches import batch_of, saving
 
 pytestmark = pytest.mark.rig("ascend")
 
@@ -304,3 +306,27 @@ def test_torch_npu_without_cann_is_reported_and_the_cpu_still_works(autoload):
     assert "unavailable" in out
     assert "torch_npu failed to import" in out
     assert "libhccl.so" in out
+
+
+def test_transfer_to_npu_does_not_bring_in_a_gpus_choice_of_attention(monkeypatch):
+    """It makes `is_cuda` true on an NPU."""
+    model, prompt = family_models.build("qwen3_vl", "sdpa").to("npu"), list(range(1, 20))
+    positions = torch.cat([torch.arange(20), torch.arange(2)])[None].npu()
+    batches = [
+        {"input_ids": positions + 1, "position_ids": positions.expand(4, 1, -1), "use_cache": False},
+        batch_of([[*prompt, 30, 31], [*prompt, 40, 41]], device="npu"),
+    ]
+    stock = [model(**batch).logits for batch in batches]
+    accel.patch_all(only=["packed_attention"], compact=True, strict=True)
+    asked, choose = set(), torch._fused_sdp_choice
+
+    def noting_the_device(q, *args, **options):
+        asked.add(q.device.type)
+        return choose(q, *args, **options)
+
+    monkeypatch.setattr(torch.Tensor, "is_cuda", torch.Tensor.is_npu)
+    monkeypatch.setattr(torch, "_fused_sdp_choice", noting_the_device)
+    with saving() as saved:
+        assert_close([model(**batch).logits for batch in batches], stock, 1e-4)
+    assert saved.shared_tokens == len(prompt)
+    assert "npu" not in asked

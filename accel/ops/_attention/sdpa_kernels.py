@@ -14,11 +14,12 @@ _FUSED = settings.can_use_cudnn_attention, settings.can_use_flash_attention, set
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    """Also where the user allows only kernels that a CPU lacks, since checks compute their yardstick there."""
-    if q.is_cpu and not (is_dynamo_compiling() or settings.math_sdp_enabled() or settings.flash_sdp_enabled()):
+    """Also where no kernel that the user allows takes the call, which stock's shapes or device may have suited."""
+    if not is_dynamo_compiling() and _has_no_kernel(q, k, v, mask, causal):
         bias = None if mask is None else mask.to(q.dtype).log()
         k, v = repeated(q, k, v)
-        return torch._scaled_dot_product_attention_math(q, k, v, bias, is_causal=causal, scale=scale)[0]
+        with torch.autocast(q.device.type, enabled=False):
+            return torch._scaled_dot_product_attention_math(q, k, v, bias, is_causal=causal, scale=scale)[0]
     if q.shape[1] == k.shape[1]:  # a branch, since Dynamo would pass the comparison on as a symbol
         return scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=causal)
     return scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=causal, enable_gqa=True)
@@ -32,10 +33,11 @@ def attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
     # SDPA's own causal mask would start at the first key.
     mask = None if queries == keys else q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    may_lack_groups = q.shape[1] != k.shape[1] and (q.is_cuda or q.is_cpu)  # an NPU's one kernel takes grouped heads
+    on_gpu = q.device.type == "cuda"  # `is_cuda` is true on an NPU too, after torch_npu's `transfer_to_npu`
+    may_lack_groups = q.shape[1] != k.shape[1] and (on_gpu or q.is_cpu)  # an NPU's one kernel takes grouped heads
     if may_lack_groups and kernel_of_sdpa(q, k, v, mask, mask is None) in (SDPBackend.MATH, None):
         k, v = repeated(q, k, v)
-    if q.is_cuda and kernel_of_sdpa(q, k, v, mask, mask is None) == SDPBackend.CUDNN_ATTENTION:
+    if on_gpu and kernel_of_sdpa(q, k, v, mask, mask is None) == SDPBackend.CUDNN_ATTENTION:
         params = settings.SDPAParams(q, *repeated(q, k, v), None, 0.0, False, False)
         if settings.can_use_efficient_attention(params):
             return _memory_efficient(q, params.key, params.value, scale)
@@ -53,12 +55,23 @@ def kernel_of_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal:
     """The one that PyTorch would choose. None if there is none, or it cannot be asked, as while compiling."""
     if is_dynamo_compiling() or not is_plain(q):
         return None
-    grouped = q.shape[1] != k.shape[1]
-    if not settings.math_sdp_enabled():  # the question raises if no kernel is left
-        params = settings.SDPAParams(q, k, v, mask, 0.0, causal, grouped)
-        if not (q.is_cuda and any(can_use(params) for can_use in _FUSED)):
-            return None
-    return SDPBackend(torch._fused_sdp_choice(q, k, v, mask, is_causal=causal, enable_gqa=grouped))
+    if not (settings.math_sdp_enabled() or _is_fused_on_a_gpu(q, k, v, mask, causal)):  # the question might raise
+        return None
+    return SDPBackend(torch._fused_sdp_choice(q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]))
+
+
+def _has_no_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:
+    """Among those that `sdpa_kernel` allows."""
+    if settings.math_sdp_enabled():
+        return False
+    if q.is_cpu:
+        return not settings.flash_sdp_enabled()
+    return q.device.type == "cuda" and not _is_fused_on_a_gpu(q, k, v, mask, causal)
+
+
+def _is_fused_on_a_gpu(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:
+    params = settings.SDPAParams(q, k, v, mask, 0.0, causal, bool(q.shape[1] != k.shape[1]))
+    return q.device.type == "cuda" and any(can_use(params) for can_use in _FUSED)
 
 
 def _memory_efficient(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

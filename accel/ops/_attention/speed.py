@@ -3,6 +3,7 @@
 A patch asks before it swaps a model's kernel for that of an op, which has less to compute and may be slower at it.
 """
 
+import contextlib
 import re
 from collections.abc import Sequence
 
@@ -42,11 +43,12 @@ def time_of_op(q: Tensor, q_lengths: list[int], k_lengths: list[int]) -> float:
 
     `q` has the heads, width, dtype and device of the queries. No kernel runs.
     """
-    q = q[0, :, 0].expand(sum(q_lengths), -1, -1)
+    q, k = (q[0, :, 0].expand(sum(lengths), -1, -1) for lengths in (q_lengths, k_lengths))
+    totals = q.new_empty(len(q_lengths) + 1, dtype=torch.int32)  # a refusal depends on no tensor's values
     if q_lengths == k_lengths:
-        speed = _speed_of_op("varlen_attention", (q, q, q, None, q_lengths, 1.0, True))
+        speed = _speed_of_op("varlen_attention", (q, k, k, totals, q_lengths, 1.0, True))
     else:
-        speed = _speed_of_op("prefix_attention", (q, q, q, None, None, q_lengths, k_lengths, 1.0))
+        speed = _speed_of_op("prefix_attention", (q, k, k, totals, totals, q_lengths, k_lengths, 1.0))
     return causal_pairs(q_lengths, k_lengths) / speed
 
 
@@ -56,6 +58,7 @@ def causal_pairs(q_lengths: Sequence[int], k_lengths: Sequence[int]) -> float:
 
 def _speed_of_op(name: str, args: Args) -> float:
     for candidate in candidates_for(OPS[name], args[0].device):
-        if not (candidate.failure or candidate.refusal(args)):
-            return speed_of(candidate.kernel.name, candidate.device)
+        with contextlib.suppress(Exception):  # the call itself reports it, and switches the kernel off
+            if not (candidate.failure or candidate.refusal(args)):
+                return speed_of(candidate.kernel.name, candidate.device)
     return _WITHOUT_FLASH

@@ -27,7 +27,7 @@ def varlen_attention(
         if is_served(*batch_of_one):
             return attention(*batch_of_one).squeeze(0).transpose(0, 1)
     # One image is stock's own call of SDPA. One compacted row has a new length, for which cuDNN would build a plan.
-    is_for_sdpa = len(lengths) == 1 and not (causal and q.is_cuda)
+    is_for_sdpa = len(lengths) == 1 and not (causal and q.device.type == "cuda")
     result: Tensor = _reference(*args) if is_for_sdpa else dispatch(VARLEN_ATTENTION, *args)
     return result
 
