@@ -44,11 +44,12 @@ _CASES = {
     "text layer, LoRA with dropout": ("train", ((2, 1), (1, 1))),
 }
 _LORA = {"text layer, LoRA": Lora(), "text layer, LoRA with dropout": Lora(USUAL_DROPOUT)}
-# The three passes of a GRPO step through the LM head: whether each takes the entropy, and whether gradients.
+# The passes of a GRPO step through the LM head: whether each takes the entropy, and whether gradients.
 _LOGPROBS = {
     "log-probs, reference pass": (False, False),
     "log-probs, with entropy": (True, False),
     "log-probs, update": (False, True),
+    "log-probs, update with entropy": (True, True),  # which is only logged, as in TRL
 }
 _SCORED = 0.8  # of the tokens
 

@@ -182,7 +182,11 @@ class _InChunks(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(*_IN_CHUNKS)
         *tensors, labels = ctx.saved_tensors
-        found = _with_gradients(Factors(*tensors), labels, ctx.options, grad_output, ctx.needs_input_grad, final=True)
+        factors, (temperature, entropy) = Factors(*tensors), ctx.options
+        # Trainers mostly just log the entropy. Finding that out takes a host-device sync, which a fused matmul repays.
+        if entropy and _may_fuse_the_matmul(factors, (temperature, False)) and not grad_output[:, 1].any():
+            entropy, grad_output = False, grad_output[:, :1]
+        found = _with_gradients(factors, labels, (temperature, entropy), grad_output, ctx.needs_input_grad, final=True)
         return *found[1], None, None, None, None
 
 

@@ -91,7 +91,12 @@ def test_counts_of_an_8b_layer_with_lora_on_an_npu():
 @pytest.mark.rig("ascend")
 @pytest.mark.parametrize(
     ("name", "verls_bytes", "most_bytes", "most_peak"),
-    [("reference pass", 2.5e9, 4e9, 0.5e9), ("with entropy", 26.1e9, 23.5e9, 0.6e9), ("update", 7.5e9, 11e9, 3.8e9)],
+    [
+        ("reference pass", 2.5e9, 4e9, 0.5e9),
+        ("with entropy", 26.1e9, 23.5e9, 0.6e9),
+        ("update", 7.5e9, 11e9, 3.8e9),
+        ("update with entropy", 31.1e9, 33.5e9, 3.8e9),
+    ],
 )
 def test_counts_of_an_8b_heads_logprobs_on_an_npu(name, verls_bytes, most_bytes, most_peak):
     model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
@@ -101,7 +106,7 @@ def test_counts_of_an_8b_heads_logprobs_on_an_npu(name, verls_bytes, most_bytes,
     assert not ours.note
     assert ours.metrics["bytes_moved"] <= most_bytes
     assert ours.metrics["peak_bytes"] <= most_peak
-    assert ours.metrics["host_syncs"] == 1
+    assert ours.metrics["host_syncs"] == 1 + (name == "update with entropy")
 
 
 @pytest.mark.rig("ascend")

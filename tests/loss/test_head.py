@@ -117,6 +117,23 @@ def test_an_npu_fuses_the_matmul_and_keeps_stocks_fp32_logprobs(ours, stock, row
 
 @pytest.mark.rig("ascend")
 @pytest.mark.parametrize("rows_per_chunk", [16], indirect=True)
+@pytest.mark.parametrize("bonus", [0, 0.5])
+def test_an_npu_takes_the_gradient_of_the_entropy_only_if_the_loss_has_it(rows_per_chunk, bonus):
+    def ours(hidden, weight, labels):
+        losses, entropy = _head.token_losses(Factors(hidden, weight), labels, entropy=True).unbind(-1)
+        return losses - bonus * entropy
+
+    def stock(hidden, weight, labels):
+        entropy = torch.distributions.Categorical(logits=widened(functional.linear(hidden, weight))).entropy()
+        return -stock_logprobs(hidden, weight, labels) - bonus * entropy * (labels != -100)
+
+    with kernel_calls("npu") as calls:
+        assert_no_worse(ours, stock, *inputs("npu", torch.bfloat16, 64), 1 / 3)
+    assert bool(calls["linear_cross_entropy"]) == (bonus == 0)
+
+
+@pytest.mark.rig("ascend")
+@pytest.mark.parametrize("rows_per_chunk", [16], indirect=True)
 def test_an_npu_without_the_fused_matmul_takes_the_logits(rows_per_chunk):
     accel.patch_all(skip="linear_cross_entropy")
     with kernel_calls("npu") as calls:
