@@ -13,8 +13,9 @@ from accel._registry._op import Args, Make, Op, as_tuple
 
 _SLACK = 4 * torch.finfo(torch.float32).eps
 _MARGIN = 1.1
-# A fused attention kernel also rounds the weights and their gradients, which about doubles the error of dk.
-_MARGIN_OVER_ONE_ROUNDING = 3.0
+# Over one rounding. A fused attention kernel also rounds the weights and their gradients, which adds a third to the
+# error of its result, and about doubles that of dk.
+_MARGIN_OF_ATTENTION, _MARGIN_OF_ITS_GRADIENTS = 2.0, 3.0
 
 
 class Disagreement(Exception):
@@ -86,9 +87,7 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
     if op.random:
         return _compare_draws(op, run, args)
     backward = backward and bool(op.differentiable)
-    yardstick, margin = (
-        (partial(_rounded_once, op), _MARGIN_OVER_ONE_ROUNDING) if op.uses_sdpa else (op.reference, _MARGIN)
-    )
+    yardstick = partial(_rounded_once, op) if op.uses_sdpa else op.reference
     with torch.no_grad():
         results = as_tuple(yardstick(*_with_own_buffers(op, args)))
     grad_outputs = [maker(t.device, t.dtype, 1 + i)(*t.shape) for i, t in enumerate(results)] if backward else []
@@ -105,9 +104,15 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
     errors = []
     for (name, value), stock, truth in zip(values.items(), stocks.values(), truths.values(), strict=True):
         _require_same_kind(name, value, stock)
-        errors.append(Error(name, relative_error(value, truth), relative_error(stock, truth), margin))
+        errors.append(Error(name, relative_error(value, truth), relative_error(stock, truth), _margin(op, name)))
         errors[-1].require_no_worse()
     return errors
+
+
+def _margin(op: Op, compared: str) -> float:
+    if not op.uses_sdpa:
+        return _MARGIN
+    return _MARGIN_OF_ITS_GRADIENTS if compared.startswith("gradient") else _MARGIN_OF_ATTENTION
 
 
 def _rounded_once(op: Op, *args: Any) -> Tensor:

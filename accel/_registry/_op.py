@@ -66,7 +66,7 @@ class Op:
             must draw just what the reference would, and leave the generator in the same state. `torch.compile` gets
             the reference.
         uses_sdpa: The reference calls SDPA, whose error depends on the kernel that PyTorch picks. So checks compute it
-            in fp32 on the host, round only its results, and allow three times that error.
+            in fp32 on the host, round only its results, and allow twice that error, or in gradients three times.
         traits: Takes the op's arguments, and gives what besides dtypes and width may send a kernel down another path.
             Each combination is checked apart. By default, the boolean arguments.
         bad_inputs: `(make)` gives inputs by name that `validate` must refuse, for the tests.

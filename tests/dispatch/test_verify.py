@@ -260,8 +260,9 @@ def with_rounded_scores(q, k, v, cu_seqlens, lengths, scale, causal):
         (lambda q, k, v, *rest: exact_attention(q, k, v, rest[0], [7, 151, 41], *rest[2:]), "result"),
         (lambda q, k, v, *rest: exact_attention(q, k + (k - k.detach()) / 50, v, *rest), "gradient of k"),
         (with_rounded_scores, "result"),
+        (lambda q, k, v, *rest: (exact_attention(q.float(), k, v, *rest) * 1.004).to(q.dtype), "result"),
     ],
-    ids=["a scale 1% off", "a bound one token off", "a gradient 2% off", "scores in 8 bits"],
+    ids=["a scale 1% off", "a bound one token off", "a gradient 2% off", "scores in 8 bits", "a result 0.4% off"],
 )
 def test_the_wider_bound_of_attention_catches_a_slightly_wrong_kernel(kernel, of, dtype):
     op = OPS["varlen_attention"]
