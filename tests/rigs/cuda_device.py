@@ -46,10 +46,10 @@ def environment():
 def install():
     """For this process and those that it starts. Neither PyTorch nor Triton is imported for it."""
     os.environ.update(environment())
-    importlib.import_module("rigs.cuda.driver")
+    driver = importlib.import_module("rigs.cuda.driver")
     wrapt.register_post_import_hook(lambda _: importlib.import_module("rigs.cuda.aten"), "torch")
     wrapt.register_post_import_hook(lambda _: importlib.import_module("rigs.cuda.triton_kernels"), "triton")
-    if os.environ.get("RIG_DRY") == "1":  # there are no results for the first-use check or a benchmark to compare
+    if driver.DRY:  # there are no results for the first-use check or a benchmark to compare
         wrapt.register_post_import_hook(_finding_nothing("compare"), "accel._dispatch._verify")
         wrapt.register_post_import_hook(_finding_nothing("sample"), "accel.benchmarks.race")
 

@@ -3,12 +3,18 @@
 As shipped, it truncates to bf16, does arithmetic on bf16's bits as integers, and reads masked lanes as zero.
 """
 
+import dataclasses
+
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 BF16_NAN = 0x7FC0
+
+# For speed. The interpreter would work out whether each integer operation overflows, and then drop the answer.
+_builder = interpreter.interpreter_builder
+_builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 
 
 def around(owner, name):

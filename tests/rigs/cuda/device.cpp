@@ -184,7 +184,9 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   return (CUresult)give(context, has_context[current_gpu] ? context_of(current_gpu) : nullptr);
 }
 
-CUresult cuCtxSetCurrent(CUcontext context) { return context ? (CUresult)cudaSetDevice((long)context - 1) : CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext context) {
+  return context ? (CUresult)cudaSetDevice((long)context - 1) : CUDA_SUCCESS;
+}
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice gpu) {
   has_context[gpu] = true;

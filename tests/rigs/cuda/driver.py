@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import sys
 
 from rigs.cuda import build
@@ -14,6 +15,7 @@ library.rig_count.restype = ctypes.c_long
 ctypes.CDLL(_NVML)
 
 TO_HOST = 1 << 44  # as in driver.h
+DRY = os.environ.get("RIG_DRY") == "1"
 _LAGGING = [None, "default", "side"]
 
 

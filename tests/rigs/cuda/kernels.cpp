@@ -56,8 +56,7 @@ cudaError_t launch_triton(cudaStream_t stream, CUfunction kernel, dim3 grid, dim
   if (interpret(kernel, programs.data(), bytes.data(), kernel->gpu, false)) return cudaErrorIllegalAddress;
   count(kernel->name);
   enqueue(stream, [=] {
-    if (!DRY && interpret(kernel, programs.data(), bytes.data(), kernel->gpu, true))
-      kernel_fault = cudaErrorLaunchFailure;
+    if (interpret(kernel, programs.data(), bytes.data(), kernel->gpu, true)) kernel_fault = cudaErrorLaunchFailure;
   });
   return kernel_fault.exchange(cudaSuccess);
 }

@@ -65,7 +65,8 @@ IValue on_host(const IValue& value) {
   }
   if (!value.isTensor() || !value.toTensor().defined()) return value;
   auto& tensor = value.toTensor();
-  if (!tensor.is_cuda()) return tensor.dim() || tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+  if (!tensor.is_cuda()) return tensor.dim() ? tensor : tensor.clone();
   auto alias = at::from_blob(rig::on_host((void*)tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
                              at::TensorOptions(tensor.dtype()));
   alias._set_neg(tensor.is_neg());
@@ -86,6 +87,7 @@ void write(c10::ArrayRef<IValue> results, c10::ArrayRef<IValue> values) {
 
 // A dry run computes what steers a model, such as positions and masks, and no activations.
 bool is_left_out(const Stack& arguments, const Stack& results) {
+  if (!rig::DRY) return false;
   for (auto* values : {&arguments, &results})
     for (auto& tensor : tensors_in(*values))
       if (tensor.numel() > (tensor.is_floating_point() ? 1 << 14 : 1 << 26)) return true;
@@ -149,7 +151,7 @@ struct WithValues : c10::OperatorKernel {
       real.callBoxed(op, keys, stack);
       return std::tuple(std::move(running.held), running.kernel, running.threads);
     }();
-    // A dry run interprets no Triton kernel, whose results would be whatever the memory held.
+    // A dry run leaves out most Triton kernels, whose results would be whatever the memory held.
     bool is_blank = rig::DRY && op.schema().name().starts_with("aten::empty");
     if (kernel.empty() && !is_blank) {
       for (auto& [stream, work] : held) rig::enqueue(stream, std::move(work));
@@ -163,7 +165,7 @@ struct WithValues : c10::OperatorKernel {
       for (auto& value : *values) value = on_host(value);
     rig::enqueue(stream, [this, arguments, results, philox, is_blank, kernel = kernel, threads = threads] {
       Unobserved unobserved;
-      if (is_blank || (rig::DRY && is_left_out(arguments, results))) return write_blanks(formula.schema().name(), results);
+      if (is_blank || is_left_out(arguments, results)) return write_blanks(formula.schema().name(), results);
       Stack values = arguments;
       widen_index(formula.schema(), values);
       if (is_random) {
@@ -188,7 +190,8 @@ void rig_give_values(const char* name, const char* overload, bool is_random) {
   auto& dispatcher = c10::Dispatcher::singleton();
   auto op = dispatcher.findSchemaOrThrow(("aten::" + std::string(name)).c_str(), overload);
   auto formula = dispatcher.findSchema({"rig::" + std::string(name), overload}).value_or(op);
-  auto kernel = std::make_unique<WithValues>(op.getComputedKernelForDispatchKey(c10::DispatchKey::CUDA), formula, is_random);
+  auto real = op.getComputedKernelForDispatchKey(c10::DispatchKey::CUDA);
+  auto kernel = std::make_unique<WithValues>(real, formula, is_random);
   library.impl(c10::toString(op.operator_name()).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
 }
 }

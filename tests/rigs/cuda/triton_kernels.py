@@ -75,6 +75,11 @@ def _arguments(source, address, gpu):
     return named
 
 
+def _is_left_out(source):
+    """A dry run computes only integers, such as the lengths that a compiled model hands to the host."""
+    return driver.DRY and any(kind.startswith(("*fp", "*bf")) for kind in source.signature.values())
+
+
 @functools.cache
 def _in_python(function):
     return interpreter.FunctionRewriter(function).rewrite_ast()
@@ -101,7 +106,7 @@ def _interpret(kernel, grid, arguments):
 def _on_launch(handle, grid, address, gpu, run):
     try:
         arguments = _arguments(_sources[handle], address, gpu)
-        if run:
+        if run and not _is_left_out(_sources[handle]):
             _interpret(_sources[handle].fn, grid[:3], arguments)
     except BaseException:  # it cannot cross the driver, which reports a CUDA error instead
         traceback.print_exc()
