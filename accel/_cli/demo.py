@@ -44,8 +44,7 @@ def run(options: argparse.Namespace) -> int:
     if options.max_new_tokens is not None and options.max_new_tokens < 1:
         raise Unavailable("--max-new-tokens must be at least 1")
     device, image = machine.choose_device(options.device), demo_inputs.picture(options.image)
-    # An accelerator captures a graph in each call, which only a whole answer repays.
-    new_tokens = options.max_new_tokens or (32 if device.type == "cpu" and not options.model else 128)
+    new_tokens = options.max_new_tokens or _usual_new_tokens(device, random_weights=not options.model)
     model, processor = _load(options.model, machine.DTYPES.get(options.dtype))
     prepare = partial(_prepare, processor, image, options.prompt, device)
     inputs = prepare([""], "left")
@@ -66,6 +65,13 @@ def run(options: argparse.Namespace) -> int:
         message = f"{what} differ from stock's by {difference:.1e}, and fp32 allows {_MOST_DIFFERENCE:.0e}"
         print(f"accel: {message}. `accel check` tests each kernel.", file=sys.stderr)
     return int(bool(wrong))
+
+
+def _usual_new_tokens(device: torch.device, random_weights: bool) -> int:
+    if machine.is_stand_in(device):
+        return 12  # just enough to replay a graph
+    # An accelerator captures a graph in each call, which only a whole answer repays.
+    return 32 if device.type == "cpu" and random_weights else 128
 
 
 def _show_jobs(model: Any, prepare: demo_jobs.Prepare, new_tokens: int) -> dict[str, float]:
