@@ -13,6 +13,7 @@ import accel
 from accel._decode import _decoder, _graph
 from accel._decode._step import Step
 from accel._dispatch._accuracy import full_fp32
+from accel._models import tiny_model
 from accel._support._log import Unavailable
 from generation import (
     REPLAYED,
@@ -59,6 +60,21 @@ def test_sampling_with_one_seed_gives_stocks_tokens(like_stock, model_type):
         batch = family_models.without_video(batch)
     with full_fp32(model.device):
         assert like_stock(model, batch, do_sample=True, num_return_sequences=2).replayed_steps == REPLAYED
+
+
+def test_a_replayed_token_has_few_launches_and_one_sync(driver, patch_with_graphs, model):
+    def events(tokens):
+        with driver.counting("captures", "replays", "syncs", "launches", "captured launches") as counts:
+            generate(model, batch, tokens, eos_token_id=tiny_model.PAD)
+        return counts
+
+    batch = text_batch("cuda")
+    patch_with_graphs()
+    events(TOKENS)
+    short, long = events(TOKENS), events(TOKENS + 1)
+    assert (short["captures"], short["replays"]) == (1, REPLAYED + 1)  # with the check
+    assert (long["replays"] - short["replays"], long["syncs"] - short["syncs"]) == (1, 1)
+    assert long["launches"] - short["launches"] < short["captured launches"] / 2
 
 
 def test_inference_mode(like_stock, model):
@@ -273,11 +289,12 @@ def bake_in_the_length(step):
 
 
 def move_a_buffer(step):
+    cache, attend = step.cache, step.attend
     if not torch.cuda.is_current_stream_capturing():
-        if hasattr(step.cache, "scratch"):
-            step.cache.abandoned = step.cache.scratch.fill_(3)  # as the memory's next owner might
-        step.cache.scratch = torch.zeros_like(step.cache.position)
-    step.cache.position -= step.cache.scratch
+        if hasattr(cache, "scale"):
+            cache.abandoned = cache.scale.fill_(3)  # as the memory's next owner might
+        cache.scale = torch.ones(1, device="cuda")
+    step.attend = lambda *args, **kwargs: (attend(*args, **kwargs)[0] * cache.scale, None)
 
 
 def wait_for_the_device(step):
