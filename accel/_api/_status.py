@@ -67,7 +67,9 @@ class Decoding:
     capture_seconds: float = 0.0
 
     def __str__(self) -> str:
-        graphs = f"{self.replayed_steps} replayed from {self.captures} graphs, captured in {self.capture_seconds:.2f} s"
+        graphs = f"{self.replayed_steps} replayed from {self.captures} graphs"
+        if self.capture_seconds:
+            graphs += f", captured in {self.capture_seconds:.2f} s"
         return f"{self.eager_steps} eager steps" + (f", and {graphs}" if self.captures else "")
 
 

@@ -86,7 +86,7 @@ def _show_jobs(model: Any, prepare: demo_jobs.Prepare, new_tokens: int) -> dict[
     if machine.is_stand_in(model.device):
         title, rows = _NOT_TIMED, [[name, *others] for name, _, _, _, *others in rows]
     title += " Memory is above the weights, and differences are relative L2."
-    print("", _what_ran(), "", table(title, rows), sep="\n")
+    print("", _what_ran(model.device), "", table(title, rows), sep="\n")
     return differences
 
 
@@ -108,7 +108,7 @@ def _answer(model: Any, processor: Any, inputs: Any, new_tokens: int) -> float:
         stock, patched = both(new_tokens) if was_narrower and model.dtype == torch.float32 else rounds[0]
     difference = relative_error(patched.logits[0], stock.logits[0])
     speed = _NOT_TIMED if machine.is_stand_in(model.device) else _speed(rounds)
-    print(_what_ran(), _agreement(difference, stock, patched), speed, sep="\n\n")
+    print(_what_ran(model.device), _agreement(difference, stock, patched), speed, sep="\n\n")
     print("\nAnswer", printable(processor.decode(patched.tokens, skip_special_tokens=True), keep="\n\t"), sep="\n")
     return difference
 
@@ -136,8 +136,11 @@ def _prepare(processor: Any, image: Any, prompt: str, device: torch.device, answ
     return inputs.to(device)
 
 
-def _what_ran() -> str:
-    return "\n".join(summary(replace(accel.status(), advice=""), never_ran=False))
+def _what_ran(device: torch.device) -> str:
+    status = replace(accel.status(), advice="")
+    if machine.is_stand_in(device):
+        status = replace(status, decoding=replace(status.decoding, capture_seconds=0))
+    return "\n".join(summary(status, never_ran=False))
 
 
 def _agreement(difference: float, stock: Generation, patched: Generation) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from accel._api import _machine as machine
 from accel._cli import demo, demo_jobs, main
+from accel._decode import _decoder
 from accel._models import tiny_model
 from accel.benchmarks import result_file
 from helpers import run_python
@@ -49,8 +50,11 @@ def test_there_is_no_profile(stand_in, capsys):
 def test_the_demo_shows_no_time(stand_in, monkeypatch, capsys):
     job = demo_jobs.Job("a job", {}, "ones", lambda rows: torch.ones(rows, device=stand_in))
     monkeypatch.setattr(demo_jobs, "jobs", lambda *_: [job])
+    monkeypatch.setattr(_decoder, "totals", {"eager_steps": 3, "captures": 1, "capture_seconds": 0.5})
     demo._show_jobs(SimpleNamespace(device=torch.device(stand_in), dtype=torch.float32), None, 1)
-    title, header, row = capsys.readouterr().out.splitlines()[-3:]
+    out = capsys.readouterr().out
+    title, header, row = out.splitlines()[-3:]
+    assert "replayed from 1 graphs\n" in out
     assert title.startswith("This device is a stand-in, so no time is shown.")
     assert " ".join(header.split()) == "peak MB difference options"
     assert " ".join(row.split()) == "a job 0 -> 0 0.0e+00 in ones"
