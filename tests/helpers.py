@@ -13,7 +13,7 @@ import accel
 from accel._dispatch._accuracy import maker, relative_error
 from accel._dispatch._autograd import needs_of
 from accel._dispatch._route import functions
-from accel._dispatch._select import candidates_for
+from accel._dispatch._select import candidates_for, is_offered
 from accel._registry._kernel import saved_by
 from accel._registry._op import OPS, as_tuple
 
@@ -22,6 +22,14 @@ FUNCTIONS = functions | {name: getattr(accel.ops, name) for name in accel.ops.__
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
 DIFFERENTIABLE = {name: op for name, op in OPS.items() if op.differentiable}
 each_differentiable_op = pytest.mark.parametrize("op", DIFFERENTIABLE.values(), ids=list(DIFFERENTIABLE))
+_ON_TENSOR_CORES = {
+    "varlen_attention",
+    "prefix_attention",
+    "decode_attention",
+    "experts",
+    "lora_down",
+    "lora_down_grad",
+}
 _CALLED_BY_KERNELS = {"lora_linear": ("linear", "lora_down", "lora_down_grad")}
 
 
@@ -46,6 +54,19 @@ def kernel_calls(backend):
     calls, before = collections.Counter(), count()
     yield calls
     calls.update(count() - before)
+
+
+def lacks_tensor_cores(device):
+    return torch.device(device).type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def is_too_old_for(name, device):
+    """For every kernel of the op."""
+    return name in _ON_TENSOR_CORES and lacks_tensor_cores(device)
+
+
+def can_serve(name, device):
+    return is_offered(name, torch.device(device)) and not is_too_old_for(name, device)
 
 
 def kernels_for(op, device, backward=False):
@@ -82,6 +103,8 @@ def require_kernels(op, device):
     """Which ops a backend has kernels for is pinned in test_numerics."""
     if not any(kernels_for(OPS[name], device) for name in (op.name, *parts_of(op))):
         pytest.skip("the backend has no kernel for this op")
+    if is_too_old_for(op.name, device):
+        pytest.skip("its kernels need a newer GPU")
 
 
 def usual_sample(op, device="cpu", dtype=torch.float32):

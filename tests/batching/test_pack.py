@@ -18,7 +18,7 @@ from accel._models._building import transformers_release
 from accel._models._families import FAMILIES
 from accel._models._released import MODEL_TYPES
 from accel.batching import pack
-from helpers import assert_close, fallback_reasons, kernel_calls, slow_in_triton, wrap_forward
+from helpers import assert_close, fallback_reasons, is_too_old_for, kernel_calls, slow_in_triton, wrap_forward
 
 MIX = [[("text", 3), ("image", 4, 6), ("text", 5)], [("text", 1)], [("video", 2, 2, 4), ("text", 4)], [("text", 9)]]
 
@@ -133,7 +133,7 @@ def test_one_attention_call_for_each_layer_and_no_square_mask(target, reentrant)
         with Shapes() as shapes:
             run(model, batch)
         assert square not in shapes.seen
-    else:
+    elif not is_too_old_for("varlen_attention", target.device):
         assert calls == {"varlen_attention": 2 if reentrant is None else 4}
 
 

@@ -19,7 +19,7 @@ from accel._support._log import Unavailable
 from accel.benchmarks import model_suite, op_suite, peers, profile, result_file, subject
 from accel.benchmarks.race import _largest_error
 from accel.plugin import NoGain
-from helpers import kernel_calls, kernels_for, on_demand, run_python
+from helpers import is_too_old_for, kernel_calls, kernels_for, lacks_tensor_cores, on_demand, run_python
 
 
 @pytest.fixture
@@ -179,6 +179,9 @@ def assert_agrees(case, contender):
 
 def test_accels_rows_come_from_its_kernels(target, monkeypatch):
     for case in op_cases(target):
+        of_several_rows = case.op == "linear_qkv" and lacks_tensor_cores(target.device)
+        if of_several_rows or is_too_old_for(case.op, target.device):
+            continue
         with kernel_calls(target.backend) as calls:
             assert_agrees(case, "accel")
         assert calls.total() > 0

@@ -13,13 +13,12 @@ from torch.utils._pytree import tree_leaves
 import accel
 from accel._compact import _plan, _prefixes
 from accel._dispatch._accuracy import Error, relative_error
-from accel._dispatch._select import is_offered
 from accel._models._building import transformers_release
 from accel._models._families import FAMILIES
 from accel._models.tiny_model import PAD
 from accel.patches.transformers import compact_tower
 from generation import assert_same, cache_of, decoding, generate, states_of
-from helpers import fallback_reasons, kernel_calls
+from helpers import can_serve, fallback_reasons, kernel_calls
 from shared_batches import GROUP, MEDIA, PROMPT, batch_of, from_release_5, labels_of, like_stock, saving, step
 
 SHARED = 2 * 10 + 1  # in GROUP: the prompt twice, and the first token of an answer
@@ -100,7 +99,7 @@ def test_bf16_on_each_backend(target, rows):
     with kernel_calls(target.backend) as calls:
         ours = gradients(model, target.device)
     op = "prefix_attention" if rows is GROUP else "varlen_attention"
-    assert calls[op] == 2 * is_offered(op, model.device)
+    assert calls[op] == 2 * can_serve(op, model.device)
     Error("gradients", relative_error(ours, truth), relative_error(stock, truth)).require_no_worse()
 
 

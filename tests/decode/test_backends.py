@@ -8,7 +8,7 @@ import accel
 from accel._dispatch._accuracy import Error, relative_error
 from accel._models._families import FAMILIES
 from generation import REPLAYED, TOKENS, decoding, follow, generate
-from helpers import fallback_reasons, kernel_calls, on_demand, slow_in_triton
+from helpers import can_serve, fallback_reasons, kernel_calls, on_demand, slow_in_triton
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,8 @@ def test_images_and_video_on_each_backend(target, model_type):
 
     steps = (TOKENS - 1, 0, 0) if target.device == "cpu" else (3, 1, REPLAYED)
     assert (totals.eager_steps, totals.captures, totals.replayed_steps) == steps, fallback_reasons()
-    assert calls["decode_attention"] >= family_models.attention_layers(model) * (totals.eager_steps + totals.captures)
+    attended = family_models.attention_layers(model) * (totals.eager_steps + totals.captures)
+    assert calls["decode_attention"] >= attended * can_serve("decode_attention", target.device)
     exact, ours, theirs = (torch.cat(each.logits).cpu() for each in (truth, output, stock))
     assert ours.isfinite().all()
     # Where two experts all but tie, rounding picks one. So an MoE is spared its worst token.

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import accel
 from accel._dispatch._select import is_offered
 from accel._models._families import FAMILIES
-from helpers import assert_close, fallback_reasons, kernel_calls, on_demand, run_python, slow_in_triton
+from helpers import assert_close, can_serve, fallback_reasons, kernel_calls, on_demand, run_python, slow_in_triton
 from lora_models import TEXT, adapted, assert_no_worse, batch_for, like_stock, peft, step
 
 BLOCKS = {"qkv": 2, "gate and up": 2, "gated": 2}  # in two layers
@@ -40,7 +40,7 @@ def test_every_linear_layer_on_each_backend(target, dropout):
     masks = 2 * 7 + TOWER if dropout else 0
     assert calls["dropout_mask"] == masks * is_offered("dropout_mask", model.device)
     for op in ("lora_down", "lora_down_grad"):  # which the first-use checks of `lora_linear` call too
-        assert calls[op] >= masks if masks and is_offered(op, model.device) else calls[op] == 0
+        assert calls[op] >= masks if masks and can_serve(op, model.device) else calls[op] == 0
     assert not fallback_reasons("lora")
     assert torch.equal(results["random"], stock["random"])
     assert {name: t.dtype for name, t in results.items()} == {name: t.dtype for name, t in stock.items()}

@@ -13,10 +13,12 @@ from accel.benchmarks.counter import counting
 from helpers import (
     FUNCTIONS,
     assert_close,
+    can_serve,
     fallback_reasons,
     first_sample,
     kernel_calls,
     on_demand,
+    require_kernels,
     served,
     slow_in_triton,
 )
@@ -61,7 +63,7 @@ def test_a_block(target, k, count, width, training):
     accel.patch_all(only="experts", strict=True)
     with kernel_calls(target.backend) as calls:
         found = [t.cpu() for t in both_ways(block.to(target.device), tokens(count, target.device))]
-    assert calls == {"experts": 1}
+    assert calls == ({"experts": 1} if can_serve("experts", target.device) else {})
     for value, expected in zip(found, stock, strict=True):
         torch.testing.assert_close(value, expected, rtol=1e-4, atol=1e-7)  # at top 1, the router's gradient is zero
 
@@ -88,6 +90,7 @@ def test_router_logits_and_the_balancing_loss(checkpointing):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, on_demand(torch.float16)], ids=str)
 def test_devices_repeat_bit_for_bit_and_never_wait_for_the_host(target, dtype):
+    require_kernels(OPS["experts"], target.device)
     block, x = block_of(build()).to(target.device, dtype), tokens(7, target.device, dtype)
     accel.patch_all(only="experts", strict=True)
     assert_close(both_ways(block, x), both_ways(block, x), 0)
@@ -175,6 +178,7 @@ def test_the_compiler_gets_stocks_experts():
 @slow_in_triton
 def test_a_batch_of_gradients(target, how):
     op = OPS["experts"]
+    require_kernels(op, target.device)
     args = op.needing_gradients(first_sample(op, maker(target.device, torch.float32)))
     rows = maker(target.device, torch.float32)(2, *args[0].shape)
 

@@ -18,12 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
 from accel._dispatch._accuracy import Error, relative_error
-from accel._dispatch._select import is_offered
 from accel._models import tiny_model
 from accel._models._families import FAMILIES
 from accel._registry._discovery import registry
 from accel._registry._op import OPS
-from helpers import TESTS, assert_close, fallback_reasons, kernel_calls, on_demand
+from helpers import TESTS, assert_close, can_serve, fallback_reasons, kernel_calls, on_demand
 
 each_family = pytest.mark.parametrize("model_type", BY_TYPE)
 PROVED = patch_names() - {"generate", "compact"}  # which have tests/decode and tests/compact
@@ -147,7 +146,7 @@ PROOFS = {
 
 def prove(model_type, name, backend, device):
     proof, ops = PROOFS.get(name, Proof()), ops_of(name)
-    if ops and all(OPS[op].optional and not is_offered(op, torch.device(device)) for op in ops):
+    if ops and all(OPS[op].optional and not can_serve(op, device) for op in ops):
         pytest.skip(f"the {backend} backend leaves this to PyTorch")
     if name == "packed_attention" and BY_TYPE[model_type].recurrent:
         pytest.skip("stock mixes the samples, so test_delta_net.py compares with each one alone")

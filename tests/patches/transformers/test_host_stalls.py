@@ -6,12 +6,11 @@ import torch
 from torch.nn import functional
 
 import accel
-from accel._dispatch._select import is_offered
 from accel._models import tiny_model
 from accel._models._building import new_model, token_types, transformers_release
 from accel._models._released import resized
 from accel._models.tiny_model import END, IMAGE, START, VIDEO
-from helpers import assert_close, kernel_calls, on_demand
+from helpers import assert_close, can_serve, kernel_calls, on_demand
 
 
 def deep_model(depth, device):
@@ -51,7 +50,7 @@ def test_ten_host_syncs_at_most_whatever_the_depth_and_the_number_of_images(targ
 
 @pytest.mark.cuda_ci
 def test_a_vision_block_attends_once(target, monkeypatch):
-    if not is_offered("varlen_attention", torch.device(target.device)):
+    if not can_serve("varlen_attention", target.device):
         pytest.skip("attention is left to PyTorch")
     tower, batch = deep_model(3, target.device).model.visual.bfloat16(), media_batch(5, 0, target.device)
     accel.patch_all(strict=True)

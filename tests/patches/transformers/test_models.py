@@ -16,7 +16,7 @@ from accel._dispatch._accuracy import Error, full_fp32, relative_error
 from accel._models import tiny_model
 from accel._models._released import MODEL_TYPES
 from accel._splicing import _patching
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallback_reasons, is_too_old_for, kernel_calls
 
 CPU = SimpleNamespace(backend="cpu")
 each_family = pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -69,7 +69,10 @@ def test_fp32_training_and_generation(target, without_tf32, model_type):
     assert in_layers(calls) == one_forward(model_type, target)
     assert_close(tiny_model.train_and_generate(built_after, batch), stock, 1e-4)
     no_fp32 = "npu: npu_fused_infer_attention_score takes bf16 and fp16"
-    assert fallback_reasons() == (no_fp32 if target.backend == "npu" else "")
+    expected = no_fp32 if target.backend == "npu" else ""
+    if is_too_old_for("decode_attention", target.device):
+        expected = "cuda: it needs the tensor cores of Ampere (sm_80) or later"
+    assert set(fallback_reasons().split(" | ")) == {expected}
 
 
 @pytest.mark.cuda_ci

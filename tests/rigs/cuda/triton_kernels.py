@@ -5,6 +5,7 @@ So the interpreter sees the constants that the binary was compiled with, and the
 
 import ctypes
 import functools
+import math
 import re
 import struct
 import threading
@@ -75,9 +76,10 @@ def _arguments(source, address, gpu):
     return named
 
 
-def _is_left_out(source):
-    """A dry run computes only integers, such as the lengths that a compiled model hands to the host."""
-    return driver.DRY and any(kind.startswith(("*fp", "*bf")) for kind in source.signature.values())
+def _is_left_out(source, grid):
+    """A dry run computes only a few integers, such as the lengths that a compiled model hands to the host."""
+    has_floats = any(kind.startswith(("*fp", "*bf")) for kind in source.signature.values())
+    return driver.DRY and (has_floats or math.prod(grid) > 4)
 
 
 @functools.cache
@@ -106,7 +108,7 @@ def _interpret(kernel, grid, arguments):
 def _on_launch(handle, grid, address, gpu, run):
     try:
         arguments = _arguments(_sources[handle], address, gpu)
-        if run and not _is_left_out(_sources[handle]):
+        if run and not _is_left_out(_sources[handle], grid[:3]):
             _interpret(_sources[handle].fn, grid[:3], arguments)
     except BaseException:  # it cannot cross the driver, which reports a CUDA error instead
         traceback.print_exc()
