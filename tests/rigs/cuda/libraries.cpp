@@ -97,10 +97,12 @@ int cudnnGetStream(Handle* handle, cudaStream_t* stream) {
 
 // Every heuristic finds one engine. Its numbers are 0, and its lists of notes and knobs are empty.
 int cudnnBackendGetAttribute(void*, int name, int type, int64_t room, int64_t* found, void* values) {
-  constexpr int TYPE_INT64 = 3, TYPE_INT32 = 23, HEURISTIC_RESULTS = 202, ENGINE_OF_CONFIGURATION = 300;
+  constexpr int TYPE_INT64 = 3, TYPE_INT32 = 23;
+  constexpr int HEURISTIC_RESULTS = 202, ENGINE_OF_CONFIGURATION = 300, ENGINE_COUNT = 802;
   int bytes = type == TYPE_INT64 ? 8 : type == TYPE_INT32 ? 4 : 0;
   if (found) *found = bytes || name == HEURISTIC_RESULTS || name == ENGINE_OF_CONFIGURATION;
   if (room && values) memset(values, 0, bytes);
+  if (name == ENGINE_COUNT) *(int64_t*)values = 64;  // on Blackwell, heads of 256 ask for an engine by its number
   return 0;
 }
 }
