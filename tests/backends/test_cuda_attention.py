@@ -467,9 +467,12 @@ def always_worth_it(monkeypatch):
 
 
 def serving(name, args):
-    before = {(kernel.backend, kernel.name): kernel.calls for kernel in accel.status().kernels}
+    def calls():
+        return {(k.backend, k.device, k.name): k.calls for k in accel.status().kernels if k.op == name}
+
+    before = calls()
     compare(OPS[name], FUNCTIONS[name], args, backward=True)
-    return [k.name for k in accel.status().kernels if k.calls > before.get((k.backend, k.name), 0)]
+    return [kernel[-1] for kernel, count in calls().items() if count > before.get(kernel, 0)]
 
 
 @each_op
