@@ -292,8 +292,10 @@ def test_the_estimate_leaves_selective_checkpointing_alone(cudnn, monkeypatch, l
     assert_close(gradient(), stock, 2e-2)
 
 
-def test_linear_attention_keeps_samples_apart_beside_stocks_mask(cudnn, monkeypatch):
+def test_linear_attention_keeps_samples_apart_beside_stocks_mask(cudnn, generation, monkeypatch):
     """Also in a layer on another device, to which the masks are moved."""
+    if generation < 9:
+        pytest.skip("cuDNN takes heads of 256 from Hopper on")
     pretend(monkeypatch, (10, 0))
     model = family_models.build("qwen3_5", "sdpa").to("cuda", BF16).model.language_model
     first = model.layers[0]

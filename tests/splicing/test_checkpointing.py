@@ -82,7 +82,7 @@ def test_one_module_by_two_paths_in_one_checkpoint(hooked_call):
 def test_two_packed_batches_in_one_checkpoint(target):
     require_kernels(OPS["varlen_attention"], target.device)
     model = family_models.build("qwen3_vl").to(target.device, torch.bfloat16)
-    batches = [pack([{"input_ids": IDS[0, :n]}, {"input_ids": IDS[0, n:]}], model.config) for n in (9, 2)]
+    batches = [pack([{"input_ids": IDS[0, :n]}, {"input_ids": IDS[0, n:]}], model.config) for n in (7, 5)]
 
     def gradient():
         given = [{name: t.to(target.device) if torch.is_tensor(t) else t for name, t in b.items()} for b in batches]

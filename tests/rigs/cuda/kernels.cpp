@@ -138,7 +138,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* found, const void*) {
   *found = {};
   found->maxThreadsPerBlock = 1024;
   found->numRegs = 32;
-  found->ptxVersion = found->binaryVersion = SM;
+  found->ptxVersion = found->binaryVersion = SM == 89 ? 86 : SM;  // PyTorch has no binaries for sm_89 itself
   return cudaSuccess;
 }
 
