@@ -12,6 +12,12 @@
 
 #include "driver.h"
 
+extern "C" {  // Python's, whose headers need not be installed
+int PyGILState_Check();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void* state);
+}
+
 namespace {
 
 using at::Tensor;
@@ -135,6 +141,17 @@ void seed_generator(const c10::FunctionSchema& schema, Stack& arguments) {
     arguments[*index] = at::detail::createCPUGenerator(c10::get_hash(draw.seed, draw.offset));
 }
 
+// One thread's operator at a time. Held work uses temporaries that are free again, which another could be given.
+std::unique_lock<std::recursive_mutex> take_turn() {
+  static auto& mutex = *new std::recursive_mutex;
+  std::unique_lock turn(mutex, std::try_to_lock);
+  if (turn) return turn;
+  void* python = PyGILState_Check() ? PyEval_SaveThread() : nullptr;  // the other thread's formula may need it
+  turn.lock();
+  if (python) PyEval_RestoreThread(python);
+  return turn;
+}
+
 struct WithValues : c10::OperatorKernel {
   c10::SafeKernelFunction real;
   c10::OperatorHandle formula;
@@ -144,6 +161,7 @@ struct WithValues : c10::OperatorKernel {
       : real(std::move(real)), formula(formula), is_random(is_random) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    auto turn = take_turn();
     Stack arguments(stack->end() - op.schema().arguments().size(), stack->end());
     auto philox = is_random ? philox_for(arguments) : at::PhiloxCudaState();
     auto [held, kernel, threads] = [&] {
