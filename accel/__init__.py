@@ -4,7 +4,7 @@ from accel._support import _import_torch  # noqa: F401  (must come before anythi
 
 # isort: split
 from accel import batching, flops, ops, parallel, plugin
-from accel._api._patch_all import patch_all, status, unpatch_all
+from accel._api._patch_all import patch_all, reset_status, status, unpatch_all
 from accel._api._status import Status
 from accel._loss._logprobs import token_logprobs
 from accel._models._vllm_weights import vllm_weights
@@ -25,6 +25,7 @@ __all__ = [
     "parallel",
     "patch_all",
     "plugin",
+    "reset_status",
     "status",
     "token_logprobs",
     "unpatch_all",

@@ -5,7 +5,7 @@ The patch of PEFT says here how its layers are read. Without it, no layer has ad
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,9 +14,10 @@ from torch.compiler import is_dynamo_compiling
 from accel._dispatch._composite import is_selectively_checkpointed
 from accel._dispatch._context import is_plain, transform
 from accel._dispatch._select import is_offered
-from accel._registry._op import FLOATS, is_autocasting, matmul_dtype
-from accel._splicing._bare import is_bare_linear
-from accel._splicing._skipped import stepped_aside
+from accel._guards._bare import why_not_float, why_not_plain, why_not_readable
+from accel._registry._op import is_autocasting, matmul_dtype
+from accel._report._record import note_refusal, note_run
+from accel._report._refusal import Refusal
 from accel.ops._dropout_mask import dropout_mask
 from accel.ops._linear.matmul import is_slow
 from accel.ops._lora import lora_linear
@@ -58,8 +59,8 @@ class Layer:
         return Projection(None if weight is None else weight.to(x.dtype), bias, adapters, self.dequantize)
 
 
-readers: dict[type, Callable[[Any, Tensor], Layer | None]] = {}
-"""By the class of an adapted layer. Each gives None unless a call with that input would run only stock code."""
+readers: dict[type, Callable[[Any, Tensor], Layer | Refusal | None]] = {}
+"""By the class of an adapted layer. Each gives a layer only if a call with that input would run only stock code."""
 
 
 def any_is_adapted(*modules: Any) -> bool:
@@ -70,59 +71,65 @@ def has_a_base(module: Any) -> bool:
     return "base_layer" in getattr(module, "_modules", ())
 
 
-def read(module: Any, x: Tensor) -> Layer | None:
-    """The module as a layer that may be gone around, given an input like `x`."""
+def read(module: Any, x: Tensor) -> Layer | Refusal | None:
+    """The module as a layer that may be gone around, given an input like `x`. None if there is no gain in that."""
     if reader := readers.get(type(module)):
         return reader(module, x)
     if has_a_base(module):
-        kind = type(module)
-        stepped_aside("lora", f"{kind.__module__}.{kind.__name__} is not fused", x.device)
-    return Layer(module.weight, module.bias) if is_bare_linear(module) else None
+        return Refusal("unsupported", f"{type(module).__module__}.{type(module).__name__}", "is not fused")
+    return why_not_readable(module) or Layer(module.weight, module.bias)
 
 
-def fusible(layer: Layer, x: Tensor) -> bool:
-    """Whether all of the layer's matmuls would run in one dtype, and it can take the fused path."""
-    if not (x.numel() and is_offered("lora_linear", x.device)):
+def is_fusible(layer: Layer | Refusal | None, x: Tensor) -> TypeGuard[Layer]:
+    """Whether what `read` gave can take the fused path, with all its matmuls in one dtype. If not, it notes why."""
+    if layer is None or not (x.numel() and is_offered("lora_linear", x.device)):
         return False
-    if reason := transform() or _why_not_the_input(x) or _why_not_the_weights(layer, x):
-        return stepped_aside("lora", reason, x.device)
-    return can_draw_masks(layer, x, matmul_dtype(x))
+    if isinstance(layer, Refusal):
+        return not note_refusal("lora", layer, x.device)
+    refusal = transform() or _why_not_the_input(x) or _why_not_the_weights(layer, x)
+    return not note_refusal("lora", refusal or why_no_masks(layer, x, matmul_dtype(x)), x.device)
 
 
-def _why_not_the_input(x: Tensor) -> str | None:
+def _why_not_the_input(x: Tensor) -> Refusal | None:
     if is_selectively_checkpointed():
-        return "selective checkpointing is active"
-    if not (is_plain(x) and x.dtype in FLOATS):
-        return "the input is sharded, or is not fp32, bf16 or fp16"
+        return Refusal("unsupported", "selective checkpointing", "is active")
+    if not is_plain(x):
+        return why_not_plain("the input", x) or Refusal("unsupported", "the input", "is no plain tensor")
     if x.is_inference() and torch.is_grad_enabled():
-        return "the input was made in inference mode, so it cannot be saved"
+        return Refusal("unsupported", "the input", "was made in inference mode, so it cannot be saved")
     if x.dtype != matmul_dtype(x) and is_slow(x):
-        return "stock's sums are in the input's dtype, and this processor's bf16 matmul would round them once more"
-    return None
+        return Refusal("dtype", "this CPU's bf16 matmul", "would round sums that stock keeps in the input's dtype")
+    return why_not_float("the input", x)
 
 
-def _why_not_the_weights(layer: Layer, x: Tensor) -> str | None:
-    own = [layer.weight, layer.bias, *(t for each in layer.adapters for t in (each.a, each.b, each.bias))]
-    tensors = [t for t in own if t is not None]
-    if not all(t.dtype in FLOATS and t.device == x.device for t in tensors):
-        return "a weight is on another device, or is not fp32, bf16 or fp16"
-    if not is_autocasting(x) and any(t.dtype != x.dtype for t in tensors):
-        return "outside autocast, the adapters compute in a dtype of their own"
+def _why_not_the_weights(layer: Layer, x: Tensor) -> Refusal | None:
+    of_adapters = [t for each in layer.adapters for t in (each.a, each.b, each.bias) if t is not None]
+    of_the_base = [t for t in (layer.weight, layer.bias) if t is not None]
+    for subject, tensors in [("the base layer", of_the_base), ("an adapter", of_adapters)]:
+        for tensor in tensors:
+            if tensor.device != x.device:
+                return Refusal("sharded", subject, "is on another device than its input")
+            if refusal := why_not_float(subject, tensor):
+                return refusal
+            if tensor.dtype != x.dtype and not is_autocasting(x):
+                return Refusal("dtype", subject, "has another dtype than its input, outside autocast")
     if layer.dequantize and x.dtype not in (torch.float32, matmul_dtype(x)):
-        return "the input and autocast have two 16-bit dtypes, whose sum PEFT may leave in fp32"
+        return Refusal("dtype", "the input", "has another 16-bit dtype than autocast, and PEFT may sum in fp32")
     return None
 
 
-def can_draw_masks(layer: Layer, x: Tensor, dtype: torch.dtype) -> bool:
-    """For `x` in `dtype`. A mask depends on the layout and the dtype of what is dropped."""
+def why_no_masks(layer: Layer, x: Tensor, dtype: torch.dtype) -> Refusal | None:
+    """For `x` in `dtype`. A dropout's mask depends on the layout and the dtype of what is dropped."""
     dropped = {adapter.dropout_dtype for adapter in layer.adapters if adapter.dropout}
-    if not dropped or (x.is_contiguous() and dropped <= {torch.float32, dtype}):
-        return True
-    return stepped_aside("lora", "the input of a dropout is not contiguous, or is cast to a third dtype", x.device)
+    if dropped and not x.is_contiguous():
+        return Refusal("unsupported", "the input of a dropout", "is not contiguous")
+    if not dropped <= {torch.float32, dtype}:
+        return Refusal("dtype", "the input of a dropout", "is cast to a third dtype")
+    return None
 
 
 def project_adapted(x: Tensor, layer: Layer) -> Tensor:
-    """For a layer that is `fusible`."""
+    """For a layer that `is_fusible`."""
     narrow = x.to(matmul_dtype(x))
     weight, bias, adapters, _ = projection = layer.drawn_for(narrow)
     if weight is not None and len(adapters) == 1:
@@ -135,8 +142,11 @@ def _read_together(x: Tensor, modules: Sequence[Any]) -> list[Layer] | None:
     # A wider input's gradients are summed in that wider dtype.
     if not (any_is_adapted(*modules) and isinstance(x, Tensor) and x.dtype == matmul_dtype(x)):
         return None
-    layers = [layer for module in modules if (layer := read(module, x)) and fusible(layer, x)]
-    return layers if len(layers) == len(modules) and any(layer.adapters for layer in layers) else None
+    layers = [layer for module in modules if is_fusible(layer := read(module, x), x)]
+    if len(layers) < len(modules) or not any(layer.adapters for layer in layers):
+        return None
+    note_run("lora")  # which the layers' own splice cannot, since they are gone around
+    return layers
 
 
 def project_together(x: Tensor, *modules: Any) -> Sequence[Tensor] | None:

@@ -9,5 +9,5 @@ from accel._splicing import _patching
 
 __all__: list[str] = []
 
-if not _patching.is_requested():  # an earlier call keeps its options
+if not _patching.requested():  # an earlier call keeps its options
     patch_all(**switches_in_environment())  # type: ignore[arg-type]

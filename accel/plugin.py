@@ -5,11 +5,17 @@ from accel._dispatch._context import is_capturing, is_checking, is_plain
 from accel._dispatch._plan import planned
 from accel._dispatch._route import dispatch, find_op, register_op
 from accel._dispatch._select import is_offered
+from accel._graph import capture_stream
+from accel._guards._bare import Bypassed, is_bare, why_not_bare
+from accel._guards._modules import why_not_tolerated
+from accel._guards._source import fingerprint, recognise
+from accel._guards._trust import trust
 from accel._registry._hooks import Backend, Patch, hookimpl
 from accel._registry._kernel import ForNow, Gradients, Kernel, Needs, NoGain, saves
 from accel._registry._op import Op
-from accel._splicing._bare import Bypassed, is_bare
-from accel._splicing._splice import splice
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
+from accel._splicing._verbs import reroute, rewrite, splice
 from accel._support._log import Unavailable
 
 __all__ = [
@@ -22,9 +28,12 @@ __all__ = [
     "NoGain",
     "Op",
     "Patch",
+    "Refusal",
     "Unavailable",
+    "capture_stream",
     "dispatch",
     "find_op",
+    "fingerprint",
     "hookimpl",
     "is_bare",
     "is_capturing",
@@ -32,10 +41,17 @@ __all__ = [
     "is_offered",
     "is_plain",
     "matmul_into",
+    "note_refusal",
     "planned",
+    "recognise",
     "refuse_second_derivative",
     "register_op",
+    "reroute",
+    "rewrite",
     "sample_by_sample",
     "saves",
     "splice",
+    "trust",
+    "why_not_bare",
+    "why_not_tolerated",
 ]

@@ -1,9 +1,11 @@
 """The built-in patches. They know models and no device."""
 
-from accel import Patch, hookimpl
-from accel.patches import peft, trainers, transformers, vllm
+from accel.patches import libraries, peft, trainers, transformers, vllm
+from accel.plugin import Patch, hookimpl
+
+libraries.declare()
 
 
 @hookimpl
 def accel_patches() -> list[Patch]:
-    return [*transformers.patches(), *peft.patches(), *trainers.patches(), *vllm.patches()]
+    return [*transformers.PATCHES, *peft.PATCHES, *trainers.PATCHES, *vllm.PATCHES]

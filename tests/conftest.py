@@ -122,13 +122,9 @@ def _private_cache(tmp_path_factory, pytestconfig):
 def _stock_afterwards():
     yield
     import accel
-    from accel._api import _seen
     from accel._support import _log
 
     accel.unpatch_all()
-    _seen.forget()
-    _log.has_run.clear()
-    _log.fallbacks.clear()
     _log._said.clear()
 
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import accel
 from accel._models import tiny_model
 from accel._models._building import transformers_release
-from accel.patches.transformers.generate_guards import cache_in
+from accel.patches.transformers.caches import cache_in
 from helpers import assert_close
 
 TOKENS = 12  # just enough to repay a capture

@@ -93,10 +93,10 @@ def served(op, backend, device="cpu", times=None, backward=False):
         yield
     if kernels_for(op, device, backward):
         outer = {name: count for name, count in calls.items() if name not in _CALLED_BY_KERNELS.get(op.name, ())}
-        assert outer == {op.name: times or max(1, calls[op.name])}, fallback_reasons()
+        assert outer == {op.name: times or max(1, calls[op.name])}, fallbacks()
     else:
         assert calls.keys() <= {op.name, *parts_of(op)}
-        assert calls, fallback_reasons()
+        assert calls, fallbacks()
 
 
 def require_kernels(op, device):
@@ -125,8 +125,13 @@ def with_own_buffers(op, run):
     return on_copies
 
 
-def fallback_reasons(name=None):
-    return " | ".join(f.reason for f in accel.status().fallbacks if name in (None, f.name))
+def fallbacks(name=None):
+    """Each as its cause and subject. The sentence is for people, and no test depends on its wording."""
+    return {(each.cause, each.subject) for each in accel.status().fallbacks if name in (None, each.name)}
+
+
+def causes(name=None):
+    return {cause for cause, _ in fallbacks(name)}
 
 
 def run_backward(kernel, op, args, results, frozen=False):

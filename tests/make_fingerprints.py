@@ -23,8 +23,8 @@ from pathlib import Path
 import match_releases
 from packaging.specifiers import SpecifierSet
 
+from accel._guards._source import digest, statements
 from accel._models._families import FAMILIES
-from accel._splicing._source import fingerprint, statements
 
 TABLE = Path(__file__).parents[1] / "patches/fingerprints.py"
 # Of transformers and PEFT, every release since the oldest is read.
@@ -189,7 +189,7 @@ def read(package, release, folder):
         for module, path in entry.places:
             file = folder / file_of(module)
             if file.exists() and (function := functions_in(file.read_text("utf-8")).get(path)):
-                found.setdefault(name, {})[fingerprint(function)] = _text(function)
+                found.setdefault(name, {})[digest(function)] = _text(function)
     return found
 
 

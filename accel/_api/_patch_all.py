@@ -1,12 +1,15 @@
+import os
 from dataclasses import replace
 
-from accel._api import _seen, _vllm
+from accel._api import _vllm
 from accel._api._status import Status, snapshot
 from accel._api._summary import advice
 from accel._dispatch import _compile, _select
 from accel._registry._discovery import registry
-from accel._registry._options import Names, listed, resolve
+from accel._registry._options import Names, listed, resolve, switches
+from accel._report._record import record
 from accel._splicing import _patching
+from accel._splicing._hidden import note_hidden_methods
 
 
 def patch_all(
@@ -17,6 +20,7 @@ def patch_all(
     mixed_batches: bool = False,
     strict: bool = False,
     compact: bool = False,
+    **options: bool,
 ) -> Status:
     """Make supported models call accel's ops: those already imported now, the others on import.
 
@@ -26,27 +30,48 @@ def patch_all(
     With `fused_loss`, a training forward with labels returns no logits. With `mixed_batches`, every
     forward calls each tower equally often, so that ranks with unlike batches stay in step. With `compact`, padding
     is not computed and its outputs are zeros, and a prefix or an image that rows share is computed once.
+    Any other keyword turns on a plugin's opt-in patch of that name.
     """
+    if strict:
+        _require_built_in_plugins()
+    if unknown := options.keys() - switches():
+        raise TypeError(f"patch_all() has no option {min(unknown)!r}. Choose from only, skip, {', '.join(switches())}")
+    options |= {"fused_loss": fused_loss, "mixed_batches": mixed_batches, "compact": compact}
     only, skip = listed(only), listed(skip)
-    off = resolve(only, skip, fused_loss=fused_loss, mixed_batches=mixed_batches, compact=compact)
-    request = _patching.Request(off.patches, strict, force_vllm=_vllm.mode() == "force")
+    off = resolve(only, skip, [name for name, is_on in options.items() if is_on])
+    _vllm.mode()  # raises if its variable is misspelt
+    variables = {name: value.strip().lower() for name, value in os.environ.items() if name.startswith("ACCEL_")}
     _patching.watch_imports()
     with _patching.lock:
-        changed = _patching.request(request) | _select.switch_off(off)
+        changed = _patching.request(_patching.Request(off.patches, strict, variables)) | _select.switch_off(off)
         if _patching.is_installed("vllm"):
-            _vllm.hand_down({"only": only, "skip": skip, "strict": bool(strict)})
+            asked_for = {name: True for name, is_on in options.items() if is_on}
+            _vllm.hand_down({"only": only, "skip": skip, "strict": bool(strict), **asked_for})
     if changed:
         _compile.forget_graphs()
     return snapshot()
 
 
+def _require_built_in_plugins() -> None:
+    for name, reason in registry().broken_plugins.items():
+        if name.startswith("accel."):
+            raise RuntimeError(f"accel: the built-in plugin {name} is broken: {reason}")
+
+
 def unpatch_all() -> None:
-    """Put the stock code back, and forget the options of `patch_all`."""
+    """Put the stock code back, forget the options of `patch_all`, and reset the status."""
     with _patching.lock:
         changed = _patching.request(None) | _select.switch_off(None)
         _vllm.hand_down(None)
+    reset_status()
     if changed:
         _compile.forget_graphs()
+
+
+def reset_status() -> None:
+    """Forget the models, calls, fallbacks and totals that `status()` has gathered. The patches stay as they are."""
+    record.reset()
+    _select.reset_calls()
 
 
 def status() -> Status:
@@ -62,6 +87,7 @@ def status() -> Status:
 
 def with_advice() -> Status:
     """A status for which the models and batches that have run are looked at. That waits for their devices."""
-    _seen.look_again()
+    for model in list(record.watched):
+        note_hidden_methods(model)
     found = snapshot()
     return replace(found, advice=advice(found))

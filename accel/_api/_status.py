@@ -2,18 +2,16 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 
-from accel._api._seen import Model, models
 from accel._api._summary import summary
-from accel._compact import _record
-from accel._decode import _decoder
 from accel._dispatch._select import candidates, switched_off
 from accel._registry._discovery import registry
 from accel._registry._hooks import Backend, Patch
 from accel._registry._op import OPS
+from accel._report._record import Model, record
+from accel._report._refusal import HARMLESS, Cause
 from accel._splicing import _patching
-from accel._support._log import fallbacks, has_run
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,7 @@ class PatchStatus:
     state: str  # pending, applied or skipped
     reason: str
     has_run: bool | None = None  # its fused code, where accel can tell
+    cause: Cause | None = None  # of its being skipped
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,11 @@ class KernelStatus:
 
 @dataclass(frozen=True)
 class Fallback:
-    name: str  # an op, or a patched function
+    name: str  # an op, a patch or a patched function
     device: str
     reason: str
+    cause: Cause
+    subject: str
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Compact:
 
     def __str__(self) -> str:
         kinds = f"{self.padding_tokens} of padding and {self.shared_tokens} shared"
-        patches = f"{self.patches_saved:.0%} of {self.patches} patches"
+        patches = f"{self.patches_saved:.0%} of {self.patches} image patches"
         return f"saved {self.tokens_saved:.0%} of {self.tokens} tokens ({kinds}), and {patches}"
 
 
@@ -126,8 +127,8 @@ class Status:
             ],
             "Decoding": [[str(self.decoding)]] if self.decoding.eager_steps else [],
             "Compact": [[str(self.compact)]] if self.compact.tokens else [],
-            "Fallbacks": [astuple(fallback) for fallback in self.fallbacks],
-            "Broken plugins": [astuple(plugin) for plugin in self.broken_plugins],
+            "Fallbacks": [(f.name, f.device, f.cause, f.reason) for f in self.fallbacks],
+            "Broken plugins": [(plugin.name, plugin.reason) for plugin in self.broken_plugins],
         }
         return "\n\n".join(table(title, rows) for title, rows in sections.items() if rows)
 
@@ -163,30 +164,37 @@ def snapshot() -> Status:
         patches=tuple(map(_patch_status, parts.values())),
         backends=tuple(backends),
         kernels=tuple(row for op in OPS for backend in loaded for row in _kernel_rows(op, backend)),
-        fallbacks=tuple(Fallback(*fallback) for fallback in list(fallbacks)),
+        fallbacks=tuple(
+            Fallback(name, on, str(why), why.cause, why.subject) for name, on, why in list(record.refusals)
+        ),
         broken_plugins=tuple(BrokenPlugin(*item) for item in found.broken_plugins.items()),
-        decoding=Decoding(**_decoder.totals),
-        compact=Compact(**_record.totals),
-        models=tuple(models),
+        decoding=Decoding(**record.counters["generate"]),
+        compact=Compact(**record.counters["compact"]),
+        models=tuple(record.models),
     )
 
 
 def _patch_status(parts: Sequence[Patch]) -> PatchStatus:
     """Of one name in one module. It is applied only if all its parts are. If some are, the reason says so."""
-    name, module, states = parts[0].name, parts[0].module, list(map(_patching.state, parts))
-    reasons = "; ".join(dict.fromkeys(reason for state, reason in states if state == "skipped"))
-    in_force = [part for part, (state, _) in zip(parts, states, strict=True) if state == "applied"]
-    if not in_force:
-        return PatchStatus(name, module, *(("skipped", reasons) if reasons else states[0]))
-    runs = [ran for part in in_force for ran in _patching.runs_of(part)]
-    ran = (name in has_run or any(runs)) if runs else None
-    return PatchStatus(name, module, *(("skipped", f"in part: {reasons}") if reasons else ("applied", "")), ran)
+    name, module = parts[0].name, parts[0].module
+    verdicts = {part: _patching.why_skipped(part) for part in parts}
+    in_force = [part for part, refusal in verdicts.items() if not refusal and _patching.is_applied(part)]
+    has_run = None
+    if any(map(_patching.has_guards, in_force)):
+        has_run = (name, module) in record.runs or (name, "") in record.runs
+    if refusals := sorted(dict.fromkeys(filter(None, verdicts.values())), key=lambda each: each.cause in HARMLESS):
+        reason = ("in part: " if in_force else "") + "; ".join(map(str, refusals))
+        return PatchStatus(name, module, "skipped", reason, has_run, refusals[0].cause)
+    if in_force:
+        return PatchStatus(name, module, "applied", "", has_run)
+    reason = "its module is not imported yet" if _patching.is_installed(module) else "its package is not installed"
+    return PatchStatus(name, module, "pending", reason)
 
 
 def _backend_status(backend: Backend) -> BackendStatus:
     kernels = registry().loaded.get(backend.name)
-    if reason := switched_off().backends.get(backend.name):
-        state = "skipped"
+    if refusal := switched_off().backends.get(backend.name):
+        state, reason = "skipped", str(refusal)
     elif kernels is None:
         state, reason = "pending", "it is loaded at first use"
     elif isinstance(kernels, str):
@@ -197,8 +205,9 @@ def _backend_status(backend: Backend) -> BackendStatus:
 
 
 def _kernel_rows(op: str, backend: Backend) -> Iterator[KernelStatus]:
-    skipped = switched_off().ops.get(op) or switched_off().backends.get(backend.name, "")
-    used = [c for key, group in list(candidates.items()) if key[::2] == (op, backend.name) for c in group]
+    skipped = str(switched_off().ops.get(op) or switched_off().backends.get(backend.name) or "")
+    offers = [offer for offer in list(candidates) if offer.op == op and offer.backend == backend.name]
+    used = [candidate for offer in offers for candidate in candidates[offer]]
     for candidate in used:
         reason = candidate.failure or skipped
         state = "off" if reason else "active" if candidate.passed else "unchecked"

@@ -10,8 +10,9 @@ import torch
 
 import accel
 from accel._api import _machine as machine
+from accel._context import entered
 from accel._dispatch._accuracy import Disagreement, compare, full_fp32, maker, relative_error
-from accel._dispatch._context import checking
+from accel._dispatch._context import Check
 from accel._dispatch._select import candidates_for, switched_off
 from accel._dispatch._verify import Candidate
 from accel._models import tiny_model
@@ -46,7 +47,9 @@ def _rows(device: torch.device) -> Iterator[Row]:
         is_alone = kernels_per_op[candidate.backend, candidate.op.name] == 1
         name = candidate.op.name if is_alone else candidate.kernel.name
         for dtype in FLOATS:
-            yield _check_kernel(f"{candidate.backend} {name} {machine.dtype_name(dtype)}", candidate, dtype)
+            with entered(Check()):
+                row = _check_kernel(f"{candidate.backend} {name} {machine.dtype_name(dtype)}", candidate, dtype)
+            yield row
     if not any(candidate.passed or candidate.failure for candidate in candidates):
         yield "FAILED", "kernels", f"none can run on {device}; the reasons follow"
         return
@@ -60,7 +63,6 @@ def _rows(device: torch.device) -> Iterator[Row]:
             yield "FAILED", subject, describe(error)
 
 
-@checking()
 def _check_kernel(subject: str, candidate: Candidate, dtype: torch.dtype) -> Row:
     op = candidate.op
     errors, refusals, directions = [], [], set()

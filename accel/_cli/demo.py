@@ -140,7 +140,7 @@ def _what_ran(device: torch.device) -> str:
     status = replace(accel.status(), advice="")
     if machine.is_stand_in(device):
         status = replace(status, decoding=replace(status.decoding, capture_seconds=0))
-    return "\n".join(summary(status, never_ran=False))
+    return "\n".join(summary(status))
 
 
 def _agreement(difference: float, stock: Generation, patched: Generation) -> str:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from accel._cli import scripts
 from accel._registry._discovery import registry
-from accel._registry._options import SWITCHES, resolve, switches_in_environment
+from accel._registry._options import resolve, switches, switches_in_environment
 from accel._support._log import Unavailable
 
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     for option in ("only", "skip"):
         add(f"--{option}", action="append", default=[], metavar="A,B", help=f"as patch_all({option}=...)")
-    for option in SWITCHES:
+    for option in switches():
         add(f"--{option.replace('_', '-')}", action="store_true", help=f"as patch_all({option}=True)")
     add("--quiet", action="store_true", help="print neither the line at patching nor the summary at exit")
     add("--report", type=Path, metavar="FILE", help="write each process's status there at exit, as a line of JSON")
@@ -33,11 +33,11 @@ def run(options: argparse.Namespace) -> NoReturn:
     command = _command(options.program[options.program[:1] == ["--"] :], options.is_module)
     try:
         resolve(options.only, options.skip)
-        switches = switches_in_environment()
+        from_environment = switches_in_environment()
     except ValueError as error:
         raise Unavailable(str(error)) from error
     request = {
-        "options": {name: getattr(options, name) for name in ("only", "skip", *SWITCHES)} | switches,
+        "options": {name: getattr(options, name) for name in ("only", "skip", *switches())} | from_environment,
         "packages": sorted({patch.module.partition(".")[0] for patch in registry().patches}),
         "quiet": options.quiet,
         "report": options.report and _emptied(options.report),

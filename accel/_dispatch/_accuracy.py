@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._registry._discovery import registry
 from accel._registry._op import Args, Make, Op, as_tuple
 
 _SLACK = 4 * torch.finfo(torch.float32).eps
@@ -58,12 +59,8 @@ def full_fp32(device: torch.device) -> Iterator[bool]:
     By default a GPU's convolutions round fp32 inputs to 10 bits, as an NPU's do to HF32. Stock's patch embedding is
     one, so an fp32 model then differs from the patched one by far more than any right kernel would make it.
     """
-    switches: list[tuple[Any, str]] = []
-    if device.type == "cuda":
-        switches = [(torch.backends.cudnn, "allow_tf32"), (torch.backends.cuda.matmul, "allow_tf32")]
-    elif device.type == "npu":
-        npu = torch.get_device_module(device)
-        switches = [(npu.conv, "allow_hf32"), (npu.matmul, "allow_hf32")]
+    backends = [backend for backend in registry().backends if backend.device_type == device.type]
+    switches = [switch for backend in backends if backend.tf32 for switch in backend.tf32()]
     allowed = [switch for switch in switches if getattr(*switch)]
     with contextlib.ExitStack() as stack:
         for switch in allowed:

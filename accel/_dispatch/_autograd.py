@@ -15,7 +15,8 @@ from accel._dispatch._context import PLAIN_TYPES, Key, is_plain, layout_key, rem
 from accel._dispatch._plan import bound
 from accel._registry._kernel import Gradients, Kernel, Needs, name_of, saved_by
 from accel._registry._op import Args, Op, as_tuple
-from accel._support._log import note_fallback
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
 
 
 def differentiable(op: Op, kernel: Kernel, args: Args) -> Callable[..., Any]:
@@ -83,8 +84,8 @@ class _Call:
         args = (*grad_outputs, *[saved[name] for name in self.saves])
         if ctx.saved_kinds is None:
             gradients = self.kernel_backward(*args, needs=needs_of(self.op, needed))
-        elif reason := _beyond_kernels(grad_outputs, tensors, ctx.saved_kinds):
-            note_fallback(self.op.name, grad_outputs[0].device, reason)
+        elif refusal := _beyond_kernels(grad_outputs, tensors, ctx.saved_kinds):
+            note_refusal(self.op.name, refusal, grad_outputs[0].device)
             gradients = _reference_backward(self.op, grad_outputs, saved, needed)
         else:
             gradients = self.launch_backward(args, needed)
@@ -107,13 +108,13 @@ def _kinds(tensors: Sequence[Tensor | None]) -> list[Args]:
     return [() if t is None else (t.dtype, t.shape, t.device) for t in tensors]
 
 
-def _beyond_kernels(grad_outputs: Sequence[Tensor], saved: Args, saved_kinds: list[Args]) -> str | None:
+def _beyond_kernels(grad_outputs: Sequence[Tensor], saved: Args, saved_kinds: list[Args]) -> Refusal | None:
     if torch.is_grad_enabled():
-        return "the backward must itself be differentiable (create_graph=True)"
+        return Refusal("unsupported", "the backward", "must itself be differentiable (create_graph=True)")
     if not all(is_plain(t) for t in (*grad_outputs, *saved) if t is not None):
-        return "the incoming gradient or a saved tensor is no plain tensor"
+        return Refusal("unsupported", "a tensor in the backward", "is no plain tensor")
     if _kinds(saved) != saved_kinds:  # by saved_tensors_hooks, or by assigning to .data
-        return "a saved tensor has changed its dtype, shape or device"
+        return Refusal("unsupported", "a saved tensor", "has been changed since the forward")
     return transform()
 
 

@@ -21,11 +21,12 @@ from torch import Tensor
 
 from accel._dispatch._autograd import differentiable, needs_of
 from accel._dispatch._context import PLAIN_TYPES
-from accel._dispatch._select import candidates, select, validate
+from accel._dispatch._select import Offer, candidates, select, validate
 from accel._dispatch._verify import Candidate
 from accel._registry._kernel import Gradients, Kernel, Needs, saved_by, saves
 from accel._registry._op import Args, Op, as_tuple
-from accel._support._log import note_fallback
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
 
 _library = torch.library.Library("accel", "DEF")
 _ops = torch.ops.accel
@@ -86,7 +87,7 @@ def _decompose(op: Op, eager: Callable[..., Any], *args: Any) -> Any:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # slow to import
 
     if any(free_unbacked_symbols(a.shape) for a in args if isinstance(a, Tensor)):
-        note_fallback(op.name, args[0].device, "under torch.compile, a size depends on data")
+        note_refusal(op.name, Refusal("compiling", "a size", "depends on data, under torch.compile"), args[0].device)
         return op.reference(*args)
     validate(op, args)
     choice = select(op, args)
@@ -108,13 +109,13 @@ def _decompose(op: Op, eager: Callable[..., Any], *args: Any) -> Any:
 
 def _add_to_cache_key(choice: str) -> None:
     """The on-disk cache knows a graph by `accel::<op>` alone, and would replay another run's choice."""
-    config, entry = torch.compiler.config, f" accel-{_source_digest()}:{choice};"
+    config, entry = torch.compiler.config, f" accel-{source_digest()}:{choice};"
     if entry not in config.cache_key_tag:
         config.cache_key_tag += entry
 
 
 @cache
-def _source_digest() -> str:
+def source_digest() -> str:
     """Cached graphs hold accel's schemas and composite kernels, and installs from git all have one version."""
     package = Path(__file__).parents[1]
     files = sorted(glob.glob("**/*.py", root_dir=package, recursive=True))  # noqa: PTH207  (it follows links)
@@ -130,7 +131,7 @@ def _call_backward(candidate: Candidate, numbers: Args, *args: Any, needs: Needs
     shared = len(dtypes) == 2 and dtypes[0] == dtypes[1]
     if shared:  # an operator cannot return one tensor twice
         needed[op.sum_of[1]] = False
-    index = candidates[op.name, candidate.device, candidate.backend].index(candidate)
+    index = candidates[Offer(op.name, candidate.device, candidate.backend)].index(candidate)
     found = getattr(_ops, f"{op.name}_backward")(candidate.backend, index, list(needed.values()), args[:count], *values)
     gradients = dict(zip((name for name in needed if needed[name]), found, strict=True))
     if shared:
@@ -162,7 +163,7 @@ def _promised(results: Args, args: Args) -> list[Tensor]:
 def _backward(
     op: Op, backend: str, index: int, needed: list[bool], grad_outputs: list[Tensor], *values: Any
 ) -> list[Tensor]:
-    kernel = candidates[op.name, grad_outputs[0].device, backend][index].kernel
+    kernel = candidates[Offer(op.name, grad_outputs[0].device, backend)][index].kernel
     assert kernel.backward is not None
     saved = _by_name(op, values)
     gradients = kernel.backward(*grad_outputs, *map(saved.get, saved_by(kernel)), needs=needs_of(op, needed))

@@ -1,8 +1,5 @@
 """All that a call's route depends on: the layout of its arguments, and what is following PyTorch just now."""
 
-import contextlib
-import threading
-from collections.abc import Iterator
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -13,6 +10,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
 from torch.overrides import _get_current_function_mode_stack
+
+from accel._context import current
+from accel._report._refusal import Refusal
 
 PLAIN_TYPES = (Tensor, Parameter)
 Key = tuple[Any, ...]
@@ -60,28 +60,28 @@ def can_read(value: object) -> bool:
     return not is_dynamo_compiling() and type(value) is Tensor and not value.is_meta and not transform()
 
 
-def transform() -> str | None:
+def transform() -> Refusal | None:
     """What is following PyTorch's operators just now, and would miss a kernel."""
     if _are_functorch_transforms_active():
-        return "a torch.func transform is active"
+        return Refusal("compiling", "a torch.func transform", "is active")
     if forward_ad._current_level >= 0:
-        return "forward-mode differentiation is active"
+        return Refusal("unsupported", "forward-mode differentiation", "is active")
     if _is_tracing() or (_len_torch_dispatch_stack() and _has_tracing_mode()):
-        return "a tracer other than torch.compile is recording"
+        return Refusal("compiling", "a tracer other than torch.compile", "is recording")
     return None
 
 
-def interceptor() -> str | None:
+def interceptor() -> Refusal | None:
     """What can change any of PyTorch's functions just now, without replacing one."""
     if Module.__call__ is not Module._wrapped_call_impl and _is_fx(Module.__call__):
-        return "torch.fx is tracing"
+        return Refusal("compiling", "torch.fx", "is tracing")
     return function_mode() if _len_torch_function_stack() else None
 
 
-def function_mode() -> str | None:
+def function_mode() -> Refusal | None:
     for mode in _get_current_function_mode_stack():
         if type(mode).__name__ != "DeviceContext":  # that of `torch.device`, which changes no value
-            return f"the TorchFunctionMode {type(mode).__name__} is active"
+            return Refusal("unsupported", f"the TorchFunctionMode {type(mode).__name__}", "is active")
     return None
 
 
@@ -104,22 +104,10 @@ def is_capturing(device: torch.device) -> bool:
     return bool(getattr(module, "is_current_stream_capturing", bool)())
 
 
-class _Current(threading.local):
-    checking = False
-
-
-_current = _Current()
+class Check:
+    """Entered while a kernel is compared with its reference."""
 
 
 def is_checking() -> bool:
     """Whether the input is a check's. That is too small to show any speed, so a kernel must not refuse it as slow."""
-    return _current.checking
-
-
-@contextlib.contextmanager
-def checking() -> Iterator[None]:
-    outer, _current.checking = _current.checking, True
-    try:
-        yield
-    finally:
-        _current.checking = outer
+    return current(Check) is not None

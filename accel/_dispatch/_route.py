@@ -13,7 +13,8 @@ from accel._dispatch import _compile
 from accel._dispatch._context import Key, is_plain, layout_key, remember, transform
 from accel._dispatch._select import Route, routes, select, validate
 from accel._registry._op import OPS, Args, Op
-from accel._support._log import note_fallback
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
 
 functions: dict[str, Callable[..., Any]] = {}  # by op
 
@@ -73,8 +74,7 @@ def has_kernel(name: str, args: Args) -> bool:
 
 def _new_route(op: Op, args: Args, key: Key) -> Route:
     validate(op, args)
-    if reason := transform() or _why_not_plain(args):
-        note_fallback(op.name, args[0].device, reason)
+    if note_refusal(op.name, transform() or _why_not_plain(args), args[0].device):
         return Route(op.reference, None)
     choice = select(op, args)
     if choice.candidate:
@@ -87,8 +87,9 @@ def _new_route(op: Op, args: Args, key: Key) -> Route:
     return remember(routes, key, route) if choice.lasting else route
 
 
-def _why_not_plain(args: Args) -> str | None:
+def _why_not_plain(args: Args) -> Refusal | None:
     for arg in args:
         if isinstance(arg, Tensor) and not is_plain(arg):
-            return f"a {type(arg).__name__} is no plain tensor"
+            kind = type(arg).__name__
+            return Refusal("sharded" if kind == "DTensor" else "unsupported", f"a {kind}", "is no plain tensor")
     return None

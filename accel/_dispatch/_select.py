@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from accel._registry._discovery import registry
 from accel._registry._kernel import ForNow, NoGain
 from accel._registry._op import FLOATS, OPS, Args, Op
 from accel._registry._options import Off, resolve
-from accel._support._log import note_fallback, warn_once
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
+from accel._support._log import warn_once
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +25,14 @@ class Route:
     candidate: Candidate | None
 
 
-# By op, device and backend. Verdicts outlive changes of options, so a failed kernel stays off.
-candidates: dict[tuple[str, torch.device, str], list[Candidate]] = {}
+class Offer(NamedTuple):
+    op: str
+    device: torch.device
+    backend: str
+
+
+# Verdicts outlive changes of options, so a failed kernel stays off.
+candidates: dict[Offer, list[Candidate]] = {}
 # What the dispatcher remembers of earlier choices. Emptied whenever one of them may no longer hold.
 routes: dict[Key, Route] = {}
 _offered: dict[tuple[str, torch.device], bool] = {}
@@ -55,6 +63,14 @@ def switch_off(off: Off | None) -> bool:
     changed, _off = off != _off, off
     _forget()
     return changed
+
+
+def reset_calls() -> None:
+    """Routes go too, since a fallback is noted only when its route is made."""
+    _forget()
+    for group in list(candidates.values()):
+        for candidate in group:
+            candidate.calls = 0
 
 
 def _forget() -> None:
@@ -89,25 +105,31 @@ def validate(op: Op, args: Args) -> None:
 def select(op: Op, args: Args) -> Choice:
     """The arguments are valid plain tensors, or the compiler's stand-ins for them."""
     device = args[0].device
-    if reason := switched_off().ops.get(op.name) or _unfit_for_any_kernel(op, args):
-        note_fallback(op.name, device, reason)
+    if note_refusal(op.name, switched_off().ops.get(op.name) or _unfit_for_any_kernel(op, args), device):
         return Choice()
 
     backward, lasting = any(map(_needs_gradient, op.leaves(args))), True
     offers = candidates_for(op, device)
     if not offers and not op.composition:
-        note_fallback(op.name, device, "no backend has a kernel for it")
+        note_refusal(op.name, Refusal("absent", "no backend", "has a kernel for it"), device)
     for candidate in offers:
         was_on = not candidate.failure
         reason = candidate.objection(args, backward)
         if reason is None:
             return Choice(candidate, False, backward, lasting)
         if not isinstance(reason, NoGain):
-            note_fallback(op.name, device, f"{candidate.backend}: {reason}")
+            note_refusal(op.name, _refusal_by(candidate, reason), device)
         lasting &= not isinstance(reason, ForNow)
         if was_on and candidate.failure:
             _forget()
     return Choice(None, bool(op.built_from), backward, lasting)
+
+
+def _refusal_by(candidate: Candidate, reason: str) -> Refusal:
+    subject = f"the {candidate.backend} kernel"
+    if candidate.failure:
+        return Refusal("failed", subject, f"is switched off: {reason}")
+    return Refusal("unsupported", subject, f"refuses the call: {reason}")
 
 
 def why_no_gain(op: Op, device: torch.device, args: Args) -> str:
@@ -121,18 +143,18 @@ def _needs_gradient(arg: object) -> bool:
     return torch.is_grad_enabled() and isinstance(arg, Tensor) and arg.requires_grad
 
 
-def _unfit_for_any_kernel(op: Op, args: Args) -> str | None:
+def _unfit_for_any_kernel(op: Op, args: Args) -> Refusal | None:
     named = list(zip(op.parameters, args, strict=True))
     if any(a.device != args[0].device for a in args if isinstance(a, Tensor)):
-        return "the tensors are on different devices"
+        return Refusal("unsupported", "the tensors", "are on different devices")
     values = [a for name, a in named if isinstance(a, Tensor) and name not in op.indices]
     if unusual := [t.dtype for t in values if t.dtype not in FLOATS]:
-        return f"kernels take fp32, bf16 and fp16, not {unusual[0]}"
+        return Refusal("dtype", "the input", f"is in {unusual[0]}")
     if any(t.numel() <= 1 for t in values):
-        return "a tensor is empty or has one element"
+        return Refusal("no gain", "a tensor", "has at most one element")
     for name, arg in named:
         if name not in op.differentiable and _needs_gradient(arg):
-            return f"{name} needs a gradient"
+            return Refusal("unsupported", name, "needs a gradient")
     return None
 
 
@@ -141,12 +163,13 @@ def candidates_for(op: Op, device: torch.device) -> list[Candidate]:
     for backend in registry().backends:
         if backend.device_type != device.type:
             continue
-        if reason := switched_off().backends.get(backend.name):
-            note_fallback(op.name, device, f"{backend.name}: {reason}")
-        elif isinstance(kernels := registry().load(backend), str):
-            note_fallback(op.name, device, f"{backend.name}: {kernels}")
-            warn_once(f"the {backend.name} backend is unavailable: {kernels}")
+        if note_refusal(op.name, switched_off().backends.get(backend.name), device):
+            continue
+        if isinstance(kernels := registry().load(backend), str):
+            refusal = Refusal("failed", f"the {backend.name} backend", f"is unavailable: {kernels}")
+            note_refusal(op.name, refusal, device)
+            warn_once(str(refusal))
         else:
             fresh = [Candidate(op, backend.name, kernel, device) for kernel in kernels.get(op.name, ())]
-            found += candidates.setdefault((op.name, device, backend.name), fresh)
+            found += candidates.setdefault(Offer(op.name, device, backend.name), fresh)
     return found

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._context import entered
 from accel._dispatch._accuracy import compare, maker
 from accel._dispatch._autograd import differentiable
-from accel._dispatch._context import PLAIN_TYPES, checking, is_capturing
+from accel._dispatch._context import PLAIN_TYPES, Check, is_capturing
 from accel._dispatch._plan import bound
 from accel._registry._kernel import ForNow, Kernel
 from accel._registry._op import Args, Op
-from accel._support._log import Unavailable, describe, raise_if_interruption, warn_once
+from accel._support._log import Unavailable, describe, warn_once
+from accel._support._signals import raise_if_interruption
 
 _WIDEST_PROBE = 32768
 NOT_CHECKED_YET = ForNow("it could not be checked yet, during graph capture or for lack of memory")
@@ -97,7 +99,7 @@ class Candidate:
 
         def work() -> None:
             try:
-                with checking():
+                with entered(Check()):
                     outcome.set_result(self._check(variant))
             except BaseException as error:
                 outcome.set_exception(error)

@@ -1,16 +1,21 @@
 """Logits that are not built yet, and the heads that allow for that."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._adapters import Layer, can_draw_masks, has_a_base, read, readers
-from accel._dispatch._context import PLAIN_TYPES
+from accel._adapters import Layer, has_a_base, read, readers, why_no_masks
+from accel._guards._bare import why_not_plain, why_not_readable
+from accel._guards._modules import why_not_tolerated
+from accel._guards._trust import is_trusted
 from accel._registry._op import FLOATS, autocast, is_autocasting, matmul_dtype
-from accel._splicing._bare import head_weight
+from accel._report._refusal import Refusal
 from accel.ops._linear.matmul import add_projection, project
+
+_HAS_A_BIAS = Refusal("unsupported", "the head", "has a bias")
 
 
 class Factors(NamedTuple):
@@ -38,38 +43,62 @@ class Factors(NamedTuple):
         return Factors(*autocast(hidden, self.weight, low, self.b))
 
 
-def factors_of(head: Any, hidden: Tensor) -> Factors | None:
-    """None if the head has to be called. Otherwise this stands for the call, and draws its dropout."""
-    if (weight := head_weight(head, hidden)) is not None:
-        return Factors(hidden, weight)
-    if not (readers and has_a_base(head) and type(hidden) in PLAIN_TYPES):
-        return None
-    # The compiler's graph ends at the loss in any case.
-    return (torch.compiler.disable(_of_adapted) if is_dynamo_compiling() else _of_adapted)(head, hidden)
+def factors_of(head: Any, hidden: Tensor) -> Factors | Refusal:
+    """The factors stand for a call of the head, and its dropout is drawn. After a refusal, it has to be called."""
+    if refusal := why_not_plain("the head's input", hidden):
+        return refusal
+    if head._modules:
+        # The compiler's graph ends at the loss in any case.
+        return (torch.compiler.disable(_of_wrapper) if is_dynamo_compiling() else _of_wrapper)(head, hidden)
+    return why_not_readable(head) or (Factors(hidden, head.weight) if head.bias is None else _HAS_A_BIAS)
 
 
-def _of_adapted(head: Any, hidden: Tensor) -> Factors | None:
-    layer = read(head, hidden)
-    if layer is None or layer.weight is None or layer.bias is not None:
-        return None
+def _of_wrapper(head: Any, hidden: Tensor) -> Factors | Refusal:
+    if is_trusted(type(head), "bypass"):
+        return _of_chosen_copy(head, hidden)
+    layer = read(head, hidden) if readers and has_a_base(head) else None
+    if not isinstance(layer, Layer):
+        return layer or Refusal("unsupported", f"the head ({type(head).__name__})", "is no plain linear layer")
+    if layer.weight is None:
+        return Refusal("quantised", "the head", "is quantised")
+    if layer.bias is not None or any(adapter.bias is not None for adapter in layer.adapters):
+        return _HAS_A_BIAS
     return _with_adapters(layer, hidden, layer.weight) if layer.adapters else Factors(hidden, layer.weight)
 
 
-def _with_adapters(layer: Layer, hidden: Tensor, weight: Tensor) -> Factors | None:
+def _of_chosen_copy(wrapper: Any, hidden: Tensor) -> Factors | Refusal:
+    """For a wrapper that holds copies of the head, and calls one. A stand-in for its input finds out which."""
+    for part in wrapper.modules():
+        if refusal := why_not_tolerated(part, "bypass"):
+            return refusal
+    with contextlib.suppress(AttributeError, TypeError):  # it does more with its input, or with the result
+        answer = wrapper(_StandIn())
+        if isinstance(answer, _StandIn) and answer.weight is not None:
+            return why_not_plain("the head's weight", answer.weight) or Factors(hidden, answer.weight)
+    return Refusal("unsupported", "the head", "does more than multiply by its weight")
+
+
+class _StandIn:
+    """Supports nothing but one product without a bias, whose weight it keeps."""
+
+    def __init__(self, weight: Tensor | None = None) -> None:
+        self.weight = weight
+
+    @classmethod
+    def __torch_function__(cls, function: object, types: object, args: Any = (), kwargs: object = None) -> Any:
+        if function is torch._C._nn.linear and len(args) == 3 and args[0].weight is None and args[2] is None:
+            return cls(args[1])
+        return NotImplemented
+
+
+def _with_adapters(layer: Layer, hidden: Tensor, weight: Tensor) -> Factors | Refusal:
     dtypes = {t.dtype for adapter in layer.adapters for t in (adapter.a, adapter.b)}
     dtype = matmul_dtype(hidden) if is_autocasting(hidden) else layer.adapters[0].a.dtype
     if not (dtypes <= set(FLOATS) if is_autocasting(hidden) else dtypes == {dtype}):
-        return None
-    if any(adapter.bias is not None for adapter in layer.adapters) or not can_draw_masks(layer, hidden, dtype):
-        return None
+        return Refusal("dtype", "the head's adapters", "would not be multiplied in one dtype")
+    if refusal := why_no_masks(layer, hidden, dtype):
+        return refusal
     x = hidden.to(dtype)
     adapters = [adapter.drawn_for(x, dtype) for adapter in layer.adapters]
     lows = [project(x if mask is None else x * mask, a) * scale for a, _, mask, scale in adapters]
     return Factors(hidden, weight, torch.cat(lows, -1), torch.cat([adapter.b for adapter in adapters], 1))
-
-
-def why_logits_are_built(head: object) -> str:
-    return (
-        f"the head ({type(head).__name__}) is hooked, sharded on its own, quantised or offloaded, or has a bias or an "
-        "adapter that is not fused, so it is called and builds the logits"
-    )

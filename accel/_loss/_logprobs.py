@@ -11,11 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from accel._compact._record import scoring
-from accel._loss._factors import Factors, factors_of, why_logits_are_built
+from accel._context import entered
+from accel._guards._trust import is_trusted
+from accel._loss._factors import Factors, factors_of
 from accel._loss._head import checked_labels, losses_of, token_losses
-from accel._splicing._source import home
-from accel._support._log import note_fallback
+from accel._loss._labels import Labels
+from accel._registry._discovery import registry
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,9 @@ def token_logprobs(
         raise ValueError(f"temperature must be positive and finite, not {temperature}")
     if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
         raise TypeError("labels must be a tensor of integers, shaped [batch, length]")
+    registry()  # whose plugins say which wrappers and hooks of a head are trusted
     reader = Reader(head_of(model), pad(labels[:, 1:].long(), (0, 1), value=-100), float(temperature), bool(entropy))
-    with reader.in_place(), scoring(reader.labels != -100):
+    with reader.in_place(), entered(Labels(reader.labels)):
         output = model(**{"use_cache": False} | batch | {"return_dict": True})
     losses = reader.received(output["logits"])[:, :-1]
     return TokenLogprobs(0 - losses[..., 0], losses[..., 1] if entropy else None)
@@ -72,12 +76,8 @@ def _inside_fsdp(head: Any) -> Any:
     inside = object.__new__(type(head))
     vars(inside).update(vars(head))
     for kind in ("_forward_pre_hooks", "_forward_hooks"):
-        vars(inside)[kind] = {key: hook for key, hook in vars(head)[kind].items() if not _is_fsdps(hook)}
+        vars(inside)[kind] = {key: hook for key, hook in vars(head)[kind].items() if not is_trusted(hook, "reshape")}
     return inside
-
-
-def _is_fsdps(hook: object) -> bool:
-    return home(getattr(hook, "__func__", hook)).startswith("torch.distributed.fsdp.")
 
 
 class Reader:
@@ -100,12 +100,13 @@ class Reader:
         if threading.get_ident() != self.thread:
             return None
         self.hooks.close()  # or the head would not be bare
-        self.factors = factors_of(_inside_fsdp(head), args[0])
+        found = factors_of(_inside_fsdp(head), args[0])
+        self.factors = found if isinstance(found, Factors) else None
         # The factors are read before FSDP2 frees the weight. Logits are read after every hook that may change them.
         after = head.register_forward_hook(torch.compiler.disable(self._after), prepend=self.factors is not None)
         self.hooks.enter_context(after)
-        if self.factors is None:
-            note_fallback("token_logprobs", args[0].device, why_logits_are_built(head))
+        if isinstance(found, Refusal):
+            note_refusal("token_logprobs", found, args[0].device)
             return None
         self._fitting(args[0])
         return (args[0][:, :0],)
@@ -136,7 +137,7 @@ class Reader:
 
     def received(self, output: Tensor) -> Tensor:
         if self.losses is None:  # a compiled graph does not see new hooks
-            note_fallback("token_logprobs", output.device, "the head's hooks did not run, so the logits were built")
+            note_refusal("token_logprobs", Refusal("compiling", "the head", "ran without its hooks"), output.device)
             return self._from_logits(output)
         untouched = output is self.sent and not output.is_inference() and not output._version
         if not (untouched or _same(output, self.losses)):

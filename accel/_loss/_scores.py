@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accel._compact._record import scoring
+from accel._context import entered
 from accel._loss._factors import Factors
+from accel._loss._labels import Labels
 from accel._loss._logprobs import Reader, head_of, is_fsdp_unit, owner_of_head, rounds_outputs
 from accel._models._families import FAMILIES
+from accel._report._refusal import Refusal
 
 _KNOWN = {(family.module, family.head) for family in FAMILIES if "fused_loss" in family.patches}
 
@@ -24,23 +26,23 @@ class Scores(NamedTuple):
     """The model's, for its auxiliary loss. Its `logits` are not logits."""
 
 
-def why_not_scored(model: nn.Module) -> str | None:
+def why_not_scored(model: nn.Module) -> Refusal | None:
     """Why `scores` cannot serve this model, which may be wrapped. The trainer's own code then has to."""
     if (owner := owner_of_head(model)) is None:
-        return f"{type(model).__name__} has no lm_head"
+        return Refusal("unsupported", type(model).__name__, "has no lm_head")
     kind = type(owner).__bases__[-1] if is_fsdp_unit(owner) else type(owner)  # FSDP2 makes a subclass
     if (kind.__module__, kind.__name__) not in _KNOWN:
-        return f"{kind.__name__} is not in the table of models, and may change the logits after its head"
+        return Refusal("unsupported", kind.__name__, "is not known to leave the logits as its head gives them")
     if any(parameter.dtype == torch.float64 for parameter in owner.lm_head.parameters()):
-        return "the head is in float64, so the logits are built"
+        return Refusal("dtype", "the head", "is in torch.float64")
     modules: list[Any] = list(model.modules())
     for module in modules[: modules.index(owner) + 1]:  # the wrappers come first
         if hasattr(module, "_orig_mod") or module._compiled_call_impl is not None:
-            return "the model is compiled as a whole, so the logits are built"
+            return Refusal("compiling", "the model", "is compiled as a whole")
         if "prompt_encoder" in module._modules:
-            return "prompt tuning adds tokens to the batch, so the logits are built"
+            return Refusal("unsupported", "prompt tuning", "adds tokens to the batch")
         if rounds_outputs(module):
-            return "FSDP2's output_dtype would round the log-probs, so the logits are built"
+            return Refusal("dtype", "FSDP2's output_dtype", "would round the log-probs")
     return None
 
 
@@ -54,12 +56,12 @@ def scores(
     mean_logits: bool = False,
 ) -> Scores:
     """Runs `model(**inputs)`. For each place that `logits_to_keep` leaves, `targets` has the next token, or -100."""
-    scored = targets != -100
+    placed = targets
     if isinstance(kept := inputs.get("logits_to_keep"), Tensor):
-        scored = scored.new_zeros(inputs["input_ids"].shape)
-        scored[:, kept] = targets != -100
+        placed = targets.new_full(inputs["input_ids"].shape, -100)
+        placed[:, kept] = targets
     reader = (_ReaderOfMeans if mean_logits else Reader)(head_of(model), targets, float(temperature), bool(entropy))
-    with reader.in_place(), scoring(scored):
+    with reader.in_place(), entered(Labels(placed)):
         output = model(**inputs)
     losses = reader.received(output.logits)
     means = reader.means if isinstance(reader, _ReaderOfMeans) else None

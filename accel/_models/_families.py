@@ -16,6 +16,7 @@ _TEXT_PARTS = {
     "layer": "{text}DecoderLayer",
     "text_model": "{text}Model",
     "rotary": "apply_rotary_pos_emb",
+    "rotary_embedding": "{text}RotaryEmbedding {text}TextRotaryEmbedding",
     "body": "{body}",
     "head": "{head}",
 }
@@ -26,7 +27,14 @@ _VISION_PARTS = {
     "vision_attention": "{vision}Attention",
     "vision_mlp": "{vision}MLP",
     "merger": "{vision}PatchMerger",
+    "vision_rotary_embedding": "{vision}RotaryEmbedding",
 }
+_MOE_PARTS = {
+    "moe_block": "{text}SparseMoeBlock",
+    "router": "{text}TopKRouter {text}Router",
+    "experts": "{text}Experts",
+}
+_RECURRENT_PARTS = {"gated_norm": "{text}RMSNormGated", "delta_net": "{text}GatedDeltaNet"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,10 @@ class Family:
     """Whether the text model has experts."""
     experts_in_out: bool = False
     """Whether its checkpoints stack the experts as [expert, in, out], and cannot be loaded with a tensor for each."""
+    recurrent: bool = False
+    """Whether some layers have a gated delta net in place of attention."""
+    zero_centred: bool = False
+    """Whether its norms scale by 1 + weight, and round only at the end. Its attention is then gated too."""
     audio: bool = False
     """Whether it has an audio tower. Its mRoPE then counts a video's time in seconds, to line up with the sound."""
     video_timestamps: bool = False
@@ -72,21 +84,23 @@ class Family:
         return self.thinker_type or self.model_type
 
     @property
-    def recurrent(self) -> bool:
-        """Whether some layers have a gated delta net in place of attention."""
-        return "delta_net" in self.unusual
-
-    @property
     def module(self) -> str:
         return f"transformers.models.{self.model_type}.modeling_{self.model_type}"
 
     @property
     def parts(self) -> dict[str, str]:
-        return {**_TEXT_PARTS, **(_VISION_PARTS if self.vision else {}), **self.unusual}
+        kinds = [(_VISION_PARTS, self.vision), (_MOE_PARTS, self.moe), (_RECURRENT_PARTS, self.recurrent)]
+        return (
+            _TEXT_PARTS | {part: name for parts, has in kinds if has for part, name in parts.items()} | {**self.unusual}
+        )
+
+    def names(self, part: str) -> list[str]:
+        """What one release or another calls the part."""
+        return self.parts[part].format_map(vars(self)).split()
 
     def name(self, part: str, module: ModuleType) -> str:
-        """What the loaded release calls the part."""
-        names = self.parts[part].format_map(vars(self)).split()
+        """What the loaded release calls it."""
+        names = self.names(part)
         return next((name for name in names if hasattr(module, name)), names[0])
 
 
@@ -104,8 +118,7 @@ _QWEN4 = (
     *("text_norm_rotary", *_LAYER_NORM_VISION, "position_ids", "mixed_batches"),
 )
 _THINKER = "Qwen3OmniMoeThinkerForConditionalGeneration"
-_RECURRENT_NAMES = {"gated_norm": "{text}RMSNormGated", "delta_net": "{text}GatedDeltaNet"}
-_QWEN3_5_NAMES = {**_RECURRENT_NAMES, "text_model": "{text}TextModel"}
+_QWEN3_5_NAMES = {"text_model": "{text}TextModel"}
 _QWEN2_VL_NAMES = {
     "norm": "{text}RMSNorm Qwen2RMSNorm",
     "mlp": "Qwen2MLP",
@@ -170,6 +183,8 @@ FAMILIES = [
         head="Qwen3_5ForConditionalGeneration",
         patches=_QWEN3_5,
         unusual=_QWEN3_5_NAMES,
+        recurrent=True,
+        zero_centred=True,
         video_timestamps=True,
         batching=True,
     ),
@@ -181,6 +196,8 @@ FAMILIES = [
         head="Qwen3_5MoeForConditionalGeneration",
         patches=(*_QWEN3_5, "experts"),
         unusual=_QWEN3_5_NAMES,
+        recurrent=True,
+        zero_centred=True,
         moe=True,
         video_timestamps=True,
         batching=True,
@@ -192,7 +209,8 @@ FAMILIES = [
         body="Qwen4Model",
         head="Qwen4ForConditionalGeneration",
         patches=_QWEN4,
-        unusual=_RECURRENT_NAMES,
+        recurrent=True,
+        zero_centred=True,
         video_timestamps=True,
     ),
     Family(
@@ -202,7 +220,8 @@ FAMILIES = [
         body="Qwen4MoeModel",
         head="Qwen4MoeForConditionalGeneration",
         patches=(*_QWEN4, "experts"),
-        unusual=_RECURRENT_NAMES,
+        recurrent=True,
+        zero_centred=True,
         moe=True,
         video_timestamps=True,
     ),
@@ -213,7 +232,8 @@ FAMILIES = [
         body="Qwen4ExpModel",
         head="Qwen4ExpForConditionalGeneration",
         patches=(*_QWEN4, "experts"),
-        unusual=_RECURRENT_NAMES,
+        recurrent=True,
+        zero_centred=True,
         moe=True,
         video_timestamps=True,
     ),

@@ -13,7 +13,8 @@ import pluggy
 from accel._registry._hooks import Backend, Hooks, Patch
 from accel._registry._kernel import Kernel, checked
 from accel._registry._op import OPS
-from accel._support._log import Unavailable, describe, raise_if_interruption, warn_once
+from accel._support._log import Unavailable, describe, warn_once
+from accel._support._signals import raise_if_interruption
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Registry:
             if taken := {name for name in names if names.count(name) > 1}:
                 raise Unavailable(f"the backend name {min(taken)!r} is taken")
             _require_known({op for patch in patches for op in patch.ops})
+            _require_free([patch.name for patch in patches if patch.opt_in])
         except Exception as error:
             raise_if_interruption(error)
             self.broken_plugins[name] = describe(error)
@@ -99,3 +101,9 @@ def _load(backend: Backend) -> dict[str, list[Kernel]] | str:
 def _require_known(ops: set[str]) -> None:
     if unknown := ops - OPS.keys():
         raise Unavailable(f"it names an unknown op, {min(unknown)!r}; the ops are {', '.join(OPS)}")
+
+
+def _require_free(options: list[str]) -> None:
+    for name in options:
+        if not (name.isidentifier() and name.islower()) or name in ("only", "skip", "strict"):
+            raise Unavailable(f"the opt-in patch {name!r} needs another name, to serve as a keyword of patch_all")

@@ -2,29 +2,37 @@
 
 import difflib
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from accel._registry._discovery import registry
 from accel._registry._hooks import Groundwork
 from accel._registry._op import OPS
+from accel._report._refusal import Refusal
 
 Names = str | Iterable[str]
-NOT_ASKED_FOR = "it needs patch_all"  # how the reason starts
-SWITCHES = ("fused_loss", "mixed_batches", "compact", "strict")  # the options of `patch_all` that are true or false
 
 
 @dataclass(frozen=True)
 class Off:
     """Why each switched-off patch, op and backend is off, by name."""
 
-    patches: dict[str, str]
-    ops: dict[str, str]
-    backends: dict[str, str]
+    patches: dict[str, Refusal]
+    ops: dict[str, Refusal]
+    backends: dict[str, Refusal]
 
 
-def resolve(only: Names = (), skip: Names = (), **opted_in: bool) -> Off:
-    """`opted_in` has the patches that an option of their own name turns on, whatever `only` says."""
+def switches() -> list[str]:
+    """The options of `patch_all` that are true or false."""
+    return [*_opt_in_patches(), "strict"]
+
+
+def _opt_in_patches() -> list[str]:
+    return list(dict.fromkeys(patch.name for patch in registry().patches if patch.opt_in))
+
+
+def resolve(only: Names = (), skip: Names = (), asked_for: Collection[str] = ()) -> Off:
+    """`asked_for` has the opt-in patches that are on, whatever `only` says."""
     backends = [backend.name for backend in registry().backends]
     ops_of: dict[str, set[str]] = {}
     for patch in registry().patches:
@@ -34,21 +42,24 @@ def resolve(only: Names = (), skip: Names = (), **opted_in: bool) -> Off:
 
     wanted = _parse("only", only, choices)
     if wanted - set(backends):
-        wanted |= {name for name, on in opted_in.items() if on}
-    off = dict.fromkeys(_left_out(wanted, ops_of, set(backends)), "not named in only=")
-    off |= {name: f"{NOT_ASKED_FOR}({name}=True)" for name, on in opted_in.items() if not on}
-    off |= dict.fromkeys(_parse("skip", skip, choices), "named in skip=")
-    off |= dict.fromkeys(_parse("ACCEL_SKIP", os.environ.get("ACCEL_SKIP", ""), choices), "named in ACCEL_SKIP")
+        wanted |= set(asked_for)
+    off = dict.fromkeys(_left_out(wanted, ops_of, set(backends)), Refusal("switched off", "only=", "does not name it"))
+    for name in set(_opt_in_patches()) - set(asked_for):
+        off[name] = Refusal("not asked for", "it", f"needs patch_all({name}=True)")
+    for name in _parse("skip", skip, choices):
+        off[name] = Refusal("switched off", "skip=", f"names {name}")
+    for name in _parse("ACCEL_SKIP", os.environ.get("ACCEL_SKIP", ""), choices):
+        off[name] = Refusal("switched off", "ACCEL_SKIP", f"names {name}")
     if _flag("ACCEL_DISABLE"):
         everything = [patch.name for patch in registry().patches], OPS, backends
-        return Off(*(dict.fromkeys(names, "ACCEL_DISABLE is set") for names in everything))
+        return Off(*(dict.fromkeys(names, Refusal("switched off", "ACCEL_DISABLE", "is set")) for names in everything))
 
     for op in OPS.values():
         for part in sorted(off.keys() & op.built_from):
-            off.setdefault(op.name, f"{part} is off: {off[part]}")
+            off.setdefault(op.name, off[part])
     for name, ops in ops_of.items():
         if ops and ops <= off.keys():
-            off.setdefault(name, f"{min(ops)} is off: {off[min(ops)]}")
+            off.setdefault(name, off[min(ops)])
     return Off(*({name: off[name] for name in names if name in off} for names in choices.values()))
 
 
@@ -86,7 +97,7 @@ def _parse(source: str, names: Names, choices: dict[str, list[str]]) -> set[str]
 
 
 def switches_in_environment() -> dict[str, bool]:
-    names = _parse("ACCEL_OPTIONS", os.environ.get("ACCEL_OPTIONS", ""), {"options": list(SWITCHES)})
+    names = _parse("ACCEL_OPTIONS", os.environ.get("ACCEL_OPTIONS", ""), {"options": switches()})
     return dict.fromkeys(names, True)
 
 

@@ -5,36 +5,42 @@ import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from types import ModuleType
 
+from accel._context import entered
+from accel._registry._changes import Journal
 from accel._registry._discovery import registry
 from accel._registry._hooks import Patch
-from accel._splicing._splice import Splice, listing_in
-from accel._support._log import NothingToPatch, describe, raise_if_interruption, warn_once
+from accel._report._refusal import Refusal, refusal_in
+from accel._splicing._splice import Splice
+from accel._support._log import warn_once
+from accel._support._signals import raise_if_interruption
 
 
 @dataclass(frozen=True)
 class Request:
-    off: dict[str, str]
+    off: Mapping[str, Refusal]
     strict: bool
-    force_vllm: bool
+    variables: Mapping[str, str]
+    """accel's variables in the environment, as they were when the request was made."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Applied:
-    """A patch's changes, which come and go together. It is listed before the first and until the last is undone."""
+    """It is listed before the patch's first change, and until the last is undone."""
 
-    splices: list[Splice] = field(default_factory=list)
-    undo: Callable[[], None] | None = None
-    """None while the patch is only partly in place."""
+    journal: Journal
+    is_whole: bool = False
+    undo: object = None
+    """What `apply` returned."""
 
 
 lock = threading.RLock()
 _request: Request | None = None
 _applied: dict[Patch, _Applied] = {}
-_refused: dict[Patch, str] = {}
+_refused: dict[Patch, Refusal] = {}
 _watched: set[str] = set()  # modules that a hook is waiting for
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit a held lock, or half a patch
@@ -45,15 +51,15 @@ def request(wanted: Request | None) -> bool:
     """Apply and undo patches to match, and say whether any changed. If this raises, none has."""
     global _request
     with lock:
-        previous, before = _request, {patch: entry.undo for patch, entry in _applied.items()}
+        previous, before = _request, dict(_applied)
         try:
             _request = wanted
-            _reconcile(strict=bool(wanted and wanted.strict))
+            _reconcile(may_raise=True)
         except BaseException:
             _request = previous
-            _reconcile(strict=False)
+            _reconcile(may_raise=False)
             raise
-        return {patch: entry.undo for patch, entry in _applied.items()} != before
+        return before != _applied
 
 
 def watch_imports() -> None:
@@ -65,20 +71,24 @@ def watch_imports() -> None:
         register_post_import_hook(_on_import, module)
 
 
-def state(patch: Patch) -> tuple[str, str]:
-    """Pending, applied or skipped, and why."""
+def why_skipped(patch: Patch) -> Refusal | None:
+    """None if it is in force, or is waiting for its module."""
     with lock:
-        if reason := _unwanted(patch) or _refused.get(patch) or _displaced(patch):
-            return "skipped", reason
-        if patch in _applied:
-            return "applied", ""
-    return "pending", "its module is not imported yet" if is_installed(patch.module) else "its package is not installed"
+        return _unwanted(patch) or _refused.get(patch) or _displaced(patch)
 
 
-def runs_of(patch: Patch) -> list[bool]:
-    """For each of its guards, whether it has ever held."""
-    entry = _applied.get(patch, _Applied())
-    return [ran for each in entry.splices if (ran := each.has_run) is not None]
+def is_applied(patch: Patch) -> bool:
+    return patch in _applied
+
+
+def has_guards(patch: Patch) -> bool:
+    """Whether the record can tell if its fused code has run."""
+    return any(splice.is_guarded for splice in _splices_of(patch))
+
+
+def _splices_of(patch: Patch) -> list[Splice]:
+    entry = _applied.get(patch)
+    return [change for change in entry.journal.changes if isinstance(change, Splice)] if entry else []
 
 
 def is_installed(module: str) -> bool:
@@ -87,7 +97,7 @@ def is_installed(module: str) -> bool:
     return package in sys.modules or _is_on_path(package)
 
 
-@functools.cache  # each of some 250 patches asks
+@functools.cache  # each of hundreds of patches asks
 def _is_on_path(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
@@ -97,20 +107,28 @@ def applied() -> list[Patch]:
         return [patch for patch in _applied if not _displaced(patch)]
 
 
-def is_requested() -> bool:
-    return _request is not None
+def requested() -> Request | None:
+    return _request
 
 
-def forces_vllm() -> bool:
-    return _request is not None and _request.force_vllm
+def is_on(name: str) -> bool:
+    """Whether the patches of this name are wanted. It takes no lock, so a forward may ask."""
+    wanted = _request
+    return wanted is not None and name not in wanted.off
+
+
+def variable(name: str) -> str:
+    """As it was at the latest `patch_all()`, in lower case."""
+    wanted = _request
+    return "" if wanted is None else wanted.variables.get(name, "")
 
 
 def diffs() -> list[str]:
     with lock:
-        return list(dict.fromkeys(splice.diff for patch in applied() for splice in _applied[patch].splices))
+        return list(dict.fromkeys(splice.diff for patch in applied() for splice in _splices_of(patch)))
 
 
-def _reconcile(strict: bool) -> None:
+def _reconcile(may_raise: bool) -> None:
     _refused.clear()
     for patch in reversed(list(_applied)):
         if _unwanted(patch) or _displaced(patch):
@@ -118,7 +136,7 @@ def _reconcile(strict: bool) -> None:
     for patch in registry().patches:
         module = sys.modules.get(patch.module)
         if module and patch.module not in _watched:
-            _apply(patch, module, strict)
+            _apply(patch, module, may_raise)
 
 
 def _on_import(module: ModuleType) -> None:
@@ -127,26 +145,27 @@ def _on_import(module: ModuleType) -> None:
         _watched.discard(module.__name__)  # a hook fires once
         for patch in registry().patches:
             if patch.module == module.__name__:
-                _apply(patch, module, strict=bool(_request and _request.strict))
+                _apply(patch, module, may_raise=True)
 
 
-def _apply(patch: Patch, module: ModuleType, strict: bool) -> None:
+def _apply(patch: Patch, module: ModuleType, may_raise: bool) -> None:
     if patch in _applied or _unwanted(patch):
         return
-    entry = _applied[patch] = _Applied()
+    entry = _applied[patch] = _Applied(Journal(patch.name, patch.module))
     try:
-        with listing_in(entry.splices):
+        with entered(entry.journal):
             entry.undo = patch.apply(module)
+        entry.is_whole = True
     except BaseException as error:
         _withdraw(patch)
         raise_if_interruption(error)
         if not isinstance(error, Exception):
             raise
-        _refused[patch] = str(error) if isinstance(error, NothingToPatch) else describe(error)
-        if isinstance(error, NothingToPatch):
+        refusal = _refused[patch] = refusal_in(error, "the patch")
+        if refusal.cause == "absent":  # the installed code lacks what the patch is for
             return
-        message = f"patch {patch.name} cannot be applied to {patch.module}: {describe(error)}"
-        if strict:
+        message = f"patch {patch.name} cannot be applied to {patch.module}: {refusal}"
+        if may_raise and _request and (_request.strict or patch.required):
             raise RuntimeError(f"accel: {message}") from error
         warn_once(message)
 
@@ -154,10 +173,10 @@ def _apply(patch: Patch, module: ModuleType, strict: bool) -> None:
 def _withdraw(patch: Patch) -> None:
     """If this is interrupted, the next request takes it up again."""
     entry = _applied[patch]
-    for splice in reversed(entry.splices):
-        splice()
+    for change in reversed(entry.journal.changes):
+        change()
     try:
-        if entry.undo:
+        if callable(entry.undo):
             entry.undo()
     except Exception as error:
         raise_if_interruption(error)
@@ -166,15 +185,14 @@ def _withdraw(patch: Patch) -> None:
     del _applied[patch]
 
 
-def _unwanted(patch: Patch) -> str | None:
-    return _request.off.get(patch.name) if _request else "patch_all() is not in effect"
+def _unwanted(patch: Patch) -> Refusal | None:
+    return _request.off.get(patch.name) if _request else Refusal("switched off", "patch_all()", "is not in effect")
 
 
-def _displaced(patch: Patch) -> str | None:
-    """Why a patch is not wholly in force. An undo can tell too, if it has a method of this name."""
+def _displaced(patch: Patch) -> Refusal | None:
+    """Why a patch is not wholly in force."""
     if (entry := _applied.get(patch)) is None:
         return None
-    if entry.undo is None:
-        return "it was interrupted"
-    parts = [part for part in dict.fromkeys([*entry.splices, entry.undo]) if hasattr(part, "displaced")]
-    return next(filter(None, (part.displaced() for part in parts)), None)
+    if not entry.is_whole:
+        return Refusal("failed", "the patch", "was interrupted")
+    return next(filter(None, (change.displaced() for change in entry.journal.changes)), None)

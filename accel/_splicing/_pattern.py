@@ -11,7 +11,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Match:
     block: list[ast.stmt]
-    span: slice
+    statements: list[ast.stmt]
     variables: dict[str, str]
 
 
@@ -40,9 +40,9 @@ def find(function: ast.FunctionDef, pattern: str) -> list[Match]:
     matches = []
     for block in _blocks(function):
         for start in range(len(block)):
-            span, variables = slice(start, start + len(wanted)), dict[str, str]()
-            if _same(wanted, block[span], variables):
-                matches.append(Match(block, span, variables))
+            statements, variables = block[start : start + len(wanted)], dict[str, str]()
+            if _same(wanted, statements, variables):
+                matches.append(Match(block, statements, variables))
     return matches
 
 

@@ -1,23 +1,11 @@
-"""Messages to the user, and the record of fallbacks that `status()` shows."""
+"""Messages to the user."""
 
-import inspect
 import logging
 import os
 import sys
-import traceback
-from itertools import pairwise
 
 logger = logging.getLogger("accel")
 _said: dict[str, object] = {}
-
-# (op or patched function, device, reason), in the order first seen.
-fallbacks: dict[tuple[str, str, str], None] = {}
-# The guarded splices whose fused code has run, and the names of patches that say so themselves.
-has_run: set[object] = set()
-
-
-def note_fallback(name: str, device: object, reason: str) -> None:
-    fallbacks[name, str(device), reason] = None
 
 
 def warn_once(message: str, *, every_rank: bool = False) -> None:
@@ -33,27 +21,8 @@ def describe(error: BaseException) -> str:
     return text if type(error) is Unavailable else f"{type(error).__name__}: {text}"
 
 
-def raise_if_interruption(error: BaseException) -> None:
-    """What a signal handler raises, such as the caller's timeout, is no fault of the code that it interrupted."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for caller, callee in pairwise(frames):
-        # A handler is given the frame that it interrupts.
-        names, rest, _, values = inspect.getargvalues(callee)
-        arguments = [values.get(name) for name in names]
-        if rest and isinstance(values.get(rest), tuple):
-            arguments += values[rest]
-        if any(argument is caller for argument in arguments):
-            raise error
-    if error.__cause__:
-        raise_if_interruption(error.__cause__)
-
-
 class Unavailable(RuntimeError):
-    """Something accel would use is absent or unfamiliar. `status()` shows the message alone, without its type."""
-
-
-class NothingToPatch(Unavailable):
-    """The installed code lacks what a patch is for, which is no fault, even with `strict`."""
+    """Something accel would use is absent or unfamiliar. Its argument is a `Refusal`, or else a message."""
 
 
 def rank() -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, distributed
 from transformers import TrainerCallback
 
-from accel._compact._record import totals
+from accel._report._record import record
 from accel._support._runtime import synchronize
 from accel.flops import _peaks
 from accel.flops._count import count
@@ -68,13 +68,13 @@ class MFUCallback(TrainerCallback):  # type: ignore[misc]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_start(self, *_: Any) -> None:
-        self._shared_before = totals["shared_tokens"]
+        self._shared_before = record.counters["compact"]["shared_tokens"]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_batch(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         # Read only when the step has ended, so that the forward does not wait for the device.
         if model.training and torch.is_grad_enabled():
-            self._shared += totals["shared_tokens"] - self._shared_before
+            self._shared += record.counters["compact"]["shared_tokens"] - self._shared_before
             given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
             shape = next(t.shape[:2] for t in given if t is not None)
             self._batches.append(

@@ -1,16 +1,22 @@
 """Triton kernels for NVIDIA GPUs."""
 
 import importlib.util
+from functools import partial
 
 import torch
 
 from accel.ops.layouts import LORA_KERNEL
-from accel.plugin import Backend, Kernel, Unavailable, hookimpl
+from accel.plugin import Backend, Kernel, Unavailable, capture_stream, hookimpl
 
 
 @hookimpl
 def accel_backends() -> list[Backend]:
-    return [Backend("cuda", "cuda", _load)]
+    graphs = partial(capture_stream, lambda: torch.cuda.CUDAGraph())
+    return [Backend("cuda", "cuda", _load, graphs=graphs, tf32=_tf32)]
+
+
+def _tf32() -> list[tuple[object, str]]:
+    return [(torch.backends.cudnn, "allow_tf32"), (torch.backends.cuda.matmul, "allow_tf32")]
 
 
 def _load() -> list[Kernel]:

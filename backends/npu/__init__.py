@@ -2,16 +2,23 @@
 
 import importlib.util
 import sys
+from functools import partial
 
 import torch
 
 from accel.ops.layouts import LORA_KERNEL
-from accel.plugin import Backend, Kernel, Unavailable, hookimpl
+from accel.plugin import Backend, Kernel, Unavailable, capture_stream, hookimpl
 
 
 @hookimpl
 def accel_backends() -> list[Backend]:
-    return [Backend("npu", "npu", _load, note=_note)]
+    graphs = partial(capture_stream, lambda: torch.get_device_module("npu").NPUGraph())
+    return [Backend("npu", "npu", _load, note=_note, graphs=graphs, tf32=_hf32)]
+
+
+def _hf32() -> list[tuple[object, str]]:
+    npu = torch.get_device_module("npu")
+    return [(npu.conv, "allow_hf32"), (npu.matmul, "allow_hf32")]
 
 
 def _note() -> str:

@@ -1,14 +1,26 @@
-"""PEFT's LoRA layers."""
+"""PEFT's LoRA layers, and what is trusted in PEFT."""
 
-from collections.abc import Iterator
-
-from accel import Patch
+from accel._internal import declare_dependencies
+from accel.patches.libraries import BLIND_TO_SHAPES, TOKEN_BY_TOKEN, named
 from accel.patches.peft import lora
+from accel.plugin import trust
 
-_OPS = ("lora_linear", "dropout_mask", "lora_down", "lora_down_grad")
+PATCHES = lora.PATCHES
 
-
-def patches() -> Iterator[Patch]:
-    yield Patch("lora", lora.PLAIN, lora.fuse, ops=_OPS)
-    yield Patch("lora", lora.QUANTIZED, lora.fuse_4bit, ops=_OPS)
-    yield Patch("linear", lora.PLAIN, lora.reroute_the_base, ops=("linear",))
+declare_dependencies("peft", "bitsandbytes")
+trust("peft:make_inputs_require_grad", under=["replay", *BLIND_TO_SHAPES])
+# Each of these adds a fixed linear map of a token, or scales it.
+trust(
+    *named("peft.tuners.lora.layer", "Linear Embedding Conv3d ParamWrapper"),
+    *named("peft.tuners.lora.dora", "DoraLinearLayer DoraEmbeddingLayer DoraConv3dLayer"),
+    "peft.tuners.lora.bnb:Linear4bit",
+    "peft.tuners.adalora.layer:SVDLinear",
+    "peft.tuners.ia3.layer:Linear",
+    "peft.tuners.loha.layer:Linear",
+    "peft.tuners.lokr.layer:Linear",
+    "peft.tuners.trainable_tokens.layer:TrainableTokensLayer",
+    "peft.utils.other:TrainableTokensWrapper",
+    under=TOKEN_BY_TOKEN,
+)
+# The loss goes around this one too, once it has seen which copy of the head it calls.
+trust("peft.utils.other:ModulesToSaveWrapper", under=["bypass", *TOKEN_BY_TOKEN])

@@ -13,97 +13,96 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accel._adapters import ActiveAdapter, Layer, fusible, project_adapted, readers
-from accel._registry._op import matmul_dtype
-from accel._splicing._bare import Bypassed, is_bare, is_bare_linear
-from accel._splicing._recompute import as_in_forward
-from accel._splicing._skipped import stepped_aside
-from accel._splicing._splice import Splice, reroute, splice
-from accel._support._log import NothingToPatch
+from accel._internal import (
+    ActiveAdapter,
+    Layer,
+    Status,
+    as_in_forward,
+    assign,
+    is_fusible,
+    matmul_dtype,
+    project_adapted,
+    readers,
+    why_not_readable,
+)
 from accel.patches.fingerprints import FINGERPRINTS
-from accel.patches.transformers.matmul import call_layer
+from accel.patches.transformers.layers.matmul import call_layer
+from accel.plugin import Bypassed, Patch, Refusal, Unavailable, reroute, splice, why_not_bare
 
-PLAIN, QUANTIZED = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
+_PLAIN, _QUANTIZED = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
 _DROPOUT, _IDENTITY = Bypassed(nn.Dropout), Bypassed(nn.Identity)
 _ROWS_TO_DEQUANTIZE = 32  # for fewer, bitsandbytes multiplies by the packed weight
-Reader = Callable[[Any, Tensor], Layer | None]
+Reader = Callable[[Any, Tensor], Layer | Refusal | None]
 
 
-class _LeftToStock(Exception):
-    """Why a layer cannot be read."""
+def _fuse_plain(module: ModuleType) -> None:
+    _fuse(module, "Linear", FINGERPRINTS["LoRA Linear.forward"], _read_plain)
 
 
-def fuse(module: ModuleType) -> Callable[[], None]:
-    return _fuse(module, "Linear", FINGERPRINTS["LoRA Linear.forward"], _read_plain)
-
-
-def fuse_4bit(module: ModuleType) -> Callable[[], None]:
+def _fuse_4bit(module: ModuleType) -> None:
     if not hasattr(module, "Linear4bit"):
-        raise NothingToPatch("this bitsandbytes has no 4-bit layer")
+        raise Unavailable(Refusal("absent", "this bitsandbytes", "has no 4-bit layer"))
     reader = partial(_read_4bit, Bypassed(sys.modules["bitsandbytes"].nn.Linear4bit))
-    return _fuse(module, "Linear4bit", FINGERPRINTS["LoRA Linear4bit.forward"], reader)
+    _fuse(module, "Linear4bit", FINGERPRINTS["LoRA Linear4bit.forward"], reader)
 
 
-def _fuse(module: ModuleType, name: str, known: Collection[str], reader: Reader) -> Callable[[], None]:
+def _fuse(module: ModuleType, name: str, known: Collection[str], reader: Reader) -> None:
     kind = getattr(module, name)
     splice(
         module,
         f"{name}.forward",
         fingerprint=known,
-        guard="not args and not kwargs and (_layer := layer_to_fuse(self, x))",
+        guard="_layer := layer_to_fuse(self, x, args, kwargs)",
         fused="return project_adapted(x, _layer)",
         helpers={"layer_to_fuse": partial(_layer_to_fuse, reader), "project_adapted": project_adapted},
     )
-    readers[kind] = partial(_read_if_bare, Bypassed(kind), reader)
-
-    def forget() -> None:
-        readers.pop(kind, None)
-
-    return forget
+    assign(readers, kind, partial(_read_if_bare, Bypassed(kind), reader))
 
 
-def _layer_to_fuse(reader: Reader, module: Any, x: Tensor) -> Layer | None:
-    if is_dynamo_compiling():  # the compiler fuses stock's passes by itself
+def _layer_to_fuse(reader: Reader, module: Any, x: Tensor, args: object, kwargs: object) -> Layer | None:
+    if args or kwargs or is_dynamo_compiling():  # the compiler fuses stock's passes by itself
         return None
-    layer = _read(reader, module, x)
-    return layer if layer and layer.adapters and fusible(layer, x) else None
-
-
-def _read_if_bare(stock: Bypassed, reader: Reader, module: Any, x: Tensor) -> Layer | None:
-    return _read(reader, module, x) if is_bare(module, stock) else None
-
-
-def _read(reader: Reader, module: Any, x: Tensor) -> Layer | None:
-    try:
-        return reader(module, x)
-    except _LeftToStock as reason:
-        stepped_aside("lora", str(reason), x.device)
+    layer = reader(module, x)
+    if isinstance(layer, Layer) and not layer.adapters:
         return None
+    return layer if is_fusible(layer, x) else None
 
 
-def _read_plain(module: Any, x: Tensor) -> Layer | None:
+def _read_if_bare(stock: Bypassed, reader: Reader, module: Any, x: Tensor) -> Layer | Refusal | None:
+    return why_not_bare(module, stock) or reader(module, x)
+
+
+def _read_plain(module: Any, x: Tensor) -> Layer | Refusal | None:
     base = module.base_layer
-    if not is_bare_linear(base):
-        raise _LeftToStock(f"the base layer ({type(base).__name__}) is hooked, wrapped, quantised or no nn.Linear")
-    adapters = _active_adapters(module, x, casts_input=True)
-    return None if adapters is None else Layer(base.weight, base.bias, adapters)
+    adapters = why_not_readable(base) or _active_adapters(module, x, casts_input=True)
+    return Layer(base.weight, base.bias, adapters) if isinstance(adapters, list) else adapters
 
 
-def _read_4bit(stock: Bypassed, module: Any, x: Tensor) -> Layer | None:
+def _read_4bit(stock: Bypassed, module: Any, x: Tensor) -> Layer | Refusal | None:
     base = module.base_layer
-    state = getattr(base.weight, "quant_state", None)
-    if not is_bare(base, stock) or state is None or getattr(state, "packing_format_for_cpu", False):
-        raise _LeftToStock("the 4-bit base layer is hooked, wrapped, sharded or packed for inference")
-    # The base layer may choose its dtype in its first call.
-    if not as_in_forward("compute_dtype", base, base.compute_type_is_set and base.compute_dtype == matmul_dtype(x)):
-        raise _LeftToStock("bnb_4bit_compute_dtype is not the dtype of the adapters' matmuls")
-    casts_its_bias = base.bias is not None and base.bias.requires_grad and base.bias.dtype != base.compute_dtype
-    if as_in_forward("bias", base, casts_its_bias):
-        raise _LeftToStock("in its first call, the 4-bit base layer changes the dtype of its trained bias")
+    if refusal := why_not_bare(base, stock) or _why_not_dequantized(base, x):
+        return refusal
     if not torch.is_grad_enabled() and x.shape[:-1].numel() < _ROWS_TO_DEQUANTIZE:
         return None
     adapters = _active_adapters(module, x, casts_input=not torch.is_autocast_enabled())
+    if not isinstance(adapters, list):
+        return adapters
     return Layer(None, base.bias, adapters, partial(_dequantize, base, matmul_dtype(x))) if adapters else None
+
+
+def _why_not_dequantized(base: Any, x: Tensor) -> Refusal | None:
+    state = getattr(base.weight, "quant_state", None)
+    if state is None:
+        return Refusal("sharded", "the 4-bit weight", "has been parted from its quantisation state")
+    if getattr(state, "packing_format_for_cpu", False):
+        return Refusal("quantised", "the 4-bit weight", "is packed for inference")
+    # The base layer may choose its dtype in its first call.
+    if not as_in_forward("compute_dtype", base, base.compute_type_is_set and base.compute_dtype == matmul_dtype(x)):
+        return Refusal("dtype", "bnb_4bit_compute_dtype", "is not the dtype of the adapters' matmuls")
+    casts_its_bias = base.bias is not None and base.bias.requires_grad and base.bias.dtype != base.compute_dtype
+    if as_in_forward("bias", base, casts_its_bias):
+        return Refusal("dtype", "the 4-bit base layer", "changes the dtype of its trained bias in its first call")
+    return None
 
 
 def _dequantize(base: Any, dtype: torch.dtype) -> Tensor:
@@ -112,7 +111,7 @@ def _dequantize(base: Any, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype)
 
 
-def _active_adapters(module: Any, x: Tensor, *, casts_input: bool) -> list[ActiveAdapter] | None:
+def _active_adapters(module: Any, x: Tensor, *, casts_input: bool) -> list[ActiveAdapter] | Refusal | None:
     if module.disable_adapters or module.merged:
         return None if module.disable_adapters and module.merged else []  # stock would unmerge them
     adapters, dtype = [], x.dtype
@@ -120,13 +119,13 @@ def _active_adapters(module: Any, x: Tensor, *, casts_input: bool) -> list[Activ
         if name not in module.lora_A:
             continue
         if name in module.lora_variant:
-            raise _LeftToStock(f"{type(module.lora_variant[name]).__name__} is not fused")
+            return Refusal("unsupported", type(module.lora_variant[name]).__name__, "is not fused")
         a, b, dropout, scale = module.lora_A[name], module.lora_B[name], module.lora_dropout[name], module.scaling[name]
-        if not (is_bare_linear(a) and is_bare_linear(b) and is_bare(dropout, _DROPOUT, _IDENTITY)):
-            raise _LeftToStock("a part of an adapter is hooked, wrapped or sharded on its own")
+        if refusal := why_not_readable(a) or why_not_readable(b) or why_not_bare(dropout, _DROPOUT, _IDENTITY):
+            return refusal
         p = dropout.p * dropout.training if isinstance(dropout, nn.Dropout) else 0.0
         if a.bias is not None or not isinstance(scale, int | float) or p >= 1 or getattr(dropout, "inplace", False):
-            raise _LeftToStock("an adapter has a bias, a scale or a dropout of a kind that PEFT does not make")
+            return Refusal("unsupported", "an adapter", "is not as PEFT makes them")
         if casts_input and getattr(module, "cast_input_dtype_enabled", True):
             dtype = a.weight.dtype
         adapters.append(ActiveAdapter(a.weight, b.weight, b.bias, float(scale), float(p), dtype))
@@ -137,6 +136,22 @@ def _call_base(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return layer(x, *args, **kwargs) if args or kwargs else call_layer(layer, x)
 
 
-def reroute_the_base(module: ModuleType) -> Splice:
-    """For the calls that `fuse` leaves to stock."""
-    return reroute(module, "Linear.forward", {"self.base_layer": _call_base})
+def _reroute_the_base(module: ModuleType) -> None:
+    """For the calls that are left to stock."""
+    reroute(module, "Linear.forward", {"self.base_layer": _call_base})
+
+
+def _advice(status: Status) -> str:
+    # In inference the adapters are better merged.
+    trains = any(patch.name in ("loss", "fused_loss") and patch.has_run for patch in status.patches)
+    if trains and any((f.name, f.cause, f.subject) == ("lora", "dtype", "an adapter") for f in status.fallbacks):
+        return "LoRA is fused under autocast, such as a trainer's bf16=True, or with adapters in the model's dtype."
+    return ""
+
+
+_OPS = "lora_linear", "dropout_mask", "lora_down", "lora_down_grad"
+PATCHES = [
+    Patch("lora", _PLAIN, _fuse_plain, ops=_OPS, label="LoRA", advice=_advice),
+    Patch("lora", _QUANTIZED, _fuse_4bit, ops=_OPS),
+    Patch("linear", _PLAIN, _reroute_the_base, ops=("linear",)),
+]

@@ -1,13 +1,9 @@
-"""Trainers that take log-probs by themselves. Each has a module, whose patches are all named `fused_loss`."""
+"""Trainers that take log-probs by themselves, which `fused_loss` then reaches."""
 
-from collections.abc import Iterator
+from accel._internal import declare_dependencies
+from accel.patches.trainers import llamafactory, ms_swift, ms_swift_wrappers, trl, verl
 
-from accel import Patch
-from accel.patches.trainers import llamafactory, ms_swift, trl, verl
+PATCHES = [*trl.PATCHES, *verl.PATCHES, *llamafactory.PATCHES, *ms_swift.PATCHES, *ms_swift_wrappers.PATCHES]
 
-
-def patches() -> Iterator[Patch]:
-    yield from trl.patches()
-    yield from verl.patches()
-    yield from llamafactory.patches()
-    yield from ms_swift.patches()
+declare_dependencies("verl", "tensordict", "flash_attn")
+declare_dependencies("swift", "trl")

@@ -3,7 +3,6 @@
 This can go once `concatenated_forward` scores the labelled rows alone.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -12,26 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from accel import Patch
-from accel._loss._scores import scores, why_not_scored
-from accel._splicing._skipped import stepped_aside
-from accel._splicing._source import recognise, require_known
-from accel._splicing._splice import Splice, splice
+from accel._internal import require_known, scores, why_not_scored
 from accel.patches.fingerprints import FINGERPRINTS
+from accel.plugin import Patch, Refusal, recognise, splice
 
 _TRAINER = "CustomDPOTrainer"
 
 
-def patches() -> Iterator[Patch]:
-    yield Patch("fused_loss", "llamafactory.train.dpo.trainer", _fuse, ops=("cross_entropy",))
-
-
-def _fuse(module: ModuleType) -> Splice:
+def _fuse(module: ModuleType) -> None:
     require_known(module.get_batch_logps, FINGERPRINTS["LLaMA-Factory get_batch_logps"])
     reader = recognise(
         module, f"{_TRAINER}.get_batch_loss_metrics", FINGERPRINTS["LLaMA-Factory get_batch_loss_metrics"]
     )
-    return splice(
+    splice(
         module,
         f"{_TRAINER}.concatenated_forward",
         fingerprint=FINGERPRINTS["LLaMA-Factory concatenated_forward"],
@@ -41,17 +33,16 @@ def _fuse(module: ModuleType) -> Splice:
                 logits=all_logits, labels=labels, ld_alpha=(self.ld_alpha if not is_ref_model else None)
             )
         """,
-        guard="serves(self, model)",
+        refuses="why_not(self, model)",
         fused="all_logits, all_logps, valid_length = summed(model, batch, labels, self.ld_alpha, is_ref_model)",
-        helpers={"serves": partial(_serves, getattr(module, _TRAINER), reader), "summed": _summed_logprobs},
+        helpers={"why_not": partial(_why_not, getattr(module, _TRAINER), reader), "summed": _summed_logprobs},
     )
 
 
-def _serves(kind: type, reader: object, trainer: Any, model: Any) -> bool:
+def _why_not(kind: type, reader: object, trainer: Any, model: Any) -> Refusal | None:
     if getattr(trainer.get_batch_loss_metrics, "__func__", None) is not reader or type(trainer) is not kind:
-        return stepped_aside("fused_loss", "the DPO trainer has been extended, and may read more than the mean logit")
-    reason = why_not_scored(model)
-    return reason is None or stepped_aside("fused_loss", reason)
+        return Refusal("replaced", "the DPO trainer", "has been extended, and may read more than the mean logit")
+    return why_not_scored(model)
 
 
 def _summed_logprobs(
@@ -67,3 +58,6 @@ def _summed_logprobs(
         is_beyond = torch.arange(scored.shape[1], device=ends.device) >= ends[:, None]
         logprobs = torch.where(is_beyond, ld_alpha * logprobs, logprobs)
     return found.mean_logits, logprobs.sum(-1), lengths
+
+
+PATCHES = [Patch("fused_loss", "llamafactory.train.dpo.trainer", _fuse, ops=("cross_entropy",))]

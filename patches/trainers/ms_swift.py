@@ -4,7 +4,6 @@ Its SFT uses the model's loss, and needs no patch. This can go once ms-swift sen
 """
 
 import sys
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -12,34 +11,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from accel import Patch
-from accel._loss._scores import scores, why_not_scored
-from accel._splicing._skipped import stepped_aside
-from accel._splicing._source import recognise
-from accel._splicing._splice import Splice, splice
+from accel._internal import scores, why_not_scored
 from accel.patches.fingerprints import FINGERPRINTS
-from accel.patches.trainers import ms_swift_wrappers as wrappers
+from accel.plugin import Patch, Refusal, recognise, splice
 
 DPO, GRPO, MIXIN = (f"swift.rlhf_trainers.{name}" for name in ("dpo_trainer", "grpo_trainer", "rlhf_mixin"))
 
 
-def patches() -> Iterator[Patch]:
-    yield Patch("fused_loss", DPO, _fuse_dpo, ops=("cross_entropy",))
-    yield Patch("fused_loss", GRPO, _fuse_grpo, ops=("cross_entropy",))
-    yield from wrappers.patches()
-
-
-def _serves(trainer: Any, model: Any) -> bool:
+def _why_not(trainer: Any, model: Any, ignore_index: int = -100) -> Refusal | None:
     if trainer.template.sequence_parallel_size > 1:
-        return stepped_aside("fused_loss", "ms-swift gathers logits or log-probs for sequence parallelism")
-    reason = why_not_scored(model)
-    return reason is None or stepped_aside("fused_loss", reason)
+        return Refusal("sharded", "ms-swift", "gathers logits or log-probs for sequence parallelism")
+    if ignore_index != -100:
+        return Refusal("unsupported", "label_pad_token_id", "is not -100")
+    return why_not_scored(model)
 
 
-def _fuse_dpo(module: ModuleType) -> Splice:
+def _fuse_dpo(module: ModuleType) -> None:
     mixin = sys.modules[MIXIN]
     recognise(mixin, "RLHFTrainerMixin.get_per_token_logps", FINGERPRINTS["ms-swift get_per_token_logps"])
-    return splice(
+    splice(
         module,
         "DPOTrainer.concatenated_forward",
         pattern="""
@@ -53,9 +43,9 @@ def _fuse_dpo(module: ModuleType) -> Splice:
                 all_logits, labels, label_pad_token_id=self.label_pad_token_id)
         """,
         fingerprint=FINGERPRINTS["ms-swift concatenated_forward"],
-        guard="self.label_pad_token_id == -100 and serves(self, model)",
+        refuses="why_not(self, model, self.label_pad_token_id)",
         fused="outputs, labels, per_token_logps, mean_all_logits, loss_mask = score_pairs(model, batch, labels)",
-        helpers={"serves": _serves, "score_pairs": _score_pairs},
+        helpers={"why_not": _why_not, "score_pairs": _score_pairs},
     )
 
 
@@ -66,18 +56,18 @@ def _score_pairs(model: Any, batch: dict[str, Any], labels: Tensor) -> tuple[Any
     return found.output, labels, found.logprobs, found.mean_logits, labels != -100
 
 
-def _fuse_grpo(module: ModuleType) -> Splice:
+def _fuse_grpo(module: ModuleType) -> None:
     recognise(module, "GRPOTrainer._get_logps_via_local_forward", FINGERPRINTS["ms-swift local forward"])
-    return splice(
+    splice(
         module,
         "GRPOTrainer._get_per_token_logps_and_entropies_single",
         pattern="""
             logps, entropies = self._get_logps_via_local_forward(
                 model, model_inputs, logits_to_keep, input_ids, compute_entropy=compute_entropy)
         """,
-        guard="serves(self, model)",
+        refuses="why_not(self, model)",
         fused="logps, entropies = score_completions(self, model, model_inputs, grpo_batch, compute_entropy)",
-        helpers={"serves": _serves, "score_completions": _score_completions},
+        helpers={"why_not": _why_not, "score_completions": _score_completions},
     )
 
 
@@ -102,3 +92,9 @@ def _packed_mask(trainer: Any, batch: Any) -> Tensor:
     places = torch.arange(length, dtype=torch.float32, device=mask.device)[None]
     unpacked, _ = trainer._unpad_logps_and_entropies(places, None, length, len(mask), batch.seq_lengths, False)
     return torch.isin(places, unpacked[mask])
+
+
+PATCHES = [
+    Patch("fused_loss", DPO, _fuse_dpo, ops=("cross_entropy",)),
+    Patch("fused_loss", GRPO, _fuse_grpo, ops=("cross_entropy",)),
+]

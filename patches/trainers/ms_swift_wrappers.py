@@ -5,56 +5,41 @@ This can go once ms-swift sets them only for the runs that need them.
 """
 
 import sys
-from collections.abc import Callable, Iterator
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from accel import Patch
-from accel._splicing._source import code_objects, recognise
-from accel._splicing._wrappers import vouch_for
+from accel._internal import POLICIES, code_objects
 from accel.patches.fingerprints import FINGERPRINTS
+from accel.plugin import Patch, recognise, trust
 
 ADAPTERS, QWEN, PATCHER = "swift.tuners.peft", "swift.model.models.qwen", "swift.model.patcher"
-
-
-def patches() -> Iterator[Patch]:
-    for name in ("lora", "compact", "decode_graph"):
-        yield Patch(name, ADAPTERS, _see_through_adapters)
-    for name in ("compact", "generate"):
-        yield Patch(name, QWEN, _see_through_qwen3_vl)
-    yield Patch("compact", PATCHER, _see_through_frozen_tower)
 
 
 def _defined_in(function: FunctionType, name: str) -> CodeType:
     return next(code for code in code_objects(function.__code__) if code.co_name == name)
 
 
-def _see_through_adapters(module: ModuleType) -> Callable[[], None]:
+def _see_through_adapters(module: ModuleType) -> None:
     """The wrapper moves an adapter's input to its device. A fusion takes only adapters that are on the input's."""
     wrapper = recognise(module, "keep_device_forward", FINGERPRINTS["ms-swift keep_device_forward"])
-    return vouch_for({wrapper.__code__: lambda method: method.__self__.forward_origin})
+    trust(wrapper.__code__, under=POLICIES, unwrap=lambda method: method.__self__.forward_origin)
 
 
-def _see_through_frozen_tower(module: ModuleType) -> Callable[[], None]:
+def _see_through_frozen_tower(module: ModuleType) -> None:
     """The wrapper turns autograd off if neither a weight nor an input needs it."""
     maker = recognise(module, "patch_frozen_module", FINGERPRINTS["ms-swift patch_frozen_module"])
-    return vouch_for(
-        {_defined_in(maker, "frozen_forward"): lambda method: method.__self__._swift_frozen_module_forward}
-    )
+    wrapper = _defined_in(maker, "frozen_forward")
+    trust(wrapper, under=POLICIES, unwrap=lambda method: method.__self__._swift_frozen_module_forward)
 
 
-def _see_through_qwen3_vl(module: ModuleType) -> Callable[[], None]:
+def _see_through_qwen3_vl(module: ModuleType) -> None:
     body = recognise(module, "_compat_qwen3_vl_mixed_data", FINGERPRINTS["ms-swift mixed data"])
     tower = recognise(module, "_patch_qwen3_vl_vision_kwargs", FINGERPRINTS["ms-swift vision kwargs"])
     deepstack = recognise(module, "_patch_deepstack_process", FINGERPRINTS["ms-swift deepstack"])
-    return vouch_for(
-        {
-            _defined_in(body, "forward"): partial(_beneath_the_body, module),
-            _defined_in(tower, "forward"): _beneath_the_tower,
-            _defined_in(deepstack, "_deepstack_process"): _stock_deepstack,
-        }
-    )
+    trust(_defined_in(body, "forward"), under=POLICIES, unwrap=partial(_beneath_the_body, module))
+    trust(_defined_in(tower, "forward"), under=POLICIES, unwrap=_beneath_the_tower)
+    trust(_defined_in(deepstack, "_deepstack_process"), under=POLICIES, unwrap=_stock_deepstack)
 
 
 def _beneath_the_body(module: ModuleType, method: Any) -> object:
@@ -72,3 +57,10 @@ def _stock_deepstack(method: Any) -> object:
     if (getattr(parallel, "world_size", None) or 1) > 1:
         return None
     return MethodType(type(method.__self__)._deepstack_process, method.__self__)
+
+
+PATCHES = [
+    *(Patch(name, ADAPTERS, _see_through_adapters) for name in ("lora", "compact", "decode_graph")),
+    *(Patch(name, QWEN, _see_through_qwen3_vl) for name in ("compact", "generate")),
+    Patch("compact", PATCHER, _see_through_frozen_tower),
+]

@@ -1,34 +1,35 @@
 """TRL's fused head, through which SFT, DPO, GRPO, KTO and RLOO take their log-probs.
 
 With Triton it scores only the labelled rows, in kernels of its own, and is left alone. Elsewhere it scores every row.
-`fuse` can go once it picks the rows on all devices.
+That patch can go once it picks the rows on all devices.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn.functional import pad
 
-from accel import Patch
-from accel._compact._record import scoring
-from accel._dispatch._context import PLAIN_TYPES
-from accel._loss._factors import Factors
-from accel._loss._head import token_losses
-from accel._registry._discovery import registry
-from accel._registry._op import FLOATS, is_autocasting
-from accel._splicing._skipped import stepped_aside
-from accel._splicing._source import home, is_upstreams, recognise, require_known
-from accel._splicing._splice import rewrite
-from accel._support._log import NothingToPatch, Unavailable, has_run
+from accel._internal import (
+    Factors,
+    assign,
+    is_autocasting,
+    note_run,
+    package_of,
+    registry,
+    replaced_by,
+    require_known,
+    token_losses,
+    why_not_float,
+    why_not_plain,
+)
 from accel.patches.fingerprints import FINGERPRINTS
+from accel.patches.transformers.calls import labelled
+from accel.plugin import Patch, Refusal, Unavailable, note_refusal, recognise, rewrite
 
 _MODULE = "trl.trainer.utils"
-_NAMES = "_use_triton", "_ChunkedLogProbFunction"
 # TRL's outputs that have no gradient, in its order. Each takes tempered fp32 logits, and their labels.
 _STATISTICS = {
     "log_sum_sq_probs": lambda logits, labels: (2 * logits).logsumexp(-1) - 2 * logits.logsumexp(-1),
@@ -38,44 +39,28 @@ _STATISTICS = {
 _ROWS_IN_FP32 = 128  # at a time, for the statistics
 
 
-def patches() -> Iterator[Patch]:
-    yield Patch("fused_loss", _MODULE, fuse, ops=("cross_entropy",))
-    yield Patch("compact", _MODULE, tell_compact)
-
-
-def fuse(module: ModuleType) -> "_Head":
-    if not hasattr(module, "add_fused_lm_head"):
-        raise NothingToPatch("this TRL has no fused head")
-    recognise(module, "add_fused_lm_head", FINGERPRINTS["TRL add_fused_lm_head"])
-    for name in _NAMES:
-        if not is_upstreams(getattr(module, name), "trl"):
-            raise Unavailable(f"{name} has been replaced by code from {home(getattr(module, name))}")
-    require_known(module._ChunkedLogProbFunction.forward, FINGERPRINTS["TRL ChunkedLogProbFunction.forward"])
-    return _Head(module)
-
-
-class _Head:
-    """Takes the place of two globals that only TRL's fused forward reads. Calling it puts them back.
+def _fuse(module: ModuleType) -> None:
+    """Takes the place of two globals that only TRL's fused forward reads.
 
     That forward is a closure made for each model, so a splice would miss the trainers that exist already.
     """
+    if not hasattr(module, "add_fused_lm_head"):
+        raise Unavailable(Refusal("absent", "this TRL", "has no fused head"))
+    recognise(module, "add_fused_lm_head", FINGERPRINTS["TRL add_fused_lm_head"])
+    for name in ("_use_triton", "_ChunkedLogProbFunction"):
+        if package_of(getattr(module, name)) != "trl":
+            raise Unavailable(replaced_by(name, getattr(module, name)))
+    require_known(module._ChunkedLogProbFunction.forward, FINGERPRINTS["TRL ChunkedLogProbFunction.forward"])
+    head = _Head(module._use_triton, module._ChunkedLogProbFunction)
+    assign(vars(module), "_use_triton", head.picks_rows)
+    assign(vars(module), "_ChunkedLogProbFunction", head)
 
-    def __init__(self, module: ModuleType) -> None:
-        self.module, self.use_triton, self.stock = module, module._use_triton, module._ChunkedLogProbFunction
-        self.methods = self.stock.forward, self.stock.backward
+
+class _Head:
+    def __init__(self, use_triton: Callable[[torch.device], bool], stock: Any) -> None:
+        self.use_triton, self.stock, self.methods = use_triton, stock, (stock.forward, stock.backward)
         # Devices without a backend, such as Neuron, compile anew for each number of rows.
         self.device_types = {backend.device_type for backend in registry().backends}
-        self.ours = dict(zip(_NAMES, (self.picks_rows, self), strict=True))
-        vars(module).update(self.ours)
-
-    def __call__(self) -> None:
-        for name, stock in zip(_NAMES, (self.use_triton, self.stock), strict=True):
-            if getattr(self.module, name) is self.ours[name]:
-                setattr(self.module, name, stock)
-
-    def displaced(self) -> str | None:
-        gone = (name for name, ours in self.ours.items() if getattr(self.module, name) is not ours)
-        return next((f"{name} has been replaced or reloaded" for name in gone), None)
 
     def picks_rows(self, device: torch.device) -> bool:
         return bool(self.use_triton(device)) or (device.type in self.device_types and not is_dynamo_compiling())
@@ -84,30 +69,42 @@ class _Head:
         if is_dynamo_compiling():
             return self.stock.apply(*args)
         hidden, weight, bias, labels, temperature, _, softcap, scale, outputs, support_ids, score_ids = args[:11]
-        vocab_size = args[11] if len(args) > 11 else None  # since TRL 1.21
+        options = {
+            "a bias": bias is not None,
+            "a soft cap": softcap is not None,
+            "a scale": scale != 1,
+            "support_ids": support_ids is not None,
+            "score_ids": score_ids is not None,
+            "a narrower unpadded_vocab_size": len(args) > 11 and args[11] not in (None, len(weight)),  # since TRL 1.21
+        }
+        if note_refusal("fused_loss", self._why_not(hidden, weight, options), hidden.device):
+            return self.stock.apply(*args)
+        note_run("fused_loss", _MODULE)
+        return _per_token(Factors(hidden, weight), labels, float(temperature), outputs)
+
+    def _why_not(self, hidden: Tensor, weight: Tensor, options: dict[str, bool]) -> Refusal | None:
         if self.use_triton(hidden.device):
-            reason = "TRL's own kernels score only the labelled rows on this device"
-        elif hidden.device.type not in self.device_types:
-            reason = "no backend serves this device, so TRL scores every row"
-        elif (self.stock.forward, self.stock.backward) != self.methods:
-            reason = "TRL's ChunkedLogProbFunction has been changed, so it is given the labelled rows"
-        elif bias is not None or softcap is not None or scale != 1 or support_ids is not None or score_ids is not None:
-            reason = "with a bias, a soft cap, a scale, support_ids or score_ids, TRL's code scores the labelled rows"
-        elif vocab_size not in (None, len(weight)):
-            reason = "the head is wider than unpadded_vocab_size, so TRL's code scores the labelled rows"
-        elif not _can_multiply(hidden, weight):
-            reason = "the head is sharded by ZeRO-3, quantised or cast, so TRL's code scores the labelled rows"
-        else:
-            has_run.add("fused_loss")
-            return _per_token(Factors(hidden, weight), labels, float(temperature), outputs)
-        stepped_aside("fused_loss", reason, hidden.device)
-        return self.stock.apply(*args)
+            return Refusal("no gain", "TRL's own kernels", "score only the labelled rows on this device")
+        if hidden.device.type not in self.device_types:
+            return Refusal("absent", "no backend", "serves this device, so TRL scores every row")
+        if (self.stock.forward, self.stock.backward) != self.methods:
+            return Refusal("replaced", "TRL's ChunkedLogProbFunction", "has been changed")
+        for option, is_given in options.items():
+            if is_given:
+                return Refusal("unsupported", "the head", f"has {option}, so TRL's code scores the labelled rows")
+        return _why_not_multiplied(hidden, weight)
 
 
-def _can_multiply(hidden: Tensor, weight: Tensor) -> bool:
+def _why_not_multiplied(hidden: Tensor, weight: Tensor) -> Refusal | None:
     """TRL casts the weight a tile at a time, and its backward gathers one of ZeRO-3's again."""
-    are_plain = all(type(t) in PLAIN_TYPES and t.dtype in FLOATS for t in (hidden, weight))
-    return are_plain and not hasattr(weight, "ds_id") and (hidden.dtype == weight.dtype or is_autocasting(hidden))
+    if hasattr(weight, "ds_id"):
+        return Refusal("sharded", "the head's weight", "is sharded by ZeRO-3")
+    for subject, tensor in [("the head's input", hidden), ("the head's weight", weight)]:
+        if refusal := why_not_plain(subject, tensor) or why_not_float(subject, tensor):
+            return refusal
+    if hidden.dtype != weight.dtype and not is_autocasting(hidden):
+        return Refusal("dtype", "the head's weight", "has another dtype than its input, outside autocast")
+    return None
 
 
 def _per_token(factors: Factors, labels: Tensor, temperature: float, outputs: tuple[str, ...]) -> list[Tensor | None]:
@@ -126,21 +123,17 @@ def _per_token(factors: Factors, labels: Tensor, temperature: float, outputs: tu
     return [-losses[:, 0], losses[:, 1] if entropy else None, *statistics, None]
 
 
-def _scoring(labels: Tensor, shift_labels: Tensor | None) -> AbstractContextManager[None]:
-    if is_dynamo_compiling():
-        return nullcontext()
-    return scoring((pad(labels[:, 1:], (0, 1), value=-100) if shift_labels is None else shift_labels) != -100)
-
-
-def tell_compact(module: ModuleType) -> Callable[[], None]:
+def _enter_the_labels(module: ModuleType) -> None:
     """The fused forward keeps the labels from the model. This reaches the trainers that are made from now on."""
-    if not hasattr(module, "add_fused_lm_head"):  # an older TRL calls the model's own forward
-        return lambda: None
-    return rewrite(
-        module,
-        "add_fused_lm_head",
-        pattern="backbone_outputs = getattr(self, backbone_attr)(*args, **kwargs)",
-        fingerprint=FINGERPRINTS["TRL add_fused_lm_head"],
-        template="with scoring(labels, shift_labels): ...",
-        helpers={"scoring": _scoring},
-    )
+    if hasattr(module, "add_fused_lm_head"):  # an older TRL calls the model's own forward
+        rewrite(
+            module,
+            "add_fused_lm_head",
+            pattern="backbone_outputs = getattr(self, backbone_attr)(*args, **kwargs)",
+            fingerprint=FINGERPRINTS["TRL add_fused_lm_head"],
+            template="with labelled(labels, shift_labels): ...",
+            helpers={"labelled": labelled},
+        )
+
+
+PATCHES = [Patch("fused_loss", _MODULE, _fuse, ops=("cross_entropy",)), Patch("compact", _MODULE, _enter_the_labels)]

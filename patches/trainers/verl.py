@@ -6,7 +6,6 @@ This can go once its `use_fused_kernels` leaves the prompts out.
 import functools
 import math
 import sys
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -14,29 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from accel import Patch
-from accel._loss._scores import scores, why_not_scored
-from accel._splicing._skipped import stepped_aside
-from accel._splicing._source import recognise
-from accel._splicing._splice import Splice, splice
-from accel._support._log import Unavailable
+from accel._internal import scores, why_not_scored
 from accel.patches.fingerprints import FINGERPRINTS
+from accel.plugin import Patch, Refusal, Unavailable, note_refusal, recognise, splice
 
 _ENGINE = "FSDPEngineWithLMHead"
 _NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk", "distillation_only")
 _LOSSES = {"ppo_loss": FINGERPRINTS["verl ppo_loss"], "sft_loss": FINGERPRINTS["verl sft_loss"]}
 
 
-def patches() -> Iterator[Patch]:
-    yield Patch("fused_loss", "verl.workers.engine.fsdp.transformer_impl", _fuse, ops=("cross_entropy",))
-
-
-def _fuse(module: ModuleType) -> Splice:
+def _fuse(module: ModuleType) -> None:
     prepare = recognise(module, f"{_ENGINE}.prepare_model_inputs", FINGERPRINTS["verl prepare_model_inputs"])
     recognise(module, f"{_ENGINE}.prepare_model_outputs", FINGERPRINTS["verl prepare_model_outputs"])
     recognise(module, "_scale_logits_by_temperature", FINGERPRINTS["verl _scale_logits_by_temperature"])
     recognise(module, f"{_ENGINE}.forward_step", FINGERPRINTS["verl forward_step"])
-    return splice(
+    splice(
         module,
         f"{_ENGINE}.forward_step",
         pattern="""
@@ -45,9 +36,9 @@ def _fuse(module: ModuleType) -> Splice:
                 output=raw_output, output_args=output_args, micro_batch=micro_batch, logits_processor_func=loss_function
             )
         """,
-        guard="serves(self, micro_batch)",
+        refuses="why_not(self, micro_batch)",
         fused="model_output = outputs(self, model_inputs, output_args, micro_batch, loss_function, autocast_dtype)",
-        helpers={"serves": functools.partial(_serves, prepare), "outputs": _outputs},
+        helpers={"why_not": functools.partial(_why_not, prepare), "outputs": _outputs},
     )
 
 
@@ -61,19 +52,19 @@ def _temperatures(batch: Any) -> Tensor:
     return distinct
 
 
-def _serves(prepare: object, engine: Any, batch: Any) -> bool:
-    reason: str | None
+def _why_not(prepare: object, engine: Any, batch: Any) -> Refusal | None:
     if getattr(engine.prepare_model_inputs, "__func__", None) is not prepare:
-        reason = "prepare_model_inputs has been replaced, and may lay the tokens out in another way"
-    elif _setting(batch, "use_fused_kernels"):
-        reason = "verl's use_fused_kernels is on, and scores the prompts too"
-    elif names := [name for name in _NEED_LOGITS if _setting(batch, name)]:
-        reason = f"verl's {names[0]} needs the logits"
-    elif len(_temperatures(batch)) > 1:
-        reason = "the rows have different temperatures, so the logits are built"
-    else:
-        reason = why_not_scored(engine.module)
-    return reason is None or stepped_aside("fused_loss", reason)
+        return Refusal(
+            "replaced", "prepare_model_inputs", "has been replaced, and may lay the tokens out in another way"
+        )
+    if _setting(batch, "use_fused_kernels"):
+        return Refusal("unsupported", "use_fused_kernels", "is on in verl, and scores the prompts too")
+    for name in _NEED_LOGITS:
+        if _setting(batch, name):
+            return Refusal("unsupported", name, "is on in verl, and needs the logits")
+    if len(_temperatures(batch)) > 1:
+        return Refusal("unsupported", "the rows", "have different temperatures")
+    return why_not_scored(engine.module)
 
 
 def _outputs(
@@ -117,7 +108,7 @@ def _places_read(batch: Any, loss_function: Any) -> Tensor:
             numbers = torch.arange(len(tokens) + 1, device=tokens.device)
             picked = sys.modules["verl.workers.utils.padding"].no_padding_2_padding(numbers[1:], batch)
             return torch.zeros_like(numbers).index_fill(0, picked.flatten(), 1)[1:].bool()
-    stepped_aside("fused_loss", "this loss or caller may read any token's log-prob, so the prompts are scored too")
+    note_refusal("fused_loss", Refusal("unsupported", "the caller", "may read any log-prob, so prompts are scored too"))
     return torch.ones_like(tokens, dtype=torch.bool)
 
 
@@ -135,3 +126,6 @@ def _is_stock(loss_function: object, name: str) -> bool:
         return recognise(losses, name, _LOSSES[name]) is loss_function
     except Unavailable:
         return False
+
+
+PATCHES = [Patch("fused_loss", "verl.workers.engine.fsdp.transformer_impl", _fuse, ops=("cross_entropy",))]

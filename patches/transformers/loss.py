@@ -9,25 +9,31 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from accel._compact._record import current
-from accel._dispatch._context import PLAIN_TYPES, is_capturing, transform
-from accel._loss._factors import Factors, factors_of, why_logits_are_built
-from accel._loss._head import checked_labels, losses_of, summed_loss
-from accel._models._families import Family
-from accel._registry._op import FLOATS
-from accel._splicing._pattern import dotted
-from accel._splicing._skipped import Skipped, stepped_aside
-from accel._splicing._source import definition, locate, recognise
-from accel._splicing._splice import Splice, splice
-from accel._support._log import Unavailable
+from accel._internal import (
+    Factors,
+    Labels,
+    SkippedCode,
+    Status,
+    calls,
+    checked_labels,
+    current,
+    definition,
+    factors_of,
+    locate,
+    losses_of,
+    record,
+    summed_loss,
+    transform,
+    why_not_float,
+    why_not_plain,
+)
 from accel.patches.fingerprints import FINGERPRINTS
-from accel.patches.transformers.splicers import Splicer
-
-_REPLACED = "the loss function has been replaced"
+from accel.patches.transformers.modeling import Modeling, per_family
+from accel.plugin import Refusal, Unavailable, is_capturing, note_refusal, recognise, splice, why_not_tolerated
 
 
 class _Loss:
@@ -37,10 +43,12 @@ class _Loss:
         utilities = sys.modules["transformers.loss.loss_utils"]
         self.stock = recognise(utilities, "ForCausalLMLoss", FINGERPRINTS["ForCausalLMLoss"])
         recognise(utilities, "fixed_cross_entropy", FINGERPRINTS["fixed_cross_entropy"])
-        self.skipped = Skipped("transformers", (utilities, "ForCausalLMLoss"))
+        self.skipped = SkippedCode("transformers", (utilities, "ForCausalLMLoss"))
 
-    def serves(self, model: Any) -> bool:
-        return model.loss_function is self.stock and not self.skipped.steps_aside("loss_function")
+    def why_not(self, model: Any) -> Refusal | None:
+        if model.loss_function is not self.stock:
+            return Refusal("replaced", "the loss function", "has been replaced")
+        return self.skipped.why_not_stock()
 
     def __call__(
         self,
@@ -58,14 +66,13 @@ class _Loss:
             # How many rows there are depends on the data, so the compiler's graph ends here.
             run = torch.compiler.disable(summed_loss) if is_dynamo_compiling() else summed_loss
             total, count = run(logits, shifted, ignore_index)
-        elif isinstance(logits, Tensor) and _is_usual(logits, shifted, vocab_size):
-            targets = checked_labels(shifted.to(logits.device), vocab_size, ignore_index)
-            total, count = losses_of(logits, targets).sum(), (targets >= 0).sum()
         else:
             if isinstance(logits, Factors):
                 logits = logits.logits()
-            stepped_aside("loss_function", "the logits are sharded or float64, or the labels do not fit them")
-            return self.stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others)
+            if note_refusal("loss", _why_not_logits(logits, shifted, vocab_size)):
+                return self.stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others)
+            targets = checked_labels(shifted.to(logits.device), vocab_size, ignore_index)
+            total, count = losses_of(logits, targets).sum(), (targets >= 0).sum()
         if num_items_in_batch is not None:
             count = num_items_in_batch
         return total / (count.to(total.device) if isinstance(count, Tensor) else count)
@@ -74,76 +81,77 @@ class _Loss:
         """What the model returns as its logits, and the loss. `args` and `options` are those after the logits."""
         return None, self(_unbuilt(head, hidden), *args, **options)
 
-
-def _is_traced() -> bool:
-    return not is_dynamo_compiling() and transform() is not None
-
-
-def _is_captured(x: Tensor) -> bool:
-    return not is_dynamo_compiling() and is_capturing(x.device)
+    def with_logits(self, model: Any, /, *args: Any, **options: Any) -> Any:
+        if not is_dynamo_compiling() and model.training and _is_plain_head(model.lm_head):
+            record.counters["loss"]["could_be_fused"] += 1
+        return self(*args, **options)
 
 
-def _is_usual(logits: Tensor, labels: Tensor, vocab_size: int) -> bool:
-    if type(logits) not in PLAIN_TYPES or logits.dtype not in FLOATS or _is_traced():
-        return False
-    one_label_per_row = logits.shape[-1] == vocab_size and labels.numel() * vocab_size == logits.numel()
-    return one_label_per_row and labels.dtype == torch.int64
+def _is_plain_head(head: Any) -> bool:
+    return type(head) is nn.Linear and head.bias is None and not why_not_tolerated(head, "bypass")
+
+
+def _why_traced() -> Refusal | None:
+    return None if is_dynamo_compiling() else transform()
+
+
+def _why_not_logits(logits: Tensor, labels: Tensor, vocab_size: int) -> Refusal | None:
+    if refusal := why_not_plain("the head's output", logits) or why_not_float("the head's output", logits):
+        return refusal
+    if logits.shape[-1] != vocab_size or labels.numel() * vocab_size != logits.numel():
+        return Refusal("unsupported", "the labels", "do not fit the logits")
+    return _why_traced() if labels.dtype == torch.int64 else Refusal("dtype", "the labels", f"are in {labels.dtype}")
 
 
 def _arguments(module: ModuleType, path: str, callee: str) -> str:
     """The text within the brackets of the one call."""
-    nodes = ast.walk(definition(locate(module, path)))
-    calls = [node for node in nodes if isinstance(node, ast.Call) and dotted(node.func) == callee]
-    if len(calls) != 1:
-        raise Unavailable(f"{path} calls {callee} {len(calls)} times, not once")
-    return ast.unparse(calls[0])[len(callee) + 1 : -1]
+    found = [call for call in calls(definition(locate(module, path))) if ast.unparse(call.func) == callee]
+    if len(found) != 1:
+        raise Unavailable(Refusal("replaced", path, f"calls {callee} {len(found)} times, not once"))
+    return ast.unparse(found[0])[len(callee) + 1 : -1]
 
 
-def _without_copies(family: Family, module: ModuleType) -> Splice:
+def _without_copies(model: Modeling) -> None:
     """Stock holds three fp32 tensors the size of the logits in its backward."""
-    path = f"{family.head}.forward"
-    arguments = _arguments(module, path, "self.loss_function")
-    return splice(
-        module,
+    path = model.forward("head")
+    arguments = _arguments(model.module, path, "self.loss_function")
+    splice(
+        model.module,
         path,
         pattern=f"loss = self.loss_function({arguments})",
-        guard="causal_loss.serves(self)",
-        fused=f"loss = causal_loss({arguments})",
-        otherwise=_REPLACED,
+        refuses="causal_loss.why_not(self)",
+        fused=f"loss = causal_loss.with_logits(self, {arguments})",
         helpers={"causal_loss": _Loss()},
     )
 
 
-def _skips_logits(model: Any, labels: Tensor | None, loss: _Loss) -> bool:
-    if not model.training:
-        return False
-    if labels is None:
-        if torch.is_grad_enabled() and not is_dynamo_compiling() and current.scored is None:
-            stepped_aside("fused_loss", "the model was given no labels, so it built the logits for its caller")
-        return False
-    return loss.serves(model) or stepped_aside("fused_loss", f"{_REPLACED}, so it is given the logits")
+def _has_a_loss_to_train(model: Any, labels: Tensor | None) -> bool:
+    is_unscored = labels is None and not is_dynamo_compiling() and current(Labels) is None
+    if model.training and is_unscored and torch.is_grad_enabled():
+        note_refusal("fused_loss", Refusal("unsupported", "the model", "was given no labels, so it built the logits"))
+    return model.training and labels is not None
 
 
 def _unbuilt(head: Any, hidden: Tensor) -> Any:
-    if hidden.dtype not in FLOATS or _is_traced() or _is_captured(hidden):
-        reason = "the hidden states are float64, or are being traced or captured, so the logits are built"
-    elif factors := factors_of(head, hidden):
-        return factors
-    else:
-        reason = why_logits_are_built(head)
-    stepped_aside("fused_loss", reason, hidden.device)
+    refusal = why_not_float("the head's input", hidden) or _why_traced()
+    if not is_dynamo_compiling() and is_capturing(hidden.device):
+        refusal = Refusal("compiling", "a graph", "is being captured")
+    found = refusal or factors_of(head, hidden)
+    if isinstance(found, Factors):
+        return found
+    note_refusal("fused_loss", found, hidden.device)
     return head(hidden)
 
 
-def _without_logits(family: Family, module: ModuleType) -> Splice:
-    path = f"{family.head}.forward"
+def _without_logits(model: Modeling) -> None:
+    module, path = model.module, model.forward("head")
     hidden = _arguments(module, path, "self.lm_head")
     arguments = _arguments(module, path, "self.loss_function")
     first, _, after_logits = arguments.partition(", ")
     uses = [node for node in ast.walk(definition(locate(module, path))) if getattr(node, "id", None) == "logits"]
     if len(uses) != 3 or first not in ("logits", "logits=logits"):
-        raise Unavailable(f"{path} does more with the logits than take their loss and return them")
-    return splice(
+        raise Unavailable(Refusal("replaced", path, "does more with the logits than take their loss and return them"))
+    splice(
         module,
         path,
         pattern=f"""
@@ -152,11 +160,22 @@ def _without_logits(family: Family, module: ModuleType) -> Splice:
             if labels is not None:
                 loss = self.loss_function({arguments})
         """,
-        guard="skips_logits(self, labels, causal_loss)",
+        guard="has_a_loss_to_train(self, labels)",
+        refuses="causal_loss.why_not(self)",
         fused=f"logits, loss = causal_loss.without_logits(self.lm_head, {hidden}, {after_logits})",
-        helpers={"skips_logits": _skips_logits, "causal_loss": _Loss()},
+        helpers={"has_a_loss_to_train": _has_a_loss_to_train, "causal_loss": _Loss()},
     )
 
 
-SPLICERS: list[Splicer] = [_without_copies]
-FUSED_SPLICERS: list[Splicer] = [_without_logits]
+def _advice(status: Status) -> str:
+    is_unasked = any(patch.name == "fused_loss" and patch.cause == "not asked for" for patch in status.patches)
+    if is_unasked and record.counters["loss"]["could_be_fused"] and not any(f.name == "loss" for f in status.fallbacks):
+        return "The loss was taken from the full logits. fused_loss=True builds those of the labelled tokens alone."
+    return ""
+
+
+_FUSED_OPS = "cross_entropy", "linear_cross_entropy"
+PATCHES = [
+    *per_family("loss", _without_copies, ops=("cross_entropy",)),
+    *per_family("fused_loss", _without_logits, ops=_FUSED_OPS, opt_in=True, label="the loss", advice=_advice),
+]

@@ -5,21 +5,17 @@ go through together, and an idle tower gets a blank. Autograd runs the latest op
 equal backwards. This can go once transformers keeps its ranks in step itself.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from accel._models._blank import blank_image
-from accel._models._families import Family
-from accel._splicing._source import locate
-from accel._splicing._splice import Splice, reroute, rewrite
-from accel._support._log import NothingToPatch, warn_once
-from accel.patches.transformers.splicers import Splicer, Together, Undo, nothing_to_undo
+from accel._internal import FAMILIES, blank_image, is_on, why_skipped
+from accel.patches.transformers.modeling import Modeling, not_covered, per_family
+from accel.plugin import Refusal, reroute, rewrite
 
 _BLANK_FRAMES = 8  # of mel features, which make one token
 
@@ -104,37 +100,26 @@ def _part(output: Any, items: slice, tokens: slice, patches: slice) -> Any:
     return type(output)(**merged, **tree_map_only(Tensor, lambda state: state[patches], states))
 
 
-def _reroute_encoders(family: Family, module: ModuleType) -> Splice:
-    encoders = {"self.get_image_features": _encode_once, "self.get_video_features": _encode_once}
-    return reroute(module, f"{family.name('body', module)}.forward", encoders)
-
-
-def _feed_each_tower(family: Family, module: ModuleType) -> Splice:
-    path = f"{family.name('body', module)}.forward"
-    if "input_features" in locate(module, path).__code__.co_varnames:
-        return rewrite(
-            module,
-            path,
-            pattern="if input_features is not None: ...",
-            template="""
-                ...
-                inputs_embeds, pixel_values, pixel_values_videos = hear_and_see(
-                    self, inputs_embeds, input_features, pixel_values, pixel_values_videos, video_grid_thw
-                )
-            """,
-            helpers={"hear_and_see": _hear_and_see},
-        )
-    return rewrite(
-        module,
+def _feed_each_tower(model: Modeling) -> None:
+    path = model.forward("body")
+    # Only the rerouted calls understand `_BothKinds`.
+    reroute(model.module, path, {"self.get_image_features": _encode_once, "self.get_video_features": _encode_once})
+    helper: Callable[..., object]
+    if model.family.audio:
+        pattern, helper, audio = "if input_features is not None: ...", _hear_and_see, "input_features,"
+    else:
+        pattern, helper, audio = "if inputs_embeds is None: ...", _see, ""
+    rewrite(
+        model.module,
         path,
-        pattern="if inputs_embeds is None: ...",
-        template="""
+        pattern=pattern,
+        template=f"""
             ...
-            inputs_embeds, pixel_values, pixel_values_videos = see(
-                self, inputs_embeds, pixel_values, pixel_values_videos, video_grid_thw
+            inputs_embeds, pixel_values, pixel_values_videos = feed_towers(
+                self, inputs_embeds, {audio} pixel_values, pixel_values_videos, video_grid_thw
             )
         """,
-        helpers={"see": _see},
+        helpers={"feed_towers": helper},
     )
 
 
@@ -144,30 +129,34 @@ def _with_idle_experts(output: Tensor, experts: nn.ModuleList, topk_ids: Tensor)
     return _tied(output, (parameter for expert in idle for parameter in expert.parameters()))
 
 
-def _keep_idle_experts(family: Family, module: ModuleType) -> Undo:
+def _keep_idle_experts(model: Modeling) -> None:
     """Stacked experts share one gradient. Where each is a module, as in transformers 4's Omni, an idle one has none."""
-    if not hasattr(module, f"{family.text}SparseMoeBlock") or hasattr(module, f"{family.text}Experts"):
-        return nothing_to_undo
-    return rewrite(
-        module,
-        f"{family.text}SparseMoeBlock.forward",
-        pattern="OUTPUT = OUTPUT.reshape(batch_size, sequence_length, hidden_dim)",
-        template="""
-            ...
-            OUTPUT = with_idle_experts(OUTPUT, self.experts, selected_experts)
-        """,
-        helpers={"with_idle_experts": _with_idle_experts},
-    )
+    if model.family.moe and not hasattr(model.module, model.name("experts")):
+        rewrite(
+            model.module,
+            model.forward("moe_block"),
+            pattern="OUTPUT = OUTPUT.reshape(batch_size, sequence_length, hidden_dim)",
+            template="...\nOUTPUT = with_idle_experts(OUTPUT, self.experts, selected_experts)",
+            helpers={"with_idle_experts": _with_idle_experts},
+        )
 
 
-SPLICERS: list[Splicer] = [
-    # Only the rerouted calls understand `_BothKinds`, so they come first and go last.
-    Together(_reroute_encoders, _feed_each_tower),
-    _keep_idle_experts,
+def require_in_force(module: str, unknown_model: Any) -> None:
+    """Before a first forward. Importing a family that is not covered is no error, since it may not be used."""
+    has_ranks = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    if not (has_ranks and is_on("mixed_batches")):
+        return
+    refusals = [why_skipped(patch) for patch in PATCHES if patch.module == module]
+    if unknown_model is not None and hasattr(unknown_model.config, "vision_config"):
+        refusals.append(Refusal("absent", "this option", f"does not cover {type(unknown_model).__name__}"))
+    if refusal := next(filter(None, refusals), None):
+        raise RuntimeError(
+            f"accel: mixed_batches=True cannot keep the ranks in step, since {refusal}. "
+            "Leave the option out, and give every rank the same kinds of media"
+        )
+
+
+PATCHES = [
+    *per_family("mixed_batches", _feed_each_tower, _keep_idle_experts, opt_in=True, required=True),
+    *not_covered("mixed_batches", (family for family in FAMILIES if family.vision)),
 ]
-
-
-def warn_of_absence(family: Family, module: ModuleType) -> NoReturn:
-    """For the other families with a tower. It is no error, since importing one is not using it."""
-    warn_once(f"mixed_batches=True does not cover {family.model_type}: give every rank the same kinds of media")
-    raise NothingToPatch("it does not cover this family")

@@ -1,18 +1,108 @@
-"""Tells `status()` which models run, and on what batches. It changes no result, so it is no fault if it cannot."""
+"""Tells `status()` which models run. That changes no result, so it is no fault if a function cannot be watched."""
 
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
+from typing import Any
 
-from accel._api._seen import note_call
-from accel._models._families import Family
-from accel._splicing._splice import Splice, prepend
-from accel._support._log import NothingToPatch, Unavailable
+from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-PARTS = ("body", "text_model")  # trainers often replace the first one's forward
+from accel._internal import FAMILIES, Groundwork, Model, is_on, note_hidden_methods, rank, record, refusal_in, requested
+from accel.patches.transformers import mixed_batches
+from accel.patches.transformers.compact import advice
+from accel.patches.transformers.modeling import Modeling, for_family
+from accel.plugin import Refusal, Unavailable, note_refusal, rewrite
+
+# These patches are in the classes around the text model, so a model that brings its own gets none of them.
+_AROUND_THE_TEXT_MODEL = ("generate", "loss", "fused_loss", "compact")
+_MODULES = {family.module for family in FAMILIES}
+_UNKNOWN = "is not among the models that accel covers"
 
 
-def watch(family: Family, part: str, module: ModuleType) -> Splice:
-    statement = f"note_call({module.__name__!r}, self, input_ids, attention_mask)"
+def _note_model(module: str, model: nn.Module) -> None:
+    """At the start of a forward of `model`, whose code is in `module`."""
+    if is_dynamo_compiling():
+        _note_compiled(module)
+    elif record.watched.get(model) is not requested():
+        _note_first_call(module, model)
+
+
+def _note_compiled(module: str) -> None:
+    if not any(model.module == module for model in record.models):
+        record.models[Model(module, "", "compiled")] = rank()
+
+
+_note_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _note_first_call(module: str, model: nn.Module) -> None:
+    outer = _unknown_caller()
+    mixed_batches.require_in_force(module, outer)
+    record.watched[model] = requested()
+    within = "" if outer is None else type(outer).__name__
+    weight = next(model.parameters(), None)  # DataParallel's replicas have none
+    if weight is not None:
+        record.models[Model(module, str(weight.device), str(weight.dtype).removeprefix("torch."), within)] = rank()
+    for name in filter(is_on, _AROUND_THE_TEXT_MODEL if within else ()):
+        note_refusal(name, Refusal("unsupported", within, _UNKNOWN))
+    note_hidden_methods(model)
+
+
+def _running_models() -> list[Any]:
+    """Those of transformers whose forward is in progress, from the outside in."""
+    frames, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        frames.append(frame)
+    selves = [frame.f_locals.get("self") for frame in reversed(frames) if frame.f_code.co_name == "forward"]
+    return [each for each in selves if isinstance(each, sys.modules["transformers.modeling_utils"].PreTrainedModel)]
+
+
+def _is_known(model: Any) -> bool:
+    return any(kind.__module__ in _MODULES for kind in type(model).__mro__)
+
+
+def _unknown_caller() -> Any:
+    """The model that has the LM head, if it is of no family, though its text model is."""
+    inner = next((model for model in reversed(_running_models()) if model.can_generate()), None)
+    return None if inner is None or _is_known(inner) else inner
+
+
+def _note_any_model(config: Any) -> None:
+    """Nearly every model in transformers builds a mask, so that is where those of no family show."""
+    if is_dynamo_compiling() or record.kept.get(type(config)) is requested():
+        return
+    models = _running_models()
+    if models and not _is_known(models[-1]):
+        mixed_batches.require_in_force("", models[0])
+        name = type(models[0]).__name__
+        note_refusal(f"{name}.forward", Refusal("unsupported", name, _UNKNOWN))
+    record.kept[type(config)] = requested()
+
+
+def _watch_any_model(module: ModuleType) -> None:
+    template = "note_any_model(config)\n..."
+    rewrite(module, "_preprocess_mask_arguments", template=template, helpers={"note_any_model": _note_any_model})
+
+
+def _watch(model: Modeling, part: str) -> None:
+    template = f"note_model({model.family.module!r}, self)\n..."
+    rewrite(model.module, model.forward(part), template=template, helpers={"note_model": _note_model})
+
+
+def _if_possible(watch: Callable[[ModuleType], object], module: ModuleType) -> None:
     try:
-        return prepend(module, f"{family.name(part, module)}.forward", statement, {"note_call": note_call})
-    except Unavailable as error:
-        raise NothingToPatch(str(error)) from error
+        watch(module)
+    except (Unavailable, NameError) as error:  # the second is for a parameter that a release lacks
+        raise Unavailable(refusal_in(error, "the patch")._replace(cause="absent")) from error
+
+
+_WATCHERS = [
+    ("transformers.masking_utils", _watch_any_model),
+    # Trainers often replace the body's forward.
+    *[(family.module, for_family(family, _watch, part)) for family in FAMILIES for part in ("body", "text_model")],
+    *[(family.module, for_family(family, advice.watch_batches)) for family in FAMILIES if "compact" in family.patches],
+]
+PATCHES = [Groundwork("status", module, partial(_if_possible, watch)) for module, watch in _WATCHERS]

@@ -1,7 +1,6 @@
 """q/k norm and mRoPE in one launch, where eager vLLM takes three or more. This can go once vLLM fuses them."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -9,18 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._dispatch._select import is_offered
-from accel._splicing._bare import Bypassed, is_bare
-from accel._splicing._source import recognise
-from accel._splicing._splice import splice
-from accel._support._log import NothingToPatch
 from accel.ops._norm_rotary import norm_rotary_qk
 from accel.patches.fingerprints import FINGERPRINTS
-from accel.patches.vllm import layers
 from accel.patches.vllm.cos_sin import has_memo, memo_of
-from accel.patches.vllm.engine import is_ours
+from accel.patches.vllm.engine import LAYERS, MODELS, is_ours, vllm_patch
+from accel.patches.vllm.layers import rotates_halves, stock_norm, stock_rotation
+from accel.plugin import Bypassed, Refusal, Unavailable, is_offered, note_refusal, recognise, splice, why_not_bare
 
-_LAYERS = "vllm.model_executor.layers"
 _ROTATE = "q, k = self.rotary_emb(positions, q, k)"
 _NORMS = """
 Q_HEADS = q.view(*q.shape[:-1], q.shape[-1] // self.head_dim, self.head_dim)
@@ -39,14 +33,14 @@ if self.qk_norm:
 """
 
 
-def fuse(layer: str, module: ModuleType) -> Callable[[], None]:
+def _fuse(layer: str, module: ModuleType) -> None:
     if getattr(module, layer).forward.__module__.startswith("vllm_ascend."):
-        raise NothingToPatch("vllm-ascend has put its own fused attention in place")  # which ascend.py deals with
-    mrope = sys.modules[f"{_LAYERS}.rotary_embedding.mrope"]
+        raise Unavailable(Refusal("absent", "vllm-ascend", "has its own fused attention"))  # see ascend.py
+    mrope = sys.modules[f"{LAYERS}.rotary_embedding.mrope"]
     recognise(mrope, "MRotaryEmbedding.forward_native", FINGERPRINTS["vllm MRotaryEmbedding.forward_native"])
-    norm = Bypassed(layers.stock_norm(sys.modules[f"{_LAYERS}.layernorm"]), "forward_native")
-    rotation = layers.stock_rotation(sys.modules[f"{_LAYERS}.rotary_embedding.common"])
-    return splice(
+    norm = Bypassed(stock_norm(sys.modules[f"{LAYERS}.layernorm"]), "forward_native")
+    rotation = stock_rotation(sys.modules[f"{LAYERS}.rotary_embedding.common"])
+    splice(
         module,
         f"{layer}.forward",
         pattern=[norms + _ROTATE for norms in (_NORMS, _OPTIONAL_NORMS)],
@@ -69,7 +63,7 @@ def _can_fuse(
         is_offered("norm_rotary_qk", q.device)
         and _is_exactly(rotary, rotary_class)
         and rotary.rotary_dim == rotary.head_size
-        and layers.rotates_halves(rotary.apply_rotary_emb, rotation)
+        and rotates_halves(rotary.apply_rotary_emb, rotation)
         and _is_plain_norm(q_norm, norm_class, q)
         and _is_plain_norm(k_norm, norm_class, q)
         and q_norm.variance_epsilon == k_norm.variance_epsilon
@@ -77,7 +71,7 @@ def _can_fuse(
 
 
 def _is_exactly(module: Any, stock: Bypassed) -> bool:
-    return type(module) is stock.kind and is_bare(module, stock)
+    return type(module) is stock.kind and not note_refusal("vllm_norm_rotary", why_not_bare(module, stock))
 
 
 def _is_plain_norm(norm: Any, stock: Bypassed, q: Tensor) -> bool:
@@ -102,3 +96,9 @@ def _norm_and_rotate(layer: Any, positions: Tensor, q: Tensor, k: Tensor) -> tup
     q, k = q.view(by_head), k.view(by_head)
     q, k = norm_rotary_qk(q, k, q_norm.weight.data, k_norm.weight.data, cos, sin, q_norm.variance_epsilon)
     return q.flatten(1), k.flatten(1)
+
+
+PATCHES = [
+    vllm_patch("vllm_norm_rotary", f"{MODELS}.qwen3", partial(_fuse, "Qwen3Attention"), "norm_rotary_qk"),
+    vllm_patch("vllm_norm_rotary", f"{MODELS}.qwen3_moe", partial(_fuse, "Qwen3MoeAttention"), "norm_rotary_qk"),
+]

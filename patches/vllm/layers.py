@@ -13,21 +13,19 @@ import torch
 from torch import Tensor
 
 from accel import ops
-from accel._splicing._patching import forces_vllm
-from accel._splicing._source import recognise, require_known
-from accel._splicing._splice import splice
+from accel._internal import assign, locate, require_known
 from accel.ops._norm import add_rms_norm
 from accel.ops._rotary import rotary_qk
 from accel.patches.fingerprints import FINGERPRINTS
-from accel.patches.vllm import engine
-from accel.patches.vllm.cos_sin import memo_of
-from accel.patches.vllm.engine import is_ours
+from accel.patches.vllm.cos_sin import MROPE, memo_of
+from accel.patches.vllm.engine import LAYERS, forces_vllm, is_ours, leading_to_ops, vllm_patch
+from accel.plugin import recognise, splice
 
 
-def _splice_native(module: ModuleType, layer: str, **how: Any) -> Callable[[], None]:
-    function = splice(module, f"{layer}.forward_native", **how).function
-    engine.leading_to_ops.add(function)
-    return partial(engine.leading_to_ops.discard, function)
+def _splice_native(module: ModuleType, layer: str, **how: Any) -> None:
+    path = f"{layer}.forward_native"
+    splice(module, path, **how)
+    assign(leading_to_ops, locate(module, path), True)
 
 
 def stock_norm(module: ModuleType) -> Any:
@@ -39,22 +37,22 @@ def stock_norm(module: ModuleType) -> Any:
     return module.RMSNorm
 
 
-def fuse_norm(module: ModuleType) -> Callable[[], None]:
+def _fuse_norm(module: ModuleType) -> None:
     stock_norm(module)
-    return _splice_native(
+    _splice_native(
         module,
         "RMSNorm",
         fingerprint=FINGERPRINTS["vllm RMSNorm.forward_native"],
-        guard="norm_fits(self, x, ir.ops.rms_norm if residual is None else ir.ops.fused_add_rms_norm)",
+        guard="norm_fits(self, x, residual, ir.ops)",
         fused="return norm(x, residual, self.weight.data, self.variance_epsilon)",
         helpers={"norm_fits": _norm_fits, "norm": _norm},
     )
 
 
-def _norm_fits(layer: Any, x: Tensor, stock: Any) -> bool:
+def _norm_fits(layer: Any, x: Tensor, residual: Tensor | None, ir_ops: Any) -> bool:
     if not (is_ours(x) and layer.has_weight and layer.variance_size_override is None):
         return False
-    providers = stock.get_priority()
+    providers = (ir_ops.rms_norm if residual is None else ir_ops.fused_add_rms_norm).get_priority()
     return (not providers or providers[0] == "native" or forces_vllm()) and x.dtype == layer.weight.dtype
 
 
@@ -65,8 +63,8 @@ def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Ten
     return y.to(x.dtype), total.to(x.dtype)
 
 
-def fuse_activation(module: ModuleType) -> Callable[[], None]:
-    return _splice_native(
+def _fuse_activation(module: ModuleType) -> None:
+    _splice_native(
         module,
         "SiluAndMul",
         fingerprint=FINGERPRINTS["vllm SiluAndMul.forward_native"],
@@ -89,39 +87,40 @@ def full_width(half: Tensor, x: Tensor) -> Tensor:
     return torch.cat([half, half], -1).to(x.dtype).unsqueeze(-2)
 
 
-def fuse_vision_rotary(module: ModuleType) -> Callable[[], None]:
-    return _splice_native(
+def _fuse_vision_rotary(module: ModuleType) -> None:
+    _splice_native(
         module,
         "ApplyRotaryEmb",
         fingerprint=FINGERPRINTS["vllm ApplyRotaryEmb.forward_native"],
-        guard="is_ours(x) and rotates_halves(self, stock_rotation)",
-        fused="return rotary_mul(x, full_width(cos, x), full_width(sin, x))",
-        helpers={
-            "is_ours": is_ours,
-            "rotates_halves": rotates_halves,
-            "stock_rotation": stock_rotation(module),
-            "rotary_mul": ops.rotary_mul,
-            "full_width": full_width,
-        },
+        guard="can_rotate(self, x)",
+        fused="return rotate_one(x, cos, sin)",
+        helpers={"can_rotate": partial(_can_rotate, stock_rotation(module)), "rotate_one": _rotate_one},
     )
 
 
-def fuse_text_rotary(module: ModuleType) -> Callable[[], None]:
+def _can_rotate(stock: Callable[..., Any], rotation: Any, x: Tensor) -> bool:
+    return is_ours(x) and rotates_halves(rotation, stock)
+
+
+def _rotate_one(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return ops.rotary_mul(x, full_width(cos, x), full_width(sin, x))
+
+
+def _can_rotate_whole_heads(stock: Callable[..., Any], rotary: Any, q: Tensor) -> bool:
+    return rotary.rotary_dim == rotary.head_size and _can_rotate(stock, rotary.apply_rotary_emb, q)
+
+
+def _fuse_text_rotary(module: ModuleType) -> None:
     """All that follows the table: q and k in one launch."""
-    return _splice_native(
+    stock = stock_rotation(sys.modules[f"{module.__package__}.common"])
+    _splice_native(
         module,
         "MRotaryEmbedding",
         fingerprint=FINGERPRINTS["vllm MRotaryEmbedding.forward_native"],
         pattern="query_shape = query.shape",
-        guard="is_ours(query) and self.rotary_dim == self.head_size"
-        " and rotates_halves(self.apply_rotary_emb, stock_rotation)",
+        guard="can_rotate(self, query)",
         fused="return rotate(self, positions, query, key, cos, sin)",
-        helpers={
-            "is_ours": is_ours,
-            "rotates_halves": rotates_halves,
-            "stock_rotation": stock_rotation(sys.modules[f"{module.__package__}.common"]),
-            "rotate": _rotate,
-        },
+        helpers={"can_rotate": partial(_can_rotate_whole_heads, stock), "rotate": _rotate},
     )
 
 
@@ -133,3 +132,11 @@ def _rotate(rotary: Any, positions: Tensor, q: Tensor, k: Tensor, cos: Tensor, s
     by_head = positions.shape[-1], -1, rotary.head_size
     q_out, k_out = rotary_qk(q.view(by_head), k.view(by_head), cos, sin, False)
     return q_out.reshape(q.shape), k_out.reshape(k.shape)
+
+
+PATCHES = [
+    vllm_patch("vllm_norm", f"{LAYERS}.layernorm", _fuse_norm, "rms_norm", "add_rms_norm"),
+    vllm_patch("vllm_mlp", f"{LAYERS}.activation", _fuse_activation, "swiglu"),
+    vllm_patch("vllm_rotary", f"{LAYERS}.rotary_embedding.common", _fuse_vision_rotary, "rotary_mul", label="rotary"),
+    vllm_patch("vllm_rotary", MROPE, _fuse_text_rotary, "rotary_qk"),
+]

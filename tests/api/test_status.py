@@ -10,7 +10,7 @@ import torch
 
 import accel
 from generation import text_batch
-from helpers import fallback_reasons
+from helpers import fallbacks
 from shared_batches import GROUP, batch_of, step
 
 
@@ -99,7 +99,7 @@ def test_a_method_replaced_on_an_instance(model, before_its_first_call):
     if before_its_first_call:
         model(**text_batch())
         del model, text
-    assert f"an instance has its own, from {__name__}" in fallback_reasons("Qwen3VLTextModel._deepstack_process")
+    assert f"an instance has its own, from {__name__}" in fallbacks("Qwen3VLTextModel._deepstack_process")
 
 
 def test_a_wrapper_that_calls_the_method_is_no_replacement(model):
@@ -107,14 +107,14 @@ def test_a_wrapper_that_calls_the_method_is_no_replacement(model):
     mlp = model.model.language_model.layers[0].mlp
     mlp.forward = torch.autocast("cpu", enabled=False)(mlp.forward)
     model(**text_batch())
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 def test_fused_loss_without_labels(model):
     accel.patch_all(fused_loss=True)
     batch = text_batch()
     accel.token_logprobs(model.train(), labels=batch["input_ids"], **batch)
-    assert not fallback_reasons("fused_loss")
+    assert not fallbacks("fused_loss")
     model(**batch)
     assert "given no labels" in lines()["Not fused"]
 

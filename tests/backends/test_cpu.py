@@ -22,7 +22,7 @@ from accel.ops._linear.matmul import is_slow
 from helpers import (
     FUNCTIONS,
     assert_close,
-    fallback_reasons,
+    fallbacks,
     finish,
     first_sample,
     kernel_calls,
@@ -306,7 +306,7 @@ def test_models_call_linear_in_fp32_only_to_decode(monkeypatch, add_plugin, nati
     assert calls_in(wide.train(), x[:2]) == 0, "as in the forward of a reentrant checkpoint"
     assert is_slow(x.bfloat16()) != native
     assert calls_in(narrow.bfloat16(), x[:2].bfloat16(), grad=True) == (0 if native else 3)
-    assert "reloaded" not in fallback_reasons("linear")
+    assert "reloaded" not in fallbacks("linear")
 
 
 def test_linear_leaves_fp32_to_pytorch_without_fused_multiply_add(monkeypatch):

@@ -8,7 +8,7 @@ from helpers import (
     FUNCTIONS,
     assert_close,
     each_op,
-    fallback_reasons,
+    fallbacks,
     first_sample,
     kernel_calls,
     kernels_for,
@@ -46,7 +46,7 @@ def test_rows_too_wide_for_registers_fall_back():
         "rotary_mul": (make(2, 2050),) * 3,
     }.items():
         compare(OPS[name], FUNCTIONS[name], args, backward=True)
-        assert "wider than" in fallback_reasons(name)
+        assert "wider than" in fallbacks(name)
 
 
 @pytest.mark.rig("triton")
@@ -64,7 +64,7 @@ def test_kernels_for_tensor_cores_refuse_a_t4(monkeypatch, name):
     with kernel_calls("cuda") as calls:
         compare(OPS[name], FUNCTIONS[name], first_sample(OPS[name], maker("cuda", torch.float16)), backward=True)
     assert not calls
-    assert "tensor cores of Ampere" in fallback_reasons(name)
+    assert "tensor cores of Ampere" in fallbacks(name)
 
 
 @pytest.mark.rig("cuda")

@@ -25,7 +25,7 @@ from accel._models._released import RELEASED
 from accel._registry._op import OPS
 from accel.ops._varlen_attention import varlen_attention
 from accel.patches.transformers.attention_cost import NOT_REPAID, compacting_repays
-from helpers import FUNCTIONS, assert_close, fallback_reasons
+from helpers import FUNCTIONS, assert_close, fallbacks
 from shared_batches import batch_of, like_stock, step
 
 pytestmark = pytest.mark.rig("cuda")
@@ -120,14 +120,14 @@ def test_all_sequences_go_to_flash_attention_at_once(ampere, change):
 @each_op
 def test_heads_of_256_get_flash_attention(ampere, name):
     assert operators(name, inputs(name, width=256)) == FORWARD_AND_BACKWARD
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 @pytest.mark.parametrize(("lengths", "width"), [([3, 0, 5], 64), ([3, 5], 36), ([3, 5], 264)])
 def test_attention_beyond_flash_attentions_limits(lengths, width):
     args = inputs("varlen_attention", lengths, width, causal=False, dtype=torch.float16)
     assert "_flash_attention_forward" not in operators("varlen_attention", args)
-    assert "heads of up to 256" in fallback_reasons()
+    assert "heads of up to 256" in fallbacks()
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (9, 0), (12, 0), (12, 1)], ids=str)
@@ -150,7 +150,7 @@ def test_attention_obeys_the_users_choice_of_kernel(ampere, name):
         assert set(operators(name, args)) == {"_safe_softmax"}
         accel.unpatch_all()  # which forgets the routes
         assert set(operators(name, args)) == {"_safe_softmax"}
-    assert "FlashAttention is switched off" in fallback_reasons(), "so no check can pass without it"
+    assert "FlashAttention is switched off" in fallbacks(), "so no check can pass without it"
     assert operators(name, args) == FORWARD_AND_BACKWARD
 
 
@@ -178,7 +178,7 @@ def test_large_images_are_left_to_cudnn(cudnn, monkeypatch, lengths, causal, in_
         assert operators("varlen_attention", args) == FORWARD_AND_BACKWARD
     accel.unpatch_all()  # which forgets the routes
     assert ["cudnn" in name for name in operators("varlen_attention", args)] == ([True] * 4 if in_turn else [False] * 2)
-    assert ("cuDNN is estimated to be faster" in fallback_reasons()) == in_turn
+    assert ("cuDNN is estimated to be faster" in fallbacks()) == in_turn
 
 
 def test_one_image_is_stocks_call_and_one_row_of_text_is_not(cudnn):
@@ -268,7 +268,7 @@ def test_one_long_sample_is_left_to_blackwells_cudnn(cudnn, monkeypatch, lengths
     gradient, shapes = run()
     assert stocks_shapes
     assert shapes == (set() if repaid else stocks_shapes)
-    assert fallback_reasons() == ("" if repaid else NOT_REPAID)
+    assert fallbacks() == ("" if repaid else NOT_REPAID)
     assert_close(gradient, stock, 2e-2 if repaid else 1e-2)
 
 
@@ -313,7 +313,7 @@ def test_linear_attention_keeps_samples_apart_beside_stocks_mask(cudnn, generati
     accel.patch_all(only=["packed_attention"], strict=True)
     first.forward = moving_the_mask
     assert_close(model(**batch).last_hidden_state[:, 60:], alone, 2e-2)
-    assert fallback_reasons() == NOT_REPAID
+    assert fallbacks() == NOT_REPAID
 
 
 @pytest.mark.parametrize("allowed", [CUDNN, FLASH], ids=lambda kernel: kernel.name)
@@ -387,7 +387,7 @@ def test_compact_leaves_a_batch_to_cudnn_and_says_so(cudnn, monkeypatch):
     model, prompt = text_model(), [1 + n % 200 for n in range(300)]
     batch = batch_of([prompt, prompt[:20] + prompt[:19:-1]], device="cuda")
     saved = like_stock(lambda: step(model, batch), 2e-2, only=["packed_attention"])
-    assert (saved.shared_tokens, fallback_reasons()) == (0, NOT_REPAID)
+    assert (saved.shared_tokens, fallbacks()) == (0, NOT_REPAID)
     assert like_stock(
         lambda: step(model, batch_of([prompt] * 2, device="cuda")), 2e-2, only=["packed_attention"]
     ).shared_tokens
@@ -493,13 +493,13 @@ def test_a_newer_version_serves_both_ways_and_never_stocks_sdpa(newer, always_wo
     result.sum().backward()
     assert newer.calls == ["forward", "backward"]
     assert switch.current_flash_attention_impl() is None
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 def test_little_work_is_not_worth_the_switch(newer):
     assert serving("varlen_attention", inputs("varlen_attention")) == ["flash_attention_varlen"]
     assert not newer.calls
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 @pytest.mark.parametrize("fault", [{"factor": 1.01}, {"error": RuntimeError("no such head")}], ids=["wrong", "raises"])

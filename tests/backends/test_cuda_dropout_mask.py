@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from accel._dispatch import _select
 from accel.ops._dropout_mask import dropout_mask
-from helpers import fallback_reasons, on_demand
+from helpers import fallbacks, on_demand
 
 pytestmark = pytest.mark.rig("cuda")
 GPU = torch.device("cuda", 0)
@@ -78,7 +78,7 @@ def test_another_grid_is_caught_at_the_first_size_that_it_would_change(module, m
 def test_pytorch_draws_what_the_kernel_cannot(module, width, in_float32):
     assert_draws_like_stock(dropout_mask, [(blank(7, width), 0.3, in_float32)])
     assert [kernel.calls for kernel in _select.candidates["dropout_mask", GPU, "cuda"]] == [0, 1]
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 def test_each_replay_draws_anew(module):

@@ -18,7 +18,7 @@ from accel._models import tiny_model
 from accel._registry._op import OPS, as_tuple
 from accel.backends.cuda import linear, linear_choice, timing
 from accel.backends.cuda.linear import NARROW, ONE_ROW, WIDE
-from helpers import FUNCTIONS, assert_close, fallback_reasons, kernel_calls, on_demand
+from helpers import FUNCTIONS, assert_close, fallbacks, kernel_calls, on_demand
 
 in_the_interpreter = pytest.mark.rig("triton")
 each_projection = pytest.mark.parametrize("name", ["linear_qkv", "linear_swiglu"])
@@ -99,7 +99,7 @@ def test_each_tile_rounds_where_stock_does(name, dtype, tile, rows, size, width)
 def test_without_a_gpu_a_few_rows_take_the_kernel(name):
     assert serving(name, inputs(name, 8)) == {f"{name}_narrow"}
     assert not serving(name, inputs(name, 9))
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 @in_the_interpreter
@@ -123,7 +123,7 @@ def test_a_clear_winner_is_checked_and_serves(clock, name, rows, times, winner):
     assert {k.name for k in accel.status().kernels if k.op == name and k.state == "active"} == expected
     assert clock.races == [{None, NARROW, ONE_ROW if rows == 1 else WIDE}], "the probe is not raced"
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 @in_the_interpreter
@@ -173,7 +173,7 @@ def test_short_memory_leaves_stock_and_is_not_tried_again(clock):
     for rows in (2, 3):
         assert not serving("linear_qkv", inputs("linear_qkv", rows))
     assert len(clock.races) == 1
-    assert "too little memory" in fallback_reasons("linear_qkv")
+    assert "too little memory" in fallbacks("linear_qkv")
 
 
 @in_the_interpreter
@@ -195,7 +195,7 @@ def test_deterministic_algorithms_keep_pytorchs_matmuls(clock, name):
     with deterministic():
         assert not serving(name, args)
     assert not clock.races
-    assert "deterministic" in fallback_reasons(name)
+    assert "deterministic" in fallbacks(name)
     assert serving(name, args)
     launches.clear()
     with deterministic():  # now that the route is remembered
@@ -221,7 +221,7 @@ def test_the_compiler_gets_the_composition(clock):
         compare(OPS["linear_swiglu"], compiled, inputs("linear_swiglu", 2), backward=False)
     assert calls == {"swiglu": 1}
     assert not clock.races
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 @in_the_interpreter
@@ -238,7 +238,7 @@ def test_training_runs_what_it_would_without_the_kernel(clock, rows):
     assert steps[1][1] == steps[2][1] == {"swiglu_forward_kernel": 1, "swiglu_backward_kernel": 1}
     assert_close(steps[1][0], steps[2][0], 0)
     assert not clock.races
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 def test_the_timer_queues_each_run_behind_a_wait_and_takes_the_least(monkeypatch):
@@ -282,4 +282,4 @@ def test_the_race_on_a_gpu(name, rows):
     compare(OPS[name], FUNCTIONS[name], args, backward=False)
     assert (linear_choice.QKV if name == "linear_qkv" else linear_choice.SWIGLU).winners
     assert torch.equal(torch.cuda.get_rng_state(), random_state)
-    assert not fallback_reasons()
+    assert not fallbacks()

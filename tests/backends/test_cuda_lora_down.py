@@ -5,7 +5,7 @@ import torch
 
 from accel._dispatch._accuracy import compare, maker
 from accel._registry._op import OPS
-from helpers import FUNCTIONS, fallback_reasons, kernel_calls, on_demand
+from helpers import FUNCTIONS, fallbacks, kernel_calls, on_demand
 
 pytestmark = pytest.mark.rig("triton")
 
@@ -33,4 +33,4 @@ def test_a_high_rank_is_left_to_pytorch(name):
     with kernel_calls("cuda") as calls:
         compare(OPS[name], FUNCTIONS[name], inputs(name, 8, 64, 129), backward=False)
     assert not calls
-    assert not fallback_reasons()
+    assert not fallbacks()

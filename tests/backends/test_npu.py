@@ -8,7 +8,7 @@ from accel._dispatch._route import has_kernel
 from accel._registry._op import OPS, as_tuple
 from accel.benchmarks.counter import counting
 from accel.ops._attention import is_served
-from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, on_demand, run_python, served
+from helpers import FUNCTIONS, assert_close, fallbacks, first_sample, kernel_calls, on_demand, run_python, served
 from rigs.ascend_runtime import product
 from shared_batches import batch_of, saving
 
@@ -64,7 +64,7 @@ def test_rotary_at_its_limits(make, sizes, refusal):
     with kernel_calls("npu") as calls:
         compare(OPS["rotary_mul"], accel.ops.rotary_mul, rotary(make, *sizes), backward=True)
     assert calls == ({} if refusal else {"rotary_mul": 1})
-    assert (refusal or "") in fallback_reasons()
+    assert (refusal or "") in fallbacks()
 
 
 def test_a_batch_with_one_head_of_k_is_not_taken_for_heads(make):
@@ -102,7 +102,7 @@ def test_rotary_with_jit_compilation(make, sizes, fused, monkeypatch):
     with kernel_calls("npu") as calls:
         compare(OPS["rotary_mul"], accel.ops.rotary_mul, rotary(make, *sizes), backward=True)
     assert bool(calls) == fused
-    assert ("JIT" in fallback_reasons()) != fused
+    assert ("JIT" in fallbacks()) != fused
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_causal_attention_is_one_launch_on_the_tensors_as_they_lie(make, monkeyp
 )
 def test_attention_at_its_limits(make, heads, width, served):
     assert is_served(*make(3, 1, heads, 4, width), None, 0.1, True) == served
-    assert ("up to 256 heads of up to 512" in fallback_reasons()) != served
+    assert ("up to 256 heads of up to 512" in fallbacks()) != served
 
 
 DECODE = OPS["decode_attention"]
@@ -227,7 +227,7 @@ def test_decode_attention_is_three_launches_on_the_caches_as_they_lie(vendor_cal
 def test_decode_attention_at_its_limits(sizes, refusal):
     if refusal:  # SDPA, which is the reference, has limits of its own
         assert not has_kernel(DECODE.name, decode_inputs(**sizes))
-        assert refusal in fallback_reasons()
+        assert refusal in fallbacks()
     else:
         with served(DECODE, "npu", "npu:0", times=1):
             compare(DECODE, FUNCTIONS[DECODE.name], decode_inputs(**sizes), backward=False)
@@ -251,7 +251,7 @@ def test_a_release_that_is_wrong_beyond_512_keys_is_switched_off(add_plugin, mon
         for capacity in (512, 576):
             compare(DECODE, FUNCTIONS[DECODE.name], decode_inputs(capacity=capacity), backward=False)
     assert calls == {DECODE.name: 1}
-    assert "error of the result" in fallback_reasons()
+    assert "error of the result" in fallbacks()
 
 
 @pytest.mark.parametrize("name", [on_demand(name, unless=name == "add_layer_norm") for name in OPS])
@@ -280,7 +280,7 @@ def test_nine_dimensions(make):
         compare(OPS["rms_norm"], accel.ops.rms_norm, (x, make(64), 1e-6), backward=True)
         compare(OPS["swiglu"], accel.ops.swiglu, (x, x), backward=True)
     assert calls == {"rms_norm": 1}
-    assert "8 dimensions" in fallback_reasons("swiglu")
+    assert "8 dimensions" in fallbacks("swiglu")
 
 
 def test_a_cpu_tensor_on_an_ascend_host_gets_the_cpu_kernel():

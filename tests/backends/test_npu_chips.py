@@ -16,7 +16,7 @@ from helpers import (
     FUNCTIONS,
     TESTS,
     assert_close,
-    fallback_reasons,
+    fallbacks,
     first_sample,
     kernel_calls,
     kernels_for,
@@ -106,7 +106,7 @@ class TestThisChip:
             if calls[op.name]:
                 served.add(op.name)
             elif not (op.name in _IN_16_BITS and dtype == torch.float32):
-                assert torch.npu.get_device_name() in fallback_reasons(op.name)
+                assert torch.npu.get_device_name() in fallbacks(op.name)
         assert served == expected_ops(dtype, backward)
         assert "off" not in {kernel.state for kernel in accel.status().kernels}
         assert [backend.reason for backend in accel.status().backends if backend.name == "npu"] == [""]
@@ -120,7 +120,7 @@ class TestThisChip:
                 assert_close(FUNCTIONS[name](*args), OPS[name].reference(*args), 2e-3)
         refused = product() == "310P" and not aligned
         assert set(calls) == (set() if refused else expected_ops(torch.float16, False) & inputs.keys())
-        assert ("64 bytes" in fallback_reasons()) == refused
+        assert ("64 bytes" in fallbacks()) == refused
 
     @on_current_chips
     @pytest.mark.parametrize("model_type", [on_demand("qwen3_vl"), "qwen3_vl_moe"])  # whose first layer is dense
@@ -161,7 +161,7 @@ class TestThisChip:
         names = [name for name in stock if name == "logits" or ".experts." in name]
         assert_close([patched[name] for name in names], [stock[name] for name in names], 3e-2)
         assert calls["experts"] == 1
-        assert not fallback_reasons()
+        assert not fallbacks()
 
     @on_current_chips
     def test_counts_of_an_8b_text_layer_in_training(self):

@@ -18,7 +18,7 @@ from accel._models._building import transformers_release
 from accel._models._families import FAMILIES
 from accel._models._released import MODEL_TYPES
 from accel.batching import pack
-from helpers import assert_close, fallback_reasons, is_too_old_for, kernel_calls, slow_in_triton, wrap_forward
+from helpers import assert_close, fallbacks, is_too_old_for, kernel_calls, slow_in_triton, wrap_forward
 
 MIX = [[("text", 3), ("image", 4, 6), ("text", 5)], [("text", 1)], [("video", 2, 2, 4), ("text", 4)], [("text", 9)]]
 
@@ -147,7 +147,7 @@ def test_with_every_patch(target, precision):
     with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "autocast"):
         separate = run(model, *map(media.for_stock, samples))
         assert_close(run(model, pack(samples, model.config)), separate, 1e-4 if precision == "fp32" else 3e-2)
-    assert not fallback_reasons("packed_attention")
+    assert not fallbacks("packed_attention")
 
 
 def test_several_packed_rows():
@@ -180,7 +180,7 @@ def test_attention_that_may_need_the_mask_gets_it(change):
         accel.patch_all(only=["packed_attention"], strict=True)
         torch.manual_seed(0)
         assert_close(run(model, batch), stock, 0)
-    assert "hooked or has dropout" in fallback_reasons("packed_attention")
+    assert "hooked or has dropout" in fallbacks("packed_attention")
 
 
 def test_padding_lists_and_flat_rows_are_read_and_the_samples_left_alone():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import accel
-from helpers import fallback_reasons
+from helpers import fallbacks
 from shared_batches import GROUP, batch_of, labels_of, like_stock, saving, step
 
 TEXT = [[1, 2, 3, 4, 5], [1, 2, 3, 6]]
@@ -29,8 +29,8 @@ def test_dropout_gives_each_row_its_own_noise(model):
         logits = model.train()(**batch).logits
     assert (*tokens_saved(saved), saved.shared_patches) == (3, 0, 0)
     assert not torch.allclose(logits[0, :10], logits[1, :10])
-    assert "dropout gives each row its own noise" in fallback_reasons("compact")
-    assert "the tower has dropout" in fallback_reasons("compact")
+    assert "dropout gives each row its own noise" in fallbacks("compact")
+    assert "the tower has dropout" in fallbacks("compact")
     assert like_stock(lambda: model.eval()(**batch).logits[:, :12]).shared_tokens
 
 
@@ -41,7 +41,7 @@ def test_labelled_padding(model_type, left):
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100) if left else batch["input_ids"]
     assert tokens_saved(like_stock(lambda: step(model, batch, labels=labels))) == (0, 0)
     assert tokens_saved(like_stock(lambda: accel.token_logprobs(model, labels=labels, **batch).logprobs)) == (0, 0)
-    assert "a label is predicted from padding" in fallback_reasons("compact")
+    assert "a label is predicted from padding" in fallbacks("compact")
 
 
 def test_labels_for_the_last_places(model):
@@ -58,7 +58,7 @@ def test_gradients_of_the_callers_embeddings(model):
         return torch.autograd.grad(loss, embeds)
 
     assert tokens_saved(like_stock(run)) == (1, 0)
-    assert "each row's own embeddings" in fallback_reasons("compact")
+    assert "each row's own embeddings" in fallbacks("compact")
 
 
 def test_gradients_that_a_hook_takes_from_the_embeddings(model):
@@ -74,7 +74,7 @@ def test_gradients_of_the_pixels(model):
     pixels = batch["pixel_values"].requires_grad_()
     saved = like_stock(lambda: torch.autograd.grad(model(**batch, labels=labels_of(batch)).loss, pixels))
     assert (saved.shared_tokens, saved.shared_patches) == (2 * 3, 0)  # up to the image
-    assert "the gradient of each image" in fallback_reasons("compact")
+    assert "the gradient of each image" in fallbacks("compact")
 
 
 @pytest.mark.parametrize("path", ["", "layers.0", "layers.1.mlp.up_proj", "norm"])
@@ -87,13 +87,13 @@ def test_a_hook_sees_the_batchs_shape(model, path):
     model.model.language_model.get_submodule(path).register_forward_hook(hook)
     assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (0, 0)
     assert shapes == [(2, 5)] * 2
-    assert "may expect the batch's shape" in fallback_reasons("compact")
+    assert "may expect the batch's shape" in fallbacks("compact")
 
 
 def test_a_hook_on_the_tower_sees_every_image(model):
     model.model.visual.blocks[0].register_forward_pre_hook(lambda module, args: None)
     assert like_stock(lambda: step(model, batch_of(GROUP))).shared_patches == 0
-    assert "so it sees every image" in fallback_reasons("compact")
+    assert "so it sees every image" in fallbacks("compact")
 
 
 def test_a_module_that_mixes_tokens(model):
@@ -103,13 +103,13 @@ def test_a_module_that_mixes_tokens(model):
 
     model.model.language_model.layers[0].mlp.act_fn = Centred()
     assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (0, 0)
-    assert "may mix tokens" in fallback_reasons("compact")
+    assert "may mix tokens" in fallbacks("compact")
 
 
 def test_packed_rows_stay_apart(model):
     ids, positions = torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]]), torch.tensor([0, 1, 0, 1]).expand(4, 2, 4)
     assert tokens_saved(like_stock(lambda: model(ids, position_ids=positions, use_cache=False).logits)) == (0, 0)
-    assert "packed already" in fallback_reasons("compact")
+    assert "packed already" in fallbacks("compact")
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_inputs(reason, options):
     model = family_models.build("qwen3_vl", "eager")
     batch = batch_of(TEXT) | {"position_ids": torch.arange(5).expand(3, 2, 5)} | options
     assert tokens_saved(like_stock(lambda: model(**batch).logits)) == (0, 0)
-    assert reason in fallback_reasons("compact")
+    assert reason in fallbacks("compact")
 
 
 def test_a_few_common_tokens_are_not_worth_sharing(model):

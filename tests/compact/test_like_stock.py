@@ -18,7 +18,7 @@ from accel._models._families import FAMILIES
 from accel._models.tiny_model import PAD
 from accel.patches.transformers import compact_tower
 from generation import assert_same, cache_of, decoding, generate, states_of
-from helpers import can_serve, fallback_reasons, kernel_calls
+from helpers import can_serve, fallbacks, kernel_calls
 from shared_batches import GROUP, MEDIA, PROMPT, batch_of, from_release_5, labels_of, like_stock, saving, step
 
 SHARED = 2 * 10 + 1  # in GROUP: the prompt twice, and the first token of an answer
@@ -82,7 +82,7 @@ def test_each_family(model_type, left):
     options = {"output_router_logits": True} if "moe" in model_type and transformers_release() >= (5, 0) else {}
     saved = like_stock(lambda: step(model, batch, **options))
     assert (saved.shared_tokens, saved.shared_patches) == (SHARED, 2 * 16)
-    assert not fallback_reasons("compact")
+    assert not fallbacks("compact")
 
 
 @pytest.mark.cuda_ci

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 import accel
 from accel._models.tiny_model import PAD
 from generation import assert_same, cache_of, generate, passing
-from helpers import assert_close, fallback_reasons, on_demand
+from helpers import assert_close, fallbacks, on_demand
 from shared_batches import GROUP, PROMPT, batch_of, from_release_5, labels_of, like_stock, saving, step
 
 TEXT = [[1, 2, 3, 4, 5], [1, 2, 3, 6]]
@@ -182,7 +182,7 @@ def test_torch_func():
         return torch.func.functional_call(model, weights, (), batch | {"labels": batch["input_ids"]}).loss
 
     assert tokens_saved(like_stock(lambda: torch.func.grad(loss)(dict(model.named_parameters())))) == (0, 0)
-    assert "torch.func" in fallback_reasons("compact")
+    assert "torch.func" in fallbacks("compact")
 
 
 @pytest.mark.on_demand
@@ -194,7 +194,7 @@ def test_compiled(model, fullgraph):
         return step(model, batch_of(TEXT if fullgraph else GROUP))
 
     assert tokens_saved(like_stock(run)) == (0, 0)
-    assert "torch.compile" in fallback_reasons("compact")
+    assert "torch.compile" in fallbacks("compact")
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_generate_from_rows_padded_on_the_right(model_type, use_cache):
     stock = generate(model, batch, 2, use_cache=use_cache)
     accel.patch_all(compact=True, strict=True)
     assert_same(generate(model, batch, 2, use_cache=use_cache), stock)
-    assert "a row ends in padding" in fallback_reasons("compact")
+    assert "a row ends in padding" in fallbacks("compact")
     assert like_stock(lambda: step(model, batch)).padding_tokens == 1
 
 
@@ -232,7 +232,7 @@ def test_a_continued_cache(model):
         return generate(model, more, 2).logits
 
     assert tokens_saved(like_stock(run)) == (1, 10)
-    assert "the cache is not empty" in fallback_reasons("compact")
+    assert "the cache is not empty" in fallbacks("compact")
 
 
 def test_a_failed_forward_leaves_nothing_behind(model):

@@ -27,7 +27,7 @@ from generation import (
     text_batch,
     with_lora,
 )
-from helpers import fallback_reasons
+from helpers import fallbacks
 
 pytestmark = pytest.mark.rig("cuda")
 
@@ -86,7 +86,7 @@ def test_beside_a_graph_that_was_captured_in_inference_mode(like_stock, model):
     other = torch.cuda.CUDAGraph()
     with torch.inference_mode(), torch.cuda.graph(other):
         torch.rand(1, device="cuda")
-    assert like_stock(model).replayed_steps == REPLAYED, fallback_reasons()
+    assert like_stock(model).replayed_steps == REPLAYED, fallbacks()
 
 
 def test_the_cache_grows_under_a_new_graph(like_stock, model, monkeypatch):
@@ -115,7 +115,7 @@ def test_a_cache_that_changes_at_each_step_is_captured_once(patch_with_graphs, m
     with decoding() as totals:
         assert_same(run(), stock)
     assert totals.captures == 1
-    assert "changes from step to step" in fallback_reasons("decode_graph")
+    assert "changes from step to step" in fallbacks("decode_graph")
 
 
 def test_graphs_can_be_skipped(patch_with_graphs, model):
@@ -134,13 +134,13 @@ def test_fp32_adapters_under_autocast_as_accelerate_wraps_a_model(patch_with_gra
     patch_with_graphs()
     with decoding() as totals:
         assert_same(generate(model, text_batch("cuda"), **follow(stock)), stock, 2e-2)
-    assert totals.replayed_steps == REPLAYED, fallback_reasons()
+    assert totals.replayed_steps == REPLAYED, fallbacks()
 
 
 def test_a_rollout_in_training_mode_draws_stocks_dropout(like_stock, model):
     model = with_lora(model, lora_dropout=0.3).train()
     model.enable_input_require_grads()
-    assert like_stock(model, do_sample=True).replayed_steps == REPLAYED, fallback_reasons()
+    assert like_stock(model, do_sample=True).replayed_steps == REPLAYED, fallbacks()
 
 
 @pytest.mark.parametrize(
@@ -149,14 +149,14 @@ def test_a_rollout_in_training_mode_draws_stocks_dropout(like_stock, model):
     ids=lambda options: next(iter(options)),
 )
 def test_variants_of_lora(like_stock, model, options):
-    assert like_stock(with_lora(model, **options)).replayed_steps == REPLAYED, fallback_reasons()
+    assert like_stock(with_lora(model, **options)).replayed_steps == REPLAYED, fallbacks()
 
 
 def test_an_adapter_with_a_replaced_method_is_not_captured(like_stock, model, monkeypatch):
     model = with_lora(model)
     monkeypatch.setattr(type(mlp_of(model).down_proj), "_cast_input_dtype", lambda self, x, dtype: 2 * x)
     assert like_stock(model).captures == 0
-    assert "runs code that is not stock" in fallback_reasons("decode_graph")
+    assert "runs code that is not stock" in fallbacks("decode_graph")
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
@@ -166,7 +166,7 @@ def test_learnt_prompts(like_stock, config):
     peft = pytest.importorskip("peft")
     config = getattr(peft, config)(task_type="CAUSAL_LM", num_virtual_tokens=3)
     model = peft.get_peft_model(family_models.build("qwen3").cuda(), config).eval()
-    assert like_stock(model).replayed_steps == REPLAYED, fallback_reasons()
+    assert like_stock(model).replayed_steps == REPLAYED, fallbacks()
 
 
 def test_a_number_drawn_on_the_host_ends_a_capture():
@@ -233,7 +233,7 @@ def test_a_change_between_calls(like_stock, change):
     assert like_stock(model).replayed_steps == REPLAYED
     change(model)
     assert like_stock(model).replayed_steps == (0 if change is hook else REPLAYED)
-    assert ("layers.1.mlp is hooked" in fallback_reasons("decode_graph")) == (change is hook)
+    assert ("layers.1.mlp is hooked" in fallbacks("decode_graph")) == (change is hook)
 
 
 @pytest.mark.parametrize("token", [3, 7], ids=["before the check", "while replaying"])
@@ -248,7 +248,7 @@ def test_a_change_in_the_middle_of_a_call(patch_with_graphs, change, token):
     with decoding() as totals:
         assert_same(run(), stock)
     assert (totals.replayed_steps == REPLAYED) == (change is update)
-    assert ("in the middle of the call" in fallback_reasons("decode_graph")) == (change is not update)
+    assert ("in the middle of the call" in fallbacks("decode_graph")) == (change is not update)
 
 
 def test_a_module_of_the_users_own_is_not_captured(like_stock, model):
@@ -259,7 +259,7 @@ def test_a_module_of_the_users_own_is_not_captured(like_stock, model):
 
     mlp_of(model).act_fn = Fading()
     assert like_stock(model).captures == 0
-    assert "act_fn (Fading) runs code that is not stock" in fallback_reasons("decode_graph")
+    assert "act_fn (Fading) runs code that is not stock" in fallbacks("decode_graph")
 
 
 def test_advice_on_what_keeps_generate_from_a_graph(like_stock, model):
@@ -273,7 +273,7 @@ def test_an_offloaded_model_is_not_captured(like_stock):
 
     totals = like_stock(accelerate.cpu_offload(family_models.build("qwen3"), "cuda"))
     assert (totals.eager_steps, totals.captures) == (TOKENS - 1, 0)
-    assert "embed_tokens is hooked" in fallback_reasons("decode_graph")
+    assert "embed_tokens is hooked" in fallbacks("decode_graph")
 
 
 def read_from_the_host(step):
@@ -322,7 +322,7 @@ def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, 
         for _ in range(2):
             totals = like_stock(model, do_sample=True)
             assert (totals.eager_steps, totals.replayed_steps, live_graphs()) == (TOKENS - 1, 0, 0)
-    assert fallback_reasons("decode_graph").startswith(reason)
+    assert fallbacks("decode_graph").startswith(reason)
     assert caplog.text.count("goes on without a graph") == 1
     assert like_stock(model, do_sample=True).replayed_steps == REPLAYED
 
@@ -392,4 +392,4 @@ def test_two_threads_on_one_model(patch_with_graphs):
     for index, stock in enumerate(stocks):
         assert_same(outputs[index], stock)
     assert totals.replayed_steps >= 16
-    assert "another call was generating" in fallback_reasons("decode_graph")
+    assert "another call was generating" in fallbacks("decode_graph")

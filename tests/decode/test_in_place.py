@@ -16,7 +16,7 @@ import accel
 from accel._decode import _cache, _decoder
 from accel._models._families import FAMILIES
 from generation import TOKENS, assert_same, at_token, cache_of, decoding, generate, passing, states_of, text_batch
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallbacks, kernel_calls
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +188,7 @@ def test_without_memory_for_room_stock_goes_on(model, monkeypatch):
     monkeypatch.setattr(_cache.InPlaceCache, "_with_room", with_room)
     stock, output = stock_and_ours(lambda: generate(model, text_batch()))
     assert_same(output, stock)
-    assert "no memory" in fallback_reasons("generate")
+    assert "no memory" in fallbacks("generate")
 
 
 def test_a_step_copies_no_cache_and_builds_no_mask(model):

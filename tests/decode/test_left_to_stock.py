@@ -12,7 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import accel
 from generation import assert_same, at_token, decoding, generate, passing, text_batch
-from helpers import assert_close, fallback_reasons
+from helpers import assert_close, fallbacks
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def assert_left_to_stock(model, reason, options=dict, batch=None):
         output = generate(model, batch, 4, **options())
     assert_same(output, stock)
     assert totals.eager_steps == 0
-    assert reason in fallback_reasons("generate")
+    assert reason in fallbacks("generate")
     return stock, output
 
 
@@ -146,7 +146,7 @@ def test_unpatching_in_the_middle_of_a_step(model):
     model.model.layers[0].mlp.register_forward_hook(unpatch_in_the_fourth_call)
     accel.patch_all()
     assert_same(generate(model, text_batch()), stock)
-    assert "did not call accel's attention" in fallback_reasons("generate")
+    assert "did not call accel's attention" in fallbacks("generate")
 
 
 def test_a_prefill_in_chunks_may_end_with_one_token(model):

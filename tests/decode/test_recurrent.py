@@ -18,7 +18,7 @@ from generation import (
     states_of,
     text_batch,
 )
-from helpers import assert_close, fallback_reasons
+from helpers import assert_close, fallbacks
 from shared_batches import GROUP, batch_of
 
 pytestmark = pytest.mark.skipif(transformers_release() < (5, 16), reason="a decorator hides the delta net's code")
@@ -47,7 +47,7 @@ def test_the_check_of_a_graph_leaves_the_recurrent_state_alone(model, patch_with
     patch_with_graphs()
     with decoding() as totals:
         output = generate(model, text_batch("cuda"))
-    assert totals.replayed_steps == REPLAYED, fallback_reasons()
+    assert totals.replayed_steps == REPLAYED, fallbacks()
     assert_same(output, stock)
     assert_close(states_of(cache_of(output))[:2], states_of(cache_of(stock))[:2], 1e-4)
 

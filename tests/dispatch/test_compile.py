@@ -12,7 +12,7 @@ from helpers import (
     FUNCTIONS,
     assert_close,
     each_op,
-    fallback_reasons,
+    fallbacks,
     first_sample,
     kernel_calls,
     kernels_for,
@@ -192,7 +192,7 @@ def test_backward_inside_a_compiled_function():
     backward(accel.ops.rms_norm(*ours).pow(3).sum())
     op.reference(*stock).pow(3).sum().backward()
     assert_close([t.grad for t in ours[:2]], [t.grad for t in stock[:2]])
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 def test_a_size_that_depends_on_data():
@@ -200,7 +200,7 @@ def test_a_size_that_depends_on_data():
     torch._dynamo.decorators.mark_unbacked(x, 0)
     compiled = torch.compile(accel.ops.rms_norm, fullgraph=True, backend="aot_eager")
     assert_close(compiled(x, weight, eps), OPS["rms_norm"].reference(x, weight, eps))
-    assert "depends on data" in fallback_reasons()
+    assert "depends on data" in fallbacks()
 
 
 def test_a_wrong_kernel_is_caught_at_trace_time(add_plugin):

@@ -14,7 +14,7 @@ from accel._dispatch import _context, _select
 from accel._dispatch._accuracy import maker
 from accel._registry._op import OPS
 from accel.ops import swiglu
-from helpers import FUNCTIONS, assert_close, each_op, fallback_reasons, first_sample, kernel_calls, with_own_buffers
+from helpers import FUNCTIONS, assert_close, each_op, fallbacks, first_sample, kernel_calls, with_own_buffers
 
 
 def stock(gate, up):
@@ -42,7 +42,7 @@ def test_what_one_kernel_refuses_goes_to_the_next(add_plugin, x):
         swiglu(x, x)
         swiglu(x[:, :32].requires_grad_(), x[:, :32])
     assert (first, second) == ({"swiglu": 1}, {"swiglu": 2})
-    assert fallback_reasons() == "narrow: too wide | narrow: it has no backward"
+    assert fallbacks() == "narrow: too wide | narrow: it has no backward"
 
 
 def test_grad_mode_is_part_of_the_choice(x):
@@ -59,7 +59,7 @@ def test_eps_is_not_remembered(x):
 
 def test_a_device_with_no_backend_gets_the_reference(x):
     assert swiglu(x.to("meta"), x.to("meta")).shape == x.shape
-    assert fallback_reasons() == "no backend has a kernel for it"
+    assert fallbacks() == "no backend has a kernel for it"
 
 
 def test_mixed_devices_fail_as_in_stock(x):
@@ -74,7 +74,7 @@ def test_float64_is_exact(op):
         assert torch.autograd.gradcheck(FUNCTIONS[op.name], args, fast_mode=True, atol=1e-7, rtol=1e-6)
     else:
         assert_close(*(with_own_buffers(op, run)(*args) for run in (FUNCTIONS[op.name], op.reference)), 1e-12)
-    assert "not torch.float64" in fallback_reasons(op.name)
+    assert "not torch.float64" in fallbacks(op.name)
 
 
 def test_wrong_types_are_named(x):
@@ -90,7 +90,7 @@ def test_tensor_subclasses_get_the_reference(x):
 
     result = swiglu(x, x.as_subclass(Tagged))
     assert type(result) is Tagged
-    assert "Tagged is no plain tensor" in fallback_reasons()
+    assert "Tagged is no plain tensor" in fallbacks()
 
 
 @pytest.mark.parametrize("length", [1, 8])
@@ -129,7 +129,7 @@ def batched_gradients(function, x):
 def test_transforms_and_tracers_get_the_reference(x, use):
     swiglu(x, x)  # a remembered choice must not get in the way
     assert_close(use(swiglu, x), use(stock, x))
-    assert fallback_reasons("swiglu")
+    assert fallbacks("swiglu")
 
 
 def test_second_derivative_when_one_argument_is_the_other(x):
@@ -145,7 +145,7 @@ def test_second_derivative_when_one_argument_is_the_other(x):
 def test_a_gradient_of_zeros_that_has_no_memory(x):
     x.requires_grad_()
     assert not torch.autograd.grad(swiglu(x, x).sgn().sum(), x)[0].any()
-    assert "no plain tensor" in fallback_reasons()
+    assert "no plain tensor" in fallbacks()
 
 
 def test_saved_tensors_that_come_back_in_another_dtype(x):
@@ -153,7 +153,7 @@ def test_saved_tensors_that_come_back_in_another_dtype(x):
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda t: t):
         result = swiglu(x, x)
     assert_close(torch.autograd.grad(result, x, x), torch.autograd.grad(stock(x, x), x, x), 1e-2)
-    assert "changed its dtype" in fallback_reasons()
+    assert "changed its dtype" in fallbacks()
 
 
 def test_changing_a_saved_input_is_noticed(x):

@@ -16,7 +16,7 @@ from accel._registry._kernel import NoGain
 from accel._registry._op import OPS
 from accel._support._log import Unavailable
 from accel.ops import swiglu
-from helpers import FUNCTIONS, assert_close, fallback_reasons, first_sample, kernel_calls, with_own_buffers
+from helpers import FUNCTIONS, assert_close, fallbacks, first_sample, kernel_calls, with_own_buffers
 
 
 def right(gate, up):
@@ -121,7 +121,7 @@ def test_a_kernel_that_writes_wrongly_is_switched_off(add_plugin, forward, reaso
 def test_a_missing_backward_is_a_fallback_only_where_the_kernel_would_gain(offer, x, refusal, listed):
     offer(backward=None, refuses=lambda gate, up: refusal)
     assert_close(step(swiglu, x), step(right, x))
-    assert (verdict().calls, fallback_reasons()) == (0, listed)
+    assert (verdict().calls, fallbacks()) == (0, listed)
 
 
 def test_a_failure_also_ends_choices_already_made(offer, x):
@@ -146,7 +146,7 @@ def test_a_kernel_that_refuses_the_probe_is_not_trusted(offer, x):
     offer(refuses=lambda gate, up: "only matrices" if gate.dim() != 2 else None)
     swiglu(x, x)
     assert verdict().calls == 0
-    assert "first-use check: only matrices" in fallback_reasons()
+    assert "first-use check: only matrices" in fallbacks()
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_during_graph_capture_an_unchecked_kernel_yields(offer, x, monkeypatch):
         swiglu(x[:2], x[:2])  # checked already
         assert_close(swiglu(x.half(), x.half()), right(x.half(), x.half()), 1e-3)
     assert calls == {"swiglu": 1}
-    assert "graph capture" in fallback_reasons()
+    assert "graph capture" in fallbacks()
     swiglu(x.half(), x.half())
     assert verdict().calls == 3
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from accel._loss._scores import scores, why_not_scored
 from accel._models import tiny_model
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallbacks, kernel_calls
 
 
 @pytest.mark.parametrize("hooked", [False, True], ids=["bare", "hooked"])
@@ -28,7 +28,7 @@ def test_the_scores_are_those_of_the_logits(kept, hooked):
     gradients = [torch.autograd.grad((each[0] + each[1]).sum(), model.lm_head.weight) for each in (found, expected)]
     assert_close(*gradients, 1e-4)
     assert calls["cross_entropy"] == 1
-    assert bool(fallback_reasons()) == hooked
+    assert bool(fallbacks()) == hooked
 
 
 def test_a_model_that_cannot_be_scored_is_told_beforehand():

@@ -18,7 +18,7 @@ from helpers import (
     assert_close,
     each_differentiable_op,
     each_op,
-    fallback_reasons,
+    fallbacks,
     first_sample,
     kernel_calls,
     kernels_for,
@@ -135,12 +135,12 @@ def test_is_no_worse_than_stock_against_float64(target, op, name, dtype):
     for backward in (False, True) if op.differentiable else (False,):
         if reason := refusal(target.backend, op, name, dtype, backward):
             compare(op, FUNCTIONS[op.name], args, backward=backward)
-            assert reason in fallback_reasons(op.name)
+            assert reason in fallbacks(op.name)
         elif is_left_to_stock(target, op, name, args):
             with kernel_calls(target.backend) as calls:
                 compare(op, FUNCTIONS[op.name], args, backward=backward)
             assert calls.keys() <= parts_of(op)
-            assert not fallback_reasons()
+            assert not fallbacks()
         else:
             with served(op, target.backend, target.device, times=2 if op.random else 1, backward=backward):
                 compare(op, FUNCTIONS[op.name], args, backward=backward)
@@ -240,7 +240,7 @@ def assert_right_on_drawn_layout(target, op, args, tolerance, data):
             assert_close(both_ways(forward), both_ways(stock), tolerance)
         if not (op.differentiable and kernels_for(op, target.device, backward=True)):
             assert_close(forward(*args), stock(*args), tolerance)
-    refused = re.search("no axis of heads|takes 2 to 8 dimensions|fewer rows than tokens", fallback_reasons())
+    refused = re.search("no axis of heads|takes 2 to 8 dimensions|fewer rows than tokens", fallbacks())
     assert calls or refused or is_beyond_a_decoding_kernel(target, op, args)
 
 
@@ -277,7 +277,7 @@ def test_empty_tensors(op, args):
     assert_close(FUNCTIONS[op.name](*args), op.reference(*args))
     if op.differentiable:
         assert_close(gradients(op, FUNCTIONS[op.name], args), gradients(op, op.reference, args))
-    assert "empty" in fallback_reasons(op.name)
+    assert "empty" in fallbacks(op.name)
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -412,7 +412,7 @@ def test_an_op_for_inference_gets_gradients_from_the_reference(target, op, args)
         )
     assert_close(ours, stock)
     assert not calls
-    assert "needs a gradient" in fallback_reasons(op.name)
+    assert "needs a gradient" in fallbacks(op.name)
 
 
 def test_norm_without_eps(target):
@@ -433,14 +433,14 @@ def test_rotary_tables_get_gradients_from_the_reference(target):
     args = [t.requires_grad_() for t in usual_sample(op, target.device)]
     ours, stock = (torch.autograd.grad(total(run(*args)), args) for run in (FUNCTIONS[op.name], op.reference))
     assert_close(ours, stock)
-    assert "cos needs a gradient" in fallback_reasons(op.name)
+    assert "cos needs a gradient" in fallbacks(op.name)
 
 
 def test_rotary_tables_larger_than_x_broadcast_as_in_stock(target):
     make = maker(target.device, torch.float32)
     args = make(1, 4, 1, 64), make(2, 1, 5, 64), make(2, 1, 5, 64)
     assert_close(FUNCTIONS["rotary_mul"](*args), OPS["rotary_mul"].reference(*args))
-    assert "larger than what they rotate" in fallback_reasons()
+    assert "larger than what they rotate" in fallbacks()
 
 
 @ops_named(

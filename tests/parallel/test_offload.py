@@ -19,7 +19,7 @@ import accel
 import shared_batches
 from accel._models import tiny_model
 from accel.parallel import _offload, _transfers, offload_activations
-from helpers import fallback_reasons, kernel_calls, on_demand
+from helpers import fallbacks, kernel_calls, on_demand
 from offloading import assert_identical, gradients, loss_of, step, tower
 from rigs import streams
 
@@ -87,7 +87,7 @@ def test_compact_still_shares():
         saved = shared_batches.like_stock(lambda: shared_batches.step(model, batch))
     assert saved.shared_patches == 32
     assert saved.shared_tokens
-    assert "hook" not in fallback_reasons("compact")
+    assert "hook" not in fallbacks("compact")
 
 
 def test_generate_keeps_its_fast_steps():

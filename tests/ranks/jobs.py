@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 import accel
 import rollout
 from accel._loss import _head
-from helpers import TESTS, fallback_reasons, kernel_calls
+from helpers import TESTS, fallbacks, kernel_calls
 from rigs import streams
 from shared_batches import saving
 
@@ -210,7 +210,7 @@ def train(job, how):
         backward=backward,
         calls=calls,
         saved=saved,
-        fallbacks=fallback_reasons(),
+        fallbacks=fallbacks(),
         patches={name: len(batch[name]) for name in batch if name.startswith("pixel_values")},
     )
 
@@ -227,7 +227,7 @@ def train_adapters(job, how, patched):
         loss = job.loss(wrapped, job.batch(distributed.get_rank() + step), patched)
         nodes = fused_nodes(loss)
         loss.backward()
-    return SimpleNamespace(gradients=gradients(model), nodes=nodes, fallbacks=fallback_reasons())
+    return SimpleNamespace(gradients=gradients(model), nodes=nodes, fallbacks=fallbacks())
 
 
 def train_offloaded(job, how):
@@ -275,7 +275,7 @@ def tensor_parallel(job, folder, patched):
         results={"loss": loss.detach(), "logits": logits, **gradients(model)},
         sharded=[name for name, parameter in model.named_parameters() if isinstance(parameter, DTensor)],
         calls=calls,
-        fallbacks=fallback_reasons(),
+        fallbacks=fallbacks(),
     )
 
 

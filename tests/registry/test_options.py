@@ -5,7 +5,7 @@ import torch
 
 import accel
 from accel._models import tiny_model
-from helpers import fallback_reasons, kernel_calls
+from helpers import fallbacks, kernel_calls
 
 ALL = {"rms_norm": 3, "add_rms_norm": 2, "add_layer_norm": 4, "swiglu": 2, "rotary_qk": 4, "norm_rotary_qk": 2}
 
@@ -71,7 +71,7 @@ def test_the_environment_governs_ops_that_are_called_directly(monkeypatch):
     with kernel_calls("cpu") as calls:
         accel.ops.swiglu(torch.ones(8), torch.ones(8))
     assert not calls
-    assert fallback_reasons() == "named in ACCEL_SKIP"
+    assert fallbacks() == "named in ACCEL_SKIP"
 
 
 @pytest.mark.parametrize("source", ["only", "skip", "ACCEL_SKIP"])

@@ -11,7 +11,7 @@ import torch
 import accel
 from accel import Backend, Kernel, Patch
 from accel._registry._discovery import registry
-from helpers import fallback_reasons, kernel_calls, run_python
+from helpers import fallbacks, kernel_calls, run_python
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +103,7 @@ def test_a_backend_that_fails_to_load_is_passed_over(add_plugin, load, reason):
         accel.ops.swiglu(torch.ones(8), torch.ones(8))
     assert calls == {"swiglu": 1}
     assert reason in accel.status().backends[0].reason
-    assert reason in fallback_reasons()
+    assert reason in fallbacks()
 
 
 def test_strict_raises_when_a_pending_patch_fails(add_plugin, tmp_path, monkeypatch):

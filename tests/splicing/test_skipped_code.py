@@ -21,7 +21,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
 import accel
 from accel._splicing import _skipped
 from accel.batching import pack
-from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
+from helpers import assert_close, fallbacks, kernel_calls, on_demand
 
 # Where a model's own computation is written. Further off are logging and checks of versions.
 CALLERS = ("transformers.models.", "transformers.activations", "transformers.loss.", "transformers.masking_utils")
@@ -179,7 +179,7 @@ def test_ways_of_replacing_a_function(mlp, replace, patched_first):
         expected = mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x))
         accel.patch_all()
         assert torch.equal(mlp.forward(x), expected)
-    assert fallback_reasons()
+    assert fallbacks()
     with kernel_calls("cpu") as calls:
         mlp(x)
     assert calls == {"swiglu": 1}, "the fusion is back once the function is"
@@ -208,7 +208,7 @@ def test_a_function_mode_sees_stocks_calls(mlp):
     accel.patch_all(strict=True)
     with DoublingMode():
         assert torch.equal(mlp(x), stock)
-    assert "DoublingMode is active" in fallback_reasons()
+    assert "DoublingMode is active" in fallbacks()
     with kernel_calls("cpu") as calls, torch.device("cpu"):
         mlp(x)
     assert calls == {"swiglu": 1}
@@ -261,7 +261,7 @@ def test_the_users_mask_function_runs(monkeypatch, lengths, how):
     assert not torch.allclose(stock, causal, atol=1e-3)
     accel.patch_all(strict=True)
     assert_close(model(**batch).logits, stock)
-    assert "has been replaced" in fallback_reasons("Qwen3VLTextModel.forward")
+    assert "has been replaced" in fallbacks("Qwen3VLTextModel.forward")
 
 
 @pytest.mark.parametrize("part", ["mlp", "input_layernorm"])
@@ -270,7 +270,7 @@ def test_symbolic_tracing_records_stock(part):
     stock = module(x)
     accel.patch_all(strict=True)
     assert torch.equal(torch.fx.symbolic_trace(module)(x), stock)
-    assert "torch.fx is tracing" in fallback_reasons()
+    assert "torch.fx is tracing" in fallbacks()
 
 
 def test_nothing_of_upstreams_own_is_taken_for_replaced(target):

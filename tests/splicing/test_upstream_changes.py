@@ -19,7 +19,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
 import accel
 from accel._models import tiny_model
 from accel._splicing._splice import reroute, rewrite
-from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
+from helpers import assert_close, fallbacks, kernel_calls, on_demand
 
 
 def is_refused(patch):
@@ -194,7 +194,7 @@ def test_rotate_half_replaced_after_patching(monkeypatch):
     with kernel_calls("cpu") as calls:
         patched = model(**batch).logits
     assert calls.keys().isdisjoint({"rotary_qk", "norm_rotary_qk"})
-    assert "rotate_half has been replaced" in fallback_reasons("apply_rotary_pos_emb")
+    assert "rotate_half has been replaced" in fallbacks("apply_rotary_pos_emb")
     accel.unpatch_all()
     assert_close(patched, model(**batch).logits)
 
@@ -220,7 +220,7 @@ def test_an_activation_that_is_not_bare_is_called(monkeypatch, meddle):
     accel.patch_all(strict=True)
     meddle(mlp, monkeypatch)
     patched = mlp(x), *torch.autograd.grad(mlp(x).sum(), x)
-    assert "activation" in fallback_reasons("Qwen3VLTextMLP.forward")
+    assert "activation" in fallbacks("Qwen3VLTextMLP.forward")
     accel.unpatch_all()
     assert_close(patched, (mlp(x), *torch.autograd.grad(mlp(x).sum(), x)), 0)
 

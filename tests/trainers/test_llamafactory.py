@@ -15,7 +15,7 @@ from accel._models import tiny_inputs, tiny_model
 from accel.benchmarks.trainers._workload import Sample
 from accel.benchmarks.trainers.llamafactory import save_datasets
 from documented_runs import assert_same_logs, save_checkpoint, stock_and_patched
-from helpers import fallback_reasons, kernel_calls
+from helpers import fallbacks, kernel_calls
 
 pytestmark = [
     pytest.mark.on_demand,
@@ -143,7 +143,7 @@ def test_an_upcast_head_builds_the_logits(config, rows):
     accel.patch_all(strict=True, fused_loss=True, only=["fused_loss"])
     assert train(config)[0]["loss"] == pytest.approx(stock[0]["loss"], rel=1e-4)
     assert rows == []
-    assert "is hooked" in fallback_reasons()
+    assert "is hooked" in fallbacks()
 
 
 def test_other_logps_are_left_alone(config, rows, monkeypatch):
@@ -154,7 +154,7 @@ def test_other_logps_are_left_alone(config, rows, monkeypatch):
     monkeypatch.setattr(trainer, "get_batch_logps", lambda logits, **others: stock(2 * logits, **others))
     train(config)
     assert rows == []
-    assert "get_batch_logps has been replaced" in fallback_reasons()
+    assert "get_batch_logps has been replaced" in fallbacks()
 
 
 def test_a_subclass_gets_the_logits(config, rows, monkeypatch):
@@ -173,7 +173,7 @@ def test_a_subclass_gets_the_logits(config, rows, monkeypatch):
     train(config)
     assert {shape[2] for shape in shapes} == {263}
     assert rows == []
-    assert "has been extended" in fallback_reasons()
+    assert "has been extended" in fallbacks()
 
 
 @pytest.mark.parametrize("stage", ["sft", "dpo"])

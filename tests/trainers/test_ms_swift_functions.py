@@ -12,7 +12,7 @@ from accel._loss._factors import Factors
 from accel._models import tiny_model
 from accel._models._building import token_types
 from accel._models.tiny_model import END, IMAGE, PAD, START, VIDEO
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallbacks, kernel_calls
 
 pytestmark = pytest.mark.on_demand
 PROMPT = [1, START, *[IMAGE] * 6, END, 2, 3]
@@ -138,7 +138,7 @@ def test_compact_and_lora_see_through_the_wrappers(method, head_rows):
     after = accel.status().compact
     assert after.shared_patches - before.shared_patches == 3 * 24
     assert after.shared_tokens - before.shared_tokens == 3 * len(PROMPT) + 2
-    assert not fallback_reasons("compact")
+    assert not fallbacks("compact")
 
 
 def test_the_balancing_loss_is_kept(head_rows):
@@ -155,7 +155,7 @@ def test_embeddings_made_in_the_pre_hook(method, head_rows):
     model.register_forward_pre_hook(template.pre_forward_hook, with_kwargs=True)
     compare(partial(method, model), fused_loss=True, compact=True)
     assert head_rows == [SCORED]
-    assert "only padding is left out" in fallback_reasons("compact")
+    assert "only padding is left out" in fallbacks("compact")
 
 
 @each_method
@@ -164,7 +164,7 @@ def test_a_hooked_head_builds_its_logits(method, head_rows):
     model.lm_head.register_forward_hook(lambda module, args, logits: logits * 2)
     compare(partial(method, model), fused_loss=True)
     assert head_rows == []
-    assert "is called and builds the logits" in fallback_reasons()
+    assert "is called and builds the logits" in fallbacks()
 
 
 @each_method
@@ -173,7 +173,7 @@ def test_an_unknown_model_is_left_alone(method, head_rows):
     model.__class__ = type("Capped", (type(model),), {})
     compare(partial(method, model), fused_loss=True)
     assert head_rows == []
-    assert "Capped is not in the table" in fallback_reasons("fused_loss")
+    assert "Capped is not in the table" in fallbacks("fused_loss")
 
 
 @pytest.mark.parametrize(

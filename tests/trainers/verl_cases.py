@@ -14,7 +14,7 @@ from accel._loss._logprobs import head_of
 from accel._models import tiny_inputs
 from accel._support import _log
 from accel.benchmarks.trainers import _verl_actor as actor
-from helpers import fallback_reasons, kernel_calls
+from helpers import fallbacks, kernel_calls
 
 ANSWERS = ["Blue", "A fractal", "Gold"]
 SCORED = len("".join(ANSWERS))
@@ -85,7 +85,7 @@ def stock_and_patched(checkpoint, loss="ppo", in_chunks=False, meddle=contextlib
     chunks = (lambda factors: [slice(0, 10), slice(10, 20)]) if in_chunks else _head._chunks
     with _patched() as rows, meddle(), kernel_calls("cpu") as calls, mock.patch.object(_head, "_chunks", chunks):
         patched = _step(engine, batch, loss)
-        reasons = fallback_reasons()
+        reasons = fallbacks()
     counts = {"stock's rows": stock_rows, "rows": rows, "calls": calls}
     return {"stock": stock, "patched": patched, "reasons": reasons} | counts
 

@@ -69,10 +69,10 @@ class Process:
     def _rank(self) -> int:
         if not self.is_patched:
             return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
-        from accel._api._seen import models
+        from accel._report._record import record
         from accel._support._log import rank as current_rank
 
-        return next(iter(models.values()), None) or current_rank()  # by now the process group may be gone
+        return next(iter(record.models.values()), None) or current_rank()  # by now the process group may be gone
 
     def _say(self, *lines: str) -> None:
         if not self.request["quiet"]:

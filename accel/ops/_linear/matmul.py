@@ -11,7 +11,8 @@ from accel._dispatch._accuracy import maker, relative_error
 from accel._dispatch._select import candidates_for, is_offered
 from accel._registry._kernel import Kernel, NoGain
 from accel._registry._op import matmul_dtype
-from accel._support._log import note_fallback
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
 from accel.ops._linear import LINEAR, linear
 
 _SLICE = 4096
@@ -95,7 +96,8 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
     if a.dtype == total.dtype:
         total.addmm_(a, b)
         return
-    note_fallback("lm_head", a.device, "PyTorch has no matmul with an fp32 result here, so gradients are taken in fp32")
+    widened = Refusal("dtype", "PyTorch", "has no matmul with an fp32 result here, so gradients are taken in fp32")
+    note_refusal("lm_head", widened, a.device)
     for k in range(0, len(b), _SLICE):
         wide = b[k : k + _SLICE].to(total.dtype)
         for i in range(0, len(a), _SLICE):

@@ -14,7 +14,6 @@ from torch.nn import functional
 from accel._dispatch._composite import is_selectively_checkpointed, saving_as_it_is
 from accel._dispatch._context import is_plain, transform
 from accel._registry._kernel import ForNow, Kernel
-from accel._support._log import has_run
 from accel.ops._linear.matmul import MatmulSum, project
 from accel.ops._lora_down import lora_down, lora_down_grad
 from accel.ops._swiglu import SWIGLU, swiglu
@@ -52,7 +51,6 @@ def project_swiglu(gate: Tensor, up: Tensor, projection: Projection) -> Tensor:
 
 def _project(x: Tensor, sources: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
     """`x` is the value of its one source, or the SwiGLU of its two."""
-    has_run.add("lora")  # a block goes around the layers' own splice
     rows = _as_rows(x)
     with torch.no_grad():
         lows = [_down(rows, adapter) for projection in projections for adapter in projection.adapters]

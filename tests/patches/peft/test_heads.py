@@ -10,7 +10,7 @@ import accel
 from accel._loss import _head
 from accel._models.tiny_model import VIDEO
 from accel._support import _log
-from helpers import assert_close, fallback_reasons, kernel_calls, slow_in_triton
+from helpers import assert_close, fallbacks, kernel_calls, slow_in_triton
 from lora_models import adapted, step
 
 VOCAB_SIZE = VIDEO + 1
@@ -79,7 +79,7 @@ def test_a_disabled_adapter_leaves_a_plain_head():
     ids = family_models.batch("qwen3")["input_ids"]
     with model.disable_adapter():
         stock = accel.token_logprobs(model, input_ids=ids, labels=ids).logprobs
-        assert "builds the logits" in fallback_reasons("token_logprobs")
+        assert "builds the logits" in fallbacks("token_logprobs")
         accel.patch_all(strict=True)
         with AsWideAsTheVocabulary() as seen:
             assert_close(accel.token_logprobs(model, input_ids=ids, labels=ids).logprobs, stock)
@@ -92,7 +92,7 @@ def test_other_adapters_build_the_logits(options):
     stock, _ = step(model)
     accel.patch_all(fused_loss=True, strict=True)
     assert_close(step(model)[0], stock, 1e-4)
-    assert "builds the logits" in fallback_reasons("fused_loss")
+    assert "builds the logits" in fallbacks("fused_loss")
 
 
 @pytest.mark.parametrize("loss_of", [loss, logprobs])
@@ -106,7 +106,7 @@ def test_a_head_that_is_tied_to_trained_embeddings(monkeypatch, loss_of):
     _log.fallbacks.clear()
     accel.patch_all(fused_loss=True, strict=True)
     assert_close(step(model, loss_of=loss_of)[0], stock, 1e-4)
-    assert "builds the logits" not in fallback_reasons()
+    assert "builds the logits" not in fallbacks()
 
 
 @pytest.mark.on_demand

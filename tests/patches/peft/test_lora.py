@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import accel
 from accel._dispatch._select import is_offered
 from accel._models._families import FAMILIES
-from helpers import assert_close, can_serve, fallback_reasons, kernel_calls, on_demand, run_python, slow_in_triton
+from helpers import assert_close, can_serve, fallbacks, kernel_calls, on_demand, run_python, slow_in_triton
 from lora_models import TEXT, adapted, assert_no_worse, batch_for, like_stock, peft, step
 
 BLOCKS = {"qkv": 2, "gate and up": 2, "gated": 2}  # in two layers
@@ -41,7 +41,7 @@ def test_every_linear_layer_on_each_backend(target, dropout):
     assert calls["dropout_mask"] == masks * is_offered("dropout_mask", model.device)
     for op in ("lora_down", "lora_down_grad"):  # which the first-use checks of `lora_linear` call too
         assert calls[op] >= masks if masks and can_serve(op, model.device) else calls[op] == 0
-    assert not fallback_reasons("lora")
+    assert not fallbacks("lora")
     assert torch.equal(results["random"], stock["random"])
     assert {name: t.dtype for name, t in results.items()} == {name: t.dtype for name, t in stock.items()}
     assert_no_worse(results, stock, truth)
@@ -105,7 +105,7 @@ FUSED = {
 def test_what_is_fused(case):
     nodes = like_stock(FUSED[case]())
     assert {kind: nodes[kind] for kind in BLOCKS} == BLOCKS
-    assert not fallback_reasons("lora")
+    assert not fallbacks("lora")
 
 
 def test_adapters_on_q_and_v_alone():
@@ -134,7 +134,7 @@ def test_fp32_adapters_outside_autocast_stay_in_fp32():
     results, nodes = step(model)
     assert_close(results, stock, 0)
     assert not nodes
-    assert "outside autocast" in fallback_reasons("lora")
+    assert "outside autocast" in fallbacks("lora")
 
 
 def test_the_base_layers_get_the_cpus_bf16_matmul_even_so():
@@ -147,13 +147,13 @@ def test_the_base_layers_get_the_cpus_bf16_matmul_even_so():
 
 def test_dora_is_named():
     assert not like_stock(adapted(target_modules=TEXT, use_dora=True, lora_dropout=0.1))
-    assert fallback_reasons("lora") == "DoraLinearVariant is not fused"
+    assert fallbacks("lora") == "DoraLinearVariant is not fused"
 
 
 def test_another_tuner_is_named():
     config = peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"])
     assert not like_stock(peft.get_peft_model(family_models.build("qwen3"), config))
-    assert fallback_reasons("lora") == "peft.tuners.ia3.layer.Linear is not fused"
+    assert fallbacks("lora") == "peft.tuners.ia3.layer.Linear is not fused"
 
 
 @pytest.mark.parametrize("name", ["self_attn.k_proj", "mlp.gate_proj", "mlp.down_proj"])
@@ -163,7 +163,7 @@ def test_a_hook_on_any_part_runs(name, part):
     layer_of(model, name + part).register_forward_hook(lambda module, args, output: 2 * output)
     nodes = like_stock(model)
     assert sum(nodes[kind] for kind in BLOCKS) == 5
-    assert bool(fallback_reasons("lora")) == bool(part)
+    assert bool(fallbacks("lora")) == bool(part)
 
 
 def test_disabled_merged_and_mixed_adapters_in_inference():
@@ -218,7 +218,7 @@ def test_selective_checkpointing_runs_stock():
     contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
     assert not like_stock(model)
-    assert "selective checkpointing" in fallback_reasons("lora")
+    assert "selective checkpointing" in fallbacks("lora")
 
 
 def test_a_second_derivative():

@@ -12,7 +12,7 @@ from accel._dispatch._select import is_offered
 from accel._registry._op import OPS
 from accel.patches.transformers.attention import _attend
 from accel.patches.transformers.callees import sdpa_guard
-from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
+from helpers import assert_close, fallbacks, kernel_calls, on_demand
 
 
 class AttentionDtypes(TorchDispatchMode):
@@ -82,7 +82,7 @@ def test_fp32_on_the_cpu_is_stocks_own_and_no_fallback():
     with kernel_calls("cpu") as calls:
         assert torch.equal(model(ids).logits, stock)
     assert not calls
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 @pytest.mark.usefixtures("offered")
@@ -98,7 +98,7 @@ def test_generation(target, cache, padded):
         assert_close(model.generate(ids, **options).logits, stock.logits, 2e-2)
     # Two layers in three steps, of which the NPU takes a prefill that has no mask.
     assert calls["attention"] == (2 * (not padded) if target.backend == "npu" else 6)
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 @pytest.mark.usefixtures("offered")

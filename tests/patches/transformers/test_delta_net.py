@@ -13,7 +13,7 @@ from accel._compact import _plan
 from accel._dispatch._accuracy import relative_error
 from accel._models._building import transformers_release
 from accel.batching import pack
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallbacks, kernel_calls
 from shared_batches import GROUP, batch_of, like_stock, step
 
 pytestmark = pytest.mark.skipif(transformers_release() < (5, 13), reason="this release has one mask for all layers")
@@ -159,4 +159,4 @@ def test_compact_leaves_a_hole_to_stock(model, monkeypatch):
     batch = batch_of(GROUP)
     batch["attention_mask"][0, 1] = 0
     assert not like_stock(lambda: step(model, batch), 2e-4).padding_tokens
-    assert "padding between its tokens" in fallback_reasons("compact")
+    assert "padding between its tokens" in fallbacks("compact")

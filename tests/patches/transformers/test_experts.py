@@ -14,7 +14,7 @@ from helpers import (
     FUNCTIONS,
     assert_close,
     can_serve,
-    fallback_reasons,
+    fallbacks,
     first_sample,
     kernel_calls,
     on_demand,
@@ -149,7 +149,7 @@ def test_unusual_experts_are_left_to_stock(meddle, reason):
     stock = block(tokens(9))
     accel.patch_all(only="experts", strict=True)
     assert torch.equal(block(tokens(9)), stock)
-    assert reason in fallback_reasons("experts")
+    assert reason in fallbacks("experts")
 
 
 def test_lora_on_the_experts():
@@ -213,5 +213,5 @@ def test_the_users_entry_in_the_registry_runs(monkeypatch, mapping, patched_firs
         table._local_mapping.pop(key, None)
         table._global_mapping[key] = stock
     assert not calls["experts"]
-    reasons = fallback_reasons("experts") + "".join(p.reason for p in status.patches if p.name == "experts")
+    reasons = fallbacks("experts") + "".join(p.reason for p in status.patches if p.name == "experts")
     assert f"replaced by code from {__name__}" in reasons

@@ -22,7 +22,7 @@ from accel._models import tiny_model
 from accel._models._families import FAMILIES
 from accel._registry._discovery import registry
 from accel._registry._op import OPS
-from helpers import TESTS, assert_close, can_serve, fallback_reasons, kernel_calls, on_demand
+from helpers import TESTS, assert_close, can_serve, fallbacks, kernel_calls, on_demand
 
 each_family = pytest.mark.parametrize("model_type", BY_TYPE)
 PROVED = patch_names() - {"generate", "compact"}  # which have tests/decode and tests/compact
@@ -158,7 +158,7 @@ def prove(model_type, name, backend, device):
     if reason := "".join(p.reason for p in own):  # in spite of `strict`, so the release predates what it is for
         pytest.skip(reason)
     run = step(stock.model, stock.batch, backend)
-    assert not fallback_reasons()
+    assert not fallbacks()
     # The NPU rotates q and k in turn, and builds Qwen3.5's add + norm from the plain norm.
     served = sum(run.kernels[op] for op in ops) + run.kernels["rotary_mul"] // 2
     if (backend, name) == ("npu", "text_add_norm") and model_type.startswith("qwen3_5"):
@@ -214,7 +214,7 @@ def test_all_together_in_training_and_generation(model_type):
     stock = tiny_model.train_and_generate(model, batch)
     accel.patch_all(strict=True)
     assert_close(*map(without_noise, (tiny_model.train_and_generate(model, batch), stock)), 1e-4)
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 def with_every_expert(model):

@@ -8,7 +8,7 @@ import accel
 from accel._loss import _head
 from accel._models import tiny_model
 from accel._models._building import transformers_release
-from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
+from helpers import assert_close, fallbacks, kernel_calls, on_demand
 
 each_mode = pytest.mark.parametrize("fused_loss", [False, True])
 
@@ -57,7 +57,7 @@ def assert_as_stock(model, batch, fused_loss, backend="cpu"):
 def test_the_step_is_stocks(target, fused_loss):
     model, batch = tiny_model.build().train().to(target.device), labelled(target.device)
     assert assert_as_stock(model, batch, fused_loss, target.backend) == (3 if fused_loss else 1)
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 @each_mode
@@ -138,7 +138,7 @@ each_head = pytest.mark.parametrize("meddle", [hooked, with_dora, on_demand(offl
 @each_head
 def test_a_head_that_is_not_bare_is_called(model, meddle):
     assert assert_as_stock(meddle(model), labelled(), fused_loss=True) == 1
-    assert "so it is called and builds the logits" in fallback_reasons("fused_loss")
+    assert "so it is called and builds the logits" in fallbacks("fused_loss")
 
 
 @pytest.mark.parametrize("where", ["model", "transformers", "torch"])
@@ -151,7 +151,7 @@ def test_a_replaced_loss_is_called(model, monkeypatch, where):
     patch(fused_loss=True)
     monkeypatch.setattr(*places[where], lambda *args, **options: torch.tensor(7.0))
     assert model(**labelled()).loss == 7
-    assert "has been replaced" in fallback_reasons("fused_loss")
+    assert "has been replaced" in fallbacks("fused_loss")
 
 
 def stock_logprobs(model, labels, **batch):
@@ -178,14 +178,14 @@ def test_token_logprobs(model):
         found = accel.token_logprobs(model, **labelled())
     assert found.entropy is None
     assert_close(-found.logprobs.sum() / 10, model(**labelled()).loss)
-    assert not fallback_reasons()
+    assert not fallbacks()
     assert model.lm_head._forward_hooks == model.lm_head._forward_pre_hooks == {}
 
 
 @each_head
 def test_token_logprobs_calls_a_head_that_is_not_bare(model, meddle):
     assert assert_logprobs_as_stock(meddle(model), labelled()) == 1
-    assert "builds the logits" in fallback_reasons("token_logprobs")
+    assert "builds the logits" in fallbacks("token_logprobs")
 
 
 @pytest.mark.parametrize(
@@ -282,4 +282,4 @@ def test_a_head_in_modules_to_save(model, state):
     assert_close(step(model, labelled())[0], stock, 1e-4)
     assert_close(accel.token_logprobs(model, **labelled()).logprobs, logprobs * (labelled()["labels"][:, 1:] >= 0))
     for name in ("fused_loss", "token_logprobs"):
-        assert ("builds the logits" in fallback_reasons(name)) == (state in ("hooked", "scaled"))
+        assert ("builds the logits" in fallbacks(name)) == (state in ("hooked", "scaled"))

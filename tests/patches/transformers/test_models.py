@@ -16,7 +16,7 @@ from accel._dispatch._accuracy import Error, full_fp32, relative_error
 from accel._models import tiny_model
 from accel._models._released import MODEL_TYPES
 from accel._splicing import _patching
-from helpers import assert_close, fallback_reasons, is_too_old_for, kernel_calls
+from helpers import assert_close, fallbacks, is_too_old_for, kernel_calls
 
 CPU = SimpleNamespace(backend="cpu")
 each_family = pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -72,7 +72,7 @@ def test_fp32_training_and_generation(target, without_tf32, model_type):
     expected = no_fp32 if target.backend == "npu" else ""
     if is_too_old_for("decode_attention", target.device):
         expected = "cuda: it needs the tensor cores of Ampere (sm_80) or later"
-    assert set(fallback_reasons().split(" | ")) == {expected}
+    assert set(fallbacks().split(" | ")) == {expected}
 
 
 @pytest.mark.cuda_ci
@@ -151,7 +151,7 @@ def test_float64_is_left_to_stock():
     accel.patch_all(strict=True)
     patched = tiny_model.train(model, batch)
     assert torch.equal(patched["logits"], stock["logits"])
-    assert "not fp32, bf16 or fp16" in fallback_reasons("Qwen3VLTextRMSNorm.forward")
+    assert "not fp32, bf16 or fp16" in fallbacks("Qwen3VLTextRMSNorm.forward")
 
 
 @each_family

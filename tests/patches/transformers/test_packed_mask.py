@@ -9,7 +9,7 @@ import torch
 
 import accel
 from accel.batching import pack
-from helpers import assert_close, fallback_reasons, wrap_forward
+from helpers import assert_close, fallbacks, wrap_forward
 
 KEPT = torch.tensor([0, 1, 3, 4, 5, 6, 7, 9, 10, 11])
 
@@ -56,7 +56,7 @@ def test_a_layers_hook_that_changes_the_mask(model, change, index):
     accel.patch_all(strict=True)
     assert_close(logits_of(model), stock)
     assert kinds == {torch.Tensor}
-    assert "hooked" in fallback_reasons("packed_attention")
+    assert "hooked" in fallbacks("packed_attention")
 
 
 @each_change
@@ -65,7 +65,7 @@ def test_a_wrapper_that_changes_the_mask(model, change, index):
     stock = logits_of(model)
     accel.patch_all(strict=True)
     assert_close(logits_of(model), stock)
-    assert "other code has used the mask" in fallback_reasons("packed_attention")
+    assert "other code has used the mask" in fallbacks("packed_attention")
 
 
 @pytest.mark.parametrize("export", [copy.deepcopy, lambda mask: pickle.loads(pickle.dumps(mask)), torch.from_dlpack])

@@ -21,7 +21,7 @@ from accel._models import tiny_model
 from accel._models._building import transformers_release
 from accel._models._released import MODEL_TYPES
 from accel.batching import pack, position_ids
-from helpers import fallback_reasons
+from helpers import fallbacks
 
 sides = st.sampled_from(["left", "right"])
 LONG = [("text", 300), ("clip", (3, 4, 2, 2 / 1.97), 130), ("text", 9)]
@@ -65,7 +65,7 @@ def check_against_stock(model, parts, as_stock_takes_it=dict, **more):
         before = copy.deepcopy(batch)
         assert_equal(rope_index(model, batch, **more), stock)
         assert_equal(batch, before)
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -110,7 +110,7 @@ def test_grids_that_are_not_tensors_are_left_to_stock(form):
     stock = rope_index(body(), batch)
     accel.patch_all(only=["position_ids"], strict=True)
     assert all(map(torch.equal, rope_index(body(), batch), stock))
-    assert "not tensors" in fallback_reasons("get_rope_index")
+    assert "not tensors" in fallbacks("get_rope_index")
 
 
 def test_what_does_not_pair_off_is_left_to_stock():
@@ -124,8 +124,8 @@ def test_what_does_not_pair_off_is_left_to_stock():
     stock = [call() for call in calls]
     accel.patch_all(only=["position_ids"], strict=True)
     assert_equal([call() for call in calls], stock)
-    assert "do not pair off" in fallback_reasons()
-    assert "disagree with use_audio_in_video" in fallback_reasons()
+    assert "do not pair off" in fallbacks()
+    assert "disagree with use_audio_in_video" in fallbacks()
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_omni_generates_as_stock_does():
     stock = logits()
     accel.patch_all(only=["position_ids"], strict=True)
     assert_equal(logits(), stock)
-    assert not fallback_reasons()
+    assert not fallbacks()
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 8), reason="its compiler cannot slice a tensor subclass")

@@ -9,7 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import accel
 from accel._dispatch._select import is_offered
-from helpers import assert_close, fallback_reasons, kernel_calls, on_demand
+from helpers import assert_close, fallbacks, kernel_calls, on_demand
 
 LAYER, BLOCK = "model.language_model.layers.0", "model.visual.blocks.0"
 BYPASSED = {
@@ -146,6 +146,6 @@ def test_the_towers_sum_and_norm_stay_fused_under_autocast(target, dtype, hooked
             assert_close(logits(model, batch), stock, 1e-2)
     assert seen == by_stock
     if target.backend == "npu" and (hooked or dtype == torch.float32):
-        assert calls or "a weight of the sum's dtype" in fallback_reasons("add_layer_norm")
+        assert calls or "a weight of the sum's dtype" in fallbacks("add_layer_norm")
     else:
         assert calls == {"add_layer_norm": 2}

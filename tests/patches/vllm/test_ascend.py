@@ -20,7 +20,7 @@ import vllm_tower
 from accel._dispatch._accuracy import Error, relative_error
 from accel._registry._op import OPS
 from accel.patches.vllm.cos_sin import with_memo
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallbacks, kernel_calls
 
 pytestmark = pytest.mark.rig("vllm-ascend")
 THEIR_PATCH, KERNEL = "vllm_ascend.patch.worker.patch_qwen3vl", "triton_split_qkv_rmsnorm_mrope"
@@ -117,8 +117,8 @@ def test_its_kernel_stays_and_gets_one_table(attention, their_kernel):
                 assert_close(forward(step).cpu(), expected(layer))
     assert list(collections.Counter(map(id, their_kernel)).values()) == [3, 3]
     assert not calls
-    assert f"left to vllm_ascend's {KERNEL}" in fallback_reasons()
-    assert "left to vllm_ascend's AscendRMSNorm.forward_oot" in fallback_reasons("RMSNorm")
+    assert f"left to vllm_ascend's {KERNEL}" in fallbacks()
+    assert "left to vllm_ascend's AscendRMSNorm.forward_oot" in fallbacks("RMSNorm")
 
 
 def test_without_its_kernel_the_cached_table_goes_to_npu_rotary_mul(attention):
@@ -189,7 +189,7 @@ def test_the_towers_attention_is_replaced_only_by_force(tower, monkeypatch, mode
     Error("the tower", relative_error(ours, truth), relative_error(stock, truth)).require_no_worse()
     assert stocks_calls == {"npu_rotary_mul": 2, THEIR_ATTENTION: 2}
     assert calls == {"npu_rotary_mul": 4, attention: 2, "npu_add_layer_norm": 2}
-    assert (f"left to vllm_ascend's {THEIR_ATTENTION}" in fallback_reasons()) == (mode == "auto")
+    assert (f"left to vllm_ascend's {THEIR_ATTENTION}" in fallbacks()) == (mode == "auto")
 
 
 @pytest.mark.parametrize(

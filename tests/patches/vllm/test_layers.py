@@ -15,7 +15,7 @@ import accel
 from accel._api import _vllm
 from accel._dispatch._accuracy import Error, relative_error
 from accel._registry._op import OPS
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallbacks, kernel_calls
 
 pytestmark = pytest.mark.rig("vllm")
 LAYERS = "vllm.model_executor.layers"
@@ -101,7 +101,7 @@ def test_a_vendors_kernel_is_displaced_only_by_force(monkeypatch, add_plugin, mo
         with kernel_calls("mine" if op == "swiglu" else "cpu") as served:
             result = layer(*args)
         assert (served, isinstance(result, str)) == (({op: 1}, False) if mode == "force" else ({}, True))
-        assert ("forward_cuda" in fallback_reasons(type(layer).__name__)) == (mode == "auto")
+        assert ("forward_cuda" in fallbacks(type(layer).__name__)) == (mode == "auto")
     _, (_, norm, (x, residual)), _, (_, rotary, (positions, q, _)), *_ = calls()
     assert norm(x[:4], residual) == rotary(positions, q, None) == "the vendor's"
     accel.patch_all(skip="vllm_rotary")
@@ -122,7 +122,7 @@ def test_a_provider_that_vllm_prefers_keeps_the_norm(config):
     _, norm, (x,) = calls()[0]
     with ir.ops.rms_norm.set_priority(["theirs"]):
         assert torch.equal(norm(x), x + 1)
-    assert fallback_reasons("RMSNorm") == "left to vllm's provider theirs"
+    assert fallbacks("RMSNorm") == "left to vllm's provider theirs"
 
 
 @pytest.mark.parametrize(("backend", "mode"), [("inductor", "auto"), ("inductor", "force"), ("eager", "auto")])
@@ -140,7 +140,7 @@ def test_inductor_keeps_what_it_would_fuse(config, monkeypatch, backend, mode):
         torch.compiler.reset()
         assert_close(torch.compile(lambda *args: layer(*args), backend=record, fullgraph=True)(*args), layer(*args))  # noqa: B023
         assert (f"accel.{op}.default" not in traced) == left
-        assert ("left to Inductor" in fallback_reasons(type(layer).__name__)) == left
+        assert ("left to Inductor" in fallbacks(type(layer).__name__)) == left
 
 
 def test_vllms_triton_kernel_gets_the_cached_table():

@@ -6,7 +6,7 @@ import pytest
 import accel
 import omni_rollout
 import rollout
-from helpers import fallback_reasons, kernel_calls
+from helpers import fallbacks, kernel_calls
 from omni_rollout import PROCESSING, REQUESTS
 
 pytestmark = [pytest.mark.rig("vllm"), pytest.mark.on_demand]
@@ -36,7 +36,7 @@ def test_stocks_answers_from_the_fused_layers(llm):
     assert calls["add_layer_norm"] == 4  # two blocks, for the image and for the video
     assert calls["norm_rotary_qk"] == 2 * steps
     assert calls["rotary_qk"] == calls["add_layer_norm"] + steps  # one table for each step
-    assert not fallback_reasons("vllm_vision")
+    assert not fallbacks("vllm_vision")
 
 
 def test_pushed_weights_give_the_trained_models_log_probs(llm):

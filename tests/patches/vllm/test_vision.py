@@ -15,7 +15,7 @@ import vllm_tower
 from accel._dispatch._accuracy import Error, relative_error
 from accel._dispatch._select import Candidate
 from accel._registry._discovery import registry
-from helpers import assert_close, fallback_reasons, kernel_calls
+from helpers import assert_close, fallbacks, kernel_calls
 from vllm_tower import GRIDS, build, run
 
 pytestmark = pytest.mark.rig("vllm")
@@ -143,7 +143,7 @@ def test_a_hook_is_still_called(cuda, path, op, reason):
         stock, (ours, calls) = run(tower), patched(tower, "interpreted")
     assert_close(ours, stock, 3e-3)
     assert calls.keys() == {*FUSED, "linear_gelu"} - {op}
-    assert reason in fallback_reasons("vllm_vision")
+    assert reason in fallbacks("vllm_vision")
 
 
 def test_another_activation_or_matmul_is_left_alone(cuda):
@@ -165,14 +165,14 @@ def test_an_unknown_rotary_kernel_is_left_alone():
     stock, (ours, calls) = run(tower), patched(tower)
     assert_close(ours, stock)
     assert calls["rotary_qk"] == 1
-    assert "a kernel that accel does not know" in fallback_reasons("vllm_vision")
+    assert "a kernel that accel does not know" in fallbacks("vllm_vision")
 
 
 def assert_steps_aside(tower, reason, **options):
     stock, (ours, calls) = run(tower, **options), patched(tower, **options)
     assert torch.equal(ours, stock)
     assert not calls
-    assert fallback_reasons("vllm_vision") == reason
+    assert fallbacks("vllm_vision") == reason
 
 
 def test_it_steps_aside_for_the_encoders_graphs_and_their_warm_up():
@@ -196,7 +196,7 @@ def test_nothing_is_fused_for_batch_invariance(monkeypatch):
     with kernel_calls("cpu") as calls:
         assert torch.equal(run(tower), stock)
     assert not calls
-    assert fallback_reasons("vllm_vision") == "VLLM_BATCH_INVARIANT is set"
+    assert fallbacks("vllm_vision") == "VLLM_BATCH_INVARIANT is set"
 
 
 @pytest.mark.on_demand

@@ -1,1 +1,0 @@
-"""A batch without its padding, and with what its rows share only once."""

@@ -1,0 +1,184 @@
+"""Capture and replay of any callable, on a device whose backend has `graphs`."""
+
+import collections
+import contextlib
+import functools
+import gc
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from accel._registry._discovery import registry
+from accel._registry._hooks import Capture
+from accel._report._refusal import Refusal
+from accel._support._log import Unavailable
+
+Inputs = dict[str, Any]
+_captures = itertools.count(1)
+_users: collections.Counter[torch.device] = collections.Counter()
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit a held lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def graphs_for(device_type: str) -> Capture | None:
+    return next((b.graphs for b in registry().backends if b.device_type == device_type and b.graphs), None)
+
+
+class Graph:
+    """Records `run(inputs)`, whose tensors are on `device`. Raises if it cannot be recorded."""
+
+    output: Any
+
+    def __init__(self, run: Callable[[Inputs], Any], inputs: Inputs, device: torch.device) -> None:
+        self._layout = _layout(inputs)
+        self._tensors = {name: value.clone() for name, value in inputs.items() if isinstance(value, Tensor)}
+        inputs, outputs = inputs | self._tensors, []
+
+        def launch() -> None:
+            with _StayOnDevice(device):
+                outputs.append(run(inputs))
+
+        capture = graphs_for(device.type)
+        assert capture
+        with _undisturbed():
+            self._replay = capture(launch, device)
+        self.output = outputs.pop()
+
+    def takes(self, inputs: Inputs) -> bool:
+        return _layout(inputs) == self._layout
+
+    def replay(self, inputs: Inputs) -> None:
+        """Fills `output` anew."""
+        for name, tensor in self._tensors.items():
+            tensor.copy_(inputs[name])
+        self._replay()
+
+
+def _layout(inputs: Inputs) -> Inputs:
+    return {name: (value.shape, value.dtype) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+
+
+def capture_stream(new_graph: Callable[[], Any], run: Callable[[], object], device: torch.device) -> Callable[[], None]:
+    """Serves as `Backend.graphs`, given the first argument, where streams and graphs have the interface of CUDA's.
+
+    Args:
+        new_graph: Makes an empty graph, as `torch.cuda.CUDAGraph` does.
+        run: What to record.
+        device: Where.
+    """
+    _make_room(device)
+    try:
+        graph = _record(new_graph(), run, device)
+    except Exception:
+        # A capture that the driver breaks off leaves the random generator unusable until another one ends.
+        with contextlib.suppress(Exception):
+            _record(new_graph(), lambda: torch.zeros(1, device=device), device)
+        raise
+
+    def replay() -> None:
+        with torch.inference_mode():  # see `_record`
+            graph.replay()
+
+    return replay
+
+
+def _record(graph: Any, run: Callable[[], object], device: torch.device) -> Any:
+    """`torch.cuda.graph` would also wait for the device and empty its cache, which takes longer than the capture."""
+    api = getattr(torch, device.type)
+    stream, side = api.current_stream(device), _side_stream(device)
+    side.wait_stream(stream)
+    with api.stream(side):
+        # All graphs write the seed to one tensor. Older PyTorch made it in the mode of whichever came first.
+        with torch.inference_mode():
+            graph.capture_begin(capture_error_mode="thread_local")  # a data loader's thread may pin memory meanwhile
+        try:
+            run()
+        finally:
+            graph.capture_end()
+    stream.wait_stream(side)
+    return graph
+
+
+@functools.cache  # the matmul library keeps a workspace for each stream
+def _side_stream(device: torch.device) -> Any:
+    return getattr(torch, device.type).Stream(device)
+
+
+def _make_room(device: torch.device) -> None:
+    """A capture can neither use nor free what the allocator has cached, which includes the pools of past graphs."""
+    api = getattr(torch, device.type)
+    free, total = api.mem_get_info(device)
+    if next(_captures) % 16 == 0 or free < total // 8:
+        api.empty_cache()
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Autocast would hand out casts that it frees later, and a collection could destroy some other graph."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+class _StayOnDevice(TorchDispatchMode):
+    """Stops at an operator that involves the host. The driver would too, but PyTorch does not recover from that."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.device_type = device.type
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _involves_the_host(func, tree_leaves((args, kwargs)), self.device_type):
+            raise Unavailable(Refusal("unsupported", str(func), "involves the host, so it cannot be captured"))
+        return func(*args, **kwargs)
+
+
+def _involves_the_host(func: Any, arguments: list[Any], device_type: str) -> bool:
+    name, tensors = func.overloadpacket.__name__, [each for each in arguments if isinstance(each, Tensor)]
+    places = {each.type for each in arguments if isinstance(each, torch.device)}
+    places |= {t.device.type for t in tensors if t.dim() or not t.is_cpu or "copy" in name}  # not Python's numbers
+    if len(places) > 1:
+        return True
+    if device_type not in places:  # a graph would keep what the host has drawn
+        return torch.Tag.nondeterministic_seeded in func.tags
+    if name in ("index", "index_put", "index_put_"):
+        return any(t.dtype == torch.bool for t in tensors[1:])
+    if name == "is_nonzero" or (name, len(arguments)) == ("where", 1):  # under inference_mode, these come whole
+        return True
+    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+
+
+@contextlib.contextmanager
+def using(device: torch.device) -> Iterator[None]:
+    """Around each call that draws random numbers on the device, and may capture."""
+    with _lock:
+        _users[device] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users[device] -= 1
+
+
+@contextlib.contextmanager
+def alone(device: torch.device) -> Iterator[bool]:
+    """Yields whether no other call is `using` the device, and lets none begin.
+
+    A capture takes over the device's random generator, and sampling in another thread would raise.
+    """
+    with _lock:
+        yield _users[device] <= 1

@@ -1,0 +1,82 @@
+"""A module may be skipped, or its weights read in its place, only if it is bare."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from accel._dispatch._context import PLAIN_TYPES
+from accel._guards._code import SkippedCode
+from accel._guards._modules import why_not_tolerated
+from accel._guards._recompute import as_in_forward, checkpoint
+from accel._registry._op import FLOATS
+from accel._report._refusal import Refusal
+
+
+class Bypassed:
+    """A kind of submodule that a fusion goes around. Make it when patching, and keep it for `why_not_bare`.
+
+    Args:
+        kind: The class. Its `forward`, and all that this reaches, is confirmed at each call.
+        others: The names of further methods that a call comes to by ways that its code does not show.
+    """
+
+    def __init__(self, kind: Any, *others: str) -> None:
+        self.kind = kind
+        self.code = SkippedCode(kind.__module__.partition(".")[0], *((kind, name) for name in ("forward", *others)))
+
+
+LINEAR = Bypassed(nn.Linear)
+
+
+def why_not_bare(module: Any, *stock: Bypassed) -> Refusal | None:
+    """Why calling a submodule would run more than stock code: it has a hook, a wrapper or a replaced function.
+
+    That covers its class's code. What the instance holds, such as a setting or a callable, is the caller's to check.
+
+    Args:
+        module: The submodule.
+        stock: The kinds that it may be.
+    """
+    for each in stock:
+        if getattr(type(module), "forward", None) is each.kind.forward:
+            refusal = why_not_tolerated(module, "bypass")
+            if not is_dynamo_compiling() and checkpoint.run:
+                refusal = as_in_forward("hooks", module, refusal)
+            return refusal or each.code.why_not_stock(module)
+    return Refusal("unsupported", type(module).__name__, f"does not run the forward of {stock[0].kind.__name__}")
+
+
+def is_bare(module: Any, *stock: Bypassed) -> bool:
+    """Whether `why_not_bare` finds nothing.
+
+    Args:
+        module: The submodule.
+        stock: The kinds that it may be.
+    """
+    return why_not_bare(module, *stock) is None
+
+
+def why_not_readable(module: Any, stock: Bypassed = LINEAR) -> Refusal | None:
+    """Why the module's parameters cannot be read in its place: it must be bare, and they whole and plain."""
+    if refusal := why_not_bare(module, stock):
+        return refusal
+    weight, bias = module.weight, module._parameters.get("bias")
+    if type(weight) not in PLAIN_TYPES:
+        return why_not_plain(f"the weight of {type(module).__name__}", weight)
+    return None if bias is None else why_not_plain("a bias", bias)
+
+
+def why_not_plain(subject: str, tensor: object) -> Refusal | None:
+    if type(tensor) in PLAIN_TYPES:
+        return None
+    kind = type(tensor).__name__
+    if kind == "DTensor":
+        return Refusal("sharded", subject, "is a DTensor")
+    is_weight = isinstance(tensor, nn.Parameter)  # what else derives from one holds packed values
+    return Refusal("quantised" if is_weight else "unsupported", subject, f"is a {kind}, and no plain tensor")
+
+
+def why_not_float(subject: str, tensor: Tensor) -> Refusal | None:
+    """Kernels take fp32, bf16 and fp16."""
+    return None if tensor.dtype in FLOATS else Refusal("dtype", subject, f"is in {tensor.dtype}")

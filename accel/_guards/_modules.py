@@ -1,0 +1,165 @@
+"""What is attached to a module, and what of that each kind of fast path tolerates.
+
+bypass     The module is not called: a fusion computes its result, or reads its weights.
+replay     Its launches are replayed from a graph, without gradients, and none of its Python runs.
+reshape    It is called on tokens in another shape than the batch's.
+lazy mask  It is given an attention mask that is built only if it is read, and accel's code in it must be the reader.
+relay      It only hands such a mask on.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as all_modules
+
+from accel._guards._trust import Policy, author_of, is_trusted, layers_of, own_packages, package_of, trust_in
+from accel._report._refusal import Refusal
+
+Kind = Literal["forward hook", "keyword hook", "backward hook", "wrapper", "__call__", "compiled forward"]
+
+# What each policy falls back for, unless the table trusts it.
+MINDS: dict[Policy, set[Kind]] = {
+    # A compiled forward computes what the stock one does, so that may be skipped too.
+    "bypass": {"forward hook", "keyword hook", "backward hook", "wrapper", "__call__"},
+    # There is no backward.
+    "replay": {"forward hook", "keyword hook", "wrapper", "__call__", "compiled forward"},
+    # Any of them may expect the batch's shape, and the compiler would start anew for each length.
+    "reshape": {"forward hook", "keyword hook", "backward hook", "wrapper", "__call__", "compiled forward"},
+    # The mask is passed by keyword, so other hooks never see it. A wrapper may go around accel's code.
+    "lazy mask": {"keyword hook", "wrapper", "compiled forward"},
+    # A wrapper that reads the mask gets it built.
+    "relay": {"keyword hook", "compiled forward"},
+}
+
+
+class Attachment(NamedTuple):
+    kind: Kind
+    code: object
+
+
+def attachments(module: Any) -> Iterator[Attachment]:
+    """All that a call of the module would run besides the `forward` of its class."""
+    if _is_compiled(module):
+        yield Attachment("compiled forward", None)
+    for owner, prefix in [(module, "_"), (all_modules, "_global_")]:
+        for name in ("forward_pre_hooks", "forward_hooks"):
+            with_keywords = getattr(owner, f"{prefix}{name}_with_kwargs", ())
+            for key, hook in getattr(owner, prefix + name).items():
+                yield Attachment("keyword hook" if key in with_keywords else "forward hook", hook)
+        for name in ("backward_pre_hooks", "backward_hooks"):
+            for hook in getattr(owner, prefix + name).values():
+                yield Attachment("backward hook", hook)
+    if "forward" in vars(module) and not _is_own(module, "forward", module.forward):
+        yield Attachment("wrapper", module.forward)
+    if type(module).__call__ is not nn.Module._wrapped_call_impl:
+        yield Attachment("__call__", type(module).__call__)
+    if type(module)._call_impl.__globals__["__name__"] != nn.Module.__module__:
+        yield Attachment("__call__", type(module)._call_impl)
+
+
+def _is_compiled(module: Any) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def _may_be_hooked(module: Any) -> bool:
+    """The quick test, which runs several times in each layer for each token that is decoded."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or all_modules._global_backward_hooks
+        or all_modules._global_backward_pre_hooks
+        or "forward" in module.__dict__
+        or type(module).__call__ is not nn.Module._wrapped_call_impl
+        or type(module)._call_impl.__globals__["__name__"] != nn.Module.__module__
+    )
+
+
+def why_not_tolerated(module: nn.Module, policy: Policy, name: str = "") -> Refusal | None:
+    """The first hook, wrapper or compilation on a module that a policy minds and that is not trusted under it.
+
+    Args:
+        module: Only this one is inspected, and not its submodules.
+        policy: "bypass", "replay", "reshape", "lazy mask" or "relay". docs/backends.md says what each one tolerates.
+        name: The refusal's subject, if not the module's class.
+    """
+    minds = MINDS[policy]
+    if not (_may_be_hooked(module) or ("compiled forward" in minds and _is_compiled(module))):
+        return None
+    name = name or type(module).__name__
+    if is_dynamo_compiling():  # which cannot follow the inspection
+        return Refusal("hooked", name, "has a hook or wrapper")
+    for kind, code in attachments(module):
+        if kind not in minds:
+            continue
+        if kind == "compiled forward":
+            return Refusal("compiling", name, "is compiled")
+        if not (stands_for_its_own(module, "forward", policy) if kind == "wrapper" else is_trusted(code, policy)):
+            entry = trust_in(code)
+            return Refusal(entry.cause if entry else "hooked", name, f"has a {kind} from {author_of(code)}")
+    return None
+
+
+def stands_for_its_own(instance: object, name: str, policy: Policy) -> bool:
+    """Whether a method that is set on an instance is its class's, beneath trusted wrappers alone."""
+    method = getattr(instance, name)
+    while not _is_own(instance, name, method):
+        entry = trust_in(method)
+        if not (entry and entry.unwrap and policy in entry.policies):
+            return False
+        method = entry.unwrap(method)
+    return True
+
+
+def _is_own(instance: object, name: str, method: object) -> bool:
+    is_bound = getattr(method, "__self__", None) is instance
+    return is_bound and getattr(method, "__func__", None) is getattr(type(instance), name)
+
+
+def why_not_all_tolerated(model: nn.Module, policy: Policy, but: object = None) -> Refusal | None:
+    """Likewise for all modules of a model, and each must also be of a class that is trusted under the policy."""
+    confirmed: set[type] = set()
+    for path, module in model.named_modules():
+        kind = type(module)
+        if is_container(module):
+            continue
+        if refusal := None if module is but else why_not_tolerated(module, policy, path):
+            return refusal
+        if refusal := None if kind in confirmed else _why_not_trusted(kind, policy):
+            return refusal
+        confirmed.add(kind)
+    return None
+
+
+def is_container(module: nn.Module) -> bool:
+    return type(module).forward is nn.Module.forward
+
+
+def _why_not_trusted(kind: Any, policy: Policy) -> Refusal | None:
+    base = trusted_base(kind, policy)
+    if base is None:
+        return Refusal("unsupported", f"{kind.__module__}.{kind.__name__}", "is a class that accel has not confirmed")
+    for function in layers_of(kind.forward):
+        if package_of(function) not in own_packages(package_of(base)):
+            return Refusal("replaced", f"{kind.__name__}.forward", f"has been replaced by {author_of(function)}")
+    return None
+
+
+def trusted_base(kind: Any, policy: Policy) -> type | None:
+    """The class itself, or the one whose `forward` it inherits, as the subclasses that FSDP2 makes do."""
+    return next((base for base in kind.__mro__ if is_trusted(base, policy) and has_forward_of(kind, base)), None)
+
+
+def has_forward_of(kind: Any, base: Any) -> bool:
+    """A base class may decorate the `forward` anew in each subclass."""
+    for function in layers_of(getattr(kind, "forward", None)):
+        if function is base.forward:
+            return True
+        if package_of(function) != package_of(base):
+            break
+    return False

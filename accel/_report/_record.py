@@ -1,0 +1,65 @@
+"""What has run, what was refused, and what was counted since the record was last reset."""
+
+import collections
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from accel._report._refusal import CAUSES, Refusal
+
+
+@dataclass(frozen=True)
+class Model:
+    """A patched model that has run."""
+
+    module: str  # of its class
+    device: str
+    dtype: str
+    within: str = ""  # the class of a model that accel does not know, if this one is a part of it
+
+
+class Record:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        # Names are those of patches and ops. The dicts without values keep the order in which things were first seen.
+        self.runs: set[tuple[str, str]] = set()  # with the patched module, or "" for any
+        self.refusals: dict[tuple[str, str, Refusal], None] = {}  # with the device
+        self.counters: dict[str, Any] = collections.defaultdict(collections.Counter)
+        self.kept: dict[object, Any] = {}  # what a patch holds on to for the status, under a key of its own
+        self.models: dict[Model, int] = {}  # each with this process's rank at the time
+        self.watched: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        """The models that are still alive, each with the request under which it last ran."""
+
+
+record = Record()
+
+
+def note_run(name: str, module: str = "") -> None:
+    record.runs.add((name, module))
+
+
+def note_refusal(name: str, refusal: Refusal | None, device: object = "") -> bool:
+    """Lists a fallback in `status()`, if there is a refusal, and says whether there is. A splice does this by itself.
+
+    Args:
+        name: Of the patch or op that falls back.
+        refusal: What a guard returned.
+        device: Where, if that matters.
+    """
+    if refusal is None:
+        return False
+    _note_refusal(name, str(device), refusal.cause, refusal.subject, refusal.predicate)
+    return True
+
+
+def _note_refusal(name: str, device: str, cause: Any, subject: str, predicate: str) -> None:
+    if cause not in CAUSES:
+        raise ValueError(f"accel: a refusal of {name} has the cause {cause!r}. Choose from {', '.join(CAUSES)}")
+    record.refusals[name, device, Refusal(cause, subject, predicate)] = None
+
+
+# What torch.compiler.assume_constant_result does, without importing Dynamo: it runs them as it traces.
+note_run._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_note_refusal._dynamo_marked_constant = True  # type: ignore[attr-defined]

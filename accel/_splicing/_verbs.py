@@ -1,0 +1,207 @@
+"""The three ways to change an upstream function. Each returns its undo, and raises `Unavailable` if it does not fit."""
+
+import ast
+import builtins
+import functools
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import CodeType, FunctionType, ModuleType
+
+from accel._context import current
+from accel._guards import _source
+from accel._guards._code import Name, SkippedCode
+from accel._registry._changes import Change, Journal
+from accel._report._record import note_refusal, note_run
+from accel._report._refusal import Refusal
+from accel._splicing import _pattern
+from accel._splicing._splice import PARTIAL, Splice, add, find_once
+from accel._support._log import Unavailable
+
+Pattern = str | Sequence[str]
+_users: dict[tuple[str, str], list[object]] = {}  # of each helper's name in a module
+
+
+def splice(
+    module: ModuleType,
+    path: str,
+    *,
+    pattern: Pattern = (),
+    fingerprint: Collection[str] = (),
+    also_skips: Sequence[Name] = (),
+    guard: str = "",
+    otherwise: str = "",
+    refuses: str = "",
+    fused: str,
+    helpers: Mapping[str, object],
+    optional: bool = False,
+) -> Change:
+    """Runs `fused` in place of some of a function's statements, while all that it skips is stock and nothing refuses.
+
+    Args:
+        module: The module that defines the function.
+        path: The function's name in it, such as `"Qwen3MLP.forward"`.
+        pattern: The whole statements to replace, or alternatives, which must match exactly once. A name in capitals
+            stands for one variable, never a longer expression, and the other strings may use it. Without a
+            pattern, the whole body is replaced.
+        fingerprint: The known versions of the function. If any are given it must be one of them, and all that it
+            calls counts as skipped, not only what the statements call.
+        also_skips: Callees that the statements find at run time, each as `(owner, name)`. They too must be stock.
+        guard: An expression in the function's own variables: whether the call is one that the fusion is for.
+        otherwise: What `status()` says once `guard` has not held. Without it, that is no fallback.
+        refuses: An expression that follows `guard`, and gives None or the `Refusal` that `status()` then lists.
+        fused: One statement, which leaves behind what the replaced ones would. Keep the logic in a helper.
+        helpers: The names that these strings use, apart from the function's own, with their values.
+        optional: Does nothing in a release that lacks the statements.
+    """
+    if optional and not contains(module, path, pattern):
+        return Change()
+    function, patterns = _source.locate(module, path), _alternatives(pattern)
+    skipped = function if fingerprint else _as_function(function, patterns)
+    instance = "self" if function.__code__.co_varnames[:1] == ("self",) else ""
+    checks = [f"skipped.why_not_stock({instance})"]
+    checks += [f"site.unless(({guard}))"] if guard else []
+    checks += [f"({refuses})"] if refuses else []
+    template = f"if site.runs({' or '.join(checks)}): {fused}\nelse: ..."
+    ours = {
+        "skipped": SkippedCode(module.__name__.partition(".")[0], *also_skips, function=skipped),
+        "site": _Site(current(Journal) or Journal(path, module.__name__), path, otherwise),
+    }
+    return _wrap(module, path, patterns, fingerprint, template, {**helpers, **ours}, is_guarded=True)
+
+
+class _Site:
+    """Tells the record what a splice does at each call, under the name of its patch."""
+
+    def __init__(self, journal: Journal, path: str, otherwise: str) -> None:
+        self.patch, self.module = journal.patch, journal.module
+        self.otherwise = Refusal("unsupported", path, otherwise and f"fell back: {otherwise}")
+
+    def unless(self, holds: object) -> Refusal | None:
+        return None if holds else self.otherwise
+
+    def runs(self, refusal: Refusal | None) -> bool:
+        if refusal is None:
+            note_run(self.patch, self.module)
+            return True
+        if refusal.predicate:
+            note_refusal(self.patch, refusal)
+        return False
+
+
+def rewrite(
+    module: ModuleType,
+    path: str,
+    *,
+    pattern: Pattern = (),
+    fingerprint: Collection[str] = (),
+    template: str,
+    helpers: Mapping[str, object],
+    optional: bool = False,
+) -> Change:
+    """Adds a call before, after or around some of a function's statements, which all still run.
+
+    Args:
+        module: The module that defines the function.
+        path: The function's name in it.
+        pattern: The statements, as for `splice`. They may be those of other splices too, or include them.
+        fingerprint: The known versions of the function. If any are given it must be one of them.
+        template: What takes their place, with `...` where they go, as in `"with timed(): ..."`.
+        helpers: The names that the template uses, apart from the function's own, with their values.
+        optional: Does nothing in a release that lacks the statements.
+    """
+    if optional and not contains(module, path, pattern):
+        return Change()
+    return _wrap(module, path, _alternatives(pattern), fingerprint, template, helpers, is_guarded=False)
+
+
+def reroute(
+    module: ModuleType, path: str, helpers: Mapping[str, Callable[..., object]], *, optional: bool = False
+) -> Change:
+    """Turns each `callee(*args)` into `helper(callee, *args)`, in the other splices' statements too.
+
+    If several patches reroute one call, a helper's `callee` may lead to another's helper.
+
+    Args:
+        module: The module that defines the function.
+        path: The function's name in it.
+        helpers: By the callee as the function spells it, such as `"self.norm"`. For a call with keywords alone, that
+            is `"self.model(**)"`. At least one must occur.
+        optional: Does nothing in a release that has none of the calls.
+    """
+    function = _source.locate(module, path)
+    stock = _source.definition(function)
+    if _pattern.callees(stock).isdisjoint(helpers):
+        if optional:
+            return Change()
+        raise Unavailable(Refusal("replaced", path, f"calls none of {', '.join(helpers)}"))
+    vars(module)[PARTIAL] = functools.partial
+    names = {}
+    for callee, helper in helpers.items():
+        origin = helper.func if isinstance(helper, functools.partial) else helper
+        names[callee] = _place(module, origin.__name__.strip("_<>"), helper, origin)
+    return add(Splice(module, function, stock, (), "", names))
+
+
+def contains(module: ModuleType, path: str, pattern: Pattern) -> bool:
+    """Whether the stock function at `path` has the statements."""
+    stock = _source.definition(_source.locate(module, path))
+    return any(_pattern.occurs(stock, each) for each in _alternatives(pattern))
+
+
+def _alternatives(pattern: Pattern) -> tuple[str, ...]:
+    return (pattern,) if isinstance(pattern, str) else tuple(pattern)
+
+
+def _wrap(
+    module: ModuleType,
+    path: str,
+    patterns: tuple[str, ...],
+    fingerprint: Collection[str],
+    template: str,
+    helpers: Mapping[str, object],
+    is_guarded: bool,
+) -> Splice:
+    function = _source.recognise(module, path, fingerprint) if fingerprint else _source.locate(module, path)
+    _require_well_formed(function, patterns, template, helpers)
+    names = {name: _place(module, name, helper, (path, *patterns, template)) for name, helper in helpers.items()}
+    return add(Splice(module, function, _source.definition(function), patterns, template, names, is_guarded))
+
+
+def _place(module: ModuleType, name: str, helper: object, user: object) -> str:
+    """Makes the helper a global of the module, under a name that no other `user` has there."""
+    users = _users.setdefault((module.__name__, name), [])
+    if user not in users:
+        users.append(user)
+    placed = f"_accel_{name}_{number}" if (number := users.index(user)) else f"_accel_{name}"
+    vars(module)[placed] = helper
+    return placed
+
+
+def _require_well_formed(
+    function: FunctionType, patterns: Sequence[str], template: str, helpers: Mapping[str, object]
+) -> None:
+    """A mistake would otherwise show only in the model's forward."""
+    names = [node for tree in _pattern.parse(template) for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    known = {*helpers, *function.__globals__, *vars(builtins), *re.findall(r"\w+", " ".join(patterns))}
+    stock = _source.stock_code(function)
+    for code in (stock, *_source.code_objects(stock)):  # the statements may be in a function that this one defines
+        known.update(code.co_varnames, code.co_cellvars, code.co_freevars)
+    known.update(name.id for name in names if isinstance(name.ctx, ast.Store) and not name.id.isupper())
+    if unknown := {name.id for name in names} - known:
+        raise NameError(f"{min(unknown)} is not in the helpers, in the pattern or in {function.__qualname__}")
+
+
+def _as_function(function: FunctionType, patterns: tuple[str, ...]) -> FunctionType:
+    """The matched statements alone, with the function's variables as their parameters."""
+    code, path = _source.stock_code(function), function.__qualname__
+    variables = frozenset((*code.co_varnames, *code.co_cellvars))
+    part = FunctionType(_matched_code(_source.definition(function), patterns, path, variables), function.__globals__)
+    part.__qualname__ = path
+    return part
+
+
+@functools.lru_cache(maxsize=512)
+def _matched_code(stock: ast.FunctionDef, patterns: Sequence[str], path: str, variables: Collection[str]) -> CodeType:
+    tree = ast.parse(f"def skipped({', '.join(variables)}): ...")
+    tree.body[0].body = find_once(stock, patterns, path).statements  # type: ignore[attr-defined]
+    return next(_source.code_objects(compile(tree, "<skipped>", "exec")))

@@ -1,0 +1,85 @@
+"""For the fast paths that go around transformers' attention functions and masks."""
+
+import importlib
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from accel._internal import SkippedCode, has_forward_of, package_of
+from accel.patches.transformers.modeling import Modeling
+from accel.plugin import Bypassed, Refusal, note_refusal
+
+_MASKS, _SDPA = "transformers.masking_utils", "transformers.integrations.sdpa_attention"
+
+
+class SdpaGuard:
+    def __init__(self) -> None:
+        self.home = sys.modules[_SDPA]
+        self.code = SkippedCode("transformers", (self.home, "sdpa_attention_forward"))
+
+    def is_plain(self, patch: str, interface: Any, options: Mapping[str, Any]) -> bool:
+        """Whether an attention function is transformers' plain call of PyTorch's, and is asked for nothing more."""
+        if interface is not self.home.sdpa_attention_forward or note_refusal(patch, self.code.why_not_stock()):
+            return False
+        return options.get("position_bias") is None and options.get("softcap") is None
+
+
+class TextModelGuard:
+    """For a fast path that gives the text model a mask of its own, and takes the place of the attention function.
+
+    So those two must be stock, and so must all that would see the mask.
+    """
+
+    def __init__(self, model: Modeling) -> None:
+        self.module = model.module
+        parts = [part for part in ("text_model", "layer", "attention", "delta_net") if part in model.family.parts]
+        self.kinds: dict[str, Bypassed] = {part: Bypassed(model.kind(part)) for part in parts}
+        masks, sdpa = sys.modules[_MASKS], sys.modules[_SDPA]
+        self.functions = SkippedCode(
+            "transformers", (sdpa, "sdpa_attention_forward"), (masks, "sdpa_mask"), (masks, "eager_mask")
+        )
+
+    def why_not_attention(self, config: Any) -> Refusal | None:
+        name, masks = config._attn_implementation, sys.modules[_MASKS]
+        attend, build_mask = self.module.ALL_ATTENTION_FUNCTIONS.get(name), masks.ALL_MASK_ATTENTION_FUNCTIONS.get(name)
+        if name == "eager":
+            is_stock = attend is None and build_mask is masks.eager_mask
+        elif name == "sdpa":
+            is_stock = attend is sys.modules[_SDPA].sdpa_attention_forward and build_mask is masks.sdpa_mask
+        else:
+            flash = importlib.import_module("transformers.integrations.flash_attention")
+            if attend is not flash.flash_attention_forward:
+                return Refusal("unsupported", f"the attention implementation {name!r}", "is not one that accel knows")
+            # Libraries for sequence parallelism replace the second.
+            packages = set(map(package_of, [attend, flash._flash_attention_forward, build_mask]))
+            is_stock = build_mask is masks.flash_attention_mask and packages == {"transformers"}
+        if not is_stock:
+            return Refusal("replaced", f"the attention implementation {name!r}", "has been replaced")
+        return self.functions.why_not_stock()
+
+    def why_not_layers(self, model: Any, layers: Sequence[Any], parts: Collection[str]) -> Refusal | None:
+        """`layers` are the model's, beneath any wrappers. `parts` are those whose code is relied on."""
+        attentions = [getattr(layer, "self_attn", None) for layer in layers if not hasattr(layer, "linear_attn")]
+        delta_nets = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+        modules = {"text_model": [model], "layer": layers, "attention": attentions, "delta_net": delta_nets}
+        for part in filter(modules.get, parts):
+            stock = self.kinds[part]
+            for kind in set(map(type, modules[part])):
+                if not has_forward_of(kind, stock.kind):
+                    return Refusal("replaced", kind.__name__, f"does not run the forward of {stock.kind.__name__}")
+            if refusal := stock.code.why_not_stock(modules[part][0]):
+                return refusal
+        return next(filter(None, (_why_not_plain_attention(each, model.config) for each in attentions)), None)
+
+
+def _why_not_plain_attention(attention: Any, config: Any) -> Refusal | None:
+    if attention.config is not config:
+        return Refusal("unsupported", "an attention module", "has a config of its own")
+    if getattr(attention, "sliding_window", None):
+        return Refusal("unsupported", "attention", "has a sliding window")
+    return why_dropout(attention)
+
+
+def why_dropout(attention: Any) -> Refusal | None:
+    has_dropout = attention.training and getattr(attention, "attention_dropout", 0)
+    return Refusal("unsupported", "attention", "has dropout") if has_dropout else None

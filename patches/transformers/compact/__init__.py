@@ -1,0 +1,1 @@
+"""`compact=True`: a batch without its padding, and with what its rows share only once."""

@@ -1,0 +1,133 @@
+"""What `compact=True` would have saved on the latest batches, by its own guards and planning."""
+
+import collections
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel._internal import HARMLESS, Status, can_read, current, is_on, record
+from accel.patches.transformers.caches import CACHE_NAMES, cache_in, cached_length
+from accel.patches.transformers.calls import Sources, enter_the_calls
+from accel.patches.transformers.compact.guards import TextGuard, why_noisy, why_not_the_embedding, why_not_the_tower
+from accel.patches.transformers.compact.images import Media, first_equals, rows_among_distinct
+from accel.patches.transformers.compact.layout import Layout
+from accel.patches.transformers.compact.planning import Batch, lay_out, origins
+from accel.patches.transformers.compact.prefixes import Tokens
+from accel.patches.transformers.modeling import Modeling
+from accel.plugin import rewrite
+
+_BATCHES = 8
+_WORTH_IT = 0.1  # of the tokens
+
+
+class _Verdict(NamedTuple):
+    can_compact: bool
+    can_share: bool
+
+
+class _Watched:
+    """A model and its latest batches. The model and the pixels are the caller's to free, so they are held weakly."""
+
+    def __init__(self, guard: TextGuard, owner: Any, model: Any) -> None:
+        self.guard, self.owner, self.model = guard, weakref.ref(owner), weakref.ref(model)
+        self.config, self.text_config = owner.config, model.config
+        self.first_verdict = self._judge(owner, model)
+
+    def verdict(self) -> _Verdict:
+        owner, model = self.owner(), self.model()
+        return self.first_verdict if owner is None or model is None else self._judge(owner, model)
+
+    def _judge(self, owner: Any, model: Any) -> _Verdict:
+        unshared = why_noisy(model) or why_not_the_embedding(owner) or why_not_the_tower(owner.visual)
+        return _Verdict(not self.guard.why_not_the_model(model), not unshared)
+
+
+@dataclass(frozen=True)
+class _Call:
+    watched: _Watched
+    batch: Batch
+    is_refused: bool
+    dtype: torch.dtype
+    input_ids: Tensor | None
+    media: list[tuple["weakref.ref[Tensor]", Tensor]]
+
+    def features(self, if_equal: bool) -> list[Tensor]:
+        """As the tower would give them. Pixels that are gone count as distinct, or `if_equal` as equal by grid."""
+        found = []
+        for reference, grid_thw in self.media:
+            pixels, grids = reference(), list(map(tuple, grid_thw.tolist()))
+            media = Media(grid_thw if pixels is None else pixels.detach(), grids)
+            firsts = list(map(grids.index, grids)) if pixels is None and if_equal else list(range(len(grids)))
+            if pixels is not None and media.groups and len(pixels) == sum(media.patches):
+                firsts = first_equals(media)[0]
+            merged = self.watched.config.vision_config.spatial_merge_size**2
+            found.append(rows_among_distinct(firsts, [count // merged for count in media.patches]))
+        return found
+
+    def savings(self, verdict: _Verdict, if_equal: bool) -> dict[str, int]:
+        if self.is_refused or not verdict.can_compact:
+            return {}
+        real, values = self.batch.real(), []
+        if verdict.can_share and self.input_ids is not None:
+            made_from = origins(self.input_ids, self.watched.config, self.features(if_equal))
+            values = [made_from.to(real.device), self.batch.position_values()]
+        tokens, like = Tokens(real, values, torch.zeros_like(real), []), real.new_empty(0, dtype=self.dtype)
+        layout = lay_out(self.watched.guard, self.batch, tokens, self.watched.text_config, like)
+        return layout.savings if isinstance(layout, Layout) else {}
+
+
+def _note_batch(guard: TextGuard, model: Any, options: Mapping[str, Any], /, **inputs: Any) -> None:
+    """At the start of the text model's forward. This launches nothing."""
+    sources, embeds = current(Sources), inputs["inputs_embeds"]
+    if sources is None or is_on("compact") or not can_read(embeds) or embeds.dim() != 3 or embeds.shape[1] < 2:
+        return
+    calls = record.kept.setdefault("compact", collections.deque(maxlen=_BATCHES))
+    watched = next((call.watched for call in list(calls) if call.watched.model() is model), None)
+    inputs, cache = {**options, **inputs}, cache_in(inputs)
+    is_refused = bool(
+        not len(embeds) or guard.why_not_the_call(model.config, inputs) or (cache is not None and cached_length(cache))
+    )
+    media = [(weakref.ref(pixels), grids) for pixels, grids in sources.media if can_read(pixels) and can_read(grids)]
+    watched = watched or _Watched(guard, sources.owner, model)
+    calls.append(_Call(watched, Batch.of(model, inputs), is_refused, embeds.dtype, sources.input_ids, media))
+
+
+def watch_batches(model: Modeling) -> None:
+    enter_the_calls(model)
+    path = model.forward("text_model")
+    names = ["inputs_embeds", "attention_mask", "position_ids", "use_cache", *CACHE_NAMES]
+    inputs = ", ".join(f"{name}={name}" for name in names if name in model.variables(path))
+    helpers = {"note_batch": partial(_note_batch, TextGuard(model))}
+    rewrite(model.module, path, template=f"note_batch(self, kwargs, {inputs})\n...", helpers=helpers)
+
+
+def advise(status: Status) -> str:
+    for fallback in status.fallbacks:
+        if fallback.name == "compact" and fallback.cause not in HARMLESS:
+            return f"compact=True saved less than it could, since {fallback.reason}."
+    if not any(patch.name == "compact" and patch.cause == "not asked for" for patch in status.patches):
+        return ""
+    if shares := _shares(if_equal=False):
+        return f"In the latest batches {shares}. compact=True skips them."
+    if shares := _shares(if_equal=True):
+        return f"If rows that begin alike have the same images, as in GRPO, {shares}. compact=True would skip them."
+    return ""
+
+
+def _shares(if_equal: bool) -> str:
+    """Empty unless they are worth it."""
+    calls, saved = list(record.kept.get("compact", ())), collections.Counter[str]()
+    verdicts = {watched: watched.verdict() for watched in {call.watched for call in calls}}
+    for call in calls:
+        saved.update(call.savings(verdicts[call.watched], if_equal))
+    tokens = max(1, sum(call.batch.shape[0] * call.batch.shape[1] for call in calls))
+    if saved.total() / tokens < _WORTH_IT:
+        return ""
+    kinds = {"padding_tokens": "were padding", "shared_tokens": "repeated another row's beginning"}
+    shares = {what: saved[kind] / tokens for kind, what in kinds.items()}
+    return " and ".join(f"{share:.0%} of the tokens {what}" for what, share in shares.items() if share >= 0.005)

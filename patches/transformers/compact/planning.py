@@ -1,0 +1,133 @@
+"""From a batch to its compact layout, with one host-device sync. The advice asks the same code what would be saved."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._internal import Labels, current, send
+from accel.patches.transformers.caches import cache_in, is_set
+from accel.patches.transformers.calls import Generating
+from accel.patches.transformers.compact.guards import PACKED, TextGuard
+from accel.patches.transformers.compact.layout import Layout
+from accel.patches.transformers.compact.prefixes import Tokens, find_prefixes
+from accel.patches.transformers.compact.rows import numbered, running_total
+from accel.patches.transformers.packing.cost import NOT_REPAID, compacting_repays
+from accel.plugin import Refusal
+
+_BEYOND_ANY_VOCABULARY = 1 << 30
+_NOT_A_MASK = Refusal("unsupported", "the attention mask", "holds more than 0 and 1")
+_INNER_PADDING = Refusal(
+    "unsupported", "a row", "has padding between its tokens, over which the recurrent state decays"
+)
+_SCORED_PADDING = Refusal("unsupported", "a label", "is predicted from padding, as is a left-padded row's first token")
+_LAST_PADDING = Refusal("unsupported", "a row", "ends in padding, from which generate predicts. Pad on the left")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All that decides a layout, but for the embeddings. Making one launches nothing."""
+
+    shape: tuple[int, int]
+    device: torch.device
+    mask: Tensor | None
+    position_ids: Tensor | None
+    labels: Labels | None
+    generates: bool
+    has_cache: bool
+
+    @classmethod
+    def of(cls, model: Any, inputs: Mapping[str, Any]) -> "Batch":
+        """From a call of the text model."""
+        embeds = inputs["inputs_embeds"]
+        return cls(
+            shape=(len(embeds), embeds.shape[1]),
+            device=embeds.device,
+            mask=inputs.get("attention_mask"),
+            position_ids=inputs.get("position_ids"),
+            labels=current(Labels),
+            generates=current(Generating) is not None,
+            has_cache=cache_in(inputs) is not None
+            or (is_set("use_cache", model.config, inputs) and not model.training),
+        )
+
+    def real(self) -> Tensor:
+        """False at padding."""
+        if self.mask is None:
+            return torch.ones(self.shape, dtype=torch.bool, device=self.device)
+        return self.mask.to(self.device) != 0
+
+    def positions(self) -> Tensor:
+        """With a row for each of the batch."""
+        positions = self.position_ids
+        if positions is None:
+            positions = torch.arange(self.shape[1], device=self.device)[None]
+        return positions.expand(*positions.shape[:-2], *self.shape)
+
+    def position_values(self) -> Tensor:
+        """[rows, length, axes]. Of four axes, the first is the text's own count, which only a mask is built from."""
+        positions = self.positions().to(self.device)
+        return positions[..., None] if positions.dim() == 2 else positions[-3:].permute(1, 2, 0)
+
+
+def origins(ids: Tensor, config: Any, features: Sequence[Tensor]) -> Tensor:
+    """Equal where two embeddings were computed as one. Only then may one of them get the gradients of both."""
+    shape, ids = ids.shape, ids.flatten().int()
+    is_image, is_video = ids == config.image_token_id, ids == config.video_token_id
+    is_media = is_image | is_video | (ids == getattr(config, "audio_token_id", -1))
+    found = torch.where(is_media, -1 - numbered(len(ids), ids.device), ids)
+    if features:
+        # The tower sees the images and then the videos. Their origins follow those of the vocabulary.
+        starts = accumulate(map(len, features), initial=_BEYOND_ANY_VOCABULARY)
+        known = send(torch.cat([each + start for each, start in zip(features, starts, strict=False)]), ids.device)
+        images, videos = running_total(is_image), running_total(is_video)
+        numbers = torch.where(is_image, images, images[-1] + videos) - 1
+        is_known = (is_image | is_video) & (images[-1] + videos[-1] == len(known))
+        found = torch.where(is_known, known[numbers.clamp(0, len(known) - 1)], found)
+    return found.view(*shape, 1)
+
+
+def _doubts(guard: TextGuard, batch: Batch, real: Tensor) -> dict[Refusal, Tensor]:
+    """The refusals that only the device can decide, each with whether it holds."""
+    doubts = {}
+    if batch.mask is not None:
+        doubts[_NOT_A_MASK] = (batch.mask.to(real.device) != real).any()
+        if guard.recurrent:
+            starts = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1, dtype=torch.int32)
+            doubts[_INNER_PADDING] = (starts > 1).any()
+    elif not batch.has_cache and (counter := guard.text_positions(batch.positions())) is not None:
+        doubts[PACKED] = (counter.diff() != 1).any().to(real.device)
+    if batch.labels:
+        doubts[_SCORED_PADDING] = _may_score_padding(batch.labels, real)
+    if batch.generates:
+        doubts[_LAST_PADDING] = ~real[:, -1].all()
+    return doubts
+
+
+def _may_score_padding(labels: Labels, real: Tensor) -> Tensor:
+    scored, (rows, length) = labels.scored().to(real.device), real.shape
+    if not (labels.are_aligned and scored.dim() == 2 and len(scored) == rows and scored.shape[1] <= length):
+        return scored.any() & ~real.all()  # these labels could be anywhere
+    first_scored = length - scored.shape[1]  # `logits_to_keep` leaves the last positions
+    return (scored & ~real[:, first_scored:]).any()
+
+
+def lay_out(guard: TextGuard, batch: Batch, tokens: Tokens, config: Any, like: Tensor) -> Layout | Refusal | None:
+    """None if nothing would be saved. `like` has the dtype and device of the embeddings."""
+    rows, doubts = len(tokens.real), _doubts(guard, batch, tokens.real)
+    prefixes = find_prefixes(tokens) if tokens.values and rows > 1 else [tokens.real.new_zeros(rows)] * 2
+    parts = [tokens.real, tokens.visual, *prefixes, *doubts.values()]
+    on_host = torch.cat([part.flatten().int() for part in parts]).cpu()  # the one sync
+    real, visual, parents, shared, *verdicts = on_host.split([part.numel() for part in parts])
+    for refusal, holds in zip(doubts, verdicts, strict=True):
+        if holds:
+            return refusal
+    if not real.any():
+        return None
+    layout = Layout.of(real.view(rows, -1) != 0, visual != 0, parents.tolist(), shared.tolist(), batch.device)
+    if len(layout.kept) == len(real):
+        return None
+    return layout if compacting_repays(config, like, real.view(rows, -1).sum(1).tolist(), layout) else NOT_REPAID

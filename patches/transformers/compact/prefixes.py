@@ -1,0 +1,74 @@
+"""Which rows of a batch begin alike. All of it runs on the device, and the host waits once, for the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from accel.patches.transformers.compact.rows import chained, digest, numbered, running_total
+
+_MOST_COMPARED = 1 << 25  # pairs of tokens at a time
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """All that the tokens of a batch bring to the layers. Two are equal if all of it is, bit for bit or in value."""
+
+    real: Tensor
+    """[rows, length], and false at padding."""
+    values: Sequence[Tensor]
+    """Each is [rows, length, width]."""
+    visual: Tensor
+    """[rows, length], and true at the tokens of images and videos."""
+    visual_values: Sequence[Tensor]
+    """Each is [visual tokens, width]."""
+
+
+def find_prefixes(tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """For each row: the earlier row that begins most like it, and how many real tokens the two begin with."""
+    rows, length = tokens.real.shape
+    device, lengths = tokens.real.device, tokens.real.sum(1, dtype=torch.int32)
+    row_numbers = numbered(rows, device)
+    # The real tokens of each row, in order and then its padding, as places in the flattened batch.
+    places = _true_first(tokens.real) + row_numbers[:, None] * length
+    digests = sum(digest(value.flatten(0, 1)) * (2 * i + 1) for i, value in enumerate(tokens.values))
+    parents = _most_alike(chained(digests[places]), lengths)  # type: ignore[index]
+
+    # A row's nth real token is compared with its parent's. Padding may be compared with anything.
+    ranks = (running_total(tokens.real) - 1).clamp(min=0)
+    counterparts = places.flatten()[parents[:, None] * length + ranks].flatten()
+    shared = torch.where(_equal_to(tokens, counterparts)[places], length, numbered(length, device)).amin(1)
+    return parents, shared.minimum(lengths).minimum(lengths[parents]) * (parents < row_numbers)
+
+
+def _true_first(mask: Tensor) -> Tensor:
+    """Along the last axis: the indices at which the mask is true, in order, and then the others."""
+    return (~mask).float().sort(stable=True).indices.int()  # an NPU sorts only floats on its AI cores
+
+
+def _most_alike(prefixes: Tensor, lengths: Tensor) -> Tensor:
+    """By digests alone. A false match only costs some sharing, since the tokens themselves are compared afterwards."""
+    rows, length = prefixes.shape
+    height = max(1, _MOST_COMPARED // (rows * length))
+    common = torch.cat([(part[:, None] == prefixes).sum(2, dtype=torch.int32) for part in prefixes.split(height)])
+    return common.minimum(lengths).minimum(lengths[:, None]).float().tril(-1).argmax(1).int()
+
+
+def _equal_to(tokens: Tokens, counterparts: Tensor) -> Tensor:
+    """For each token of the flattened batch, whether it equals the one that `counterparts` names."""
+    visual = tokens.visual.flatten()
+    equal = visual == visual[counterparts]
+    for value in tokens.values:
+        equal &= _equal_rows(value.flatten(0, 1), counterparts)
+    if not tokens.visual_values or not (count := len(tokens.visual_values[0])):
+        return equal
+    numbers = (running_total(visual) - 1).clamp(0, count - 1)
+    others = numbers[counterparts[_true_first(visual)[:count]]]
+    for value in tokens.visual_values:
+        equal &= _equal_rows(value.to(visual.device), others)[numbers] | ~visual
+    return equal
+
+
+def _equal_rows(rows: Tensor, others: Tensor) -> Tensor:
+    return (rows == rows.index_select(0, others)).all(1)

@@ -1,0 +1,204 @@
+"""The steps of one call of `generate`: eager, captured, checked against each other, and then replayed.
+
+Nothing outlives the call. So whatever changes between calls, the next graph is made from the model as it then is, and a
+trainer has all its memory back after a rollout. The price is about two eager steps for each capture.
+"""
+
+import contextlib
+import copy
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._internal import (
+    Graph,
+    alone,
+    entered,
+    graphs_for,
+    is_on,
+    raise_if_interruption,
+    record,
+    refusal_in,
+    synchronize,
+    warn_once,
+)
+from accel.patches.transformers.caches import attending
+from accel.patches.transformers.generate.cache import InPlaceCache, drop_room
+from accel.patches.transformers.generate.guards import why_not_replayable
+from accel.patches.transformers.generate.snapshot import Snapshot
+from accel.patches.transformers.generate.step import Step
+from accel.plugin import Refusal, Unavailable, note_refusal
+
+_LEAST_ROOM = 256  # tokens
+_STEPS_BEFORE_CAPTURE = 2  # many answers are a word long
+_STEPS_TO_REPAY_CAPTURE = 8
+_CHANGED = Refusal("replaced", "the model", "was changed in the middle of the call")
+_UNSTEADY = Refusal("unsupported", "the cache or the shape of an input", "changes from step to step")
+_NOT_ALONE = Refusal("unsupported", "another call", "was generating on the device")
+Inputs = dict[str, Any]
+
+
+@dataclass
+class _Capture:
+    graph: Graph
+    model: Snapshot
+    is_trusted: bool = False
+
+    def replay(self, inputs: Inputs) -> Any:
+        self.graph.replay(inputs)
+        output = copy.copy(self.graph.output)
+        output.last_hidden_state = output.last_hidden_state.clone()
+        return output
+
+
+class Decoder:
+    """Runs `model`, a text model, on the `layers` of its cache, for `most_steps` or so."""
+
+    def __init__(self, model: Any, layers: Sequence[Any], most_steps: int) -> None:
+        self.model, self.layers, self.most_steps, self.steps = model, layers, most_steps, 0
+        self.device: torch.device = attending(layers)[0].keys.device
+        self.use_graphs = is_on("decode_graph") and graphs_for(self.device.type) is not None
+        # transformers builds no mask where it is given one of four dimensions.
+        self.no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
+        self.cache: InPlaceCache | None = None
+        self.capture: _Capture | None = None
+
+    def replay(self, inputs: Inputs, attention_mask: Tensor | None) -> Any:
+        """The model's output, or None if no graph is trusted with this step."""
+        cache, capture = self.cache, self.capture
+        if not (cache and capture and capture.is_trusted and self._graph_fits(inputs)):
+            return None
+        if cache.recurrent and not capture.model.holds():  # a recurrent state cannot be taken back
+            return None
+        cache.prepare(attention_mask)
+        output = capture.replay(inputs)
+        if not (cache.recurrent or capture.model.holds()):  # an eager step will overwrite the replay's keys and values
+            self._go_on_eagerly(_CHANGED)
+            return None
+        self._advance(cache, "replayed_steps")
+        return output
+
+    def run(self, inputs: Inputs, attention_mask: Tensor | None) -> Any:
+        """The model's output from an eager step. Raises `Unavailable` if the step is left to stock."""
+        if self.capture and not self.capture.model.holds():
+            self._go_on_eagerly(_CHANGED)
+        if self.capture and not self._graph_fits(inputs):
+            if not self.capture.is_trusted:  # the next would fare no better, and each costs a step
+                self._go_on_eagerly(_UNSTEADY)
+            self._drop_the_graph()
+        cache = self._cache_with_room()
+        cache.prepare(attention_mask)
+        if self.capture:
+            output = self._run_and_check(self.capture, cache, inputs)
+        else:
+            output = self._run(cache, inputs)
+            if self._is_worth_capturing(cache):
+                self._capture(cache, inputs)
+        self._advance(cache, "eager_steps")
+        return output
+
+    def close(self) -> None:
+        self._drop_the_graph()
+        self.cache = None
+        drop_room(self.layers)
+
+    def _graph_fits(self, inputs: Inputs) -> bool:
+        return bool(self.cache and self.capture and self.cache.has_room() and self.capture.graph.takes(inputs))
+
+    def _advance(self, cache: InPlaceCache, kind: str) -> None:
+        cache.advance(1)
+        self.steps += 1
+        record.counters["generate"][kind] += 1
+
+    def _cache_with_room(self) -> InPlaceCache:
+        if self.cache and self.cache.has_room():
+            return self.cache
+        self.cache = None
+        room = _LEAST_ROOM + self.steps // 2
+        if self.steps < self.most_steps:
+            room = min(room, self.most_steps - self.steps)
+        try:
+            self.cache = InPlaceCache(self.layers, room)
+        except torch.OutOfMemoryError:
+            raise Unavailable(Refusal("failed", "the device", "has no memory for room in the cache")) from None
+        return self.cache
+
+    def _run(self, cache: InPlaceCache, inputs: Inputs) -> Any:
+        step = Step(self.model.layers, cache)
+        with entered(step):
+            output = self.model(**inputs, attention_mask=self.no_mask)
+        if step.waiting and cache.recurrent:  # whose states have moved on, so that stock cannot take the step again
+            raise RuntimeError("accel: a layer did not call accel's attention. Use patch_all(skip='generate')")
+        if step.waiting:
+            cache.advance(0)  # which takes back what stock's `update` has appended
+            raise Unavailable(Refusal("replaced", "a layer", "did not call accel's attention"))
+        return output
+
+    def _is_worth_capturing(self, cache: InPlaceCache) -> bool:
+        left = min(self.most_steps - self.steps, cache.capacity - cache.length)
+        return self.use_graphs and self.steps + 1 >= _STEPS_BEFORE_CAPTURE and left > _STEPS_TO_REPAY_CAPTURE
+
+    def _capture(self, cache: InPlaceCache, inputs: Inputs) -> None:
+        """Comes right after an eager step of the same shapes, which has compiled and checked every kernel."""
+        with alone(self.device) as is_alone:
+            started = time.perf_counter()
+            if not is_alone:
+                note_refusal("decode_graph", _NOT_ALONE, self.device)
+            elif refusal := why_not_replayable(self.model):
+                self._go_on_eagerly(refusal)
+            else:
+                with self._eagerly_after_a_failure("the capture"):
+                    self.capture = _Capture(Graph(partial(self._run, cache), inputs, self.device), Snapshot(self.model))
+                    totals = record.counters["generate"]
+                    totals["captures"] += 1
+                    totals["capture_seconds"] += time.perf_counter() - started
+
+    def _run_and_check(self, capture: _Capture, cache: InPlaceCache, inputs: Inputs) -> Any:
+        """Comes one token after the capture, so that a length or an input that was baked in shows."""
+        api = getattr(torch, self.device.type)
+        with alone(self.device) as is_alone:
+            with self._eagerly_after_a_failure("the first replay"):
+                states = [each.clone() for each in cache.states]
+            if not (is_alone and self.capture):
+                return self._run(cache, inputs)
+            seed = api.get_rng_state(self.device)  # adapters drop out in a trainer's rollouts
+            output = self._run(cache, inputs)
+
+            def distance_of(step: Callable[[Inputs], Any]) -> float:
+                api.set_rng_state(seed, self.device)
+                with cache.repeating_the_step(states):
+                    return float((step(inputs).last_hidden_state.float() - output.last_hidden_state).norm())
+
+            with self._eagerly_after_a_failure("the first replay"), contextlib.ExitStack() as stack:
+                stack.callback(api.set_rng_state, api.get_rng_state(self.device), self.device)
+                distance = distance_of(capture.replay)
+                # The kernels are the same, so the results may differ only as much as two eager steps do.
+                if distance and not distance <= 2 * distance_of(partial(self._run, cache)):
+                    raise Unavailable(Refusal("failed", "the first replay", "disagreed with the eager step"))
+                capture.is_trusted = True
+            return output
+
+    @contextlib.contextmanager
+    def _eagerly_after_a_failure(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise_if_interruption(error)
+            synchronize(self.device)  # raises if the device is lost, after which an NPU would drop launches silently
+            self._go_on_eagerly(refusal := refusal_in(error, what))
+            warn_once(f"generate goes on without a graph on {self.device}, since {refusal}", every_rank=True)
+
+    def _go_on_eagerly(self, refusal: Refusal) -> None:
+        self._drop_the_graph()
+        self.use_graphs = False
+        note_refusal("decode_graph", refusal, self.device)
+
+    def _drop_the_graph(self) -> None:
+        if self.capture:
+            synchronize(self.device)  # an NPU's graph does not wait for its last replay
+            self.capture = None

@@ -1,0 +1,129 @@
+"""When a call of `generate`, or a step of it, falls back to stock, and when a step is not replayed."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from accel._internal import SkippedCode, is_container, transform, trusted_base, why_not_all_tolerated, why_not_plain
+from accel.patches.transformers.attention_guards import TextModelGuard
+from accel.patches.transformers.caches import (
+    ATTENTION_OPTIONS,
+    CACHE_NAMES,
+    attending,
+    cache_in,
+    cached_length,
+    is_set,
+    why_not_a_plain_cache,
+)
+from accel.patches.transformers.modeling import Modeling
+from accel.plugin import Bypassed, Refusal, is_plain, why_not_tolerated
+
+_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
+_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_bypassed = functools.cache(Bypassed)
+
+
+def why_not_the_call(loop: Callable[..., Any], options: Mapping[str, Any]) -> Refusal | None:
+    name = "_assisted_decoding" if options["generation_config"].is_assistant else getattr(loop, "__name__", "")
+    if name != "_sample":
+        return Refusal("unsupported", _LOOPS.get(name, "a custom loop"), "may change the cache between steps")
+    if options.get("synced_gpus"):
+        return Refusal("sharded", "synced_gpus", "is set")
+    if not options.get("use_cache", True):
+        return Refusal("unsupported", "use_cache", "is off")
+    if cache_in(options) is None:
+        return Refusal("unsupported", "the model", "makes its own cache")
+    return why_not_a_plain_cache(cache_in(options))
+
+
+def is_one_token(inputs: Mapping[str, Any], cache: Any) -> bool:
+    """Whether the text model gets one token of text for each row of the cache. A chunk of a prefill may have more."""
+    new = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+    if new is None or not cached_length(cache) or inputs.get("visual_pos_masks") is not None:
+        return False
+    rows, _, length, _ = attending(cache.layers)[0].keys.shape
+    mask = inputs.get("attention_mask")
+    return new.shape[:2] == (rows, 1) and (mask is None or getattr(mask, "shape", None) == (rows, length + 1))
+
+
+class StepGuard(TextModelGuard):
+    """A step also goes around the cache's `update`. A recurrent layer takes its step as ever."""
+
+    def __init__(self, model: Modeling) -> None:
+        super().__init__(model)
+        caches = sys.modules["transformers.cache_utils"]
+        self.cache_update = SkippedCode("transformers", (caches.Cache, "update"))
+        self.layer_update = SkippedCode("transformers", (caches.DynamicLayer, "update"))
+
+    def why_not(self, model: Any, cache: Any, inputs: Mapping[str, Any]) -> Refusal | None:
+        return (
+            transform()
+            or _why_not_the_inputs(model.config, inputs)
+            or _why_not_the_callers(model)
+            or self.why_not_layers(model, list(model.layers), ["text_model", "layer", "attention"])
+            or self.why_not_attention(model.config)
+            or why_not_a_plain_cache(cache)
+            or self._why_not_the_update(cache)
+            or _why_not_the_states(cache, len(model.layers))
+        )
+
+    def _why_not_the_update(self, cache: Any) -> Refusal | None:
+        if any("update" in vars(each) for each in (type(cache), cache, *cache.layers)):
+            return Refusal("replaced", "the cache's update", "has been replaced")
+        return self.cache_update.why_not_stock(cache) or self.layer_update.why_not_stock(attending(cache.layers)[0])
+
+
+def _why_not_the_callers(model: Any) -> Refusal | None:
+    """Those that lead to the attention function would see the step's stand-in for a mask, even in an eager step."""
+    if refusal := why_not_tolerated(model, "replay"):
+        return refusal
+    for index, layer in enumerate(model.layers):
+        attention = layer._modules.get("self_attn")
+        if refusal := why_not_tolerated(layer, "replay") or (attention and why_not_tolerated(attention, "replay")):
+            return refusal
+        if getattr(attention, "layer_idx", index) != index:
+            return Refusal("unsupported", "the layers", "are not in the order of the cache")
+    return None
+
+
+def _why_not_the_states(cache: Any, layers: int) -> Refusal | None:
+    tensors = [states for layer in attending(cache.layers) for states in (layer.keys, layer.values)]
+    if len(cache.layers) != layers or not all(isinstance(t, Tensor) and is_plain(t) for t in tensors):
+        return Refusal("unsupported", "the cache", "does not have plain keys and values for each layer")
+    if len({t.device for t in tensors}) > 1:
+        return Refusal("sharded", "the cache", "is on several devices")
+    if len({t.shape for t in tensors}) > 1:
+        return Refusal("unsupported", "the layers of the cache", "differ in shape")
+    return None
+
+
+def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | None:
+    for name in _OUTPUTS:
+        if is_set(name, config, inputs):
+            return Refusal("unsupported", name, "is set")
+    if not inputs.get("return_dict", config.return_dict):
+        return Refusal("unsupported", "return_dict", "is off")
+    for name, value in inputs.items():
+        is_simple = name in CACHE_NAMES or isinstance(value, Tensor | bool | int | float)
+        if value is not None and (name in ATTENTION_OPTIONS or not is_simple):
+            return Refusal("unsupported", name, "is given to the text model")
+    return None
+
+
+def why_not_replayable(model: nn.Module) -> Refusal | None:
+    """A replay skips every module, so each must be stock."""
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if not is_plain(tensor):
+            return why_not_plain(name, tensor) or Refusal("unsupported", name, "is no plain tensor")
+    if refusal := why_not_all_tolerated(model, "replay"):
+        return refusal
+    if len({t.device for t in (*model.parameters(), *model.buffers())}) > 1:
+        return Refusal("sharded", "the weights", "are on several devices")
+    one_of_each = {type(module): module for module in model.modules() if not is_container(module)}
+    for kind, module in one_of_each.items():
+        if refusal := _bypassed(trusted_base(kind, "replay")).code.why_not_stock(module):
+            return refusal
+    return None

@@ -1,0 +1,36 @@
+"""What the layers of a text model need to know during a one-token step."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor
+
+from accel.ops._decode_attention import decode_attention
+from accel.patches.transformers.generate.cache import InPlaceCache
+
+
+class Step:
+    """It is entered in the context around the text model."""
+
+    def __init__(self, layers: Sequence[Any], cache: InPlaceCache) -> None:
+        self.cache, self.next_layer = cache, dict(pairwise(layers))
+        attentions = [layer.self_attn for layer in layers if hasattr(layer, "self_attn")]
+        self.waiting = dict(zip(attentions, cache.buffers, strict=True))
+        """The attention modules that have yet to run, each with its keys and values."""
+        self.starts = cache.key_padding_mask.float().argmin(1)
+        self.normed: dict[tuple[object, int], Tensor] = {}
+        """By a norm and the id of its input: the result, which the layer before made with its residual sum."""
+
+    def is_on(self, cache: Any) -> bool:
+        """A hook may run another model, with another cache."""
+        return bool(getattr(cache, "layers", None)) and cache.layers[0] is self.cache.first_layer
+
+    def attend(
+        self, attention: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, scaling: float, **__: object
+    ) -> tuple[Tensor, None]:
+        """Stands in for the cache's `update` and for the attention function. Tensors are [rows, heads, 1, head_dim]."""
+        keys, values = self.waiting.pop(attention)
+        new = q.squeeze(2), k.squeeze(2).to(keys.dtype), v.squeeze(2).to(values.dtype)
+        visible = self.cache.key_padding_mask, self.starts, self.cache.position
+        return decode_attention(*new, keys, values, *visible, scaling).unsqueeze(1), None

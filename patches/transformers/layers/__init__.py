@@ -1,0 +1,1 @@
+"""The layers of the text model, some of which the vision tower shares."""

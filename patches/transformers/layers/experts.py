@@ -1,0 +1,137 @@
+"""The experts of an MoE block. The router stays stock, and with it the router logits and the balancing loss.
+
+From 5.0, transformers has a registry of implementations, and this takes the place of the default one. It can go once
+that default fuses its gathers and runs on an NPU's grouped matmul.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from accel._internal import (
+    Entries,
+    SkippedCode,
+    assign,
+    autocast,
+    has_kernel,
+    replaced_by,
+    transform,
+    why_not_float,
+    why_not_plain,
+)
+from accel.ops._experts import experts
+from accel.patches.fingerprints import FINGERPRINTS
+from accel.patches.transformers.layers.mlp import stock_silus
+from accel.patches.transformers.modeling import Modeling, per_family
+from accel.plugin import Bypassed, Refusal, Unavailable, is_offered, note_refusal, recognise, splice, why_not_bare
+
+_REGISTRY = "transformers.integrations.moe"
+_served: dict[type, bool] = {}  # the families share the registry's entry
+_UNUSUAL = ("has_bias", "is_transposed", "has_post_expert_norm")
+
+
+def _apply(model: Modeling) -> None:
+    if _REGISTRY not in sys.modules:
+        _splice_transposed(model)
+        return
+    # The class's own forward defines what any implementation computes.
+    recognise(model.module, model.forward("experts"), FINGERPRINTS["Experts.forward"])
+    moe = sys.modules[_REGISTRY]
+    recognise(moe, "_default_apply_gate", FINGERPRINTS["_default_apply_gate"])
+    table = moe.ALL_EXPERTS_FUNCTIONS
+    key = "auto" if "auto" in table else "grouped_mm"
+    if key in table._local_mapping and not _is_ours(table[key]):
+        raise Unavailable(replaced_by(f"the experts implementation {key!r}", table[key]))
+    assign(table._local_mapping, key, _in_place_of(moe, key))
+    assign(_served, model.kind("experts"), True)
+
+
+def _is_ours(function: Any) -> bool:
+    return getattr(function, "__globals__", None) is globals()
+
+
+def _in_place_of(moe: Any, key: str) -> Callable[..., Any]:
+    # Ours is a local entry. It hides the global one, which is what `register` replaces.
+    registered = type(moe.ALL_EXPERTS_FUNCTIONS)._global_mapping
+    skipped = SkippedCode("transformers", (Entries(registered), key), (moe, "_default_apply_gate"))
+    gate, silus = moe._default_apply_gate, stock_silus()
+
+    @wraps(registered[key])
+    def forward(self: Any, *args: Any, **options: Any) -> Any:
+        stock = registered[key]
+        # The compiler fuses stock's gathers by itself, and cannot follow the op.
+        if is_dynamo_compiling() or options or _served.keys().isdisjoint(type(self).__mro__):
+            return stock(self, *args, **options)
+        x, topk_ids, topk_weights = args
+        if is_offered("experts", x.device) and not note_refusal("experts", skipped.why_not_stock()):
+            # Each is read once, since PEFT's adapters on experts compute them.
+            gate_up, down = self.gate_up_proj, self.down_proj
+            refusal = _why_not_layout(self, gate, down) or _why_not_weights(self, silus, x, gate_up, down)
+            if not note_refusal("experts", refusal, x.device):
+                inputs = x.to(down.dtype), topk_weights, gate_up, down, topk_ids.long()
+                if has_kernel("experts", inputs):
+                    return experts(*inputs).to(x.dtype)
+        return stock(self, *args)
+
+    return forward
+
+
+def _why_not_layout(layer: Any, gate: object, down: Tensor) -> Refusal | None:
+    """The layout comes from the flags that the class declares, never from shapes."""
+    flags = vars(layer)
+    if flags.get("_is_expert_parallel") or len(down) != layer.config.num_experts:  # tokens may be another rank's
+        return Refusal("sharded", "the experts", "are shared among ranks")
+    unusual = [f"{name}=True" for name in _UNUSUAL if flags.get(name)]
+    unusual += [f"{name}=False" for name in ("has_gate", "is_concatenated") if not flags.get(name, True)]
+    if unusual:
+        return Refusal("unsupported", "the experts", f"have {unusual[0]}")
+    if getattr(layer._apply_gate, "__func__", None) is not gate:
+        return Refusal("replaced", "the experts", "have a gate of their own")
+    return None
+
+
+def _why_not_weights(layer: Any, silus: Sequence[Bypassed], x: Tensor, gate_up: Tensor, down: Tensor) -> Refusal | None:
+    for subject, tensor in [("the input", x), ("gate_up_proj", gate_up), ("down_proj", down)]:
+        if refusal := why_not_plain(subject, tensor) or why_not_float(subject, tensor):
+            return refusal
+    if gate_up.dtype != down.dtype:
+        return Refusal("dtype", "the experts' weights", "differ in dtype")
+    return transform() or why_not_bare(layer.act_fn, *silus)
+
+
+def _splice_transposed(model: Modeling) -> None:
+    """4.57 stores each matrix as [in, out], and is given the routing weights of all experts."""
+    if not hasattr(model.module, model.name("experts")):
+        raise Unavailable(Refusal("absent", "this release", "has a module for each expert"))
+    splice(
+        model.module,
+        model.forward("experts"),
+        fingerprint=FINGERPRINTS["transposed Experts.forward"],
+        guard="has_experts_kernel(hidden_states)",
+        refuses="why_not_weights(self, silus, hidden_states, self.gate_up_proj, self.down_proj)",
+        fused="return transposed_experts(self, hidden_states, routing_weights, router_indices)",
+        helpers={
+            "has_experts_kernel": _has_kernel_for,
+            "why_not_weights": _why_not_weights,
+            "silus": stock_silus(),
+            "transposed_experts": _transposed,
+        },
+    )
+
+
+def _has_kernel_for(x: Tensor) -> bool:
+    return not is_dynamo_compiling() and is_offered("experts", x.device)
+
+
+def _transposed(layer: Any, x: Tensor, routing_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    rows, gate_up, down = autocast(x.reshape(-1, x.shape[-1]), layer.gate_up_proj, layer.down_proj)
+    topk_weights = routing_weights.gather(1, topk_ids)
+    result = experts(rows, topk_weights, gate_up.mT, down.mT, topk_ids)
+    return result.to(x.dtype).view(len(x), -1, x.shape[-1])
+
+
+PATCHES = [*per_family("experts", _apply, ops=("experts",))]

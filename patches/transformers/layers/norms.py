@@ -1,0 +1,128 @@
+"""RMSNorm in its several spellings. This can go once transformers itself runs one kernel there on every device."""
+
+import sys
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel import ops
+from accel._internal import FLOATS, Entries, why_not_float, why_not_readable
+from accel.ops._gated_norm import gated_rms_norm
+from accel.ops._zero_centred import zero_centred_rms_norm
+from accel.patches.fingerprints import FINGERPRINTS
+from accel.patches.transformers.layers.mlp import stock_silus
+from accel.patches.transformers.modeling import Modeling, per_family
+from accel.plugin import Bypassed, Refusal, recognise, splice
+
+_QWEN2 = "transformers.models.qwen2.modeling_qwen2"
+
+
+def _home(norm: str, module: ModuleType) -> ModuleType:
+    """In transformers 4.57, Qwen2-VL and Qwen2.5-VL import Qwen2's class."""
+    return sys.modules[_QWEN2] if getattr(getattr(module, norm, None), "__module__", "") == _QWEN2 else module
+
+
+def stock_norm(model: Modeling) -> Bypassed:
+    norm = model.name("norm")
+    if model.family.zero_centred:
+        recognise(model.module, f"{norm}.forward", FINGERPRINTS["zero-centred RMSNorm.forward"])
+        recognise(model.module, f"{norm}._norm", FINGERPRINTS["zero-centred RMSNorm._norm"])
+    else:
+        recognise(_home(norm, model.module), f"{norm}.forward", FINGERPRINTS["RMSNorm.forward"])
+    return Bypassed(model.kind("norm"))
+
+
+def why_not_norm(stock: Bypassed, norm: Any, width: int) -> Refusal | None:
+    """For a fusion that goes around the norm."""
+    if refusal := why_not_readable(norm, stock):
+        return refusal
+    if norm.weight.shape != (width,) or norm.__dict__.get("group_size"):
+        return Refusal("unsupported", type(norm).__name__, "does not span the width of its input")
+    return None
+
+
+def _why_not_input(x: Tensor, weight: Tensor, gate: Tensor | None = None) -> Refusal | None:
+    """Stock rounds float64 to fp32, and broadcasts any weight or gate. The ops do neither."""
+    if x.dtype not in FLOATS:
+        return why_not_float("the input", x)
+    if weight.dim() != 1 or weight.shape[0] != x.shape[-1]:
+        return Refusal("unsupported", "a norm's weight", "is not a vector of its input's width")
+    if gate is not None and gate.shape != x.shape:
+        return Refusal("unsupported", "a norm's gate", "has another shape than its input")
+    return None
+
+
+def _fuse(model: Modeling, part: str) -> None:
+    """Stock takes eight operators and fp32 copies. One class serves the layer, q and k norms."""
+    if part == "gated_norm":
+        _fuse_gated(model)
+    elif model.family.zero_centred:
+        _fuse_zero_centred(model)
+    elif _home(model.name(part), model.module) is model.module:  # or else Qwen2's own row patches it
+        splice(
+            model.module,
+            model.forward(part),
+            fingerprint=FINGERPRINTS["RMSNorm.forward"],
+            refuses="why_not_input(hidden_states, self.weight)",
+            fused="return rms_norm(hidden_states, self.weight, self.variance_epsilon)",
+            helpers={"why_not_input": _why_not_input, "rms_norm": ops.rms_norm},
+        )
+
+
+def _fuse_zero_centred(model: Modeling) -> None:
+    recognise(model.module, f"{model.name('norm')}._norm", FINGERPRINTS["zero-centred RMSNorm._norm"])
+    splice(
+        model.module,
+        model.forward("norm"),
+        fingerprint=FINGERPRINTS["zero-centred RMSNorm.forward"],
+        refuses="why_not_input(x, self.weight)",
+        fused="return by_group(self, x)",
+        helpers={"why_not_input": _why_not_input, "by_group": _by_group},
+    )
+
+
+def _by_group(norm: Any, x: Tensor) -> Tensor:
+    """Qwen4 has several residual streams side by side, and normalises each apart."""
+    if (size := norm.__dict__.get("group_size")) is None:
+        return zero_centred_rms_norm(x, norm.weight, norm.eps)
+    groups = zip(x.split(size, -1), norm.weight.split(size), strict=True)
+    return torch.cat([zero_centred_rms_norm(part, weight, norm.eps) for part, weight in groups], -1)
+
+
+def _fuse_gated(model: Modeling) -> None:
+    """Stock takes twelve operators, and saves several fp32 copies."""
+    activations = sys.modules["transformers.activations"].ACT2FN
+    silu = stock_silus()[0].kind
+    splice(
+        model.module,
+        model.forward("gated_norm"),
+        pattern=[
+            f"""
+            DTYPE = X.dtype
+            X = X.to(torch.float32)
+            VARIANCE = X.pow(2).mean(-1, keepdim=True)
+            X = X * torch.rsqrt(VARIANCE + self.variance_epsilon)
+            X = self.weight * X.to(DTYPE)
+            X = X * {activation}(GATE.to(torch.float32))
+            return X.to(DTYPE)
+            """
+            for activation in ("F.silu", "ACT2FN[self.activation]")
+        ],
+        also_skips=[(Entries(activations), "silu"), (silu, "forward")],
+        refuses="why_not_input(X, self.weight, GATE)",
+        fused="return gated(self, X, GATE)",
+        helpers={"why_not_input": _why_not_input, "gated": partial(_gated, activations)},
+    )
+
+
+def _gated(activations: Any, norm: Any, x: Tensor, gate: Tensor) -> Any:
+    if (activation := norm.__dict__.get("activation", "silu")) == "silu":
+        return gated_rms_norm(x, gate, norm.weight, norm.variance_epsilon)
+    return (ops.rms_norm(x, norm.weight, norm.variance_epsilon) * activations[activation](gate.float())).to(x.dtype)
+
+
+_OPS = "rms_norm", "zero_centred_rms_norm", "gated_rms_norm"
+PATCHES = [*per_family("text_norm", _fuse, parts=["norm", "final_norm", "gated_norm"], ops=_OPS, label="norms")]

@@ -1,0 +1,1 @@
+"""Several samples in one row, each of which attends to itself alone."""

@@ -1,0 +1,115 @@
+"""The mask of a packed or compact batch, built only if something other than accel's attention comes to use it."""
+
+from itertools import accumulate
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from accel.ops._varlen_attention import varlen_attention
+from accel.patches.transformers.compact.layout import Layout
+from accel.plugin import Refusal, note_refusal
+
+_aten = torch.ops.aten
+_CHUNK = 64  # tokens, in the delta rule
+
+
+class Bounds:
+    """Where the samples lie in the `rows` of a batch."""
+
+    def __init__(self, lengths: list[int], rows: int, device: torch.device) -> None:
+        self.lengths, self.rows, self.width = lengths, rows, sum(lengths) // rows
+        self.cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        self.device = self.cu_seqlens.device
+        self.dense: Tensor | None = None
+        self._apart: dict[int, Layout] = {}
+
+    def apart(self, gap: int) -> Layout:
+        """The samples in one row, at least `gap` apart. Each begins a chunk, so it is summed as if it were alone."""
+        if gap not in self._apart:
+            lengths = torch.tensor(self.lengths, device="cpu")
+            gaps = gap + -(lengths + gap) % _CHUNK
+            gaps[-1] = 0
+            is_sample = torch.tensor([True, False] * len(lengths), device="cpu")
+            real = is_sample.repeat_interleave(torch.stack([lengths, gaps], 1).flatten())[None]
+            self._apart[gap] = Layout.of(real, torch.zeros_like(real), [0], [0], self.device)
+        return self._apart[gap]
+
+    def to(self, device: torch.device) -> "Bounds":
+        return Bounds(self.lengths, self.rows, device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        return varlen_attention(q, k, v, self.cu_seqlens.to(q.device), self.lengths, scale, True)
+
+    def built(self) -> Tensor:
+        """Stock's mask. It is kept, since whoever asked for it may change it in place."""
+        if self.dense is None:
+            note_refusal("packed_attention", Refusal("unsupported", "other code", "has read the mask, so it was built"))
+            tokens = torch.arange(self.rows * self.width, dtype=torch.int32, device=self.cu_seqlens.device)
+            starts = self.cu_seqlens[torch.searchsorted(self.cu_seqlens, tokens, right=True) - 1]
+            queries, keys = tokens.view(self.rows, 1, -1, 1), tokens.view(self.rows, 1, 1, -1)
+            self.dense = (keys >= starts.view_as(queries)) & (keys <= queries)
+        return self.dense
+
+
+class Tree:
+    """Likewise for the one row of a compact batch, whose samples may share their beginnings."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.layout, self.device, self.rows, self.width = layout, device, 1, len(layout.kept)
+        self.attend = layout.attend
+        self.dense: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Tree":
+        return Tree(self.layout, device)
+
+    def built(self) -> Tensor:
+        if self.dense is None:
+            self.dense = self.layout.dense_mask().to(self.device)[None, None]
+        return self.dense
+
+
+class PackedMask(Tensor):
+    """Has the shape, dtype and device of stock's mask, and turns into it in any operation."""
+
+    bounds: Bounds | Tree
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, bounds: Bounds | Tree) -> "PackedMask":
+        shape = bounds.rows, 1, bounds.width, bounds.width
+        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=bounds.device)
+        mask.bounds = bounds
+        return mask
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        # Checkpointing detaches its inputs, and accelerate moves them to each layer's device.
+        if operator is _aten.detach.default:
+            return cls(args[0].bounds)
+        if operator is _aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool):
+            mask, device = args[0], kwargs.get("device") or args[0].device
+            if mask.bounds.dense is None and device != mask.device:
+                return cls(mask.bounds.to(device))
+        args, kwargs = tree_map_only(cls, lambda mask: mask.bounds.built(), (args, kwargs))
+        return operator(*args, **kwargs)
+
+    # These go around the dispatcher.
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.bounds.built().numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self.bounds.built().tolist()
+
+    def data_ptr(self) -> int:
+        return self.bounds.built().data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.bounds.built().__dlpack__(**options)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.bounds.built().clone()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.bounds.built().__reduce_ex__(protocol)
