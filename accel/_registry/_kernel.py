@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
@@ -38,9 +38,8 @@ class Kernel:
             is the kernel's in `status()` and in profiles.
         backward: Takes a gradient for each output, then what the forward `saves`, and the keyword `needs`. It returns
             one gradient for each of the op's arguments, or None where none is needed. Without a backward, the kernel
-            serves only calls that need no gradient, unless it is `composite`. The forward should be marked
-            with `saves`: without that, `needs` is a plain tuple and the gradients are those of the differentiable
-            arguments alone.
+            serves only calls that need no gradient, unless it is `composite`. With a backward, the forward must be
+            marked with `saves`.
         refuses: Takes the op's arguments, and returns why the kernel cannot serve them, or None. The answer is
             remembered for their layout, so it must not depend on the values in a tensor.
         composite: `forward` is made of PyTorch operators or has an `autograd.Function` of its own, so autograd and
@@ -84,11 +83,15 @@ def name_of(function: Any) -> str:
 
 
 def checked(kernel: Kernel, op: Op) -> Kernel:
-    """The kernel as the dispatcher takes it. Raises if what it saves does not fit the op."""
+    """Returns the kernel, or raises if what it saves does not fit the op."""
     if kernel.backward is None or kernel.composite:
         return kernel
     if not hasattr(kernel.forward, "saves"):
-        return _with_least_saved(kernel, op)
+        names = ", ".join(map(repr, op.least_saved))
+        raise Unavailable(
+            f"{kernel.name} does not say what it saves. Decorate it with @plugin.saves({names}), "
+            f"and have its backward return one gradient for each of {', '.join(op.parameters)}"
+        )
     saved = set(saved_by(kernel))
     if unknown := saved - {*op.parameters, *op.outputs}:
         choices = ", ".join([*op.parameters, *op.outputs])
@@ -97,21 +100,3 @@ def checked(kernel: Kernel, op: Op) -> Kernel:
     if not (saved >= least or saved >= set(op.tensors)):
         raise Unavailable(f"{kernel.name} must save {min(least - saved)!r}, or else be composite")
     return kernel
-
-
-def _with_least_saved(kernel: Kernel, op: Op) -> Kernel:
-    """A forward that names nothing saves the least. Its backward returns gradients of the differentiable alone."""
-    forward, backward = functools.partial(kernel.forward), functools.partial(_short_backward, op, kernel.backward)
-    return replace(kernel, forward=saves(*op.least_saved)(forward), backward=backward)
-
-
-def _short_backward(op: Op, backward: Any, *args: Any, needs: Needs) -> Gradients:
-    # Two addends have one gradient, in the place of the first.
-    groups: list[tuple[str, ...]] = [(name,) for name in op.differentiable if name not in op.sum_of]
-    if op.sum_of:
-        groups.insert(0, op.sum_of)
-    needed = tuple(any(getattr(needs, name) for name in group) for group in groups)
-    gradients = {}
-    for group, gradient in zip(groups, backward(*args, needs=needed), strict=True):
-        gradients.update(dict.fromkeys(group, gradient))
-    return [gradients.get(name) for name in op.parameters]

@@ -12,13 +12,14 @@ from torch.utils.checkpoint import checkpoint
 import accel
 from accel import Backend, Kernel
 from accel._dispatch._accuracy import Disagreement, compare, maker
-from accel._registry._kernel import NoGain
+from accel._registry._kernel import NoGain, saves
 from accel._registry._op import OPS
 from accel._support._log import Unavailable
 from accel.ops import swiglu
 from helpers import FUNCTIONS, assert_close, fallbacks, first_sample, kernel_calls, with_own_buffers
 
 
+@saves("gate", "up")
 def right(gate, up):
     return silu(gate) * up
 
@@ -39,7 +40,8 @@ def x():
 @pytest.fixture
 def offer(add_plugin):
     def add(forward=right, backward=right_backward, **options):
-        add_plugin(Backend("new", "cpu", lambda: [Kernel("swiglu", forward, backward, **options)]))
+        kernel = Kernel("swiglu", saves("gate", "up")(forward), backward, **options)
+        add_plugin(Backend("new", "cpu", lambda: [kernel]))
 
     return add
 
@@ -208,7 +210,7 @@ def test_running_out_of_memory_is_no_verdict(offer, x):
 
 
 def test_threads_racing_to_a_wrong_kernel(offer, x, caplog):
-    offer(torch.mul)
+    offer(lambda gate, up: gate * up)
     start = threading.Barrier(4)
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: (start.wait(), swiglu(x, x))[1], range(4)))

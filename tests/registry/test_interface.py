@@ -122,6 +122,19 @@ def test_saving_too_little_or_something_unknown_is_named(add_plugin, names, reas
     assert reason in accel.status().backends[0].reason
 
 
+def test_a_kernel_with_a_backward_is_not_loaded_without_saves(add_plugin):
+    def unmarked_forward(gate, up):
+        return torch.nn.functional.silu(gate) * up
+
+    offer(add_plugin, "swiglu", unmarked_forward, lambda grad_out, gate, up, *, needs: (grad_out, grad_out))
+    with kernel_calls("cpu") as calls:
+        accel.ops.swiglu(torch.ones(4, 8), torch.ones(4, 8))
+    assert calls == {"swiglu": 1}
+    reason = accel.status().backends[0].reason
+    assert unmarked_forward.__name__ in reason
+    assert "saves('gate', 'up')" in reason  # what to add
+
+
 def test_a_backward_that_returns_too_few_gradients_is_named(add_plugin):
     def short_backward(grad_out, gate, up, *, needs):
         return (grad_out,)
