@@ -254,11 +254,47 @@ def test_a_release_that_is_wrong_beyond_512_keys_is_switched_off(add_plugin, mon
     assert "error of the result" in fallbacks()
 
 
-@pytest.mark.parametrize("name", [on_demand(name, unless=name == "add_layer_norm") for name in OPS])
-def test_each_op_compiles_both_ways(make, name):
+# The NPU's kernel refuses to be compiled, or the op writes to an argument, or the NPU has no kernel for it.
+COMPILED_AS_REFERENCE = [
+    *["add_layer_norm", "attention", "varlen_attention", "prefix_attention", "lora_linear"],
+    *["decode_attention", "linear_cross_entropy"],
+    *["dropout_mask", "linear", "linear_qkv", "linear_gelu", "lora_down", "lora_down_grad"],
+]
+
+
+def compiled(name):
     torch.compiler.reset()
-    compiled = torch.compile(FUNCTIONS[name], fullgraph=True, backend="aot_eager")
-    compare(OPS[name], compiled, first_sample(OPS[name], make), backward=True)
+    return torch.compile(FUNCTIONS[name], fullgraph=True, backend="aot_eager")
+
+
+@pytest.fixture
+def launches(make, vendor_calls):
+    """Counts the vendor's operators in a forward and backward, since a composite kernel dissolves into a graph."""
+
+    def count(name, run):
+        args = first_sample(OPS[name], make)
+        compare(OPS[name], run, args, backward=True)  # the first-use check launches too
+        vendor_calls.clear()
+        compare(OPS[name], run, args, backward=True)
+        return dict(vendor_calls)
+
+    return count
+
+
+@pytest.mark.parametrize(
+    "name",
+    [on_demand(name, unless=name in ("swiglu", "cross_entropy")) for name in OPS if name not in COMPILED_AS_REFERENCE],
+)
+def test_each_op_compiles_both_ways(name, launches):
+    with served(OPS[name], "npu", "npu"):
+        eager = launches(name, FUNCTIONS[name])
+    assert eager != launches(name, OPS[name].reference)
+    assert launches(name, compiled(name)) == eager
+
+
+@pytest.mark.parametrize("name", [on_demand(name, unless=name == "add_layer_norm") for name in COMPILED_AS_REFERENCE])
+def test_the_other_ops_compile_as_their_reference(name, launches):
+    assert launches(name, compiled(name)) == launches(name, OPS[name].reference)
 
 
 @pytest.mark.parametrize("count", [1, 4])
