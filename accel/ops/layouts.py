@@ -1,5 +1,6 @@
 """For backends: what the kernels of an op share on every device, such as sizes, strides and outputs."""
 
+from accel.ops._cross_entropy.kernels import cross_entropy_kernel
 from accel.ops._experts.layout import GroupedMatmul, Routing
 from accel.ops._linear.layout import row_bucket
 from accel.ops._lora.projections import LORA_KERNEL
@@ -7,6 +8,7 @@ from accel.ops._norm.kernels import NormKernels
 from accel.ops._norm.layout import NormGradLayout, NormLayout
 from accel.ops._norm_rotary.kernels import norm_rotary_kernel
 from accel.ops._norm_rotary.layout import NormRotaryLayout
+from accel.ops._rotary.kernels import rotary_kernels
 from accel.ops._rotary.layout import RotaryLayout
 from accel.ops._rows import Rows, allocator
 
@@ -21,6 +23,8 @@ __all__ = [
     "Routing",
     "Rows",
     "allocator",
+    "cross_entropy_kernel",
     "norm_rotary_kernel",
+    "rotary_kernels",
     "row_bucket",
 ]

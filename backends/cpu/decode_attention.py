@@ -9,12 +9,12 @@ from accel.plugin import Kernel, planned
 
 
 @dataclass(frozen=True)
-class Plan:
+class DecodePlan:
     launcher: Launcher
     new_out: Callable[[], Tensor]
 
 
-def _plan(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, key_padding_mask: Tensor, scale: float) -> Plan:
+def _plan(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, key_padding_mask: Tensor, scale: float) -> DecodePlan:
     macros: Macros = {"Q": q.dtype, "KEY": k.dtype, "VALUE": v.dtype}
     rows, kv_heads, capacity, head_dim = key_cache.shape
     launcher = Launcher(
@@ -32,7 +32,7 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, key_padding_mask: 
         v_stride=v.stride(0),
         mask_stride=key_padding_mask.stride(0),
     )
-    return Plan(launcher, allocator(q, q.dtype))
+    return DecodePlan(launcher, allocator(q, q.dtype))
 
 
 def _has_dense_rows(x: Tensor) -> bool:
@@ -41,7 +41,7 @@ def _has_dense_rows(x: Tensor) -> bool:
 
 @planned(_plan, q=_has_dense_rows, k=_has_dense_rows, v=_has_dense_rows, key_padding_mask=_has_dense_rows)
 def decode_attention_forward(
-    plan: Plan,
+    plan: DecodePlan,
     q: Tensor,
     k: Tensor,
     v: Tensor,

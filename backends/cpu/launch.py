@@ -3,15 +3,13 @@
 import functools
 import re
 import struct
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads
 
 from accel.backends.cpu import build
 
-Layout = TypeVar("Layout")
 Macros = dict[str, torch.dtype | bool]
 
 
@@ -39,12 +37,6 @@ class Launcher:
             raise MemoryError("there is no memory for a CPU kernel's scratch space")
         if can_fail and status == 2:
             raise IndexError("a CPU kernel was given an index that is out of bounds")
-
-
-@dataclass(frozen=True)
-class Plan(Generic[Layout]):
-    layout: Layout
-    launcher: Launcher
 
 
 class _Signature(NamedTuple):

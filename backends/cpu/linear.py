@@ -1,10 +1,12 @@
 """PyTorch's matmul is slow in bf16 on processors without bf16 instructions, and in fp32 on a few rows."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from accel.backends.cpu import build
-from accel.backends.cpu.launch import Launcher, Macros, Plan
+from accel.backends.cpu.launch import Launcher, Macros
 from accel.ops.layouts import Rows
 from accel.plugin import Gradients, Kernel, Needs, NoGain, planned, saves
 
@@ -29,15 +31,21 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool = False) -> 
     return out
 
 
-def _plan(x: Tensor, weight: Tensor) -> Plan[tuple[int, ...]]:
+@dataclass(frozen=True)
+class LinearPlan:
+    launcher: Launcher
+    out_shape: tuple[int, ...]
+
+
+def _plan(x: Tensor, weight: Tensor) -> LinearPlan:
     outputs, width = weight.shape
-    return Plan((*x.shape[:-1], outputs), _launcher(x.view(-1, width), weight, x.dtype))
+    return LinearPlan(_launcher(x.view(-1, width), weight, x.dtype), (*x.shape[:-1], outputs))
 
 
 @planned(_plan, x=lambda x: _has_a_dense_axis(x) or Rows.are_even(x), weight=_has_a_dense_axis)
 @saves("x", "weight", "bias")
-def linear_forward(plan: Plan[tuple[int, ...]], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = x.new_empty(plan.layout)
+def linear_forward(plan: LinearPlan, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.new_empty(plan.out_shape)
     plan.launcher.launch(a=x, b=weight, bias=bias, c=out)
     return out
 

@@ -141,7 +141,7 @@ def decode_attention_join(
 
 
 @dataclass(frozen=True)
-class Plan:
+class DecodePlan:
     split: Launcher
     join: Launcher | None
     new_partials: Callable[[], Tensor]
@@ -156,7 +156,7 @@ def _count_splits(programs: int, key_tiles: int, device: torch.device) -> int:
     return max(1, min(2 * count // programs, key_tiles, _MOST_SPLITS))
 
 
-def _plan(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, scale: float) -> Plan:
+def _plan(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, scale: float) -> DecodePlan:
     rows, kv_heads, capacity, head_dim = key_cache.shape
     heads, group, columns = rows * q.shape[1], q.shape[1] // kv_heads, max(16, power_of_two(head_dim))
     keys = min(64, _TILE_BYTES // (columns * max(t.itemsize for t in (q, k, v))))
@@ -181,7 +181,7 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, scale: float) -> P
     )
     join = Launcher(decode_attention_join, heads, SPLITS=_MOST_SPLITS, **shared) if splits > 1 else None
     scratch = partial(torch.empty, heads * splits if join else 0, dtype=torch.float32, device=q.device)
-    return Plan(split, join, partial(scratch, head_dim), partial(scratch, 2), allocator(q, q.dtype))
+    return DecodePlan(split, join, partial(scratch, head_dim), partial(scratch, 2), allocator(q, q.dtype))
 
 
 def _has_dense_rows(x: Tensor) -> bool:
@@ -190,7 +190,7 @@ def _has_dense_rows(x: Tensor) -> bool:
 
 @planned(_plan, q=_has_dense_rows, k=_has_dense_rows, v=_has_dense_rows)
 def decode_attention_forward(
-    plan: Plan,
+    plan: DecodePlan,
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -63,23 +63,25 @@ def philox_of(device: torch.device) -> Philox | None:
 
 
 @dataclass(frozen=True)
-class Plan:
+class DropoutPlan:
     launcher: Launcher
     generator: torch.Generator
     rounds: int
 
 
-def _plan(x: Tensor, p: float) -> Plan:
+def _plan(x: Tensor, p: float) -> DropoutPlan:
     philox, quads = philox_of(x.device), x.numel() // 4
     assert philox is not None
     full_rounds, rest = divmod(quads, philox.threads)
     programs = full_rounds * tiles(philox.threads, _QUADS) + tiles(rest, _QUADS)
     numbers = {"seed": 0, "counter": 0, "keep": 1.0 - p, "quads": quads, "threads": philox.threads, "QUADS": _QUADS}
-    return Plan(Launcher(dropout_mask_kernel, programs, **numbers), philox.generator, tiles(quads, philox.threads))
+    return DropoutPlan(
+        Launcher(dropout_mask_kernel, programs, **numbers), philox.generator, tiles(quads, philox.threads)
+    )
 
 
 @planned(_plan, x=lambda x: True)  # x is not read
-def dropout_mask_by_philox(plan: Plan, x: Tensor, p: float, in_float32: bool) -> Tensor:
+def dropout_mask_by_philox(plan: DropoutPlan, x: Tensor, p: float, in_float32: bool) -> Tensor:
     if is_capturing(x.device):  # only PyTorch's own kernels get a new offset at each replay
         return dropout_mask_by_pytorch(x, p, in_float32)
     offset = plan.generator.get_offset()  # in 32-bit numbers, of which a step of the counter gives four

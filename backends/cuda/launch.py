@@ -1,8 +1,7 @@
 """Launching, and the sizes of tiles."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 import triton
@@ -17,7 +16,6 @@ TILE = WARPS * 32 * 8
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _ALIGNMENT = 16  # bytes; Triton compiles apart for pointers that lack it
 _OPTIONS = ("num_warps", "num_stages")  # the numbers that are for the compiler
-Layout = TypeVar("Layout")
 
 
 class Launcher:
@@ -92,12 +90,6 @@ class _Binary:
             self.with_hooks(*arguments, stream=stream)
         else:  # Triton would describe the launch to its profilers even so, which takes a fifth of a call
             self.without_hooks(stream, *self.handles, *arguments)
-
-
-@dataclass(frozen=True)
-class Plan(Generic[Layout]):
-    layout: Layout
-    launcher: Launcher
 
 
 def launch(kernel: Any, programs: int, tensors: dict[str, Tensor | None], **numbers: int) -> None:

@@ -126,7 +126,7 @@ WIDE = Tile(outputs=64, depth=128, stages=4)  # it reads x half as often, and ha
 
 
 @dataclass(frozen=True)
-class Plan:
+class LinearPlan:
     launcher: Launcher
     new_outputs: tuple[Callable[[], Tensor], ...]
 
@@ -135,26 +135,28 @@ def _allocators(x: Tensor, *sizes: int) -> tuple[Callable[[], Tensor], ...]:
     return tuple(partial(torch.empty, (*x.shape[:-1], size), dtype=x.dtype, device=x.device) for size in sizes)
 
 
-def plan_qkv(tile: Tile, x: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor) -> Plan:
+def plan_qkv(tile: Tile, x: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor) -> LinearPlan:
     sizes = {"q_size": len(q_weight), "k_size": len(k_weight), "v_size": len(v_weight)}
     programs = sum(tiles(size, tile.outputs) for size in sizes.values())
-    return Plan(tile.launcher(linear_qkv_kernel, programs, x, tile.depth, **sizes), _allocators(x, *sizes.values()))
+    return LinearPlan(
+        tile.launcher(linear_qkv_kernel, programs, x, tile.depth, **sizes), _allocators(x, *sizes.values())
+    )
 
 
-def plan_swiglu(tile: Tile, x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Plan:
+def plan_swiglu(tile: Tile, x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> LinearPlan:
     size = len(gate_weight)
     depth = tile.depth // 2 if tile.tensor_cores else tile.depth  # two weights take the shared memory of one
     launcher = tile.launcher(linear_swiglu_kernel, tiles(size, tile.outputs), x, depth, size=size)
-    return Plan(launcher, _allocators(x, size))
+    return LinearPlan(launcher, _allocators(x, size))
 
 
-def run_qkv(plan: Plan, x: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor) -> tuple[Tensor, ...]:
+def run_qkv(plan: LinearPlan, x: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor) -> tuple[Tensor, ...]:
     q, k, v = (new() for new in plan.new_outputs)
     plan.launcher.launch(x=x, q_weight=q_weight, k_weight=k_weight, v_weight=v_weight, q=q, k=k, v=v)
     return q, k, v
 
 
-def run_swiglu(plan: Plan, x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
+def run_swiglu(plan: LinearPlan, x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
     out = plan.new_outputs[0]()
     plan.launcher.launch(x=x, gate_weight=gate_weight, up_weight=up_weight, out=out)
     return out

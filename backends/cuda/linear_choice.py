@@ -18,7 +18,7 @@ from triton.runtime.errors import OutOfResources
 
 from accel.backends.cuda import linear
 from accel.backends.cuda.launch import lacks_tensor_cores
-from accel.backends.cuda.linear import NARROW, ONE_ROW, WIDE, Plan, Tile
+from accel.backends.cuda.linear import NARROW, ONE_ROW, WIDE, LinearPlan, Tile
 from accel.backends.cuda.timing import gpu_times
 from accel.ops.layouts import row_bucket
 from accel.plugin import ForNow, Kernel, NoGain, dispatch, find_op, is_capturing, is_checking, is_plain, planned
@@ -42,7 +42,7 @@ def _has_gpu(x: Tensor) -> bool:
 @dataclass(frozen=True)
 class Projection:
     op: str
-    plan: Callable[..., Plan]
+    plan: Callable[..., LinearPlan]
     run: Callable[..., Any]
     stock: Callable[..., Any]
     """What runs if every tile refuses."""
@@ -51,7 +51,7 @@ class Projection:
 
     def kernel(self, name: str, tile: Tile) -> Kernel:
         @functools.wraps(self.run)
-        def forward(plan: Plan, *args: Tensor) -> Any:
+        def forward(plan: LinearPlan, *args: Tensor) -> Any:
             # The setting may have come after the dispatcher remembered its choice.
             return self.stock(*args) if torch.are_deterministic_algorithms_enabled() else self.run(plan, *args)
 

@@ -95,7 +95,7 @@ def lora_down_grad_kernel(
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoraDownPlan:
     launcher: Launcher
     new_parts: Callable[[], Tensor]
 
@@ -113,25 +113,25 @@ def _numbers(x: Tensor, a: Tensor) -> dict[str, int]:
     return {"rows": len(x), "width": x.shape[1], "RANK": len(a), "RANKS": ranks, "num_warps": warps, "num_stages": 3}
 
 
-def _plan_forward(x: Tensor, a: Tensor) -> Plan:
+def _plan_forward(x: Tensor, a: Tensor) -> LoraDownPlan:
     numbers, tile_rows, columns = _numbers(x, a), 64 if len(a) <= 32 else 128, 64
     row_tiles = tiles(len(x), tile_rows)
     splits, steps = _split(x.device, numbers["num_warps"], row_tiles, tiles(x.shape[1], columns))
     launcher = Launcher(lora_down_kernel, row_tiles * splits, **numbers, steps=steps, ROWS=tile_rows, COLUMNS=columns)
-    return Plan(launcher, partial(torch.empty, (splits, len(x), len(a)), dtype=torch.float32, device=x.device))
+    return LoraDownPlan(launcher, partial(torch.empty, (splits, len(x), len(a)), dtype=torch.float32, device=x.device))
 
 
-def _plan_backward(x: Tensor, a: Tensor, accumulate: bool) -> Plan:
+def _plan_backward(x: Tensor, a: Tensor, accumulate: bool) -> LoraDownPlan:
     numbers, tile_rows, columns = _numbers(x, a), 32, 128
     column_tiles = tiles(x.shape[1], columns)
     splits, steps = _split(x.device, numbers["num_warps"], column_tiles, tiles(len(x), tile_rows))
     numbers |= {"steps": steps, "ACCUMULATE": accumulate, "ROWS": tile_rows, "COLUMNS": columns}
     launcher = Launcher(lora_down_grad_kernel, column_tiles * splits, **numbers)
-    return Plan(launcher, partial(torch.empty, (splits, *a.shape), dtype=torch.float32, device=x.device))
+    return LoraDownPlan(launcher, partial(torch.empty, (splits, *a.shape), dtype=torch.float32, device=x.device))
 
 
 @planned(_plan_forward)
-def lora_down_masked(plan: Plan, x: Tensor, a: Tensor, mask: Tensor) -> Tensor:
+def lora_down_masked(plan: LoraDownPlan, x: Tensor, a: Tensor, mask: Tensor) -> Tensor:
     parts = plan.new_parts()
     plan.launcher.launch(x=x, a=a, mask=mask, parts=parts)
     return parts.sum(0).to(x.dtype)
@@ -139,7 +139,7 @@ def lora_down_masked(plan: Plan, x: Tensor, a: Tensor, mask: Tensor) -> Tensor:
 
 @planned(_plan_backward)
 def lora_down_grad_masked(
-    plan: Plan, x: Tensor, a: Tensor, mask: Tensor, grad_low: Tensor, grad_x: Tensor | None, accumulate: bool
+    plan: LoraDownPlan, x: Tensor, a: Tensor, mask: Tensor, grad_low: Tensor, grad_x: Tensor | None, accumulate: bool
 ) -> Tensor:
     parts = plan.new_parts()
     plan.launcher.launch(x=x, a=a, mask=mask, grad_low=grad_low, grad_x=grad_x, parts=parts)

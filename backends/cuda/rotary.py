@@ -1,14 +1,15 @@
 """Both rotary ops, both ways, from one kernel."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel.backends.cuda.launch import TILE, TYPES, WARPS, Launcher, Plan, power_of_two, tiles
-from accel.ops.layouts import RotaryLayout, Rows
-from accel.plugin import Gradients, Kernel, Needs, planned, saves
+from accel.backends.cuda.launch import TILE, TYPES, WARPS, Launcher, power_of_two, tiles
+from accel.ops.layouts import RotaryLayout, rotary_kernels
 
 _STRIDES = [
     *(f"{table}_{axis}" for table in ("cos", "sin") for axis in ("batch", "token")),
@@ -123,100 +124,23 @@ def beyond_limits(*heads: Tensor) -> str | None:
     return "there are over 2**30 rows" if sum(x.numel() // x.shape[-1] for x in heads) > 2**30 else None
 
 
-def _plan(
-    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, upcast: bool, backward: bool = False
-) -> Plan[RotaryLayout]:
-    layout = RotaryLayout.of(q, k, cos, sin, upcast)
-    unit, tile = math.gcd(8, *layout.strides.values()), head_tile(layout.half)
-    programs = layout.batches * sum(
-        tiles(layout.tokens * heads, tile["ROWS"]) for heads in (layout.q_heads, layout.k_heads)
-    )
+def _launch_for(layout: RotaryLayout, backward: bool) -> Callable[..., None]:
+    unit = math.gcd(8, *layout.strides.values())
     strides = {name: stride // unit for name, stride in layout.strides.items()}
-    return Plan(
-        layout,
-        Launcher(
-            rotary,
-            programs,
-            tokens=layout.tokens,
-            q_heads=layout.q_heads,
-            k_heads=layout.k_heads,
-            UNIT=unit,
-            PRODUCT=TYPES[layout.product_dtype],
-            BACKWARD=backward,
-            **strides,
-            **tile,
-        ),
-    )
+    tile = head_tile(layout.half)
+    tiles_per_batch = sum(tiles(layout.tokens * heads, tile["ROWS"]) for heads in (layout.q_heads, layout.k_heads))
+    return Launcher(
+        rotary,
+        layout.batches * tiles_per_batch,
+        tokens=layout.tokens,
+        q_heads=layout.q_heads,
+        k_heads=layout.k_heads,
+        UNIT=unit,
+        PRODUCT=TYPES[layout.product_dtype],
+        BACKWARD=backward,
+        **strides,
+        **tile,
+    ).launch
 
 
-def _plan_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Plan[RotaryLayout]:
-    return _plan(x, None, cos, sin, upcast=False, backward=False)
-
-
-def _plan_mul_backward(grad_out: Tensor, cos: Tensor, sin: Tensor) -> Plan[RotaryLayout]:
-    return _plan(grad_out, None, cos, sin, upcast=False, backward=True)
-
-
-def _plan_qk_backward(
-    grad_q_out: Tensor, grad_k_out: Tensor, cos: Tensor, sin: Tensor, upcast: bool
-) -> Plan[RotaryLayout]:
-    return _plan(grad_q_out, grad_k_out, cos, sin, upcast, backward=True)
-
-
-@planned(_plan_mul, x=Rows.are_dense, cos=Rows.are_dense, sin=Rows.are_dense)
-@saves("cos", "sin")
-def rotary_mul_forward(plan: Plan[RotaryLayout], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    out = plan.layout.new_q()
-    plan.launcher.launch(q=x, k=x, cos=cos, sin=sin, q_out=out, k_out=out)  # k has no heads
-    return out
-
-
-@planned(_plan_mul_backward, grad_out=Rows.are_dense, cos=Rows.are_dense, sin=Rows.are_dense)
-def rotary_mul_backward(
-    plan: Plan[RotaryLayout], grad_out: Tensor, cos: Tensor, sin: Tensor, *, needs: Needs
-) -> Gradients:
-    grad_x = plan.layout.new_q()
-    plan.launcher.launch(q=grad_out, k=grad_out, cos=cos, sin=sin, q_out=grad_x, k_out=grad_x)
-    return grad_x, None, None
-
-
-@planned(_plan, q=Rows.are_dense, k=Rows.are_dense, cos=Rows.are_dense, sin=Rows.are_dense)
-@saves("cos", "sin", "upcast")
-def rotary_qk_forward(
-    plan: Plan[RotaryLayout], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, upcast: bool
-) -> tuple[Tensor, Tensor]:
-    q_out, k_out = plan.layout.new_q(), plan.layout.new_k()
-    plan.launcher.launch(q=q, k=k, cos=cos, sin=sin, q_out=q_out, k_out=k_out)
-    return q_out, k_out
-
-
-@planned(
-    _plan_qk_backward, grad_q_out=Rows.are_dense, grad_k_out=Rows.are_dense, cos=Rows.are_dense, sin=Rows.are_dense
-)
-def rotary_qk_backward(
-    plan: Plan[RotaryLayout],
-    grad_q_out: Tensor,
-    grad_k_out: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    upcast: bool,
-    *,
-    needs: Needs,
-) -> Gradients:
-    grad_q, grad_k = plan.layout.new_q(), plan.layout.new_k()
-    plan.launcher.launch(q=grad_q_out, k=grad_k_out, cos=cos, sin=sin, q_out=grad_q, k_out=grad_k)
-    return grad_q, grad_k, None, None, None
-
-
-def _refuses_mul(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
-    return RotaryLayout.why_not(x, x, cos, sin) or beyond_limits(x)
-
-
-def _refuses_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, upcast: bool) -> str | None:
-    return RotaryLayout.why_not(q, k, cos, sin) or beyond_limits(q, k)
-
-
-KERNELS = [
-    Kernel("rotary_mul", rotary_mul_forward, rotary_mul_backward, refuses=_refuses_mul),
-    Kernel("rotary_qk", rotary_qk_forward, rotary_qk_backward, refuses=_refuses_qk),
-]
+KERNELS = rotary_kernels(partial(_launch_for, backward=False), partial(_launch_for, backward=True), beyond_limits)

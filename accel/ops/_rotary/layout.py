@@ -21,6 +21,8 @@ class RotaryLayout:
     k_heads: int
     strides: dict[str, int]
     """Named like `q_out_token`: q, k, q_out, k_out, cos or sin, then batch, token or head. 0 where it is broadcast."""
+    x_dtype: torch.dtype
+    table_dtype: torch.dtype
     product_dtype: torch.dtype
     """What stock rounds `x * cos` to."""
     out_dtype: torch.dtype
@@ -46,6 +48,8 @@ class RotaryLayout:
             q_heads=q_heads,
             k_heads=0 if k is None else _padded(k.shape, 1)[order[2]],
             strides=strides,
+            x_dtype=q.dtype,
+            table_dtype=cos.dtype,
             product_dtype=torch.float32 if upcast else out_dtype,
             out_dtype=out_dtype,
             new_q=allocator(q, out_dtype, same_order=True),
