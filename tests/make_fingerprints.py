@@ -23,7 +23,7 @@ from pathlib import Path
 import match_releases
 from packaging.specifiers import SpecifierSet
 
-from accel._guards._source import digest, statements
+from accel._guards import _source
 from accel._models._families import FAMILIES
 
 TABLE = Path(__file__).parents[1] / "patches/fingerprints.py"
@@ -189,12 +189,12 @@ def read(package, release, folder):
         for module, path in entry.places:
             file = folder / file_of(module)
             if file.exists() and (function := functions_in(file.read_text("utf-8")).get(path)):
-                found.setdefault(name, {})[digest(function)] = _text(function)
+                found.setdefault(name, {})[_source.digest(function)] = _text(function)
     return found
 
 
 def _text(function):
-    body = ast.unparse(ast.Module(statements(function), [])).splitlines()
+    body = ast.unparse(ast.Module(_source.statements(function), [])).splitlines()
     return [f"def {function.name}({ast.unparse(function.args)}):", *(f"    {line}" for line in body)]
 
 

@@ -63,7 +63,11 @@ class SkippedCode:
         """`instance` is the code's `self`. This runs several times in each layer, for each token that is decoded."""
         if is_dynamo_compiling():
             return self._why_not_stock_while_compiling(instance)
-        found = self._look()
+        found = self._found
+        for owner, name, value in found.bindings:
+            if getattr(owner, name, None) is not value:
+                found = self._found = _Walk(self).result()
+                break
         refusal = interceptor() or found.refusal or (self._why_overridden(instance) if found.methods else None)
         return as_in_forward(self, instance, refusal) if checkpoint.run else refusal
 
@@ -74,15 +78,8 @@ class SkippedCode:
                 break
         return function_mode() or self._found.refusal or self._why_overridden(instance)
 
-    def _look(self) -> _Found:
-        for owner, name, value in self._found.bindings:
-            if getattr(owner, name, None) is not value:
-                self._found = _Walk(self).result()
-                break
-        return self._found
-
     def _why_overridden(self, instance: object) -> Refusal | None:
-        for name, method in self._found.methods:
+        for name, method in () if instance is None else self._found.methods:
             is_hidden = name in instance.__dict__
             if is_hidden and not is_dynamo_compiling():
                 is_hidden = not stands_for_its_own(instance, name, "bypass")
@@ -97,7 +94,7 @@ _numbers = itertools.count()
 
 
 def _look_while_compiling(number: int) -> None:
-    _all[number]._look()
+    _all[number].why_not_stock()  # which brings what it has found up to date
 
 
 _look_while_compiling._dynamo_marked_constant = True  # type: ignore[attr-defined]

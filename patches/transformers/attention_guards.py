@@ -59,8 +59,9 @@ class TextModelGuard:
 
     def why_not_layers(self, model: Any, layers: Sequence[Any], parts: Collection[str]) -> Refusal | None:
         """`layers` are the model's, beneath any wrappers. `parts` are those whose code is relied on."""
-        attentions = [getattr(layer, "self_attn", None) for layer in layers if not hasattr(layer, "linear_attn")]
-        delta_nets = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+        children = [layer._modules for layer in layers]  # far quicker than attributes, and this runs for each token
+        attentions = [each.get("self_attn") for each in children if "linear_attn" not in each]
+        delta_nets = [each["linear_attn"] for each in children if "linear_attn" in each]
         modules = {"text_model": [model], "layer": layers, "attention": attentions, "delta_net": delta_nets}
         for part in filter(modules.get, parts):
             stock = self.kinds[part]

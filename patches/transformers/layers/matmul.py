@@ -24,13 +24,11 @@ def call_layer(layer: Any, x: Tensor) -> Any:
             for sublayer in layer:
                 x = call_layer(sublayer, x)
             return x
-    elif _is_in_eval(layer) and is_few_fp32_rows(x, layer.weight) and _is_readable("linear", layer):
-        return linear(x, layer.weight, layer.bias)
+    elif type(layer) is nn.Linear and not layer.training:
+        weight = layer.weight
+        if is_few_fp32_rows(x, weight) and _is_readable("linear", layer):
+            return linear(x, weight, layer.bias)
     return layer(x)
-
-
-def _is_in_eval(layer: Any) -> bool:
-    return type(layer) is nn.Linear and not layer.training
 
 
 def _is_readable(patch: str, layer: Any) -> bool:
