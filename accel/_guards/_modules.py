@@ -14,7 +14,16 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 
-from accel._guards._trust import Policy, author_of, is_trusted, layers_of, own_packages, package_of, trust_in
+from accel._guards._trust import (
+    Policy,
+    author_of,
+    is_trusted,
+    layers_of,
+    no_such_policy,
+    own_packages,
+    package_of,
+    trust_in,
+)
 from accel._report._refusal import Refusal
 
 Kind = Literal["forward hook", "keyword hook", "backward hook", "wrapper", "__call__", "compiled forward"]
@@ -88,7 +97,7 @@ def why_not_tolerated(module: nn.Module, policy: Policy, name: str = "") -> Refu
         policy: "bypass", "replay", "reshape", "lazy mask" or "relay". docs/backends.md says what each one tolerates.
         name: The refusal's subject, if not the module's class.
     """
-    minds = MINDS[policy]
+    minds = MINDS.get(policy) or no_such_policy(policy)
     if not (_may_be_hooked(module) or ("compiled forward" in minds and _is_compiled(module))):
         return None
     name = name or type(module).__name__

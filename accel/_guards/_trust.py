@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NoReturn, get_args
 
 from accel._registry._changes import assign
 from accel._report._refusal import Cause
@@ -51,11 +51,15 @@ def trust(
             two would give different results.
     """
     if unknown := set(under) - set(POLICIES):
-        raise ValueError(f"there is no policy {min(unknown)!r}. Choose from {', '.join(POLICIES)}")
+        no_such_policy(min(unknown))
     for each in code:
         if isinstance(each, str) and not each.partition(":")[2].isidentifier():
             raise ValueError(f"{each!r} names no class or function. Write it as 'package.module:name'")
         assign(table.code, each, Trust(under, cause, unwrap))
+
+
+def no_such_policy(name: str) -> NoReturn:
+    raise ValueError(f"there is no policy {name!r}. Choose from {', '.join(POLICIES)}")
 
 
 def declare_dependencies(package: str, *dependencies: str, are_ports: bool = False) -> None:

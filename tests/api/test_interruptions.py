@@ -10,7 +10,7 @@ import torch
 from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
 
 import accel
-from accel._splicing import _source
+from accel._guards import _source
 
 
 @pytest.fixture

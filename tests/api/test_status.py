@@ -1,16 +1,19 @@
 """The first lines of a status are true, and name the change that gains most."""
 
 import dataclasses
+import gc
 import pickle
+import weakref
 from types import MethodType
 
 import family_models
 import pytest
 import torch
+import transformers
 
 import accel
 from generation import text_batch
-from helpers import fallbacks
+from helpers import causes, fallbacks
 from shared_batches import GROUP, batch_of, step
 
 
@@ -37,7 +40,7 @@ def test_a_training_step_in_a_few_lines(model):
     accel.patch_all(fused_loss=True)
     step(model, batch_of([[1, "cat", 2, 3]]))
     said = lines()
-    assert said.keys() <= {"Model", "Fused", "Never ran", "Decoding", "Compact"}
+    assert said.keys() == {"Model", "Fused"}
     assert said["Model"] == "qwen3_vl in float32 on cpu"
     assert all(work in said["Fused"] for work in ("norms", "rotary", "SwiGLU", "the loss", "the cpu backend"))
     assert len(str(accel.status()).splitlines()) < 12 < len(accel.status().details().splitlines())
@@ -50,13 +53,24 @@ def test_before_any_model_has_run():
     assert lines()["Model"] == "no patched model has run"
 
 
-def test_an_applied_patch_that_never_ran(model):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "llama"])
+def test_a_healthy_run_shows_nothing_that_reads_as_a_fault(model_type, dtype):
+    model, batch = family_models.build(model_type).to(dtype), family_models.batch(model_type)
+    batch = {name: value.to(dtype) if value.is_floating_point() else value for name, value in batch.items()}
+    accel.patch_all(fused_loss=True)
+    model.train()(**batch, labels=batch["input_ids"]).loss.backward()
+    model.eval().generate(**batch, min_new_tokens=3, max_new_tokens=3)
+    assert lines().keys() - {"To gain most"} == {"Model", "Fused", "Decoding"}, accel.status()
+
+
+def test_an_applied_patch_that_has_not_run(model):
     accel.patch_all(fused_loss=True)
     model(**text_batch())
     assert [row(name, model).has_run for name in ("text_mlp", "vision_add_norm", "fused_loss")] == [True, False, False]
-    assert {"vision_add_norm", "fused_loss"} <= set(lines()["Never ran"].split(", "))
+    assert lines()["Not used yet"] == "fused_loss", "only an option that was asked for is worth a line"
     step(model, batch_of([[1, "cat", 2, 3]]))
-    assert not {"vision_add_norm", "fused_loss"} & set(lines()["Never ran"].split(", "))
+    assert "Not used yet" not in lines()
 
 
 def test_the_library_that_took_the_loss_speaks_for_it(model):
@@ -81,12 +95,9 @@ def test_replaced_forwards_leave_each_patch_one_state(model, monkeypatch):
     model(**text_batch())
     monkeypatch.setattr(type(model), "forward", lambda self: None)
     assert (row("fused_loss", model).state, row("linear", model).state) == ("skipped", "skipped")
-    assert not row("fused_loss", model).reason.startswith("in part")
-    assert row("linear", model).reason.startswith("in part: Qwen3VLForConditionalGeneration.forward has been replaced")
-    assert (
-        f"loss, fused_loss: Qwen3VLForConditionalGeneration.forward has been replaced by code from {__name__}"
-        in (lines()["Not fused"])
-    )
+    assert (row("fused_loss", model).cause, row("linear", model).cause) == ("replaced", "replaced")
+    assert row("linear", model).reason == f"in part: {row('fused_loss', model).reason}"
+    assert row("fused_loss", model).reason in lines()["Not fused"]
 
 
 @pytest.mark.parametrize("before_its_first_call", [True, False])
@@ -99,7 +110,7 @@ def test_a_method_replaced_on_an_instance(model, before_its_first_call):
     if before_its_first_call:
         model(**text_batch())
         del model, text
-    assert f"an instance has its own, from {__name__}" in fallbacks("Qwen3VLTextModel._deepstack_process")
+    assert causes("Qwen3VLTextModel._deepstack_process") == {"replaced"}
 
 
 def test_a_wrapper_that_calls_the_method_is_no_replacement(model):
@@ -116,24 +127,80 @@ def test_fused_loss_without_labels(model):
     accel.token_logprobs(model.train(), labels=batch["input_ids"], **batch)
     assert not fallbacks("fused_loss")
     model(**batch)
-    assert "given no labels" in lines()["Not fused"]
+    assert fallbacks("fused_loss") == {("unsupported", "the model")}
 
 
-def test_the_advice_moves_on_as_it_is_taken(model):
-    batch, said = batch_of(GROUP), []
-    for options in ({}, {"compact": True}, {"compact": True, "fused_loss": True}):
-        accel.patch_all(**options)
-        step(model, batch)
-        said.append(accel.status().advice)
-    assert said == [
-        "In the latest batches 7% of the tokens were padding and 50% of the tokens repeated another row's beginning. "
-        "compact=True skips them.",
-        "The loss was taken from the full logits. fused_loss=True builds those of the labelled tokens alone.",
-        "",
-    ]
-
-
-def test_no_advice_to_compact_a_family_that_cannot():
+def test_a_float64_model_is_told_about_its_dtype(model):
     accel.patch_all()
-    family_models.build("llama")(**batch_of([[1, 2, 3, 4], [1]]))
-    assert accel.status().advice == ""
+    model.double()(text_batch()["input_ids"][:1])
+    assert (causes(), accel.status().advice) == ({"dtype"}, "")
+
+
+def test_a_fallback_inside_compiled_code_is_listed():
+    model = family_models.build("qwen3")
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
+    accel.patch_all()
+    torch.compile(model, fullgraph=True, backend="eager")(text_batch()["input_ids"], use_cache=False)
+    assert fallbacks("text_mlp") == {("hooked", "SiLUActivation")}
+
+
+@pytest.mark.parametrize("reset", [accel.reset_status, accel.unpatch_all])
+def test_a_reset_forgets_all_and_lets_go_of_all_tensors(model, reset):
+    batch = batch_of(GROUP)
+    accel.patch_all()
+    step(model, batch)
+    model.eval().double().generate(**text_batch(), min_new_tokens=3, max_new_tokens=3)
+    held = [weakref.ref(tensor) for tensor in batch.values()]
+    del batch
+    reset()
+    gc.collect()
+    assert [each() for each in held] == [None] * len(held)
+    status = accel.status()
+    assert (status.models, status.fallbacks, status.advice, status.decoding.eager_steps) == ((), (), "", 0)
+    assert not any(kernel.calls for kernel in status.kernels)
+    assert not any(patch.has_run for patch in status.patches)
+    assert lines().keys() == {"Model"}
+
+
+def test_what_still_holds_after_a_reset_is_listed_again(model):
+    accel.patch_all()
+    x = torch.ones(8, dtype=torch.float64)
+    for _ in range(2):
+        accel.reset_status()
+        model(**text_batch())
+        accel.ops.swiglu(x, x)
+        assert (fallbacks(), len(accel.status().models)) == ({("dtype", "the input")}, 1)
+        assert row("text_mlp", model).has_run
+
+
+TEXT = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 32}
+TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "pad_token_id": 0}
+
+
+def test_an_unknown_model_around_a_known_text_model():
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.InternVLConfig(text_config={"model_type": "qwen3", **TEXT}, vision_config=vision)
+    accel.patch_all(fused_loss=True)
+    transformers.InternVLForConditionalGeneration(config).eval().generate(torch.arange(1, 9)[None], max_new_tokens=3)
+    status, name = accel.status(), "InternVLForConditionalGeneration"
+    assert [model.within for model in status.models] == [name]
+    assert {(f.name, f.subject) for f in status.fallbacks} == {(n, name) for n in ("generate", "loss", "fused_loss")}
+    assert lines()["Model"].startswith(name)
+    assert "norms" in lines()["Fused"]
+
+
+def test_a_wholly_unknown_model():
+    accel.patch_all()
+    transformers.MistralForCausalLM(transformers.MistralConfig(**TEXT))(torch.arange(1, 9)[None])
+    assert (accel.status().models, fallbacks()) == ((), {("unsupported", "MistralForCausalLM")})
+
+
+def test_a_known_model_under_another_head_or_in_a_subclass_is_not_unknown():
+    class Mine(transformers.Qwen3ForCausalLM):
+        def forward(self, input_ids):
+            return super().forward(input_ids)
+
+    accel.patch_all()
+    for kind in (Mine, transformers.Qwen3ForSequenceClassification):
+        kind(transformers.Qwen3Config(**TEXT))(torch.arange(1, 9)[None])
+    assert (fallbacks(), lines()["Model"]) == (set(), "qwen3 in float32 on cpu")

@@ -1,4 +1,4 @@
-"""Spliced code stays readable: a statement to a line, and one statement in place of what is fused."""
+"""Logic belongs in typed Python, so a string for a splice holds one call of a helper and no branch."""
 
 import ast
 import importlib
@@ -12,39 +12,56 @@ import accel
 from accel._models._families import FAMILIES
 from accel._splicing import _patching
 
-VLLM_MODELS = [f"vllm.model_executor.models.{name}" for name in ("qwen3_vl", "qwen3_vl_moe")]
+BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Compare, ast.For, ast.While, ast.comprehension, ast.Lambda, ast.Try)
+STRINGS = ("guard", "refuses", "fused", "template")
 
 
-def assert_readable(package):
+def faults(text, helpers):
+    nodes = list(ast.walk(ast.parse(textwrap.dedent(text))))
+    calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).partition(".")[0] in helpers]
+    return ";" in text or len(calls) > 1 or any(isinstance(node, BRANCHES) for node in nodes)
+
+
+def strings_of(splice):
+    if not splice.is_guarded:
+        return [splice.template]
+    (branch,) = ast.parse(splice.template).body
+    (checks,) = branch.test.args
+    given = checks.values[1:] if isinstance(checks, ast.BoolOp) else []
+    assert len(branch.body) == 1
+    return [f"({ast.unparse(each)})" for each in given] + [ast.unparse(branch.body[0])]
+
+
+def assert_plain(package):
     accel.patch_all(fused_loss=True, mixed_batches=True, compact=True, strict=True)
-    splices = [each for entry in _patching._applied.values() for each in entry.splices]
-    assert any(each.template and each.module.__name__.startswith(package) for each in splices)
-    assert [text for each in splices for text in (each.template, *each.patterns) if ";" in text] == []
-    guarded = [each.template for each in splices if "skipped" in each.names]
-    assert [text for text in guarded if len(ast.parse(textwrap.dedent(text)).body[0].body) != 1] == []
+    splices = [each for patch in _patching.applied() for each in _patching._splices_of(patch) if each.template]
+    assert any(each.module.__name__.startswith(package) for each in splices)
+    assert [text for each in splices for text in strings_of(each) if faults(text, each.names.keys() - {"site"})] == []
 
 
 def test_the_splices_in_transformers():
     for family in FAMILIES:
         if importlib.util.find_spec(f"transformers.models.{family.model_type}"):
             importlib.import_module(family.module)
-    assert_readable("transformers")
+    assert_plain("transformers")
 
 
 @pytest.mark.rig("vllm")
 def test_the_splices_in_vllm():
-    for module in VLLM_MODELS:
-        importlib.import_module(module)
-    assert_readable("vllm")
+    for name in ("qwen3_vl", "qwen3_vl_moe"):
+        importlib.import_module(f"vllm.model_executor.models.{name}")
+    assert_plain("vllm")
 
 
-def test_those_that_only_other_releases_need():
+def test_those_that_only_other_libraries_and_releases_need():
     """They are not in force here, so this reads the source."""
-    texts = []
+    found = []
     for file in Path(accel.__file__).with_name("patches").rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            is_argument = isinstance(node, ast.keyword) and node.arg in ("pattern", "fused", "template")
-            if is_argument or isinstance(node, ast.Assign):
-                texts.append(ast.unparse(node.value))
-    assert any("unique_consecutive" in text for text in texts)
-    assert [text for text in texts if ";" in text] == []
+        for call in (node for node in ast.walk(ast.parse(file.read_text("utf-8"))) if isinstance(node, ast.Call)):
+            given = {keyword.arg: keyword.value for keyword in call.keywords}
+            helpers = [key.value for key in getattr(given.get("helpers"), "keys", []) if key]
+            for name in given.keys() & STRINGS:
+                if isinstance(given[name], ast.Constant):
+                    found.append((f"({given[name].value})" if name in STRINGS[:2] else given[name].value, helpers))
+    assert any("transposed_experts" in text for text, _ in found)
+    assert [text for text, helpers in found if faults(text, helpers)] == []

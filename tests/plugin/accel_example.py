@@ -1,5 +1,6 @@
-"""A third-party plugin: an op of its own, a backend with three kernels, and a patch by splice for its own model."""
+"""A third-party plugin: an op, three kernels, graphs for a device type of its own, and two patches for its model."""
 
+import importlib
 from typing import NamedTuple
 
 import torch
@@ -66,6 +67,10 @@ def rotary_mul(x, cos, sin):
     return torch.addcmul(x * cos, torch.cat([-second, first], -1), sin)
 
 
+def capture(run, device):
+    return importlib.import_module("example_device").capture(run, device)
+
+
 @plugin.hookimpl
 def accel_backends():
     kernels = [
@@ -73,26 +78,49 @@ def accel_backends():
         plugin.Kernel("swiglu", swiglu_forward, swiglu_backward),
         plugin.Kernel("rotary_mul", rotary_mul, composite=True),
     ]
-    return [plugin.Backend("example", "cpu", lambda: kernels)]
+    return [
+        plugin.Backend("example", "cpu", lambda: kernels),
+        plugin.Backend("example_device", "example", list, graphs=capture),
+    ]
 
 
 def fuse_mlp(module):
-    exact_gelu = plugin.Bypassed(nn.GELU)
+    gelu = plugin.Bypassed(nn.GELU)
 
-    def is_exact_gelu(activation):
-        return plugin.is_bare(activation, exact_gelu) and activation.approximate == "none"
+    def why_not_exact_gelu(activation):
+        if refusal := plugin.why_not_bare(activation, gelu):
+            return refusal
+        return None if activation.approximate == "none" else plugin.Refusal("unsupported", "GELU", "is approximate")
 
-    return plugin.splice(
+    plugin.splice(
         module,
         "MLP.forward",
         pattern="HIDDEN = self.activation(self.gate(X)) * self.up(X)",
-        guard="is_exact_gelu(self.activation)",
+        refuses="why_not_exact_gelu(self.activation)",
         fused="HIDDEN = geglu(self.gate(X), self.up(X))",
-        otherwise="the activation is not the exact GELU, or is hooked",
-        helpers={"is_exact_gelu": is_exact_gelu, "geglu": geglu},
+        helpers={"why_not_exact_gelu": why_not_exact_gelu, "geglu": geglu},
     )
+
+
+def in_bf16(layer, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return layer(x)
+
+
+def narrow_the_last_matmul(module):
+    """This changes the result, so the user has to ask for it."""
+    plugin.reroute(module, "MLP.forward", {"self.down": in_bf16})
+
+
+def advise_bf16(status):
+    has_run = any(patch.name == "example_mlp" and patch.has_run for patch in status.patches)
+    is_unasked = any(patch.name == "example_bf16" and patch.cause == "not asked for" for patch in status.patches)
+    return "example_bf16=True multiplies by the MLP's last weight in bf16." if has_run and is_unasked else ""
 
 
 @plugin.hookimpl
 def accel_patches():
-    return [plugin.Patch("example_mlp", "example_model", fuse_mlp, ops=("example_geglu",))]
+    return [
+        plugin.Patch("example_mlp", "example_model", fuse_mlp, ops=("example_geglu",), label="GeGLU"),
+        plugin.Patch("example_bf16", "example_model", narrow_the_last_matmul, opt_in=True, advice=advise_bf16),
+    ]

@@ -238,7 +238,7 @@ def doubled(x):
     [
         ({"fused": "Y = twise(X)"}, "twise is not in the helpers"),
         ({"fused": "Z = twice(X)"}, "Z is not in the helpers, in the pattern or in doubled"),
-        ({"guard": "X >"}, "<guard>"),
+        ({"guard": "X >"}, "invalid syntax"),
         ({"pattern": "Y = X * X"}, r"0 times, not once. They start `Y = X \* X`"),
     ],
 )

@@ -45,15 +45,13 @@ def test_only_and_skip(forward, options, expected):
     assert forward() == Counter(expected)
 
 
-def test_status_says_who_switched_a_thing_off(forward, monkeypatch):
+def test_status_says_what_is_switched_off(forward, monkeypatch):
     monkeypatch.setenv("ACCEL_SKIP", " SwiGLU ,, Vision_Rotary  CUDA")
     status = accel.patch_all(skip="text_norm")
     assert forward() == {"add_rms_norm": 2, "add_layer_norm": 4, "norm_rotary_qk": 2}
-    reasons = {p.name: p.reason for p in status.patches if p.state == "skipped"}
-    assert reasons["text_norm"] == "named in skip="
-    assert reasons["vision_rotary"] == "named in ACCEL_SKIP"
-    assert reasons["vllm_mlp"] == "swiglu is off: named in ACCEL_SKIP"
-    assert reasons["text_mlp"].endswith(reasons["vllm_mlp"])
+    off = {p.name for p in status.patches if p.cause == "switched off"}
+    assert off == {"text_norm", "vision_rotary", "text_mlp", "vision_mlp", "vllm_mlp"}
+    assert {p.name for p in status.patches if p.cause == "not asked for"} == {"fused_loss", "mixed_batches", "compact"}
     assert [b.name for b in status.backends if b.state == "skipped"] == ["cuda"]
 
 
@@ -71,7 +69,7 @@ def test_the_environment_governs_ops_that_are_called_directly(monkeypatch):
     with kernel_calls("cpu") as calls:
         accel.ops.swiglu(torch.ones(8), torch.ones(8))
     assert not calls
-    assert fallbacks() == "named in ACCEL_SKIP"
+    assert fallbacks() == {("switched off", "ACCEL_SKIP")}
 
 
 @pytest.mark.parametrize("source", ["only", "skip", "ACCEL_SKIP"])
@@ -87,6 +85,8 @@ def test_an_unknown_name_lists_the_choices_and_changes_nothing(forward, monkeypa
 def test_other_mistakes(monkeypatch):
     with pytest.raises(TypeError, match="skip takes a name or a list of names"):
         accel.patch_all(skip=[accel.ops.swiglu])
+    with pytest.raises(TypeError, match=r"no option 'compat'. Choose from .*compact"):
+        accel.patch_all(compat=True)
     monkeypatch.setenv("ACCEL_DISABLE", "maybe")
     with pytest.raises(ValueError, match=r"ACCEL_DISABLE is 'maybe'\. Choose from 1"):
         accel.patch_all()

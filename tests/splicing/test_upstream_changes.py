@@ -4,10 +4,8 @@ import functools
 import importlib.util
 import inspect
 import linecache
-import operator
 import sys
 import traceback
-import types
 from pathlib import Path
 
 import family_models
@@ -18,16 +16,15 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
 
 import accel
 from accel._models import tiny_model
-from accel._splicing._splice import reroute, rewrite
-from helpers import assert_close, fallbacks, kernel_calls, on_demand
+from helpers import assert_close, causes, fallbacks, kernel_calls, on_demand
 
 
 def is_refused(patch):
-    return patch.state != "applied" and "needs patch_all" not in patch.reason
+    return patch.state != "applied" and patch.cause != "not asked for"
 
 
 def states():
-    return {p.name: p.reason or p.state for p in accel.status().patches if p.module == upstream.__name__}
+    return {p.name: p.cause or p.state for p in accel.status().patches if p.module == upstream.__name__}
 
 
 def refused():
@@ -148,13 +145,13 @@ def test_strict_raises_and_leaves_things_as_they_were(edited):
     assert {name for name, state in states().items() if state == "applied"} == {"text_mlp", "status"}
 
 
-@pytest.mark.parametrize(("damage", "reason"), [("delete", "is not available"), ("upgrade", "not what its source")])
-def test_source_that_is_not_the_running_code(edited, damage, reason):
+@pytest.mark.parametrize(("damage", "cause"), [("delete", "unsupported"), ("upgrade", "replaced")])
+def test_source_that_is_not_the_running_code(edited, damage, cause):
     file = Path(edited("(-x2, x1)", "(x2, -x1)").__file__)
     file.unlink() if damage == "delete" else file.write_text(Path(upstream.__file__).read_text())
     linecache.clearcache()
     accel.patch_all()
-    assert reason in states()["text_rotary"]
+    assert states()["text_rotary"] == cause
 
 
 def test_only_rank_0_warns(edited, caplog, monkeypatch):
@@ -181,7 +178,7 @@ def test_another_library_keeps_what_it_replaced(monkeypatch, ours_first):
         accel.patch_all()
     # Fusions that were in place first check their callees at each call.
     assert refused() == {"text_mlp", "text_rotary", "linear"} | ({"text_norm"} if ours_first else NORMS)
-    assert f"replaced by code from {__name__}" in states()["text_mlp"]
+    assert states()["text_mlp"] == "replaced"
     accel.unpatch_all()
     assert upstream.Qwen3VLTextMLP.forward(None, 7) == 7
     assert stock_forward.__code__.co_filename == upstream.__file__
@@ -194,7 +191,7 @@ def test_rotate_half_replaced_after_patching(monkeypatch):
     with kernel_calls("cpu") as calls:
         patched = model(**batch).logits
     assert calls.keys().isdisjoint({"rotary_qk", "norm_rotary_qk"})
-    assert "rotate_half has been replaced" in fallbacks("apply_rotary_pos_emb")
+    assert fallbacks("text_rotary") == {("replaced", "rotate_half")}
     accel.unpatch_all()
     assert_close(patched, model(**batch).logits)
 
@@ -204,23 +201,23 @@ def doubled(module, args, output=None):
 
 
 @pytest.mark.parametrize(
-    "meddle",
+    ("cause", "meddle"),
     [
-        lambda mlp, patch: setattr(mlp, "act_fn", nn.GELU()),
-        lambda mlp, patch: setattr(mlp.act_fn, "forward", torch.tanh),
-        lambda mlp, patch: patch.setattr(type(mlp.act_fn), "forward", lambda self, x: x),
-        lambda mlp, patch: mlp.act_fn.register_forward_hook(doubled),
-        lambda mlp, patch: mlp.act_fn.register_forward_pre_hook(doubled),
-        lambda mlp, patch: mlp.act_fn.register_full_backward_hook(doubled_gradient),
-        lambda mlp, patch: patch.setitem(nn.modules.module._global_forward_hooks, -1, doubled),
+        ("unsupported", lambda mlp, patch: setattr(mlp, "act_fn", nn.GELU())),
+        ("hooked", lambda mlp, patch: setattr(mlp.act_fn, "forward", torch.tanh)),
+        ("replaced", lambda mlp, patch: patch.setattr(type(mlp.act_fn), "forward", lambda self, x: x)),
+        ("hooked", lambda mlp, patch: mlp.act_fn.register_forward_hook(doubled)),
+        ("hooked", lambda mlp, patch: mlp.act_fn.register_forward_pre_hook(doubled)),
+        ("hooked", lambda mlp, patch: mlp.act_fn.register_full_backward_hook(doubled_gradient)),
+        ("hooked", lambda mlp, patch: patch.setitem(nn.modules.module._global_forward_hooks, -1, doubled)),
     ],
 )
-def test_an_activation_that_is_not_bare_is_called(monkeypatch, meddle):
+def test_an_activation_that_is_not_bare_is_called(monkeypatch, cause, meddle):
     mlp, x = tiny_model.build().model.language_model.layers[0].mlp, torch.randn(3, 128, requires_grad=True)
     accel.patch_all(strict=True)
     meddle(mlp, monkeypatch)
     patched = mlp(x), *torch.autograd.grad(mlp(x).sum(), x)
-    assert "activation" in fallbacks("Qwen3VLTextMLP.forward")
+    assert causes("text_mlp") == {cause}
     accel.unpatch_all()
     assert_close(patched, (mlp(x), *torch.autograd.grad(mlp(x).sum(), x)), 0)
 
@@ -234,83 +231,6 @@ def test_a_norm_weight_of_another_shape_broadcasts_as_in_stock():
     stock = norm(x)
     accel.patch_all(strict=True)
     assert torch.equal(norm(x), stock)
-
-
-class Base:
-    def scale(self, x):
-        return 10 * x
-
-
-class Upstream(Base):
-    __offset = 1
-
-    def scale(self, x):
-        x = super().scale(x)
-        x = x + self.__offset
-        return x
-
-    def size(self, x):
-        return abs(x)
-
-
-@pytest.fixture
-def module(monkeypatch):
-    module = types.ModuleType("upstream")
-    vars(module).update(Base=Base)
-    source = inspect.getsource(Upstream)
-    linecache.cache["<upstream>"] = (len(source), None, source.splitlines(keepends=True), "<upstream>")
-    exec(compile(source, "<upstream>", "exec"), vars(module))
-    monkeypatch.setitem(sys.modules, "upstream", module)
-    return module
-
-
-@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
-def test_splices_share_a_method_and_are_undone_apart(module, order):
-    def add(pattern, template):
-        return rewrite(module, "Upstream.scale", pattern=pattern, template=template, helpers={})
-
-    upstream, stock = module.Upstream(), module.Upstream.scale.__code__
-    splices = [add("X = super().scale(X)", "X = X + 1; ..."), add("return X", "X = -X; ...")]
-    with pytest.raises(RuntimeError, match="two patches want the same statements"):
-        add("return X", "...")
-    assert upstream.scale(1) == -21
-    splices[order[0]]()
-    assert upstream.scale(1) == [-11, 21][order[0]]
-    splices[order[1]]()
-    assert module.Upstream.scale.__code__ is stock
-
-
-def test_splices_keep_their_own_helpers_of_one_name(module):
-    rewrite(
-        module, "Upstream.scale", pattern="return X", template="X = change(X); ...", helpers={"change": operator.neg}
-    )
-    rewrite(module, "Upstream.size", template="x = change(x); ...", helpers={"change": lambda x: 2 * x})
-    assert (module.Upstream().scale(1), module.Upstream().size(-3)) == (-11, 6)
-
-
-def test_two_reroutes_of_one_call_are_both_in_force(module):
-    first = reroute(module, "Upstream.size", {"abs": lambda callee, x: callee(x) + 1})
-    reroute(module, "Upstream.size", {"abs": lambda callee, x: callee(x) * 10})
-    assert module.Upstream().size(-3) == 40
-    first()
-    assert module.Upstream().size(-3) == 30
-
-
-@pytest.mark.parametrize("fault", ["the second does not fit", "the first is replaced"])
-def test_the_splices_of_a_patch_come_and_go_together(module, add_plugin, fault):
-    def apply(module):
-        rewrite(module, "Upstream.size", template="x = 2 * x; ...", helpers={})
-        pattern = "return X" if fault == "the first is replaced" else "return -X"
-        return rewrite(module, "Upstream.scale", pattern=pattern, template="X = -X; ...", helpers={})
-
-    add_plugin(accel.Patch("both", "upstream", apply))
-    accel.patch_all(only="both")
-    if fault == "the first is replaced":
-        assert (module.Upstream().size(3), module.Upstream().scale(1)) == (6, -11)
-        module.Upstream.size = lambda self, x: abs(x)
-    assert [p.state for p in accel.status().patches if p.name == "both"] == ["skipped"]
-    accel.patch_all(only="both")
-    assert (module.Upstream().size(3), module.Upstream().scale(1)) == (3, 11)
 
 
 def test_signatures_and_source_stay_and_tracebacks_show_the_spliced_text():

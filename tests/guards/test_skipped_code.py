@@ -19,9 +19,9 @@ from transformers import masking_utils
 from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
 
 import accel
-from accel._splicing import _skipped
+from accel._guards import _code
 from accel.batching import pack
-from helpers import assert_close, fallbacks, kernel_calls, on_demand
+from helpers import assert_close, causes, fallbacks, kernel_calls, on_demand
 
 # Where a model's own computation is written. Further off are logging and checks of versions.
 CALLERS = ("transformers.models.", "transformers.activations", "transformers.loss.", "transformers.masking_utils")
@@ -189,12 +189,19 @@ def test_ways_of_replacing_a_function(mlp, replace, patched_first):
     ("namespace", "name"), [(torch.linalg, "vector_norm"), (torch.nested, "to_padded_tensor"), (torch.special, "expit")]
 )
 def test_a_builtin_that_is_named_after_its_namespace_is_stock(monkeypatch, namespace, name):
-    skipped = _skipped.Skipped("torch", (namespace, name))
-    assert not skipped.steps_aside(name)
+    skipped = _code.SkippedCode("torch", (namespace, name))
+    assert skipped.why_not_stock() is None
     monkeypatch.setattr(namespace, name, torch.special.erf)
-    assert skipped.steps_aside(name)
+    assert skipped.why_not_stock()[:2] == ("replaced", name)
+
+
+@pytest.mark.parametrize(("name", "other"), [("exp", "expm1"), ("log", "log2"), ("sinh", "sin")])
+def test_a_function_whose_name_begins_alike_is_not_stock(monkeypatch, name, other):
+    skipped = _code.SkippedCode("torch", (torch, name))
+    monkeypatch.setattr(torch, name, getattr(torch, other))
+    assert skipped.why_not_stock()[:2] == ("replaced", name)
     monkeypatch.undo()
-    assert not skipped.steps_aside(name)
+    assert skipped.why_not_stock() is None
 
 
 def doubling_wrapper(wrapped, instance, args, options):
@@ -208,7 +215,7 @@ def test_a_function_mode_sees_stocks_calls(mlp):
     accel.patch_all(strict=True)
     with DoublingMode():
         assert torch.equal(mlp(x), stock)
-    assert "DoublingMode is active" in fallbacks()
+    assert fallbacks("text_mlp") == {("unsupported", "the TorchFunctionMode DoublingMode")}
     with kernel_calls("cpu") as calls, torch.device("cpu"):
         mlp(x)
     assert calls == {"swiglu": 1}
@@ -261,7 +268,7 @@ def test_the_users_mask_function_runs(monkeypatch, lengths, how):
     assert not torch.allclose(stock, causal, atol=1e-3)
     accel.patch_all(strict=True)
     assert_close(model(**batch).logits, stock)
-    assert "has been replaced" in fallbacks("Qwen3VLTextModel.forward")
+    assert causes("packed_attention") == {"replaced"}
 
 
 @pytest.mark.parametrize("part", ["mlp", "input_layernorm"])
@@ -270,7 +277,7 @@ def test_symbolic_tracing_records_stock(part):
     stock = module(x)
     accel.patch_all(strict=True)
     assert torch.equal(torch.fx.symbolic_trace(module)(x), stock)
-    assert "torch.fx is tracing" in fallbacks()
+    assert fallbacks() == {("compiling", "torch.fx")}
 
 
 def test_nothing_of_upstreams_own_is_taken_for_replaced(target):
@@ -279,4 +286,4 @@ def test_nothing_of_upstreams_own_is_taken_for_replaced(target):
         if importlib.util.find_spec(f"transformers.models.{family.model_type}"):
             importlib.import_module(family.module)
     accel.patch_all(fused_loss=True, strict=True)
-    assert {each._look().replaced for each in _skipped._all.values()} == {None}
+    assert {each.why_not_stock() for each in _code._all.values()} == {None}

@@ -1,0 +1,127 @@
+"""The advice names the change that gains most, and promises only what that change then delivers."""
+
+import gc
+import re
+
+import family_models
+import pytest
+import torch
+from torch import nn
+
+import accel
+from generation import text_batch
+from shared_batches import GROUP, batch_of, step
+
+
+@pytest.fixture
+def model():
+    return family_models.build("qwen3_vl")
+
+
+def options_advised():
+    return re.findall(r"(\w+)=True", accel.status().advice)
+
+
+def shares_promised():
+    return [int(share) for share in re.findall(r"(\d+)%", accel.status().advice)]
+
+
+def test_it_moves_on_as_it_is_taken(model):
+    batch, said = batch_of(GROUP), []
+    for options in ({}, {"compact": True}, {"compact": True, "fused_loss": True}):
+        accel.patch_all(**options)
+        step(model, batch)
+        said.append(options_advised())
+    assert said == [["compact"], ["fused_loss"], []]
+
+
+def with_other_images(batch):
+    return batch | {"pixel_values": torch.randn_like(batch["pixel_values"])}
+
+
+def with_a_label_after_padding(batch):
+    return batch | {"labels": torch.ones_like(batch["input_ids"])}
+
+
+def hook_a_layer(model):
+    model.get_decoder().layers[0].register_forward_hook(lambda *_: None)
+
+
+def add_dropout(model):
+    mlp = model.get_decoder().layers[0].mlp
+    mlp.up_proj = nn.Sequential(mlp.up_proj, nn.Dropout(0.1))
+
+
+def keep(anything):
+    return anything
+
+
+@pytest.mark.parametrize(
+    ("change_batch", "change_model"),
+    [
+        (keep, keep),
+        (with_other_images, keep),
+        (with_a_label_after_padding, keep),
+        (keep, hook_a_layer),
+        (keep, add_dropout),
+    ],
+)
+@pytest.mark.parametrize("rows", [GROUP, [[1, "cat", 2, 3, 4, 5, 6, 7, 8, 9, 10, 11], [1, "cat", 2], [1, 2, 3]]])
+def test_compact_saves_what_was_promised(model, rows, change_batch, change_model):
+    batch = batch_of(rows)
+    batch = change_batch(
+        batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"].cumsum(1) < 2, -100)}
+    )
+    change_model(model.train())
+    accel.patch_all(fused_loss=True)
+    model(**batch)
+    promised = shares_promised()
+    accel.patch_all(fused_loss=True, compact=True)
+    model(**batch)
+    saved = accel.status().compact
+    delivered = [round(100 * count / saved.tokens) for count in (saved.padding_tokens, saved.shared_tokens) if count]
+    assert promised == (delivered if saved.tokens_saved >= 0.1 else [])
+
+
+def test_it_holds_no_pixels_and_no_model_and_then_states_its_condition():
+    model, batch = family_models.build("qwen3_vl"), batch_of([["cat", 1, 2, 3]] * 4)
+    accel.patch_all()
+    model(**batch)
+    certain, shares = accel.status().advice, shares_promised()
+    del model, batch
+    gc.collect()
+    assert (options_advised(), shares_promised()) == (["compact"], shares)
+    assert accel.status().advice != certain
+
+
+def test_packed_rows_are_no_fault(model):
+    ids, bounds = torch.arange(12)[None], torch.tensor([0, 5, 12], dtype=torch.int32)
+    positions = torch.cat([torch.arange(5), torch.arange(7)])[None]
+    packed = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": 7, "max_length_k": 7}
+    accel.patch_all(compact=True)
+    model(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids), use_cache=False, **packed)
+    assert ({fallback.cause for fallback in accel.status().fallbacks}, accel.status().advice) == ({"no gain"}, "")
+
+
+def test_none_to_compact_a_family_that_cannot():
+    accel.patch_all()
+    family_models.build("llama")(**batch_of([[1, 2, 3, 4], [1]]))
+    assert accel.status().advice == ""
+
+
+@pytest.mark.parametrize("obstacle", [None, "evaluation", "a hooked head", "skip"])
+def test_fused_loss_is_advised_only_where_it_would_run(obstacle):
+    model, ids = family_models.build("qwen3").train(obstacle != "evaluation"), text_batch()["input_ids"]
+    if obstacle == "a hooked head":
+        model.lm_head.register_forward_hook(lambda *_: None)
+    accel.patch_all(skip=["fused_loss"] if obstacle == "skip" else [])
+    model(ids, labels=ids)
+    assert options_advised() == ([] if obstacle else ["fused_loss"])
+
+
+def test_a_hook_is_blamed_only_if_there_is_one(model):
+    accel.patch_all()
+    with model.get_decoder().layers[0].mlp.act_fn.register_forward_hook(lambda *_: None):
+        model(text_batch()["input_ids"][:1])
+    (fallback,) = accel.status().fallbacks
+    assert (fallback.cause, fallback.reason in accel.status().advice) == ("hooked", True)
