@@ -87,3 +87,19 @@ def with_lora(model, name="default", **options):
         model.add_adapter(name, config)
         return model.eval()
     return peft.get_peft_model(model, config, name).eval()
+
+
+each_tuner = pytest.mark.parametrize("tuner", ["LoRA", "DoRA", "IA3", "modules_to_save"])
+
+
+def tuned(model, tuner):
+    """No adapter starts as the identity."""
+    peft = pytest.importorskip("peft")
+    if tuner == "IA3":
+        torch.manual_seed(0)
+        config = peft.IA3Config(
+            target_modules=["k_proj", "v_proj", "down_proj"], feedforward_modules=["down_proj"], init_ia3_weights=False
+        )
+        return peft.get_peft_model(model, config).eval()
+    saved = ["embed_tokens", "input_layernorm"] if tuner == "modules_to_save" else None
+    return with_lora(model, use_dora=tuner == "DoRA", modules_to_save=saved)

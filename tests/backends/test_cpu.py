@@ -258,7 +258,7 @@ def test_other_instruction_sets(processor, tmp_path):
 
 
 @pytest.mark.parametrize("native", [False, True])
-def test_linear_and_attention_step_aside_for_bf16_instructions(monkeypatch, native):
+def test_linear_and_attention_fall_back_for_bf16_instructions(monkeypatch, native):
     monkeypatch.setattr(build, "has_native_bf16", lambda: native)
     (backend,) = cpu.accel_backends()
     for_slow_bf16 = {"linear", "attention", "varlen_attention", "prefix_attention"}
@@ -306,7 +306,7 @@ def test_models_call_linear_in_fp32_only_to_decode(monkeypatch, add_plugin, nati
     assert calls_in(wide.train(), x[:2]) == 0, "as in the forward of a reentrant checkpoint"
     assert is_slow(x.bfloat16()) != native
     assert calls_in(narrow.bfloat16(), x[:2].bfloat16(), grad=True) == (0 if native else 3)
-    assert "reloaded" not in fallbacks("linear")
+    assert not [subject for _, subject in fallbacks("linear") if "reloaded" in subject]
 
 
 def test_linear_leaves_fp32_to_pytorch_without_fused_multiply_add(monkeypatch):

@@ -45,8 +45,10 @@ def test_rows_too_wide_for_registers_fall_back():
         "rms_norm": (make(2, 8200), make(8200), 1e-6),
         "rotary_mul": (make(2, 2050),) * 3,
     }.items():
-        compare(OPS[name], FUNCTIONS[name], args, backward=True)
-        assert "wider than" in fallbacks(name)
+        with kernel_calls("cuda") as calls:
+            compare(OPS[name], FUNCTIONS[name], args, backward=True)
+        assert not calls
+        assert fallbacks(name) == {("unsupported", "the cuda kernel")}
 
 
 @pytest.mark.rig("triton")
@@ -64,7 +66,7 @@ def test_kernels_for_tensor_cores_refuse_a_t4(monkeypatch, name):
     with kernel_calls("cuda") as calls:
         compare(OPS[name], FUNCTIONS[name], first_sample(OPS[name], maker("cuda", torch.float16)), backward=True)
     assert not calls
-    assert "tensor cores of Ampere" in fallbacks(name)
+    assert fallbacks(name) == {("unsupported", "the cuda kernel")}
 
 
 @pytest.mark.rig("cuda")

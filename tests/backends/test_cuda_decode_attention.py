@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from accel._dispatch._accuracy import compare, maker, relative_error
 from accel._registry._op import OPS
-from helpers import FUNCTIONS, assert_close, fallbacks, on_demand, served, with_own_buffers
+from helpers import FUNCTIONS, assert_close, fallbacks, kernel_calls, on_demand, served, with_own_buffers
 
 pytestmark = pytest.mark.rig("triton")
 OP = OPS["decode_attention"]
@@ -142,5 +142,7 @@ def test_one_split_needs_no_join(rows, capacity, count):
 
 
 def test_heads_too_wide_fall_back():
-    compare(OP, FUNCTIONS[OP.name], step([0], 9, 64, head_dim=264), backward=False)
-    assert "wider than 256" in fallbacks(OP.name)
+    with kernel_calls("cuda") as calls:
+        compare(OP, FUNCTIONS[OP.name], step([0], 9, 64, head_dim=264), backward=False)
+    assert not calls
+    assert fallbacks(OP.name) == {("unsupported", "the cuda kernel")}

@@ -13,6 +13,7 @@ from rigs.ascend_runtime import product
 from shared_batches import batch_of, saving
 
 pytestmark = pytest.mark.rig("ascend")
+REFUSED = {("unsupported", "the npu kernel")}
 
 
 @pytest.fixture
@@ -45,26 +46,26 @@ def test_the_vendors_operator_runs_once_each_way(name, make, vendor_calls):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "refusal"),
+    ("sizes", "refused"),
     [
-        ((999, 2, 2, 8), None),
-        ((1000, 2, 2, 8), "below 1000"),
-        ((2, 2, 999, 8), None),
-        ((2, 2, 1000, 8), "below 1000"),
-        ((2, 5000, 2, 8), None),
-        ((40, 2, 32, 8), None),  # 1024 limits batch times heads only if the tables need gradients
-        ((3, 4, 2, 8, 3), None),
-        ((4, 4, 2, 8, 4), "fewer rows than tokens"),
-        ((2, 2, 2, 894), None),
-        ((2, 2, 2, 896), "heads of up to 894"),
+        ((999, 2, 2, 8), False),
+        ((1000, 2, 2, 8), True),
+        ((2, 2, 999, 8), False),
+        ((2, 2, 1000, 8), True),
+        ((2, 5000, 2, 8), False),
+        ((40, 2, 32, 8), False),  # 1024 limits batch times heads only if the tables need gradients
+        ((3, 4, 2, 8, 3), False),
+        ((4, 4, 2, 8, 4), True),
+        ((2, 2, 2, 894), False),
+        ((2, 2, 2, 896), True),
     ],
 )
-def test_rotary_at_its_limits(make, sizes, refusal):
-    refusal = None if product() == "950" else refusal
+def test_rotary_at_its_limits(make, sizes, refused):
+    refused &= product() != "950"
     with kernel_calls("npu") as calls:
         compare(OPS["rotary_mul"], accel.ops.rotary_mul, rotary(make, *sizes), backward=True)
-    assert calls == ({} if refusal else {"rotary_mul": 1})
-    assert (refusal or "") in fallbacks()
+    assert calls == ({} if refused else {"rotary_mul": 1})
+    assert fallbacks() == (REFUSED if refused else set())
 
 
 def test_a_batch_with_one_head_of_k_is_not_taken_for_heads(make):
@@ -102,7 +103,7 @@ def test_rotary_with_jit_compilation(make, sizes, fused, monkeypatch):
     with kernel_calls("npu") as calls:
         compare(OPS["rotary_mul"], accel.ops.rotary_mul, rotary(make, *sizes), backward=True)
     assert bool(calls) == fused
-    assert ("JIT" in fallbacks()) != fused
+    assert fallbacks() == (set() if fused else REFUSED)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +181,7 @@ def test_causal_attention_is_one_launch_on_the_tensors_as_they_lie(make, monkeyp
 )
 def test_attention_at_its_limits(make, heads, width, served):
     assert is_served(*make(3, 1, heads, 4, width), None, 0.1, True) == served
-    assert ("up to 256 heads of up to 512" in fallbacks()) != served
+    assert fallbacks() == (set() if served else REFUSED)
 
 
 DECODE = OPS["decode_attention"]
@@ -207,27 +208,27 @@ def test_decode_attention_is_three_launches_on_the_caches_as_they_lie(vendor_cal
 
 
 @pytest.mark.parametrize(
-    ("sizes", "refusal"),
+    ("sizes", "refused"),
     [
-        ({"heads": 256, "kv_heads": 4}, None),
-        ({"heads": 260, "kv_heads": 5}, "up to 256 heads"),
-        ({"heads": 65, "kv_heads": 1}, "groups of up to 64"),
-        ({"head_dim": 512}, None),
-        ({"head_dim": 528}, "up to 512"),
-        ({"head_dim": 72}, "multiples of 16"),
-        ({"heads": 1, "kv_heads": 1, "rows": 1, "capacity": 262144}, None),
-        ({"heads": 1, "kv_heads": 1, "rows": 1, "capacity": 262145}, "262144 keys"),
-        ({"heads": 1, "kv_heads": 1, "rows": 65536, "capacity": 2}, None),
-        ({"heads": 1, "kv_heads": 1, "rows": 65537, "capacity": 2}, "65536 rows"),
-        ({"caches": (torch.float32, torch.bfloat16)}, None),
-        ({"caches": (torch.float32, torch.float32)}, None),
+        ({"heads": 256, "kv_heads": 4}, False),
+        ({"heads": 260, "kv_heads": 5}, True),
+        ({"heads": 65, "kv_heads": 1}, True),
+        ({"head_dim": 512}, False),
+        ({"head_dim": 528}, True),
+        ({"head_dim": 72}, True),
+        ({"heads": 1, "kv_heads": 1, "rows": 1, "capacity": 262144}, False),
+        ({"heads": 1, "kv_heads": 1, "rows": 1, "capacity": 262145}, True),
+        ({"heads": 1, "kv_heads": 1, "rows": 65536, "capacity": 2}, False),
+        ({"heads": 1, "kv_heads": 1, "rows": 65537, "capacity": 2}, True),
+        ({"caches": (torch.float32, torch.bfloat16)}, False),
+        ({"caches": (torch.float32, torch.float32)}, False),
     ],
     ids=str,
 )
-def test_decode_attention_at_its_limits(sizes, refusal):
-    if refusal:  # SDPA, which is the reference, has limits of its own
+def test_decode_attention_at_its_limits(sizes, refused):
+    if refused:  # SDPA, which is the reference, has limits of its own
         assert not has_kernel(DECODE.name, decode_inputs(**sizes))
-        assert refusal in fallbacks()
+        assert fallbacks() == REFUSED
     else:
         with served(DECODE, "npu", "npu:0", times=1):
             compare(DECODE, FUNCTIONS[DECODE.name], decode_inputs(**sizes), backward=False)
@@ -251,7 +252,9 @@ def test_a_release_that_is_wrong_beyond_512_keys_is_switched_off(add_plugin, mon
         for capacity in (512, 576):
             compare(DECODE, FUNCTIONS[DECODE.name], decode_inputs(capacity=capacity), backward=False)
     assert calls == {DECODE.name: 1}
-    assert "error of the result" in fallbacks()
+    assert ("failed", "the again kernel") in fallbacks(DECODE.name)
+    (failure,) = (each for each in accel.status().fallbacks if each.cause == "failed")
+    assert "error of the result" in failure.reason
 
 
 # The NPU's kernel refuses to be compiled, or the op writes to an argument, or the NPU has no kernel for it.
@@ -316,7 +319,7 @@ def test_nine_dimensions(make):
         compare(OPS["rms_norm"], accel.ops.rms_norm, (x, make(64), 1e-6), backward=True)
         compare(OPS["swiglu"], accel.ops.swiglu, (x, x), backward=True)
     assert calls == {"rms_norm": 1}
-    assert "8 dimensions" in fallbacks("swiglu")
+    assert fallbacks("swiglu") == REFUSED
 
 
 def test_a_cpu_tensor_on_an_ascend_host_gets_the_cpu_kernel():

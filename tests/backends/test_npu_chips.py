@@ -106,7 +106,7 @@ class TestThisChip:
             if calls[op.name]:
                 served.add(op.name)
             elif not (op.name in _IN_16_BITS and dtype == torch.float32):
-                assert torch.npu.get_device_name() in fallbacks(op.name)
+                assert fallbacks(op.name) == {("unsupported", "the npu kernel")}
         assert served == expected_ops(dtype, backward)
         assert "off" not in {kernel.state for kernel in accel.status().kernels}
         assert [backend.reason for backend in accel.status().backends if backend.name == "npu"] == [""]
@@ -120,7 +120,7 @@ class TestThisChip:
                 assert_close(FUNCTIONS[name](*args), OPS[name].reference(*args), 2e-3)
         refused = product() == "310P" and not aligned
         assert set(calls) == (set() if refused else expected_ops(torch.float16, False) & inputs.keys())
-        assert ("64 bytes" in fallbacks()) == refused
+        assert fallbacks("swiglu") == ({("unsupported", "the npu kernel")} if refused else set())
 
     @on_current_chips
     @pytest.mark.parametrize("model_type", [on_demand("qwen3_vl"), "qwen3_vl_moe"])  # whose first layer is dense

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import accel
 from accel._loss import _head
-from accel.patches.transformers import compact, compact_tower
+from accel.patches.transformers.compact import text, tower
 from helpers import kernel_calls
 from shared_batches import batch_of, like_stock, step
 
@@ -40,8 +40,8 @@ class Launches(TorchDispatchMode):
 def test_compact_is_planned_in_int32(monkeypatch):
     """CANN leaves an int64 cumsum or scatter, and a sort of integers, to the AI CPU."""
     launches = Launches()
-    monkeypatch.setattr(compact, "_compacted", launches.around(compact._compacted))
-    monkeypatch.setattr(compact_tower, "first_equals", launches.around(compact_tower.first_equals))
+    monkeypatch.setattr(text, "_compacted", launches.around(text._compacted))
+    monkeypatch.setattr(tower, "first_equals", launches.around(tower.first_equals))
     model = family_models.build("qwen3_vl").to("npu")
     batch = batch_of([[1, "cat", "clip", 5], [1, "cat", "clip", 6, 7], [1, "dog", 8]], device="npu")
     saved = like_stock(lambda: step(model, batch))

@@ -70,7 +70,7 @@ def test_logits_and_gradients_are_those_of_separate_runs(model_type):
     check()
 
 
-def test_with_eager_attention_the_patch_steps_aside():
+def test_with_eager_attention_the_patch_falls_back():
     model, samples = build(attention="eager"), samples_of(MIX)
     separate = run(model, *map(media.for_stock, samples))
     accel.patch_all(only=["packed_attention"], strict=True)
@@ -159,8 +159,16 @@ def test_several_packed_rows():
     assert_close(run(model, batch | {"use_cache": False}), stock, 1e-4)
 
 
-@pytest.mark.parametrize("change", ["hook", "forward", "dropout", "compiled"])
-def test_attention_that_may_need_the_mask_gets_it(change):
+@pytest.mark.parametrize(
+    ("change", "fallback"),
+    [
+        ("hook", ("hooked", "Qwen3VLTextAttention")),
+        ("forward", ("hooked", "Qwen3VLTextAttention")),
+        ("dropout", ("unsupported", "attention")),
+        ("compiled", ("compiling", "Qwen3VLTextDecoderLayer")),
+    ],
+)
+def test_attention_that_may_need_the_mask_gets_it(change, fallback):
     model = build()
     batch, layer = pack(samples_of(MIX), model.config), model.model.language_model.layers[1]
     if change == "hook":
@@ -180,7 +188,7 @@ def test_attention_that_may_need_the_mask_gets_it(change):
         accel.patch_all(only=["packed_attention"], strict=True)
         torch.manual_seed(0)
         assert_close(run(model, batch), stock, 0)
-    assert "hooked or has dropout" in fallbacks("packed_attention")
+    assert fallbacks("packed_attention") == {fallback}
 
 
 def test_padding_lists_and_flat_rows_are_read_and_the_samples_left_alone():

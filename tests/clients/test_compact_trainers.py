@@ -7,6 +7,7 @@ from PIL import Image
 
 import accel
 from accel._models import tiny_model
+from helpers import fallbacks
 from shared_batches import like_stock, saving
 
 pytestmark = pytest.mark.on_demand
@@ -79,14 +80,10 @@ def grpo_like_stock(folder, lora=False, **options):
     return savings
 
 
-def reasons():
-    return [fallback.reason for fallback in accel.status().fallbacks if fallback.name == "compact"]
-
-
 @pytest.mark.parametrize(("model_type", "lora"), [("qwen3_vl", False), ("qwen3_vl", True), ("qwen3_vl_moe", False)])
 def test_grpo_computes_each_prompt_once(checkpoint, model_type, lora):
     rollouts, updates = grpo_like_stock(checkpoint(model_type), lora)
-    assert (len(rollouts), len(updates), reasons()) == (2, 2, [])
+    assert (len(rollouts), len(updates), fallbacks("compact")) == (2, 2, set())
     for rollout, update in zip(rollouts, updates, strict=True):
         copies = (rollout.tokens - rollout.padding_tokens) * (GROUP - 1) // GROUP
         for saved in (rollout, update):
@@ -110,7 +107,7 @@ def test_grpo_keeps_the_adapters_dropout_unless_told(checkpoint, disable_dropout
     rollouts, updates = savings_of(trainer, "_generate"), savings_of(trainer, "compute_loss")
     trainer.train()
     assert [bool(saved.shared_tokens) for saved in (*rollouts, *updates)] == [disable_dropout] * 2
-    assert any("dropout" in reason for reason in reasons()) != disable_dropout
+    assert fallbacks("compact") == (set() if disable_dropout else {("unsupported", "dropout")})
 
 
 @with_and_without_adapters
@@ -125,7 +122,7 @@ def test_dpo_computes_the_prompt_of_each_pair_once(checkpoint, lora):
         return outcome(trainer, "loss", "logps/chosen", "logps/rejected")
 
     saved = like_stock(run)
-    assert reasons() == []
+    assert not fallbacks("compact")
     assert saved.shared_patches == saved.patches // 2 > 0
     # In two epochs, for the policy and for its reference. The shortest prompt has 35 tokens.
     assert saved.shared_tokens >= 2 * 2 * 4 * 35

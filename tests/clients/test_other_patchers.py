@@ -74,7 +74,7 @@ def test_verl(modeling, ours_first):
 
 def test_a_replaced_reader_of_the_grids_gets_them_on_the_device(target):
     """verl replaces one on the releases that have it as a method, and makes its tensors where the grids are."""
-    from accel.patches.transformers import grids
+    from accel.patches.transformers.vision import grids
 
     seen, on_device = [], tiny_model.batch(target.device)["image_grid_thw"]
     grids._read_and_send(seen.append, on_device)

@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 import accel
-from accel._compact import _plan, _prefixes
 from accel._dispatch._accuracy import Error, relative_error
 from accel._models._building import transformers_release
 from accel._models._families import FAMILIES
 from accel._models.tiny_model import PAD
-from accel.patches.transformers import compact_tower
+from accel.patches.transformers.compact import images, layout, prefixes, tower
 from generation import assert_same, cache_of, decoding, generate, states_of
 from helpers import can_serve, fallbacks, kernel_calls
 from shared_batches import GROUP, MEDIA, PROMPT, batch_of, from_release_5, labels_of, like_stock, saving, step
@@ -65,7 +64,7 @@ def test_random_trees_of_prefixes_paddings_images_and_positions(model, tree):
     positions = model.model.get_rope_index(**{name: batch[name] for name in names if name in batch})[0]
     batch["position_ids"] = positions + torch.tensor(shifts or [0] * len(rows))[:, None]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_plan, "LEAST_SHARED", 0)
+        patch.setattr(layout, "LEAST_SHARED", 0)
         saved = like_stock(lambda: step(model, batch))
     assert saved.padding_tokens == (batch["input_ids"] == PAD).sum()
     assert saved.tokens - saved.padding_tokens - saved.shared_tokens == distinct_tokens(rows, shifts or [0] * len(rows))
@@ -104,8 +103,8 @@ def test_bf16_on_each_backend(target, rows):
 
 
 def test_a_false_match_of_digests_shares_nothing_wrong(model, monkeypatch):
-    monkeypatch.setattr(_prefixes, "digest", lambda rows: rows.new_zeros(len(rows), dtype=torch.int64))
-    monkeypatch.setattr("accel._compact._images.digest", _prefixes.digest)
+    monkeypatch.setattr(prefixes, "digest", lambda rows: rows.new_zeros(len(rows), dtype=torch.int64))
+    monkeypatch.setattr(images, "digest", prefixes.digest)
     saved = like_stock(lambda: step(model, batch_of([[1, "dog", 5], [1, "cat", 6], [1, "dog", 7]])))
     assert (saved.shared_tokens, saved.shared_patches) == (2 + 7, 16)  # all are compared with the first
 
@@ -127,8 +126,8 @@ def test_equal_embeddings_of_unequal_tokens_keep_their_own_gradients():
 def test_deepstack_features_alone_tell_tokens_apart(model):
     text, visual = model.model.language_model, torch.tensor([[False, True, True, False]] * 2)
     levels = [torch.ones(4, 128), torch.ones(4, 128).index_fill(0, torch.tensor([3]), 2)]
-    tokens = _prefixes.Tokens(torch.ones_like(visual), [text.embed_tokens(torch.ones(2, 4).long())], visual, levels)
-    assert _prefixes.find_prefixes(tokens)[1].tolist() == [0, 2]
+    tokens = prefixes.Tokens(torch.ones_like(visual), [text.embed_tokens(torch.ones(2, 4).long())], visual, levels)
+    assert prefixes.find_prefixes(tokens)[1].tolist() == [0, 2]
 
 
 def test_a_mask_with_holes(model):
@@ -209,8 +208,8 @@ def test_generate_prefills_each_prompt_once(model, copies):
 
 def test_the_mask_is_right_for_whoever_builds_it():
     real = torch.ones(2, 3, dtype=torch.bool)
-    plan = _plan.Plan.of(real, ~real, [0, 0], [0, 2], torch.device("cpu"))
-    assert plan.dense_mask().int().tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 1, 0, 1]]
+    tree = layout.Layout.of(real, ~real, [0, 0], [0, 2], torch.device("cpu"))
+    assert tree.dense_mask().int().tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 1, 0, 1]]
 
 
 BOTH_MEDIA = [["cat", "clip", 5], ["dog", "film", 6], ["cat", "film", 7]]
@@ -219,7 +218,7 @@ BOTH_MEDIA = [["cat", "clip", 5], ["dog", "film", 6], ["cat", "film", 7]]
 @pytest.mark.parametrize("mixed_batches", [False, True])
 def test_images_and_videos_are_compared_in_one_go(model, mixed_batches):
     batch = batch_of(BOTH_MEDIA)
-    with mock.patch.object(compact_tower, "first_equals", wraps=compact_tower.first_equals) as compare:
+    with mock.patch.object(tower, "first_equals", wraps=tower.first_equals) as compare:
         assert like_stock(lambda: step(model, batch), mixed_batches=mixed_batches).shared_patches == 2 * 16
     assert [sum(len(each.grids) for each in call.args) for call in compare.call_args_list] == [6]
 
@@ -273,5 +272,6 @@ def test_status_has_the_shares(model):
     status = accel.status()
     totals = status.compact
     assert totals.tokens_saved == (totals.padding_tokens + totals.shared_tokens) / totals.tokens > 0
-    assert f"saved {totals.tokens_saved:.0%} of {totals.tokens} tokens" in str(status)
-    assert f"{totals.shared_patches / totals.patches:.0%} of {totals.patches} patches" in str(status)
+    assert totals.patches_saved == totals.shared_patches / totals.patches > 0
+    assert f"{totals.tokens_saved:.0%}" in str(status)
+    assert f"{totals.patches_saved:.0%}" in str(status)

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 import accel
 from accel._models.tiny_model import PAD
-from generation import assert_same, cache_of, generate, passing
+from generation import assert_same, cache_of, each_tuner, generate, passing, tuned
 from helpers import assert_close, fallbacks, on_demand
 from shared_batches import GROUP, PROMPT, batch_of, from_release_5, labels_of, like_stock, saving, step
 
@@ -110,6 +110,14 @@ def test_neftune(model):
     assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (1, 0)
 
 
+@each_tuner
+def test_trusted_tuners(model, tuner):
+    model = tuned(model, tuner)
+    saved = like_stock(lambda: step(model, batch_of(GROUP)))
+    assert (*tokens_saved(saved), saved.shared_patches) == (3, 21, 32)
+    assert not fallbacks("compact")
+
+
 def test_prompt_tuning(model):
     peft = pytest.importorskip("peft")
     sizes = {"num_virtual_tokens": 2, "token_dim": 128, "num_layers": 2, "num_attention_heads": 2}
@@ -182,7 +190,7 @@ def test_torch_func():
         return torch.func.functional_call(model, weights, (), batch | {"labels": batch["input_ids"]}).loss
 
     assert tokens_saved(like_stock(lambda: torch.func.grad(loss)(dict(model.named_parameters())))) == (0, 0)
-    assert "torch.func" in fallbacks("compact")
+    assert fallbacks("compact") == {("compiling", "a torch.func transform")}
 
 
 @pytest.mark.on_demand
@@ -194,7 +202,7 @@ def test_compiled(model, fullgraph):
         return step(model, batch_of(TEXT if fullgraph else GROUP))
 
     assert tokens_saved(like_stock(run)) == (0, 0)
-    assert "torch.compile" in fallbacks("compact")
+    assert fallbacks("compact") == {("compiling", "torch.compile")}
 
 
 @pytest.mark.parametrize(
@@ -218,7 +226,7 @@ def test_generate_from_rows_padded_on_the_right(model_type, use_cache):
     stock = generate(model, batch, 2, use_cache=use_cache)
     accel.patch_all(compact=True, strict=True)
     assert_same(generate(model, batch, 2, use_cache=use_cache), stock)
-    assert "a row ends in padding" in fallbacks("compact")
+    assert fallbacks("compact") == {("unsupported", "a row")}
     assert like_stock(lambda: step(model, batch)).padding_tokens == 1
 
 
@@ -232,7 +240,7 @@ def test_a_continued_cache(model):
         return generate(model, more, 2).logits
 
     assert tokens_saved(like_stock(run)) == (1, 10)
-    assert "the cache is not empty" in fallbacks("compact")
+    assert fallbacks("compact") == {("unsupported", "the cache")}
 
 
 def test_a_failed_forward_leaves_nothing_behind(model):

@@ -10,21 +10,24 @@ import torch
 from transformers import DynamicCache
 
 import accel
-from accel._decode import _decoder, _graph
-from accel._decode._step import Step
+from accel import _graph
 from accel._dispatch._accuracy import full_fp32
 from accel._models import tiny_model
 from accel._support._log import Unavailable
+from accel.patches.transformers.generate import decoder
+from accel.patches.transformers.generate.step import Step
 from generation import (
     REPLAYED,
     TOKENS,
     assert_same,
     at_token,
     decoding,
+    each_tuner,
     follow,
     generate,
     passing,
     text_batch,
+    tuned,
     with_lora,
 )
 from helpers import fallbacks
@@ -90,7 +93,7 @@ def test_beside_a_graph_that_was_captured_in_inference_mode(like_stock, model):
 
 
 def test_the_cache_grows_under_a_new_graph(like_stock, model, monkeypatch):
-    monkeypatch.setattr(_decoder, "_LEAST_ROOM", 16)
+    monkeypatch.setattr(decoder, "_LEAST_ROOM", 16)
     totals = like_stock(model, tokens=64)
     assert (totals.captures, totals.eager_steps, totals.replayed_steps) == (2, 5, 58)
 
@@ -115,7 +118,7 @@ def test_a_cache_that_changes_at_each_step_is_captured_once(patch_with_graphs, m
     with decoding() as totals:
         assert_same(run(), stock)
     assert totals.captures == 1
-    assert "changes from step to step" in fallbacks("decode_graph")
+    assert fallbacks("decode_graph") == {("unsupported", "the cache or the shape of an input")}
 
 
 def test_graphs_can_be_skipped(patch_with_graphs, model):
@@ -143,20 +146,20 @@ def test_a_rollout_in_training_mode_draws_stocks_dropout(like_stock, model):
     assert like_stock(model, do_sample=True).replayed_steps == REPLAYED, fallbacks()
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"use_dora": True}, {"modules_to_save": ["embed_tokens", "input_layernorm"]}, {"trainable_token_indices": [1, 2]}],
-    ids=lambda options: next(iter(options)),
-)
-def test_variants_of_lora(like_stock, model, options):
-    assert like_stock(with_lora(model, **options)).replayed_steps == REPLAYED, fallbacks()
+@each_tuner
+def test_trusted_tuners(like_stock, model, tuner):
+    assert like_stock(tuned(model, tuner)).replayed_steps == REPLAYED, fallbacks()
+
+
+def test_trainable_tokens(like_stock, model):
+    assert like_stock(with_lora(model, trainable_token_indices=[1, 2])).replayed_steps == REPLAYED, fallbacks()
 
 
 def test_an_adapter_with_a_replaced_method_is_not_captured(like_stock, model, monkeypatch):
     model = with_lora(model)
     monkeypatch.setattr(type(mlp_of(model).down_proj), "_cast_input_dtype", lambda self, x, dtype: 2 * x)
     assert like_stock(model).captures == 0
-    assert "runs code that is not stock" in fallbacks("decode_graph")
+    assert fallbacks("decode_graph") == {("replaced", "Linear._cast_input_dtype")}
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
@@ -171,7 +174,7 @@ def test_learnt_prompts(like_stock, config):
 
 def test_a_number_drawn_on_the_host_ends_a_capture():
     """Some adapters drop out whole modules so."""
-    with _graph._StayOnDevice():
+    with _graph._StayOnDevice(torch.device("cuda")):
         assert torch.ones(1).item() == 1
         with pytest.raises(Unavailable, match=r"rand\.default involves the host"):
             torch.rand(1)
@@ -233,7 +236,7 @@ def test_a_change_between_calls(like_stock, change):
     assert like_stock(model).replayed_steps == REPLAYED
     change(model)
     assert like_stock(model).replayed_steps == (0 if change is hook else REPLAYED)
-    assert ("layers.1.mlp is hooked" in fallbacks("decode_graph")) == (change is hook)
+    assert fallbacks("decode_graph") == ({("hooked", "layers.1.mlp")} if change is hook else set())
 
 
 @pytest.mark.parametrize("token", [3, 7], ids=["before the check", "while replaying"])
@@ -248,7 +251,7 @@ def test_a_change_in_the_middle_of_a_call(patch_with_graphs, change, token):
     with decoding() as totals:
         assert_same(run(), stock)
     assert (totals.replayed_steps == REPLAYED) == (change is update)
-    assert ("in the middle of the call" in fallbacks("decode_graph")) == (change is not update)
+    assert fallbacks("decode_graph") == (set() if change is update else {("replaced", "the model")})
 
 
 def test_a_module_of_the_users_own_is_not_captured(like_stock, model):
@@ -259,13 +262,15 @@ def test_a_module_of_the_users_own_is_not_captured(like_stock, model):
 
     mlp_of(model).act_fn = Fading()
     assert like_stock(model).captures == 0
-    assert "act_fn (Fading) runs code that is not stock" in fallbacks("decode_graph")
+    assert fallbacks("decode_graph") == {("unsupported", f"{__name__}.Fading")}
 
 
 def test_advice_on_what_keeps_generate_from_a_graph(like_stock, model):
     hook(model)
     like_stock(model)
-    assert "A call had none, since layers.1.mlp is hooked" in accel.status().advice
+    status = accel.status()
+    (fallback,) = (each for each in status.fallbacks if each.name == "decode_graph")
+    assert fallback.reason in status.advice
 
 
 def test_an_offloaded_model_is_not_captured(like_stock):
@@ -273,7 +278,7 @@ def test_an_offloaded_model_is_not_captured(like_stock):
 
     totals = like_stock(accelerate.cpu_offload(family_models.build("qwen3"), "cuda"))
     assert (totals.eager_steps, totals.captures) == (TOKENS - 1, 0)
-    assert "embed_tokens is hooked" in fallbacks("decode_graph")
+    assert fallbacks("decode_graph") == {("sharded", "embed_tokens")}
 
 
 def read_from_the_host(step):
@@ -303,16 +308,16 @@ def wait_for_the_device(step):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"),
+    ("fault", "fallback"),
     [
-        (read_from_the_host, "the capture failed: aten._to_copy.default involves the host"),
-        (wait_for_a_count, "the capture failed: aten.nonzero.default involves the host"),
-        (wait_for_the_device, "the capture failed: AcceleratorError: CUDA error: operation failed due to a previous"),
-        (bake_in_the_length, "the first replay failed: it disagreed with the eager step"),
-        (move_a_buffer, "the first replay failed: it disagreed with the eager step"),
+        (read_from_the_host, ("unsupported", "aten._to_copy.default")),
+        (wait_for_a_count, ("unsupported", "aten.nonzero.default")),
+        (wait_for_the_device, ("failed", "the capture")),
+        (bake_in_the_length, ("failed", "the first replay")),
+        (move_a_buffer, ("failed", "the first replay")),
     ],
 )
-def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, monkeypatch, caplog, fault, reason):
+def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, monkeypatch, caplog, fault, fallback):
     def begin(step, *args, begin=Step.__init__):
         begin(step, *args)
         fault(step)
@@ -322,7 +327,7 @@ def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, 
         for _ in range(2):
             totals = like_stock(model, do_sample=True)
             assert (totals.eager_steps, totals.replayed_steps, live_graphs()) == (TOKENS - 1, 0, 0)
-    assert fallbacks("decode_graph").startswith(reason)
+    assert fallbacks("decode_graph") == {fallback}
     assert caplog.text.count("goes on without a graph") == 1
     assert like_stock(model, do_sample=True).replayed_steps == REPLAYED
 
@@ -356,7 +361,7 @@ def test_the_model_is_not_kept(patch_with_graphs):
 def test_no_capture_begins_while_a_call_waits_for_the_device(patch_with_graphs, model, monkeypatch):
     """A call ends with such a wait, and the driver would break off the capture."""
     calls = []
-    monkeypatch.setattr(_decoder, "synchronize", lambda device: calls.append(_graph._calls[device]))
+    monkeypatch.setattr(decoder, "synchronize", lambda device: calls.append(_graph._users[device]))
     patch_with_graphs()
     generate(model, text_batch("cuda"))
     assert calls == [1]
@@ -392,4 +397,4 @@ def test_two_threads_on_one_model(patch_with_graphs):
     for index, stock in enumerate(stocks):
         assert_same(outputs[index], stock)
     assert totals.replayed_steps >= 16
-    assert "another call was generating" in fallbacks("decode_graph")
+    assert fallbacks("decode_graph") == {("unsupported", "another call")}

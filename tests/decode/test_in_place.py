@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
 import accel
-from accel._decode import _cache, _decoder
 from accel._models._families import FAMILIES
+from accel.patches.transformers.generate import cache as in_place
+from accel.patches.transformers.generate import decoder
 from generation import TOKENS, assert_same, at_token, cache_of, decoding, generate, passing, states_of, text_batch
 from helpers import assert_close, fallbacks, kernel_calls
 
@@ -69,18 +70,16 @@ def test_any_mask(model, rows):
     """Stock's first logits are those of padding if a row ends with it, and no use. So each ends with a token."""
     mask = torch.tensor([[*row, True] for row in rows]).long()
     batch = {"input_ids": torch.arange(mask.numel()).view_as(mask), "attention_mask": mask}
-    with decoding() as totals:
-        stock, output = stock_and_ours(lambda: generate(model, batch, 3))
+    stock, output = stock_and_ours(lambda: generate(model, batch, 3))
     assert_same(output, stock)
-    assert totals.eager_steps == 2
+    assert accel.status().decoding.eager_steps == 2
 
 
 def test_a_prompt_of_embeddings(model):
     embeds = model.get_input_embeddings()(text_batch()["input_ids"]).detach()
-    with decoding() as totals:
-        stock, output = stock_and_ours(lambda: generate(model, {"inputs_embeds": embeds}))
+    stock, output = stock_and_ours(lambda: generate(model, {"inputs_embeds": embeds}))
     assert_same(output, stock)
-    assert totals.eager_steps == TOKENS - 1
+    assert accel.status().decoding.eager_steps == TOKENS - 1
 
 
 def test_the_returned_cache_is_an_ordinary_one(model):
@@ -110,9 +109,8 @@ def test_a_cache_that_is_passed_in_is_cropped_and_continued(model, new):
         assert all(torch.equal(*pair) for pair in before), "whoever shares the old tensors still has them"
         return second
 
-    with decoding() as totals:
-        stock, output = stock_and_ours(run)
-    assert totals.eager_steps == 2 * (TOKENS - 1)
+    stock, output = stock_and_ours(run)
+    assert accel.status().decoding.eager_steps == 2 * (TOKENS - 1)
     assert_same(output, stock)
     assert_close(states_of(cache_of(output)), states_of(cache_of(stock)))
 
@@ -152,15 +150,14 @@ def test_a_processor_that_calls_the_model_itself(model):
 
         return generate(model, text_batch(), logits_processor=[contrast])
 
-    with decoding() as totals:
-        stock, output = stock_and_ours(run)
+    stock, output = stock_and_ours(run)
     assert_same(output, stock)
-    assert totals.eager_steps == TOKENS - 1
+    assert accel.status().decoding.eager_steps == TOKENS - 1
 
 
 def test_memory_follows_the_tokens_made(model, monkeypatch):
-    monkeypatch.setattr(_decoder, "_LEAST_ROOM", 4)
-    monkeypatch.setattr(_cache, "_ALIGNMENT", 2)
+    monkeypatch.setattr(decoder, "_LEAST_ROOM", 4)
+    monkeypatch.setattr(in_place, "_ALIGNMENT", 2)
     batch, capacities = text_batch(), []
 
     def run():
@@ -180,15 +177,15 @@ def test_memory_follows_the_tokens_made(model, monkeypatch):
 
 
 def test_without_memory_for_room_stock_goes_on(model, monkeypatch):
-    def with_room(cache, states, with_room=_cache.InPlaceCache._with_room):
+    def with_room(cache, states, with_room=in_place.InPlaceCache._with_room):
         if cache.buffers:
             raise torch.OutOfMemoryError
         return with_room(cache, states)
 
-    monkeypatch.setattr(_cache.InPlaceCache, "_with_room", with_room)
+    monkeypatch.setattr(in_place.InPlaceCache, "_with_room", with_room)
     stock, output = stock_and_ours(lambda: generate(model, text_batch()))
     assert_same(output, stock)
-    assert "no memory" in fallbacks("generate")
+    assert fallbacks("generate") == {("failed", "the device")}
 
 
 def test_a_step_copies_no_cache_and_builds_no_mask(model):
@@ -232,7 +229,6 @@ def test_each_layer_runs_the_first_norm_of_the_next(model):
 def test_a_hooked_norm_is_still_called():
     model = family_models.build("qwen3")
     model.model.layers[1].input_layernorm.register_forward_hook(lambda module, args, output: 2 * output)
-    with decoding() as totals:
-        stock, output = stock_and_ours(lambda: generate(model, text_batch()))
+    stock, output = stock_and_ours(lambda: generate(model, text_batch()))
     assert_same(output, stock)
-    assert totals.eager_steps == TOKENS - 1
+    assert accel.status().decoding.eager_steps == TOKENS - 1

@@ -87,7 +87,7 @@ def test_compact_still_shares():
         saved = shared_batches.like_stock(lambda: shared_batches.step(model, batch))
     assert saved.shared_patches == 32
     assert saved.shared_tokens
-    assert "hook" not in fallbacks("compact")
+    assert not fallbacks("compact")
 
 
 def test_generate_keeps_its_fast_steps():

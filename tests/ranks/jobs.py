@@ -188,6 +188,10 @@ def collectives():
     started += [(event.name(), event.shapes()) for event in events if event.name().startswith(wanted)]
 
 
+def loss_fallbacks():
+    return fallbacks("fused_loss") | fallbacks("token_logprobs")
+
+
 def train(job, how):
     """Two steps, since DDP finds an unused parameter only in the next. The second is reported."""
     accel.patch_all(**job.patches, strict=True)
@@ -211,6 +215,7 @@ def train(job, how):
         calls=calls,
         saved=saved,
         fallbacks=fallbacks(),
+        loss_fallbacks=loss_fallbacks(),
         patches={name: len(batch[name]) for name in batch if name.startswith("pixel_values")},
     )
 
@@ -227,7 +232,9 @@ def train_adapters(job, how, patched):
         loss = job.loss(wrapped, job.batch(distributed.get_rank() + step), patched)
         nodes = fused_nodes(loss)
         loss.backward()
-    return SimpleNamespace(gradients=gradients(model), nodes=nodes, fallbacks=fallbacks())
+    return SimpleNamespace(
+        gradients=gradients(model), nodes=nodes, lora_fallbacks=fallbacks("lora"), loss_fallbacks=loss_fallbacks()
+    )
 
 
 def train_offloaded(job, how):
@@ -256,6 +263,20 @@ def evaluate(job):
     with torch.no_grad(), collectives() as forward:
         loss = job.loss(model, job.batch(distributed.get_rank()), True)
     return loss, forward
+
+
+def errors_of_forwards(job):
+    """Of three in a row, with None for one that ran."""
+    accel.patch_all(**job.patches)
+    model, batch = job.model(), family_models.batch(job.model_type)
+
+    def error():
+        try:
+            model(**batch)
+        except RuntimeError as raised:
+            return str(raised)
+
+    return [error() for _ in range(3)]
 
 
 def tensor_parallel(job, folder, patched):

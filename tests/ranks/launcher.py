@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import distributed
 
-from accel._support import _log
+import accel
 
 TIMEOUT = 180  # seconds, with room to build the CPU kernels on a busy machine
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -73,7 +73,7 @@ def _serve(pipe, store, rank, size):
     distributed.init_process_group("gloo", store, datetime.timedelta(seconds=TIMEOUT), size, rank)
     while True:
         function, args, options = pickle.loads(pipe.recv_bytes())
-        _log.fallbacks.clear()
+        accel.reset_status()
         try:
             answer = function(*args, **options), None
         except Exception:

@@ -24,7 +24,7 @@ MIXED = {"compact": True, "mixed_batches": True}
 JOBS = {
     "shared against padded": Compact(("group", "padded")),
     "shared against nothing": Compact(("group", "full")),
-    "shared against stepping aside": Compact(("group", "labelled padding")),
+    "shared against falling back": Compact(("group", "labelled padding")),
     "an image against one row": Compact(("same image", "one row")),
     "checkpointing": Compact(("group", "full"), checkpointing=False),
     "reentrant checkpointing": Compact(("group", "padded"), checkpointing=True),

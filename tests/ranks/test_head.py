@@ -31,10 +31,11 @@ def test_ranks_get_one_process_s_gradients(ranks, case, logprobs):
     first, second = ranks.run(jobs.train, job, how)
     expected = jobs.in_one_process(job)
     assert_close(torch.stack([first.loss, second.loss]), expected.losses, 1e-4)
+    builds_the_logits = "head" in how and not logprobs
     for rank in (first, second):
         assert_close(rank.gradients, expected.gradients, 1e-4)
         assert rank.without_gradient == []
-        assert ("the head" in rank.fallbacks) == ("head" in how and not logprobs)
+        assert rank.loss_fallbacks == ({("sharded", "FSDPLinear")} if builds_the_logits else set())
     assert (first.forward, first.backward) == (second.forward, second.backward)
-    in_chunks = "chunk_bytes" in options and "the head" not in first.fallbacks
+    in_chunks = "chunk_bytes" in options and not builds_the_logits
     assert first.calls["cross_entropy"] > 1 if in_chunks else first.calls["cross_entropy"] == 1

@@ -20,7 +20,7 @@ def test_ranks_get_one_process_s_gradients(ranks, how, checkpointing):
     for rank in ranks.run(jobs.train_adapters, job, how, True):
         assert_close(rank.gradients, expected.gradients, 1e-4)
         assert rank.nodes == FUSED
-        assert "builds the logits" not in rank.fallbacks
+        assert not rank.loss_fallbacks
 
 
 @pytest.mark.parametrize("checkpointing", [False, on_demand(None)])
@@ -37,4 +37,4 @@ def test_adapters_that_are_sharded_on_their_own_run_stock(ranks):
     for rank in ranks.run(jobs.train_adapters, job, "fsdp, adapters", True):
         assert_close(rank.gradients, expected.gradients, 1e-4)
         assert not rank.nodes
-        assert "sharded on its own" in rank.fallbacks
+        assert rank.lora_fallbacks == {("sharded", "FSDPLinear")}

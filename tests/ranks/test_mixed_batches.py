@@ -81,6 +81,15 @@ def test_without_the_option_ddp_fails(ranks):
         ranks.run(jobs.train, Job(("text", "text"), patches={}), "ddp")
 
 
+def test_a_family_that_is_not_covered_raises_at_each_forward_of_several_ranks(ranks):
+    job = Job(("image",), "qwen2_5_vl")
+    for errors in ranks.run(jobs.errors_of_forwards, job):
+        assert errors == [errors[0]] * 3
+        assert "mixed_batches=True cannot keep the ranks in step" in errors[0]
+        assert "qwen2_5_vl" in errors[0]
+    assert jobs.errors_of_forwards(job) == [None] * 3, "one process has nobody to keep step with"
+
+
 def tower_calls(model, batch):
     calls = []
     tower = next(module for name, module in model.named_modules() if name.endswith("visual"))

@@ -26,7 +26,7 @@ def test_patched_equals_stock(ranks, tmp_path, model_type):
     patched = against_stock(ranks, Job(("image video",), model_type, patches={}), tmp_path)
     assert {"rms_norm", "add_rms_norm", "swiglu", "rotary_qk", "add_layer_norm"} <= patched.calls.keys()
     if model_type == "qwen3_vl":  # whose plan sums these norms' gradients in a hook, which a fusion would skip
-        assert "the q or k norm is hooked" in patched.fallbacks
+        assert ("hooked", "Qwen3VLTextRMSNorm") in patched.fallbacks
 
 
 @pytest.mark.on_demand
@@ -34,7 +34,7 @@ def test_patched_equals_stock(ranks, tmp_path, model_type):
 def test_a_split_head_builds_the_logits_and_says_so(ranks, tmp_path, logprobs):
     patched = against_stock(ranks, Head(("image video",), logprobs=logprobs), tmp_path)
     assert patched.calls["cross_entropy"] == 1
-    assert "the head" in patched.fallbacks
+    assert ("sharded", "the head's weight") in patched.fallbacks
 
 
 @pytest.mark.on_demand

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from media import sample
 
 import accel
-from accel._compact import _plan
 from accel._dispatch._accuracy import relative_error
 from accel._models._building import transformers_release
 from accel.batching import pack
+from accel.patches.transformers.compact import layout
 from helpers import assert_close, fallbacks, kernel_calls
 from shared_batches import GROUP, batch_of, like_stock, step
 
@@ -102,9 +102,19 @@ def test_a_pack_that_accel_cannot_keep_apart_raises(model, way):
     if way != "unpatched":
         accel.patch_all(strict=True)
     if way == "hooked":
-        model.get_decoder().layers[0].linear_attn.register_forward_pre_hook(lambda *_: None)
+        model.get_decoder().layers[0].linear_attn.register_forward_pre_hook(lambda *_: None, with_kwargs=True)
     with pytest.raises(ValueError, match="packed sequences"):
         model(**batch)
+
+
+@packs
+def test_a_hook_that_cannot_see_the_mask_leaves_samples_apart(model):
+    samples = [sample(("text", 4)), sample(("text", 5))]
+    alone = model(input_ids=samples[1]["input_ids"].view(1, -1), use_cache=False).logits
+    accel.patch_all(strict=True)
+    model.get_decoder().layers[0].linear_attn.register_forward_pre_hook(lambda *_: None)
+    assert_close(model(**pack(samples, model.config)).logits[:, 4:], alone, 1e-4)
+    assert not fallbacks("packed_attention")
 
 
 @pytest.mark.on_demand
@@ -155,8 +165,8 @@ def test_compact(model, left):
 
 @compacts
 def test_compact_leaves_a_hole_to_stock(model, monkeypatch):
-    monkeypatch.setattr(_plan, "LEAST_SHARED", 0)
+    monkeypatch.setattr(layout, "LEAST_SHARED", 0)
     batch = batch_of(GROUP)
     batch["attention_mask"][0, 1] = 0
     assert not like_stock(lambda: step(model, batch), 2e-4).padding_tokens
-    assert "padding between its tokens" in fallbacks("compact")
+    assert fallbacks("compact") == {("unsupported", "a row")}

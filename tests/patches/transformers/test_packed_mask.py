@@ -56,7 +56,7 @@ def test_a_layers_hook_that_changes_the_mask(model, change, index):
     accel.patch_all(strict=True)
     assert_close(logits_of(model), stock)
     assert kinds == {torch.Tensor}
-    assert "hooked" in fallbacks("packed_attention")
+    assert fallbacks("packed_attention") == {("hooked", "Qwen3VLTextDecoderLayer")}
 
 
 @each_change
@@ -65,7 +65,7 @@ def test_a_wrapper_that_changes_the_mask(model, change, index):
     stock = logits_of(model)
     accel.patch_all(strict=True)
     assert_close(logits_of(model), stock)
-    assert "other code has used the mask" in fallbacks("packed_attention")
+    assert fallbacks("packed_attention") == {("unsupported", "other code")}
 
 
 @pytest.mark.parametrize("export", [copy.deepcopy, lambda mask: pickle.loads(pickle.dumps(mask)), torch.from_dlpack])

@@ -1,4 +1,4 @@
-"""Where sharing or leaving out padding would change a result, `compact` does less, and `status()` says why."""
+"""Where sharing or leaving out padding would change a result, `compact` falls back, and `status()` says why."""
 
 import family_models
 import pytest
@@ -29,8 +29,7 @@ def test_dropout_gives_each_row_its_own_noise(model):
         logits = model.train()(**batch).logits
     assert (*tokens_saved(saved), saved.shared_patches) == (3, 0, 0)
     assert not torch.allclose(logits[0, :10], logits[1, :10])
-    assert "dropout gives each row its own noise" in fallbacks("compact")
-    assert "the tower has dropout" in fallbacks("compact")
+    assert fallbacks("compact") == {("unsupported", "dropout")}
     assert like_stock(lambda: model.eval()(**batch).logits[:, :12]).shared_tokens
 
 
@@ -40,8 +39,9 @@ def test_labelled_padding(model_type, left):
     batch = batch_of([[1, 2, 3, 4, 5], [1, 2, 3]], left)
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100) if left else batch["input_ids"]
     assert tokens_saved(like_stock(lambda: step(model, batch, labels=labels))) == (0, 0)
+    assert fallbacks("compact") == {("unsupported", "a label")}
     assert tokens_saved(like_stock(lambda: accel.token_logprobs(model, labels=labels, **batch).logprobs)) == (0, 0)
-    assert "a label is predicted from padding" in fallbacks("compact")
+    assert fallbacks("compact") == {("unsupported", "a label")}
 
 
 def test_labels_for_the_last_places(model):
@@ -58,7 +58,7 @@ def test_gradients_of_the_callers_embeddings(model):
         return torch.autograd.grad(loss, embeds)
 
     assert tokens_saved(like_stock(run)) == (1, 0)
-    assert "each row's own embeddings" in fallbacks("compact")
+    assert fallbacks("compact") == {("unsupported", "inputs_embeds")}
 
 
 def test_gradients_that_a_hook_takes_from_the_embeddings(model):
@@ -74,7 +74,7 @@ def test_gradients_of_the_pixels(model):
     pixels = batch["pixel_values"].requires_grad_()
     saved = like_stock(lambda: torch.autograd.grad(model(**batch, labels=labels_of(batch)).loss, pixels))
     assert (saved.shared_tokens, saved.shared_patches) == (2 * 3, 0)  # up to the image
-    assert "the gradient of each image" in fallbacks("compact")
+    assert fallbacks("compact") == {("unsupported", "each image")}
 
 
 @pytest.mark.parametrize("path", ["", "layers.0", "layers.1.mlp.up_proj", "norm"])
@@ -87,13 +87,13 @@ def test_a_hook_sees_the_batchs_shape(model, path):
     model.model.language_model.get_submodule(path).register_forward_hook(hook)
     assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (0, 0)
     assert shapes == [(2, 5)] * 2
-    assert "may expect the batch's shape" in fallbacks("compact")
+    assert fallbacks("compact") == {("hooked", path or "Qwen3VLTextModel")}
 
 
 def test_a_hook_on_the_tower_sees_every_image(model):
     model.model.visual.blocks[0].register_forward_pre_hook(lambda module, args: None)
     assert like_stock(lambda: step(model, batch_of(GROUP))).shared_patches == 0
-    assert "so it sees every image" in fallbacks("compact")
+    assert fallbacks("compact") == {("hooked", "blocks.0")}
 
 
 def test_a_module_that_mixes_tokens(model):
@@ -103,28 +103,41 @@ def test_a_module_that_mixes_tokens(model):
 
     model.model.language_model.layers[0].mlp.act_fn = Centred()
     assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (0, 0)
-    assert "may mix tokens" in fallbacks("compact")
+    assert fallbacks("compact") == {("unsupported", f"{__name__}.Centred")}
+
+
+def test_a_torch_module_that_is_not_trusted(model):
+    model.model.language_model.layers[0].mlp.act_fn = torch.nn.Softmax(1)  # over the tokens
+    assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (0, 0)
+    assert fallbacks("compact") == {("unsupported", "torch.nn.modules.activation.Softmax")}
+
+
+def test_a_tuner_that_is_not_trusted(model):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(model, peft.VeraConfig(r=4, target_modules=["q_proj"], init_weights=False))
+    assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (0, 0)
+    assert fallbacks("compact") == {("unsupported", "peft.tuners.vera.layer.Linear")}
 
 
 def test_packed_rows_stay_apart(model):
     ids, positions = torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]]), torch.tensor([0, 1, 0, 1]).expand(4, 2, 4)
     assert tokens_saved(like_stock(lambda: model(ids, position_ids=positions, use_cache=False).logits)) == (0, 0)
-    assert "packed already" in fallbacks("compact")
+    assert fallbacks("compact") == {("no gain", "the rows")}
 
 
 @pytest.mark.parametrize(
-    ("reason", "options"),
+    ("subject", "options"),
     [
-        ("more than 0 and 1", {"attention_mask": torch.tensor([[1, 1, 2, 2, 2], [1, 1, 1, 2, 0]])}),
-        ("not of [rows, length]", {"attention_mask": torch.ones(2, 1, 5, 5, dtype=torch.bool)}),
+        ("the attention mask", {"attention_mask": torch.tensor([[1, 1, 2, 2, 2], [1, 1, 1, 2, 0]])}),
+        ("the attention mask", {"attention_mask": torch.ones(2, 1, 5, 5, dtype=torch.bool)}),
         ("output_attentions", {"output_attentions": True}),
     ],
 )
-def test_inputs(reason, options):
+def test_inputs(subject, options):
     model = family_models.build("qwen3_vl", "eager")
     batch = batch_of(TEXT) | {"position_ids": torch.arange(5).expand(3, 2, 5)} | options
     assert tokens_saved(like_stock(lambda: model(**batch).logits)) == (0, 0)
-    assert reason in fallbacks("compact")
+    assert fallbacks("compact") == {("unsupported", subject)}
 
 
 def test_a_few_common_tokens_are_not_worth_sharing(model):
@@ -134,4 +147,4 @@ def test_a_few_common_tokens_are_not_worth_sharing(model):
 def test_other_families_are_named():
     family_models.model_class("llama")
     own = [p for p in accel.patch_all(compact=True, strict=True).patches if p.name == "compact" and "llama" in p.module]
-    assert [(p.state, p.reason) for p in own] == [("skipped", "it does not cover this family")]
+    assert [(p.state, p.cause) for p in own] == [("skipped", "absent")]
