@@ -16,6 +16,8 @@ from accel._registry._op import OPS
 from accel._support._log import Unavailable, describe, warn_once
 from accel._support._signals import raise_if_interruption
 
+_OTHER_OPTIONS = ("only", "skip", "strict", "quiet", "report", "program", "help")  # of patch_all and accel run
+
 
 @dataclass
 class Registry:
@@ -105,5 +107,5 @@ def _require_known(ops: set[str]) -> None:
 
 def _require_free(options: list[str]) -> None:
     for name in options:
-        if not (name.isidentifier() and name.islower()) or name in ("only", "skip", "strict"):
+        if not (name.isidentifier() and name.islower()) or name in _OTHER_OPTIONS:
             raise Unavailable(f"the opt-in patch {name!r} needs another name, to serve as a keyword of patch_all")

@@ -10,7 +10,18 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from accel._internal import FAMILIES, Groundwork, Model, is_on, note_hidden_methods, rank, record, refusal_in, requested
+from accel._internal import (
+    FAMILIES,
+    Groundwork,
+    Model,
+    is_on,
+    note_hidden_methods,
+    raise_if_interruption,
+    rank,
+    record,
+    refusal_in,
+    requested,
+)
 from accel.patches.transformers import mixed_batches
 from accel.patches.transformers.compact import advice
 from accel.patches.transformers.modeling import Modeling, for_family
@@ -19,6 +30,7 @@ from accel.plugin import Refusal, Unavailable, note_refusal, rewrite
 # These patches are in the classes around the text model, so a model that brings its own gets none of them.
 _AROUND_THE_TEXT_MODEL = ("generate", "loss", "fused_loss", "compact")
 _MODULES = {family.module for family in FAMILIES}
+_HEADS = {(family.module, family.head) for family in FAMILIES}
 _UNKNOWN = "is not among the models that accel covers"
 
 
@@ -39,10 +51,10 @@ _note_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _note_first_call(module: str, model: nn.Module) -> None:
-    outer = _unknown_caller()
-    mixed_batches.require_in_force(module, outer)
+    running = _running_models()
+    mixed_batches.require_in_force(module, _unknown_with_a_tower(running))
     record.watched[model] = requested()
-    within = "" if outer is None else type(outer).__name__
+    within = _unknown_head(running)
     weight = next(model.parameters(), None)  # DataParallel's replicas have none
     if weight is not None:
         record.models[Model(module, str(weight.device), str(weight.dtype).removeprefix("torch."), within)] = rank()
@@ -64,10 +76,16 @@ def _is_known(model: Any) -> bool:
     return any(kind.__module__ in _MODULES for kind in type(model).__mro__)
 
 
-def _unknown_caller() -> Any:
-    """The model that has the LM head, if it is of no family, though its text model is."""
-    inner = next((model for model in reversed(_running_models()) if model.can_generate()), None)
-    return None if inner is None or _is_known(inner) else inner
+def _unknown_with_a_tower(running: list[Any]) -> Any:
+    return next((model for model in running if not _is_known(model) and hasattr(model.config, "vision_config")), None)
+
+
+def _unknown_head(running: list[Any]) -> str:
+    """The class that makes logits of the text model's output, unless it is in the table of families."""
+    head = next((type(model) for model in reversed(running) if hasattr(model, "generate")), None)
+    if head is None or any((kind.__module__, kind.__name__) in _HEADS for kind in head.__mro__):
+        return ""
+    return head.__name__
 
 
 def _note_any_model(config: Any) -> None:
@@ -76,7 +94,7 @@ def _note_any_model(config: Any) -> None:
         return
     models = _running_models()
     if models and not _is_known(models[-1]):
-        mixed_batches.require_in_force("", models[0])
+        mixed_batches.require_in_force("", _unknown_with_a_tower(models))
         name = type(models[0]).__name__
         note_refusal(f"{name}.forward", Refusal("unsupported", name, _UNKNOWN))
     record.kept[type(config)] = requested()
@@ -95,7 +113,8 @@ def _watch(model: Modeling, part: str) -> None:
 def _if_possible(watch: Callable[[ModuleType], object], module: ModuleType) -> None:
     try:
         watch(module)
-    except (Unavailable, NameError) as error:  # the second is for a parameter that a release lacks
+    except Exception as error:
+        raise_if_interruption(error)
         raise Unavailable(refusal_in(error, "the patch")._replace(cause="absent")) from error
 
 

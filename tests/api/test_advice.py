@@ -2,6 +2,7 @@
 
 import gc
 import re
+import weakref
 
 import family_models
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 import accel
 from generation import text_batch
+from helpers import assert_close
 from shared_batches import GROUP, batch_of, step
 
 
@@ -125,3 +127,19 @@ def test_a_hook_is_blamed_only_if_there_is_one(model):
         model(text_batch()["input_ids"][:1])
     (fallback,) = accel.status().fallbacks
     assert (fallback.cause, fallback.reason in accel.status().advice) == ("hooked", True)
+
+
+def test_watching_does_not_stop_a_model_whose_tower_is_deleted(model):
+    stock = model(**text_batch()).logits
+    del model.model.visual
+    accel.patch_all()
+    assert_close(model(**text_batch()).logits, stock)
+    assert accel.status().advice == ""
+
+
+def test_a_mask_of_four_dimensions_is_not_kept(model):
+    ids, mask = torch.arange(1, 9)[None], torch.ones(1, 1, 8, 8, dtype=torch.bool).tril()
+    accel.patch_all()
+    model(input_ids=ids, attention_mask=mask, position_ids=ids)
+    mask = weakref.ref(mask)
+    assert mask() is None

@@ -204,3 +204,10 @@ def test_a_known_model_under_another_head_or_in_a_subclass_is_not_unknown():
     for kind in (Mine, transformers.Qwen3ForSequenceClassification):
         kind(transformers.Qwen3Config(**TEXT))(torch.arange(1, 9)[None])
     assert (fallbacks(), lines()["Model"]) == (set(), "qwen3 in float32 on cpu")
+
+
+def test_a_familys_other_head_is_told_what_it_did_not_get():
+    config = family_models.config("qwen3_5").text_config
+    accel.patch_all()
+    transformers.Qwen3_5ForCausalLM(config)(torch.arange(1, 9)[None])
+    assert fallbacks("generate") == {("unsupported", "Qwen3_5ForCausalLM")}

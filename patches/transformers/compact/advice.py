@@ -43,15 +43,19 @@ class _Watched:
         return self.first_verdict if owner is None or model is None else self._judge(owner, model)
 
     def _judge(self, owner: Any, model: Any) -> _Verdict:
-        unshared = why_noisy(model) or why_not_the_embedding(owner) or why_not_the_tower(owner.visual)
-        return _Verdict(not self.guard.why_not_the_model(model), not unshared)
+        try:
+            unshared = why_noisy(model) or why_not_the_embedding(owner) or why_not_the_tower(owner.visual)
+            return _Verdict(not self.guard.why_not_the_model(model), not unshared)
+        except (AttributeError, TypeError):  # a part has been taken out of the model, such as its tower
+            return _Verdict(can_compact=False, can_share=False)
 
 
 @dataclass(frozen=True)
 class _Call:
     watched: _Watched
-    batch: Batch
-    is_refused: bool
+    tokens: int
+    batch: Batch | None
+    """None if the guard refuses it."""
     dtype: torch.dtype
     input_ids: Tensor | None
     media: list[tuple["weakref.ref[Tensor]", Tensor]]
@@ -70,7 +74,7 @@ class _Call:
         return found
 
     def savings(self, verdict: _Verdict, if_equal: bool) -> dict[str, int]:
-        if self.is_refused or not verdict.can_compact:
+        if self.batch is None or not verdict.can_compact:
             return {}
         real, values = self.batch.real(), []
         if verdict.can_share and self.input_ids is not None:
@@ -88,13 +92,12 @@ def _note_batch(guard: TextGuard, model: Any, options: Mapping[str, Any], /, **i
         return
     calls = record.kept.setdefault("compact", collections.deque(maxlen=_BATCHES))
     watched = next((call.watched for call in list(calls) if call.watched.model() is model), None)
-    inputs, cache = {**options, **inputs}, cache_in(inputs)
-    is_refused = bool(
-        not len(embeds) or guard.why_not_the_call(model.config, inputs) or (cache is not None and cached_length(cache))
-    )
-    media = [(weakref.ref(pixels), grids) for pixels, grids in sources.media if can_read(pixels) and can_read(grids)]
     watched = watched or _Watched(guard, sources.owner, model)
-    calls.append(_Call(watched, Batch.of(model, inputs), is_refused, embeds.dtype, sources.input_ids, media))
+    inputs, cache = {**options, **inputs}, cache_in(inputs)
+    is_refused = guard.why_not_the_call(model.config, inputs) or (cache is not None and cached_length(cache))
+    batch = Batch.of(model, inputs) if len(embeds) and not is_refused else None
+    media = [(weakref.ref(pixels), grids) for pixels, grids in sources.media if can_read(pixels) and can_read(grids)]
+    calls.append(_Call(watched, embeds.shape[:2].numel(), batch, embeds.dtype, sources.input_ids, media))
 
 
 def watch_batches(model: Modeling) -> None:
@@ -112,20 +115,22 @@ def advise(status: Status) -> str:
             return f"compact=True saved less than it could, since {fallback.reason}."
     if not any(patch.name == "compact" and patch.cause == "not asked for" for patch in status.patches):
         return ""
-    if shares := _shares(if_equal=False):
+    calls = list(record.kept.get("compact", ()))
+    if shares := _shares(calls, if_equal=False):
         return f"In the latest batches {shares}. compact=True skips them."
-    if shares := _shares(if_equal=True):
+    are_pixels_gone = any(pixels() is None for call in calls for pixels, _ in call.media)
+    if are_pixels_gone and (shares := _shares(calls, if_equal=True)):
         return f"If rows that begin alike have the same images, as in GRPO, {shares}. compact=True would skip them."
     return ""
 
 
-def _shares(if_equal: bool) -> str:
+def _shares(calls: list[_Call], if_equal: bool) -> str:
     """Empty unless they are worth it."""
-    calls, saved = list(record.kept.get("compact", ())), collections.Counter[str]()
+    saved = collections.Counter[str]()
     verdicts = {watched: watched.verdict() for watched in {call.watched for call in calls}}
     for call in calls:
         saved.update(call.savings(verdicts[call.watched], if_equal))
-    tokens = max(1, sum(call.batch.shape[0] * call.batch.shape[1] for call in calls))
+    tokens = max(1, sum(call.tokens for call in calls))
     if saved.total() / tokens < _WORTH_IT:
         return ""
     kinds = {"padding_tokens": "were padding", "shared_tokens": "repeated another row's beginning"}
