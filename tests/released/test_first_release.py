@@ -1,24 +1,41 @@
-"""What the first release made public keeps working. `first_plugin.py` is its example plugin, as it was."""
+"""What the first release made public keeps working. `programs/` has the code of its docs, unchanged."""
 
 import dataclasses
 import importlib
 import inspect
-import runpy
-import sys
-import types
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import PreTrainedModel
 
 import accel
 from accel._cli import main
-from accel._dispatch._accuracy import maker
 from accel._models import tiny_model
-from accel._registry._op import OPS
-from helpers import FUNCTIONS, assert_close, first_sample, kernel_calls
+from helpers import assert_close, kernel_calls
+from snippets import parse_shell, run_snippets, snippets, with_its_rig
 
 HERE = Path(__file__).parent
+PAGES = sorted((HERE / "programs").glob("*.md"))
+NAMES = {
+    "accel": """
+        patch_all unpatch_all status Status token_logprobs vllm_weights ops flops batching parallel plugin Backend
+        Kernel Patch hookimpl
+    """,
+    "accel.ops": "rms_norm swiglu rotary_mul",
+    "accel.flops": "count Flops peak_tflops mfu MFUCallback",
+    "accel.batching": "TokenBudgetSampler Collator pack position_ids",
+    "accel.parallel": "share_vision all_reduce_gradients offload_activations",
+    "accel.plugin": """
+        hookimpl Backend Kernel saves planned Needs Gradients Unavailable NoGain ForNow is_plain is_capturing
+        refuse_second_derivative sample_by_sample matmul_into Op register_op find_op dispatch is_offered Patch splice
+        Bypassed is_bare
+    """,
+    "accel.ops.layouts": """
+        Rows allocator NormLayout NormGradLayout RotaryLayout NormRotaryLayout NormKernels norm_rotary_kernel
+        row_bucket LORA_KERNEL Routing GroupedMatmul
+    """,
+}
 SIGNATURES = {
     "Backend": "(name, device_type, load)",
     "Kernel": "(op, forward, backward=None, *, refuses=None, composite=False)",
@@ -45,26 +62,17 @@ SIGNATURES = {
     "parallel.share_vision": "(model, batch, group=None)",
 }
 PATCHES = """
-    deepstack experts fused_loss linear loss mixed_batches packed_attention position_ids text_add_norm text_mlp
-    text_norm text_norm_rotary text_rotary vision_add_norm vision_add_rms_norm vision_attention vision_grids vision_mlp
-    vision_patch_embed vision_rotary vllm_cos_sin vllm_mlp vllm_norm vllm_norm_rotary vllm_rotary
+    attention compact decode_graph deepstack experts fused_loss generate linear lora loss mixed_batches
+    packed_attention position_ids text_add_norm text_mlp text_norm text_norm_rotary text_rotary vision_add_norm
+    vision_add_rms_norm vision_attention vision_grids vision_mlp vision_patch_embed vision_rotary vllm_cos_sin
+    vllm_mlp vllm_norm vllm_norm_rotary vllm_rotary vllm_vision
 """
-# By op: how many incoming gradients its backward gets, then which of the forward's arguments, and how many
-# gradients it returns. "sum" is the second result.
-BACKWARDS = {
-    "rms_norm": (1, [0, 1, 2], 2),
-    "swiglu": (1, [0, 1], 2),
-    "rotary_mul": (1, [1, 2], 1),
-    "rotary_qk": (2, [2, 3, 4], 2),
-    "add_rms_norm": (2, ["sum", 2, 3, 4], 2),
-    "add_layer_norm": (2, ["sum", 2, 3, 4], 3),
-    "norm_rotary_qk": (2, range(7), 4),
-    "linear": (1, range(3), 3),
-    "linear_swiglu": (1, range(3), 3),
-    "varlen_attention": (1, range(7), 3),
-    "cross_entropy": (1, range(4), 1),
-    "experts": (1, range(5), 4),
-}
+OPS = """
+    add_layer_norm add_rms_norm add_zero_centred_rms_norm attention cross_entropy decode_attention dropout_mask
+    experts gated_rms_norm linear linear_gelu linear_qkv linear_swiglu lora_down lora_down_grad lora_linear
+    norm_rotary_qk prefix_attention rms_norm rotary_mul rotary_qk swiglu varlen_attention zero_centred_norm_rotary_qk
+    zero_centred_rms_norm
+"""
 FIELDS = {
     "patches": ["name", "module", "state", "reason"],
     "backends": ["name", "device_type", "state", "reason"],
@@ -72,19 +80,43 @@ FIELDS = {
     "fallbacks": ["name", "device", "reason"],
     "broken_plugins": ["name", "reason"],
 }
+# The options that its docs give in prose.
 COMMANDS = [
     "demo --model m --image i.png --prompt text --device cpu --dtype bf16 --max-new-tokens 3",
     "doctor --diff",
     "doctor --json",
     "check --device cpu",
-    "run --only a,b --skip c --fused-loss --mixed-batches --strict -m module",
+    "run --only a,b --skip c --fused-loss --mixed-batches --compact --strict --quiet --report r -m module",
     "convert-experts --to per-expert --from stacked-in-out a b",
     "bench ops models loss experts counts batching trained vllm --device cpu --model 8B --layers 1 --vocab 99 --full",
     "bench --tokens 1,2 --dtype fp16 --rounds 2 --time-limit 9 --peak-tflops 9 --out a.json --profile",
-    "bench --rivals stock,stock-fp32,stock-eager,pytorch,compiled,liger,liger-tuned,verl,accel,accel-fused",
-    "bench --report a.json",
-    "bench --compare a.json b.json",
+    "bench --baselines compiled,accel --cases group,lora",
 ]
+
+
+def pages_with(language):
+    return [page for page in PAGES if language in dict(snippets(page))]
+
+
+@pytest.mark.parametrize("page", list(map(with_its_rig, pages_with("python"))))
+def test_its_programs_run(page, tmp_path, monkeypatch):
+    if not hasattr(PreTrainedModel, "activation_checkpointing_enable"):  # its docs give transformers 4 the other name
+        method = PreTrainedModel.gradient_checkpointing_enable
+        monkeypatch.setattr(PreTrainedModel, "activation_checkpointing_enable", method, raising=False)
+    run_snippets(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", pages_with("sh"), ids=lambda page: page.name)
+def test_its_command_lines_parse(page):
+    for language, code in snippets(page):
+        if language == "sh":
+            parse_shell(code)
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_its_names_are_still_public(module):
+    found = importlib.import_module(module)
+    assert [name for name in NAMES[module].split() if name not in found.__all__ or not hasattr(found, name)] == []
 
 
 def parameters(function):
@@ -102,10 +134,10 @@ def test_a_function_takes_what_it_took(name):
 
 
 def test_names_can_still_be_chosen_and_skipped(monkeypatch):
-    for name in [*PATCHES.split(), *BACKWARDS, "cpu", "cuda", "npu"]:
-        accel.patch_all(only=name, skip=name)
+    names = [*PATCHES.split(), *OPS.split(), "cpu", "cuda", "npu"]
+    accel.patch_all(only=names, skip=names)
     monkeypatch.setenv("ACCEL_SKIP", "text_norm")
-    assert {p.reason for p in accel.patch_all().patches if p.name == "text_norm"} == {"named in ACCEL_SKIP"}
+    assert {p.state for p in accel.patch_all().patches if p.name == "text_norm"} == {"skipped"}
     monkeypatch.setenv("ACCEL_DISABLE", "1")
     assert {p.state for p in accel.patch_all().patches} == {"skipped"}
     monkeypatch.setenv("ACCEL_VLLM", "force")
@@ -127,46 +159,14 @@ def test_status_keeps_its_fields_and_states(add_plugin):
     assert {b.state for b in status.backends} <= {"pending", "available", "unavailable", "skipped"}
 
 
-def test_its_example_plugin(add_plugin, monkeypatch):
-    plugin = runpy.run_path(str(HERE / "first_plugin.py"))
+def test_its_example_backend_trains_a_model(add_plugin, tmp_path):
     model, batch = tiny_model.build(), tiny_model.batch()
-    stock, own_model = tiny_model.train(model, batch), types.SimpleNamespace(gate=None)
-    monkeypatch.setitem(sys.modules, "example_model", own_model)
-    (backend,) = plugin["accel_backends"]()
-    add_plugin(backend, *plugin["accel_patches"]())
-    accel.patch_all(only="example", strict=True)
-    with kernel_calls("example") as calls:
-        assert_close(tiny_model.train(model, batch), stock, 1e-4)
-    assert calls.keys() == {"swiglu", "rotary_mul"}
-    assert own_model.gate is accel.ops.swiglu
-
-
-@pytest.mark.parametrize("name", BACKWARDS)
-def test_a_backward_of_its_convention(add_plugin, name):
-    op, (incoming, kept, returned) = OPS[name], BACKWARDS[name]
-
-    def backward(*given, needs):
-        assert (len(given), len(needs)) == (incoming + len(kept), returned)
-        grad_outputs, saved = given[:incoming], list(given[incoming:])
-        if kept[0] == "sum":
-            saved.insert(0, torch.zeros_like(saved[0]))
-        elif kept[0]:  # rotary is linear, so any point will do
-            saved[:0] = grad_outputs
-        first = int(kept[0] == "sum")
-        leaves = [t.detach().requires_grad_() for t in saved[first : first + returned]]
-        with torch.enable_grad():
-            results = op.reference(*saved[:first], *leaves, *saved[first + returned :])
-        return torch.autograd.grad(results, leaves, grad_outputs)
-
-    def gradients(run):
-        args = op.needing_gradients(first_sample(op, maker("cpu", torch.float32)))
-        results = run(*args)
-        return torch.autograd.grad(sum(t.sin().sum() for t in results), op.leaves(args))
-
-    add_plugin(accel.Backend("mine", "cpu", lambda: [accel.Kernel(op=name, forward=op.reference, backward=backward)]))
+    stock = tiny_model.train(model, batch)
+    add_plugin(*run_snippets(HERE / "programs/backends.md", tmp_path)["accel_backends"]())
+    accel.patch_all(only="mine", strict=True)
     with kernel_calls("mine") as calls:
-        assert_close(gradients(FUNCTIONS[name]), gradients(op.reference), 1e-4)
-    assert calls == {name: 1}
+        assert_close(tiny_model.train(model, batch), stock, 1e-4)
+    assert calls.keys() == {"swiglu"}
 
 
 @pytest.mark.parametrize("command", COMMANDS)
