@@ -1,36 +1,115 @@
-"""Show the devices, the versions, the kernel for each op, the state of each patch, and advice on host settings."""
+"""Say whether accel works here: the device, its kernels, what is patched, and each problem with its remedy."""
 
 import argparse
 import dataclasses
 import json
 import os
 import sys
+import textwrap
+from collections.abc import Iterator
 
 import torch
 
 import accel
 from accel._api import _machine as machine
-from accel._api._status import table
-from accel._cli import host_settings
+from accel._api._status import Status, table
+from accel._cli import diagnosis, host_settings
 from accel._dispatch._accuracy import maker
 from accel._dispatch._select import is_offered, select, why_no_gain
 from accel._models._families import FAMILIES
-from accel._models._released import MODEL_TYPES
 from accel._registry._op import OPS, Op
 from accel._splicing import _patching
-from accel._support._log import Unavailable
-from accel._support._runtime import require
+from accel._support._log import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--diff", action="store_true", help="show the code that runs, against the stock code")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--details", action="store_true", help="add the versions, ops, patches and host settings")
+    parser.add_argument("--diff", action="store_true", help="add the code that runs, against the stock code")
+    parser.add_argument("--json", action="store_true", help="print everything as JSON")
 
 
-def _is_later_family(error: BaseException | None) -> bool:
-    """Whether transformers merely predates a sibling of Qwen3-VL."""
-    folder, _, model_type = str(error.name if isinstance(error, ModuleNotFoundError) else "").rpartition(".")
-    return folder == "transformers.models" and model_type not in MODEL_TYPES
+def run(options: argparse.Namespace) -> int:
+    problems = list(diagnosis.import_patched_modules())
+    devices = machine.devices()
+    # One device of each kind, since trying a device takes memory on it.
+    tried = list({device.type: device for device in reversed(devices)}.values())
+    in_use = tried[1:] or tried  # the CPU counts only where there is no accelerator
+    ops: dict[str, dict[str, str]] = {name: {} for name in OPS}
+    for device in tried if options.details or options.json else in_use:
+        for op in OPS.values():
+            try:
+                ops[op.name][str(device)] = _served_by(op, device)
+            except RuntimeError as error:
+                ops[op.name][str(device)] = f"the device failed: {describe(error)}"
+                problems.append(f"{device} failed ({describe(error)}). Check its driver and its free memory.")
+
+    status = accel.status()
+    notes = host_settings.review(os.environ, {device.type for device in devices})
+    problems += diagnosis.in_status(status, in_use)
+    problems += [f"{note.variable}: {note.text}. Change or unset it." for note in notes if note.kind != "advice"]
+    problems = list(dict.fromkeys(problems))
+    diffs = _patching.diffs() if options.diff else []
+
+    if options.json:
+        found = {"versions": machine.versions(), "devices": {str(d): machine.device_name(d) for d in devices}}
+        facts = {**found, "ops": ops, **dataclasses.asdict(status), "problems": problems, "missing": _missing_extras()}
+        facts["host_settings"] = [note._asdict() for note in notes]
+        print(json.dumps(facts | ({"diffs": diffs} if options.diff else {}), indent=2))
+        return 0
+
+    sections = [_verdict(status, in_use)]
+    sections.append("\n".join(["Problems", *(_wrap("  - ", p) for p in problems)]) if problems else "No problem found.")
+    if options.details:
+        sections += _details(status, devices, ops, notes)
+    else:
+        sections.append("`accel doctor --details` lists the versions, ops and patches, and advises on host settings.")
+    print(*sections, *diffs, sep="\n\n")
+    return 0
+
+
+def _verdict(status: Status, devices: list[torch.device]) -> str:
+    lines = []
+    for device in devices:
+        backends = [b.name for b in status.backends if b.device_type == device.type and b.state == "available"]
+        served = f"the {' and the '.join(backends)} backend" if backends else "no backend"
+        passed = sum(kernel.state == "active" for kernel in status.kernels if kernel.device == str(device))
+        failed = sum(map(len, diagnosis.failed_kernels(status, device).values()))
+        checks = f"{passed} passed their first-use check" + (f", and {failed} failed" if failed else "")
+        lines.append(_wrap("Device   ", f"{device} ({machine.device_name(device)}), with {served}"))
+        lines.append(_wrap("Kernels  ", checks if passed or failed else "none is in use"))
+    for index, library in enumerate(list(_patched_libraries(status)) or ["nothing"]):
+        lines.append(_wrap(" " * 9 if index else "Patched  ", library))
+    if settings := [f"{name}={value}" for name in ("ACCEL_DISABLE", "ACCEL_SKIP") if (value := os.environ.get(name))]:
+        lines.append(_wrap("Set      ", " ".join(settings)))
+    return "\n".join(lines)
+
+
+def _wrap(start: str, text: str) -> str:
+    return textwrap.fill(text, 120, initial_indent=start, subsequent_indent=" " * len(start), break_on_hyphens=False)
+
+
+def _patched_libraries(status: Status) -> Iterator[str]:
+    modules = dict.fromkeys(patch.module for patch in status.patches if patch.state == "applied")
+    versions = machine.versions()
+    for library in dict.fromkeys(map(diagnosis.package_of, modules)):
+        name = f"{library} {versions.get(library, '')}".strip()
+        families = [f.model_type for f in FAMILIES if f.module in modules and diagnosis.package_of(f.module) == library]
+        yield f"{name}: {', '.join(families)}" if families else name
+
+
+def _details(
+    status: Status, devices: list[torch.device], ops: dict[str, dict[str, str]], notes: list[host_settings.Note]
+) -> Iterator[str]:
+    """Without what does not apply here: absent devices and modules, and the patches that need an option."""
+    patches = tuple(patch for patch in status.patches if patch.state != "pending" and patch.cause != "not asked for")
+    backends = tuple(backend for backend in status.backends if diagnosis.has_its_device(backend, devices))
+    yield machine.report(devices)
+    yield table("Ops", [(op, f"on {device}", kernel) for op in ops for device, kernel in ops[op].items()])
+    yield dataclasses.replace(status, patches=patches, backends=backends, kernels=()).details()
+    if notes:
+        yield table("Host settings (accel changes none)", notes)
+    if devices[0].type != "cpu" and (missing := _missing_extras()):
+        yield table("Optional packages that would help", list(missing.items()))
 
 
 def _missing_extras() -> dict[str, str]:
@@ -42,49 +121,13 @@ def _missing_extras() -> dict[str, str]:
     return {"flash-linear-attention": loss}
 
 
-def run(options: argparse.Namespace) -> int:
-    patches = [p for p in accel.patch_all().patches if _patching.is_installed(p.module)]
-    problems = [] if patches else ["there is nothing to patch: neither transformers nor vllm is installed"]
-    for module in dict.fromkeys(p.module for p in patches if p.state == "pending"):
-        try:
-            require(module)
-        except Unavailable as error:
-            problems += [] if _is_later_family(error.__cause__) else [str(error)]
-
-    devices = machine.devices()
-    # One device of each kind, since trying a device takes memory on it.
-    tried = {device.type: device for device in reversed(devices)}.values()
-    ops = {op.name: {str(device): _served_by(op, device) for device in tried} for op in OPS.values()}
-    status, diffs = accel.status(), _patching.diffs() if options.diff else []
-
-    advice = host_settings.review(os.environ, {device.type for device in devices})
-    missing = _missing_extras()
-
-    if options.json:
-        found = {"versions": machine.versions(), "devices": {str(d): machine.device_name(d) for d in devices}}
-        facts = {**found, "ops": ops, **dataclasses.asdict(status), "problems": problems, "missing": missing}
-        facts["host_settings"] = [note._asdict() for note in advice]
-        print(json.dumps(facts | ({"diffs": diffs} if options.diff else {}), indent=2))
-    else:
-        rows = [(op, f"on {device}", kernel) for op, kernels in ops.items() for device, kernel in kernels.items()]
-        sections = [machine.report(devices), table("Ops", rows), dataclasses.replace(status, kernels=()).details()]
-        sections += [table("Host settings (accel changes none)", advice)] if advice else []
-        sections += [table("Not installed", list(missing.items()))] if missing else []
-        sections += [table("Problems", [[problem] for problem in problems])] if problems else []
-        print(*sections, *diffs, sep="\n\n")
-    return 0
-
-
 def _served_by(op: Op, device: torch.device) -> str:
     """What runs for an ordinary input, after the first-use check. The optional ops are for bf16."""
     if op.optional and not is_offered(op.name, device):
         return "stock"
     sample = next(iter(op.samples(maker("cpu", torch.bfloat16 if op.optional else torch.float32)).values()))
-    try:
-        args = tuple(a.to(device) if isinstance(a, torch.Tensor) else a for a in sample)
-        choice = select(op, args)
-    except RuntimeError as error:
-        return f"the device failed: {str(error).splitlines()[0]}"
+    args = tuple(a.to(device) if isinstance(a, torch.Tensor) else a for a in sample)
+    choice = select(op, args)
     if choice.candidate:
         return f"{choice.candidate.backend} kernel"
     if choice.composed:

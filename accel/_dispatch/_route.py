@@ -58,7 +58,7 @@ def find_op(name: str) -> Op:
     """A registered op, to `dispatch` it or to call its `reference`.
 
     Args:
-        name: As `accel doctor` lists it.
+        name: As `accel doctor --details` lists it.
     """
     if name not in OPS:
         raise ValueError(f"there is no op {name!r}. Choose from {', '.join(OPS)}")

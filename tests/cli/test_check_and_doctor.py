@@ -14,6 +14,7 @@ from accel._cli import check, main
 from accel._dispatch._accuracy import Disagreement
 from accel._registry._op import FLOATS, OPS
 from accel._splicing import _patching
+from accel.plugin import Refusal, Unavailable
 from helpers import on_demand, slow_in_triton
 
 
@@ -47,7 +48,7 @@ def test_check_fails_on_a_wrong_kernel(add_plugin, capsys, monkeypatch, forward,
 @pytest.mark.rig("cuda")
 @pytest.mark.parametrize("factor", [1, 1.001], ids=["right", "as wrong as TF32"])
 def test_tf32_neither_fails_a_model_nor_hides_a_fault(monkeypatch, factor):
-    from accel.patches.transformers import vision_tower
+    from accel.patches.transformers.vision import tower as vision_tower
 
     project = vision_tower.project
     monkeypatch.setattr(vision_tower, "project", lambda *args: project(*args) * factor)
@@ -84,7 +85,7 @@ def test_check_names_the_kernels_of_an_op_that_has_several(add_plugin, capsys, m
 def test_check_fails_when_no_kernel_can_run(capsys, monkeypatch):
     monkeypatch.setenv("ACCEL_SKIP", "cpu")
     assert main(["check", "--device", "cpu"]) == 1
-    assert "named in ACCEL_SKIP" in capsys.readouterr().out
+    assert "switched off" in capsys.readouterr().out
 
 
 @slow_in_triton
@@ -100,9 +101,9 @@ def test_doctor_as_json(target, capsys):
 
 def test_doctor_shows_the_code_that_runs(capsys, monkeypatch):
     monkeypatch.setenv("ACCEL_SKIP", "rms_norm")
-    assert main(["doctor", "--diff"]) == 0
+    assert main(["doctor", "--details", "--diff"]) == 0
     out = capsys.readouterr().out
-    assert re.search(r"^\+ +down_proj = .*_accel_swiglu\(.*self\.gate_proj", out, re.MULTILINE)
+    assert re.search(r"^\+ +down_proj = _accel_gated_mlp\w*\(self, x", out, re.MULTILINE)
     assert "_accel_rms_norm" not in out
     assert re.search(r"rms_norm +on cpu +reference", out)
 
@@ -112,7 +113,7 @@ def test_doctor_says_why_a_kernel_leaves_ordinary_inputs_to_stock(add_plugin, ca
 
     add_plugin(accel.Backend("native", "cpu", lambda: [DECODING_KERNEL]))
     monkeypatch.setenv("ACCEL_SKIP", "cpu")
-    assert main(["doctor"]) == 0
+    assert main(["doctor", "--details"]) == 0
     assert re.search(r"linear +on cpu +stock, or a kernel where it gains: .* 16 rows in fp32", capsys.readouterr().out)
 
 
@@ -121,10 +122,99 @@ def test_doctor_says_when_flash_linear_attention_is_missing(capsys, monkeypatch,
     pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
     finds = _patching.is_installed
     monkeypatch.setattr(_patching, "is_installed", lambda module: is_installed if module == "fla" else finds(module))
+    report = doctor(capsys)
+    assert ("flash-linear-attention" in report["missing"]) != is_installed
+    assert not report["problems"]
+
+
+def doctor(capsys):
+    assert main(["doctor", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_doctor_opens_with_a_verdict(capsys):
     assert main(["doctor"]) == 0
-    assert (
-        bool(re.search(r"Not installed\n +flash-linear-attention +.*Qwen3.5", capsys.readouterr().out)) != is_installed
-    )
+    verdict, problems, _ = capsys.readouterr().out.split("\n\n")
+    assert re.match(r"Device +(\w+).* with the \1 backend\nKernels +\d+ passed their first-use check\n", verdict)
+    assert re.search(r"transformers [\d.]+: qwen3_vl, ", verdict)
+    assert len(verdict.splitlines()) < 10
+    assert problems == "No problem found."
+
+
+def test_doctors_details_leave_out_what_does_not_apply(add_plugin, capsys):
+    add_plugin(accel.Backend("faraway", "xla", lambda: 1 / 0))
+    assert main(["doctor", "--details"]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"No problem found.*\nVersions\n.*\nOps\n.*\nPatches\n.*\nBackends\n", out, re.DOTALL)
+    assert not re.search("faraway|fused_loss|pending", out)
+
+
+@pytest.mark.parametrize(("variable", "value"), [("ACCEL_DISABLE", "1"), ("ACCEL_SKIP", "cpu,swiglu,text_norm")])
+def test_what_is_switched_off_is_no_problem(capsys, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    assert main(["doctor"]) == 0
+    assert f"{variable}={value}\n\nNo problem found." in capsys.readouterr().out
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+FAULTS = {
+    "backend": accel.Backend("faulty", "cpu", raising(OSError("no driver"))),
+    "kernel": accel.Backend("faulty", "cpu", lambda: [accel.Kernel("swiglu", torch.mul)]),
+    "patch": accel.Patch("faulty", "json", raising(accel.plugin.Unavailable("unfamiliar code"))),
+    "plugin": accel.Backend("cpu", "cpu", list),
+}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_doctor_names_a_problem(add_plugin, capsys, monkeypatch, kind):
+    monkeypatch.setattr("accel._api._machine.devices", lambda: [torch.device("cpu")])
+    absent = Unavailable(Refusal("absent", "this release", "lacks it"))
+    add_plugin(FAULTS[kind], accel.Patch("idle", "json", raising(absent)), name="faulty")
+    assert main(["doctor"]) == 0
+    out = capsys.readouterr().out
+    (problem,) = out.split("\n\n")[1].split("\n  - ")[1:]
+    assert kind in problem
+    assert ("swiglu" if kind == "kernel" else "faulty") in problem
+    assert ("and 1 failed" in out) == (kind == "kernel")
+
+
+def test_a_device_extension_that_does_not_load_is_a_problem(add_plugin, capsys, monkeypatch, tmp_path):
+    (tmp_path / "torch_hpu.py").write_text("raise OSError('no driver')")
+    monkeypatch.syspath_prepend(tmp_path)
+    add_plugin(accel.Backend("gaudi", "hpu", lambda: __import__("torch_hpu")))
+    (problem,) = doctor(capsys)["problems"]
+    assert "gaudi" in problem
+
+
+@pytest.mark.parametrize(
+    ("library", "file", "code", "problems"),
+    [
+        ("optional", "layer", "import an_extra.nn", 0),
+        ("chained", "layer", "try: import an_extra\nexcept ImportError as error: raise OSError from error", 0),
+        ("required", "layer", "import a_need", 1),
+        ("unusable", "__init__", "import an_extra", 1),
+        ("mismatched", "layer", "import torch.absent", 1),
+        ("broken", "layer", "1 / 0", 1),
+    ],
+)
+def test_a_module_that_fails_to_import(add_plugin, capsys, monkeypatch, tmp_path, library, file, code, problems):
+    files = {
+        f"{library}/__init__.py": "",
+        f"{library}/{file}.py": code,
+        f"{library}-1.dist-info/METADATA": 'Requires-Dist: A-Need>=1\nRequires-Dist: an-extra; extra == "all"',
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    add_plugin(accel.Patch("theirs", f"{library}.layer", lambda module: list))
+    assert len(doctor(capsys)["problems"]) == problems
 
 
 def test_mistakes_get_one_line(capsys, monkeypatch):

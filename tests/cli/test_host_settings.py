@@ -45,6 +45,8 @@ def test_doctor_flags_a_conflict_and_changes_nothing(capsys, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     assert main(["doctor", "--json"]) == 0
-    first = json.loads(capsys.readouterr().out)["host_settings"][0]
+    report = json.loads(capsys.readouterr().out)
+    first = report["host_settings"][0]
+    assert any(first["text"] in problem for problem in report["problems"])
     assert (first["kind"], first["variable"]) == ("conflict", "TASK_QUEUE_ENABLE")
     assert settings.items() <= os.environ.items()
