@@ -6,7 +6,7 @@ from unittest import mock
 import family_models
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
@@ -59,6 +59,7 @@ def distinct_tokens(rows, shifts):
 @given(trees())
 def test_random_trees_of_prefixes_paddings_images_and_positions(model, tree):
     rows, left, shifts = tree
+    assume(max(map(len, rows)) > 2)  # or each scored query sees one key, and the gradients of both are only rounding
     batch = batch_of(rows, left)
     names = "input_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "attention_mask"
     positions = model.model.get_rope_index(**{name: batch[name] for name in names if name in batch})[0]

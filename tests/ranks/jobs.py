@@ -297,6 +297,7 @@ def tensor_parallel(job, folder, patched):
         sharded=[name for name, parameter in model.named_parameters() if isinstance(parameter, DTensor)],
         calls=calls,
         fallbacks=fallbacks(),
+        loss_fallbacks=loss_fallbacks(),
     )
 
 

@@ -34,7 +34,7 @@ def test_patched_equals_stock(ranks, tmp_path, model_type):
 def test_a_split_head_builds_the_logits_and_says_so(ranks, tmp_path, logprobs):
     patched = against_stock(ranks, Head(("image video",), logprobs=logprobs), tmp_path)
     assert patched.calls["cross_entropy"] == 1
-    assert ("sharded", "the head's weight") in patched.fallbacks
+    assert patched.loss_fallbacks == {("hooked", "Linear")}
 
 
 @pytest.mark.on_demand
