@@ -54,7 +54,7 @@ def _reach_rotary(module: ModuleType) -> None:
         helpers={"left_to_the_kernel": partial(_left_to_the_kernel, fused_for)},
     )
     if fused_for and not forces_vllm():
-        note_refusal("q/k norm and mRoPE", Refusal("no gain", "it", f"is left to vllm_ascend's {_KERNEL}"))
+        note_refusal("q/k norm and mRoPE", Refusal("no gain", f"vllm_ascend's {_KERNEL}", "serves them"))
 
 
 def _left_to_the_kernel(fused_for: tuple[type, ...]) -> tuple[type, ...]:
@@ -86,7 +86,7 @@ def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> 
     if not (is_fused(cu_seqlens) and layer.enable_pad):
         return []
     if not forces_vllm():
-        left = Refusal("no gain", "it", "is left to vllm_ascend's npu_fused_infer_attention_score")
+        left = Refusal("no gain", "vllm_ascend's npu_fused_infer_attention_score", "serves it")
         note_refusal("vision attention", left)
         return []
     memo = memo_of(cu_seqlens, None, q)

@@ -29,6 +29,7 @@ from accel.plugin import Patch, Refusal, Unavailable, note_refusal, rewrite, spl
 MODELS, LAYERS = "vllm.model_executor.models", "vllm.model_executor.layers"
 _VARIABLES = (vllm_workers.OPTIONS, "ACCEL_VLLM", "ACCEL_SKIP", "ACCEL_DISABLE")
 _KINDS = ("RMSNorm", "SiluAndMul", "MRotaryEmbedding", "ApplyRotaryEmb")
+BATCH_INVARIANT = Refusal("no gain", "vLLM's batch-invariant mode", "picks its own kernels (VLLM_BATCH_INVARIANT)")
 
 leading_to_ops: dict[Callable[..., Any], bool] = {}  # each `forward_native` that is patched just now
 
@@ -99,8 +100,8 @@ def _note_what_is_fused(module: ModuleType) -> None:
             return
         _engine.has_inductor = config.compilation_config.backend == "inductor"
         kind = next((base.__name__ for base in type(layer).__mro__ if base.__name__ in _KINDS), None)
-        if kind and not forces_vllm() and (owner := _owner(kind, layer._forward_method, config)):
-            note_refusal(kind, Refusal("no gain", "it", f"is left to {owner}"))
+        if kind and not forces_vllm() and (refusal := _why_left(kind, layer._forward_method, config)):
+            note_refusal(kind, refusal)
 
     rewrite(
         module,
@@ -114,16 +115,17 @@ def _note_what_is_fused(module: ModuleType) -> None:
     )
 
 
-def _owner(kind: str, method: Callable[..., Any], config: Any) -> str | None:
+def _why_left(kind: str, method: Callable[..., Any], config: Any) -> Refusal | None:
     package, name = method.__module__.partition(".")[0], method.__qualname__
     providers = getattr(getattr(config.kernel_config, "ir_op_priority", None), "rms_norm", None) or ["native"]
     if is_batch_invariant():
-        return "vllm, since VLLM_BATCH_INVARIANT is set"
+        return BATCH_INVARIANT
     if kind == "RMSNorm" and package == "vllm" and providers[0] != "native":
-        return f"vllm's provider {providers[0]}"
+        return Refusal("no gain", f"vllm's provider {providers[0]}", "serves it")
     if not name.endswith(("forward_native", "forward_cpu")):
-        return f"{package}'s {name}, unless that falls back to plain PyTorch"
-    return "Inductor, wherever it compiles" if _engine.has_inductor and config.compilation_config.mode else None
+        return Refusal("no gain", f"{package}'s {name}", "serves it, unless that falls back to plain PyTorch")
+    is_compiled = _engine.has_inductor and config.compilation_config.mode
+    return Refusal("no gain", "Inductor", "fuses it, wherever it compiles") if is_compiled else None
 
 
 def _allow_force(module: ModuleType) -> None:

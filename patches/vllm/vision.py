@@ -19,7 +19,7 @@ from accel.ops._norm import add_layer_norm
 from accel.ops._rotary import rotary_mul, rotary_qk
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.vllm.cos_sin import has_memo, memo_of, with_memo
-from accel.patches.vllm.engine import LAYERS, MODELS, is_batch_invariant, vllm_patch
+from accel.patches.vllm.engine import BATCH_INVARIANT, LAYERS, MODELS, is_batch_invariant, vllm_patch
 from accel.patches.vllm.layers import full_width, rotates_halves, stock_rotation
 from accel.plugin import (
     Bypassed,
@@ -75,14 +75,14 @@ def _open_omni_memo(module: ModuleType) -> None:
 
 def _mark_if_fused(tower: Any, cu_seqlens: Tensor, for_a_graph: bool) -> Tensor:
     if is_dynamo_compiling() or not all(getattr(block, "do_not_compile", True) for block in tower.blocks):
-        owner = "the compiler"
+        refusal = Refusal("no gain", "the compiler", "fuses the tower")
     elif for_a_graph or is_capturing(tower.device):
-        owner = "the encoder's graphs"
+        refusal = Refusal("no gain", "the encoder's graph", "replays the tower")
     elif is_batch_invariant():
-        owner = "vllm, since VLLM_BATCH_INVARIANT is set"
+        refusal = BATCH_INVARIANT
     else:
         return with_memo(cu_seqlens)
-    note_refusal("vllm_vision", Refusal("no gain", "it", f"is left to {owner}"))
+    note_refusal("vllm_vision", refusal)
     return cu_seqlens
 
 
