@@ -58,7 +58,8 @@ def _of_wrapper(head: Any, hidden: Tensor) -> Factors | Refusal:
         return _of_chosen_copy(head, hidden)
     layer = read(head, hidden) if readers and has_a_base(head) else None
     if not isinstance(layer, Layer):
-        return layer or Refusal("unsupported", f"the head ({type(head).__name__})", "is no plain linear layer")
+        kind = f"{type(head).__module__}.{type(head).__name__}"  # PEFT's is called Linear too
+        return layer or Refusal("unsupported", "the head", f"is a {kind}, and no plain linear layer")
     if layer.weight is None:
         return Refusal("quantised", "the head", "is quantised")
     if layer.bias is not None or any(adapter.bias is not None for adapter in layer.adapters):

@@ -54,10 +54,11 @@ def _fuse_rotary(model: Modeling) -> None:
 def _fuse_norms_and_rotary(model: Modeling) -> None:
     """Stock writes q and k after their norms, and reads them again to rotate them."""
     if model.family.zero_centred:
-        rotary, q, results, eps, fused = "partial apply_rotary_pos_emb", _GATED_Q, "Q, K, V, GATE", "eps", _gated_qkv
+        recognise(model.module, "apply_rotary_pos_emb", FINGERPRINTS["partial apply_rotary_pos_emb"])
+        q, results, eps, fused = _GATED_Q, "Q, K, V, GATE", "eps", _gated_qkv
     else:
-        rotary, q, results, eps, fused = "apply_rotary_pos_emb", _PLAIN_Q, "Q, K, V", "variance_epsilon", _plain_qkv
-    recognise(model.module, "apply_rotary_pos_emb", FINGERPRINTS[rotary])
+        recognise(model.module, "apply_rotary_pos_emb", FINGERPRINTS["apply_rotary_pos_emb"])
+        q, results, eps, fused = _PLAIN_Q, "Q, K, V", "variance_epsilon", _plain_qkv
     recognise_rotate_half(model)
     splice(
         model.module,
