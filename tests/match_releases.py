@@ -9,9 +9,7 @@ models, whose files take most of an import. Reading its text alone would miss de
 
 import argparse
 import importlib
-import io
 import itertools
-import logging
 import multiprocessing
 import os
 import re
@@ -25,12 +23,13 @@ from pathlib import Path
 import accel
 from accel._api._status import table
 from accel._models._families import FAMILIES
-from accel._support._log import Unavailable, logger
+from accel._support._log import Unavailable
 from accel._support._runtime import require
 
 OLDEST = "4.57.1"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "accel/releases")
-EXPECTED = "as expected: "
+WATCHERS = "status"
+SHARED_BY_ALL = "all"  # stands for a family, where a patch is of none
 MODEL_TYPES = [family.model_type for family in FAMILIES]
 # Slow to import, and the same for every release.
 SHARED = ["torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp", "torch.nn.attention.flex_attention"]
@@ -75,25 +74,32 @@ def _drop_other_models(package):
 
 
 def match(folder):
-    """By each family that the release has: why each refused patch is so. For a process without transformers."""
+    """By each family that the release has: each refused patch's cause and reason. For a fresh process."""
     sys.path.insert(0, str(folder))
     sys.modules.update(dict.fromkeys(HIDDEN))
     # One set of dependencies serves all releases, so their pins are not checked.
     pins = sys.modules["transformers.dependency_versions_check"] = types.ModuleType("pins")
     pins.dep_version_check = lambda *_: None
-    warnings = io.StringIO()
-    logger.addHandler(logging.StreamHandler(warnings))
     present = [family for family in FAMILIES if (folder / "transformers/models" / family.model_type).exists()]
     broken = {family: why for family in present if (why := _why_no_import(family.module))}
-    patches = accel.patch_all(fused_loss=True, mixed_batches=True, compact=True).patches
-    refused = [p for p in patches if p.state != "applied" and "does not cover" not in p.reason]
+    found = {SHARED_BY_ALL: {}}
+    try:
+        patches = accel.patch_all(fused_loss=True, compact=True, mixed_batches=True).patches
+    except RuntimeError as error:  # this option raises where the others are skipped
+        found[SHARED_BY_ALL]["mixed_batches"] = ("failed", str(error))
+        patches = accel.patch_all(fused_loss=True, compact=True).patches
+    refused = [p for p in patches if p.state != "applied" and p.cause != "not asked for"]
+    for family in present:
+        own = [p for p in refused if p.module == family.module and p.name in (*family.patches, WATCHERS)]
+        found[family.model_type] = {p.name: (p.cause or "failed", broken.get(family, p.reason)) for p in own}
+    outside = [p for p in refused if re.match(r"transformers\.(?!models\.)", p.module)]
+    found[SHARED_BY_ALL] |= {p.name: (p.cause or "failed", p.reason) for p in outside}
+    return found
 
-    def reason(family, patch):
-        # A patch keeps quiet if the release predates what it is for.
-        is_expected = f"patch {patch.name} cannot be applied to {patch.module}:" not in warnings.getvalue()
-        return broken.get(family) or EXPECTED * is_expected + patch.reason
 
-    return {f.model_type: {p.name: reason(f, p) for p in refused if p.module == f.module} for f in present}
+def is_expected(name, cause):
+    """Whether the release merely predates what the patch is for. A watcher gives that cause for any misfit."""
+    return cause == "absent" and name != WATCHERS
 
 
 def _why_no_import(module):
@@ -105,18 +111,21 @@ def _why_no_import(module):
 
 def report(results):
     """`results` is what `match` found, by release. Neighbours that came out alike share a row."""
-    rows, refusals = [["", *MODEL_TYPES]], []
+    rows, refusals = [["", *MODEL_TYPES]], {"Absent, as expected": [], "Refused": []}
     for found, group in itertools.groupby(results, results.get):
         first, *rest = group
         span = f"{first} to {rest[-1]}" if rest else first
         rows.append([span, *(_cell(family, found.get(family.model_type)) for family in FAMILIES)])
-        refusals += [[span, model, name, reason] for model in found for name, reason in found[model].items()]
+        for model, refused in found.items():
+            for name, (cause, reason) in refused.items():
+                title = "Absent, as expected" if is_expected(name, cause) else "Refused"
+                refusals[title].append([span, model, name, cause, reason])
     applied = table(f"Patches that apply, in {len(results)} releases (-: the release lacks the family)", rows)
-    return applied + (f"\n\n{table('Refused', refusals)}" if refusals else "")
+    return "\n\n".join([applied, *(table(title, lines) for title, lines in refusals.items() if lines)])
 
 
 def _cell(family, refused):
-    return "-" if refused is None else f"{len(family.patches) - len(refused)}/{len(family.patches)}"
+    return "-" if refused is None else f"{len(set(family.patches) - refused.keys())}/{len(family.patches)}"
 
 
 def main():
@@ -124,8 +133,8 @@ def main():
     parser.add_argument("releases", nargs="*", help=f"by default, all since {OLDEST}")
     parser.add_argument("--cache", type=Path, default=CACHE, help="where the releases are kept")
     options = parser.parse_args()
-    for variable in ("ACCEL_DISABLE", "ACCEL_SKIP", "RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"):
-        os.environ.pop(variable, None)  # each would silence a refusal
+    for variable in ("ACCEL_DISABLE", "ACCEL_SKIP"):
+        os.environ.pop(variable, None)  # each would switch patches off
     for module in SHARED:
         importlib.import_module(module)
     results = {}
@@ -134,8 +143,8 @@ def main():
         with multiprocessing.get_context("fork").Pool(1) as child:
             results[release] = child.apply(match, [fetch(release, options.cache)])
     print(report(results))
-    reasons = [why for found in results.values() for refused in found.values() for why in refused.values()]
-    return int(not all(why.startswith(EXPECTED) for why in reasons))
+    refusals = [each for found in results.values() for refused in found.values() for each in refused.items()]
+    return int(not all(is_expected(name, cause) for name, (cause, _) in refusals))
 
 
 if __name__ == "__main__":

@@ -200,7 +200,7 @@ def test_a_size_that_depends_on_data():
     torch._dynamo.decorators.mark_unbacked(x, 0)
     compiled = torch.compile(accel.ops.rms_norm, fullgraph=True, backend="aot_eager")
     assert_close(compiled(x, weight, eps), OPS["rms_norm"].reference(x, weight, eps))
-    assert "depends on data" in fallbacks()
+    assert fallbacks() == {("compiling", "a size")}
 
 
 def test_a_wrong_kernel_is_caught_at_trace_time(add_plugin):
@@ -237,10 +237,10 @@ def test_the_compilers_cache_tells_one_accel_from_another(tmp_path, monkeypatch)
 
     def tag_with(source):
         (tmp_path / "kernel.py").write_text(source)
-        _compile._source_digest.cache_clear()
+        _compile.source_digest.cache_clear()
         _compile.forget_graphs()
         torch.compile(accel.ops.swiglu, backend="aot_eager")(torch.ones(4, 8), torch.ones(4, 8))
-        _compile._source_digest.cache_clear()
+        _compile.source_digest.cache_clear()
         return torch.compiler.config.cache_key_tag
 
     monkeypatch.setattr(_compile, "__file__", str(tmp_path / "_dispatch/_compile.py"))

@@ -42,7 +42,8 @@ def test_what_one_kernel_refuses_goes_to_the_next(add_plugin, x):
         swiglu(x, x)
         swiglu(x[:, :32].requires_grad_(), x[:, :32])
     assert (first, second) == ({"swiglu": 1}, {"swiglu": 2})
-    assert fallbacks() == "narrow: too wide | narrow: it has no backward"
+    assert fallbacks() == {("unsupported", "the narrow kernel")}
+    assert ["too wide" in each.reason for each in accel.status().fallbacks] == [True, False]
 
 
 def test_grad_mode_is_part_of_the_choice(x):
@@ -59,7 +60,7 @@ def test_eps_is_not_remembered(x):
 
 def test_a_device_with_no_backend_gets_the_reference(x):
     assert swiglu(x.to("meta"), x.to("meta")).shape == x.shape
-    assert fallbacks() == "no backend has a kernel for it"
+    assert fallbacks() == {("absent", "no backend")}
 
 
 def test_mixed_devices_fail_as_in_stock(x):
@@ -74,7 +75,7 @@ def test_float64_is_exact(op):
         assert torch.autograd.gradcheck(FUNCTIONS[op.name], args, fast_mode=True, atol=1e-7, rtol=1e-6)
     else:
         assert_close(*(with_own_buffers(op, run)(*args) for run in (FUNCTIONS[op.name], op.reference)), 1e-12)
-    assert "not torch.float64" in fallbacks(op.name)
+    assert fallbacks(op.name) == {("dtype", "the input")}
 
 
 def test_wrong_types_are_named(x):
@@ -90,7 +91,7 @@ def test_tensor_subclasses_get_the_reference(x):
 
     result = swiglu(x, x.as_subclass(Tagged))
     assert type(result) is Tagged
-    assert "Tagged is no plain tensor" in fallbacks()
+    assert fallbacks() == {("unsupported", "a Tagged")}
 
 
 @pytest.mark.parametrize("length", [1, 8])
@@ -145,7 +146,7 @@ def test_second_derivative_when_one_argument_is_the_other(x):
 def test_a_gradient_of_zeros_that_has_no_memory(x):
     x.requires_grad_()
     assert not torch.autograd.grad(swiglu(x, x).sgn().sum(), x)[0].any()
-    assert "no plain tensor" in fallbacks()
+    assert fallbacks() == {("unsupported", "a tensor in the backward")}
 
 
 def test_saved_tensors_that_come_back_in_another_dtype(x):
@@ -153,7 +154,7 @@ def test_saved_tensors_that_come_back_in_another_dtype(x):
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda t: t):
         result = swiglu(x, x)
     assert_close(torch.autograd.grad(result, x, x), torch.autograd.grad(stock(x, x), x, x), 1e-2)
-    assert "changed its dtype" in fallbacks()
+    assert fallbacks() == {("unsupported", "a saved tensor")}
 
 
 def test_changing_a_saved_input_is_noticed(x):

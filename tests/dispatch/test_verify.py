@@ -18,6 +18,8 @@ from accel._support._log import Unavailable
 from accel.ops import swiglu
 from helpers import FUNCTIONS, assert_close, fallbacks, first_sample, kernel_calls, with_own_buffers
 
+REFUSED = ("unsupported", "the new kernel")
+
 
 @saves("gate", "up")
 def right(gate, up):
@@ -82,7 +84,8 @@ def test_a_faulty_kernel_is_switched_off_with_one_warning(offer, x, caplog, kern
         assert_close(step(swiglu, x[:rows]), step(right, x[:rows]))
     assert (verdict().state, verdict().calls) == ("off", 0)
     assert reason in verdict().reason
-    assert caplog.text.count("switched off") == 1
+    assert len(caplog.records) == 1
+    assert fallbacks() == {("failed", "the new kernel")}
 
 
 DECODE = OPS["decode_attention"]
@@ -119,7 +122,7 @@ def test_a_kernel_that_writes_wrongly_is_switched_off(add_plugin, forward, reaso
     assert reason in verdict().reason
 
 
-@pytest.mark.parametrize(("refusal", "listed"), [(None, "new: it has no backward"), (NoGain("too many rows"), "")])
+@pytest.mark.parametrize(("refusal", "listed"), [(None, {REFUSED}), (NoGain("too many rows"), set())])
 def test_a_missing_backward_is_a_fallback_only_where_the_kernel_would_gain(offer, x, refusal, listed):
     offer(backward=None, refuses=lambda gate, up: refusal)
     assert_close(step(swiglu, x), step(right, x))
@@ -148,7 +151,8 @@ def test_a_kernel_that_refuses_the_probe_is_not_trusted(offer, x):
     offer(refuses=lambda gate, up: "only matrices" if gate.dim() != 2 else None)
     swiglu(x, x)
     assert verdict().calls == 0
-    assert "first-use check: only matrices" in fallbacks()
+    assert fallbacks() == {REFUSED}
+    assert "only matrices" in accel.status().fallbacks[0].reason
 
 
 @pytest.mark.parametrize(
@@ -190,7 +194,7 @@ def test_during_graph_capture_an_unchecked_kernel_yields(offer, x, monkeypatch):
         swiglu(x[:2], x[:2])  # checked already
         assert_close(swiglu(x.half(), x.half()), right(x.half(), x.half()), 1e-3)
     assert calls == {"swiglu": 1}
-    assert "graph capture" in fallbacks()
+    assert REFUSED in fallbacks()
     swiglu(x.half(), x.half())
     assert verdict().calls == 3
 
@@ -215,7 +219,8 @@ def test_threads_racing_to_a_wrong_kernel(offer, x, caplog):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: (start.wait(), swiglu(x, x))[1], range(4)))
     assert_close(results, [right(x, x)] * 4)
-    assert caplog.text.count("switched off") == 1
+    assert len(caplog.records) == 1
+    assert fallbacks() == {("failed", "the new kernel")}
 
 
 @pytest.mark.parametrize(("error", "heard"), [(Unavailable("no compiler"), False), (OSError("bad device"), True)])

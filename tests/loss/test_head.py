@@ -142,7 +142,7 @@ def test_an_npu_without_the_fused_matmul_takes_the_logits(rows_per_chunk):
 
 
 def test_skipping_cross_entropy_switches_off_all_that_is_built_on_it():
-    off = _options.resolve(skip="cross_entropy", fused_loss=True)
+    off = _options.resolve(skip="cross_entropy", asked_for=["fused_loss"])
     assert "linear_cross_entropy" in off.ops
     assert {"loss", "fused_loss"} <= off.patches.keys()
 

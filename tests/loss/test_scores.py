@@ -28,16 +28,17 @@ def test_the_scores_are_those_of_the_logits(kept, hooked):
     gradients = [torch.autograd.grad((each[0] + each[1]).sum(), model.lm_head.weight) for each in (found, expected)]
     assert_close(*gradients, 1e-4)
     assert calls["cross_entropy"] == 1
-    assert bool(fallbacks()) == hooked
+    assert fallbacks() == ({("hooked", "Linear")} if hooked else set())
 
 
 def test_a_model_that_cannot_be_scored_is_told_beforehand():
     model = tiny_model.build()
     assert why_not_scored(model) is None
     assert why_not_scored(nn.Sequential(model)) is None
-    assert "has no lm_head" in why_not_scored(model.model)
-    assert "compiled as a whole" in why_not_scored(torch.compile(model))
-    assert "prompt tuning" in why_not_scored(nn.ModuleDict({"base_model": model, "prompt_encoder": nn.Identity()}))
-    assert "float64" in why_not_scored(model.double())
+    assert why_not_scored(model.model)[:2] == ("unsupported", "Qwen3VLModel")
+    assert why_not_scored(torch.compile(model))[:2] == ("compiling", "the model")
+    tuned = nn.ModuleDict({"base_model": model, "prompt_encoder": nn.Identity()})
+    assert why_not_scored(tuned)[:2] == ("unsupported", "prompt tuning")
+    assert why_not_scored(model.double())[:2] == ("dtype", "the head")
     model.__class__ = type("Capped", (type(model),), {})
-    assert "Capped is not in the table" in why_not_scored(model)
+    assert why_not_scored(model)[:2] == ("unsupported", "Capped")

@@ -1,7 +1,5 @@
 """Every op on every backend, driven by the op records."""
 
-import re
-
 import pytest
 import torch
 from hypothesis import Phase, given, settings
@@ -45,18 +43,16 @@ KERNELS = {
 }
 
 
-def refusal(backend, op, name, dtype, backward):
-    """The samples that a kernel is meant to refuse, and why."""
+def is_refused(backend, op, name, dtype, backward):
+    """The samples that a kernel is meant to refuse."""
     if (op.name, name, backward) == ("add_rms_norm", "unrounded sum", True):
-        return "only the rounded sum"
+        return True
     adds_first = op.name in ("add_rms_norm", "add_layer_norm")
     if (backend, name) == ("npu", "fp32 weight") and adds_first and dtype != torch.float32:
-        return "a weight of the sum's dtype"
+        return True
     if (backend, op.name, dtype) == ("npu", "decode_attention", torch.float32):
-        return "takes bf16 and fp16"
-    if (backend, dtype) == ("cuda", torch.float32) and op.name in _VARLEN:
-        return "takes bf16 and fp16"
-    return None
+        return True
+    return (backend, dtype) == ("cuda", torch.float32) and op.name in _VARLEN
 
 
 def is_left_to_stock(target, op, name, args):
@@ -133,9 +129,11 @@ def test_the_backend_has_its_kernels(target):
 def test_is_no_worse_than_stock_against_float64(target, op, name, dtype):
     args = op.samples(maker(target.device, dtype))[name]
     for backward in (False, True) if op.differentiable else (False,):
-        if reason := refusal(target.backend, op, name, dtype, backward):
-            compare(op, FUNCTIONS[op.name], args, backward=backward)
-            assert reason in fallbacks(op.name)
+        if is_refused(target.backend, op, name, dtype, backward):
+            with kernel_calls(target.backend) as calls:
+                compare(op, FUNCTIONS[op.name], args, backward=backward)
+            assert not calls[op.name]
+            assert fallbacks(op.name) == {("unsupported", f"the {target.backend} kernel")}
         elif is_left_to_stock(target, op, name, args):
             with kernel_calls(target.backend) as calls:
                 compare(op, FUNCTIONS[op.name], args, backward=backward)
@@ -217,6 +215,15 @@ def test_any_shape_and_strides(target, op, args, tolerance, examples):
     check()
 
 
+def is_an_odd_shape(target, op, shape, table):
+    """The only drawn inputs that a kernel may refuse. No strides are among them."""
+    if op.name in ("rotary_mul", "rotary_qk"):
+        lacks_shared_axis = len(table) == 3 and 1 not in table
+        has_positions_by_row = any(size > 1 for size in table[:-1])
+        return lacks_shared_axis or (target.backend == "npu" and has_positions_by_row)
+    return target.backend == "npu" and op.name.startswith("add_") and len(shape) == 1
+
+
 def assert_right_on_drawn_layout(target, op, args, tolerance, data):
     make = maker(target.device, args[0].dtype)
     shape = [*data.draw(st.lists(st.integers(1, 3), max_size=3)), data.draw(st.sampled_from([6, 34, 72]))]
@@ -240,8 +247,9 @@ def assert_right_on_drawn_layout(target, op, args, tolerance, data):
             assert_close(both_ways(forward), both_ways(stock), tolerance)
         if not (op.differentiable and kernels_for(op, target.device, backward=True)):
             assert_close(forward(*args), stock(*args), tolerance)
-    refused = re.search("no axis of heads|takes 2 to 8 dimensions|fewer rows than tokens", fallbacks())
-    assert calls or refused or is_beyond_a_decoding_kernel(target, op, args)
+    refused = ("unsupported", f"the {target.backend} kernel") in fallbacks()
+    is_excused = refused and is_an_odd_shape(target, op, shape, table)
+    assert calls or is_excused or is_beyond_a_decoding_kernel(target, op, args)
 
 
 @each_differentiable_op
@@ -277,7 +285,7 @@ def test_empty_tensors(op, args):
     assert_close(FUNCTIONS[op.name](*args), op.reference(*args))
     if op.differentiable:
         assert_close(gradients(op, FUNCTIONS[op.name], args), gradients(op, op.reference, args))
-    assert "empty" in fallbacks(op.name)
+    assert fallbacks(op.name) == {("no gain", "a tensor")}
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -412,7 +420,7 @@ def test_an_op_for_inference_gets_gradients_from_the_reference(target, op, args)
         )
     assert_close(ours, stock)
     assert not calls
-    assert "needs a gradient" in fallbacks(op.name)
+    assert fallbacks(op.name) == {("unsupported", next(iter(op.parameters)))}
 
 
 def test_norm_without_eps(target):
@@ -433,14 +441,16 @@ def test_rotary_tables_get_gradients_from_the_reference(target):
     args = [t.requires_grad_() for t in usual_sample(op, target.device)]
     ours, stock = (torch.autograd.grad(total(run(*args)), args) for run in (FUNCTIONS[op.name], op.reference))
     assert_close(ours, stock)
-    assert "cos needs a gradient" in fallbacks(op.name)
+    assert fallbacks(op.name) == {("unsupported", "cos")}
 
 
 def test_rotary_tables_larger_than_x_broadcast_as_in_stock(target):
     make = maker(target.device, torch.float32)
     args = make(1, 4, 1, 64), make(2, 1, 5, 64), make(2, 1, 5, 64)
-    assert_close(FUNCTIONS["rotary_mul"](*args), OPS["rotary_mul"].reference(*args))
-    assert "larger than what they rotate" in fallbacks()
+    with kernel_calls(target.backend) as calls:
+        assert_close(FUNCTIONS["rotary_mul"](*args), OPS["rotary_mul"].reference(*args))
+    assert not calls
+    assert fallbacks() == {("unsupported", f"the {target.backend} kernel")}
 
 
 @ops_named(

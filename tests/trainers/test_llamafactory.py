@@ -113,10 +113,12 @@ def test_sft_sends_only_the_labelled_rows(config, rows):
 def test_the_status_does_not_deny_what_ran(config, stage):
     accel.patch_all(strict=True, fused_loss=True, compact=True)
     train(config | {"stage": stage, "dataset": stage})
-    summary = str(accel.status())
-    assert "the loss" in summary
-    assert "fused_loss" not in summary
-    assert "TRL" not in summary
+    status = accel.status()
+    assert any(kernel.calls for kernel in status.kernels if kernel.op == "cross_entropy")
+    assert any(patch.has_run for patch in status.patches if patch.name == "fused_loss")
+    assert not fallbacks("fused_loss")
+    assert {patch.cause for patch in status.patches if patch.module.startswith("trl.")} <= {None, "absent"}
+    assert "fused_loss" not in str(status)  # it names an option only to say that it was idle or fell back
 
 
 def test_chunks_are_built_again_in_the_backward(config, rows, monkeypatch):
@@ -143,7 +145,7 @@ def test_an_upcast_head_builds_the_logits(config, rows):
     accel.patch_all(strict=True, fused_loss=True, only=["fused_loss"])
     assert train(config)[0]["loss"] == pytest.approx(stock[0]["loss"], rel=1e-4)
     assert rows == []
-    assert "is hooked" in fallbacks()
+    assert fallbacks("token_logprobs") == {("hooked", "Linear")}
 
 
 def test_other_logps_are_left_alone(config, rows, monkeypatch):
@@ -154,7 +156,7 @@ def test_other_logps_are_left_alone(config, rows, monkeypatch):
     monkeypatch.setattr(trainer, "get_batch_logps", lambda logits, **others: stock(2 * logits, **others))
     train(config)
     assert rows == []
-    assert "get_batch_logps has been replaced" in fallbacks()
+    assert fallbacks("fused_loss") == {("replaced", "get_batch_logps"), ("unsupported", "the model")}  # no labels
 
 
 def test_a_subclass_gets_the_logits(config, rows, monkeypatch):
@@ -173,7 +175,7 @@ def test_a_subclass_gets_the_logits(config, rows, monkeypatch):
     train(config)
     assert {shape[2] for shape in shapes} == {263}
     assert rows == []
-    assert "has been extended" in fallbacks()
+    assert fallbacks("fused_loss") == {("replaced", "the DPO trainer"), ("unsupported", "the model")}
 
 
 @pytest.mark.parametrize("stage", ["sft", "dpo"])

@@ -155,7 +155,7 @@ def test_embeddings_made_in_the_pre_hook(method, head_rows):
     model.register_forward_pre_hook(template.pre_forward_hook, with_kwargs=True)
     compare(partial(method, model), fused_loss=True, compact=True)
     assert head_rows == [SCORED]
-    assert "only padding is left out" in fallbacks("compact")
+    assert fallbacks("compact") == {("unsupported", "inputs_embeds")}
 
 
 @each_method
@@ -164,7 +164,7 @@ def test_a_hooked_head_builds_its_logits(method, head_rows):
     model.lm_head.register_forward_hook(lambda module, args, logits: logits * 2)
     compare(partial(method, model), fused_loss=True)
     assert head_rows == []
-    assert "is called and builds the logits" in fallbacks()
+    assert fallbacks("token_logprobs") == {("hooked", "Linear")}
 
 
 @each_method
@@ -173,7 +173,7 @@ def test_an_unknown_model_is_left_alone(method, head_rows):
     model.__class__ = type("Capped", (type(model),), {})
     compare(partial(method, model), fused_loss=True)
     assert head_rows == []
-    assert "Capped is not in the table" in fallbacks("fused_loss")
+    assert ("unsupported", "Capped") in fallbacks("fused_loss")
 
 
 @pytest.mark.parametrize(

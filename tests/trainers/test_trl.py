@@ -10,7 +10,7 @@ from accel._loss import _head
 from accel._loss._factors import Factors
 from accel._models import tiny_inputs, tiny_model
 from documented_runs import SCRIPTS, assert_same_logs, stock_and_patched
-from helpers import assert_close, kernel_calls
+from helpers import assert_close, fallbacks, kernel_calls
 
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 VOCAB = tiny_model.VIDEO + 1
@@ -84,7 +84,15 @@ def test_no_labels_give_zeros(utils):
     torch.testing.assert_close(step(model, first_label=18), stock)
 
 
-@pytest.mark.parametrize("case", ["bias", "score_ids", "ZeRO-3", "cast"])
+LEFT_TO_TRL = {
+    "bias": ("unsupported", "the head"),
+    "score_ids": ("unsupported", "the head"),
+    "ZeRO-3": ("sharded", "the head's weight"),
+    "cast": ("dtype", "the head's weight"),
+}
+
+
+@pytest.mark.parametrize("case", LEFT_TO_TRL)
 def test_what_accel_lacks_is_left_to_trl_on_the_scored_rows(utils, rows, case):
     model, inputs = with_fused_head(utils, cast_lm_head_to_fp32=case == "cast"), {}
     if case == "bias":
@@ -99,14 +107,11 @@ def test_what_accel_lacks_is_left_to_trl_on_the_scored_rows(utils, rows, case):
     accel.patch_all(strict=True, fused_loss=True, only=["fused_loss"])
     assert_close(step(model, **inputs), stock, 1e-2 if case == "cast" else 1e-4)
     assert rows == {"trl": [34, 6], "accel": []}
-    assert any(case in fallback.reason for fallback in accel.status().fallbacks)
+    assert fallbacks("fused_loss") == {LEFT_TO_TRL[case]}
 
 
-@pytest.mark.parametrize(
-    ("setting", "value", "reason"),
-    [("unpadded_vocab_size", VOCAB - 4, "unpadded_vocab_size"), ("logits_mup_width_multiplier", 2, "a scale")],
-)
-def test_a_head_that_the_config_narrows_or_scales_is_left_to_trl(utils, rows, setting, value, reason):
+@pytest.mark.parametrize(("setting", "value"), [("unpadded_vocab_size", VOCAB - 4), ("logits_mup_width_multiplier", 2)])
+def test_a_head_that_the_config_narrows_or_scales_is_left_to_trl(utils, rows, setting, value):
     pytest.importorskip("trl", minversion="1.21")
     plain = step(with_fused_head(utils))
     model = with_fused_head(utils, settings={setting: value})
@@ -115,7 +120,7 @@ def test_a_head_that_the_config_narrows_or_scales_is_left_to_trl(utils, rows, se
     accel.patch_all(strict=True, fused_loss=True, only=["fused_loss"])
     assert_close(step(model), stock, 1e-4)
     assert rows == {"trl": [34, 34, 6], "accel": []}
-    assert any(reason in fallback.reason for fallback in accel.status().fallbacks)
+    assert fallbacks("fused_loss") == {("unsupported", "the head")}
 
 
 def test_a_vocabulary_that_fills_the_head_is_fused(utils, rows):
@@ -131,7 +136,7 @@ def test_trls_own_kernels_are_left_alone(utils, rows, monkeypatch):
     monkeypatch.setattr(utils._ChunkedLogProbFunction, "use_triton", lambda device: True)
     step(with_fused_head(utils))
     assert rows == {"trl": [6], "accel": []}
-    assert any("TRL's own kernels" in fallback.reason for fallback in accel.status().fallbacks)
+    assert fallbacks("fused_loss") == {("no gain", "TRL's own kernels")}
 
 
 def test_another_librarys_head_is_left_alone(utils, monkeypatch):
@@ -147,7 +152,7 @@ def test_compact_leaves_a_label_after_padding_to_stock(utils):
     stock = step(with_fused_head(utils), first_real)
     accel.patch_all(strict=True, compact=True)
     assert_close(step(with_fused_head(utils), first_real), stock, 1e-4)
-    assert any("predicted from padding" in fallback.reason for fallback in accel.status().fallbacks)
+    assert fallbacks("compact") == {("unsupported", "a label")}
 
 
 def test_generate_still_takes_images(utils):

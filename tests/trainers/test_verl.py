@@ -94,7 +94,7 @@ def test_micro_batches(run):
 def test_an_unknown_reader_gets_every_token(run, options):
     for found in run(**options):
         assert found["rows"][-1] == found["stock's rows"][-1]
-        assert "may read any token's" in found["reasons"]
+        assert found["fallbacks"] == {("unsupported", "the caller")}
 
 
 def test_the_prompts_are_nan(ranks, checkpoint):
@@ -103,19 +103,21 @@ def test_the_prompts_are_nan(ranks, checkpoint):
 
 
 LEFT_TO_VERL = {
-    "different temperatures": {"temperature": [0.5, 1.0, 2.0]},
-    "calculate_sum_pi_squared": {"calculate_sum_pi_squared": True},
-    "logprobs_from_logits has been replaced": {"meddle": verl_cases.with_other_logprobs},
-    "prepare_model_inputs has been replaced": {"meddle": verl_cases.with_other_inputs},
-    "use_fused_kernels": {"model": {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}},
+    ("unsupported", "the rows"): {"temperature": [0.5, 1.0, 2.0]},
+    ("unsupported", "calculate_sum_pi_squared"): {"calculate_sum_pi_squared": True},
+    ("replaced", "logprobs_from_logits"): {"meddle": verl_cases.with_other_logprobs},
+    ("replaced", "prepare_model_inputs"): {"meddle": verl_cases.with_other_inputs},
+    ("unsupported", "use_fused_kernels"): {
+        "model": {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
+    },
 }
 
 
-@pytest.mark.parametrize("reason", LEFT_TO_VERL)
-def test_what_is_left_to_verl(run, reason):
-    for found in run(**LEFT_TO_VERL[reason]):
+@pytest.mark.parametrize("fallback", LEFT_TO_VERL, ids=" ".join)
+def test_what_is_left_to_verl(run, fallback):
+    for found in run(**LEFT_TO_VERL[fallback]):
         assert found["rows"] == []
-        assert reason in found["reasons"]
+        assert found["fallbacks"] == {fallback}
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])

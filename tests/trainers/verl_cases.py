@@ -12,7 +12,6 @@ from accel._loss import _head
 from accel._loss._factors import Factors
 from accel._loss._logprobs import head_of
 from accel._models import tiny_inputs
-from accel._support import _log
 from accel.benchmarks.trainers import _verl_actor as actor
 from helpers import fallbacks, kernel_calls
 
@@ -55,7 +54,7 @@ def _step(engine, batch, loss):
 def _patched():
     """Yields the height of each chunk of logits that accel builds."""
     rows, logits = [], Factors.logits
-    _log.fallbacks.clear()
+    accel.reset_status()
     try:
         accel.patch_all(fused_loss=True)
         with mock.patch.object(Factors, "logits", lambda self: rows.append(len(self.hidden)) or logits(self)):
@@ -85,9 +84,9 @@ def stock_and_patched(checkpoint, loss="ppo", in_chunks=False, meddle=contextlib
     chunks = (lambda factors: [slice(0, 10), slice(10, 20)]) if in_chunks else _head._chunks
     with _patched() as rows, meddle(), kernel_calls("cpu") as calls, mock.patch.object(_head, "_chunks", chunks):
         patched = _step(engine, batch, loss)
-        reasons = fallbacks()
+        refused = fallbacks("fused_loss")
     counts = {"stock's rows": stock_rows, "rows": rows, "calls": calls}
-    return {"stock": stock, "patched": patched, "reasons": reasons} | counts
+    return {"stock": stock, "patched": patched, "fallbacks": refused} | counts
 
 
 def places_with_a_value(checkpoint):

@@ -85,7 +85,7 @@ def test_training_on_features_from_inference_mode(mlp):
     with torch.inference_mode():
         x = torch.randn(2, 5, 128)
     assert_like_stock(lambda: torch.autograd.grad(mlp(x).square().sum(), trained(mlp)))
-    assert "inference mode" in fallbacks("lora")
+    assert fallbacks("lora") == {("unsupported", "the input")}
 
 
 @pytest.mark.parametrize("shape", [(128,), (3, 128), (2, 3, 2, 128), (2, 0, 128)], ids=str)
@@ -102,7 +102,7 @@ def test_outputs_of_any_shape_can_be_changed_in_place(mlp, shape):
 def test_a_transposed_input_gets_stocks_mask(mlp):
     x = torch.randn(5, 2, 128).transpose(0, 1)
     assert_like_stock(lambda: mlp(x))
-    assert "not contiguous" in fallbacks("lora")
+    assert fallbacks("lora") == {("unsupported", "the input of a dropout")}
 
 
 def test_a_batch_of_gradients(model):
@@ -117,7 +117,7 @@ def test_gradients_by_sample_with_torch_func(mlp):
     x, weights = torch.randn(3, 5, 128), {name: p for name, p in mlp.named_parameters() if p.requires_grad}
     of_one = torch.func.grad(lambda weights, x: torch.func.functional_call(mlp, weights, x).square().sum())
     assert not assert_like_stock(lambda: torch.vmap(of_one, (None, 0), randomness="different")(weights, x))
-    assert "torch.func" in fallbacks("lora")
+    assert fallbacks("lora") == {("compiling", "a torch.func transform")}
 
 
 def test_offloading_is_handed_nothing_in_the_backward(model):

@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_leaves
 import accel
 from accel._loss import _head
 from accel._models.tiny_model import VIDEO
-from accel._support import _log
 from helpers import assert_close, fallbacks, kernel_calls, slow_in_triton
 from lora_models import adapted, step
 
@@ -79,20 +78,20 @@ def test_a_disabled_adapter_leaves_a_plain_head():
     ids = family_models.batch("qwen3")["input_ids"]
     with model.disable_adapter():
         stock = accel.token_logprobs(model, input_ids=ids, labels=ids).logprobs
-        assert "builds the logits" in fallbacks("token_logprobs")
+        assert fallbacks("token_logprobs") == {("unsupported", "the head")}
         accel.patch_all(strict=True)
         with AsWideAsTheVocabulary() as seen:
             assert_close(accel.token_logprobs(model, input_ids=ids, labels=ids).logprobs, stock)
     assert max(seen.sizes) == 2 * 17
 
 
-@pytest.mark.parametrize("options", [{"lora_bias": True}, {"use_dora": True}])
-def test_other_adapters_build_the_logits(options):
-    model = adapted(family_models.build("qwen3"), target_modules=["lm_head"], lora_dropout=0.2, **options)
+@pytest.mark.parametrize(("option", "subject"), [("lora_bias", "the head"), ("use_dora", "DoraLinearVariant")])
+def test_other_adapters_build_the_logits(option, subject):
+    model = adapted(family_models.build("qwen3"), target_modules=["lm_head"], lora_dropout=0.2, **{option: True})
     stock, _ = step(model)
     accel.patch_all(fused_loss=True, strict=True)
     assert_close(step(model)[0], stock, 1e-4)
-    assert "builds the logits" in fallbacks("fused_loss")
+    assert fallbacks("fused_loss") == {("unsupported", subject)}
 
 
 @pytest.mark.parametrize("loss_of", [loss, logprobs])
@@ -103,10 +102,10 @@ def test_a_head_that_is_tied_to_trained_embeddings(monkeypatch, loss_of):
     weight.requires_grad_()
     monkeypatch.setattr(_head, "CHUNK_BYTES", 16 * 2 * VOCAB_SIZE)
     stock, _ = step(model, loss_of=loss_of)
-    _log.fallbacks.clear()
+    accel.reset_status()
     accel.patch_all(fused_loss=True, strict=True)
     assert_close(step(model, loss_of=loss_of)[0], stock, 1e-4)
-    assert "builds the logits" not in fallbacks()
+    assert not fallbacks()
 
 
 @pytest.mark.on_demand

@@ -134,7 +134,7 @@ def test_fp32_adapters_outside_autocast_stay_in_fp32():
     results, nodes = step(model)
     assert_close(results, stock, 0)
     assert not nodes
-    assert "outside autocast" in fallbacks("lora")
+    assert fallbacks("lora") == {("dtype", "an adapter")}
 
 
 def test_the_base_layers_get_the_cpus_bf16_matmul_even_so():
@@ -147,13 +147,13 @@ def test_the_base_layers_get_the_cpus_bf16_matmul_even_so():
 
 def test_dora_is_named():
     assert not like_stock(adapted(target_modules=TEXT, use_dora=True, lora_dropout=0.1))
-    assert fallbacks("lora") == "DoraLinearVariant is not fused"
+    assert fallbacks("lora") == {("unsupported", "DoraLinearVariant")}
 
 
 def test_another_tuner_is_named():
     config = peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"])
     assert not like_stock(peft.get_peft_model(family_models.build("qwen3"), config))
-    assert fallbacks("lora") == "peft.tuners.ia3.layer.Linear is not fused"
+    assert fallbacks("lora") == {("unsupported", "peft.tuners.ia3.layer.Linear")}
 
 
 @pytest.mark.parametrize("name", ["self_attn.k_proj", "mlp.gate_proj", "mlp.down_proj"])
@@ -163,7 +163,7 @@ def test_a_hook_on_any_part_runs(name, part):
     layer_of(model, name + part).register_forward_hook(lambda module, args, output: 2 * output)
     nodes = like_stock(model)
     assert sum(nodes[kind] for kind in BLOCKS) == 5
-    assert bool(fallbacks("lora")) == bool(part)
+    assert fallbacks("lora") == {("hooked", type(layer_of(model, name + part)).__name__)}
 
 
 def test_disabled_merged_and_mixed_adapters_in_inference():
@@ -218,7 +218,7 @@ def test_selective_checkpointing_runs_stock():
     contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
     assert not like_stock(model)
-    assert "selective checkpointing" in fallbacks("lora")
+    assert fallbacks("lora") == {("unsupported", "selective checkpointing")}
 
 
 def test_a_second_derivative():

@@ -97,7 +97,7 @@ def test_no_expanded_weight_is_kept(quantized, monkeypatch):
 def test_another_compute_dtype_runs_stock(quantized):
     model = adapted(quantized(torch.bfloat16, torch.float32))
     assert not like_stock(model, 0, functools.partial(step, dtype=torch.bfloat16), only="lora")
-    assert "bnb_4bit_compute_dtype" in fallbacks("lora")
+    assert fallbacks("lora") == {("dtype", "bnb_4bit_compute_dtype")}
 
 
 def test_generation(quantized):
@@ -119,7 +119,7 @@ def test_fp16_activations_under_bf16_autocast(quantized, request):
         accel.patch_all(skip="linear", strict=True)
         assert_close(layer(x), stock, 0)
     assert stock.dtype == torch.float32
-    assert "two 16-bit dtypes" in fallbacks("lora")
+    assert fallbacks("lora") == {("dtype", "the input")}
 
 
 @pytest.mark.parametrize("is_trained", [False, True])
@@ -146,4 +146,4 @@ def test_an_8bit_base_runs_stock_and_is_named(folder):
     config = BitsAndBytesConfig(load_in_8bit=True)
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, dtype=torch.float32)
     assert not like_stock(adapted(model, lora_dropout=0.1), 1e-4, only=["lora", "text_mlp"])
-    assert fallbacks("lora") == "peft.tuners.lora.bnb.Linear8bitLt is not fused"
+    assert fallbacks("lora") == {("unsupported", "peft.tuners.lora.bnb.Linear8bitLt")}

@@ -10,8 +10,8 @@ import accel
 from accel._dispatch._accuracy import maker
 from accel._dispatch._select import is_offered
 from accel._registry._op import OPS
-from accel.patches.transformers.attention import _attend
-from accel.patches.transformers.callees import sdpa_guard
+from accel.patches.transformers.attention_guards import SdpaGuard
+from accel.patches.transformers.layers.attention import _attend
 from helpers import assert_close, fallbacks, kernel_calls, on_demand
 
 
@@ -156,6 +156,6 @@ def test_each_option_means_what_it_does_in_transformers(options, served):
     make, options = maker("cpu", torch.bfloat16), {"attention_mask": None, **options}
     args = layer, make(2, 2, 6, 64), make(2, 1, 6, 64), make(2, 1, 6, 64)
     with kernel_calls("cpu") as calls:
-        ours = _attend(sdpa_guard(), sdpa_attention_forward, *args, **options)
+        ours = _attend(SdpaGuard(), sdpa_attention_forward, *args, **options)
         assert_close(ours, sdpa_attention_forward(*args, **options), 1e-2)
     assert bool(calls) == served

@@ -136,20 +136,20 @@ def test_the_registry_is_restored():
 
 @has_registry
 @pytest.mark.parametrize(
-    ("meddle", "reason"),
+    ("meddle", "fallback"),
     [
-        (lambda experts: setattr(experts, "act_fn", torch.nn.GELU()), "not SiLU"),
-        (lambda experts: setattr(experts, "_apply_gate", lambda both: both[:, :48]), "a gate of their own"),
-        (lambda experts: setattr(experts.config, "num_experts", 8), "shared among ranks"),
+        (lambda experts: setattr(experts, "act_fn", torch.nn.GELU()), ("unsupported", "GELU")),
+        (lambda experts: setattr(experts, "_apply_gate", lambda both: both[:, :48]), ("replaced", "the experts")),
+        (lambda experts: setattr(experts.config, "num_experts", 8), ("sharded", "the experts")),
     ],
 )
-def test_unusual_experts_are_left_to_stock(meddle, reason):
+def test_unusual_experts_are_left_to_stock(meddle, fallback):
     block = block_of(build())
     meddle(block.experts)
     stock = block(tokens(9))
     accel.patch_all(only="experts", strict=True)
     assert torch.equal(block(tokens(9)), stock)
-    assert reason in fallbacks("experts")
+    assert fallbacks("experts") == {fallback}
 
 
 def test_lora_on_the_experts():
@@ -204,14 +204,16 @@ def test_the_users_entry_in_the_registry_runs(monkeypatch, mapping, patched_firs
         accel.patch_all()
     getattr(table, mapping)[key] = lambda *args: 2 * stock(*args)
     try:
-        status = accel.status() if patched_first else accel.patch_all()
+        if not patched_first:
+            accel.patch_all()
         with kernel_calls("cpu") as calls:
             patched = model(**batch).logits
+        status = accel.status()
         accel.unpatch_all()
         assert_close(patched, model(**batch).logits)
     finally:
         table._local_mapping.pop(key, None)
         table._global_mapping[key] = stock
     assert not calls["experts"]
-    reasons = fallbacks("experts") + "".join(p.reason for p in status.patches if p.name == "experts")
-    assert f"replaced by code from {__name__}" in reasons
+    own = [p for p in status.patches if p.module == type(model).__module__]
+    assert {each.cause for each in (*own, *status.fallbacks) if each.name == "experts"} - {None} == {"replaced"}

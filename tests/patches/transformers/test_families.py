@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import accel
 from accel._dispatch._accuracy import Error, relative_error
 from accel._models import tiny_model
+from accel._models._building import transformers_release
 from accel._models._families import FAMILIES
 from accel._registry._discovery import registry
 from accel._registry._op import OPS
@@ -29,6 +30,8 @@ PROVED = patch_names() - {"generate", "compact"}  # which have tests/decode and 
 ROWS = [(family.model_type, name) for family in FAMILIES for name in family.patches if name in PROVED]
 ATTENTIONS = ("attention", "vision_attention", "packed_attention")
 OPTIONS = ("fused_loss", "mixed_batches")
+# The release that brought what a patch acts on, where that is later than the family.
+SINCE = {("qwen3_moe", "experts"): (5, 0), ("qwen3_omni_moe", "experts"): (5, 0)}
 
 
 def ops_of(name):
@@ -154,9 +157,11 @@ def prove(model_type, name, backend, device):
     before = proof.fewer and proof.fewer(stock)
 
     status = accel.patch_all(skip=patch_names() - {name}, strict=True, **{option: option == name for option in OPTIONS})
-    own = [p for p in status.patches if (p.name, p.module) == (name, BY_TYPE[model_type].module)]
-    if reason := "".join(p.reason for p in own):  # in spite of `strict`, so the release predates what it is for
-        pytest.skip(reason)
+    (own,) = (p for p in status.patches if (p.name, p.module) == (name, BY_TYPE[model_type].module))
+    if transformers_release() < SINCE.get((model_type, name), ()):
+        assert own.cause == "absent"
+        pytest.skip(own.reason)
+    assert own.state == "applied", own.reason  # `strict` lets an absent one pass
     run = step(stock.model, stock.batch, backend)
     assert not fallbacks()
     # The NPU rotates q and k in turn, and builds Qwen3.5's add + norm from the plain norm.
@@ -251,9 +256,15 @@ def test_the_docs_have_the_table():
     assert f"\n\n{support_table()}\n" in page, f"put this in docs/models.md:\n\n{support_table()}"
 
 
-def test_mixed_batches_warns_of_a_family_that_it_does_not_cover(caplog):
-    family_models.model_class("qwen2_vl")
-    accel.patch_all(strict=True)
+def test_mixed_batches_stops_several_ranks_on_a_family_that_it_does_not_cover(caplog, monkeypatch):
+    model, batch = family_models.build("qwen2_vl"), family_models.batch("qwen2_vl")
+    status = accel.patch_all(mixed_batches=True, strict=True)
+    (own,) = (p for p in status.patches if (p.name, p.module) == ("mixed_batches", type(model).__module__))
+    assert (own.state, own.cause) == ("skipped", "absent")
+    model(**batch)  # one rank has no other to keep step with
     assert not caplog.text
-    accel.patch_all(mixed_batches=True, strict=True)
-    assert "mixed_batches=True does not cover qwen2_vl" in caplog.text
+
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    with pytest.raises(RuntimeError, match="mixed_batches=True cannot keep the ranks in step"):
+        family_models.build("qwen2_vl")(**batch)

@@ -133,25 +133,31 @@ def offloaded(model):
 
 
 each_head = pytest.mark.parametrize("meddle", [hooked, with_dora, on_demand(offloaded)])
+WHY_CALLED = {
+    hooked: ("hooked", "Linear"),
+    with_dora: ("unsupported", "the head"),
+    offloaded: ("sharded", "Linear"),
+}
 
 
 @each_head
 def test_a_head_that_is_not_bare_is_called(model, meddle):
     assert assert_as_stock(meddle(model), labelled(), fused_loss=True) == 1
-    assert "so it is called and builds the logits" in fallbacks("fused_loss")
+    assert fallbacks("fused_loss") == {WHY_CALLED[meddle]}
 
 
 @pytest.mark.parametrize("where", ["model", "transformers", "torch"])
 def test_a_replaced_loss_is_called(model, monkeypatch, where):
     places = {
-        "model": (model, "loss_function"),
-        "transformers": (loss_utils, "fixed_cross_entropy"),
-        "torch": (torch.nn.functional, "cross_entropy"),
+        "model": (model, "loss_function", "the loss function"),
+        "transformers": (loss_utils, "fixed_cross_entropy", "fixed_cross_entropy"),
+        "torch": (torch.nn.functional, "cross_entropy", "cross_entropy"),
     }
+    owner, name, subject = places[where]
     patch(fused_loss=True)
-    monkeypatch.setattr(*places[where], lambda *args, **options: torch.tensor(7.0))
+    monkeypatch.setattr(owner, name, lambda *args, **options: torch.tensor(7.0))
     assert model(**labelled()).loss == 7
-    assert "has been replaced" in fallbacks("fused_loss")
+    assert fallbacks("fused_loss") == {("replaced", subject)}
 
 
 def stock_logprobs(model, labels, **batch):
@@ -185,7 +191,7 @@ def test_token_logprobs(model):
 @each_head
 def test_token_logprobs_calls_a_head_that_is_not_bare(model, meddle):
     assert assert_logprobs_as_stock(meddle(model), labelled()) == 1
-    assert "builds the logits" in fallbacks("token_logprobs")
+    assert fallbacks("token_logprobs") == {WHY_CALLED[meddle]}
 
 
 @pytest.mark.parametrize(
@@ -281,5 +287,5 @@ def test_a_head_in_modules_to_save(model, state):
     patch(fused_loss=True)
     assert_close(step(model, labelled())[0], stock, 1e-4)
     assert_close(accel.token_logprobs(model, **labelled()).logprobs, logprobs * (labelled()["labels"][:, 1:] >= 0))
-    for name in ("fused_loss", "token_logprobs"):
-        assert ("builds the logits" in fallbacks(name)) == (state in ("hooked", "scaled"))
+    expected = {"hooked": {("hooked", "Linear")}, "scaled": {("unsupported", "the head")}}.get(state, set())
+    assert fallbacks("fused_loss") == fallbacks("token_logprobs") == expected

@@ -68,11 +68,11 @@ def test_fp32_training_and_generation(target, without_tf32, model_type):
         tiny_model.train(built_before, batch)
     assert in_layers(calls) == one_forward(model_type, target)
     assert_close(tiny_model.train_and_generate(built_after, batch), stock, 1e-4)
-    no_fp32 = "npu: npu_fused_infer_attention_score takes bf16 and fp16"
-    expected = no_fp32 if target.backend == "npu" else ""
-    if is_too_old_for("decode_attention", target.device):
-        expected = "cuda: it needs the tensor cores of Ampere (sm_80) or later"
-    assert set(fallbacks().split(" | ")) == {expected}
+    # The NPU's attention for decoding takes no fp32.
+    is_refused = target.backend == "npu" or is_too_old_for("decode_attention", target.device)
+    assert fallbacks() == ({("unsupported", f"the {target.backend} kernel")} if is_refused else set())
+    if target.backend == "npu":
+        assert {each.name for each in accel.status().fallbacks} == {"decode_attention"}
 
 
 @pytest.mark.cuda_ci
@@ -151,7 +151,7 @@ def test_float64_is_left_to_stock():
     accel.patch_all(strict=True)
     patched = tiny_model.train(model, batch)
     assert torch.equal(patched["logits"], stock["logits"])
-    assert "not fp32, bf16 or fp16" in fallbacks("Qwen3VLTextRMSNorm.forward")
+    assert fallbacks("text_norm") == {("dtype", "the input")}
 
 
 @each_family
@@ -232,7 +232,7 @@ def test_a_model_that_accelerate_has_already_offloaded_is_reached():
 def test_each_patch_can_be_skipped_and_the_others_are_right_without_it(stock_run, name):
     model, batch, stock = stock_run
     status = accel.patch_all(skip=name, strict=True)
-    assert {p.reason for p in status.patches if p.name == name} == {"named in skip="}
+    assert {(p.state, p.cause) for p in status.patches if p.name == name} == {("skipped", "switched off")}
     assert_close(tiny_model.train(model, batch), stock, 1e-4)
 
 

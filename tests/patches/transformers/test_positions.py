@@ -110,7 +110,7 @@ def test_grids_that_are_not_tensors_are_left_to_stock(form):
     stock = rope_index(body(), batch)
     accel.patch_all(only=["position_ids"], strict=True)
     assert all(map(torch.equal, rope_index(body(), batch), stock))
-    assert "not tensors" in fallbacks("get_rope_index")
+    assert fallbacks("position_ids") == {("unsupported", "an argument of get_rope_index")}
 
 
 def test_what_does_not_pair_off_is_left_to_stock():
@@ -124,8 +124,7 @@ def test_what_does_not_pair_off_is_left_to_stock():
     stock = [call() for call in calls]
     accel.patch_all(only=["position_ids"], strict=True)
     assert_equal([call() for call in calls], stock)
-    assert "do not pair off" in fallbacks()
-    assert "disagree with use_audio_in_video" in fallbacks()
+    assert fallbacks() == {("unsupported", "the placeholders and the grids"), ("unsupported", "the videos")}
 
 
 @pytest.mark.parametrize(

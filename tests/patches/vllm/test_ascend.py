@@ -104,7 +104,7 @@ def test_patches_that_came_first_reach_its_attention_and_let_it_register(worker)
 
     assert [p.state for p in worker.patches if p.module == THEIR_PATCH] == ["applied"] * 2
     skipped = [p for p in worker.patches if p.state == "skipped" and p.name.startswith("vllm")]
-    assert all(p.name == "vllm_norm_rotary" and "replaced by" in p.reason for p in skipped)  # by its own fusion
+    assert {(p.name, p.cause) for p in skipped} <= {("vllm_norm_rotary", "replaced")}  # by its own fusion
     assert type(RMSNorm(8)).__name__ == "AscendRMSNorm"
 
 
@@ -117,8 +117,8 @@ def test_its_kernel_stays_and_gets_one_table(attention, their_kernel):
                 assert_close(forward(step).cpu(), expected(layer))
     assert list(collections.Counter(map(id, their_kernel)).values()) == [3, 3]
     assert not calls
-    assert f"left to vllm_ascend's {KERNEL}" in fallbacks()
-    assert "left to vllm_ascend's AscendRMSNorm.forward_oot" in fallbacks("RMSNorm")
+    assert ("no gain", f"vllm_ascend's {KERNEL}") in fallbacks()
+    assert fallbacks("RMSNorm") == {("no gain", "vllm_ascend's AscendRMSNorm.forward_oot")}
 
 
 def test_without_its_kernel_the_cached_table_goes_to_npu_rotary_mul(attention):
@@ -189,7 +189,7 @@ def test_the_towers_attention_is_replaced_only_by_force(tower, monkeypatch, mode
     Error("the tower", relative_error(ours, truth), relative_error(stock, truth)).require_no_worse()
     assert stocks_calls == {"npu_rotary_mul": 2, THEIR_ATTENTION: 2}
     assert calls == {"npu_rotary_mul": 4, attention: 2, "npu_add_layer_norm": 2}
-    assert (f"left to vllm_ascend's {THEIR_ATTENTION}" in fallbacks()) == (mode == "auto")
+    assert (("no gain", f"vllm_ascend's {THEIR_ATTENTION}") in fallbacks()) == (mode == "auto")
 
 
 @pytest.mark.parametrize(

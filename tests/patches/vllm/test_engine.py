@@ -172,6 +172,14 @@ def test_a_recorded_forward_replays_on_new_positions(llm, forward, monkeypatch):
     """As a GPU's graph would: the table is built inside it, and the host reads no value, which make_fx refuses."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    def as_if_captured(buffer):
+        """Unlike a capture, make_fx intercepts modules and functions too, for which any splice falls back."""
+        with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as modes:
+            patch.setattr(torch.nn.Module, "__call__", torch.nn.Module._wrapped_call_impl)
+            while torch._C._len_torch_function_stack():
+                modes.enter_context(torch.overrides._pop_mode_temporarily())
+            return forward(buffer)
+
     for layer in llm.text_model.layers:
         monkeypatch.setattr(layer.mlp, "forward", torch.sin)  # the rig's experts do read values
         for linear in (layer.self_attn.qkv_proj, layer.self_attn.o_proj):  # make_fx cannot follow vLLM's parameters
@@ -179,7 +187,7 @@ def test_a_recorded_forward_replays_on_new_positions(llm, forward, monkeypatch):
     stock = forward(positions(1))
     accel.patch_all(strict=True)
     forward(positions(0))  # warm-up
-    graph = make_fx(lambda buffer: forward(buffer))(positions(0))
+    graph = make_fx(as_if_captured)(positions(0))
     torch.testing.assert_close(graph(positions(1)), stock)
     assert sum(node.target is torch.ops.aten.index.Tensor for node in graph.graph.nodes) == 1
 

@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,7 +14,9 @@ import torch
 
 import accel
 from accel._api import _vllm
+from accel._dispatch import _compile
 from accel._dispatch._accuracy import Error, relative_error
+from accel._models import tiny_model
 from accel._registry._op import OPS
 from helpers import assert_close, fallbacks, kernel_calls
 
@@ -101,7 +104,8 @@ def test_a_vendors_kernel_is_displaced_only_by_force(monkeypatch, add_plugin, mo
         with kernel_calls("mine" if op == "swiglu" else "cpu") as served:
             result = layer(*args)
         assert (served, isinstance(result, str)) == (({op: 1}, False) if mode == "force" else ({}, True))
-        assert ("forward_cuda" in fallbacks(type(layer).__name__)) == (mode == "auto")
+        vendor = f"{__name__.partition('.')[0]}'s {forward_cuda.__qualname__}"
+        assert fallbacks(type(layer).__name__) == ({("no gain", vendor)} if mode == "auto" else set())
     _, (_, norm, (x, residual)), _, (_, rotary, (positions, q, _)), *_ = calls()
     assert norm(x[:4], residual) == rotary(positions, q, None) == "the vendor's"
     accel.patch_all(skip="vllm_rotary")
@@ -122,7 +126,7 @@ def test_a_provider_that_vllm_prefers_keeps_the_norm(config):
     _, norm, (x,) = calls()[0]
     with ir.ops.rms_norm.set_priority(["theirs"]):
         assert torch.equal(norm(x), x + 1)
-    assert fallbacks("RMSNorm") == "left to vllm's provider theirs"
+    assert fallbacks("RMSNorm") == {("no gain", "vllm's provider theirs")}
 
 
 @pytest.mark.parametrize(("backend", "mode"), [("inductor", "auto"), ("inductor", "force"), ("eager", "auto")])
@@ -140,7 +144,7 @@ def test_inductor_keeps_what_it_would_fuse(config, monkeypatch, backend, mode):
         torch.compiler.reset()
         assert_close(torch.compile(lambda *args: layer(*args), backend=record, fullgraph=True)(*args), layer(*args))  # noqa: B023
         assert (f"accel.{op}.default" not in traced) == left
-        assert ("left to Inductor" in fallbacks(type(layer).__name__)) == left
+        assert fallbacks(type(layer).__name__) == ({("no gain", "Inductor")} if left else set())
 
 
 def test_vllms_triton_kernel_gets_the_cached_table():
@@ -155,7 +159,7 @@ def test_vllms_triton_kernel_gets_the_cached_table():
     assert_close(layer.forward_cuda(positions, q.clone(), k.clone()), stock, 0)
 
 
-def test_the_cache_key_holds_the_version_the_patches_and_the_options(monkeypatch):
+def test_the_cache_key_holds_the_patches_and_the_options(monkeypatch):
     from vllm import envs
 
     def key(**options):
@@ -168,11 +172,28 @@ def test_the_cache_key_holds_the_version_the_patches_and_the_options(monkeypatch
     assert key() == keys[1]
     monkeypatch.setenv("ACCEL_VLLM", "force")
     keys.append(key())
-    monkeypatch.setattr(accel, "__version__", "99")
-    keys.append(key())
     assert len(set(keys)) == len(keys)
     accel.unpatch_all()
     assert str(envs.compile_factors()) == stock
+
+
+def test_the_cache_key_follows_accels_source_within_one_version(tmp_path, monkeypatch, request):
+    from vllm import envs
+
+    def key_with(file, source):
+        (package / file).write_text(source)
+        _compile.source_digest.cache_clear()
+        return str(envs.compile_factors())
+
+    package = shutil.copytree(Path(accel.__file__).parent, tmp_path / "accel")
+    accel.patch_all()
+    _compile.source_digest.cache_clear()
+    installed = str(envs.compile_factors())
+    monkeypatch.setattr(_compile, "__file__", str(package / "_dispatch/_compile.py"))
+    request.addfinalizer(_compile.source_digest.cache_clear)
+    assert key_with("notes.txt", "no code") == installed
+    edited = [key_with(file, "pass") for file in ("_adapters.py", "patches/vllm/layers.py")]
+    assert len({installed, *edited}) == 3
 
 
 def test_ray_workers_are_sent_the_options():
@@ -195,6 +216,21 @@ def test_the_entry_point_is_inert_unless_asked(monkeypatch):
         entry.load()()
 
 
+@pytest.mark.parametrize("mode", ["", "force"])
+def test_the_entry_point_keeps_the_options_of_a_trainer_in_the_same_process(monkeypatch, mode):
+    (entry,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="accel")
+    model, batch = tiny_model.build(), tiny_model.batch()
+    monkeypatch.setenv("ACCEL_VLLM", mode)
+    before = accel.patch_all(compact=True, fused_loss=True, mixed_batches=True, skip="text_mlp").patches
+    entry.load()()
+    assert accel.status().patches == before
+    states = {patch.name: patch.state for patch in before if patch.module == type(model).__module__}
+    assert [states[name] for name in ("compact", "fused_loss", "mixed_batches")] == ["applied"] * 3
+    assert states["text_mlp"] == "skipped"
+    model(**batch, use_cache=False)
+    assert accel.status().compact.padding_tokens
+
+
 def test_a_filter_that_would_keep_accel_from_the_workers_is_named(monkeypatch, caplog):
     monkeypatch.setenv("VLLM_PLUGINS", "ascend")
     accel.patch_all()
@@ -202,7 +238,7 @@ def test_a_filter_that_would_keep_accel_from_the_workers_is_named(monkeypatch, c
 
 
 def refused():
-    return {p.name: p.reason for p in accel.status().patches if p.state == "skipped" and p.name.startswith("vllm")}
+    return {p.name: p.cause for p in accel.status().patches if p.state == "skipped" and p.name.startswith("vllm")}
 
 
 @pytest.mark.parametrize(
@@ -244,15 +280,14 @@ def test_an_unfamiliar_vllm_is_left_alone(tmp_path, monkeypatch, name, old, new,
     monkeypatch.setattr("vllm.utils.torch_utils.direct_register_custom_op", lambda *_, **__: None)
     spec.loader.exec_module(sys.modules[name])
     accel.patch_all()
-    assert refused().keys() == expected
-    assert all("not the code that accel knows" in reason or "0 times" in reason for reason in refused().values())
+    assert refused() == dict.fromkeys(expected, "replaced")
 
 
 def test_nothing_is_patched_without_a_place_in_the_cache_key(monkeypatch):
     _, layer, args = calls()[0]
     monkeypatch.delattr("vllm.envs.compile_factors")
     accel.patch_all()
-    assert "compile cache" in refused()["vllm_norm"]
+    assert refused()["vllm_norm"] == "unsupported"
     with kernel_calls("cpu") as served:
         layer(*args)
     assert not served

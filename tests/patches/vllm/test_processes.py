@@ -46,11 +46,15 @@ def ops_served(status):
     return {kernel["op"] for kernel in status["kernels"] if kernel["calls"]}
 
 
+def fallbacks_in(status, name):
+    return {(each["cause"], each["subject"]) for each in status["fallbacks"] if each["name"] == name}
+
+
 def test_a_spawned_worker_gets_the_same_options(checkpoint):
     (status,), _ = engine(checkpoint, "accel.patch_all(skip=iter(['vllm_mlp']), strict=True)")
     assert ops_served(status) == EAGER_OPS - {"swiglu"}
     skipped = [p for p in status["patches"] if p["state"] == "skipped" and p["name"].startswith("vllm")]
-    assert [p["reason"] for p in skipped] == ["named in skip="]
+    assert [(p["name"], p["cause"]) for p in skipped] == [("vllm_mlp", "switched off")]
 
 
 @pytest.mark.on_demand
@@ -124,7 +128,7 @@ def test_a_warm_compile_cache_follows_the_patches(checkpoint, tmp_path):
     status, (_, patched), _ = run("accel.patch_all(strict=True)")
     assert gathers(patched) * 2 == gathers(stock) > 0
     assert ("ops.accel" in patched) == ("rms_norm" in ops_served(status)) == (not inductor)
-    assert ("left to Inductor" in str(status["fallbacks"])) == inductor
+    assert fallbacks_in(status, "RMSNorm") == ({("no gain", "Inductor")} if inductor else set())
     assert "add_layer_norm" in ops_served(status)  # the tower stays eager
     _, (*_, forced), _ = run("pass", "force")
     assert "ops.accel.rms_norm" in forced
@@ -146,4 +150,4 @@ def test_a_tower_that_vllm_compiles_is_left_to_it(checkpoint):
     }
     (status,), _ = engine(checkpoint, "accel.patch_all(strict=True)", options, VLLM_ENABLE_V1_MULTIPROCESSING=0)
     assert "add_layer_norm" not in ops_served(status)
-    assert [f["reason"] for f in status["fallbacks"] if f["name"] == "vllm_vision"] == ["left to the compiler"]
+    assert fallbacks_in(status, "vllm_vision") == {("no gain", "the compiler")}

@@ -58,11 +58,11 @@ def patched(tower, backend="cpu", **options):
     accel.patch_all(only="vllm_vision", strict=True)
     with kernel_calls(backend) as calls:
         result = run(tower, **options)
-    accel.unpatch_all()
     return result, calls
 
 
 def assert_no_worse(ours, stock):
+    accel.unpatch_all()
     truth = run(build())
     Error("the tower", relative_error(ours, truth), relative_error(stock, truth)).require_no_worse()
 
@@ -110,15 +110,15 @@ def test_a_block_on_cuda_has_a_third_fewer_launches_and_bytes(cuda, monkeypatch)
 
 
 def test_cos_and_sin_are_widened_once_and_end_with_the_forward(monkeypatch):
-    from accel.patches.vllm import layers
+    from accel.patches.vllm import vision
 
-    def full_width(*args, widen=layers.full_width):
+    def full_width(*args, widen=vision.full_width):
         tables.append(weakref.ref(table := widen(*args)))
         return table
 
     tower, tables, other_grids = build(), [], [[2, 4, 2], [1, 6, 4]]  # of as many patches
     stock = run(tower, other_grids)
-    monkeypatch.setattr(layers, "full_width", full_width)
+    monkeypatch.setattr(vision, "full_width", full_width)
     accel.patch_all(strict=True)
     gc.disable()  # so that a cycle would show
     try:
@@ -130,20 +130,20 @@ def test_cos_and_sin_are_widened_once_and_end_with_the_forward(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("path", "op", "reason"),
+    ("path", "op"),
     [
-        ("norm2", "add_layer_norm", "the second norm is hooked"),
-        ("attn.apply_rotary_emb", "rotary_qk", "the rotary layer is hooked"),
-        *((path, "linear_gelu", "the MLP is hooked") for path in ("mlp", "mlp.linear_fc1")),
+        ("norm2", "add_layer_norm"),
+        ("attn.apply_rotary_emb", "rotary_qk"),
+        *((path, "linear_gelu") for path in ("mlp", "mlp.linear_fc1")),
     ],
 )
-def test_a_hook_is_still_called(cuda, path, op, reason):
+def test_a_hook_is_still_called(cuda, path, op):
     tower = cuda(torch.float16, depth=1)
     with tower.blocks[0].get_submodule(path).register_forward_hook(lambda module, args, result: -result):
         stock, (ours, calls) = run(tower), patched(tower, "interpreted")
     assert_close(ours, stock, 3e-3)
     assert calls.keys() == {*FUSED, "linear_gelu"} - {op}
-    assert reason in fallbacks("vllm_vision")
+    assert fallbacks("vllm_vision") == {("hooked", type(tower.blocks[0].get_submodule(path)).__name__)}
 
 
 def test_another_activation_or_matmul_is_left_alone(cuda):
@@ -157,6 +157,7 @@ def test_another_activation_or_matmul_is_left_alone(cuda):
     stock, (ours, calls) = run(tower), patched(tower, "interpreted")
     assert_close(ours, stock, 3e-3)
     assert calls == FUSED
+    assert fallbacks("vllm_vision") == {("unsupported", "the MLP's GELU"), ("quantised", "the MLP")}
 
 
 def test_an_unknown_rotary_kernel_is_left_alone():
@@ -165,25 +166,25 @@ def test_an_unknown_rotary_kernel_is_left_alone():
     stock, (ours, calls) = run(tower), patched(tower)
     assert_close(ours, stock)
     assert calls["rotary_qk"] == 1
-    assert "a kernel that accel does not know" in fallbacks("vllm_vision")
+    assert fallbacks("vllm_vision") == {("replaced", "the rotary layer")}
 
 
-def assert_steps_aside(tower, reason, **options):
+def assert_left_to_the_graphs(tower, **options):
     stock, (ours, calls) = run(tower, **options), patched(tower, **options)
     assert torch.equal(ours, stock)
     assert not calls
-    assert fallbacks("vllm_vision") == reason
+    assert fallbacks("vllm_vision") == {("no gain", "the encoder's graph")}
 
 
-def test_it_steps_aside_for_the_encoders_graphs_and_their_warm_up():
+def test_it_falls_back_for_the_encoders_graphs_and_their_warm_up():
     tower = build()
     metadata = tower.prepare_encoder_metadata(GRIDS)
-    assert_steps_aside(tower, "left to the encoder's graphs", encoder_metadata=metadata)
+    assert_left_to_the_graphs(tower, encoder_metadata=metadata)
 
 
-def test_it_steps_aside_during_any_capture():
+def test_it_falls_back_during_any_capture():
     with mock.patch.object(torch.cpu, "is_current_stream_capturing", return_value=True, create=True):
-        assert_steps_aside(build(), "left to the encoder's graphs")
+        assert_left_to_the_graphs(build())
 
 
 def test_nothing_is_fused_for_batch_invariance(monkeypatch):
@@ -196,7 +197,7 @@ def test_nothing_is_fused_for_batch_invariance(monkeypatch):
     with kernel_calls("cpu") as calls:
         assert torch.equal(run(tower), stock)
     assert not calls
-    assert fallbacks("vllm_vision") == "VLLM_BATCH_INVARIANT is set"
+    assert fallbacks("vllm_vision") == {("no gain", "vLLM's batch-invariant mode")}
 
 
 @pytest.mark.on_demand

@@ -146,6 +146,6 @@ def test_the_towers_sum_and_norm_stay_fused_under_autocast(target, dtype, hooked
             assert_close(logits(model, batch), stock, 1e-2)
     assert seen == by_stock
     if target.backend == "npu" and (hooked or dtype == torch.float32):
-        assert calls or "a weight of the sum's dtype" in fallbacks("add_layer_norm")
+        assert calls or fallbacks("add_layer_norm") == {("unsupported", "the npu kernel")}
     else:
         assert calls == {"add_layer_norm": 2}
