@@ -16,7 +16,7 @@ from accel._models._families import BY_TYPE
 from accel._models.tiny_model import END, IMAGE, PAD, START, STOP, VIDEO
 from accel._registry._discovery import registry
 from accel._registry._hooks import Groundwork
-from accel.benchmarks.counter import counting
+from accel.benchmarks.runner.counter import counting
 
 AUDIO_START, AUDIO, AUDIO_END = 253, 254, 255
 OMNI = "qwen3_omni_moe"

@@ -1,4 +1,4 @@
-"""A benchmark case whose contenders behave as they are named. Workers import it, so it is no test module."""
+"""A benchmark case whose implementations behave as they are named. Workers import it, so it is no test module."""
 
 import itertools
 import os
@@ -7,33 +7,39 @@ import time
 
 import torch
 
-from accel.benchmarks.race import Turn, sample
+from accel.benchmarks.runner.implementation import Implementation
+from accel.benchmarks.runner.turn import Turn, sample
 
 _turns = itertools.count(1)
 _spoilt = []  # as a device is, by a full allocator or an illegal access
 
 
+class Scripted(Implementation):
+    def __reduce__(self):
+        """No worker could look it up."""
+        return Scripted, (self.name,)
+
+
 class ScriptedCase:
-    suite, name, size = "ops", "scripted", "small"
-
-    def warm_up(self, contender):
+    def warm_up(self, implementation):
+        name = implementation.name
         assert not _spoilt
-        if contender in ("greedy", "broken"):
-            _spoilt.append(contender)
-        if contender == "greedy":
+        if name in ("greedy", "broken"):
+            _spoilt.append(name)
+        if name == "greedy":
             torch.empty(1 << 60, dtype=torch.uint8)
-        elif contender == "broken":
+        elif name == "broken":
             raise ImportError("no such kernel")
-        elif contender == "killed":
+        elif name == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        elif contender == "stuck":
+        elif name == "stuck":
             time.sleep(3600)
-        factor = {"wrong": 1.01, "nan": torch.nan}.get(contender, 1)
-        return Turn(answers=sample(torch.arange(9.0 - (contender == "short")) * factor))
+        factor = {"wrong": 1.01, "nan": torch.nan}.get(name, 1)
+        return Turn(answers=sample(torch.arange(9.0 - (name == "short")) * factor))
 
-    def turn(self, contender):
+    def turn(self, implementation):
         """Takes as many seconds as there have been turns in this worker."""
         turn = next(_turns)
-        if contender == "fading" and turn > 2:
+        if implementation.name == "fading" and turn > 2:
             raise RuntimeError("worn out")
         return Turn(turn, {"turn": turn})

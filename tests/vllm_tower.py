@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from accel._models import tiny_model
-from accel.benchmarks import counter
+from accel.benchmarks.runner import counter
 
 GRIDS = [[1, 4, 6], [2, 2, 4]]  # an image, and a video of two frames
 TINY = tiny_model.describe()["vision_config"]

@@ -11,33 +11,22 @@ from accel._api import _machine as machine
 from accel._support._log import Unavailable
 from accel._support._runtime import require
 from accel._support._text import printable
-from accel.benchmarks import report, result_file
-from accel.benchmarks.compare import compare
-from accel.benchmarks.run import DEFAULT_SUITES, SUITES, Plan, measure, profiles
-
-_CONTENDERS = [
-    "stock",
-    "stock-fp32",
-    "stock-eager",
-    "stock-no-cudnn",
-    "pytorch",
-    "compiled",
-    "hub-kernels",
-    "liger",
-    "liger-tuned",
-    "verl",
-    "vllm",
-    "accel",
-    "accel-fused",
-    "accel-compact",
-    "accel-no-graph",
-]
+from accel.benchmarks.runner import BenchmarkPlan, Suite, report, result_file
+from accel.benchmarks.runner.compare import compare
+from accel.benchmarks.runner.implementation import all_implementations, implementation_named
+from accel.benchmarks.runner.profile import profile
+from accel.benchmarks.runner.run import groups_of, measure
+from accel.benchmarks.runner.suite import all_suites
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    suites = f"{', '.join(SUITES)} (default: {' '.join(DEFAULT_SUITES)})"
-    add("suites", nargs="*", type=_one_of(SUITES), metavar="SUITE", help=suites)
+    suites = all_suites().values()
+    listed = "; ".join(f"{suite.name}: {suite.help}" for suite in suites).replace("%", "%%")
+    defaults = " ".join(suite.name for suite in suites if suite.is_default)
+    longer = ", ".join(f"{suite.name} {suite.time_limit:g}" for suite in suites if suite.time_limit != Suite.time_limit)
+    baselines = [name for name, implementation in all_implementations().items() if not implementation.is_yardstick]
+    add("suites", nargs="*", type=_one_of(list(all_suites())), metavar="SUITE", help=f"{listed} (default: {defaults})")
     add("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
     add("--model", help="a name such as 8B, a folder or a config.json, for made-up weights; `trained` alone loads it")
     add("--layers", type=_at_least(1), metavar="N", help="keep N text layers and N vision blocks")
@@ -47,21 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--new-tokens", type=_at_least(2), metavar="N", help="for each row of generate, or answer of compact")
     add("--dtype", type=str.lower, choices=machine.DTYPES, help="default: bf16, or fp32 when timing a CPU")
     add("--full", action="store_true", help="ops at every released model's widths and 1 to 32768 tokens")
-    add(
-        "--baselines",
-        "--rivals",
-        type=_list_of(_one_of(_CONTENDERS)),
-        metavar="A,B",
-        help=f"what to run beside stock, of {', '.join(_CONTENDERS[1:])} (default: all)",
-    )
+    beside = f"what to run beside stock, of {', '.join(baselines[1:])} (default: all)"
+    add("--baselines", type=_list_of(_one_of(baselines)), metavar="A,B", help=beside)
     add("--cases", type=_list_of(str.lower), metavar="A,B", help="only the cases with one of these in their names")
     add("--rounds", type=_at_least(1), metavar="N", help="how often each implementation is timed")
-    add(
-        "--time-limit",
-        type=_positive,
-        metavar="SECONDS",
-        help="for each row (default: 90, or 600 for generate, compact, trained, trainers and vllm)",
-    )
+    add("--time-limit", type=_positive, metavar="SECONDS", help=f"for each row (default: {Suite.time_limit}; {longer})")
     add("--peak-tflops", type=_positive, metavar="X", help="the device's peak, for MFU, if accel does not know it")
     add("--out", type=Path, metavar="FILE.json", help="default: a new file in accel-results/; a folder for --profile")
     instead = parser.add_mutually_exclusive_group().add_argument
@@ -79,17 +58,13 @@ def run(options: argparse.Namespace) -> int:
         _show(result_file.load(options.report), options.report)
         return 0
 
-    if options.profile and (set(options.suites) - {"models"} or "pytorch" in (options.baselines or ())):
-        raise Unavailable("--profile traces the models suite alone, in which pytorch is no baseline")
-    plan = Plan(options)
+    plan = BenchmarkPlan(options)
     fresh = Path("accel-results", f"{plan.device.type}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+    named = [suite for suite in all_suites().values() if suite.name in options.suites]
     if options.profile:
-        failed = False
-        for text, succeeded in profiles(plan, options.out or fresh):
-            print(printable(text, keep="\n"), end="\n\n", flush=True)
-            failed |= not succeeded
-        return int(failed)
+        return int(profile(plan, named, options.out or fresh))
 
+    groups = groups_of(named or [suite for suite in all_suites().values() if suite.is_default], plan)
     path = options.out or fresh.with_suffix(".json")
     if path.suffix != ".json":
         raise Unavailable(f"--out must name a .json file, not {path}")
@@ -97,14 +72,14 @@ def run(options: argparse.Namespace) -> int:
         raise Unavailable(f"{path} exists: remove it, or choose another name")
     require("matplotlib")  # better missed now than after the run
     try:
-        measured = measure(plan, path)
+        measured = measure(plan, groups, path)
     except KeyboardInterrupt:
         print(f"Interrupted. The finished cases are in {path}")
         return 130
     _show(measured, path)
-    if any(row.suite == "models" and row.seconds and "peak_tflops" not in row.metrics for row in measured.rows):
+    if any("flops" in row.metrics and row.seconds and "peak_tflops" not in row.metrics for row in measured.rows):
         print("The peak of this device in this dtype is not known. For MFU, pass --peak-tflops.")
-    return int(any(row.is_accel and row.is_wrong for row in measured.rows))
+    return int(any(row.is_wrong and implementation_named(row.implementation).is_accel for row in measured.rows))
 
 
 def _show(measured: result_file.Results, path: Path) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from accel._support._log import Unavailable
 from accel._support._runtime import require
-from accel.benchmarks.result_file import read_json
+from accel.benchmarks.runner.result_file import read_json
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LARGEST_SHARD = 5 * 10**9

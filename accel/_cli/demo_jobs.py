@@ -14,7 +14,7 @@ from torch import Tensor
 import accel
 from accel._dispatch._accuracy import full_fp32, relative_error
 from accel._support._runtime import require, synchronize
-from accel.benchmarks.memory import host_bytes, peak_memory
+from accel.benchmarks.runner.memory import host_bytes, peak_memory
 
 ROWS = 4
 _ANSWERS = ["A fractal.", "Gold on navy blue.", "It is a black beetle.", "The Mandelbrot set."]

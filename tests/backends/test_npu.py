@@ -6,7 +6,7 @@ import accel
 from accel._dispatch._accuracy import compare, maker
 from accel._dispatch._route import has_kernel
 from accel._registry._op import OPS, as_tuple
-from accel.benchmarks.counter import counting
+from accel.benchmarks.runner.counter import counting
 from accel.ops._attention import is_served
 from helpers import FUNCTIONS, assert_close, fallbacks, first_sample, kernel_calls, on_demand, run_python, served
 from rigs.ascend_runtime import product

@@ -11,7 +11,9 @@ import accel
 from accel._dispatch._accuracy import compare, maker
 from accel._models import tiny_model
 from accel._registry._op import OPS
-from accel.benchmarks import count_suite, subject
+from accel.benchmarks.implementations.ours import ACCEL
+from accel.benchmarks.runner import subject
+from accel.benchmarks.suites import counts
 from helpers import (
     FUNCTIONS,
     TESTS,
@@ -166,9 +168,9 @@ class TestThisChip:
     @on_current_chips
     def test_counts_of_an_8b_text_layer_in_training(self):
         model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
-        case = count_suite.CountCase("text layer, training", model, torch.device("npu:0"))
-        case.turn("accel")  # the first builds attention's causal mask
-        turn = case.turn("accel")
+        case = counts.CountCase("text layer, training", model, torch.device("npu:0"))
+        case.turn(ACCEL)  # the first builds attention's causal mask
+        turn = case.turn(ACCEL)
         assert not turn.note
         assert turn.metrics["launches"] == 52
         assert turn.metrics["bytes_saved"] == pytest.approx(571e6, rel=0.001), "verl saves 609 MB"

@@ -9,8 +9,12 @@ import torch
 
 from accel._cli import main
 from accel._models import tiny_model
-from accel.benchmarks import count_suite, result_file, subject
-from accel.benchmarks.counter import counting
+from accel.benchmarks.implementations.ours import ACCEL
+from accel.benchmarks.implementations.stock import STOCK
+from accel.benchmarks.implementations.verl import VERL
+from accel.benchmarks.runner import result_file, subject
+from accel.benchmarks.runner.counter import counting
+from accel.benchmarks.suites import counts
 from helpers import TESTS, run_python
 
 
@@ -24,12 +28,15 @@ def test_counts_of_an_8b_layer():
     pytest.importorskip("triton")
     out, _ = run_python("""
         import json, torch
-        from accel.benchmarks import count_suite, subject
+        from accel.benchmarks.implementations.ours import ACCEL
+        from accel.benchmarks.implementations.stock import STOCK
+        from accel.benchmarks.suites import counts
+        from accel.benchmarks.runner import subject
 
         model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
         works = "training", "decoding"
-        cases = [count_suite.CountCase(f"text layer, {work}", model, torch.device("cpu")) for work in works]
-        stock, ours = ([case.turn(contender) for case in cases] for contender in ("stock", "accel"))
+        cases = [counts.CountCase(f"text layer, {work}", model, torch.device("cpu")) for work in works]
+        stock, ours = ([case.turn(implementation) for case in cases] for implementation in (STOCK, ACCEL))
         assert not any(turn.note for turn in ours), ours
         print(json.dumps([{name: [n, b.metrics[name]] for name, n in a.metrics.items()} for a, b in zip(stock, ours)]))
     """)
@@ -50,14 +57,17 @@ def lora_counts(device):
     pytest.importorskip("peft")
     out, _ = run_python(f"""
         import json, torch
-        from accel.benchmarks import count_suite, subject
+        from accel.benchmarks.implementations.ours import ACCEL
+        from accel.benchmarks.implementations.stock import STOCK
+        from accel.benchmarks.suites import counts
+        from accel.benchmarks.runner import subject
 
         if {device!r} != "cpu":
             from rigs import ascend_device
             ascend_device.install()
         model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
-        cases = [case for case in count_suite.cases(model, torch.device({device!r})) if "LoRA" in case.name]
-        stock, ours = ([case.turn(contender) for case in cases] for contender in ("stock", "accel"))
+        cases = [counts.CountCase(name, model, torch.device({device!r})) for name in counts._LORA]
+        stock, ours = ([case.turn(implementation) for case in cases] for implementation in (STOCK, ACCEL))
         assert not any(turn.note for turn in ours), ours
         print(json.dumps([[a.metrics, b.metrics] for a, b in zip(stock, ours)]))
     """)
@@ -100,8 +110,8 @@ def test_counts_of_an_8b_layer_with_lora_on_an_npu():
 )
 def test_counts_of_an_8b_heads_logprobs_on_an_npu(name, verls_bytes, most_bytes, most_peak):
     model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
-    case = count_suite.LogprobsCase(f"log-probs, {name}", model, torch.device("npu:0"))
-    verls, ours = case.turn("verl"), case.turn("accel")
+    case = counts.LogprobsCase(f"log-probs, {name}", model, torch.device("npu:0"))
+    verls, ours = case.turn(VERL), case.turn(ACCEL)
     assert verls.metrics["bytes_moved"] == pytest.approx(verls_bytes, abs=0.05e9)
     assert not ours.note
     assert ours.metrics["bytes_moved"] <= most_bytes
@@ -131,11 +141,11 @@ def test_matmuls_are_billed_as_cann_runs_them(run, launches, bytes_per_element):
 
 def test_only_the_syncs_inside_the_model_count_as_such():
     tiny = subject.Subject.of("tiny", tiny_model.describe(), 32, torch.float32)
-    model = tiny.build("stock", torch.device("cpu")).eval()
+    model = tiny.build(STOCK, torch.device("cpu")).eval()
     batch = tiny.batch(model.config, torch.device("cpu"))
-    before = count_suite._count_a_token(model, batch)
+    before = counts._count_a_token(model, batch)
     model.lm_head.register_forward_hook(lambda module, args, logits: logits * bool(logits.new_ones(())))
-    after = count_suite._count_a_token(model, batch)
+    after = counts._count_a_token(model, batch)
     assert before["host_syncs"] > before["syncs_in_model"]  # the loop asks whether to stop
     assert after["syncs_in_model"] == before["syncs_in_model"] + 1
 
@@ -149,12 +159,12 @@ def test_attention_counts_as_a_launch_and_moves_no_bytes():
 
 
 def rows_of(path):
-    return {(row.case, row.contender): row for row in result_file.load(path).rows}
+    return {(row.case, row.implementation): row for row in result_file.load(path).rows}
 
 
 def assert_ahead_of(peer, rows):
     assert {row.failure for row in rows.values()} == {""}
-    assert {row.note for (_, contender), row in rows.items() if contender == "accel"} == {""}
+    assert {row.note for (_, implementation), row in rows.items() if implementation == "accel"} == {""}
     for case in {case for case, _ in rows if not case.startswith("log-probs")}:  # which have targets of their own
         ours, theirs = rows[case, "accel"].metrics, rows[case, peer].metrics
         assert ours["launches"] < theirs["launches"], case
@@ -168,7 +178,9 @@ def test_counts_against_liger(tmp_path):
     assert main([*command.split(), str(tmp_path / "run.json")]) == 0
     rows = rows_of(tmp_path / "run.json")
     assert_ahead_of("liger", rows)
-    assert [rows["text layer, training", contender].metrics["launches"] for contender in ("stock", "liger")] == [
+    assert [
+        rows["text layer, training", implementation].metrics["launches"] for implementation in ("stock", "liger")
+    ] == [
         157,
         53,
     ]

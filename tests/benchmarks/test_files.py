@@ -11,13 +11,14 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from accel._cli import main, new_parser
+from accel._cli import main
 from accel._models import RELEASED
 from accel._support._log import Unavailable
-from accel.benchmarks import part_suites, report, result_file
-from accel.benchmarks.compare import compare
-from accel.benchmarks.result_file import Results, Row
-from accel.benchmarks.subject import Subject
+from accel.benchmarks.runner import report, result_file
+from accel.benchmarks.runner.compare import compare
+from accel.benchmarks.runner.result_file import Results, Row
+from accel.benchmarks.runner.subject import Subject
+from accel.benchmarks.suites import parts
 from helpers import TESTS
 
 COMMITTED = sorted((TESTS.parent / "benchmarks/results").glob("*.json"))
@@ -133,8 +134,8 @@ def test_a_released_file_pairs_with_a_new_one(tmp_path, capsys):
     """Its sizes say "151936 words"."""
     released = TESTS / "released/first_results.json"
     subject = Subject.of("Qwen3-VL-2B", RELEASED["Qwen3-VL-2B"], 1536, torch.float32)
-    cases = part_suites.loss_cases(subject, torch.device("cpu"))
-    rows = [Row(case.suite, case.name, case.size, "accel", [99.0]) for case in cases]
+    cases = [parts.LossCase(name, subject, torch.device("cpu")) for name in parts.LOSSES]
+    rows = [Row(parts.LOSS.name, case.name, case.size, "accel", [99.0]) for case in cases]
     result_file.save(replace(result_file.load(released), rows=rows), tmp_path / "new.json")
     assert main(["bench", "--compare", str(released), str(tmp_path / "new.json")]) == 1
     text = capsys.readouterr().out
@@ -154,11 +155,6 @@ def test_a_row_is_stored_as_the_first_release_stored_it(run, tmp_path):
     assert (new["version"], list(new["rows"][0])) == (old["version"], list(old["rows"][0]))
 
 
-def test_the_flags_older_name_is_an_alias():
-    for flag in ("--baselines", "--rivals"):
-        assert new_parser().parse_args(["bench", flag, "liger,accel"]).baselines == ["liger", "accel"]
-
-
 def test_files_with_nothing_in_common_do_not_pass(run):
     with pytest.raises(Unavailable, match="no case of the same size in common"):
         compare(run, Results("", "", {}, {}))
@@ -171,7 +167,7 @@ def test_committed_reports_are_those_of_their_results(path, tmp_path):
     assert (tmp_path / path.name).with_suffix(".md").read_text() == path.with_suffix(".md").read_text()
 
 
-@pytest.mark.parametrize("contender", ["accel", "accel-fused", "liger"])
+@pytest.mark.parametrize("implementation", ["accel", "accel-fused", "liger"])
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
@@ -183,20 +179,20 @@ def test_committed_reports_are_those_of_their_results(path, tmp_path):
         (None, {"failure": "out of memory"}, None),
     ],
 )
-def test_every_row_of_accels_is_compared_and_no_peers(contender, old, new, expected):
+def test_every_row_of_accels_is_compared_and_no_peers(implementation, old, new, expected):
     def results(device, fields):
-        rows = [Row("models", "step", "s", contender, **fields)] if fields else []
+        rows = [Row("models", "step", "s", implementation, **fields)] if fields else []
         return Results("", "", {"device": device}, {}, [Row("models", "step", "s", "stock", [4.0]), *rows])
 
-    expected = None if contender == "liger" else expected
+    expected = None if implementation == "liger" else expected
     text, regressed = compare(results("one", old), results("another", new))
     assert regressed == bool(expected)
-    assert text.endswith(f"{contender}  {expected}" if expected else "No regressions.")
+    assert text.endswith(f"{implementation}  {expected}" if expected else "No regressions.")
 
 
 def everywhere(text):
     """Results with `text` in every field that holds any."""
-    rows = [Row(text, text, text, contender, [1.0], note=text) for contender in ("stock", text)]
+    rows = [Row(text, text, text, implementation, [1.0], note=text) for implementation in ("stock", text)]
     return Results(text, text, {text: text}, {text: text}, [*rows, Row(text, text, text, "accel", [1.0])], True)
 
 

@@ -12,39 +12,38 @@ from accel._cli import main, new_parser
 from accel._models import RELEASED, _generation, tiny_model
 from accel._models._building import new_config
 from accel._support._log import Unavailable
-from accel.benchmarks import generate_suite, report, result_file
-from accel.benchmarks.generate_suite import GenerateCase
-from accel.benchmarks.race import _largest_error
-from accel.benchmarks.result_file import Results, Row
-from accel.benchmarks.run import Plan
-from accel.benchmarks.subject import Subject
+from accel.benchmarks.implementations.ours import ACCEL, ACCEL_NO_GRAPH
+from accel.benchmarks.implementations.stock import STOCK
+from accel.benchmarks.runner import report, result_file
+from accel.benchmarks.runner.plan import BenchmarkPlan
+from accel.benchmarks.runner.result_file import Results, Row
+from accel.benchmarks.runner.run import _largest_error
+from accel.benchmarks.runner.subject import Subject
+from accel.benchmarks.suites import generate
+from accel.benchmarks.suites.generate import GenerateCase
 from helpers import on_demand
 
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(autouse=True)
-def _no_model_left_over(monkeypatch):
-    monkeypatch.setattr(generate_suite, "_generators", {})
-
-
 def tiny_case(model_type="qwen3_vl", device=CPU):
-    return GenerateCase(Subject.of("tiny", tiny_model.describe(model_type), 32, torch.float32), device, 3, 3, 16)
+    subject = Subject.of("tiny", tiny_model.describe(model_type), 32, torch.float32)
+    return GenerateCase("3 rows", subject, device, 3, 3, 16)
 
 
 def bench(folder, options):
     (folder / "config.json").write_text(json.dumps(tiny_model.describe()))
     arguments = f"bench generate --device cpu --model {folder} --tokens 32 --rows 1,3 --new-tokens 5 --rounds 1"
     assert main([*arguments.split(), *options.split(), "--out", str(folder / "run.json")]) == 0
-    return {(row.case, row.contender): row for row in result_file.load(folder / "run.json").rows}
+    return {(row.case, row.implementation): row for row in result_file.load(folder / "run.json").rows}
 
 
-@pytest.mark.parametrize("contender", ["accel", on_demand("compiled")])
-def test_the_command(tmp_path, contender):
-    rows = bench(tmp_path, f"--baselines liger,{contender}")
+@pytest.mark.parametrize("implementation", ["accel", on_demand("compiled")])
+def test_the_command(tmp_path, implementation):
+    rows = bench(tmp_path, f"--baselines liger,{implementation}")
     for case, count in {"1 row": 1, "3 rows": 3}.items():
         assert not rows[case, "liger"].seconds
-        row = rows[case, contender]
+        row = rows[case, implementation]
         assert (len(row.seconds), row.failure, row.note) == (1, "", "")
         assert row.size.endswith("fp32; 5 new tokens")
         assert row.metrics["tokens"] == count
@@ -66,10 +65,10 @@ def test_vllm_is_a_baseline(tmp_path):
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])
 def test_accels_rows_come_from_its_steps(model_type):
     case = tiny_case(model_type)
-    stock, ours = case.warm_up("stock"), case.warm_up("accel")
+    stock, ours = case.warm_up(STOCK), case.warm_up(ACCEL)
     assert _largest_error(ours.answers, stock.answers) < 1e-4
     before = accel.status().decoding.eager_steps
-    case.turn("accel")
+    case.turn(ACCEL)
     assert accel.status().decoding.eager_steps == before + case.new_tokens - 1
 
 
@@ -77,11 +76,11 @@ def test_accels_rows_come_from_its_steps(model_type):
 @pytest.mark.on_demand
 def test_each_turn_captures_a_graph_unless_that_is_skipped(target):
     case = tiny_case(device=torch.device(target.device))
-    expected = case.warm_up("stock").answers
-    for contender, captures in {"accel": 2, "accel-no-graph": 0}.items():  # a turn begins with a warm-up
+    expected = case.warm_up(STOCK).answers
+    for implementation, captures in {ACCEL: 2, ACCEL_NO_GRAPH: 0}.items():  # a turn begins with a warm-up
         accel.unpatch_all()
-        assert _largest_error(case.warm_up(contender).answers, expected) < 1e-3
-        before, metrics = accel.status().decoding.captures, case.turn(contender).metrics
+        assert _largest_error(case.warm_up(implementation).answers, expected) < 1e-3
+        before, metrics = accel.status().decoding.captures, case.turn(implementation).metrics
         assert accel.status().decoding.captures == before + captures
         assert (metrics.get("replayed", 0) > 0.5) == (metrics.get("capture_seconds", 0) > 0) == bool(captures)
 
@@ -89,13 +88,13 @@ def test_each_turn_captures_a_graph_unless_that_is_skipped(target):
 def test_stocks_steps_do_not_pass_for_accels(monkeypatch):
     monkeypatch.setenv("ACCEL_SKIP", "generate")
     with pytest.raises(Unavailable, match=r"generate ran stock's steps.*ACCEL_SKIP"):
-        tiny_case().warm_up("accel")
+        tiny_case().warm_up(ACCEL)
 
 
 def test_the_clock_does_not_wait_between_tokens(monkeypatch):
     waits = []
     monkeypatch.setattr(_generation, "synchronize", waits.append)
-    tiny_case().turn("stock")
+    tiny_case().turn(STOCK)
     assert len(waits) == 3  # at the start, the first token and the end
 
 
@@ -114,11 +113,12 @@ def test_rows_are_padded_on_the_left_and_keep_their_images():
 )
 def test_the_bytes_of_a_step_are_its_weights_and_its_cache(model, rows, gigabytes):
     subject = Subject.of(model, RELEASED[f"Qwen3-VL-{model}"], 1024, torch.bfloat16)
-    assert GenerateCase(subject, CPU, rows, rows, 256)._bytes_per_step() / 1e9 == pytest.approx(gigabytes, rel=0.003)
+    case = GenerateCase("some rows", subject, CPU, rows, rows, 256)
+    assert case.work["bytes"] / 1e9 == pytest.approx(gigabytes, rel=0.003)
 
 
 def test_the_default_cases():
-    cases = Plan(new_parser().parse_args(["bench", "generate", "--device", "cpu"])).cases["generate"]
+    cases = generate.SUITE.cases(BenchmarkPlan(new_parser().parse_args(["bench", "--device", "cpu"])))
     assert [(case.subject.tokens, case.rows) for case in cases] == [(n, r) for n in (32, 128) for r in (1, 8, 32)]
 
 

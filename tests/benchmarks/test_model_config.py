@@ -7,7 +7,7 @@ import pytest
 
 from accel._cli import main
 from accel._models._released import RELEASED
-from accel.benchmarks import subject
+from accel.benchmarks.runner import subject
 
 
 def write(folder, config):

@@ -1,22 +1,25 @@
-from accel.benchmarks.race import race
-from accel.benchmarks.worker import Worker
-from scripted_case import ScriptedCase
+from accel.benchmarks.runner.result_file import Row
+from accel.benchmarks.runner.run import race
+from accel.benchmarks.runner.worker import Worker
+from scripted_case import Scripted, ScriptedCase
 
 
-def run(*contenders, rounds=3, time_limit=60):
+def run(*names, rounds=3, time_limit=60):
+    implementations = [Scripted("stock", is_reference=True), *map(Scripted, names)]
+    rows = {each: Row("a suite", "scripted", "small", each.name) for each in implementations}
     worker = Worker()
     try:
-        rows = race(ScriptedCase(), dict.fromkeys(["stock", *contenders], worker), rounds, time_limit, tolerance=1e-3)
+        race(ScriptedCase(), rows, dict.fromkeys(rows, worker), rounds, time_limit, tolerance=1e-3)
     finally:
         worker.stop()
-    return {row.contender: row for row in rows}
+    return {row.implementation: row for row in rows.values()}
 
 
-def test_contenders_take_turns_and_those_that_fail_cost_no_other_result():
+def test_implementations_take_turns_and_those_that_fail_cost_no_other_result():
     rows = run("killed", "greedy", "broken", "wrong", "nan", "short", "accel")
     assert (rows["stock"].seconds, rows["accel"].seconds) == ([1, 4, 5], [2, 3, 6])
     assert rows["accel"].metrics == {"turn": 3, "error": 0}
-    assert {contender: row.failure for contender, row in rows.items() if not row.seconds} == {
+    assert {implementation: row.failure for implementation, row in rows.items() if not row.seconds} == {
         "killed": "killed, probably for lack of memory",
         "greedy": "out of memory",
         "broken": "ImportError: no such kernel",

@@ -8,9 +8,9 @@ import torch
 
 from accel._api import _machine as machine
 from accel._cli import demo, demo_jobs, main
-from accel._decode import _decoder
 from accel._models import tiny_model
-from accel.benchmarks import result_file
+from accel._report._record import record
+from accel.benchmarks.runner import result_file
 from helpers import run_python
 
 
@@ -50,7 +50,7 @@ def test_there_is_no_profile(stand_in, capsys):
 def test_the_demo_shows_no_time(stand_in, monkeypatch, capsys):
     job = demo_jobs.Job("a job", {}, "ones", lambda rows: torch.ones(rows, device=stand_in))
     monkeypatch.setattr(demo_jobs, "jobs", lambda *_: [job])
-    monkeypatch.setattr(_decoder, "totals", {"eager_steps": 3, "captures": 1, "capture_seconds": 0.5})
+    record.counters["generate"].update(eager_steps=3, captures=1, capture_seconds=0.5)
     demo._show_jobs(SimpleNamespace(device=torch.device(stand_in), dtype=torch.float32), None, 1)
     out = capsys.readouterr().out
     title, header, row = out.splitlines()[-3:]
@@ -66,18 +66,21 @@ def test_the_peak_that_is_counted_without_a_gpu_is_the_allocators(driver):
     out, _ = run_python(
         """
         import torch
-        from accel.benchmarks import count_suite, subject
+        from accel.benchmarks.implementations.ours import ACCEL_FUSED
+        from accel.benchmarks.implementations.stock import STOCK
+        from accel.benchmarks.suites import counts
+        from accel.benchmarks.runner import subject
 
         model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16).with_depth(4, 2)
-        for contender in ("stock", "accel-fused"):
-            built = model.build(contender, torch.device("cuda")).train()
+        for implementation in (STOCK, ACCEL_FUSED):
+            built = model.build(implementation, torch.device("cuda")).train()
             batch = model.batch(built.config, built.device)
-            subject.train_step(built, batch, contender)  # for cuBLAS's workspaces
+            subject.train_step(built, batch, implementation)  # for cuBLAS's workspaces
             built.zero_grad()
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-            subject.train_step(built, batch, contender)
-            counted = count_suite.CountCase("training step", model, torch.device("cpu")).turn(contender)
+            subject.train_step(built, batch, implementation)
+            counted = counts.CountCase("training step", model, torch.device("cpu")).turn(implementation)
             print(counted.metrics["peak_bytes"] / (torch.cuda.max_memory_allocated() - before))
         """,
         RIG_DRY=1,

@@ -16,8 +16,13 @@ from accel._models import tiny_model
 from accel._models._released import RELEASED
 from accel._registry._op import OPS
 from accel._support._log import Unavailable
-from accel.benchmarks import model_suite, op_suite, peers, profile, result_file, subject
-from accel.benchmarks.race import _largest_error
+from accel.benchmarks.implementations.liger import LIGER
+from accel.benchmarks.implementations.ours import ACCEL
+from accel.benchmarks.implementations.stock import COMPILED, HUB_KERNELS, PYTORCH, STOCK
+from accel.benchmarks.implementations.verl import VERL
+from accel.benchmarks.runner import profile, result_file, subject
+from accel.benchmarks.runner.run import _largest_error, implementations_of
+from accel.benchmarks.suites import models, ops
 from accel.plugin import NoGain
 from helpers import is_too_old_for, kernel_calls, kernels_for, lacks_tensor_cores, on_demand, run_python
 
@@ -36,26 +41,28 @@ def bench(folder, arguments):
     assert run.complete
     assert arguments in run.command
     assert run.versions["torch"] == torch.__version__
-    return {(row.case, row.contender): row for row in run.rows}
+    return {(row.case, row.implementation): row for row in run.rows}
 
 
 @pytest.mark.parametrize("names", [["rms_norm", "swiglu"], on_demand(list(OPS))], ids=["two ops", "every op"])
 def test_ops_and_models(folder, capsys, monkeypatch, names):
-    monkeypatch.setattr(op_suite, "OPS", {name: OPS[name] for name in names})
+    monkeypatch.setattr(ops, "OPS", {name: OPS[name] for name in names})
     options = "--layers 1 --tokens 32 --rounds 2 --baselines pytorch,liger,accel --peak-tflops 1"
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # so that the workers, too, are offered `linear`
     rows = bench(folder, f"ops models --model {folder} {options}")
     timed = [n for n in names if n != "experts" and (not OPS[n].optional or kernels_for(OPS[n], "cpu"))]
-    timed = [n for n in timed if n not in op_suite._ATTENTIONS]  # which the CPU leaves to PyTorch in fp32
-    ops = [f"{op} {direction}" for op in timed for direction in ("forward", "forward + backward")]
+    timed = [n for n in timed if n not in ops._ATTENTIONS]  # which the CPU leaves to PyTorch in fp32
+    op_cases = [f"{op} {direction}" for op in timed for direction in ("forward", "forward + backward")]
     absent = {f"{n} forward + backward" for n in timed if not OPS[n].differentiable}
-    assert {case for case, _ in rows} == {*ops, *model_suite.WORKLOADS} - absent
-    for (_, contender), row in rows.items():
-        assert (len(row.seconds), row.failure) == ((0, "Liger has no CPU kernels") if contender == "liger" else (2, ""))
+    assert {case for case, _ in rows} == {*op_cases, *models.WORKLOADS} - absent
+    for (_, implementation), row in rows.items():
+        assert (len(row.seconds), row.failure) == (
+            (0, "Liger has no CPU kernels") if implementation == "liger" else (2, "")
+        )
         assert row.note == ""
     assert ("rms_norm forward", "pytorch") in rows
     # Gate, up and the result; then their gradients, and gate and up again.
-    assert [rows[case, "accel"].metrics["bytes"] for case in ops[2 * timed.index("swiglu") :][:2]] == [
+    assert [rows[case, "accel"].metrics["bytes"] for case in op_cases[2 * timed.index("swiglu") :][:2]] == [
         tensors * 32 * 48 * 4 for tensors in (3, 8)
     ]
     step = rows["fine-tuning step", "accel"]
@@ -68,7 +75,7 @@ def test_ops_and_models(folder, capsys, monkeypatch, names):
 def test_the_ops_of_decoding_are_timed_forward_at_their_sizes(add_plugin):
     kernels = [accel.Kernel(name, OPS[name].reference) for name in ("decode_attention", "linear_qkv")]
     add_plugin(accel.Backend("new", "cpu", lambda: kernels))
-    cases = op_suite.cases([tiny_model.describe()], [1, 32, 256], torch.device("cpu"), torch.float32)
+    cases = ops.cases([tiny_model.describe()], [1, 32, 256], torch.device("cpu"), torch.float32)
     cases = [case for case in cases if not OPS[case.op].differentiable and case.op != "dropout_mask"]
     assert {(case.name, case.tokens) for case in cases} == {
         ("decode_attention forward", 32),
@@ -77,7 +84,7 @@ def test_the_ops_of_decoding_are_timed_forward_at_their_sizes(add_plugin):
         ("linear_qkv forward", 32),
     }
     for case in cases:
-        assert _largest_error(case.warm_up("accel").answers, case.warm_up("stock").answers) < 1e-4
+        assert _largest_error(case.warm_up(ACCEL).answers, case.warm_up(STOCK).answers) < 1e-4
 
 
 def test_each_round_of_the_varying_step_has_new_lengths(monkeypatch):
@@ -86,35 +93,33 @@ def test_each_round_of_the_varying_step_has_new_lengths(monkeypatch):
         return subject.train_step(model, batch, *args)
 
     seen, tiny = [], subject.Subject.of("tiny", tiny_model.describe(), 256, torch.float32)
-    monkeypatch.setattr(model_suite, "train_step", train_step)
-    monkeypatch.setattr(model_suite, "_runners", {})
-    fixed, varying = model_suite.cases(tiny, torch.device("cpu"), None)[2:4]
-    turns = [varying.warm_up("stock"), varying.turn("stock"), varying.turn("stock"), fixed.turn("stock")]
+    monkeypatch.setattr(models, "train_step", train_step)
+    fixed, varying = (models.StepCase(name, tiny, torch.device("cpu"), None) for name in models.WORKLOADS[2:4])
+    turns = [varying.warm_up(STOCK), varying.turn(STOCK), varying.turn(STOCK), fixed.turn(STOCK)]
     assert seen == [(255, 224), (254, 192), (253, 160), (256, 256)]
     assert [turn.metrics["tokens"] for turn in turns] == [255, 254, 253, 256]
 
 
-@pytest.mark.parametrize("name", [name for name in model_suite.WORKLOADS if name.startswith("fp32 LoRA")])
-def test_lora_as_users_run_it(monkeypatch, name):
+@pytest.mark.parametrize("name", [name for name in models.WORKLOADS if name.startswith("fp32 LoRA")])
+def test_lora_as_users_run_it(name):
     pytest.importorskip("peft")
     tiny = subject.Subject.of("tiny", tiny_model.describe(), 64, torch.bfloat16)
-    monkeypatch.setattr(model_suite, "_runners", {})
-    released, case = (model_suite.ModelCase(each, tiny, torch.device("cpu"), None) for each in ("LoRA step", name))
+    released, case = (models.StepCase(each, tiny, torch.device("cpu"), None) for each in ("LoRA step", name))
     for each, dtype in ((released, torch.bfloat16), (case, torch.float32)):
-        model = model_suite.runner_for(each, "stock").model
+        model = each.resident(STOCK, lora=each.lora).model
         assert {p.dtype for p in model.parameters() if p.requires_grad} == {dtype}
 
     calls, adapter = [], model.model.model.language_model.layers[0].self_attn.q_proj.lora_A["default"]
     adapter.register_forward_hook(lambda module, args, low: calls.append((low.dtype, bool((args[0] == 0).any()))))
-    stock = case.warm_up("stock").answers
+    stock = case.warm_up(STOCK).answers
     assert calls == [(torch.bfloat16, "dropout" in name)] * (2 if "checkpointing" in name else 1)
 
-    ours = case.warm_up("accel")
+    ours = case.warm_up(ACCEL)
     assert not ours.note
     assert _largest_error(ours.answers, stock) < 0.05  # other masks would give about 0.3
     accel.patch_all(skip="lora")
     with pytest.raises(Unavailable, match="the adapters ran stock's code"):
-        case.warm_up("accel")
+        case.warm_up(ACCEL)
 
 
 def test_matmuls_that_are_left_to_stock_have_no_case(add_plugin, monkeypatch):
@@ -124,30 +129,30 @@ def test_matmuls_that_are_left_to_stock_have_no_case(add_plugin, monkeypatch):
     monkeypatch.setenv("ACCEL_SKIP", "cpu")
     monkeypatch.setattr("accel.backends.cpu.build.has_fma", lambda: True)
     for dtype, expected in ((torch.float32, [1]), (torch.bfloat16, [])):
-        cases = op_suite.cases([tiny_model.describe()], [1, 256], torch.device("cpu"), dtype)
+        cases = ops.cases([tiny_model.describe()], [1, 256], torch.device("cpu"), dtype)
         assert [case.tokens for case in cases if case.op == "linear"] == expected
 
 
 def test_a_kernel_that_would_gain_nothing_says_why(add_plugin):
     kernel = accel.Kernel("linear_qkv", OPS["linear_qkv"].reference, refuses=lambda *args: NoGain("stock is as fast"))
     add_plugin(accel.Backend("new", "cpu", lambda: [kernel, kernel]))
-    cases = op_suite.cases([tiny_model.describe()], [1], torch.device("cpu"), torch.float32)
+    cases = ops.cases([tiny_model.describe()], [1], torch.device("cpu"), torch.float32)
     with pytest.raises(Unavailable, match=r"^left to stock.* \(stock is as fast\)$"):
-        next(case for case in cases if case.op == "linear_qkv").warm_up("accel")
+        next(case for case in cases if case.op == "linear_qkv").warm_up(ACCEL)
 
 
 def test_the_hubs_kernels_are_a_baseline_only_if_some_are_in_use():
     model = torch.nn.Sequential(torch.nn.SiLU())
     with pytest.raises(Unavailable, match="no kernel for this model"):
-        peers.use_hub_kernels(model)
+        HUB_KERNELS.prepare(model)
     assert model.use_kernels
     model[0].forward = types.MethodType(lambda self, x: x, model[0])  # as `kernelize` does
-    peers.use_hub_kernels(model)
+    HUB_KERNELS.prepare(model)
 
 
 @pytest.fixture(autouse=True)
 def _allocator_untouched(monkeypatch):
-    monkeypatch.setattr(op_suite, "_set_up_process", lambda device: None)
+    monkeypatch.setattr(ops, "_set_up_process", lambda device: None)
 
 
 @pytest.mark.rig("vllm")
@@ -166,15 +171,15 @@ def test_the_vllm_suite(tmp_path):
 
 
 def op_cases(target):
-    cases = op_suite.cases([tiny_model.describe()], [2], torch.device(target.device), torch.float32)
+    cases = ops.cases([tiny_model.describe()], [2], torch.device(target.device), torch.float32)
     no_fp32 = ("varlen_attention", "prefix_attention", "decode_attention", "linear_qkv", "linear_gelu")
     no_fp32 += ("lora_down", "lora_down_grad")  # each on some backend
     return [replace(case, dtype=torch.float16) if case.op in no_fp32 else case for case in cases]
 
 
-def assert_agrees(case, contender):
+def assert_agrees(case, implementation):
     tolerance = 1e-5 if case.dtype == torch.float32 else 2e-3
-    assert _largest_error(case.warm_up(contender).answers, case.warm_up("stock").answers) < tolerance
+    assert _largest_error(case.warm_up(implementation).answers, case.warm_up(STOCK).answers) < tolerance
 
 
 def test_accels_rows_come_from_its_kernels(target, monkeypatch):
@@ -183,21 +188,21 @@ def test_accels_rows_come_from_its_kernels(target, monkeypatch):
         if of_several_rows or is_too_old_for(case.op, target.device):
             continue
         with kernel_calls(target.backend) as calls:
-            assert_agrees(case, "accel")
+            assert_agrees(case, ACCEL)
         assert calls.total() > 0
-        if "pytorch" in case.contenders:
-            assert_agrees(case, "pytorch")
+        if PYTORCH in implementations_of(ops.SUITE, case):
+            assert_agrees(case, PYTORCH)
     monkeypatch.setenv("ACCEL_SKIP", target.backend)
     accel.patch_all()
-    with pytest.raises(Unavailable, match=r"no kernel ran.*named in ACCEL_SKIP"):
-        op_cases(target)[0].warm_up("accel")
+    with pytest.raises(Unavailable, match=r"no kernel ran.*ACCEL_SKIP"):
+        op_cases(target)[0].warm_up(ACCEL)
 
 
 def test_the_compiled_baseline_is_compiled():
-    case = next(op_suite.cases([tiny_model.describe()], [1], torch.device("cpu"), torch.float32))
+    case = next(ops.cases([tiny_model.describe()], [1], torch.device("cpu"), torch.float32))
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     with torch.compiler.set_stance(force_backend="eager"):
-        case.warm_up("compiled")
+        case.warm_up(COMPILED)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
 
 
@@ -215,10 +220,10 @@ def test_ligers_own_code_is_the_baseline_on_a_gpu(target, monkeypatch):
     for case in op_cases(target):
         if case.op in {*PEERS_HAVE, "add_layer_norm"} - {"swiglu", "linear_swiglu"} and not case.backward:
             launches.clear()
-            assert_agrees(case, "liger")
+            assert_agrees(case, LIGER)
             assert launches
     with pytest.raises(Unavailable, match="no such op"):
-        peers.liger_op("varlen_attention")
+        LIGER.op("varlen_attention")
 
 
 @pytest.mark.rig("ascend")
@@ -228,8 +233,8 @@ def test_verls_own_code_is_the_baseline_on_an_npu(target):
     before = calls.copy()
     for case in op_cases(target):
         if case.op in PEERS_HAVE and "vision" not in case.shape:
-            assert "verl" in case.contenders
-            assert_agrees(case, "verl")
+            assert VERL in implementations_of(ops.SUITE, case)
+            assert_agrees(case, VERL)
     assert {"npu_rms_norm", "npu_swiglu", "npu_rotary_mul"} <= set(calls - before)
 
 
@@ -240,18 +245,23 @@ def test_models_on_an_npu():
     run_python(
         """
         import accel, torch
+        from accel.benchmarks.implementations.ours import ACCEL
+        from accel.benchmarks.implementations.stock import STOCK
+        from accel.benchmarks.implementations.verl import VERL
         from rigs import ascend_device
         from accel._models import tiny_model
-        from accel.benchmarks import model_suite, race, subject
+        from accel.benchmarks.suites import models
+        from accel.benchmarks.runner import run
+        from accel.benchmarks.runner import subject
 
         ascend_device.install()
         tiny = subject.Subject.of("tiny", tiny_model.describe() | {"attn_implementation": "eager"}, 16, torch.float32)
-        cases = model_suite.cases(tiny, torch.device("npu:0"), None)[:3:2]
-        stock = [case.warm_up("stock").answers for case in cases]
-        for contender in ("accel", "verl"):
+        cases = [models.StepCase(name, tiny, torch.device("npu:0"), None) for name in ("prefill", "fine-tuning step")]
+        stock = [case.warm_up(STOCK).answers for case in cases]
+        for implementation in (ACCEL, VERL):
             ascend_device.calls.clear()
             for case, expected in zip(cases, stock):
-                assert race._largest_error(case.warm_up(contender).answers, expected) < 1e-4
+                assert run._largest_error(case.warm_up(implementation).answers, expected) < 1e-4
             assert ascend_device.calls["npu_swiglu"]
             accel.unpatch_all()
         """,
@@ -263,7 +273,7 @@ def test_a_profile(folder, capsys):
     arguments = f"bench --profile --device cpu --model {folder} --tokens 16 --baselines accel --out {folder}"
     assert main(arguments.split()) == 0
     out = capsys.readouterr().out
-    assert len(re.findall(r"% +[\d.]+ ms +fused norm, SwiGLU and rotary", out)) == len(model_suite.WORKLOADS)
+    assert len(re.findall(r"% +[\d.]+ ms +fused norm, SwiGLU and rotary", out)) == len(models.WORKLOADS)
     events = json.loads((folder / "16/prefill-accel.json").read_text())["traceEvents"]
     assert sum(event.get("name") == "accel::norm_rotary_qk_forward" for event in events) == 2
 
@@ -308,6 +318,7 @@ def test_spellings_of_a_released_model(name):
         ("--baselines lyger", "'lyger' is not one of"),
         ("--time-limit nan", "not a positive number"),
         ("vllm --profile", "traces the models suite alone"),
+        ("--profile --baselines pytorch", "which pytorch does not run"),
         ("opz", "'opz' is not one of ops"),
     ],
 )

@@ -5,12 +5,19 @@ import torch
 import transformers
 
 import accel
+from accel._cli import new_parser
 from accel._models import tiny_inputs
 from accel._support._log import Unavailable
-from accel.benchmarks import trained_suite
-from accel.benchmarks.race import _largest_error
+from accel.benchmarks.implementations.ours import ACCEL
+from accel.benchmarks.implementations.stock import STOCK
+from accel.benchmarks.runner import BenchmarkPlan
+from accel.benchmarks.runner.run import _largest_error
+from accel.benchmarks.suites import trained
 
-CPU = torch.device("cpu")
+
+def cases(model):
+    options = new_parser().parse_args(["bench", "trained", "--device=cpu", f"--model={model}"])
+    return trained.SUITE.cases(BenchmarkPlan(options))
 
 
 @pytest.fixture(scope="module")
@@ -26,14 +33,14 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("index", range(3), ids=["text", "perplexity", "fine-tuning"])
 def test_each_case_passes_accel_and_fails_a_wrong_model(folder, monkeypatch, index):
-    case = trained_suite.cases(folder, CPU)[index]
-    stock = case.warm_up("stock").answers
-    assert _largest_error(case.warm_up("accel").answers, stock) <= case.tolerance
+    case = cases(folder)[index]
+    stock = case.warm_up(STOCK).answers
+    assert _largest_error(case.warm_up(ACCEL).answers, stock) <= case.tolerance
     accel.unpatch_all()
     monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", lambda self, x: x)
-    assert _largest_error(case.warm_up("stock").answers, stock) > case.tolerance
+    assert _largest_error(case.warm_up(STOCK).answers, stock) > case.tolerance
 
 
 def test_a_model_that_cannot_be_loaded_is_named(tmp_path):
     with pytest.raises(Unavailable, match=f"cannot load the model {tmp_path}"):
-        trained_suite.cases(str(tmp_path), CPU)[0].warm_up("stock")
+        cases(tmp_path)[0].warm_up(STOCK)

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from accel._cli import main
-from accel.benchmarks import result_file
+from accel.benchmarks.runner import result_file
 
 
 @pytest.mark.on_demand

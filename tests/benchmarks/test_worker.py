@@ -5,14 +5,14 @@ import os
 import signal
 import threading
 
-from accel.benchmarks.worker import Worker
+from accel.benchmarks.runner.worker import Worker
 from helpers import start_python
 
 
 def test_a_killed_parent_takes_along_a_stuck_worker_and_its_children():
     # SIGTERM and SIGHUP end the parent in the same way, with no chance to tidy up.
     parent = start_python("""
-        from accel.benchmarks.worker import Worker
+        from accel.benchmarks.runner.worker import Worker
 
         stuck = "import ctypes, os; ctypes.PyDLL(None).system(b'echo %d; sleep 600' % os.getpid())"  # with the GIL
         Worker().call(exec, stuck, seconds=600)

@@ -7,7 +7,8 @@ import pytest
 
 import accel
 from accel._models import tiny_model
-from accel.benchmarks import peers
+from accel.benchmarks.implementations.liger import LIGER
+from accel.benchmarks.implementations.verl import VERL
 from helpers import assert_close, kernel_calls
 
 in_either_order = pytest.mark.parametrize("ours_first", [True, False], ids=["accel first", "accel last"])
@@ -52,7 +53,7 @@ def test_liger(modeling, monkeypatch, ours_first):
     norm = pytest.importorskip("liger_kernel.ops.rms_norm")
     monkeypatch.setattr(norm, "rsqrt", lambda x: norm.tl.rsqrt(x))  # the interpreter has no libdevice
     # Its forward runs, but not its loss kernel, which stores twice to one address: the rig takes that for a race.
-    patch = partial(peers.patch_with_liger, "qwen3_vl", tuned=False)
+    patch = partial(LIGER.patch, "qwen3_vl")
     calls, skipped = beside(patch, ours_first, "cuda", "cpu", skip_logits=False)
     assert modeling.Qwen3VLTextRMSNorm.__module__.startswith("liger_kernel")
     assert {"text_norm", "text_rotary"} <= skipped
@@ -63,9 +64,9 @@ def test_liger(modeling, monkeypatch, ours_first):
 @pytest.mark.rig("ascend")
 @in_either_order
 def test_verl(modeling, ours_first):
-    if reason := peers.absence("verl", "npu"):
+    if reason := VERL.why_absent("npu"):
         pytest.skip(reason)
-    calls, skipped = beside(partial(peers.patch_with_verl, "qwen3_vl"), ours_first, "npu", "npu:0")
+    calls, skipped = beside(partial(VERL.patch, "qwen3_vl"), ours_first, "npu", "npu:0")
     assert modeling.Qwen3VLTextRMSNorm.forward.__name__ == "rms_norm_forward_npu"
     assert {"text_norm", "text_mlp"} <= skipped
     assert (calls["swiglu"], calls["rms_norm"], calls["add_rms_norm"]) == (0, 0, 0)

@@ -9,8 +9,9 @@ from accel._dispatch._accuracy import Error, maker, relative_error
 from accel._loss import _head
 from accel._loss._factors import Factors
 from accel._registry import _options
-from accel.benchmarks.count_suite import _as_on_a_gpu
-from accel.benchmarks.counter import counting
+from accel.benchmarks.implementations.ours import ACCEL
+from accel.benchmarks.runner.counter import counting
+from accel.benchmarks.suites.counts import _as_on_a_gpu
 from helpers import assert_close, kernel_calls
 
 WORDS, WIDTH = 500, 64
@@ -211,7 +212,7 @@ def test_logits_stay_under_a_gigabyte_and_the_host_waits_once(function, tokens, 
     monkeypatch.setattr(_head, "add_matmul", lambda *args, beta: None)  # which holds no logits, and is slow to count
     head, hidden = torch.nn.Linear(1, 1), torch.empty(1, tokens, 64, dtype=torch.bfloat16, requires_grad=True)
     head.weight = torch.nn.Parameter(torch.empty(151936, 64, dtype=torch.bfloat16))
-    with _as_on_a_gpu("accel", torch.device("cpu")), counting(head) as totals:
+    with _as_on_a_gpu(ACCEL, torch.device("cpu")), counting(head) as totals:
         function(hidden, head.weight, torch.zeros(1, tokens, dtype=torch.long)).sum().backward()
     assert 0.5e9 < totals["peak_bytes"] < 1e9
     assert totals["host_syncs"] == 1

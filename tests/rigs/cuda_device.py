@@ -51,7 +51,7 @@ def install():
     wrapt.register_post_import_hook(lambda _: importlib.import_module("rigs.cuda.triton_kernels"), "triton")
     if driver.DRY:  # there are no results for the first-use check or a benchmark to compare
         wrapt.register_post_import_hook(_finding_nothing("compare"), "accel._dispatch._verify")
-        wrapt.register_post_import_hook(_finding_nothing("sample"), "accel.benchmarks.race")
+        wrapt.register_post_import_hook(_finding_nothing("sample"), "accel.benchmarks.runner.turn")
 
 
 def _finding_nothing(function):

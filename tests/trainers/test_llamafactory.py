@@ -12,8 +12,8 @@ import accel
 from accel._loss import _head
 from accel._loss._factors import Factors
 from accel._models import tiny_inputs, tiny_model
-from accel.benchmarks.trainers._workload import Sample
-from accel.benchmarks.trainers.llamafactory import save_datasets
+from accel.benchmarks.suites.trainers._workload import Sample
+from accel.benchmarks.suites.trainers.llamafactory import save_datasets
 from documented_runs import assert_same_logs, save_checkpoint, stock_and_patched
 from helpers import fallbacks, kernel_calls
 

@@ -12,7 +12,7 @@ from accel._loss import _head
 from accel._loss._factors import Factors
 from accel._loss._logprobs import head_of
 from accel._models import tiny_inputs
-from accel.benchmarks.trainers import _verl_actor as actor
+from accel.benchmarks.suites.trainers import _verl_actor as actor
 from helpers import fallbacks, kernel_calls
 
 ANSWERS = ["Blue", "A fractal", "Gold"]

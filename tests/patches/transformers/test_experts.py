@@ -9,7 +9,7 @@ from accel._dispatch._accuracy import maker
 from accel._models import tiny_model
 from accel._models._building import new_model, transformers_release
 from accel._registry._op import OPS
-from accel.benchmarks.counter import counting
+from accel.benchmarks.runner.counter import counting
 from helpers import (
     FUNCTIONS,
     assert_close,

@@ -8,7 +8,7 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLCausalLMOutput
 
 from accel._loss._factors import Factors
 from accel._models.tiny_model import VIDEO
-from accel.benchmarks.trainers.ms_swift import use_tiny_token_ids
+from accel.benchmarks.suites.trainers.ms_swift import use_tiny_token_ids
 
 use_tiny_token_ids()
 rows = {"fused": 0, "stock": 0}

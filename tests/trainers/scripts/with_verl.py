@@ -7,7 +7,7 @@ import verl  # noqa: F401
 from torch import distributed
 
 from accel._models import tiny_inputs
-from accel.benchmarks.trainers import _verl_actor as actor
+from accel.benchmarks.suites.trainers import _verl_actor as actor
 
 
 def train():

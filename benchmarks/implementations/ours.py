@@ -1,0 +1,20 @@
+"""accel, with each set of options that is measured."""
+
+from functools import partial
+
+from accel._dispatch._route import functions
+from accel._graph import graphs_for
+from accel.benchmarks.runner.implementation import Implementation
+
+_accel = partial(Implementation, is_accel=True, op=lambda name: functions[name])
+
+ACCEL = _accel("accel", "#009e73", order=60)
+ACCEL_FUSED = _accel("accel-fused", "#004d38", order=70, options={"fused_loss": True})
+ACCEL_COMPACT = _accel("accel-compact", "#66a61e", order=80, options={"fused_loss": True, "compact": True})
+ACCEL_NO_GRAPH = _accel(
+    "accel-no-graph",
+    "#80cfb9",
+    order=80,
+    joins=lambda suite, case: suite == "generate" and graphs_for(case.device.type) is not None,
+    options={"skip": ["decode_graph"]},
+)

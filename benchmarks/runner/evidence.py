@@ -1,0 +1,46 @@
+"""A figure under accel's name has to come from accel's kernels."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from accel._api._status import Compact, Status, snapshot
+from accel._support._log import Unavailable
+from accel.benchmarks.runner.implementation import Implementation
+from accel.benchmarks.runner.turn import Turn
+
+
+@contextlib.contextmanager
+def accel_at_work(
+    implementation: Implementation, *, generating: bool = False, adapted: bool = False, compacted: bool = False
+) -> Iterator[Turn]:
+    """Yields a turn to fill. For accel it raises unless a kernel ran inside, and notes what fell back or was saved.
+
+    When `generating`, the steps have to be accel's too, and when `adapted`, the LoRA layers. When `compacted`,
+    `compact=True` has to have saved tokens.
+    """
+    evidence, before = Turn(), snapshot()
+    yield evidence
+    if implementation.is_accel:
+        after = snapshot()
+        reasons = [f"{f.name}: {f.reason}" for f in after.fallbacks if f not in before.fallbacks]
+        meant = implementation.options.get("skip", ())
+        skipped = [p for p in after.patches if p.cause not in (None, "absent", "not asked for") and p.name not in meant]
+        reasons += [f"{p.name}: {p.reason}" for p in skipped if p.module in sys.modules]
+        evidence.note = "; ".join(dict.fromkeys(reasons))
+        if sum(k.calls for k in after.kernels) == sum(k.calls for k in before.kernels):
+            raise Unavailable(f"no kernel ran ({evidence.note or 'see accel doctor'})")
+        if adapted and _lora_calls(after) == _lora_calls(before):
+            raise Unavailable(f"the adapters ran stock's code ({evidence.note or 'see accel doctor'})")
+        if generating and after.decoding == before.decoding:
+            raise Unavailable(f"generate ran stock's steps ({evidence.note or 'see accel doctor'})")
+        if implementation.options.get("compact"):
+            saved = Compact(**{name: n - getattr(before.compact, name) for name, n in vars(after.compact).items()})
+            if compacted and not saved.tokens_saved:
+                why = "; ".join(f.reason for f in after.fallbacks if f.name == "compact")
+                raise Unavailable(f"the batch was left to stock ({why or 'see accel doctor'})")
+            evidence.metrics |= {"tokens_saved": saved.tokens_saved, "patches_saved": saved.patches_saved}
+
+
+def _lora_calls(status: Status) -> int:
+    return sum(kernel.calls for kernel in status.kernels if kernel.op == "lora_linear")

@@ -1,0 +1,1 @@
+"""One module or package for each suite. The runner finds the `Suite` that it defines."""
