@@ -60,10 +60,14 @@ def _require_built_in_plugins() -> None:
 
 def unpatch_all() -> None:
     """Put the stock code back, forget the options of `patch_all`, and reset the status."""
+    restore_stock()
+    reset_status()
+
+
+def restore_stock() -> None:
     with _patching.lock:
         changed = _patching.request(None) | _select.switch_off(None)
         _vllm.hand_down(None)
-    reset_status()
     if changed:
         _compile.forget_graphs()
 

@@ -10,6 +10,7 @@ import torch
 
 import accel
 from accel._api import _machine as machine
+from accel._api._patch_all import restore_stock
 from accel._context import entered
 from accel._dispatch._accuracy import Disagreement, compare, full_fp32, maker, relative_error
 from accel._dispatch._context import Check
@@ -91,7 +92,7 @@ def _check_kernel(subject: str, candidate: Candidate, dtype: torch.dtype) -> Row
 
 def _check_model(subject: str, model_type: str, device: torch.device) -> Row:
     model, batch = tiny_model.build(model_type).to(device), tiny_model.batch(device)
-    accel.unpatch_all()
+    restore_stock()
     with full_fp32(device):
         try:
             stock = tiny_model.train_and_generate(model, batch)

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import sys
-import time
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,13 +14,13 @@ from accel._api import _machine as machine
 from accel._api._status import table
 from accel._api._summary import summary
 from accel._cli import demo_inputs, demo_jobs
-from accel._dispatch._accuracy import full_fp32, relative_error
+from accel._dispatch._accuracy import relative_error
 from accel._models import tiny_inputs
 from accel._models._generation import Generation, timed_generation
 from accel._support._log import Unavailable, describe
 from accel._support._text import printable
 
-_MOST_ROUNDS, _SECONDS_OF_TIMING = 7, 8
+_SECONDS_OF_TIMING = 8
 _MOST_DIFFERENCE = 1e-4  # in fp32
 _NOT_TIMED = "This device is a stand-in, so no time is shown."
 
@@ -92,20 +91,9 @@ def _show_jobs(model: Any, prepare: demo_jobs.Prepare, new_tokens: int) -> dict[
 
 def _answer(model: Any, processor: Any, inputs: Any, new_tokens: int) -> float:
     """Returns the difference from stock."""
-
-    def both(tokens: int) -> tuple[Generation, Generation]:
-        accel.unpatch_all()
-        stock = timed_generation(model, inputs, tokens)
-        accel.patch_all()
-        return stock, timed_generation(model, inputs, tokens)
-
-    both(2)  # builds and checks the kernels
-    start, rounds = time.perf_counter(), [both(new_tokens)]
-    while len(rounds) < _MOST_ROUNDS and time.perf_counter() - start < _SECONDS_OF_TIMING:
-        rounds.append(both(new_tokens))
-
-    with full_fp32(model.device) as was_narrower:
-        stock, patched = both(new_tokens) if was_narrower and model.dtype == torch.float32 else rounds[0]
+    warm_up, run = (partial(timed_generation, model, inputs, tokens) for tokens in (2, new_tokens))
+    demo_jobs.alternate(warm_up, {}, model.device, model.dtype, seconds=0)  # builds and checks the kernels
+    rounds, (stock, patched) = demo_jobs.alternate(run, {}, model.device, model.dtype, _SECONDS_OF_TIMING)
     difference = relative_error(patched.logits[0], stock.logits[0])
     speed = _NOT_TIMED if machine.is_stand_in(model.device) else _speed(rounds)
     print(_what_ran(model.device), _agreement(difference, stock, patched), speed, sep="\n\n")

@@ -6,16 +6,18 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 import accel
+from accel._api._patch_all import restore_stock
 from accel._dispatch._accuracy import full_fp32, relative_error
 from accel._support._runtime import require, synchronize
 from accel.benchmarks.runner.memory import host_bytes, peak_memory
 
+T = TypeVar("T")
 ROWS = 4
 _ANSWERS = ["A fractal.", "Gold on navy blue.", "It is a black beetle.", "The Mandelbrot set."]
 _MOST_ROUNDS, _SECONDS_OF_TIMING = 5, 2
@@ -84,22 +86,28 @@ def _step(model: Any, prepare: Prepare, rows: int) -> Tensor:
     return gradients
 
 
-def measure(job: Job, device: torch.device, dtype: torch.dtype) -> tuple[Side, Side]:
-    """Stock and patched, in alternating runs. They are timed with the user's settings, and compared without TF32."""
+def alternate(
+    run: Callable[[], T], options: dict[str, Any], device: torch.device, dtype: torch.dtype, seconds: float
+) -> tuple[list[tuple[T, T]], tuple[T, T]]:
+    """Stock and patched, in turn. Returns the rounds with the user's settings, and one to compare, without TF32."""
 
-    def both() -> tuple[Side, Side]:
-        accel.unpatch_all()
-        stock = _once(job, device)
-        accel.patch_all(**job.options)
-        return stock, _once(job, device)
+    def both() -> tuple[T, T]:
+        restore_stock()  # which keeps the status of the runs so far
+        stock = run()
+        accel.patch_all(**options)
+        return stock, run()
 
-    accel.patch_all(**job.options)
-    job.run(2)  # builds and checks the kernels
     start, rounds = time.perf_counter(), [both()]
-    while len(rounds) < _MOST_ROUNDS and time.perf_counter() - start < _SECONDS_OF_TIMING:
+    while len(rounds) < _MOST_ROUNDS and time.perf_counter() - start < seconds:
         rounds.append(both())
     with full_fp32(device) as was_narrower:
-        compared = both() if was_narrower and dtype == torch.float32 else rounds[0]
+        return rounds, both() if was_narrower and dtype == torch.float32 else rounds[0]
+
+
+def measure(job: Job, device: torch.device, dtype: torch.dtype) -> tuple[Side, Side]:
+    accel.patch_all(**job.options)
+    job.run(2)  # builds and checks the kernels
+    rounds, compared = alternate(partial(_once, job, device), job.options, device, dtype, _SECONDS_OF_TIMING)
     stock, patched = (
         Side(statistics.median(each.seconds for each in timed), timed[-1].peak_bytes, side.result)
         for side, *timed in zip(compared, *rounds, strict=True)
