@@ -111,7 +111,7 @@ def select(op: Op, args: Args) -> Choice:
     backward, lasting = any(map(_needs_gradient, op.leaves(args))), True
     offers = candidates_for(op, device)
     if not offers and not op.composition:
-        note_refusal(op.name, Refusal("absent", "no backend", "has a kernel for it"), device)
+        note_refusal(op.name, Refusal("absent", "no backend", "that is on has a kernel for it"), device)
     for candidate in offers:
         was_on = not candidate.failure
         reason = candidate.objection(args, backward)

@@ -30,7 +30,7 @@ class Record:
         self.kept: dict[object, Any] = {}  # what a patch holds on to for the status, under a key of its own
         self.models: dict[Model, int] = {}  # each with this process's rank at the time
         self.watched: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
-        """The models that are still alive, each with the request under which it last ran."""
+        """The models that are still alive, each with the circumstances in which it last ran."""
 
 
 record = Record()

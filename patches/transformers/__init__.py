@@ -1,16 +1,16 @@
 """The model families of transformers. Each module declares its own patches."""
 
 from accel.patches.transformers import checkpointing, loss, mixed_batches, trusted, watching
-from accel.patches.transformers.compact import text as compact
-from accel.patches.transformers.generate import loop as generate
+from accel.patches.transformers.compact import text
+from accel.patches.transformers.generate import loop
 from accel.patches.transformers.layers import attention, experts, matmul, mlp, norms, residual, rotary
-from accel.patches.transformers.packing import samples as packing
+from accel.patches.transformers.packing import samples
 from accel.patches.transformers.vision import deepstack, grids, positions, tower
 
 # Advice is given in this order, which is that of the usual gain.
 _MODULES = [
     *[checkpointing, watching, norms, residual, mlp, rotary, attention, tower, grids, positions, deepstack],
-    *[matmul, experts, generate, packing, mixed_batches, compact, loss],
+    *[matmul, experts, loop, samples, mixed_batches, text, loss],
 ]
 PATCHES = [patch for module in _MODULES for patch in module.PATCHES]
 trusted.declare()

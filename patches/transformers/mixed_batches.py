@@ -141,10 +141,14 @@ def _keep_idle_experts(model: Modeling) -> None:
         )
 
 
-def require_in_force(module: str, unknown_model: Any) -> None:
+def has_ranks_to_keep() -> bool:
+    is_wanted = is_on("mixed_batches") and distributed.is_available() and distributed.is_initialized()
+    return is_wanted and distributed.get_world_size() > 1
+
+
+def require_in_force(module: str, unknown_model: Any = None) -> None:
     """Before a first forward. Importing a family that is not covered is no error, since it may not be used."""
-    has_ranks = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-    if not (has_ranks and is_on("mixed_batches")):
+    if not has_ranks_to_keep():
         return
     refusals = [why_skipped(patch) for patch in PATCHES if patch.module == module]
     if unknown_model is not None and hasattr(unknown_model.config, "vision_config"):

@@ -15,7 +15,7 @@ def declare() -> None:
     trust(*idle_hooks, under=["replay", *BLIND_TO_SHAPES])
     trust(
         "transformers.modeling_layers:GradientCheckpointingLayer",  # for the `__call__` that some releases have
-        *named("transformers.activations", "SiLUActivation GELUActivation GELUTanh NewGELUActivation"),
+        *named("transformers.activations", "SiLUActivation GELUActivation GELUTanh QuickGELUActivation"),
         *named("transformers.integrations.finegrained_fp8", "FP8Linear FP8Experts"),
         under=TOKEN_BY_TOKEN,
     )

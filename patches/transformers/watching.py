@@ -38,11 +38,17 @@ def _note_model(module: str, model: nn.Module) -> None:
     """At the start of a forward of `model`, whose code is in `module`."""
     if is_dynamo_compiling():
         _note_compiled(module)
-    elif record.watched.get(model) is not requested():
+    elif record.watched.get(model) != _circumstances():
         _note_first_call(module, model)
 
 
+def _circumstances() -> object:
+    """When these change, a model is looked at again."""
+    return requested(), mixed_batches.has_ranks_to_keep()
+
+
 def _note_compiled(module: str) -> None:
+    mixed_batches.require_in_force(module)
     if not any(model.module == module for model in record.models):
         record.models[Model(module, "", "compiled")] = rank()
 
@@ -53,7 +59,7 @@ _note_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def _note_first_call(module: str, model: nn.Module) -> None:
     running = _running_models()
     mixed_batches.require_in_force(module, _unknown_with_a_tower(running))
-    record.watched[model] = requested()
+    record.watched[model] = _circumstances()
     within = _unknown_head(running)
     weight = next(model.parameters(), None)  # DataParallel's replicas have none
     if weight is not None:
@@ -90,14 +96,14 @@ def _unknown_head(running: list[Any]) -> str:
 
 def _note_any_model(config: Any) -> None:
     """Nearly every model in transformers builds a mask, so that is where those of no family show."""
-    if is_dynamo_compiling() or record.kept.get(type(config)) is requested():
+    if is_dynamo_compiling() or record.kept.get(type(config)) == _circumstances():
         return
     models = _running_models()
     if models and not _is_known(models[-1]):
         mixed_batches.require_in_force("", _unknown_with_a_tower(models))
         name = type(models[0]).__name__
         note_refusal(f"{name}.forward", Refusal("unsupported", name, _UNKNOWN))
-    record.kept[type(config)] = requested()
+    record.kept[type(config)] = _circumstances()
 
 
 def _watch_any_model(module: ModuleType) -> None:
