@@ -40,8 +40,8 @@ UNUSED_BY_VLLM = [
 # Files from most parts of accel, chosen for what they cover in a second.
 QUICK = [
     *["api/test_status.py", "api/test_interruptions.py", "registry/test_interface.py", "registry/test_options.py"],
-    *["dispatch/test_route.py", "dispatch/test_verify.py", "splicing/test_skipped_code.py"],
-    *["splicing/test_checkpointing.py", "ops", "loss", "models", "parallel", "released", "batching/test_sampler.py"],
+    *["dispatch/test_route.py", "dispatch/test_verify.py", "splicing/test_verbs.py", "api/test_advice.py"],
+    *["guards", "ops", "loss", "models", "parallel", "released", "batching/test_sampler.py"],
     *["batching/test_pack.py", "compact/test_like_stock.py", "decode/test_in_place.py", "patches/peft/test_lora.py"],
     *[f"patches/transformers/test_{name}.py" for name in ("families", "loss", "experts", "positions")],
     *["patches/test_fingerprints.py", "trainers/test_trl.py", "test_docs.py::test_links", "test_locks.py"],
@@ -104,8 +104,8 @@ def rehearsal(session: nox.Session) -> None:
 def oldest(session: nox.Session) -> None:
     """The oldest stack that accel declares, which Ascend users still run. On demand, except on Python 3.10."""
     install(session, "oldest")
-    folders = ["api", "registry", "dispatch", "splicing", "ops", "loss", "flops", "patches", "batching", "released"]
-    pytest(session, *folders, "parallel", "compact", "decode", *session.posargs)
+    folders = ["api", "registry", "dispatch", "splicing", "guards", "ops", "loss", "flops", "patches", "batching"]
+    pytest(session, *folders, "released", "parallel", "compact", "decode", *session.posargs)
 
 
 @nox.session(reuse_venv=False)
@@ -177,21 +177,21 @@ def transformers(session: nox.Session) -> None:
     for release in session.posargs:
         install(session, "releases")
         pip_install(session, f"transformers=={release}")
-        pytest(session, "splicing", "patches")
+        pytest(session, "splicing", "guards", "patches")
 
 
 @nox.session
 def releases(session: nox.Session) -> None:
     """On demand, every patch against the source of each transformers release, or of the named ones."""
     install(session, "releases")
-    session.run("python", "tests/match_releases.py", *session.posargs)
+    session.run("python", "tools/match_releases.py", *session.posargs)
 
 
 @nox.session
 def fingerprints(session: nox.Session) -> None:
     """On demand, regenerate patches/fingerprints.py. New code is shown, and taken only with `-- --accept`."""
     install(session, "releases")
-    session.run("python", "tests/make_fingerprints.py", *session.posargs)
+    session.run("python", "tools/make_fingerprints.py", *session.posargs)
 
 
 @nox.session(name="install", reuse_venv=False)

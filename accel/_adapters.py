@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._composite import is_selectively_checkpointed
-from accel._dispatch._context import is_plain, transform
+from accel._dispatch._conditions import is_plain, transform
 from accel._dispatch._select import is_offered
 from accel._guards._bare import why_not_float, why_not_plain, why_not_readable
 from accel._registry._op import is_autocasting, matmul_dtype

@@ -17,7 +17,7 @@ from accel._api._patch_all import status
 from accel._api._status import Status
 from accel._context import current, entered, note_on, with_note
 from accel._dispatch._compile import source_digest
-from accel._dispatch._context import PLAIN_TYPES, can_read, transform
+from accel._dispatch._conditions import PLAIN_TYPES, can_read, transform
 from accel._dispatch._route import has_kernel
 from accel._dispatch._select import switched_off
 from accel._graph import Graph, alone, graphs_for, using

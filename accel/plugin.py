@@ -1,7 +1,7 @@
 """All that a backend or a patch needs. docs/backends.md is the manual, and each name documents its parameters."""
 
 from accel._dispatch._composite import matmul_into, refuse_second_derivative, sample_by_sample
-from accel._dispatch._context import is_capturing, is_checking, is_plain
+from accel._dispatch._conditions import is_capturing, is_checking, is_plain
 from accel._dispatch._plan import planned
 from accel._dispatch._route import dispatch, find_op, register_op
 from accel._dispatch._select import is_offered

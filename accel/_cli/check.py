@@ -13,7 +13,7 @@ from accel._api import _machine as machine
 from accel._api._patch_all import restore_stock
 from accel._context import entered
 from accel._dispatch._accuracy import Disagreement, compare, full_fp32, maker, relative_error
-from accel._dispatch._context import Check
+from accel._dispatch._conditions import Check
 from accel._dispatch._select import candidates_for, switched_off
 from accel._dispatch._verify import Candidate
 from accel._models import tiny_model

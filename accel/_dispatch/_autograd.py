@@ -11,7 +11,7 @@ from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatch._context import PLAIN_TYPES, Key, is_plain, layout_key, remember, transform
+from accel._dispatch._conditions import PLAIN_TYPES, Key, is_plain, layout_key, remember, transform
 from accel._dispatch._plan import bound
 from accel._registry._kernel import Gradients, Kernel, Needs, name_of, saved_by
 from accel._registry._op import Args, Op, as_tuple

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from accel._dispatch._autograd import differentiable, needs_of
-from accel._dispatch._context import PLAIN_TYPES
+from accel._dispatch._conditions import PLAIN_TYPES
 from accel._dispatch._select import Offer, candidates, select, validate
 from accel._dispatch._verify import Candidate
 from accel._registry._kernel import Gradients, Kernel, Needs, saved_by, saves

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from accel._dispatch._context import Key, layout_key, remember
+from accel._dispatch._conditions import Key, layout_key, remember
 from accel._registry._op import Args
 
 Fits = Callable[[Tensor], bool]

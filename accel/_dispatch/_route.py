@@ -10,7 +10,7 @@ from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch import _compile
-from accel._dispatch._context import Key, is_plain, layout_key, remember, transform
+from accel._dispatch._conditions import Key, is_plain, layout_key, remember, transform
 from accel._dispatch._select import Route, routes, select, validate
 from accel._registry._op import OPS, Args, Op
 from accel._report._record import note_refusal

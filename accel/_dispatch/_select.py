@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel._dispatch._context import Key
+from accel._dispatch._conditions import Key
 from accel._dispatch._verify import Candidate
 from accel._registry._discovery import registry
 from accel._registry._kernel import ForNow, NoGain

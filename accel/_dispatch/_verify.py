@@ -13,7 +13,7 @@ from torch import Tensor
 from accel._context import entered
 from accel._dispatch._accuracy import compare, maker
 from accel._dispatch._autograd import differentiable
-from accel._dispatch._context import PLAIN_TYPES, Check, is_capturing
+from accel._dispatch._conditions import PLAIN_TYPES, Check, is_capturing
 from accel._dispatch._plan import bound
 from accel._registry._kernel import ForNow, Kernel
 from accel._registry._op import Args, Op

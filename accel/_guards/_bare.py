@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatch._context import PLAIN_TYPES
+from accel._dispatch._conditions import PLAIN_TYPES
 from accel._guards._code import SkippedCode
 from accel._guards._modules import why_not_tolerated
 from accel._guards._recompute import as_in_forward, checkpoint

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatch._context import function_mode, interceptor
+from accel._dispatch._conditions import function_mode, interceptor
 from accel._guards import _source
 from accel._guards._modules import stands_for_its_own
 from accel._guards._recompute import as_in_forward, checkpoint

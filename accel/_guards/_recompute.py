@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatch._context import transform
+from accel._dispatch._conditions import transform
 
 T = TypeVar("T")
 Question = tuple[object, int]

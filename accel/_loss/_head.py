@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._composite import refuse_second_derivative, sample_by_sample, saving_as_it_is
-from accel._dispatch._context import is_capturing
+from accel._dispatch._conditions import is_capturing
 from accel._dispatch._route import has_kernel
 from accel._dispatch._select import is_offered
 from accel._loss._factors import Factors

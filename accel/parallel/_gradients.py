@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, distributed
 
-from accel._dispatch._context import is_plain
+from accel._dispatch._conditions import is_plain
 from accel._support._runtime import send
 from accel.parallel._groups import rank_in
 

@@ -10,7 +10,7 @@ from torch._compile import _disable_dynamo  # unlike `torch.compiler.disable`, i
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.hooks import RemovableHandle
 
-from accel._dispatch._context import is_capturing, is_plain, transform
+from accel._dispatch._conditions import is_capturing, is_plain, transform
 from accel._support._log import warn_once
 from accel.parallel import _transfers
 from accel.parallel._transfers import Batch, Lane, Unpack, keep

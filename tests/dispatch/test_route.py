@@ -10,7 +10,7 @@ from torch.nn.functional import silu
 
 import accel
 from accel import Backend, Kernel
-from accel._dispatch import _context, _select
+from accel._dispatch import _conditions, _select
 from accel._dispatch._accuracy import maker
 from accel._registry._op import OPS
 from accel.ops import swiglu
@@ -186,7 +186,7 @@ def test_remembered_choices_hold_no_tensor(op):
 
 
 def test_remembered_choices_are_bounded(monkeypatch):
-    monkeypatch.setattr(_context, "_MOST_REMEMBERED", 5)
+    monkeypatch.setattr(_conditions, "_MOST_REMEMBERED", 5)
     for rows in range(1, 20):
         swiglu(*torch.ones(2, rows, 8))
     assert 0 < len(_select.routes) <= 5

@@ -198,7 +198,7 @@ def test_a_training_call_passes_through_seven_files(target):
     assert {module for module in modules if module.startswith("accel.")} == {
         "accel.ops._norm",
         "accel.ops._norm.kernels",
-        *(f"accel._dispatch.{name}" for name in ("_route", "_context", "_autograd")),
+        *(f"accel._dispatch.{name}" for name in ("_route", "_conditions", "_autograd")),
         *(f"accel.backends.{target.backend}.{name}" for name in ("norm", "launch")),
     }
 

@@ -7,7 +7,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
-from accel._dispatch._context import is_plain
+from accel._dispatch._conditions import is_plain
 
 _CAUSAL_FROM_THE_END = 2  # the memory-efficient kernel's type of mask
 _FUSED = settings.can_use_cudnn_attention, settings.can_use_flash_attention, settings.can_use_efficient_attention

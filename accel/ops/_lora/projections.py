@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from accel._dispatch._composite import is_selectively_checkpointed, saving_as_it_is
-from accel._dispatch._context import is_plain, transform
+from accel._dispatch._conditions import is_plain, transform
 from accel._registry._kernel import ForNow, Kernel
 from accel.ops._linear.matmul import MatmulSum, project
 from accel.ops._lora_down import lora_down, lora_down_grad

@@ -1,7 +1,7 @@
 """Match every patch against each transformers release, and print the table. Exits with 1 on an unexpected refusal.
 
-    python tests/match_releases.py                 # all since 4.57.1
-    python tests/match_releases.py 5.3.0 5.17.0
+    python tools/match_releases.py                 # all since 4.57.1
+    python tools/match_releases.py 5.3.0 5.17.0
 
 No model runs. A release is imported in a fork of one process that already holds torch, and without the other
 models, whose files take most of an import. Reading its text alone would miss decorators and registries.
