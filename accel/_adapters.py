@@ -17,7 +17,7 @@ from accel._dispatch._select import is_offered
 from accel._guards._bare import why_not_float, why_not_plain, why_not_readable
 from accel._registry._op import is_autocasting, matmul_dtype
 from accel._report._record import note_refusal, note_run
-from accel._report._refusal import Refusal
+from accel._report._refusal import Cause, Refusal
 from accel.ops._dropout_mask import dropout_mask
 from accel.ops._linear.matmul import is_slow
 from accel.ops._lora import lora_linear
@@ -112,7 +112,9 @@ def _why_not_the_weights(layer: Layer, x: Tensor) -> Refusal | None:
             if refusal := why_not_float(subject, tensor):
                 return refusal
             if tensor.dtype != x.dtype and not is_autocasting(x):
-                return Refusal("dtype", subject, "has another dtype than its input, outside autocast")
+                # Most of the gain is in what the backward saves and computes.
+                cause: Cause = "dtype" if torch.is_grad_enabled() else "no gain"
+                return Refusal(cause, subject, "has another dtype than its input, outside autocast")
     if layer.dequantize and x.dtype not in (torch.float32, matmul_dtype(x)):
         return Refusal("dtype", "the input", "has another 16-bit dtype than autocast, and PEFT may sum in fp32")
     return None

@@ -4,20 +4,29 @@ Each feature defines a class for its part, and enters an instance by a `with`. S
 or compilation rides on a tensor instead, as a note.
 """
 
+import threading
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 T = TypeVar("T")
-_parts: ContextVar[dict[type, Any]] = ContextVar("accel", default={})  # noqa: B039  (it is replaced, never changed)
+
+
+class _Thread(threading.local):
+    """No `ContextVar`, since an asyncio task that starts during a call would keep a copy of that for good."""
+
+    def __init__(self) -> None:
+        self.parts: dict[type, Any] = {}
+
+
+_thread = _Thread()
 
 
 def current(kind: type[T]) -> T | None:
     """The innermost part of that class that this thread has entered. Compiled code sees none."""
-    return None if is_dynamo_compiling() else _parts.get().get(kind)
+    return None if is_dynamo_compiling() else _thread.parts.get(kind)
 
 
 class entered(AbstractContextManager[None]):
@@ -27,10 +36,11 @@ class entered(AbstractContextManager[None]):
         self._part = part
 
     def __enter__(self) -> None:
-        self._token = _parts.set({**_parts.get(), type(self._part): self._part})
+        self._outer = _thread.parts
+        _thread.parts = {**self._outer, type(self._part): self._part}
 
     def __exit__(self, *error: object) -> None:
-        _parts.reset(self._token)
+        _thread.parts = self._outer
 
 
 def with_note(tensor: Tensor, name: str, value: object) -> Tensor:

@@ -179,9 +179,11 @@ def _patch_status(parts: Sequence[Patch]) -> PatchStatus:
     name, module = parts[0].name, parts[0].module
     verdicts = {part: _patching.why_skipped(part) for part in parts}
     in_force = [part for part, refusal in verdicts.items() if not refusal and _patching.is_applied(part)]
-    has_run = None
+    has_run: bool | None = (name, module) in record.runs
     if any(map(_patching.has_guards, in_force)):
-        has_run = (name, module) in record.runs or (name, "") in record.runs
+        has_run = has_run or (name, "") in record.runs
+    elif not has_run:
+        has_run = None
     if refusals := sorted(dict.fromkeys(filter(None, verdicts.values())), key=lambda each: each.cause in HARMLESS):
         reason = ("in part: " if in_force else "") + "; ".join(map(str, refusals))
         return PatchStatus(name, module, "skipped", reason, has_run, refusals[0].cause)

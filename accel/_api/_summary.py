@@ -6,9 +6,12 @@ import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from accel._models._families import FAMILIES
 from accel._registry._discovery import registry
 from accel._report._record import Model
 from accel._report._refusal import CAUSES, HARMLESS
+from accel._support._log import describe, warn_once
+from accel._support._signals import raise_if_interruption
 from accel._support._text import printable
 
 if TYPE_CHECKING:
@@ -57,7 +60,7 @@ def _why_no_model(status: "Status") -> str:
 
 
 def _fused(status: "Status") -> Iterator[str]:
-    labels = {op: patch.label for patch in reversed(registry().patches) if patch.label for op in patch.ops}
+    labels = {op: patch.label for patch in registry().patches if patch.label for op in patch.ops}  # built-in ones last
     work: dict[tuple[str, str], collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for kernel in status.kernels:
         if kernel.calls:
@@ -70,9 +73,9 @@ def _patches_in_use(status: "Status") -> list["PatchStatus"]:
     """Those of the models that have run, and of the loaded modules that define no model."""
     if all(patch.state == "skipped" for patch in status.patches):  # which the first line says
         return []
-    idle_models = {patch.module for patch in status.patches if patch.name == "status"}
-    idle_models -= {model.module for model in status.models}
-    return [patch for patch in status.patches if patch.module in sys.modules and patch.module not in idle_models]
+    idle = {family.module for family in FAMILIES} - {model.module for model in status.models}
+    loaded = [patch for patch in status.patches if patch.module in sys.modules and patch.module not in idle]
+    return [patch for patch in loaded if patch.name != "status"]
 
 
 def _asked_in_vain(status: "Status", in_use: Sequence["PatchStatus"]) -> list["PatchStatus | Fallback"]:
@@ -105,9 +108,13 @@ def advice(status: "Status") -> str:
     for backend in status.backends:
         if backend.device_type in devices - working and backend.state == "unavailable":
             return f"No kernel can run on {backend.device_type}, since {backend.reason}. Mend that first."
-    for advise in dict.fromkeys(patch.advice for patch in registry().patches):
-        if advise and (sentence := advise(status)):
-            return sentence
+    for advise, name in {patch.advice: patch.name for patch in registry().patches if patch.advice}.items():
+        try:
+            if sentence := advise(status):
+                return sentence
+        except Exception as error:  # the rest of the status is still worth having
+            raise_if_interruption(error)
+            warn_once(f"the advice on {name} is left out, since it raised {describe(error)}")
     for fallback in status.fallbacks:
         if fallback.cause == "hooked":
             return f"{fallback.name} fell back, since {fallback.reason}. Remove that if you do not need it."

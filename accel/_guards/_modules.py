@@ -135,17 +135,18 @@ def why_not_all_tolerated(model: nn.Module, policy: Policy, but: object = None) 
     confirmed: set[type] = set()
     for path, module in model.named_modules():
         kind = type(module)
-        if is_container(module):
+        if is_container(module) and "forward" not in vars(module):  # so it is never called
             continue
         if refusal := None if module is but else why_not_tolerated(module, policy, path):
             return refusal
-        if refusal := None if kind in confirmed else _why_not_trusted(kind, policy):
+        if refusal := None if kind in confirmed or is_container(module) else _why_not_trusted(kind, policy):
             return refusal
         confirmed.add(kind)
     return None
 
 
 def is_container(module: nn.Module) -> bool:
+    """Its class has no code to run."""
     return type(module).forward is nn.Module.forward
 
 

@@ -20,6 +20,9 @@ class Trust:
     cause: Cause
     unwrap: Callable[[Any], object] | None
 
+    def __or__(self, other: "Trust") -> "Trust":
+        return Trust({*self.policies, *other.policies}, self.cause, self.unwrap or other.unwrap)
+
 
 @dataclass
 class _Table:
@@ -35,7 +38,7 @@ table = _Table()
 
 
 def trust(
-    *code: str | CodeType,
+    *code: str | type | FunctionType | CodeType,
     under: Collection[Policy],
     cause: Cause = "hooked",
     unwrap: Callable[[Any], object] | None = None,
@@ -43,19 +46,27 @@ def trust(
     """Declares hooks, wrappers or classes of module harmless. Inside a patch, that lasts as long as the patch does.
 
     Args:
-        code: Each is a function's code, or `"package.module:name"`. That is the class or function of that name in the
-            module or below it, with all that it defines. A whole package cannot be trusted.
-        under: The policies that tolerate it, as for `why_not_tolerated`.
+        code: Each is a class, a function or its code, or else `"package.module:name"`, which needs no import. A name
+            may lie in the module or below it, and covers all that it defines. A whole package cannot be trusted.
+        under: The policies that tolerate it, as for `why_not_tolerated`, besides any that do already.
         cause: What the other policies give as their cause, such as "sharded".
         unwrap: Needed for a wrapper. It leads from the wrapper to the method that it stands for, or to None while the
             two would give different results.
     """
     if unknown := set(under) - set(POLICIES):
         no_such_policy(min(unknown))
-    for each in code:
-        if isinstance(each, str) and not each.partition(":")[2].isidentifier():
-            raise ValueError(f"{each!r} names no class or function. Write it as 'package.module:name'")
-        assign(table.code, each, Trust(under, cause, unwrap))
+    for key in map(_key_of, code):
+        entry = Trust(under, cause, unwrap)
+        assign(table.code, key, entry | table.code.get(key, entry))
+
+
+def _key_of(code: object) -> str | CodeType:
+    if isinstance(code, type):
+        return f"{code.__module__}:{code.__name__}"
+    key = getattr(code, "__code__", code)
+    if isinstance(key, CodeType) or (isinstance(key, str) and key.partition(":")[2].isidentifier()):
+        return key
+    raise ValueError(f"{code!r} names no class or function. Write it as 'package.module:name'")
 
 
 def no_such_policy(name: str) -> NoReturn:
@@ -88,7 +99,8 @@ def trust_in(target: Any) -> Trust | None:
         if any(package_of(each) not in own_packages(package_of(target)) for each in decorators):
             return None
     names = _names_for(home(target), getattr(target, "__qualname__", ""))
-    return next((table.code[name] for name in names if name in table.code), None)
+    entries = [table.code[name] for name in names if name in table.code]
+    return functools.reduce(Trust.__or__, entries) if entries else None
 
 
 def is_trusted(target: object, policy: Policy) -> bool:

@@ -59,7 +59,7 @@ def resolve(only: Names = (), skip: Names = (), asked_for: Collection[str] = ())
             off.setdefault(op.name, off[part])
     for name, ops in ops_of.items():
         if ops and ops <= off.keys():
-            off.setdefault(name, off[min(ops)])
+            off[name] = off[min(ops)]
     return Off(*({name: off[name] for name in names if name in off} for names in choices.values()))
 
 

@@ -29,7 +29,7 @@ class Record:
         self.counters: dict[str, Any] = collections.defaultdict(collections.Counter)
         self.kept: dict[object, Any] = {}  # what a patch holds on to for the status, under a key of its own
         self.models: dict[Model, int] = {}  # each with this process's rank at the time
-        self.watched: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        self.watched: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """The models that are still alive, each with the circumstances in which it last ran."""
 
 

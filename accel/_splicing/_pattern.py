@@ -26,7 +26,10 @@ def parse(text: str, renamed: Mapping[str, str] | None = None) -> list[ast.stmt]
 def filled(template: list[ast.stmt], statements: list[ast.stmt]) -> list[ast.stmt]:
     """The template, with `statements` in place of its `...`."""
     tree = ast.Module(template, [])
-    block, index = next((block, i) for block in _blocks(tree) for i, node in enumerate(block) if _is_gap(node))
+    gaps = [(block, i) for block in _blocks(tree) for i, node in enumerate(block) if _is_gap(node)]
+    if len(gaps) != 1:
+        raise ValueError(f"a template needs one `...` for upstream's statements, and this has {len(gaps)}")
+    block, index = gaps[0]
     block[index : index + 1] = statements
     return tree.body
 

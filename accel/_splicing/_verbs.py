@@ -11,6 +11,7 @@ from accel._context import current
 from accel._guards import _source
 from accel._guards._code import Name, SkippedCode
 from accel._registry._changes import Change, Journal
+from accel._registry._kernel import name_of
 from accel._report._record import note_refusal, note_run
 from accel._report._refusal import Refusal
 from accel._splicing import _pattern
@@ -83,6 +84,8 @@ class _Site:
         if refusal is None:
             note_run(self.patch, self.module)
             return True
+        if not isinstance(refusal, Refusal):
+            raise TypeError(f"accel: in the patch {self.patch}, `refuses` gave {refusal!r}, not None or a Refusal")
         if refusal.predicate:
             note_refusal(self.patch, refusal)
         return False
@@ -138,7 +141,7 @@ def reroute(
     names = {}
     for callee, helper in helpers.items():
         origin = helper.func if isinstance(helper, functools.partial) else helper
-        names[callee] = _place(module, origin.__name__.strip("_<>"), helper, origin)
+        names[callee] = _place(module, name_of(origin).strip("_<>"), helper, origin)
     return add(Splice(module, function, stock, (), "", names))
 
 

@@ -1,10 +1,12 @@
 """A figure under accel's name has to come from accel's kernels."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 
 from accel._api._status import Compact, Status, snapshot
+from accel._report._refusal import HARMLESS
 from accel._support._log import Unavailable
 from accel.benchmarks.runner.implementation import Implementation
 from accel.benchmarks.runner.turn import Turn
@@ -24,9 +26,9 @@ def accel_at_work(
     if implementation.is_accel:
         after = snapshot()
         reasons = [f"{f.name}: {f.reason}" for f in after.fallbacks if f not in before.fallbacks]
-        meant = implementation.options.get("skip", ())
-        skipped = [p for p in after.patches if p.cause not in (None, "absent", "not asked for") and p.name not in meant]
-        reasons += [f"{p.name}: {p.reason}" for p in skipped if p.module in sys.modules]
+        skipped = [p for p in after.patches if p.cause not in (None, *HARMLESS) and p.module in sys.modules]
+        reasons += [f"{p.name}: {p.reason}" for p in skipped]
+        reasons += [f"{name}={os.environ[name]}" for name in ("ACCEL_SKIP", "ACCEL_DISABLE") if os.environ.get(name)]
         evidence.note = "; ".join(dict.fromkeys(reasons))
         if sum(k.calls for k in after.kernels) == sum(k.calls for k in before.kernels):
             raise Unavailable(f"no kernel ran ({evidence.note or 'see accel doctor'})")

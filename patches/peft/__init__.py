@@ -9,6 +9,7 @@ PATCHES = lora.PATCHES
 
 declare_dependencies("peft", "bitsandbytes")
 trust("peft:make_inputs_require_grad", under=["replay", *BLIND_TO_SHAPES])
+trust("peft:_adapter_names_pre_forward_hook", under=[], cause="unsupported")  # no hook of the user's
 # Each of these adds a fixed linear map of a token, or scales it.
 trust(
     *named("peft.tuners.lora.layer", "Linear Embedding Conv3d ParamWrapper"),

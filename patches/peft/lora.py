@@ -142,9 +142,7 @@ def _reroute_the_base(module: ModuleType) -> None:
 
 
 def _advice(status: Status) -> str:
-    # In inference the adapters are better merged.
-    trains = any(patch.name in ("loss", "fused_loss") and patch.has_run for patch in status.patches)
-    if trains and any((f.name, f.cause, f.subject) == ("lora", "dtype", "an adapter") for f in status.fallbacks):
+    if any((f.name, f.cause, f.subject) == ("lora", "dtype", "an adapter") for f in status.fallbacks):
         return "LoRA is fused under autocast, such as a trainer's bf16=True, or with adapters in the model's dtype."
     return ""
 

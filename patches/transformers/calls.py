@@ -4,12 +4,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._internal import Labels, can_read, entered
+from accel._internal import Labels, can_read, current, entered, note_on, with_note
 from accel.patches.transformers.modeling import Modeling
 from accel.plugin import rewrite
 
@@ -57,14 +58,30 @@ def _made_from(owner: Any, input_ids: Any, inputs_embeds: Any, *media: Any) -> A
     return entered(Sources(owner, input_ids if inputs_embeds is None else None, media))
 
 
-def enter_the_calls(model: Modeling) -> None:
-    """For a family with a vision tower."""
+def enter_generate(module: ModuleType) -> None:
+    rewrite(module, "GenerationMixin.generate", template="with generating(): ...", helpers={"generating": _generating})
+
+
+def _for_generation(mask: Any) -> Any:
+    return with_note(mask, "generates", True) if can_read(mask) else mask
+
+
+def mark_prepared_masks() -> None:
+    """For a loop of the caller's own, or a `generate` that another library has replaced."""
     rewrite(
         sys.modules[GENERATION],
-        "GenerationMixin.generate",
-        template="with generating(): ...",
-        helpers={"generating": _generating},
+        "GenerationMixin.prepare_inputs_for_generation",
+        template="attention_mask = for_generation(attention_mask)\n...",
+        helpers={"for_generation": _for_generation},
     )
+
+
+def is_generating(mask: object) -> bool:
+    return current(Generating) is not None or bool(note_on(mask, "generates"))
+
+
+def enter_the_forwards(model: Modeling) -> None:
+    """For a family with a vision tower."""
     keep = "logits_to_keep" if "logits_to_keep" in model.variables(model.forward("head")) else ""
     rewrite(
         model.module,

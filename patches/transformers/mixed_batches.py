@@ -18,6 +18,7 @@ from accel.patches.transformers.modeling import Modeling, not_covered, per_famil
 from accel.plugin import Refusal, reroute, rewrite
 
 _BLANK_FRAMES = 8  # of mel features, which make one token
+_COVERED = {family.module for family in FAMILIES if "mixed_batches" in family.patches}
 
 
 def _must_keep_step(model: nn.Module, embeds: Tensor) -> bool:
@@ -146,13 +147,25 @@ def has_ranks_to_keep() -> bool:
     return is_wanted and distributed.get_world_size() > 1
 
 
-def require_in_force(module: str, unknown_model: Any = None) -> None:
+def _can_hang(model: nn.Module) -> bool:
+    """A model that only scores, and is whole on each rank, starts no collective."""
+    weights = list(model.parameters())
+    is_sharded = any(hasattr(weight, name) for weight in weights for name in ("placements", "ds_id", "_fsdp_flattened"))
+    return is_sharded or (torch.is_grad_enabled() and any(weight.requires_grad for weight in weights))
+
+
+def require_in_force(module: str, model: nn.Module | None, unknown_models: Iterable[Any] = ()) -> None:
     """Before a first forward. Importing a family that is not covered is no error, since it may not be used."""
     if not has_ranks_to_keep():
         return
-    refusals = [why_skipped(patch) for patch in PATCHES if patch.module == module]
-    if unknown_model is not None and hasattr(unknown_model.config, "vision_config"):
-        refusals.append(Refusal("absent", "this option", f"does not cover {type(unknown_model).__name__}"))
+    is_at_risk = model is None or _can_hang(model)
+    refusals = [why_skipped(patch) for patch in PATCHES if patch.module == module and is_at_risk]
+    for outer in unknown_models:
+        has_a_known_tower = any(
+            type(part).__module__ in _COVERED for part in outer.modules() if hasattr(part, "visual")
+        )
+        if hasattr(outer.config, "vision_config") and not has_a_known_tower and _can_hang(outer):
+            refusals.append(Refusal("absent", "this option", f"does not cover {type(outer).__name__}"))
     if refusal := next(filter(None, refusals), None):
         raise RuntimeError(
             f"accel: mixed_batches=True cannot keep the ranks in step, since {refusal}. "

@@ -2,12 +2,15 @@
 
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from functools import partial
+from itertools import filterfalse
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accel._internal import (
@@ -23,6 +26,7 @@ from accel._internal import (
     requested,
 )
 from accel.patches.transformers import mixed_batches
+from accel.patches.transformers.calls import GENERATION, enter_generate
 from accel.patches.transformers.compact import advice
 from accel.patches.transformers.modeling import Modeling, for_family
 from accel.plugin import Refusal, Unavailable, note_refusal, rewrite
@@ -38,17 +42,29 @@ def _note_model(module: str, model: nn.Module) -> None:
     """At the start of a forward of `model`, whose code is in `module`."""
     if is_dynamo_compiling():
         _note_compiled(module)
-    elif record.watched.get(model) != _circumstances():
+        return
+    seen = record.watched.get(model)
+    if seen is None or seen.circumstances != _circumstances() or seen.has_moved():
         _note_first_call(module, model)
 
 
 def _circumstances() -> object:
     """When these change, a model is looked at again."""
-    return requested(), mixed_batches.has_ranks_to_keep()
+    return requested(), torch.is_grad_enabled() if mixed_batches.has_ranks_to_keep() else None
+
+
+class _Seen:
+    def __init__(self, weight: Tensor) -> None:
+        self.circumstances, self.weight = _circumstances(), weakref.ref(weight)
+        self.place = weight.device, weight.dtype
+
+    def has_moved(self) -> bool:
+        weight = self.weight()
+        return weight is not None and (weight.device, weight.dtype) != self.place
 
 
 def _note_compiled(module: str) -> None:
-    mixed_batches.require_in_force(module)
+    mixed_batches.require_in_force(module, None)
     if not any(model.module == module for model in record.models):
         record.models[Model(module, "", "compiled")] = rank()
 
@@ -58,12 +74,13 @@ _note_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def _note_first_call(module: str, model: nn.Module) -> None:
     running = _running_models()
-    mixed_batches.require_in_force(module, _unknown_with_a_tower(running))
-    record.watched[model] = _circumstances()
+    mixed_batches.require_in_force(module, model, filterfalse(_is_known, running))
+    weight = next(model.parameters(), None)
+    if weight is None:  # as in DataParallel's replicas, which are new in each step
+        return
+    record.watched[model] = _Seen(weight)
     within = _unknown_head(running)
-    weight = next(model.parameters(), None)  # DataParallel's replicas have none
-    if weight is not None:
-        record.models[Model(module, str(weight.device), str(weight.dtype).removeprefix("torch."), within)] = rank()
+    record.models[Model(module, str(weight.device), str(weight.dtype).removeprefix("torch."), within)] = rank()
     for name in filter(is_on, _AROUND_THE_TEXT_MODEL if within else ()):
         note_refusal(name, Refusal("unsupported", within, _UNKNOWN))
     note_hidden_methods(model)
@@ -82,10 +99,6 @@ def _is_known(model: Any) -> bool:
     return any(kind.__module__ in _MODULES for kind in type(model).__mro__)
 
 
-def _unknown_with_a_tower(running: list[Any]) -> Any:
-    return next((model for model in running if not _is_known(model) and hasattr(model.config, "vision_config")), None)
-
-
 def _unknown_head(running: list[Any]) -> str:
     """The class that makes logits of the text model's output, unless it is in the table of families."""
     head = next((type(model) for model in reversed(running) if hasattr(model, "generate")), None)
@@ -100,7 +113,7 @@ def _note_any_model(config: Any) -> None:
         return
     models = _running_models()
     if models and not _is_known(models[-1]):
-        mixed_batches.require_in_force("", _unknown_with_a_tower(models))
+        mixed_batches.require_in_force("", None, filterfalse(_is_known, models))
         name = type(models[0]).__name__
         note_refusal(f"{name}.forward", Refusal("unsupported", name, _UNKNOWN))
     record.kept[type(config)] = _circumstances()
@@ -126,6 +139,7 @@ def _if_possible(watch: Callable[[ModuleType], object], module: ModuleType) -> N
 
 _WATCHERS = [
     ("transformers.masking_utils", _watch_any_model),
+    (GENERATION, enter_generate),
     # Trainers often replace the body's forward.
     *[(family.module, for_family(family, _watch, part)) for family in FAMILIES for part in ("body", "text_model")],
     *[(family.module, for_family(family, advice.watch_batches)) for family in FAMILIES if "compact" in family.patches],

@@ -225,7 +225,7 @@ class _MlpGuard:
 _QWEN3_VL, _OMNI = f"{MODELS}.qwen3_vl", f"{MODELS}.qwen3_omni_moe_thinker"
 PATCHES = [
     vllm_patch("vllm_vision", _QWEN3_VL, _open_memo),
-    vllm_patch("vllm_vision", _QWEN3_VL, _fuse_block, "add_layer_norm", "linear_gelu", label="matmuls"),
+    vllm_patch("vllm_vision", _QWEN3_VL, _fuse_block, "add_layer_norm", "linear_gelu"),
     vllm_patch("vllm_vision", _OMNI, _open_omni_memo),
     vllm_patch("vllm_vision", _OMNI, _fuse_block, "add_layer_norm", "linear_gelu"),
     vllm_patch("vllm_vision", f"{MODELS}.qwen2_5_vl", _fuse_rotary, "rotary_qk", "rotary_mul"),

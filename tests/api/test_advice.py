@@ -143,3 +143,26 @@ def test_a_mask_of_four_dimensions_is_not_kept(model):
     model(input_ids=ids, attention_mask=mask, position_ids=ids)
     mask = weakref.ref(mask)
     assert mask() is None
+
+
+def test_none_for_what_held_only_while_the_batches_ran(model):
+    accel.patch_all()
+    with model.get_decoder().layers[0].register_forward_hook(lambda *_: None):
+        model(**batch_of(GROUP))
+    assert options_advised() == []
+
+
+def test_none_where_compact_could_not_be_applied(model, monkeypatch):
+    accel.patch_all(skip=["varlen_attention", "prefix_attention"])
+    model(**batch_of(GROUP))
+    assert options_advised() == []
+    accel.patch_all()
+    assert options_advised() == ["compact"]
+    monkeypatch.setattr(type(model), "forward", lambda self: None)
+    assert options_advised() == []
+
+
+def test_advice_that_raises_leaves_the_rest(add_plugin, caplog):
+    add_plugin(accel.Patch("mine", "absent_module", id, advice=lambda status: 1 / 0))
+    assert accel.status().advice == ""
+    assert "ZeroDivisionError" in caplog.text

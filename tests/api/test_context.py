@@ -1,5 +1,6 @@
 """The context of a call ends with that call, and belongs to its thread."""
 
+import contextvars
 from concurrent.futures import ThreadPoolExecutor
 
 import family_models
@@ -25,14 +26,20 @@ def test_a_call_that_raises_leaves_nothing_behind(call):
     model, batch, inside = family_models.build("qwen3_vl"), batch_of(GROUP), []
 
     def fail(*_):
-        inside.append(_context._parts.get())
+        inside.append(_context._thread.parts)
         raise KeyboardInterrupt
 
     model.get_input_embeddings().register_forward_hook(fail)
     accel.patch_all(compact=True)
     with pytest.raises(KeyboardInterrupt):
         getattr(model, call)(**batch)
-    assert (bool(inside[0]), _context._parts.get()) == (True, {})
+    assert (bool(inside[0]), _context._thread.parts) == (True, {})
+
+
+def test_a_task_that_starts_during_a_call_keeps_nothing_of_it():
+    with entered("call"):
+        task = contextvars.copy_context()
+    assert task.run(current, str) is None
 
 
 def test_a_note_is_on_an_alias_alone():

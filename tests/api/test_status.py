@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import accel
+from accel._report._record import note_run
 from generation import text_batch
 from helpers import causes, fallbacks
 from shared_batches import GROUP, batch_of, step
@@ -211,3 +212,17 @@ def test_a_familys_other_head_is_told_what_it_did_not_get():
     accel.patch_all()
     transformers.Qwen3_5ForCausalLM(config)(torch.arange(1, 9)[None])
     assert fallbacks("generate") == {("unsupported", "Qwen3_5ForCausalLM")}
+
+
+def test_a_model_that_is_cast_is_seen_again(model):
+    accel.patch_all()
+    for dtype in (torch.float32, torch.bfloat16):
+        model.to(dtype)(**text_batch())
+    assert [each.dtype for each in accel.status().models] == ["float32", "bfloat16"]
+
+
+def test_a_patch_without_a_splice_can_say_that_it_ran(add_plugin):
+    add_plugin(accel.Patch("mine", __name__, lambda module: None))
+    assert accel.patch_all().patches[0].has_run is None
+    note_run("mine", __name__)
+    assert accel.status().patches[0].has_run

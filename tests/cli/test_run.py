@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -255,13 +257,14 @@ def test_a_report_that_cannot_be_written_is_refused_beforehand(tmp_path, capsys)
 
 def run_and_report(folder, script):
     """The exit status, what it printed, its count of summaries, and each reporting process's count of kernel calls."""
-    process = start(folder, script, "accel", "run", "--report", "report.jsonl", "job.py", TMPDIR=str(folder))
-    try:
-        out, err = process.communicate(timeout=120)
-    finally:
-        process.kill()
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # a socket's path has to be short
+        process = start(folder, script, "accel", "run", "--report", "report.jsonl", "job.py", TMPDIR=scratch)
+        try:
+            out, err = process.communicate(timeout=120)
+        finally:
+            process.kill()
+        assert not list(Path(scratch).glob("accel-run-*"))
     assert all(line.startswith("accel: ") and "no model was patched" not in line for line in err.splitlines()), err
-    assert not list(folder.glob("accel-run-*"))
     statuses = map(json.loads, (folder / "report.jsonl").read_text().splitlines())
     calls = sorted(sum(kernel["calls"] for kernel in status["kernels"]) for status in statuses)
     return process.returncode, out, err.count("accel: Fused"), calls

@@ -230,6 +230,28 @@ def test_generate_from_rows_padded_on_the_right(model_type, use_cache):
     assert like_stock(lambda: step(model, batch)).padding_tokens == 1
 
 
+def test_a_decoding_loop_of_the_callers_own_on_rows_padded_on_the_right(model):
+    batch = batch_of(TEXT)
+
+    @torch.no_grad()
+    def next_logits():
+        inputs = model.prepare_inputs_for_generation(batch["input_ids"], attention_mask=batch["attention_mask"])
+        return model(**inputs).logits[:, -1]
+
+    stock = next_logits()
+    accel.patch_all(compact=True, strict=True)
+    assert_close(next_logits(), stock)
+    assert fallbacks("compact") == {("unsupported", "a row")}
+
+
+def test_training_is_compacted_though_generate_is_anothers(model, monkeypatch):
+    monkeypatch.setattr("transformers.GenerationMixin.generate", lambda self: None)
+    accel.patch_all(compact=True)
+    with saving() as saved:
+        step(model, batch_of(TEXT))
+    assert saved.padding_tokens == 1
+
+
 def test_a_continued_cache(model):
     batch = batch_of([PROMPT, PROMPT[1:], PROMPT], [0, 1, 0])
 

@@ -144,3 +144,17 @@ def test_classes_are_trusted_one_by_one(policy, make, is_trusted):
 def test_a_trusted_class_with_a_replaced_forward_is_not(policy, monkeypatch):
     monkeypatch.setattr(nn.SiLU, "forward", functools.wraps(nn.SiLU.forward)(lambda self, x: torch.cumsum(x, 0)))
     assert why_not_all_tolerated(nn.SiLU(), policy)[:2] == ("replaced", "SiLU.forward")
+
+
+def with_a_forward_of_its_own():
+    module = nn.Module()
+    module.forward = lambda x: x.cumsum(0)
+    return module
+
+
+@pytest.mark.parametrize("policy", ["replay", "reshape"])
+@pytest.mark.parametrize(
+    ("make", "cause"), [(with_a_forward_of_its_own, H), (lambda: torch.compile(nn.Linear(2, 2), backend="eager"), C)]
+)
+def test_a_module_whose_class_has_no_forward_is_inspected_too(policy, make, cause):
+    assert why_not_all_tolerated(nn.Sequential(make()), policy)[:2] == (cause, "0")

@@ -6,6 +6,7 @@ import pytest
 from torch import nn
 
 import accel
+from accel._guards._modules import why_not_all_tolerated
 from accel._guards._trust import POLICIES
 from accel.plugin import trust, why_not_tolerated
 
@@ -67,3 +68,21 @@ def test_hooks_still_count(vouched):
 def test_a_whole_package_cannot_be_trusted(code):
     with pytest.raises(ValueError, match="names no class or function"):
         trust(code, under=["replay"])
+
+
+def test_a_class_or_function_can_be_given_itself_and_trust_adds_up(add_plugin):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+    def apply(module):
+        trust(Scaled, nn.Linear, under=["replay"])
+        trust(unknown, under=["reshape"])
+
+    add_plugin(accel.Patch("mine", __name__, apply))
+    accel.patch_all(only="mine")
+    layer = nn.Linear(2, 2)
+    layer.register_forward_hook(unknown)
+    assert why_not_all_tolerated(Scaled(), "replay") is None
+    assert why_not_all_tolerated(Scaled(), "reshape").cause == "unsupported"
+    assert why_not_all_tolerated(layer, "reshape") is None, "a built-in entry keeps its policies"

@@ -3,6 +3,7 @@
 import family_models
 import pytest
 import torch
+import transformers
 from family_models import OMNI
 from ranks import jobs
 from ranks.jobs import Head, Job
@@ -88,6 +89,30 @@ def test_a_family_that_is_not_covered_raises_at_each_forward_of_several_ranks(ra
         assert "mixed_batches=True cannot keep the ranks in step" in errors[0]
         assert "qwen2_5_vl" in errors[0]
     assert jobs.errors_of_forwards(job) == [None] * 3, "one process has nobody to keep step with"
+
+
+def test_only_a_model_that_could_hang_raises(monkeypatch):
+    class Rewarding(transformers.PreTrainedModel):
+        _supports_sdpa = True
+
+        def forward(self, **batch):
+            return self.body(**batch)
+
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    around_a_covered_body = Rewarding(family_models.config("qwen3_vl"))
+    around_a_covered_body.body = family_models.build("qwen3_vl").model
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"model_type": "qwen3", "vocab_size": 16, "num_key_value_heads": 1}
+    unknown = transformers.InternVLModel(transformers.InternVLConfig(text_config=text, vision_config=sizes))
+    accel.patch_all(mixed_batches=True)
+    ids = torch.arange(1, 9)[None]
+    around_a_covered_body(input_ids=ids)
+    with torch.no_grad():
+        unknown(ids)
+    with pytest.raises(RuntimeError, match="does not cover InternVLModel"):
+        unknown(ids)
 
 
 def tower_calls(model, batch):

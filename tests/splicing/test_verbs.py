@@ -160,6 +160,14 @@ def test_a_splice_records_runs_and_refusals_under_its_patch(module, add_plugin):
     assert accel.status().patches[0].has_run
 
 
+def test_mistakes_are_named(module):
+    with pytest.raises(ValueError, match=r"needs one `\.\.\.`"):
+        rewrite(module, "Upstream.size", template="x = 1", helpers={})
+    splice(module, "Upstream.size", refuses="'too wide'", fused="return 0", helpers={})
+    with pytest.raises(TypeError, match="gave 'too wide', not None or a Refusal"):
+        module.Upstream().size(1)
+
+
 def test_an_unknown_cause_is_named():
     with pytest.raises(ValueError, match=r"the cause 'hookd'\. Choose from hooked"):
         accel.plugin.note_refusal("mine", Refusal("hookd", "it", "is"))

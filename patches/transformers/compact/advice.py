@@ -12,7 +12,7 @@ from torch import Tensor
 
 from accel._internal import HARMLESS, Status, can_read, current, is_on, record
 from accel.patches.transformers.caches import CACHE_NAMES, cache_in, cached_length
-from accel.patches.transformers.calls import Sources, enter_the_calls
+from accel.patches.transformers.calls import Sources, enter_the_forwards
 from accel.patches.transformers.compact.guards import TextGuard, why_noisy, why_not_the_embedding, why_not_the_tower
 from accel.patches.transformers.compact.images import Media, first_equals, rows_among_distinct
 from accel.patches.transformers.compact.layout import Layout
@@ -36,11 +36,14 @@ class _Watched:
     def __init__(self, guard: TextGuard, owner: Any, model: Any) -> None:
         self.guard, self.owner, self.model = guard, weakref.ref(owner), weakref.ref(model)
         self.config, self.text_config = owner.config, model.config
+        self.was_training = model.training
         self.first_verdict = self._judge(owner, model)
 
     def verdict(self) -> _Verdict:
+        """What held when the batches ran, and still does."""
         owner, model = self.owner(), self.model()
-        return self.first_verdict if owner is None or model is None else self._judge(owner, model)
+        now = self.first_verdict if owner is None or model is None else self._judge(owner, model)
+        return _Verdict(*map(min, self.first_verdict, now))
 
     def _judge(self, owner: Any, model: Any) -> _Verdict:
         try:
@@ -91,8 +94,9 @@ def _note_batch(guard: TextGuard, model: Any, options: Mapping[str, Any], /, **i
     if sources is None or is_on("compact") or not can_read(embeds) or embeds.dim() != 3 or embeds.shape[1] < 2:
         return
     calls = record.kept.setdefault("compact", collections.deque(maxlen=_BATCHES))
-    watched = next((call.watched for call in list(calls) if call.watched.model() is model), None)
-    watched = watched or _Watched(guard, sources.owner, model)
+    earlier = [call.watched for call in list(calls) if call.watched.model() is model]
+    is_as_before = earlier and earlier[-1].was_training == model.training
+    watched = earlier[-1] if is_as_before else _Watched(guard, sources.owner, model)
     inputs, cache = {**options, **inputs}, cache_in(inputs)
     is_refused = guard.why_not_the_call(model.config, inputs) or (cache is not None and cached_length(cache))
     batch = Batch.of(model, inputs) if len(embeds) and not is_refused else None
@@ -101,7 +105,7 @@ def _note_batch(guard: TextGuard, model: Any, options: Mapping[str, Any], /, **i
 
 
 def watch_batches(model: Modeling) -> None:
-    enter_the_calls(model)
+    enter_the_forwards(model)
     path = model.forward("text_model")
     names = ["inputs_embeds", "attention_mask", "position_ids", "use_cache", *CACHE_NAMES]
     inputs = ", ".join(f"{name}={name}" for name in names if name in model.variables(path))
@@ -113,9 +117,11 @@ def advise(status: Status) -> str:
     for fallback in status.fallbacks:
         if fallback.name == "compact" and fallback.cause not in HARMLESS:
             return f"compact=True saved less than it could, since {fallback.reason}."
-    if not any(patch.name == "compact" and patch.cause == "not asked for" for patch in status.patches):
-        return ""
-    calls = list(record.kept.get("compact", ()))
+    # Where a watched function has been replaced, the patch would not fit either.
+    causes = {(patch.name, patch.module): patch.cause for patch in status.patches}
+    modules = {module for name, module in causes if name == "compact" and causes[name, module] == "not asked for"}
+    modules = {module for module in modules if not causes.get(("status", module))}
+    calls = [call for call in list(record.kept.get("compact", ())) if call.watched.guard.module.__name__ in modules]
     if shares := _shares(calls, if_equal=False):
         return f"In the latest batches {shares}. compact=True skips them."
     are_pixels_gone = any(pixels() is None for call in calls for pixels, _ in call.media)

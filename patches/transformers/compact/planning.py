@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel._internal import Labels, current, send
 from accel.patches.transformers.caches import cache_in, is_set
-from accel.patches.transformers.calls import Generating
+from accel.patches.transformers.calls import is_generating
 from accel.patches.transformers.compact.guards import PACKED, TextGuard
 from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.compact.prefixes import Tokens, find_prefixes
@@ -49,7 +49,7 @@ class Batch:
             mask=inputs.get("attention_mask"),
             position_ids=inputs.get("position_ids"),
             labels=current(Labels),
-            generates=current(Generating) is not None,
+            generates=is_generating(inputs.get("attention_mask")),
             has_cache=cache_in(inputs) is not None
             or (is_set("use_cache", model.config, inputs) and not model.training),
         )

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from accel._internal import FAMILIES, callee, current, definition, locate, record
 from accel.patches.transformers.caches import CACHE_NAMES, cache_in, cached_length, is_set
-from accel.patches.transformers.calls import Sources, enter_the_calls
+from accel.patches.transformers.calls import Sources, enter_the_forwards, mark_prepared_masks
 from accel.patches.transformers.compact import advice, tower
 from accel.patches.transformers.compact.guards import TextGuard, why_noisy, why_not_the_embedding
 from accel.patches.transformers.compact.layout import Layout
@@ -101,9 +101,8 @@ def _compacted(guard: TextGuard, model: Any, **inputs: Any) -> _Compacted | None
     if not embeds.numel() or (len(embeds) == 1 and inputs.get("attention_mask") is None):
         return None
     capturing = Refusal("compiling", "a graph", "is being captured") if is_capturing(embeds.device) else None
-    if note_refusal(
-        "compact", capturing or guard.why_not_the_call(model.config, inputs) or guard.why_not_the_model(model)
-    ):
+    refusal = capturing or guard.why_not_the_call(model.config, inputs) or guard.why_not_the_model(model)
+    if note_refusal("compact", refusal):
         return None
     batch = Batch.of(model, inputs)
     layout = lay_out(guard, batch, _tokens(batch, model, inputs), model.config, embeds)
@@ -139,7 +138,8 @@ def _origins() -> Tensor | None:
 
 
 def _run_compacted(model: Modeling) -> None:
-    enter_the_calls(model)
+    enter_the_forwards(model)
+    mark_prepared_masks()
     attend_by_sample(model)
     if model.family.recurrent:
         mix_by_sample(model)
