@@ -11,7 +11,7 @@ from torch import Tensor
 from accel._dispatch._conditions import Key
 from accel._dispatch._verify import Candidate
 from accel._registry._discovery import registry
-from accel._registry._kernel import ForNow, NoGain
+from accel._registry._kernel import ForNow, Kernel, NoGain
 from accel._registry._op import FLOATS, OPS, Args, Op
 from accel._registry._options import Off, resolve
 from accel._report._record import note_refusal
@@ -35,7 +35,7 @@ class Offer(NamedTuple):
 candidates: dict[Offer, list[Candidate]] = {}
 # What the dispatcher remembers of earlier choices. Emptied whenever one of them may no longer hold.
 routes: dict[Key, Route] = {}
-_offered: dict[tuple[str, torch.device], bool] = {}
+_offered: dict[tuple[str, torch.device], list[Kernel]] = {}
 _off: Off | None = None
 _KINDS: dict[str, Any] = {"Tensor": Tensor, "Tensor?": Tensor | None, "int[]": list | tuple}
 
@@ -85,9 +85,14 @@ def is_offered(name: str, device: torch.device) -> bool:
         name: The op's.
         device: That of the tensors that it would get.
     """
+    found = _offered.get((name, device))  # first, since this runs many times in each layer
+    return bool(kernels_on_offer(name, device) if found is None else found)
+
+
+def kernels_on_offer(name: str, device: torch.device) -> list[Kernel]:
     if (found := _offered.get((name, device))) is None:
-        on = name not in switched_off().ops
-        found = _offered[name, device] = on and any(not c.failure for c in candidates_for(OPS[name], device))
+        offers = [] if name in switched_off().ops else candidates_for(OPS[name], device)
+        found = _offered[name, device] = [each.kernel for each in offers if not each.failure]
     return found
 
 

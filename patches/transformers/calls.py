@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -49,11 +50,17 @@ def labelled(
 
 
 def _labelled(labels: Any, options: Mapping[str, Any], logits_to_keep: Any = 0) -> AbstractContextManager[None]:
+    if labels is None:
+        return nullcontext()
     return labelled(labels, options.get("shift_labels"), options.get("ignore_index", -100), logits_to_keep)
 
 
+def _is_decoding(input_ids: Any) -> bool:
+    return type(input_ids) is Tensor and input_ids.shape[1:] == (1,) and not torch.is_grad_enabled()
+
+
 def _made_from(owner: Any, input_ids: Any, inputs_embeds: Any, *media: Any) -> AbstractContextManager[None]:
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or _is_decoding(input_ids):
         return nullcontext()
     return entered(Sources(owner, input_ids if inputs_embeds is None else None, media))
 

@@ -8,12 +8,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from accel._dispatch._accuracy import maker, relative_error
-from accel._dispatch._select import candidates_for, is_offered
+from accel._dispatch._select import is_offered, kernels_on_offer
 from accel._registry._kernel import Kernel, NoGain
 from accel._registry._op import matmul_dtype
 from accel._report._record import note_refusal
 from accel._report._refusal import Refusal
-from accel.ops._linear import LINEAR, linear
+from accel.ops._linear import linear
 
 _SLICE = 4096
 _MOST_ROWS = 16  # beyond which PyTorch's fp32 matmul catches up
@@ -37,7 +37,7 @@ def is_few_fp32_rows(x: Tensor, weight: Tensor) -> bool:
 
 
 def _is_offered_in_bf16(device: torch.device) -> bool:
-    return any(_gains_in_bf16(each.kernel) for each in candidates_for(LINEAR, device))
+    return any(map(_gains_in_bf16, kernels_on_offer("linear", device)))
 
 
 _is_offered_in_bf16._dynamo_marked_constant = True  # type: ignore[attr-defined]
