@@ -2,7 +2,7 @@
 
 An operator on a large float tensor only allocates its result, which takes address space and no memory. Token
 ids, masks and grids are computed, so control flow is the real one. Triton launches are counted and dropped. No
-module is hooked, since a hook would make fusions step aside.
+module is hooked, since a hook would make fusions fall back.
 """
 
 import collections

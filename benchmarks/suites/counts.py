@@ -166,7 +166,7 @@ def _as_on_a_gpu(implementation: Implementation, device: torch.device) -> Iterat
         # Nothing is computed, so the check would fail.
         patch(mock.patch.object(Candidate, "_check_once", lambda *args: None))  # noqa: PT008  (a mock keeps tensors)
         patch(mock.patch("accel.ops._rows._empty_strided_cpu", None))  # which the counter would not see
-        # Below Python, where a replaced function would make the fusions step aside.
+        # Below Python, where a replaced function would make the fusions fall back.
         patch(torch.library._scoped_library("aten", "IMPL")).impl("dropout", _fused_dropout, "AutogradCPU")
         if implementation.is_accel and device == _CPU:
             require("triton")

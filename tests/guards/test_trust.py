@@ -34,12 +34,12 @@ def verdicts(layer):
 
 
 @pytest.fixture
-def vouched(add_plugin):
+def trusted(add_plugin):
     add_plugin(*(accel.Patch(name, __name__, trust_known) for name in ("first", "second")))
     accel.patch_all(only=["first", "second"])
 
 
-def test_it_lasts_while_any_patch_trusts_it(vouched):
+def test_it_lasts_while_any_patch_trusts_it(trusted):
     layer = wrapped(known)
     for only in ("first", "second"):
         accel.patch_all(only=only)
@@ -48,7 +48,7 @@ def test_it_lasts_while_any_patch_trusts_it(vouched):
     assert verdicts(layer) == {False}
 
 
-def test_it_has_to_lead_to_the_instances_own_method(vouched):
+def test_it_has_to_lead_to_the_instances_own_method(trusted):
     assert verdicts(wrapped(unknown)) == {False}
     assert verdicts(wrapped(known, beneath=nn.Linear(2, 2).forward)) == {False}
     layer = wrapped(known)
@@ -58,7 +58,7 @@ def test_it_has_to_lead_to_the_instances_own_method(vouched):
     assert verdicts(layer) == {False}
 
 
-def test_hooks_still_count(vouched):
+def test_hooks_still_count(trusted):
     layer = wrapped(known)
     layer.register_forward_hook(lambda *_: None, with_kwargs=True)
     assert verdicts(layer) == {False}
