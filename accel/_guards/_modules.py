@@ -127,7 +127,7 @@ def stands_for_its_own(instance: object, name: str, policy: Policy) -> bool:
 
 def _is_own(instance: object, name: str, method: object) -> bool:
     is_bound = getattr(method, "__self__", None) is instance
-    return is_bound and getattr(method, "__func__", None) is getattr(type(instance), name)
+    return is_bound and getattr(method, "__func__", None) is getattr(type(instance), name, ...)
 
 
 def why_not_all_tolerated(model: nn.Module, policy: Policy, but: object = None) -> Refusal | None:

@@ -11,6 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.functional import pad
 
 import accel
+from accel._models._building import transformers_release
 from accel._models.tiny_model import PAD
 from generation import assert_same, cache_of, each_tuner, generate, passing, tuned
 from helpers import assert_close, fallbacks, on_demand
@@ -230,6 +231,7 @@ def test_generate_from_rows_padded_on_the_right(model_type, use_cache):
     assert like_stock(lambda: step(model, batch)).padding_tokens == 1
 
 
+@pytest.mark.skipif(transformers_release() < (5, 4), reason="the loop has to bring cache_position")
 def test_a_decoding_loop_of_the_callers_own_on_rows_padded_on_the_right(model):
     batch = batch_of(TEXT)
 

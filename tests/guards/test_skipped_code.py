@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import importlib.util
+import inspect
 import sys
 from collections import Counter
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 
 import family_models
 import pytest
@@ -287,3 +288,16 @@ def test_nothing_of_upstreams_own_is_taken_for_replaced(target):
             importlib.import_module(family.module)
     accel.patch_all(fused_loss=True, strict=True)
     assert {each.why_not_stock() for each in _code._all.values()} == {None}
+
+
+def test_a_models_methods_on_an_object_of_another_class():
+    """verl binds them to its processor."""
+    model, batch = family_models.build("qwen3_vl").model, family_models.batch("qwen3_vl")
+    processor = SimpleNamespace(config=model.config)
+    for name in ("get_rope_index", "get_vision_position_ids"):
+        if hasattr(model, name):
+            setattr(processor, name, MethodType(getattr(type(model), name), processor))
+    inputs = {name: batch[name] for name in inspect.signature(model.get_rope_index).parameters if name in batch}
+    stock = processor.get_rope_index(**inputs)
+    accel.patch_all(strict=True)
+    assert_close(processor.get_rope_index(**inputs), stock, 0)
