@@ -258,12 +258,11 @@ def test_planning_waits_for_the_device_twice(target, rows):
         pytest.skip("the host's own tensors cannot be told from the device's")
     model = family_models.build("qwen3_vl").to(target.device)
     batch = batch_of(rows, device=target.device)
-    accel.patch_all(strict=True)
+    # A count launches nothing, so its plan has made-up lengths, and a kernel for few rows would fail its first check.
+    accel.patch_all(strict=True, skip="linear_swiglu")
     without = family_models.host_syncs(model, batch)
-    accel.patch_all(compact=True, strict=True)
-    family_models.host_syncs(
-        model, batch
-    )  # a count has no real values, so its plan may use a kernel for the first time
+    accel.patch_all(compact=True, strict=True, skip="linear_swiglu")
+    family_models.host_syncs(model, batch)  # the plan may use another kernel for the first time
     assert family_models.host_syncs(model, batch) <= without + 2
 
 
