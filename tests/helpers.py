@@ -168,6 +168,12 @@ def start_python(code, **environment):
     return subprocess.Popen(command, env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
+def start_script(folder, script, *arguments, **environment):
+    (folder / "job.py").write_text(textwrap.dedent(script))
+    options = {"text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, "-m", *arguments], cwd=folder, env=os.environ | environment, **options)
+
+
 def finish(process):
     """The output and error streams of a process that has to succeed."""
     out, err = process.communicate(timeout=600)
