@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from accel._dispatch._composite import is_selectively_checkpointed
 from accel._dispatch._conditions import is_plain, transform
 from accel._dispatch._select import is_offered
-from accel._guards._bare import why_not_float, why_not_plain, why_not_readable
+from accel._guards._bare import why_not_dense, why_not_float, why_not_readable
 from accel._registry._op import is_autocasting, matmul_dtype
 from accel._report._record import note_refusal, note_run
 from accel._report._refusal import Cause, Refusal
@@ -85,7 +85,8 @@ def is_fusible(layer: Layer | Refusal | None, x: Tensor) -> TypeGuard[Layer]:
     if layer is None or not (x.numel() and is_offered("lora_linear", x.device)):
         return False
     if isinstance(layer, Refusal):
-        return not note_refusal("lora", layer, x.device)
+        note_refusal("lora", layer, x.device)
+        return False
     refusal = transform() or _why_not_the_input(x) or _why_not_the_weights(layer, x)
     return not note_refusal("lora", refusal or why_no_masks(layer, x, matmul_dtype(x)), x.device)
 
@@ -93,8 +94,8 @@ def is_fusible(layer: Layer | Refusal | None, x: Tensor) -> TypeGuard[Layer]:
 def _why_not_the_input(x: Tensor) -> Refusal | None:
     if is_selectively_checkpointed():
         return Refusal("unsupported", "selective checkpointing", "is active")
-    if not is_plain(x):
-        return why_not_plain("the input", x) or Refusal("unsupported", "the input", "is no plain tensor")
+    if refusal := why_not_dense("the input", x):
+        return refusal
     if x.is_inference() and torch.is_grad_enabled():
         return Refusal("unsupported", "the input", "was made in inference mode, so it cannot be saved")
     if x.dtype != matmul_dtype(x) and is_slow(x):

@@ -17,11 +17,11 @@ from accel._api._patch_all import status
 from accel._api._status import Status
 from accel._context import current, entered, note_on, with_note
 from accel._dispatch._compile import source_digest
-from accel._dispatch._conditions import PLAIN_TYPES, can_read, transform
+from accel._dispatch._conditions import PLAIN_TYPES, can_read, capture, transform
 from accel._dispatch._route import has_kernel
 from accel._dispatch._select import switched_off
 from accel._graph import Graph, alone, graphs_for, using
-from accel._guards._bare import why_not_float, why_not_plain, why_not_readable
+from accel._guards._bare import why_not_dense, why_not_float, why_not_plain_float, why_not_readable
 from accel._guards._code import Entries, Name, SkippedCode
 from accel._guards._modules import has_forward_of, is_container, trusted_base, why_not_all_tolerated
 from accel._guards._recompute import as_in_forward, keeping_answers

@@ -38,14 +38,14 @@ def patch_all(
         raise TypeError(f"patch_all() has no option {min(unknown)!r}. Choose from only, skip, {', '.join(switches())}")
     options |= {"fused_loss": fused_loss, "mixed_batches": mixed_batches, "compact": compact}
     only, skip = listed(only), listed(skip)
-    off = resolve(only, skip, [name for name, is_on in options.items() if is_on])
+    asked_for = {name: True for name, is_on in options.items() if is_on}
+    off = resolve(only, skip, asked_for)
     _vllm.mode()  # raises if its variable is misspelt
     variables = {name: value.strip().lower() for name, value in os.environ.items() if name.startswith("ACCEL_")}
     _patching.watch_imports()
     with _patching.lock:
         changed = _patching.request(_patching.Request(off.patches, strict, variables)) | _select.switch_off(off)
         if _patching.is_installed("vllm"):
-            asked_for = {name: True for name, is_on in options.items() if is_on}
             _vllm.hand_down({"only": only, "skip": skip, "strict": bool(strict), **asked_for})
     if changed:
         _compile.forget_graphs()

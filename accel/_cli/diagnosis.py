@@ -18,6 +18,7 @@ from accel._models._released import MODEL_TYPES
 from accel._report._refusal import HARMLESS
 from accel._splicing import _patching
 from accel._support._log import describe
+from accel._support._runtime import root_cause
 
 _DEVICE_FILES = {"cuda": "nvidia[0-9]*", "npu": "davinci[0-9]*"}
 
@@ -31,7 +32,7 @@ def import_patched_modules() -> Iterator[str]:
         try:
             importlib.import_module(module)
         except Exception as error:
-            cause = _root_cause(error)
+            cause = root_cause(error)
             if not _is_merely_absent(module, cause):
                 remedy = "Upgrade or reinstall it, with the packages that it requires."
                 yield f"{package_of(module)} fails to import ({describe(cause)}). {remedy}"
@@ -39,11 +40,6 @@ def import_patched_modules() -> Iterator[str]:
 
 def package_of(module: str) -> str:
     return module.partition(".")[0]
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    """transformers reports every failure as a missing module."""
-    return _root_cause(error.__cause__) if error.__cause__ else error
 
 
 def _is_merely_absent(module: str, error: BaseException) -> bool:

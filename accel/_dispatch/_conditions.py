@@ -104,6 +104,13 @@ def is_capturing(device: torch.device) -> bool:
     return bool(getattr(module, "is_current_stream_capturing", bool)())
 
 
+def capture(device: torch.device) -> Refusal | None:
+    """For what reads the host, or has sizes that depend on the data."""
+    if is_dynamo_compiling() or not is_capturing(device):
+        return None
+    return Refusal("compiling", "a graph", "is being captured")
+
+
 class Check:
     """Entered while a kernel is compared with its reference."""
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatch._conditions import PLAIN_TYPES
+from accel._dispatch._conditions import PLAIN_TYPES, is_plain
 from accel._guards._code import SkippedCode
 from accel._guards._modules import why_not_tolerated
 from accel._guards._recompute import as_in_forward, checkpoint
@@ -44,7 +44,8 @@ def why_not_bare(module: Any, *stock: Bypassed) -> Refusal | None:
             if not is_dynamo_compiling() and checkpoint.run:
                 refusal = as_in_forward("hooks", module, refusal)
             return refusal or each.code.why_not_stock(module)
-    return Refusal("unsupported", type(module).__name__, f"does not run the forward of {stock[0].kind.__name__}")
+    expected = stock[0].kind.__name__ if stock else "any known class"
+    return Refusal("unsupported", type(module).__name__, f"does not run the forward of {expected}")
 
 
 def is_bare(module: Any, *stock: Bypassed) -> bool:
@@ -80,3 +81,14 @@ def why_not_plain(subject: str, tensor: object) -> Refusal | None:
 def why_not_float(subject: str, tensor: Tensor) -> Refusal | None:
     """Kernels take fp32, bf16 and fp16."""
     return None if tensor.dtype in FLOATS else Refusal("dtype", subject, f"is in {tensor.dtype}")
+
+
+def why_not_plain_float(subject: str, tensor: Tensor) -> Refusal | None:
+    return why_not_plain(subject, tensor) or why_not_float(subject, tensor)
+
+
+def why_not_dense(subject: str, tensor: Tensor) -> Refusal | None:
+    """Beyond its class, the tensor's values must be simply what its memory holds."""
+    if is_plain(tensor):
+        return None
+    return why_not_plain(subject, tensor) or Refusal("unsupported", subject, "is no plain tensor")

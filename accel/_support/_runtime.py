@@ -24,8 +24,11 @@ def require(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:  # transformers reports every failure as a missing module
-            cause = cause.__cause__
+        cause = root_cause(error)
         hint = "; see the extras in accel's usage page" if isinstance(cause, ModuleNotFoundError) else ""
         raise Unavailable(f"{module} cannot be imported ({describe(cause)}){hint}") from error
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """transformers reports every failure to import as a missing module."""
+    return root_cause(error.__cause__) if error.__cause__ else error

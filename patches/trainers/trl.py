@@ -22,8 +22,7 @@ from accel._internal import (
     replaced_by,
     require_known,
     token_losses,
-    why_not_float,
-    why_not_plain,
+    why_not_plain_float,
 )
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.calls import labelled
@@ -100,7 +99,7 @@ def _why_not_multiplied(hidden: Tensor, weight: Tensor) -> Refusal | None:
     if hasattr(weight, "ds_id"):
         return Refusal("sharded", "the head's weight", "is sharded by ZeRO-3")
     for subject, tensor in [("the head's input", hidden), ("the head's weight", weight)]:
-        if refusal := why_not_plain(subject, tensor) or why_not_float(subject, tensor):
+        if refusal := why_not_plain_float(subject, tensor):
             return refusal
     if hidden.dtype != weight.dtype and not is_autocasting(hidden):
         return Refusal("dtype", "the head's weight", "has another dtype than its input, outside autocast")

@@ -19,6 +19,7 @@ from accel._internal import (
     SkippedCode,
     Status,
     calls,
+    capture,
     checked_labels,
     current,
     definition,
@@ -29,11 +30,11 @@ from accel._internal import (
     summed_loss,
     transform,
     why_not_float,
-    why_not_plain,
+    why_not_plain_float,
 )
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.modeling import Modeling, per_family
-from accel.plugin import Refusal, Unavailable, is_capturing, note_refusal, recognise, splice, why_not_tolerated
+from accel.plugin import Refusal, Unavailable, note_refusal, recognise, splice, why_not_tolerated
 
 
 class _Loss:
@@ -96,7 +97,7 @@ def _why_traced() -> Refusal | None:
 
 
 def _why_not_logits(logits: Tensor, labels: Tensor, vocab_size: int) -> Refusal | None:
-    if refusal := why_not_plain("the head's output", logits) or why_not_float("the head's output", logits):
+    if refusal := why_not_plain_float("the head's output", logits):
         return refusal
     if logits.shape[-1] != vocab_size or labels.numel() * vocab_size != logits.numel():
         return Refusal("unsupported", "the labels", "do not fit the logits")
@@ -133,9 +134,7 @@ def _has_a_loss_to_train(model: Any, labels: Tensor | None) -> bool:
 
 
 def _unbuilt(head: Any, hidden: Tensor) -> Any:
-    refusal = why_not_float("the head's input", hidden) or _why_traced()
-    if not is_dynamo_compiling() and is_capturing(hidden.device):
-        refusal = Refusal("compiling", "a graph", "is being captured")
+    refusal = capture(hidden.device) or why_not_float("the head's input", hidden) or _why_traced()
     found = refusal or factors_of(head, hidden)
     if isinstance(found, Factors):
         return found

@@ -168,6 +168,10 @@ def test_mistakes_are_named(module):
         module.Upstream().size(1)
 
 
+def test_nothing_is_bare_if_no_kind_is_given():
+    assert not accel.plugin.is_bare(object())
+
+
 def test_an_unknown_cause_is_named():
     with pytest.raises(ValueError, match=r"the cause 'hookd'\. Choose from hooked"):
         accel.plugin.note_refusal("mine", Refusal("hookd", "it", "is"))

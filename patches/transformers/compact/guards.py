@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel._internal import contains, transform, why_not_all_tolerated, why_not_plain
+from accel._internal import contains, transform, why_not_all_tolerated, why_not_dense
 from accel.patches.transformers.attention_guards import TextModelGuard, why_dropout
 from accel.patches.transformers.caches import ATTENTION_OPTIONS, cache_in, is_set, why_not_a_plain_cache
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.packing.delta_net import BOUNDS
-from accel.plugin import Refusal, is_plain, why_not_tolerated
+from accel.plugin import Refusal, why_not_tolerated
 
 _FOR_THE_TEXT = (
     "num_items_in_batch",
@@ -98,8 +98,8 @@ def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | Non
     embeds, mask, positions = inputs["inputs_embeds"], inputs.get("attention_mask"), inputs.get("position_ids")
     if inputs.get("cu_seq_lens_q") is not None:
         return PACKED
-    if not is_plain(embeds):
-        return why_not_plain("inputs_embeds", embeds) or Refusal("unsupported", "inputs_embeds", "is no plain tensor")
+    if refusal := why_not_dense("inputs_embeds", embeds):
+        return refusal
     if mask is not None and getattr(mask, "shape", None) != embeds.shape[:2]:
         return Refusal("unsupported", "the attention mask", "is not of [batch, length]")
     if positions is not None and positions.dim() not in (2, 3):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._internal import FAMILIES, callee, current, definition, locate, record
+from accel._internal import FAMILIES, callee, capture, current, definition, locate, record
 from accel.patches.transformers.caches import CACHE_NAMES, cache_in, cached_length, is_set
 from accel.patches.transformers.calls import Sources, enter_the_forwards, mark_prepared_masks
 from accel.patches.transformers.compact import advice, tower
@@ -26,7 +26,7 @@ from accel.patches.transformers.modeling import Modeling, not_covered, per_famil
 from accel.patches.transformers.packing.attention import attend_by_sample
 from accel.patches.transformers.packing.delta_net import mix_by_sample
 from accel.patches.transformers.packing.mask import PackedMask, Tree
-from accel.plugin import Refusal, Unavailable, is_capturing, note_refusal, splice
+from accel.plugin import Refusal, Unavailable, note_refusal, splice
 
 _COMPILING = Refusal("compiling", "torch.compile", "is tracing the model, and a compact length would keep changing")
 
@@ -100,8 +100,7 @@ def _compacted(guard: TextGuard, model: Any, **inputs: Any) -> _Compacted | None
     totals["tokens"] += embeds.shape[:2].numel()
     if not embeds.numel() or (len(embeds) == 1 and inputs.get("attention_mask") is None):
         return None
-    capturing = Refusal("compiling", "a graph", "is being captured") if is_capturing(embeds.device) else None
-    refusal = capturing or guard.why_not_the_call(model.config, inputs) or guard.why_not_the_model(model)
+    refusal = capture(embeds.device) or guard.why_not_the_call(model.config, inputs) or guard.why_not_the_model(model)
     if note_refusal("compact", refusal):
         return None
     batch = Batch.of(model, inputs)

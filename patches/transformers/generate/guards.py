@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel._internal import SkippedCode, is_container, transform, trusted_base, why_not_all_tolerated, why_not_plain
+from accel._internal import SkippedCode, is_container, transform, trusted_base, why_not_all_tolerated, why_not_dense
 from accel.patches.transformers.attention_guards import TextModelGuard
 from accel.patches.transformers.caches import (
     ATTENTION_OPTIONS,
@@ -116,8 +116,8 @@ def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | Non
 def why_not_replayable(model: nn.Module) -> Refusal | None:
     """A replay skips every module, so each must be stock."""
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        if not is_plain(tensor):
-            return why_not_plain(name, tensor) or Refusal("unsupported", name, "is no plain tensor")
+        if refusal := why_not_dense(name, tensor):
+            return refusal
     if refusal := why_not_all_tolerated(model, "replay"):
         return refusal
     if len({t.device for t in (*model.parameters(), *model.buffers())}) > 1:

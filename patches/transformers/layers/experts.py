@@ -20,8 +20,7 @@ from accel._internal import (
     has_kernel,
     replaced_by,
     transform,
-    why_not_float,
-    why_not_plain,
+    why_not_plain_float,
 )
 from accel.ops._experts import experts
 from accel.patches.fingerprints import FINGERPRINTS
@@ -96,7 +95,7 @@ def _why_not_layout(layer: Any, gate: object, down: Tensor) -> Refusal | None:
 
 def _why_not_weights(layer: Any, silus: Sequence[Bypassed], x: Tensor, gate_up: Tensor, down: Tensor) -> Refusal | None:
     for subject, tensor in [("the input", x), ("gate_up_proj", gate_up), ("down_proj", down)]:
-        if refusal := why_not_plain(subject, tensor) or why_not_float(subject, tensor):
+        if refusal := why_not_plain_float(subject, tensor):
             return refusal
     if gate_up.dtype != down.dtype:
         return Refusal("dtype", "the experts' weights", "differ in dtype")
