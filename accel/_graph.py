@@ -6,7 +6,9 @@ import functools
 import gc
 import itertools
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -97,13 +99,17 @@ def _record(graph: Any, run: Callable[[], object], device: torch.device) -> Any:
     stream, side = api.current_stream(device), _side_stream(device)
     side.wait_stream(stream)
     with api.stream(side):
-        # All graphs write the seed to one tensor. Older PyTorch made it in the mode of whichever came first.
-        with torch.inference_mode():
-            graph.capture_begin(capture_error_mode="thread_local")  # a data loader's thread may pin memory meanwhile
         try:
+            # All graphs write the seed to one tensor. Older PyTorch made it in the mode of whichever came first.
+            with torch.inference_mode():
+                graph.capture_begin(capture_error_mode="thread_local")  # a data loader may pin memory meanwhile
             run()
-        finally:
             graph.capture_end()
+        except BaseException:  # Ctrl-C can come between any two of those
+            if api.is_current_stream_capturing():
+                with contextlib.suppress(Exception):
+                    graph.capture_end()
+            raise
     stream.wait_stream(side)
     return graph
 
@@ -175,10 +181,28 @@ def using(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def alone(device: torch.device) -> Iterator[bool]:
-    """Yields whether no other call is `using` the device, and lets none begin.
+def alone(device: torch.device, rewinds: bool = False) -> Iterator[Refusal | None]:
+    """Yields None if no other thread is using the device, and lets no call of `using` begin.
 
-    A capture takes over the device's random generator, and sampling in another thread would raise.
+    During a capture, another thread gets an error if it waits for the device or, before PyTorch 2.13, draws a random
+    number. Whoever `rewinds` the random generator would silently repeat that thread's numbers, so even one that is
+    waiting for something counts.
     """
     with _lock:
-        yield _users[device] <= 1
+        if _users[device] > 1:
+            yield Refusal("unsupported", "another call", "was generating on the device")
+        elif _has_other_threads(waiting_too=rewinds):
+            yield Refusal("unsupported", "another thread", "may have been using the device")
+        else:
+            yield None
+
+
+def _has_other_threads(waiting_too: bool) -> bool:
+    """PyTorch does not tell who uses a device. So this looks for threads in the code of modules that import it."""
+    for thread, top in sys._current_frames().items():
+        modules = [frame.f_globals for frame, _ in traceback.walk_stack(top)]
+        # Threads with none but PyTorch's own code serve another thread: they pin memory, or wait for the compiler.
+        users = [each for each in modules if "torch" in each and not each.get("__name__", "").startswith("torch.")]
+        if thread != threading.get_ident() and users and (waiting_too or "torch" in top.f_globals):
+            return True
+    return False

@@ -26,7 +26,7 @@ from accel._guards._code import Entries, Name, SkippedCode
 from accel._guards._modules import has_forward_of, is_container, trusted_base, why_not_all_tolerated
 from accel._guards._recompute import as_in_forward, keeping_answers
 from accel._guards._source import code_objects, definition, locate, replaced_by, require_known, statements
-from accel._guards._trust import POLICIES, Policy, declare_dependencies, package_of
+from accel._guards._trust import POLICIES, Policy, author_of, declare_dependencies, is_trusted, package_of
 from accel._loss._factors import Factors, factors_of
 from accel._loss._head import checked_labels, losses_of, summed_loss, token_losses
 from accel._loss._labels import Labels

@@ -28,6 +28,7 @@ def declare() -> None:
     trust(*named("torch.distributed", wrappers), under=["reshape"])
     trust(
         *named("torch.distributed.fsdp", "FSDPState _register_group_forward_hooks _override_module_mixed_precision"),
+        "torch.distributed.fsdp:_pre_backward_hook",
         "deepspeed.runtime.zero:DeepSpeedZeRoOffload",
         under=BLIND_TO_SHAPES,
         cause="sharded",

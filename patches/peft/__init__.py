@@ -14,6 +14,7 @@ trust("peft:_adapter_names_pre_forward_hook", under=[], cause="unsupported")  # 
 trust(
     *named("peft.tuners.lora.layer", "Linear Embedding Conv3d ParamWrapper"),
     *named("peft.tuners.lora.dora", "DoraLinearLayer DoraEmbeddingLayer DoraConv3dLayer"),
+    *named("peft.tuners.lora.variants", "DoraLinearVariant DoraEmbeddingVariant DoraConv3dVariant"),
     "peft.tuners.lora.bnb:Linear4bit",
     "peft.tuners.adalora.layer:SVDLinear",
     "peft.tuners.ia3.layer:Linear",

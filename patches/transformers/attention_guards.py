@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from accel._internal import SkippedCode, has_forward_of, package_of
+from accel.patches.transformers.caches import attending, why_not_a_plain_cache
 from accel.patches.transformers.modeling import Modeling
 from accel.plugin import Bypassed, Refusal, note_refusal
 
@@ -27,7 +28,7 @@ class SdpaGuard:
 class TextModelGuard:
     """For a fast path that gives the text model a mask of its own, and takes the place of the attention function.
 
-    So those two must be stock, and so must all that would see the mask.
+    So those two must be stock, and so must the cache's `update` and all that would see the mask.
     """
 
     def __init__(self, model: Modeling) -> None:
@@ -38,6 +39,19 @@ class TextModelGuard:
         self.functions = SkippedCode(
             "transformers", (sdpa, "sdpa_attention_forward"), (masks, "sdpa_mask"), (masks, "eager_mask")
         )
+        caches = sys.modules["transformers.cache_utils"]
+        self.cache_update = SkippedCode("transformers", (caches.Cache, "update"))
+        self.layer_update = SkippedCode("transformers", (caches.DynamicLayer, "update"))
+
+    def why_not_the_cache(self, cache: Any) -> Refusal | None:
+        if refusal := why_not_a_plain_cache(cache):
+            return refusal
+        if any("update" in vars(each) for each in (type(cache), cache, *cache.layers)):
+            return Refusal("replaced", "the cache's update", "has been replaced")
+        return self.why_not_the_update(cache, next(iter(attending(cache.layers)), None))
+
+    def why_not_the_update(self, cache: Any = None, layer: Any = None) -> Refusal | None:
+        return self.cache_update.why_not_stock(cache) or self.layer_update.why_not_stock(layer)
 
     def why_not_attention(self, config: Any) -> Refusal | None:
         name, masks = config._attn_implementation, sys.modules[_MASKS]

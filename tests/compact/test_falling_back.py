@@ -1,10 +1,14 @@
 """Where sharing or leaving out padding would change a result, `compact` falls back, and `status()` says why."""
 
+import copy
+
 import family_models
 import pytest
 import torch
 
 import accel
+from accel._models.tiny_model import STOP
+from generation import cache_of, passing
 from helpers import fallbacks
 from shared_batches import GROUP, batch_of, labels_of, like_stock, saving, step
 
@@ -35,7 +39,7 @@ def test_dropout_gives_each_row_its_own_noise(model):
 
 @pytest.mark.parametrize(("model_type", "left"), [("qwen3_vl", None), ("qwen3_vl", [0, 1]), (family_models.OMNI, None)])
 def test_labelled_padding(model_type, left):
-    model = family_models.build(model_type)
+    model = family_models.build(model_type, "eager" if left else "sdpa")  # which has no cheap result before a row
     batch = batch_of([[1, 2, 3, 4, 5], [1, 2, 3]], left)
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100) if left else batch["input_ids"]
     assert tokens_saved(like_stock(lambda: step(model, batch, labels=labels))) == (0, 0)
@@ -45,7 +49,7 @@ def test_labelled_padding(model_type, left):
 
 
 def test_labels_for_the_last_places(model):
-    batch = batch_of(TEXT, [0, 1])
+    batch = batch_of([TEXT[0], TEXT[1][:3]], [0, 2])
     assert like_stock(lambda: model(**batch, labels=labels_of(batch)[:, -3:], logits_to_keep=3).loss).padding_tokens
 
 
@@ -117,6 +121,100 @@ def test_a_tuner_that_is_not_trusted(model):
     model = peft.get_peft_model(model, peft.VeraConfig(r=4, target_modules=["q_proj"], init_weights=False))
     assert tokens_saved(like_stock(lambda: step(model, batch_of(TEXT)))) == (0, 0)
     assert fallbacks("compact") == {("unsupported", "peft.tuners.vera.layer.Linear")}
+
+
+def centred(x):
+    return x - x.mean(tuple(range(x.dim() - 1)), keepdim=True)
+
+
+def quantise_dynamically(model, monkeypatch):
+    torch.ao.quantization.quantize_dynamic(model.model.language_model, {torch.nn.Linear}, inplace=True)
+    return "unsupported", "torch.ao.nn.quantized.dynamic.modules.linear.Linear"
+
+
+def replace_a_functional(model, monkeypatch):
+    linear = torch.nn.functional.linear
+    mixing = lambda x, weight, bias=None: linear(centred(x) if x.shape[-1] == 192 else x, weight, bias)  # noqa: E731
+    monkeypatch.setattr(torch.nn.functional, "linear", mixing)
+    return "replaced", "linear"
+
+
+def set_a_function_as_the_activation(model, monkeypatch):
+    mlp = model.model.language_model.layers[0].mlp
+    del mlp.act_fn
+    mlp.act_fn = centred
+    return "replaced", "act_fn"
+
+
+def use_a_weight_of_another_class(model, monkeypatch):
+    class Centring(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.linear:
+                return function(centred(args[0]), args[1].as_subclass(torch.Tensor))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    layer = model.model.language_model.layers[0].mlp.down_proj
+    layer.weight = torch.nn.Parameter(layer.weight.detach().as_subclass(Centring))
+    return "quantised", "Linear.weight"
+
+
+def round_what_is_cached(model, monkeypatch):
+    from transformers import DynamicLayer
+
+    update = DynamicLayer.update
+    monkeypatch.setattr(DynamicLayer, "update", lambda self, k, *rest, **more: update(self, centred(k), *rest, **more))
+    return "replaced", "DynamicLayer.update"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize(
+    "change",
+    [
+        quantise_dynamically,
+        replace_a_functional,
+        set_a_function_as_the_activation,
+        use_a_weight_of_another_class,
+        round_what_is_cached,
+    ],
+)
+def test_other_ways_to_mix_tokens(model, monkeypatch, change):
+    fallback = change(model, monkeypatch)
+    assert tokens_saved(like_stock(torch.no_grad()(lambda: model(**batch_of(TEXT)).logits))) == (0, 0)
+    assert fallbacks("compact") == {fallback}
+
+
+def test_a_variant_of_lora_that_takes_a_mean_over_the_batch(model):
+    peft = pytest.importorskip("peft", "0.22")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, velora_config=peft.VeloraConfig())
+    model = peft.get_peft_model(model, config)
+    assert tokens_saved(like_stock(lambda: step(copy.deepcopy(model), batch_of(TEXT)))) == (0, 0)
+    assert fallbacks("compact") == {("unsupported", "VeloraLinearVariant")}
+
+
+def test_a_cache_that_was_cropped_to_nothing(model):
+    @torch.no_grad()
+    def run():
+        cache = cache_of(model(**batch_of([[1, 2], [3, 4]]), use_cache=True))
+        cache.crop(-2)
+        return model(**batch_of(TEXT), **passing(cache)).logits
+
+    assert tokens_saved(like_stock(run)) == (0, 0)
+    assert fallbacks("compact") == {("unsupported", "the cache")}
+
+
+def test_continuous_batching(model):
+    transformers = pytest.importorskip("transformers", "5.20")
+    configs = {
+        "generation_config": transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=STOP),
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64),
+    }
+
+    def run():
+        answers = model.generate_batch(TEXT, progress_bar=False, **configs)
+        return torch.tensor([answer.generated_tokens for answer in answers.values()])
+
+    assert tokens_saved(like_stock(run)) == (0, 0)
 
 
 def test_packed_rows_stay_apart(model):

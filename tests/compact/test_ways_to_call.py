@@ -39,7 +39,7 @@ def test_position_ids(model, shape):
 
 @pytest.mark.parametrize(
     ("rows", "left", "expected"),
-    [([[], *TEXT], None, (6, 3)), ([[1, 2, 3]], [2], (2, 0)), ([[1, 2, 3], [1, 2, 3], [1, 2]], None, (1, 5))],
+    [([[], *TEXT], None, (6, 3)), ([[1, 2, 3]], [2], (1, 0)), ([[1, 2, 3], [1, 2, 3], [1, 2]], None, (1, 5))],
     ids=["all padding", "one row", "no token of its own"],
 )
 def test_unusual_rows(model, rows, left, expected):

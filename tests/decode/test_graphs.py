@@ -1,8 +1,11 @@
 """Steps replayed from a graph give stock's tokens, or are not replayed."""
 
+import contextlib
 import gc
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import family_models
 import pytest
@@ -365,6 +368,62 @@ def test_no_capture_begins_while_a_call_waits_for_the_device(patch_with_graphs, 
     patch_with_graphs()
     generate(model, text_batch("cuda"))
     assert calls == [1]
+
+
+@pytest.mark.parametrize("moment", ["capture_begin", "capture_end"])
+@pytest.mark.parametrize("is_after", [False, True])
+def test_ctrl_c_leaves_no_capture_open(like_stock, patch_with_graphs, model, monkeypatch, moment, is_after):
+    method, pending = getattr(torch.cuda.CUDAGraph, moment), [KeyboardInterrupt]
+
+    def interrupted(graph, **options):
+        if is_after or not pending:
+            method(graph, **options)
+        if pending:
+            raise pending.pop()
+
+    patch_with_graphs()
+    monkeypatch.setattr(torch.cuda.CUDAGraph, moment, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, text_batch("cuda"))
+    with torch.cuda.stream(_graph._side_stream(model.device)):
+        assert not torch.cuda.is_current_stream_capturing()
+    assert like_stock(model, do_sample=True).replayed_steps == REPLAYED
+
+
+@contextlib.contextmanager
+def beside(work):
+    """Runs `work(stop)` in another thread."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work, stop)
+        try:
+            yield
+        finally:
+            stop.set()
+        future.result()
+
+
+@pytest.mark.parametrize("lora_dropout", [0, 0.3])
+def test_another_threads_random_numbers_never_repeat(patch_with_graphs, model, lora_dropout):
+    model, batch, drawn = with_lora(model, lora_dropout=lora_dropout).train(), text_batch("cuda"), []
+
+    def draw(stop):
+        while not stop.is_set():
+            drawn.append(tuple(torch.rand(4, device="cuda").tolist()))
+            time.sleep(0.005)
+
+    patch_with_graphs()
+    with beside(draw):
+        model.generate(**batch, max_new_tokens=16, do_sample=False)
+    assert len(set(drawn)) == len(drawn) > 1
+    assert ("unsupported", "another thread") in fallbacks("decode_graph")
+
+
+@pytest.mark.parametrize("lora_dropout", [0, 0.3])
+def test_a_waiting_thread_counts_only_if_the_generator_would_be_rewound(like_stock, model, lora_dropout):
+    model = with_lora(model, lora_dropout=lora_dropout).train()
+    with beside(lambda stop: stop.wait()):
+        assert like_stock(model).replayed_steps == (0 if lora_dropout else REPLAYED)
 
 
 def test_two_threads_on_one_model(patch_with_graphs):

@@ -177,12 +177,15 @@ def test_memory_follows_the_tokens_made(model, monkeypatch):
 
 
 def test_without_memory_for_room_stock_goes_on(model, monkeypatch):
-    def with_room(cache, states, with_room=in_place.InPlaceCache._with_room):
-        if cache.buffers:
-            raise torch.OutOfMemoryError
-        return with_room(cache, states)
+    made = []
 
-    monkeypatch.setattr(in_place.InPlaceCache, "_with_room", with_room)
+    def with_room(states, capacity, with_room=in_place._with_room):
+        if len(made) == 2:  # the first layer's
+            raise torch.OutOfMemoryError
+        made.append(with_room(states, capacity))
+        return made[-1]
+
+    monkeypatch.setattr(in_place, "_with_room", with_room)
     stock, output = stock_and_ours(lambda: generate(model, text_batch()))
     assert_same(output, stock)
     assert fallbacks("generate") == {("failed", "the device")}

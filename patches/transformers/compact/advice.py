@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from accel._internal import HARMLESS, Status, can_read, current, is_on, record
-from accel.patches.transformers.caches import CACHE_NAMES, cache_in, cached_length
+from accel.patches.transformers.caches import CACHE_NAMES
 from accel.patches.transformers.calls import Sources, enter_the_forwards
-from accel.patches.transformers.compact.guards import TextGuard, why_noisy, why_not_the_embedding, why_not_the_tower
+from accel.patches.transformers.compact.guards import TextGuard, why_not_the_embedding, why_not_the_tower
 from accel.patches.transformers.compact.images import Media, first_equals, rows_among_distinct
 from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.compact.planning import Batch, lay_out, origins
 from accel.patches.transformers.compact.prefixes import Tokens
 from accel.patches.transformers.modeling import Modeling
+from accel.patches.transformers.module_guards import why_noisy
 from accel.plugin import rewrite
 
 _BATCHES = 8
@@ -48,6 +49,7 @@ class _Watched:
     def _judge(self, owner: Any, model: Any) -> _Verdict:
         try:
             unshared = why_noisy(model) or why_not_the_embedding(owner) or why_not_the_tower(owner.visual)
+            unshared = unshared or self.guard.why_not_the_features(owner)
             return _Verdict(not self.guard.why_not_the_model(model), not unshared)
         except (AttributeError, TypeError):  # a part has been taken out of the model, such as its tower
             return _Verdict(can_compact=False, can_share=False)
@@ -97,8 +99,8 @@ def _note_batch(guard: TextGuard, model: Any, options: Mapping[str, Any], /, **i
     earlier = [call.watched for call in list(calls) if call.watched.model() is model]
     is_as_before = earlier and earlier[-1].was_training == model.training
     watched = earlier[-1] if is_as_before else _Watched(guard, sources.owner, model)
-    inputs, cache = {**options, **inputs}, cache_in(inputs)
-    is_refused = guard.why_not_the_call(model.config, inputs) or (cache is not None and cached_length(cache))
+    inputs = {**options, **inputs}
+    is_refused = guard.why_not_the_call(model.config, inputs)
     batch = Batch.of(model, inputs) if len(embeds) and not is_refused else None
     media = [(weakref.ref(pixels), grids) for pixels, grids in sources.media if can_read(pixels) and can_read(grids)]
     calls.append(_Call(watched, embeds.shape[:2].numel(), batch, embeds.dtype, sources.input_ids, media))

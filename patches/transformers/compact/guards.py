@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 
-from accel._internal import contains, transform, why_not_all_tolerated, why_not_dense
+from accel._internal import contains, head_dim, is_container, matmul_dtype, transform, why_not_dense
+from accel.ops._attention.sdpa_kernels import kernel_of_sdpa
 from accel.patches.transformers.attention_guards import TextModelGuard, why_dropout
-from accel.patches.transformers.caches import ATTENTION_OPTIONS, cache_in, is_set, why_not_a_plain_cache
+from accel.patches.transformers.caches import ATTENTION_OPTIONS, attending, cache_in, is_set
 from accel.patches.transformers.modeling import Modeling
+from accel.patches.transformers.module_guards import why_noisy, why_not_known
 from accel.patches.transformers.packing.delta_net import BOUNDS
 from accel.plugin import Refusal, why_not_tolerated
 
@@ -21,19 +24,39 @@ _FOR_THE_TEXT = (
     "text_position_ids",
     *BOUNDS,
 )
+_SEE_THE_FEATURES = ("get_image_features", "get_video_features", "get_placeholder_mask")
 PACKED = Refusal("no gain", "the rows", "are packed already")
 
 
-def why_noisy(model: nn.Module) -> Refusal | None:
-    """Then equal inputs do not give equal outputs, and nothing may be shared."""
-    if any(isinstance(each, nn.modules.dropout._DropoutNd) and each.training and each.p for each in model.modules()):
-        return Refusal("unsupported", "dropout", "gives each row its own noise, so nothing is shared")
-    return None
+def attends_to_nothing_at_a_lead(config: Any, like: Tensor, shape: tuple[int, int]) -> bool:
+    """Whether stock's attention gives zeros where all keys are masked. Eager attention takes the mean of the row."""
+    if config._attn_implementation != "sdpa":
+        return bool(config._attn_implementation != "eager")  # transformers pads FlashAttention's result with zeros
+    if like.device.type != "cuda" or torch.__version__ >= (2, 12):  # type: ignore[operator]
+        return like.device.type in ("cpu", "cuda")
+    rows, tokens = shape  # before that release, cuDNN ignored the mask of such a query
+    q = like.new_empty(head_dim(config), dtype=matmul_dtype(like)).expand(rows, config.num_attention_heads, tokens, -1)
+    mask = q.new_empty(tokens, dtype=torch.bool).expand(rows, 1, tokens, tokens)
+    return kernel_of_sdpa(q, q, q, mask, False) != SDPBackend.CUDNN_ATTENTION
+
+
+def why_not_repeatable(model: nn.Module) -> Refusal | None:
+    """Why the model could not be called once more, and differentiated, in the middle of its backward."""
+    for part in model.modules():
+        if "_fsdp_wrapped_module" in part._modules:
+            return Refusal("sharded", "the model", "is wrapped by FSDP")
+        if refusal := None if is_container(part) else why_not_tolerated(part, "replay"):
+            return refusal
+        checkpoint = vars(part).get("_gradient_checkpointing_func")
+        is_reentrant = getattr(checkpoint, "keywords", {}).get("use_reentrant", True)
+        if checkpoint and is_reentrant and part.training and part.gradient_checkpointing:
+            return Refusal("unsupported", "gradient checkpointing", "is of the reentrant kind")
+    return why_noisy(model)
 
 
 def why_not_the_tower(tower: Any) -> Refusal | None:
     in_attention = next(filter(None, map(why_dropout, tower.modules())), None)
-    return why_noisy(tower) or in_attention or why_not_all_tolerated(tower, "reshape")
+    return why_noisy(tower) or in_attention or why_not_known(tower, "reshape")
 
 
 def why_not_the_pixels(tower: Any, pixels: Tensor, patches: int, options: Mapping[str, Any]) -> Refusal | None:
@@ -59,6 +82,8 @@ class TextGuard(TextModelGuard):
     def __init__(self, model: Modeling) -> None:
         super().__init__(model)
         self.recurrent = model.family.recurrent
+        body = model.kind("body")
+        self.feature_methods = {name: getattr(body, name) for name in _SEE_THE_FEATURES if hasattr(body, name)}
         # Older releases count the first of three mRoPE axes as the text's.
         self.three_axes_count = not contains(model.module, model.forward("text_model"), "text_position_ids = None")
 
@@ -77,13 +102,21 @@ class TextGuard(TextModelGuard):
         return (
             transform()
             or _why_not_the_inputs(config, inputs)
-            or (None if cache is None else why_not_a_plain_cache(cache))
+            or (None if cache is None else self.why_not_the_cache(cache) or _why_not_new(cache))
+            or (self.why_not_the_update() if is_set("use_cache", config, inputs) else None)
             or self.why_not_attention(config)
         )
 
+    def why_not_the_features(self, owner: Any) -> Refusal | None:
+        """Whoever handles them between the tower and the text model may want each image's own gradient."""
+        for name, stock in self.feature_methods.items():
+            if getattr(getattr(owner, name), "__func__", None) is not stock:
+                return Refusal("replaced", name, "has been replaced, and may need each image's own gradient")
+        return None
+
     def why_not_the_model(self, model: Any) -> Refusal | None:
         layers = [getattr(layer, "_checkpoint_wrapped_module", layer) for layer in model.layers]
-        refusal = why_not_all_tolerated(model, "reshape", but=model.get_input_embeddings())
+        refusal = why_not_known(model, "reshape", but=model.get_input_embeddings())
         if refusal := refusal or self.why_not_layers(model, layers, self.kinds):
             return refusal
         if any(kind in getattr(model.rotary_emb, "rope_type", "") for kind in ("dynamic", "longrope")):
@@ -92,6 +125,12 @@ class TextGuard(TextModelGuard):
         if any(".linear_attn." in name and name.endswith(".bias") for name in names):
             return Refusal("unsupported", "the linear attention", "has a bias, through which padding reaches its state")
         return None
+
+
+def _why_not_new(cache: Any) -> Refusal | None:
+    """One that is cropped to nothing still has the batch's shape."""
+    is_used = any(layer.keys is not None and layer.keys.dim() > 1 for layer in attending(cache.layers))
+    return Refusal("unsupported", "the cache", "is not empty") if is_used else None
 
 
 def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | None:

@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from accel.patches.transformers.compact.rows import chained, digest, numbered
+from accel.patches.transformers.compact.rows import chained, digest, earlier_equals, numbered
 
 Grid = tuple[int, ...]
 
@@ -45,15 +45,15 @@ def first_equals(*media: Media) -> list[list[int]]:
     for each, its_firsts in zip(media, firsts, strict=True):
         for group in each.groups:
             for number in group:
-                its_firsts[number] = group[next(places)]
+                its_firsts[number] = its_firsts[group[next(places)]]
     return firsts
 
 
 def _within(items: Tensor) -> Tensor:
-    """Of [items, patches, width]."""
+    """For each of [items, patches, width]: the index of an earlier one that equals it, or else its own."""
     digests = chained(digest(items.flatten(0, 1)).view(len(items), -1))[:, -1]
     places = numbered(len(items), items.device)
-    candidates = torch.where(digests[:, None] == digests, places, len(items)).amin(1)
+    candidates = earlier_equals(digests)
     is_equal = (items == items.index_select(0, candidates)).flatten(1).all(1)
     return torch.where(is_equal, candidates, places)
 

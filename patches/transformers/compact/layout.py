@@ -2,9 +2,13 @@
 
 A row of the batch keeps the tokens that follow its shared prefix, and they stay together. Everything but attention
 works token by token, so only attention needs to know more.
+
+Of the padding, only the leads are computed. A lead is the position before a left-padded row, from which a loss predicts
+the row's first token. It attends to nothing, so it costs one token. The leads come last.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -14,10 +18,17 @@ from torch.nn.functional import pad
 from accel._internal import send
 from accel.ops._prefix_attention import prefix_attention
 from accel.ops._varlen_attention import varlen_attention
-from accel.patches.transformers.compact.rows import gather
+from accel.patches.transformers.compact.rows import after_the_backward, gather
 
 # Sharing gathers the keys and values of every row in each layer, which a few common tokens do not repay.
 LEAST_SHARED = 0.03
+_LEADS_IN_A_SEQUENCE = 128  # an NPU takes a limited number of sequences, and the cost of each is its length squared
+
+
+def leads_of(real: Tensor) -> Tensor:
+    """True at the position before each row's first real token."""
+    is_first = real & (real.cumsum(1, dtype=torch.int32) == 1)
+    return torch.cat([is_first[:, 1:], torch.zeros_like(is_first[:, :1])], 1)
 
 
 @dataclass(frozen=True)
@@ -25,7 +36,7 @@ class Layout:
     shape: tuple[int, int]
     """Of the batch."""
     q_lengths: list[int]
-    """For each row that keeps any tokens: how many."""
+    """For each row that keeps any tokens, and then for each sequence of leads: how many."""
     k_lengths: list[int]
     """And how many it has with its prefix."""
     kept: Tensor
@@ -34,15 +45,28 @@ class Layout:
     """For each compact token of an image or video, its number among those of the batch."""
     nodes: Tensor
     """For each place in the flattened batch, its compact token. Padding has the one after the last."""
+    shown: Tensor
+    """Likewise, but padding has a token of its own row."""
+    skipped: Tensor
+    """The places in the flattened batch that are not computed."""
     paths: Tensor
     """The compact tokens of each row in `k_lengths`, end to end."""
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
+    leads: int
     savings: dict[str, int]
     """The tokens left out, as `status().compact` counts them."""
 
     @classmethod
-    def of(cls, real: Tensor, visual: Tensor, parents: list[int], shared: list[int], device: torch.device) -> "Layout":
+    def of(
+        cls,
+        real: Tensor,
+        visual: Tensor,
+        parents: list[int],
+        shared: list[int],
+        device: torch.device,
+        with_leads: bool = False,
+    ) -> "Layout":
         """From what `find_prefixes` gave. `real` and `visual` are on the host."""
         lengths = real.sum(1).tolist()
         if sum(shared) < LEAST_SHARED * sum(lengths):
@@ -53,17 +77,25 @@ class Layout:
             new = torch.arange(end - count, end, device="cpu")
             paths.append(torch.cat([paths[parent][:prefix], new]) if prefix else new)
 
-        nodes = torch.full((real.numel(),), sum(own), device="cpu").masked_scatter_(real.flatten(), torch.cat(paths))
-        kept = (real & (real.cumsum(1) > torch.tensor(shared, device="cpu")[:, None])).flatten().nonzero().squeeze(1)
+        is_own = real & (real.cumsum(1) > torch.tensor(shared, device="cpu")[:, None])
+        is_lead = (leads_of(real) if with_leads else torch.zeros_like(real)).flatten()
+        kept = torch.cat([is_own.flatten().nonzero(), is_lead.nonzero()]).squeeze(1)
         kept_visual = (visual.flatten().cumsum(0) - 1)[kept][visual.flatten()[kept]]
-        paths = [path for path, count in zip(paths, own, strict=True) if count]
-        q_lengths, k_lengths = list(filter(None, own)), list(map(len, paths))
+        leads = torch.arange(sum(own), len(kept), device="cpu")
+        nodes = torch.full((real.numel(),), len(kept), device="cpu").masked_scatter_(real.flatten(), torch.cat(paths))
+        computed = real.flatten() | is_lead
+        shown = _filled(nodes.masked_scatter(is_lead, leads).view_as(real), computed.view_as(real))
+        skipped = (~computed).nonzero().squeeze(1)
+
+        of_leads = [part for part in leads.split(_LEADS_IN_A_SEQUENCE) if len(part)]
+        paths = [path for path, count in zip(paths, own, strict=True) if count] + of_leads
+        q_lengths, k_lengths = [*filter(None, own), *map(len, of_leads)], list(map(len, paths))
         totals = [torch.tensor([0, *accumulate(each)], device="cpu") for each in (q_lengths, k_lengths)]
 
-        indices = [kept, kept_visual, nodes, torch.cat(paths), *totals]
+        indices = [kept, kept_visual, nodes, shown.flatten(), skipped, torch.cat(paths), *totals]
         sent = send(torch.cat(indices).int(), device).split(list(map(len, indices)))
-        savings = {"padding_tokens": real.numel() - sum(lengths), "shared_tokens": sum(shared)}
-        return cls((len(real), real.shape[1]), q_lengths, k_lengths, *sent, savings=savings)  # type: ignore[misc]
+        savings = {"padding_tokens": len(skipped), "shared_tokens": sum(shared)}
+        return cls((len(real), real.shape[1]), q_lengths, k_lengths, *sent, leads=len(leads), savings=savings)  # type: ignore[misc]
 
     def compact(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """From the batch's two axes, of which `axis` is the first, to one row of compact tokens."""
@@ -74,9 +106,18 @@ class Layout:
         with_zeros = pad(tokens, (0, 0) * (tokens.dim() - 1) + (0, 1))
         return gather(with_zeros, self.nodes).unflatten(0, self.shape)  # type: ignore[no-any-return]
 
+    def show(self, tokens: Tensor) -> Tensor:
+        """The same for the caller, who may divide by what it finds at padding, but must not learn from that."""
+        rows = gather(tokens, self.shown)
+        if rows.requires_grad and len(self.skipped):
+            rows.register_hook(partial(_require_no_gradient, self.skipped))
+        return rows.unflatten(0, self.shape)  # type: ignore[no-any-return]
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Of [compact tokens, heads, head_dim]. A shared token is a query once, and a key for each row that has it."""
         totals_q, totals_k = self.cu_seqlens_q.to(q.device), self.cu_seqlens_k.to(q.device)
+        if self.leads:  # which attend only to each other, and so get zeros
+            v = pad(v[: -self.leads], (0, 0, 0, 0, 0, self.leads))
         if self.q_lengths == self.k_lengths:
             return varlen_attention(q, k, v, totals_q, self.q_lengths, scale, True)
         k, v = gather(k, self.paths), gather(v, self.paths)
@@ -88,4 +129,28 @@ class Layout:
         mask = self.kept.new_zeros(count, count, dtype=torch.bool)
         for queries, path in zip(mask.split(self.q_lengths), self.paths.long().split(self.k_lengths), strict=True):
             queries.index_fill_(1, path, True)
+        mask[count - self.leads :] = False
         return mask.tril()
+
+
+def _filled(tokens: Tensor, computed: Tensor) -> Tensor:
+    """A place that is not computed gets the row's latest token before it, or else the row's first."""
+    places = torch.arange(tokens.shape[1], device="cpu")
+    nearest = torch.where(computed, places, computed.int().argmax(1, keepdim=True)).cummax(1).values
+    return tokens.gather(1, nearest) * computed.any(1, keepdim=True)
+
+
+def _require_no_gradient(skipped: Tensor, grad: Tensor | None) -> None:
+    """An overflow turns a masked gradient into NaN. That is left to reach the weights, as it does in stock."""
+    if grad is None:
+        return
+    has_gradient = grad.detach().index_select(0, skipped.to(grad.device)).nan_to_num(0, 0, 0).any()
+
+    def check() -> None:
+        if has_gradient:
+            raise RuntimeError(
+                "accel: the loss reads an output at a padded position, which compact=True does not compute. These "
+                "gradients are wrong. Mask each label that is predicted from padding, or leave out compact=True"
+            )
+
+    after_the_backward(check)  # so that the host waits for the device only once all is launched

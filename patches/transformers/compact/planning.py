@@ -11,8 +11,8 @@ from torch import Tensor
 from accel._internal import Labels, current, send
 from accel.patches.transformers.caches import cache_in, is_set
 from accel.patches.transformers.calls import is_generating
-from accel.patches.transformers.compact.guards import PACKED, TextGuard
-from accel.patches.transformers.compact.layout import Layout
+from accel.patches.transformers.compact.guards import PACKED, TextGuard, attends_to_nothing_at_a_lead
+from accel.patches.transformers.compact.layout import Layout, leads_of
 from accel.patches.transformers.compact.prefixes import Tokens, find_prefixes
 from accel.patches.transformers.compact.rows import numbered, running_total
 from accel.patches.transformers.packing.cost import NOT_REPAID, compacting_repays
@@ -23,7 +23,7 @@ _NOT_A_MASK = Refusal("unsupported", "the attention mask", "holds more than 0 an
 _INNER_PADDING = Refusal(
     "unsupported", "a row", "has padding between its tokens, over which the recurrent state decays"
 )
-_SCORED_PADDING = Refusal("unsupported", "a label", "is predicted from padding, as is a left-padded row's first token")
+_SCORED_PADDING = Refusal("unsupported", "a label", "is predicted from padding")
 _LAST_PADDING = Refusal("unsupported", "a row", "ends in padding, from which generate predicts. Pad on the left")
 
 
@@ -90,7 +90,7 @@ def origins(ids: Tensor, config: Any, features: Sequence[Tensor]) -> Tensor:
     return found.view(*shape, 1)
 
 
-def _doubts(guard: TextGuard, batch: Batch, real: Tensor) -> dict[Refusal, Tensor]:
+def _doubts(guard: TextGuard, batch: Batch, real: Tensor, with_leads: bool) -> dict[Refusal, Tensor]:
     """The refusals that only the device can decide, each with whether it holds."""
     doubts = {}
     if batch.mask is not None:
@@ -101,7 +101,7 @@ def _doubts(guard: TextGuard, batch: Batch, real: Tensor) -> dict[Refusal, Tenso
     elif not batch.has_cache and (counter := guard.text_positions(batch.positions())) is not None:
         doubts[PACKED] = (counter.diff() != 1).any().to(real.device)
     if batch.labels:
-        doubts[_SCORED_PADDING] = _may_score_padding(batch.labels, real)
+        doubts[_SCORED_PADDING] = _may_score_padding(batch.labels, real | leads_of(real) if with_leads else real)
     if batch.generates:
         doubts[_LAST_PADDING] = ~real[:, -1].all()
     return doubts
@@ -117,7 +117,10 @@ def _may_score_padding(labels: Labels, real: Tensor) -> Tensor:
 
 def lay_out(guard: TextGuard, batch: Batch, tokens: Tokens, config: Any, like: Tensor) -> Layout | Refusal | None:
     """None if nothing would be saved. `like` has the dtype and device of the embeddings."""
-    rows, doubts = len(tokens.real), _doubts(guard, batch, tokens.real)
+    with_leads = (
+        batch.mask is not None and not batch.generates and attends_to_nothing_at_a_lead(config, like, batch.shape)
+    )
+    rows, doubts = len(tokens.real), _doubts(guard, batch, tokens.real, with_leads)
     prefixes = find_prefixes(tokens) if tokens.values and rows > 1 else [tokens.real.new_zeros(rows)] * 2
     parts = [tokens.real, tokens.visual, *prefixes, *doubts.values()]
     on_host = torch.cat([part.flatten().int() for part in parts]).cpu()  # the one sync
@@ -127,7 +130,9 @@ def lay_out(guard: TextGuard, batch: Batch, tokens: Tokens, config: Any, like: T
             return refusal
     if not real.any():
         return None
-    layout = Layout.of(real.view(rows, -1) != 0, visual != 0, parents.tolist(), shared.tolist(), batch.device)
+    layout = Layout.of(
+        real.view(rows, -1) != 0, visual != 0, parents.tolist(), shared.tolist(), batch.device, with_leads
+    )
     if len(layout.kept) == len(real):
         return None
     return layout if compacting_repays(config, like, real.view(rows, -1).sum(1).tolist(), layout) else NOT_REPAID

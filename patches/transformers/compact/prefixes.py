@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from accel.patches.transformers.compact.rows import chained, digest, numbered, running_total
-
-_MOST_COMPARED = 1 << 25  # pairs of tokens at a time
+from accel.patches.transformers.compact.rows import chained, digest, earlier_equals, numbered, running_total
 
 
 @dataclass(frozen=True)
@@ -26,14 +24,14 @@ class Tokens:
 
 
 def find_prefixes(tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """For each row: the earlier row that begins most like it, and how many real tokens the two begin with."""
+    """For each row: an earlier row that begins most like it, and how many real tokens the two begin with."""
     rows, length = tokens.real.shape
     device, lengths = tokens.real.device, tokens.real.sum(1, dtype=torch.int32)
     row_numbers = numbered(rows, device)
     # The real tokens of each row, in order and then its padding, as places in the flattened batch.
     places = _true_first(tokens.real) + row_numbers[:, None] * length
     digests = sum(digest(value.flatten(0, 1)) * (2 * i + 1) for i, value in enumerate(tokens.values))
-    parents = _most_alike(chained(digests[places]), lengths)  # type: ignore[index]
+    parents = _most_alike(digests[places], lengths)  # type: ignore[index]
 
     # A row's nth real token is compared with its parent's. Padding may be compared with anything.
     ranks = (running_total(tokens.real) - 1).clamp(min=0)
@@ -47,12 +45,15 @@ def _true_first(mask: Tensor) -> Tensor:
     return (~mask).float().sort(stable=True).indices.int()  # an NPU sorts only floats on its AI cores
 
 
-def _most_alike(prefixes: Tensor, lengths: Tensor) -> Tensor:
+def _most_alike(digests: Tensor, lengths: Tensor) -> Tensor:
     """By digests alone. A false match only costs some sharing, since the tokens themselves are compared afterwards."""
-    rows, length = prefixes.shape
-    height = max(1, _MOST_COMPARED // (rows * length))
-    common = torch.cat([(part[:, None] == prefixes).sum(2, dtype=torch.int32) for part in prefixes.split(height)])
-    return common.minimum(lengths).minimum(lengths[:, None]).float().tril(-1).argmax(1).int()
+    rows, length = digests.shape
+    row_numbers, depths = numbered(rows, digests.device), numbered(length, digests.device)[:, None]
+    is_real = depths < lengths
+    # For each depth and row, an earlier row that is the same so far. Padding matches nothing.
+    matches = earlier_equals(torch.where(is_real, chained(digests).T, -1 - row_numbers))
+    deepest = torch.where(is_real & (matches != row_numbers), depths, 0).amax(0)
+    return matches.flatten()[deepest * rows + row_numbers]
 
 
 def _equal_to(tokens: Tokens, counterparts: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 Digests and indices are int32 throughout `compact`, since an Ascend NPU leaves an int64 cumsum to its slow AI CPU.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ def chained(digests: Tensor) -> Tensor:
 
 
 def _factors(count: int, device: torch.device) -> Tensor:
-    return ((numbered(count, device) + 1) * 48271 % 65537) * 2 + 1
+    """Odd, and with no pattern, or rows of small ids would often collide. The squares just fit in int32."""
+    linear = (numbered(count, device) + 1) * 28477 % 46337
+    return linear * linear % 46337 * 46340 + linear * 2 + 1
 
 
 def running_total(values: Tensor) -> Tensor:
@@ -36,6 +39,19 @@ def running_total(values: Tensor) -> Tensor:
 
 def numbered(count: int, device: torch.device | str) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=device)
+
+
+def earlier_equals(digests: Tensor) -> Tensor:
+    """Along the last axis: the index of the nearest equal digest before each, or else its own index."""
+    own = numbered(digests.shape[-1], digests.device)
+    order = digests.float().sort(stable=True).indices  # an NPU sorts only floats on its AI cores
+    before = order.roll(1, -1).gather(-1, order.float().argsort())
+    return torch.where((before < own) & (digests.gather(-1, before) == digests), before.int(), own)
+
+
+def after_the_backward(callback: Callable[[], None]) -> None:
+    """From within one. What the callback raises comes out of the caller's `backward()`."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def gather(rows: Tensor, index: Tensor) -> Tensor:
@@ -48,9 +64,12 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
         ctx.shape, ctx.index = rows.shape, index
+        ctx.set_materialize_grads(False)
         return rows.index_select(0, index)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad_output is None:
+            return None, None
         wide = grad_output.to(at_least_float32(grad_output.dtype))
         return wide.new_zeros(ctx.shape).index_add_(0, ctx.index, wide).to(grad_output.dtype), None

@@ -11,8 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 from accel._internal import can_read, current, is_on, locate, note_on, note_run, record, send, with_note
 from accel.patches.transformers.calls import Sources
-from accel.patches.transformers.compact.guards import why_not_the_pixels, why_not_the_tower
+from accel.patches.transformers.compact.guards import why_not_repeatable, why_not_the_pixels, why_not_the_tower
 from accel.patches.transformers.compact.images import Media, first_equals, rows_among_distinct
+from accel.patches.transformers.compact.outputs import Outputs
+from accel.patches.transformers.compact.returned import Returned
 from accel.patches.transformers.compact.rows import gather
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.vision.grids import on_host, send_with_host_copy, with_host_copy
@@ -64,12 +66,19 @@ def _see_each_once(tower: Any, pixels: Tensor, *, grid_thw: Tensor, **options: A
     output = tower(kept, grid_thw=send_with_host_copy(grid_thw.device, kept_grids.to(grid_thw.dtype)), **options)
     # An output has a row for each patch, or else for each token.
     of_patches, of_tokens = (send(rows, pixels.device) for rows in (rows_among_distinct(firsts, patches), of_tokens))
-    spread = partial(tree_map_only, Tensor, lambda t: gather(t, of_patches if len(t) == len(kept) else of_tokens))
-    if isinstance(output, tuple):  # transformers 4
-        return spread(output)
-    for name, value in list(output.items()):
-        output[name] = spread(value)
+    if isinstance(output, tuple):  # transformers 4, which returns only what the text model takes
+        return tree_map_only(Tensor, lambda t: gather(t, of_tokens), output)
+    outputs, returned, count = Outputs(output), None, len(kept)
+    if any(t.requires_grad for t in outputs.tensors.values()):
+        repeat = partial(_run_as_stock, tower, grid_thw=grid_thw, **options)
+        returned = Returned(repeat, [pixels], why_not_repeatable(tower))
+    ends = [name for name in outputs.tensors if name.startswith(("pooler_output", "deepstack_features"))]
+    outputs.spread(lambda _, t: gather(t, of_patches if len(t) == count else of_tokens), returned, ends)
     return output
+
+
+def _run_as_stock(tower: Any, pixels: Tensor, **options: Any) -> dict[str, Tensor]:
+    return Outputs(tower(pixels, **options)).tensors
 
 
 def see_each_once(model: Modeling) -> None:

@@ -7,7 +7,7 @@ trainer has all its memory back after a rollout. The price is about two eager st
 import contextlib
 import copy
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,8 +28,8 @@ from accel._internal import (
     warn_once,
 )
 from accel.patches.transformers.caches import attending
-from accel.patches.transformers.generate.cache import InPlaceCache, drop_room
-from accel.patches.transformers.generate.guards import why_not_replayable
+from accel.patches.transformers.generate.cache import InPlaceCache
+from accel.patches.transformers.generate.guards import StepGuard, why_not_replayable
 from accel.patches.transformers.generate.snapshot import Snapshot
 from accel.patches.transformers.generate.step import Step
 from accel.plugin import Refusal, Unavailable, note_refusal
@@ -39,7 +39,6 @@ _STEPS_BEFORE_CAPTURE = 2  # many answers are a word long
 _STEPS_TO_REPAY_CAPTURE = 8
 _CHANGED = Refusal("replaced", "the model", "was changed in the middle of the call")
 _UNSTEADY = Refusal("unsupported", "the cache or the shape of an input", "changes from step to step")
-_NOT_ALONE = Refusal("unsupported", "another call", "was generating on the device")
 Inputs = dict[str, Any]
 
 
@@ -48,6 +47,8 @@ class _Capture:
     graph: Graph
     model: Snapshot
     is_trusted: bool = False
+    draws: bool = False
+    """Whether it takes random numbers, as adapters with dropout do in a trainer's rollouts."""
 
     def replay(self, inputs: Inputs) -> Any:
         self.graph.replay(inputs)
@@ -57,11 +58,11 @@ class _Capture:
 
 
 class Decoder:
-    """Runs `model`, a text model, on the `layers` of its cache, for `most_steps` or so."""
+    """Runs `model`, a text model, on its cache, the `source`, for `most_steps` or so."""
 
-    def __init__(self, model: Any, layers: Sequence[Any], most_steps: int) -> None:
-        self.model, self.layers, self.most_steps, self.steps = model, layers, most_steps, 0
-        self.device: torch.device = attending(layers)[0].keys.device
+    def __init__(self, guard: StepGuard, model: Any, source: Any, most_steps: int) -> None:
+        self.guard, self.model, self.source, self.most_steps, self.steps = guard, model, source, most_steps, 0
+        self.device: torch.device = attending(source.layers)[0].keys.device
         self.use_graphs = is_on("decode_graph") and graphs_for(self.device.type) is not None
         # transformers builds no mask where it is given one of four dimensions.
         self.no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
@@ -71,23 +72,27 @@ class Decoder:
     def replay(self, inputs: Inputs, attention_mask: Tensor | None) -> Any:
         """The model's output, or None if no graph is trusted with this step."""
         cache, capture = self.cache, self.capture
-        if not (cache and capture and capture.is_trusted and self._graph_fits(inputs)):
+        if not (cache and capture and capture.is_trusted and cache.has_room() and capture.graph.takes(inputs)):
             return None
-        if cache.recurrent and not capture.model.holds():  # a recurrent state cannot be taken back
+        # An eager step would overwrite the replay's keys and values, so the device need not wait for the comparison.
+        can_be_undone = not (cache.recurrent or capture.draws)
+        if not (can_be_undone or self._is_unchanged(cache, capture)):
             return None
         cache.prepare(attention_mask)
         output = capture.replay(inputs)
-        if not (cache.recurrent or capture.model.holds()):  # an eager step will overwrite the replay's keys and values
-            self._go_on_eagerly(_CHANGED)
+        if can_be_undone and not self._is_unchanged(cache, capture):
             return None
+        cache.show(cache.length + 1)
         self._advance(cache, "replayed_steps")
         return output
 
     def run(self, inputs: Inputs, attention_mask: Tensor | None) -> Any:
         """The model's output from an eager step. Raises `Unavailable` if the step is left to stock."""
+        if refusal := self.guard.why_not(self.model, self.source, inputs):
+            raise Unavailable(refusal)
         if self.capture and not self.capture.model.holds():
             self._go_on_eagerly(_CHANGED)
-        if self.capture and not self._graph_fits(inputs):
+        if self.capture and not (self._has_room() and self.capture.graph.takes(inputs)):
             if not self.capture.is_trusted:  # the next would fare no better, and each costs a step
                 self._go_on_eagerly(_UNSTEADY)
             self._drop_the_graph()
@@ -104,26 +109,31 @@ class Decoder:
 
     def close(self) -> None:
         self._drop_the_graph()
+        if self.cache:
+            self.cache.drop_room()
         self.cache = None
-        drop_room(self.layers)
 
-    def _graph_fits(self, inputs: Inputs) -> bool:
-        return bool(self.cache and self.capture and self.cache.has_room() and self.capture.graph.takes(inputs))
+    def _is_unchanged(self, cache: InPlaceCache, capture: _Capture) -> bool:
+        is_replaced = self.guard.why_not_the_code(self.model, self.source)
+        return not is_replaced and cache.is_in_place() and capture.model.holds()
+
+    def _has_room(self) -> bool:
+        return bool(self.cache and self.cache.has_room() and self.cache.is_in_place())
 
     def _advance(self, cache: InPlaceCache, kind: str) -> None:
-        cache.advance(1)
+        cache.length += 1
         self.steps += 1
         record.counters["generate"][kind] += 1
 
     def _cache_with_room(self) -> InPlaceCache:
-        if self.cache and self.cache.has_room():
+        if self.cache and self._has_room():
             return self.cache
         self.cache = None
         room = _LEAST_ROOM + self.steps // 2
         if self.steps < self.most_steps:
             room = min(room, self.most_steps - self.steps)
         try:
-            self.cache = InPlaceCache(self.layers, room)
+            self.cache = InPlaceCache(self.source, room)
         except torch.OutOfMemoryError:
             raise Unavailable(Refusal("failed", "the device", "has no memory for room in the cache")) from None
         return self.cache
@@ -135,7 +145,7 @@ class Decoder:
         if step.waiting and cache.recurrent:  # whose states have moved on, so that stock cannot take the step again
             raise RuntimeError("accel: a layer did not call accel's attention. Use patch_all(skip='generate')")
         if step.waiting:
-            cache.advance(0)  # which takes back what stock's `update` has appended
+            cache.show(cache.length)  # which takes back what stock's `update` has appended
             raise Unavailable(Refusal("replaced", "a layer", "did not call accel's attention"))
         return output
 
@@ -145,15 +155,16 @@ class Decoder:
 
     def _capture(self, cache: InPlaceCache, inputs: Inputs) -> None:
         """Comes right after an eager step of the same shapes, which has compiled and checked every kernel."""
-        with alone(self.device) as is_alone:
+        with alone(self.device) as company:
             started = time.perf_counter()
-            if not is_alone:
-                note_refusal("decode_graph", _NOT_ALONE, self.device)
+            if company:
+                note_refusal("decode_graph", company, self.device)
             elif refusal := why_not_replayable(self.model):
                 self._go_on_eagerly(refusal)
             else:
                 with self._eagerly_after_a_failure("the capture"):
-                    self.capture = _Capture(Graph(partial(self._run, cache), inputs, self.device), Snapshot(self.model))
+                    graph = Graph(partial(self._run, cache), inputs, self.device)
+                    self.capture = _Capture(graph, Snapshot(self.model, self.device))
                     totals = record.counters["generate"]
                     totals["captures"] += 1
                     totals["capture_seconds"] += time.perf_counter() - started
@@ -161,27 +172,30 @@ class Decoder:
     def _run_and_check(self, capture: _Capture, cache: InPlaceCache, inputs: Inputs) -> Any:
         """Comes one token after the capture, so that a length or an input that was baked in shows."""
         api = getattr(torch, self.device.type)
-        with alone(self.device) as is_alone:
-            with self._eagerly_after_a_failure("the first replay"):
-                states = [each.clone() for each in cache.states]
-            if not (is_alone and self.capture):
-                return self._run(cache, inputs)
-            seed = api.get_rng_state(self.device)  # adapters drop out in a trainer's rollouts
-            output = self._run(cache, inputs)
+        with self._eagerly_after_a_failure("the first replay"):
+            states = [each.clone() for each in cache.states]
+        seed = api.get_rng_state(self.device)
+        output = self._run(cache, inputs)
+        draws = not torch.equal(seed, api.get_rng_state(self.device))
 
-            def distance_of(step: Callable[[Inputs], Any]) -> float:
+        def distance_of(step: Callable[[Inputs], Any]) -> float:
+            if draws:
                 api.set_rng_state(seed, self.device)
-                with cache.repeating_the_step(states):
-                    return float((step(inputs).last_hidden_state.float() - output.last_hidden_state).norm())
+            with cache.repeating_the_step(states):
+                return float((step(inputs).last_hidden_state.float() - output.last_hidden_state).norm())
 
+        with alone(self.device, rewinds=draws) as company:
+            if not self.capture or note_refusal("decode_graph", company, self.device):
+                return output
             with self._eagerly_after_a_failure("the first replay"), contextlib.ExitStack() as stack:
-                stack.callback(api.set_rng_state, api.get_rng_state(self.device), self.device)
+                if draws:
+                    stack.callback(api.set_rng_state, api.get_rng_state(self.device), self.device)
                 distance = distance_of(capture.replay)
                 # The kernels are the same, so the results may differ only as much as two eager steps do.
                 if distance and not distance <= 2 * distance_of(partial(self._run, cache)):
                     raise Unavailable(Refusal("failed", "the first replay", "disagreed with the eager step"))
-                capture.is_trusted = True
-            return output
+                capture.is_trusted, capture.draws = True, draws
+        return output
 
     @contextlib.contextmanager
     def _eagerly_after_a_failure(self, what: str) -> Iterator[None]:

@@ -1,13 +1,11 @@
 """When a call of `generate`, or a step of it, falls back to stock, and when a step is not replayed."""
 
-import functools
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from accel._internal import SkippedCode, is_container, transform, trusted_base, why_not_all_tolerated, why_not_dense
+from accel._internal import transform, why_not_dense
 from accel.patches.transformers.attention_guards import TextModelGuard
 from accel.patches.transformers.caches import (
     ATTENTION_OPTIONS,
@@ -18,12 +16,11 @@ from accel.patches.transformers.caches import (
     is_set,
     why_not_a_plain_cache,
 )
-from accel.patches.transformers.modeling import Modeling
-from accel.plugin import Bypassed, Refusal, is_plain, why_not_tolerated
+from accel.patches.transformers.module_guards import why_not_known
+from accel.plugin import Refusal, is_plain, why_not_tolerated
 
 _LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
-_bypassed = functools.cache(Bypassed)
 
 
 def why_not_the_call(loop: Callable[..., Any], options: Mapping[str, Any]) -> Refusal | None:
@@ -52,28 +49,18 @@ def is_one_token(inputs: Mapping[str, Any], cache: Any) -> bool:
 class StepGuard(TextModelGuard):
     """A step also goes around the cache's `update`. A recurrent layer takes its step as ever."""
 
-    def __init__(self, model: Modeling) -> None:
-        super().__init__(model)
-        caches = sys.modules["transformers.cache_utils"]
-        self.cache_update = SkippedCode("transformers", (caches.Cache, "update"))
-        self.layer_update = SkippedCode("transformers", (caches.DynamicLayer, "update"))
-
     def why_not(self, model: Any, cache: Any, inputs: Mapping[str, Any]) -> Refusal | None:
         return (
-            transform()
+            self.why_not_the_code(model, cache)
             or _why_not_the_inputs(model.config, inputs)
             or _why_not_the_callers(model)
             or self.why_not_layers(model, list(model.layers), ["text_model", "layer", "attention"])
-            or self.why_not_attention(model.config)
-            or why_not_a_plain_cache(cache)
-            or self._why_not_the_update(cache)
             or _why_not_the_states(cache, len(model.layers))
         )
 
-    def _why_not_the_update(self, cache: Any) -> Refusal | None:
-        if any("update" in vars(each) for each in (type(cache), cache, *cache.layers)):
-            return Refusal("replaced", "the cache's update", "has been replaced")
-        return self.cache_update.why_not_stock(cache) or self.layer_update.why_not_stock(attending(cache.layers)[0])
+    def why_not_the_code(self, model: Any, cache: Any) -> Refusal | None:
+        """What can be replaced outside the model, and a graph would not notice."""
+        return transform() or self.why_not_attention(model.config) or self.why_not_the_cache(cache)
 
 
 def _why_not_the_callers(model: Any) -> Refusal | None:
@@ -118,12 +105,8 @@ def why_not_replayable(model: nn.Module) -> Refusal | None:
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if refusal := why_not_dense(name, tensor):
             return refusal
-    if refusal := why_not_all_tolerated(model, "replay"):
+    if refusal := why_not_known(model, "replay"):
         return refusal
     if len({t.device for t in (*model.parameters(), *model.buffers())}) > 1:
         return Refusal("sharded", "the weights", "are on several devices")
-    one_of_each = {type(module): module for module in model.modules() if not is_container(module)}
-    for kind, module in one_of_each.items():
-        if refusal := _bypassed(trusted_base(kind, "replay")).code.why_not_stock(module):
-            return refusal
     return None

@@ -23,6 +23,9 @@ from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.modeling import Modeling, per_family
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, reroute, rewrite
 
+_ENDED = Refusal("absent", "the call", "has ended")
+_GRADIENTS = Refusal("unsupported", "gradients", "are enabled, and autograd keeps each step's keys and values")
+_OTHER_MODEL = Refusal("replaced", "the text model", "is not the one that took the first step")
 _CHOICES_OF_ATTENTION = [
     """
     attention_interface: Callable = ALL_ATTENTION_FUNCTIONS.get_interface(
@@ -49,6 +52,26 @@ class _Generation:
     is_prefilled: bool = False
     decoder: Decoder | None = None
 
+    def end(self) -> None:
+        """From here on the cache is the caller's."""
+        decoder, self.decoder, self.refusal = self.decoder, None, _ENDED
+        if decoder:
+            decoder.close()
+
+
+class _Streamer:
+    """The caller's streamer. Whoever waits for its end in another thread goes on to use the cache."""
+
+    def __init__(self, streamer: Any, call: _Generation) -> None:
+        self._streamer, self._call = streamer, call
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
+
+    def end(self) -> Any:
+        self._call.end()
+        return self._streamer.end()
+
 
 def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: Any) -> Any:
     if is_dynamo_compiling():
@@ -56,13 +79,14 @@ def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: An
     most_steps = (options["generation_config"].max_length or 1 << 30) - input_ids.shape[1] - 1
     cache, refusal = cache_in(options), why_not_the_call(loop, options)
     call = _Generation(cache, most_steps, refusal, began_empty=not (refusal or cached_length(cache)))
+    if options.get("streamer") is not None and not refusal:
+        options["streamer"] = _Streamer(options["streamer"], call)
     # To the very end, since a wait for the device would break another call's capture.
     with using(model.device), entered(call):
         try:
             return loop(model, input_ids, **options)
         finally:
-            if call.decoder:
-                call.decoder.close()
+            call.end()
 
 
 def _watch_calls(module: ModuleType) -> None:
@@ -71,14 +95,16 @@ def _watch_calls(module: ModuleType) -> None:
 
 def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
     call = current(_Generation)
-    if call is None:
+    if call is None or current(Step) is not None:  # a hook may call any model
         return model(**inputs)
     if not call.is_prefilled and call.began_empty and cached_length(call.cache):
         call.is_prefilled = True  # by `compact`, which calls the text model itself
     cache = cache_in(inputs)
     if not call.is_prefilled:
         _note_prefill(call, cache)
-    elif cache is call.cache:  # a logits processor may call the model too
+    elif cache is call.cache:  # a logits processor may call a model too
+        if note_refusal("generate", _why_not_this_step(call, model)):
+            return model(**inputs)
         if not call.refusal and is_one_token(inputs, cache):
             try:
                 return _step(guard, call, model, dict(inputs))
@@ -86,6 +112,12 @@ def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
                 call.refusal = refusal_in(error, "the step")
         note_refusal("generate", call.refusal)
     return model(**inputs)
+
+
+def _why_not_this_step(call: _Generation, model: Any) -> Refusal | None:
+    if torch.is_grad_enabled():
+        return _GRADIENTS
+    return _OTHER_MODEL if call.decoder and call.decoder.model is not model else None
 
 
 def _note_prefill(call: _Generation, cache: Any) -> None:
@@ -98,12 +130,8 @@ def _step(guard: StepGuard, call: _Generation, model: Any, inputs: dict[str, Any
     attention_mask = inputs.pop("attention_mask", None)
     if inputs.get("position_ids") is None and inputs.get("cache_position") is None:  # as with PEFT's prompt tuning
         inputs["position_ids"] = _next_positions(attending(call.cache.layers)[0].keys)
-    if call.decoder and (output := call.decoder.replay(inputs, attention_mask)):
-        return output
-    if refusal := guard.why_not(model, call.cache, inputs):
-        raise Unavailable(refusal)
-    call.decoder = call.decoder or Decoder(model, call.cache.layers, call.most_steps)
-    return call.decoder.run(inputs, attention_mask)
+    call.decoder = call.decoder or Decoder(guard, model, call.cache, call.most_steps)
+    return call.decoder.replay(inputs, attention_mask) or call.decoder.run(inputs, attention_mask)
 
 
 def _next_positions(keys: Tensor) -> Tensor:
@@ -115,12 +143,15 @@ def _next_positions(keys: Tensor) -> Tensor:
 def _update(update: Any, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
     """In a step, the attention writes k and v."""
     step = current(Step)
-    return (k, v) if step and step.is_on(getattr(update, "__self__", None)) else update(k, v, *rest, **options)
+    if not (step and getattr(update, "__self__", None) is step.cache.source):
+        return update(k, v, *rest, **options)
+    step.owes_an_update = True
+    return k, v
 
 
 def _attention(interface: Any, attention: Any) -> Any:
     step = current(Step)
-    return step.attend if step and attention in step.waiting else interface
+    return step.attend if step and step.owes_an_update and attention in step.waiting else interface
 
 
 def _take_the_steps(model: Modeling) -> None:

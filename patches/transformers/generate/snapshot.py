@@ -4,26 +4,32 @@ import operator
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
 from accel._internal import is_container
+from accel.patches.transformers.module_guards import one_of_each_class, why_not_stock_code
+from accel.plugin import why_not_tolerated
 
 # Few of these bear on a step. With adapters, to look at them all would take longer than the device's step does.
 _PYTORCHS_TABLES = vars(nn.Module()).keys() - {"training"}
 
 
 class Snapshot:
-    """All that the modules of `model` hold: weights, adapters and their scales, hooks and settings.
+    """All that the modules of `model` hold: weights, adapters and their scales, hooks and settings; and their code.
 
     Values may change in place, since a graph reads them anew.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._modules, self._code = list(model.modules()), one_of_each_class(model)
+        self._device_type = device.type
+        self._classes, self._autocast = list(map(type, self._modules)), self._current_autocast()
         self._tables: list[Any] = []
         self._owners: list[Any] = []
         self._keys: list[Any] = []
-        for module in model.modules():
+        for module in self._modules:
             tables: list[Any] = [table for table in (module._parameters, module._buffers, module._modules) if table]
             if not is_container(module):
                 own = {name: value for name, value in vars(module).items() if name not in _PYTORCHS_TABLES}
@@ -50,13 +56,20 @@ class Snapshot:
     def _current_items(self) -> Iterator[Any]:
         return map(operator.getitem, self._owners, self._keys)
 
+    def _current_autocast(self) -> object:
+        return torch.is_autocast_enabled(self._device_type), torch.get_autocast_dtype(self._device_type)
+
     def holds(self) -> bool:
-        """This runs for each token, while the device is busy with the replay, so its loops are all in C."""
+        """This runs for each token, while the device is busy with the replay, so its long loops are all in C."""
         try:
             return (
                 list(map(len, self._tables)) == self._sizes
                 and all(map(operator.is_, self._current_items(), self._items))
                 and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+                and list(map(type, self._modules)) == self._classes
+                and self._current_autocast() == self._autocast
+                and not why_not_stock_code(self._code)
+                and not any(why_not_tolerated(module, "replay") for _, module in self._code)
             )
         except KeyError:
             return False

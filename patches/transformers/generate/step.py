@@ -21,16 +21,17 @@ class Step:
         self.starts = cache.key_padding_mask.float().argmin(1)
         self.normed: dict[tuple[object, int], Tensor] = {}
         """By a norm and the id of its input: the result, which the layer before made with its residual sum."""
-
-    def is_on(self, cache: Any) -> bool:
-        """A hook may run another model, with another cache."""
-        return bool(getattr(cache, "layers", None)) and cache.layers[0] is self.cache.first_layer
+        self.owes_an_update = False
+        """Whether the attention in progress has left its keys and values to `attend`. A hook may run any model."""
 
     def attend(
         self, attention: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, scaling: float, **__: object
     ) -> tuple[Tensor, None]:
         """Stands in for the cache's `update` and for the attention function. Tensors are [rows, heads, 1, head_dim]."""
-        keys, values = self.waiting.pop(attention)
+        buffers, cache, self.owes_an_update = self.waiting.pop(attention), self.cache, False
+        buffers.take_back()
+        keys, values = buffers.keys, buffers.values
         new = q.squeeze(2), k.squeeze(2).to(keys.dtype), v.squeeze(2).to(values.dtype)
-        visible = self.cache.key_padding_mask, self.starts, self.cache.position
-        return decode_attention(*new, keys, values, *visible, scaling).unsqueeze(1), None
+        out = decode_attention(*new, keys, values, cache.key_padding_mask, self.starts, cache.position, scaling)
+        buffers.show(cache.length + 1)
+        return out.unsqueeze(1), None
