@@ -1,0 +1,85 @@
+"""Every habit of users, crossed with every family, job and option, gives stock's results.
+
+By default each habit is played in one seeded draw of those, and `--on-demand` plays them all. A case's id says what it
+is, so `pytest --on-demand crossing -k "saliency and qwen3_5"` picks some. Where stock raises, the case is skipped.
+"""
+
+import itertools
+import random
+import warnings
+
+import crossing.tuners  # noqa: F401  (which adds its habits)
+import pytest
+import torch
+from crossing.habits import HABITS
+from crossing.scene import GENERATING, TRAINING, Scene
+from torch.utils._pytree import tree_leaves
+
+import accel
+from accel._models._families import FAMILIES
+from helpers import assert_close, kernel_calls, slow_in_triton
+
+OPTIONS = ("fused_loss", "compact", "mixed_batches")
+
+
+def options_for(family, job, habit):
+    """None, each that has an effect, and all of those."""
+    names = [name for name in OPTIONS if name in family.patches]
+    has_no_effect = {"fused_loss": job != "train", "mixed_batches": job not in TRAINING}
+    names = tuple(name for name in names if not has_no_effect.get(name) and name != habit.without)
+    return list(dict.fromkeys([(), *zip(names), names]))
+
+
+def cases_of(name):
+    habit = HABITS[name]
+    for family, job in itertools.product(FAMILIES, habit.jobs):
+        for options in options_for(family, job, habit):
+            yield name, family.model_type, job, options
+
+
+def drawn_case_of(name):
+    """More options make a case likelier, since they leave more to go wrong."""
+    cases = list(cases_of(name))
+    return random.Random(name).choices(cases, [1 + 3 * len(case[-1]) for case in cases])[0]
+
+
+def pytest_generate_tests(metafunc):
+    is_whole = metafunc.config.option.on_demand
+    cases = [case for name in HABITS for case in (cases_of(name) if is_whole else [drawn_case_of(name)])]
+    metafunc.parametrize("case", cases, ids=lambda case: "-".join([*case[:-1], *case[-1]]))
+
+
+def play(case, device):
+    name, model_type, job, _ = case
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        scene = Scene(model_type, job, device, seed=str(case))
+        HABITS[name].set_up(scene)
+        return tree_leaves(scene.play())
+
+
+@slow_in_triton
+@pytest.mark.on_demand(rig="ascend")
+def test_like_stock(target, case):
+    name, _, job, options = case
+    try:
+        stock = play(case, target.device)
+    except Exception as error:
+        if name == "nothing":
+            raise
+        pytest.skip(f"stock raises {error!r}")
+
+    accel.patch_all(strict=True, **dict.fromkeys(options, True))
+    with kernel_calls(target.backend) as calls:
+        results = play(case, target.device)
+    for result, expected in zip(results, stock, strict=True):
+        if torch.is_tensor(expected) and expected.is_floating_point():
+            assert_close(result, expected, HABITS[name].tolerance)
+        else:
+            assert torch.equal(result, expected) if torch.is_tensor(expected) else result == expected
+
+    assert calls or HABITS[name].stops_all_fusion
+    if name == "nothing":
+        status, family = accel.status(), next(each for each in FAMILIES if each.model_type == case[1])
+        assert bool(status.compact.shared_tokens) == ("compact" in options)
+        assert bool(status.decoding.eager_steps) == (job in GENERATING and "generate" in family.patches)
