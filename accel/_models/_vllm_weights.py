@@ -9,17 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from accel._models._families import FAMILIES, Family, find_family
+from accel._support._runtime import require
 
 Weights = Iterator[tuple[str, Tensor]]
-# Where torch.compile, DDP and the checkpoint wrapper keep the module that they wrap.
+Shapes = dict[str, torch.Size]
+# Where wrappers that change no result keep their module. Any other may stand around the model, but not within it.
 _WRAPPED = {
     "OptimizedModule": "_orig_mod",
     "DistributedDataParallel": "module",
+    "DataParallel": "module",
     "CheckpointWrapper": "_checkpoint_wrapped_module",
     "OffloadWrapper": "_checkpoint_wrapped_module",
+    "PeftModel": "base_model",
+    "PeftMixedModel": "base_model",
+    "BaseTuner": "model",
 }
-_PARTS = {"model", "visual", "audio_tower", "lm_head"}  # a trainer may add others, such as a value head
 _NEVER_MERGED = ("alora_invocation_tokens", "arrow_config")
+_CHECKPOINTS: dict[str, Shapes] = {}  # by config, since RL asks at every step
 
 
 def vllm_weights(model: nn.Module) -> Weights:
@@ -29,25 +35,89 @@ def vllm_weights(model: nn.Module) -> Weights:
     change. Any other tensor shares its memory, so use it before the optimiser's next step.
 
     Args:
-        model: Qwen3-VL, dense or MoE, or Qwen3-Omni or its thinker. It may be wrapped by PEFT, DDP or `torch.compile`,
-            or sharded by FSDP2, in which case every rank has to call this and go through all of the result.
+        model: Qwen3-VL, dense or MoE, or Qwen3-Omni or its thinker, or any module that holds one of them. It may be
+            sharded by FSDP2, in which case every rank has to call this and go through all of the result.
+
+    Raises:
+        ValueError: Before the first tensor, unless the model has just the weights that its config's checkpoint has.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"vllm_weights takes a model, not a {type(model).__name__}")
     _require_readable(model)
-    model = _unwrapped(model)
-    body: Any = _unwrapped(getattr(model, "thinker", model))
-    family = find_family(getattr(getattr(body, "config", None), "model_type", None))
-    if not (family and family.vllm_weights and hasattr(body, "lm_head")):
-        known = ", ".join(each.head for each in FAMILIES if each.vllm_weights)
-        raise ValueError(f"vllm_weights takes {known}, and not {type(body).__name__}")
-    parts = _PARTS - {"lm_head"} if _is_tied(body) else _PARTS
+    body, family = _the_model_in(model)
+    expected = _checkpoint_shapes(body.config, family)
+    # A trainer may add other parts, such as a value head.
+    wanted = {name.partition(".")[0] for name in expected}
+    parts = {name: module for name, module in _children(body) if name in wanted}
+    _require_complete(parts, expected)
+    if _is_tied(body, expected):
+        del parts["lm_head"]
     return (
         (_checkpoint_name(name, family), tensor.contiguous())
-        for part, module in body.named_children()
-        if part in parts
+        for part, module in parts.items()
         for name, tensor in _weights_of(module, family, f"{part}.")
     )
+
+
+def _the_model_in(wrapper: nn.Module) -> tuple[Any, Family]:
+    found = dict(_models_in(wrapper))
+    if not found:
+        known = ", ".join(each.head for each in FAMILIES if each.vllm_weights)
+        raise ValueError(f"vllm_weights takes {known}, and not {type(_unwrapped(wrapper)).__name__}")
+    if len(found) > 1:
+        raise ValueError(f"vllm_weights: this {type(wrapper).__name__} holds {len(found)} models. Pass the one to send")
+    return found.popitem()
+
+
+def _models_in(module: nn.Module) -> Iterator[tuple[nn.Module, Family]]:
+    """By what each module has itself, since a wrapper may forward the attributes of another."""
+    family = find_family(getattr(vars(module).get("config"), "model_type", None))
+    if family and family.vllm_weights and "lm_head" in module._modules:
+        yield module, family
+    else:
+        for child in module.children():
+            yield from _models_in(child)
+
+
+def _checkpoint_shapes(config: Any, family: Family) -> Shapes:
+    """Those of a model that transformers builds from the config, by this release's names."""
+    key = repr(config.to_dict())
+    if key not in _CHECKPOINTS:
+        kind = getattr(require(family.module), family.head)
+        with torch.device("meta"):
+            stock = kind(copy.deepcopy(config))
+        _CHECKPOINTS[key] = {name: tensor.shape for name, tensor in stock.state_dict().items()}
+    return _CHECKPOINTS[key]
+
+
+def _require_complete(parts: dict[str, nn.Module], expected: Shapes) -> None:
+    found = {name: shape for part, module in parts.items() for name, shape in _shapes_of(module, f"{part}.")}
+    missing, extra = [name for name in expected if name not in found], [name for name in found if name not in expected]
+    problems = [f"lacks {missing[0]}"] if missing else []
+    problems += [f"has {extra[0]}, which the checkpoint lacks"] if extra else []
+    if resized := next((name for name in expected if found.get(name, expected[name]) != expected[name]), None):
+        problems.append(f"has {resized} as {list(found[resized])}, not {list(expected[resized])}")
+    if problems:
+        raise ValueError(
+            f"vllm_weights: the model does not match its config's checkpoint. It {' and '.join(problems)}. "
+            "A module within it may have been wrapped, replaced or removed"
+        )
+
+
+def _shapes_of(module: nn.Module, prefix: str) -> Iterator[tuple[str, torch.Size]]:
+    """What `_weights_of` will read, with nothing merged or gathered."""
+    module = _chosen(module)
+    while _is_a(module, "BaseTunerLayer"):
+        module = _unwrapped(module.base_layer)
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        yield prefix + name, parameter.shape
+    for name, child in _children(module):
+        yield from _shapes_of(child, f"{prefix}{name}.")
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, it has a shared one under each name."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
 def _require_readable(model: nn.Module) -> None:
@@ -78,13 +148,14 @@ def _require_readable(model: nn.Module) -> None:
             raise ValueError(f"vllm_weights: {name or 'the model'} {problem}")
 
 
-def _is_tied(model: Any) -> bool:
+def _is_tied(model: Any, expected: Shapes) -> bool:
     """vLLM goes by the config, and then has one tensor for the embedding and the head."""
     configs = model.config, model.config.get_text_config()
     said = [config.tie_word_embeddings for config in configs if hasattr(config, "tie_word_embeddings")]
     if not (said and all(said)):
         return False
-    ends = model.get_input_embeddings(), model.lm_head
+    (embedding_name,) = (name for name in expected if name.endswith("embed_tokens.weight"))
+    ends = _at(model, embedding_name.removesuffix(".weight")), model.lm_head
     if any(any(end.children()) for end in ends) or ends[0].weight is not ends[1].weight:
         embedding, head = (_whole(_as_it_runs(end).get_parameter("weight")) for end in ends)
         if not torch.equal(embedding, head):
@@ -94,14 +165,20 @@ def _is_tied(model: Any) -> bool:
     return True
 
 
+def _at(module: Any, path: str) -> Any:
+    for name in path.split("."):
+        module = _chosen(module)._modules[name]
+    return module
+
+
 def _weights_of(module: nn.Module, family: Family, prefix: str) -> Weights:
     module = _as_it_runs(module)
-    own = {name: _whole(parameter) for name, parameter in module.named_parameters(recurse=False)}
+    own = {name: _whole(p) for name, p in module.named_parameters(recurse=False, remove_duplicate=False)}
     if own.keys() == {"gate_up_proj", "down_proj"}:
         own = _experts(own["gate_up_proj"], own["down_proj"], family)
     for name, tensor in own.items():
         yield prefix + name, tensor
-    for name, child in module.named_children():
+    for name, child in _children(module):
         yield from _weights_of(child, family, f"{prefix}{name}.")
 
 
@@ -128,28 +205,33 @@ def _unwrapped(module: Any) -> Any:
     for kind in type(module).__mro__:
         if kind.__name__ in _WRAPPED:
             return _unwrapped(getattr(module, _WRAPPED[kind.__name__]))
-        if kind.__name__ == "PeftModel":
-            return _unwrapped(module.get_base_model())
     return module
+
+
+def _is_a(module: nn.Module, name: str) -> bool:
+    return any(kind.__name__ == name for kind in type(module).__mro__)
 
 
 def _as_it_runs(module: Any) -> nn.Module:
     """The plain module that computes what this one does, with the adapters that are active now."""
-    module = _unwrapped(module)
-    if "original_module" in module._modules or "token_adapter" in module._modules:
-        return _as_it_runs(_chosen_copy(module))
-    if "base_layer" not in module._modules:
+    module = _chosen(module)
+    if not _is_a(module, "BaseTunerLayer"):
         return module  # type: ignore[no-any-return]
     # By PEFT's own merge, which knows each variant of LoRA. Undoing it in place would not restore the rounded weights.
     layer = _copy(module)
     with torch.no_grad(), torch.autocast(next(layer.parameters()).device.type, enabled=False):
-        while "base_layer" in layer._modules:  # one wrapper for each stack of experts
+        while _is_a(layer, "BaseTunerLayer"):  # one wrapper for each stack of experts
             if layer.disable_adapters and layer.merged:
                 layer.unmerge()
             elif not (layer.disable_adapters or layer.merged):
                 layer.merge()
             layer = _unwrapped(layer.base_layer)
     return layer  # type: ignore[no-any-return]
+
+
+def _chosen(module: nn.Module) -> Any:
+    module = _unwrapped(module)
+    return _chosen(_chosen_copy(module)) if _is_a(module, "AuxiliaryTrainingWrapper") else module
 
 
 def _chosen_copy(wrapper: Any) -> Any:

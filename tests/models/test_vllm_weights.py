@@ -106,6 +106,80 @@ def test_wrappers_leave_no_trace_in_the_names():
     assert_close(weights(torch.compile(model, backend="eager")), dense().state_dict(), 0)
 
 
+class Forwarding(torch.nn.Module):
+    """A trainer's own wrapper."""
+
+    def __init__(self, inner, name="model"):
+        super().__init__()
+        setattr(self, name, inner)
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(next(self.children()), name)
+
+
+def mixed(model):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False), mixed=True)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [Forwarding, lambda model: Forwarding(Forwarding(model, "module")), torch.nn.DataParallel, torch.nn.Sequential],
+)
+@pytest.mark.parametrize("tied", [False, True])
+def test_any_wrapper_around_the_model(wrap, tied):
+    assert_close(weights(wrap(dense(tied))), weights(dense(tied)), 0)
+
+
+@pytest.mark.parametrize("make", [mixed, lambda model: adapted(model).base_model])
+def test_pefts_other_wrappers(make):
+    model = make(dense())
+    assert_close(weights(model), copy.deepcopy(model).merge_and_unload().state_dict(), 0)
+
+
+def test_a_tied_model_whose_parts_are_wrapped():
+    model = dense(tied=True)
+    model.model = torch.nn.DataParallel(model.model)
+    assert_close(weights(model), weights(dense(tied=True)), 0)
+
+
+def test_what_is_shared_comes_under_each_name():
+    model = dense()
+    layers, norm = model.model.language_model.layers, model.model.visual.merger.norm
+    layers[1], norm.bias = layers[0], norm.weight
+    layers[0].mlp.up_proj = layers[0].mlp.gate_proj
+    assert_close(weights(model), model.state_dict(), 0)
+
+
+def test_random_numbers_and_the_config_are_left_alone():
+    model = dense()
+    model.config.seen_for_the_first_time = True
+    state, config = torch.get_rng_state(), model.config.to_dict()
+    weights(model)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert model.config.to_dict() == config
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "message"),
+    [
+        ("model.visual", Forwarding, "lacks model.visual.patch_embed.* and has model.visual.model.patch_embed"),
+        ("lm_head", lambda head: Forwarding(head, "base_layer"), "lacks lm_head.weight"),
+        ("model.visual", lambda tower: None, "lacks model.visual"),
+        ("model.language_model.layers", lambda layers: layers[:1], "lacks model.language_model.layers.1."),
+        ("lm_head", lambda head: torch.nn.Linear(128, len(head.weight)), "has lm_head.bias"),
+        ("lm_head", lambda head: torch.nn.Linear(128, 1, bias=False), r"has lm_head.weight as \[1, 128\]"),
+    ],
+)
+def test_a_model_that_is_not_its_checkpoint_is_refused_before_the_first_tensor(path, change, message):
+    model, (parent, _, name) = dense(), path.rpartition(".")
+    setattr(model.get_submodule(parent), name, change(model.get_submodule(path)))
+    with pytest.raises(ValueError, match=message):
+        accel.vllm_weights(model)
+
+
 def test_a_tied_head_is_left_out_and_cannot_be_adapted_alone():
     assert dense().state_dict().keys() - weights(adapted(dense(tied=True))).keys() == {"lm_head.weight"}
     for options in ({"target_modules": ["lm_head"]}, {"target_modules": ["embed_tokens"]}):
@@ -154,6 +228,7 @@ def quantised():
         (lambda: dense().state_dict(), TypeError, "takes a model, not a OrderedDict"),
         (lambda: dense().model, ValueError, "takes Qwen3VLForConditionalGeneration, .* and not Qwen3VLModel"),
         (lambda: family_models.build("llama"), ValueError, "and not LlamaForCausalLM"),
+        (lambda: torch.nn.ModuleList([dense(), dense()]), ValueError, "holds 2 models"),
         (lambda: dense().to("meta"), ValueError, "has no values"),
         (quantised, ValueError, "lm_head is quantised"),
         (lambda: peft.get_peft_model(dense(), peft.LoHaConfig(target_modules=["q_proj"])), ValueError, "not a LoRA"),
