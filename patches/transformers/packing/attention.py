@@ -9,13 +9,14 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from accel._internal import Entries, Name, as_in_forward, can_read
 from accel.patches.transformers.attention_guards import SdpaGuard, why_dropout
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.packing.cost import NOT_REPAID, packing_repays
-from accel.patches.transformers.packing.mask import Bounds, PackedMask, Tree
+from accel.patches.transformers.packing.mask import Bounds, PackedMask, Tree, restored
 from accel.plugin import Refusal, note_refusal, rewrite, splice, why_not_tolerated
 
 _MASKS = [
@@ -102,11 +103,15 @@ def why_no_lazy_mask(layers: Sequence[Any], name: str, forward: object) -> Refus
 def packed_mask(positions: Tensor, embeds: Tensor) -> PackedMask | None:
     """As in stock, a sample starts wherever the count does not go up by one. One to a row needs no mask at all."""
     counter = positions.cpu().expand(embeds.shape[:2])
-    starts = (counter.diff(prepend=counter[:, :1]) != 1).flatten().nonzero().flatten()
-    if len(starts) == len(counter):
+    return mask_from_starts(counter.diff(prepend=counter[:, :1]) != 1, embeds.device)
+
+
+def mask_from_starts(is_start: Tensor, device: torch.device) -> PackedMask | None:
+    starts = is_start.flatten().nonzero().flatten()
+    if len(starts) == len(is_start):
         return None
-    lengths = starts.diff(append=starts.new_tensor([counter.numel()])).tolist()
-    return PackedMask(Bounds(lengths, len(counter), embeds.device))
+    lengths = starts.diff(append=starts.new_tensor([is_start.numel()])).tolist()
+    return PackedMask(Bounds(lengths, len(is_start), device))
 
 
 def repays(model: Any, embeds: Tensor, mask: PackedMask | None) -> bool:
@@ -120,9 +125,10 @@ def repays(model: Any, embeds: Tensor, mask: PackedMask | None) -> bool:
 def _by_sample(sdpa: SdpaGuard, interface: Any, layer: Any, mask: Any, options: Mapping[str, Any]) -> Any:
     if mask is None:
         return interface
-    bounds = mask.bounds if type(mask) is PackedMask else None
+    original = restored(mask, options)
+    bounds = original.bounds if type(original) is PackedMask else None
     serves = isinstance(bounds, Tree)  # `compact` has confirmed the attention function already
-    if isinstance(bounds, Bounds):
+    if isinstance(bounds, Bounds) and original is mask:  # a spare one is the delta net's
         serves = bounds.dense is None and sdpa.is_plain("packed_attention", interface, options)
     bounds = as_in_forward("bounds", layer, bounds if serves else None)
     return interface if bounds is None else partial(_attend_within, bounds)

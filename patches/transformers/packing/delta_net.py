@@ -23,12 +23,13 @@ from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.packing.attention import (
     BoundsGuard,
+    mask_from_starts,
     packed_mask,
     repays,
     sdpa_mask_builder,
     why_no_lazy_mask,
 )
-from accel.patches.transformers.packing.mask import Bounds, PackedMask
+from accel.patches.transformers.packing.mask import SPARE, Bounds, PackedMask, restored, spare
 from accel.plugin import Refusal, Unavailable, note_refusal, reroute, rewrite, splice
 
 BOUNDS = ("cu_seq_lens_q", "seq_idx")  # from which flash-linear-attention and causal-conv1d keep samples apart
@@ -53,7 +54,8 @@ def _spread(
         return qkv, b, a, options, *shape
     layout = _layout(layer, mask)
     qkv, b, a = (layout.spread(t.flatten(0, 1)) for t in (qkv.transpose(1, 2), b, a))
-    return qkv.transpose(1, 2), b, a, {name: options[name] for name in options if name not in BOUNDS}, *layout.shape
+    options = {name: options[name] for name in options if name not in (*BOUNDS, SPARE)}
+    return qkv.transpose(1, 2), b, a, options, *layout.shape
 
 
 def _wipe_at_gaps(layer: Any, mask: Any, beta: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,7 +73,8 @@ def _gather(layer: Any, mask: Any, out: Tensor, rows: int, length: int) -> tuple
 
 
 _STEPS = {  # stock's statements, and what becomes of them
-    "X = apply_mask_to_padding_states(X, attention_mask)": "...",  # which confirms the call that is rerouted
+    # This also confirms the call that is rerouted.
+    "X = apply_mask_to_padding_states(X, attention_mask)": "attention_mask = restored(attention_mask, kwargs)\n...",
     """
     QKV = self.in_proj_qkv(X)
     QKV = QKV.transpose(1, 2)
@@ -97,7 +100,8 @@ def mix_by_sample(model: Modeling) -> None:
     """Has the layer take a `PackedMask`."""
     if not hasattr(model.module, "create_recurrent_attention_mask"):
         raise Unavailable(Refusal("absent", "this release", "has no mask for each kind of layer, which came with 5.13"))
-    path, helpers = model.forward("delta_net"), {"spread": _spread, "wipe_at_gaps": _wipe_at_gaps, "gather": _gather}
+    path = model.forward("delta_net")
+    helpers = {"restored": restored, "spread": _spread, "wipe_at_gaps": _wipe_at_gaps, "gather": _gather}
     for pattern, template in _STEPS.items():
         rewrite(model.module, path, pattern=pattern, template=template, helpers=helpers)
     reroute(model.module, path, {"apply_mask_to_padding_states": _unless_packed})
@@ -121,9 +125,9 @@ def pass_bounds_as_the_masks(model: Modeling) -> None:
 
 
 def _packed_masks(
-    guard: BoundsGuard, forward: object, model: Any, inputs: Mapping[str, Any], options: Mapping[str, Any]
+    guard: BoundsGuard, forward: object, model: Any, inputs: Mapping[str, Any], options: dict[str, Any]
 ) -> dict[str, Any] | None:
-    """None where stock finds no samples."""
+    """None where stock finds no samples. The layers get `options`, to which it may add."""
     positions, embeds = inputs["position_ids"], inputs["inputs_embeds"]
     has_bounds = all(options.get(name) is not None for name in BOUNDS)
     if any(inputs.get(name) is not None for name in ("attention_mask", "cache", "past_key_values")):
@@ -132,20 +136,28 @@ def _packed_masks(
         return None
     if is_dynamo_compiling() and positions is not None and not has_bounds:
         # The gaps would differ from batch to batch, so a graph cannot have them.
-        torch._assert_async((positions.diff() == 1).all(), f"{_RESTARTS}. {_CARRIES}: do not compile the text model")
-    if not can_read(positions) or (mask := packed_mask(positions, embeds)) is None:
+        never_restarts = (positions[:, 1:] > positions[:, :1]).all()
+        torch._assert_async(never_restarts, f"{_RESTARTS}. {_CARRIES}: do not compile the text model")
+    if not can_read(positions) or (mask := packed_mask(on_host := positions.cpu(), embeds)) is None:
         return None
     takes_bounds = guard.takes_bounds(model, positions, options) and repays(model, embeds, mask)
     full = mask if takes_bounds else guard.module.create_causal_mask(**inputs)
-    assert isinstance(mask.bounds, Bounds)
-    if not _needs_gaps(model, forward, mask.bounds, options):
+    samples = _samples(model, forward, mask, _restarts(on_host, embeds), options)
+    if samples is None:
         return {"full_attention": full, "linear_attention": None}
     if not has_bounds:
         warn_once(
             f"the position ids of this {model.config.model_type} batch restart within a row. Stock transformers would "
             "carry each sample into the next through the linear attention, and accel keeps them apart"
         )
-    return {"full_attention": full, "linear_attention": PackedMask(mask.bounds)}
+    options.update(spare(samples))
+    return {"full_attention": full, "linear_attention": samples}
+
+
+def _restarts(positions: Tensor, embeds: Tensor) -> PackedMask | None:
+    """A sample starts where the count returns to its lowest so far, or below. Any other jump lies within a sample."""
+    counter = positions.cpu().expand(embeds.shape[:2])
+    return mask_from_starts(counter == counter.cummin(1).values, embeds.device)
 
 
 def _only_flash_attention_finds_samples(model: Any, inputs: Mapping[str, Any]) -> bool:
@@ -153,20 +165,33 @@ def _only_flash_attention_finds_samples(model: Any, inputs: Mapping[str, Any]) -
     positions, embeds, mask = inputs["position_ids"], inputs["inputs_embeds"], inputs.get("attention_mask")
     if "flash" not in model.config._attn_implementation or embeds.shape[1] == 1 or not can_read(positions):
         return False
-    return len(embeds) == 1 and (mask is None or mask.all()) and packed_mask(positions, embeds) is not None
+    return len(embeds) == 1 and (mask is None or mask.all()) and _restarts(positions, embeds) is not None
 
 
-def _needs_gaps(model: Any, forward: object, bounds: Bounds, options: Mapping[str, Any]) -> bool:
-    given = options.get("cu_seq_lens_q")
-    if given is not None and options.get("seq_idx") is not None and _has_kernels_for_bounds(bounds.device):
-        return False
-    if given is not None and not torch.equal(given.to(bounds.cu_seqlens), bounds.cu_seqlens):
-        note_refusal("packed_attention", Refusal("unsupported", "cu_seq_lens_q", "disagrees with the position ids"))
-        return False
+def _samples(
+    model: Any, forward: object, of_attention: PackedMask, restarts: PackedMask | None, options: Mapping[str, Any]
+) -> PackedMask | None:
+    """Those to set apart by gaps, if any."""
+    samples, given = restarts, options.get("cu_seq_lens_q")
+    if given is not None:
+        if options.get("seq_idx") is not None and _has_kernels_for_bounds(of_attention.device):
+            return None
+        if _agree(given, of_attention):  # the caller says that a jump starts a sample too
+            samples = PackedMask(of_attention.bounds)
+        elif restarts is not None and not _agree(given, restarts):
+            note_refusal("packed_attention", Refusal("unsupported", "cu_seq_lens_q", "disagrees with the position ids"))
+            return None
+    if samples is None:
+        return None
     layers = [layer for layer in model.layers if hasattr(layer, "linear_attn")]
     if refusal := why_no_lazy_mask(layers, "linear_attn", forward):
         warn_once(f"{refusal}, so accel cannot keep packed samples apart in the linear attention")
-    return not note_refusal("packed_attention", refusal)
+    return None if note_refusal("packed_attention", refusal) else samples
+
+
+def _agree(cu_seqlens: Tensor, mask: PackedMask) -> bool:
+    assert isinstance(mask.bounds, Bounds)
+    return torch.equal(cu_seqlens.to(mask.bounds.cu_seqlens), mask.bounds.cu_seqlens)
 
 
 def _has_kernels_for_bounds(device: torch.device) -> bool:

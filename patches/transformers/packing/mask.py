@@ -1,7 +1,10 @@
 """The mask of a packed or compact batch, built only if something other than accel's attention comes to use it."""
 
+import copy
+from collections.abc import Mapping
+from functools import partial
 from itertools import accumulate
-from typing import Any, SupportsIndex
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +16,18 @@ from accel.plugin import Refusal, note_refusal
 
 _aten = torch.ops.aten
 _CHUNK = 64  # tokens, in the delta rule
+SPARE = "accel_spare_mask"  # a keyword of the layers
+
+# What wrappers such as checkpointing, FSDP and accelerate ask of each argument, and which needs no values.
+_PROPERTIES = "shape ndim dtype device layout requires_grad grad_fn is_leaf is_cpu is_cuda is_meta is_nested is_sparse"
+_METHODS = "size dim numel element_size get_device is_floating_point is_complex is_contiguous __len__ to cpu cuda"
+_NEEDS_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(Tensor, name) for name in _METHODS.split()),
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    torch.is_floating_point,
+}
+_KEEPS_THE_CLASS = {Tensor.detach, Tensor.requires_grad_}
 
 
 class Bounds:
@@ -71,10 +86,10 @@ class Tree:
 
 
 class PackedMask(Tensor):
-    """Has the shape, dtype and device of stock's mask, and turns into it in any operation."""
+    """Has the shape, dtype and device of stock's mask, and hands whatever else it is asked to the real one."""
 
     bounds: Bounds | Tree
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _real: Tensor | None = None
 
     def __new__(cls, bounds: Bounds | Tree) -> "PackedMask":
         shape = bounds.rows, 1, bounds.width, bounds.width
@@ -82,34 +97,49 @@ class PackedMask(Tensor):
         mask.bounds = bounds
         return mask
 
+    def _built(self) -> Tensor:
+        """An alias of its own, as a detached tensor shares its values and not its shape or its `data`."""
+        if self._real is None:
+            with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(self.is_inference()):
+                self._real = self.bounds.built().detach()
+        return self._real
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        """Much of a tensor's interface, such as its storage, goes around the dispatcher."""
+        is_lazy = function in _NEEDS_NO_VALUES and type(args[0]) is cls and args[0]._real is None
+        if is_lazy or function in _KEEPS_THE_CLASS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **(kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls._built, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         # Checkpointing detaches its inputs, and accelerate moves them to each layer's device.
         if operator is _aten.detach.default:
-            return cls(args[0].bounds)
+            alias = cls(args[0].bounds)
+            alias._real = None if args[0]._real is None else args[0]._real.detach()
+            return alias
         if operator is _aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool):
             mask, device = args[0], kwargs.get("device") or args[0].device
             if mask.bounds.dense is None and device != mask.device:
                 return cls(mask.bounds.to(device))
-        args, kwargs = tree_map_only(cls, lambda mask: mask.bounds.built(), (args, kwargs))
+        args, kwargs = tree_map_only(cls, cls._built, (args, kwargs))
         return operator(*args, **kwargs)
 
-    # These go around the dispatcher.
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.bounds.built().numpy(force=force)
-
-    def tolist(self) -> list[Any]:
-        return self.bounds.built().tolist()
-
-    def data_ptr(self) -> int:
-        return self.bounds.built().data_ptr()
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.bounds.built().__dlpack__(**options)
-
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return self.bounds.built().clone()
+        return copy.deepcopy(self._built(), memo)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self.bounds.built().__reduce_ex__(protocol)
+
+def spare(mask: PackedMask) -> dict[str, Any]:
+    """A keyword for the layers, from which `restored` makes the mask again.
+
+    An offloader gives a recomputation plain copies of the tensors. Only SDPA can do with such a copy of the mask.
+    """
+    return {SPARE: partial(PackedMask, mask.bounds)}
+
+
+def restored(mask: Any, options: Mapping[str, Any]) -> Any:
+    return options[SPARE]() if SPARE in options and type(mask) is not PackedMask else mask

@@ -67,6 +67,39 @@ def test_packed_samples_give_what_they_give_alone(model, caplog):
     assert caplog.text.count("Stock transformers would carry each sample into the next") == 1
 
 
+def counted(*positions):
+    return rows_of([len(positions)]) | {"position_ids": torch.tensor([positions])}
+
+
+JUMPS = [(0, 1, 2, 7, 8, 9), (3, 4, 5, 5, 5, 6), (0, 1, 2, 3, 2, 3)]
+
+
+@pytest.mark.parametrize("positions", JUMPS, ids=["forward", "in place", "part of the way back"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_jump_that_is_no_restart_gives_stocks_result(model, positions, attention, caplog):
+    model.set_attn_implementation(attention)
+    stock = run(model, counted(*positions))
+    accel.patch_all(strict=True)
+    assert_close(run(model, counted(*positions)), stock, 2e-4)
+    assert "accel" not in caplog.text
+
+
+def test_only_the_restarts_among_the_jumps_wipe_the_state(model):
+    samples = [(4, 5, 9, 10), (0, 1, 2, 7, 8), (0, 3)]
+    batch = counted(*(position for each in samples for position in each))
+    apart = [ids | {"position_ids": torch.tensor([p])} for ids, p in zip(alone(batch, [4, 5, 2]), samples, strict=True)]
+    separate = run(model, *apart)
+    accel.patch_all(strict=True)
+    assert_close(run(model, batch), separate, 2e-4)
+
+
+def test_a_jump_starts_a_sample_if_the_bounds_say_so(model):
+    batch = counted(*JUMPS[0])
+    separate = run(model, *alone(batch, [3, 3]))
+    accel.patch_all(strict=True)
+    assert_close(run(model, batch | {"cu_seq_lens_q": torch.tensor([0, 3, 6], dtype=torch.int32)}), separate, 2e-4)
+
+
 def test_no_gradient_reaches_a_neighbour(model):
     accel.patch_all(strict=True)
     batch = rows_of([9, 6, 4])
@@ -122,20 +155,22 @@ def test_a_compiled_model_refuses_packed_samples_and_takes_others(model):
     accel.patch_all(strict=True)
     compiled = torch.compile(model, backend="eager")
     with torch.no_grad():
-        single = rows_of([15]) | {"use_cache": False}
-        assert_close(compiled(**single).logits, model(**single).logits, 2e-4)
+        for single in (rows_of([15]), counted(*range(9), *range(20, 26))):
+            assert_close(compiled(**single, use_cache=False).logits, model(**single, use_cache=False).logits, 2e-4)
         with pytest.raises(RuntimeError, match="would carry each into the next: do not compile"):
             compiled(**rows_of([9, 6]), use_cache=False)
 
 
-@pytest.mark.parametrize("lengths", [[15], [9, 6]])
+@pytest.mark.parametrize(
+    ("batch", "warns"), [(rows_of([15]), False), (counted(*range(14), 20), False), (rows_of([9, 6]), True)]
+)
 @pytest.mark.parametrize("options", [{"use_cache": True}, {"use_cache": False, "attention_mask": torch.ones(1, 15)}])
-def test_a_row_that_only_flash_attention_takes_for_packed_is_warned_of(model, caplog, lengths, options):
+def test_a_row_that_only_flash_attention_takes_for_packed_is_warned_of(model, caplog, batch, warns, options):
     text = model.get_decoder()
     text.layers, text.config._attn_implementation_internal = text.layers[:1], "flash_attention_2"  # a delta net alone
     accel.patch_all(strict=True)
-    text(**rows_of(lengths), **options)
-    assert ("pass use_cache=False and no mask" in caplog.text) == (len(lengths) > 1)
+    text(**batch, **options)
+    assert ("pass use_cache=False and no mask" in caplog.text) == warns
 
 
 def test_pack_refuses_a_release_that_would_mix_samples_silently(model, monkeypatch):
