@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from accelerate.data_loader import DataLoaderShard
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.flop_counter import FlopCounterMode
 
 import accel
@@ -13,7 +15,7 @@ from accel._models import tiny_model
 from accel._models._building import new_model, transformers_release
 from accel._models._families import BY_TYPE, FAMILIES
 from accel._models._released import MODEL_TYPES, RELEASED
-from accel.flops import _callback
+from accel.flops import _batch, _callback, _ranks
 from helpers import finish, start_python
 
 IMAGES = [[1, 16, 32], [1, 32, 32], [1, 32, 64]]
@@ -199,7 +201,7 @@ def test_mfu():
         flops.mfu(1, 0, peak_tflops=1)
 
 
-def train(folder, callback, extra=(), model=None, batch=None):
+def train(folder, callback, extra=(), model=None, batch=None, prepare=lambda trainer: None):
     """Four steps of two batches each, with a log and an evaluation after every second one."""
     batch = batch or tiny_model.batch()
     arguments = transformers.TrainingArguments(
@@ -223,8 +225,11 @@ def train(folder, callback, extra=(), model=None, batch=None):
         eval_dataset=[{}],
         callbacks=[*extra, callback],
     )
+    prepare(trainer)
+    callbacks = list(trainer.callback_handler.callbacks)
     trainer.train()
     assert not trainer.model._forward_hooks
+    assert trainer.callback_handler.callbacks == callbacks
     return [entry for entry in trainer.state.log_history if "loss" in entry]
 
 
@@ -314,11 +319,97 @@ def test_the_callback_asks_for_an_unknown_peak(tmp_path):
         ({"position_ids": torch.tensor([[0, 0, 1, 2, 3]])}, [1, 4]),
         ({"position_ids": torch.tensor([[0, 1, 1, 1, 3]]).expand(3, 1, 5)}, [5]),
         ({"cu_seq_lens_q": torch.tensor([0, 4, 5])}, [4, 1]),
+        ({"attention_mask": torch.tensor([[1, 1, 2, 2, 0]])}, [2, 2]),
         ({}, [5]),
     ],
 )
 def test_packed_samples_are_told_apart(inputs, expected):
-    assert _callback._lengths(dict.fromkeys(_callback._INPUTS) | {"shape": (1, 5)} | inputs) == expected
+    assert _batch.extent(noted(torch.zeros(1, 5), **inputs)) == (sum(expected), sum(n * n for n in expected))
+
+
+def noted(ids, **inputs):
+    return _batch.noted((ids,), inputs, None)
+
+
+def test_only_flash_attention_splits_a_row_beside_a_mask_of_ones():
+    batch = noted(torch.zeros(1, 5), attention_mask=torch.ones(1, 5), position_ids=torch.tensor([[0, 1, 2, 0, 1]]))
+    assert [_batch.extent(batch, is_flash) for is_flash in (False, True)] == [(5, 25), (5, 9 + 4)]
+
+
+SAMPLES = torch.tensor([0, 0, 1, 1, 1, 2, 2, 2, 2, 0, 0])  # 0 is padding
+BLOCKS = ((SAMPLES[:, None] == SAMPLES) & (SAMPLES > 0)).tril()[None, None]
+MASKS = {
+    "boolean": lambda: BLOCKS,
+    "minus infinity": lambda: BLOCKS.float().log(),
+    "a large number": lambda: (~BLOCKS * -1e4).bfloat16(),
+    "for each head": lambda: BLOCKS.expand(1, 4, -1, -1),
+    "padding sees itself": lambda: BLOCKS | torch.eye(11, dtype=torch.bool),
+    "padding sees everything": lambda: BLOCKS | ~BLOCKS.any(-1, keepdim=True),
+    "by kind of layer": lambda: {"full_attention": BLOCKS},
+    "flex": lambda: create_block_mask(lambda row, head, q, k: BLOCKS[0, 0, q, k], 1, 1, 11, 11, "cpu"),
+}
+
+
+@pytest.mark.parametrize("form", MASKS)
+def test_a_mask_of_four_dimensions_tells_samples_and_padding(form):
+    assert _batch.extent(noted(torch.zeros(2, 11), attention_mask=MASKS[form]())) == (2 * 7, 2 * (9 + 16))
+
+
+def test_the_callback_under_a_mask_of_four_dimensions(tmp_path):
+    batch = {"input_ids": SAMPLES[None], "attention_mask": BLOCKS, "position_ids": torch.arange(11).expand(3, 1, -1)}
+    work = flops.count(tiny_model.describe(), [3, 4])
+    assert timed_training(tmp_path, batch=batch) == [(2 * 7, pytest.approx(2 * work.total / 1e9))] * 2
+
+
+@pytest.mark.parametrize("place", ["last", "moved first", "first and last"])
+def test_loggers_get_the_figures(tmp_path, place):
+    callback, logged = flops.MFUCallback(peak_tflops=1), []
+
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            logged.append(logs.get("mfu"))
+
+    def move(trainer):
+        if place == "moved first":
+            trainer.remove_callback(callback)
+        if place != "last":
+            trainer.callback_handler.callbacks.insert(0, callback)
+
+    history = train(tmp_path, callback, [Logger()], prepare=move)
+    assert list(filter(None, logged)) == [entry["mfu"] for entry in history]
+
+
+IDS, GRID = torch.arange(16).view(2, 1, 8), torch.tensor([[1, 2, 2]])  # two batches of one row
+WHOLE, ENDS, MIDDLE = torch.arange(8), torch.tensor([0, 1, 6, 7]), torch.tensor([2, 3, 4, 5])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "loader", "held", "batches"),
+    [
+        ({}, "accelerate's", [(0, WHOLE)] * 4, 4),
+        ({"tp_size": 2}, "accelerate's", [(0, WHOLE)] * 4, 2),
+        ({"cp_size": 2}, "accelerate's", [(0, ENDS), (0, MIDDLE), (1, ENDS), (1, MIDDLE)], 2),
+        ({"sp_size": 2, "tp_size": 2}, "its own", [(0, WHOLE[:4])] * 2 + [(0, WHOLE[4:])] * 2, 1),
+        ({}, "its own", [(0, WHOLE), (1, WHOLE)] * 2, 2),
+    ],
+    ids=["data", "tensor", "context", "sequence and tensor", "split within the model"],
+)
+def test_a_batch_that_ranks_share_counts_once(monkeypatch, sizes, loader, held, batches):
+    loader = DataLoaderShard([]) if loader == "accelerate's" else []
+    args = SimpleNamespace(parallelism_config=SimpleNamespace(**sizes))
+    parallelism, config = _ranks.Parallelism.of(None, args, None, loader), tiny_model.describe()
+    works = [_batch.Work() for _ in held]
+    for work, (index, part) in zip(works, held, strict=True):
+        batch = noted(IDS[index][:, part], position_ids=part[None], image_grid_thw=GRID)
+        work.add(batch, config, {}, parallelism.sequence > 1)
+
+    def gather(ranks, mine):
+        ranks[:] = [(work, 1) for work in works]
+
+    four = {"is_available": lambda: True, "is_initialized": lambda: True, "get_world_size": lambda: 4}
+    monkeypatch.setattr(_ranks, "distributed", SimpleNamespace(**four, all_gather_object=gather))
+    total = batches * flops.count(config, [8], GRID).total
+    assert _ranks.rates(works[0], 1, parallelism) == (batches * 8, pytest.approx(total), 0, 4)
 
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan"), 10**12, -1, 2.5, "28", True, [28]], ids=str)

@@ -1,6 +1,7 @@
 """What the ranks do, and the same work by stock in one process."""
 
 import contextlib
+import os
 import warnings
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -299,6 +300,28 @@ def tensor_parallel(job, folder, patched):
         fallbacks=fallbacks(),
         loss_fallbacks=loss_fallbacks(),
     )
+
+
+def log_when_split(folder):
+    """What `MFUCallback` logs under transformers' tensor parallelism, with a step of one second."""
+    import transformers
+    from transformers.distributed import DistributedConfig
+
+    os.environ["LOCAL_WORLD_SIZE"] = "2"  # which tells accelerate that there is one host
+    plan, ids = DistributedConfig(tp_size=2), torch.arange(8)[None]
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, distributed_config=plan)
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=1, logging_steps=1, save_strategy="no", report_to=[], use_cpu=True, max_grad_norm=0
+    )
+    callbacks = [accel.flops.MFUCallback(peak_tflops=1)]
+    clock = SimpleNamespace(perf_counter=iter([0, 1]).__next__)
+    with mock.patch("accelerate.ParallelismConfig._validate_accelerator"):  # which takes any device but the CPU
+        trainer = transformers.Trainer(
+            model, arguments, lambda _: {"input_ids": ids, "labels": ids}, train_dataset=[0] * 16, callbacks=callbacks
+        )
+    with mock.patch("accel.flops._callback.time", clock):
+        trainer.train()
+    return trainer.state.log_history[0]
 
 
 def misuse_share_vision(mistake):

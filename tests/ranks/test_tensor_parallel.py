@@ -4,6 +4,7 @@ import pytest
 from ranks import jobs
 from ranks.jobs import Head, Job
 
+from accel import flops
 from accel._models._building import transformers_release
 from helpers import assert_close
 
@@ -42,3 +43,13 @@ def test_vllm_weights_refuses_the_shards(ranks, tmp_path):
     Job(("image video",)).model().save_pretrained(tmp_path)
     for error in ranks.run(jobs.weights_for_vllm_when_split, tmp_path):
         assert error == "vllm_weights: the model is split by tensor parallelism"
+
+
+@pytest.mark.on_demand
+def test_mfu_counts_the_ranks_one_batch_once(ranks, tmp_path):
+    model = Job(("image video",)).model()
+    model.save_pretrained(tmp_path)
+    for log in ranks.run(jobs.log_when_split, tmp_path):
+        assert log["tokens_per_second"] == 8
+        assert log["mfu"] == pytest.approx(flops.count(model.config, [8]).total / 2e12)
+    ranks.stop()  # accelerate keeps its state for the life of a process
