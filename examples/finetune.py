@@ -5,10 +5,12 @@ torchrun --nproc-per-node 8 examples/finetune.py --model Qwen3-VL-8B-Instruct --
 """
 
 import argparse
-import json
 import os
+import re
+import sys
 from pathlib import Path
 
+import records
 import torch
 import toy
 from torch import distributed
@@ -44,34 +46,46 @@ def parse(arguments=None):
 
 class Chats(Dataset):
     def __init__(self, chats, processor):
-        self.chats, self.processor = chats, processor
+        self.places, self.chats, self.processor = list(chats), list(chats.values()), processor
 
     def __len__(self):
         return len(self.chats)
 
     def __getitem__(self, index):
         chat = self.chats[index]
-        return self.processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+        return self.processor.apply_chat_template(**chat, tokenize=True, return_dict=True, return_tensors="pt")
 
-    def sizes(self):
+    def sizes(self, collate):
         """The tokens and the patches of each. For a large set, work them out once and store them."""
-        for sample in map(self.__getitem__, range(len(self))):
+        for index, place in enumerate(self.places):
+            try:
+                sample = collate([self[index]])
+            except Exception as error:  # the readers of images and video raise all kinds
+                raise records.BadData(f"{place}: {type(error).__name__}: {error}") from error
             patches = sum(len(sample.get(name, ())) for name in ("pixel_values", "pixel_values_videos"))
             yield sample["input_ids"].shape[1], patches
 
 
 def load(options):
+    if options.data:
+        chats = records.read(options.data)
+    else:
+        chats = {f"chat {number}": {"conversation": chat} for number, chat in enumerate(toy.chats(), 1)}
     if options.model:
         model = AutoModelForImageTextToText.from_pretrained(options.model, dtype=torch.float32)
         model.gradient_checkpointing_enable({"use_reentrant": False})
         processor = AutoProcessor.from_pretrained(options.model)
     else:
         model, processor = toy.model_and_processor()
-    if options.data:
-        chats = [json.loads(line)["messages"] for line in options.data.read_bytes().splitlines() if line.strip()]
-    else:
-        chats = toy.chats()
     return model.train(), processor, Chats(chats, processor)
+
+
+def new_sampler(chats, collate, budget, config, **place):
+    lengths, patches = zip(*chats.sizes(collate), strict=True)
+    try:
+        return TokenBudgetSampler(lengths, budget, patches=patches, config=config, **place)
+    except ValueError as error:  # it knows a sample only by its index
+        raise records.BadData(re.sub(r"sample (\d+)", lambda found: chats.places[int(found[1])], str(error))) from None
 
 
 def shard(model, device):
@@ -90,10 +104,10 @@ def train(options, device):
 
     # The ranks of a group get the same batches. Each runs all the text, which sequence parallelism would split too.
     group, groups = distributed.new_subgroups(options.share)
-    lengths, patches = zip(*chats.sizes(), strict=True)
     place = {"ranks": len(groups), "rank": distributed.get_rank() // options.share}
-    sampler = TokenBudgetSampler(lengths, options.budget, patches=patches, config=model.config, **place)
-    loader = DataLoader(chats, batch_sampler=sampler, collate_fn=Collator(model.config, processor))
+    collate = Collator(model.config, processor)
+    sampler = new_sampler(chats, collate, options.budget, model.config, **place)
+    loader = DataLoader(chats, batch_sampler=sampler, collate_fn=collate)
 
     losses = []
     for epoch in range(options.epochs):
@@ -134,7 +148,10 @@ def main():
     if device.type != "cpu":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group(distributed.get_default_backend_for_device(device))
-    train(options, device)
+    try:
+        train(options, device)
+    except records.BadData as error:  # every rank reads all the data, so all stop here
+        sys.exit(f"error: {error}")
     distributed.destroy_process_group()
 
 
