@@ -9,7 +9,7 @@ import torch
 
 from accel._api import _machine as machine
 from accel._models._released import RELEASED, resized
-from accel.benchmarks.runner.subject import Subject, describe
+from accel.benchmarks.runner.subject import Subject, buildable, describe
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class BenchmarkPlan:
             layers = layers or usual_layers or self.by_device(cpu=1, accelerator=4)
             vocab_size = vocab_size or self.by_device(cpu=8192, accelerator=None)
         blocks = min(layers, whole["vision_config"]["depth"]) if layers else None
-        description = resized(whole, layers=layers, blocks=blocks, vocab=vocab_size)
+        description = buildable(name, resized(whole, layers=layers, blocks=blocks, vocab=vocab_size))
         label = next((known for known, released in RELEASED.items() if released is whole), Path(name).absolute().name)
         dtype = machine.DTYPES.get(options.dtype, torch.bfloat16 if counted else self.dtype)
         lengths = options.tokens or usual_lengths or [self.by_device(cpu=64, accelerator=4096)]

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,11 @@ from accel._models._building import new_config, token_types
 from accel._models._released import MODEL_TYPES, RELEASED, Description, has_experts, resized
 from accel._support._log import Unavailable
 from accel._support._runtime import require
+from accel.benchmarks.runner.buildable import as_built
 from accel.benchmarks.runner.implementation import Implementation
 from accel.benchmarks.runner.result_file import read_json
 from accel.flops._config import SIZES, get
+from accel.flops._count import head_dim
 
 Batch = dict[str, Tensor]
 USUAL_DROPOUT = 0.05  # of LoRA
@@ -42,12 +46,26 @@ def describe(name: str) -> Description:
     content = read_json(file)
     if not isinstance(content, dict) or content.get("model_type") not in MODEL_TYPES:
         raise Unavailable(f"{file} is not the config of a {' or '.join(MODEL_TYPES)} model")
+    with _naming(file):
+        return _checked(content)
+
+
+def buildable(name: str, description: Description) -> Description:
+    """What `describe(name)` gave, once it has been cut to size. The released ones need no trial."""
+    path = Path(name).expanduser()
+    if not (path.exists() and find_spec("transformers")):  # the workers say what is not installed
+        return description
+    import_transformers()
+    with _naming(path / "config.json" if path.is_dir() else path):
+        return as_built(description)
+
+
+@contextlib.contextmanager
+def _naming(file: Path) -> Iterator[None]:
     try:
-        content = _checked(content)
+        yield
     except ValueError as error:
         raise Unavailable(f"{file} cannot be used: {error}") from error
-    content.pop("quantization_config", None)  # the weights are made up, in the dtype asked for
-    return content
 
 
 def _checked(config: Description) -> Description:
@@ -61,7 +79,30 @@ def _checked(config: Description) -> Description:
     ]:
         if part[whole] % part[divisor]:
             raise ValueError(f"the config's {whole}, {part[whole]}, is no multiple of its {divisor}, {part[divisor]}")
-    return config | {"text_config": text, "vision_config": vision}
+    config = config | {"text_config": text, "vision_config": vision}
+    _check_the_parts_fit(config)
+    return config
+
+
+def _check_the_parts_fit(config: Description) -> None:
+    text, vision = config["text_config"], config["vision_config"]
+    if any(part.get("quantization_config") for part in (config, text, vision)):
+        raise ValueError("made-up weights cannot follow its quantization_config. Remove that to measure plain ones")
+    for name in ("num_experts", "num_local_experts"):
+        if text.get(name) and not has_experts(config):
+            raise ValueError(f"the config has {name}, and a model_type without experts")
+    if text.get("head_dim") == 0 or head_dim(text) % 2:
+        raise ValueError("the config's head_dim must be even, and cannot be 0")
+    if vision["hidden_size"] // vision["num_heads"] % 4:  # each of two axes rotates pairs
+        raise ValueError("the config's num_heads must give the vision tower heads whose width is a multiple of 4")
+    if vision["out_hidden_size"] != text["hidden_size"]:
+        raise ValueError(f"the config's out_hidden_size must be the text's hidden_size, {text['hidden_size']}")
+    levels = vision["deepstack_visual_indexes"]
+    if len(set(levels) & set(range(vision["depth"]))) < len(levels) or len(levels) > text["num_hidden_layers"]:
+        raise ValueError(
+            f"the config's deepstack_visual_indexes must be different blocks below its depth, {vision['depth']}, "
+            f"and no more than its num_hidden_layers, {text['num_hidden_layers']}"
+        )
 
 
 def _sizes(part: Description, needed: list[str]) -> Description:
