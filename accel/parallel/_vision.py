@@ -99,28 +99,25 @@ class _Sharing:
         area = tower.spatial_merge_size**2
         tokens = [[patches(share) // area for share in kinds] for kinds in zip(*self.current, strict=True)]
         sent = [max(sum(kinds), 1) for kinds in tokens]  # a blank is one token
-        blocks = _Gather.apply(torch.stack([last, *levels], dim=1), sent, self.group).split(sent)
+        blocks = _gathered(torch.stack([last, *levels], dim=1), sent, self.group).split(sent)
         pieces = [block[: sum(kinds)].split(kinds) for block, kinds in zip(blocks, tokens, strict=True)]
         last, *levels = torch.cat([piece for kind in zip(*pieces, strict=True) for piece in kind]).unbind(1)
         return (last, levels) if is_tuple else type(output)(pooler_output=last, deepstack_features=levels)
 
 
-class _Gather(torch.autograd.Function):
+def _gathered(mine: Tensor, sizes: list[int], group: Any) -> Any:
     """Every rank's rows, in order. By all-to-all, which unlike all-gather takes uneven sizes on every backend."""
+    return _Exchange.apply(mine.expand(len(sizes), *mine.shape).flatten(0, 1), [len(mine)] * len(sizes), sizes, group)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outgoing: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+        ctx.way_back = received, sent, group
+        incoming = outgoing.new_empty(sum(received), *outgoing.shape[1:])
+        distributed.all_to_all_single(incoming, outgoing.contiguous(), received, sent, group)
+        return incoming
 
     @staticmethod
-    def forward(ctx: Any, mine: Tensor, sizes: list[int], group: Any) -> Tensor:
-        ctx.sizes, ctx.group, ctx.copies = sizes, group, [len(mine)] * len(sizes)
-        return _exchange(torch.cat([mine] * len(sizes)), ctx.copies, sizes, group)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
-        of_each_rank = _exchange(grad_output.contiguous(), ctx.sizes, ctx.copies, ctx.group)
-        return of_each_rank.unflatten(0, (len(ctx.sizes), -1)).sum(0), None, None
-
-
-def _exchange(outgoing: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-    incoming = outgoing.new_empty(sum(received), *outgoing.shape[1:])
-    distributed.all_to_all_single(incoming, outgoing, received, sent, group)
-    return incoming
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Exchange.apply(grad_output, *ctx.way_back), None, None, None

@@ -324,6 +324,17 @@ def log_when_split(folder):
     return trainer.state.log_history[0]
 
 
+def second_derivative(shared):
+    """By a weight of the tower, and then by the head. Every rank has the same batch."""
+    accel.unpatch_all()
+    model, batch = family_models.build("qwen3_vl", "eager"), Job(("image image",)).batch(0)
+    with accel.parallel.share_vision(model, batch) if shared else contextlib.nullcontext(batch) as mine:
+        loss = model(**mine).loss
+    weight = model.model.visual.merger.linear_fc2.weight
+    (gradient,) = torch.autograd.grad(loss, weight, create_graph=True)
+    return torch.autograd.grad(gradient.sum(), model.lm_head.weight)[0]
+
+
 def misuse_share_vision(mistake):
     """The error that this rank gets, and the number of hooks that stay on the tower."""
     job, rank = Job(("image image video",)), distributed.get_rank()

@@ -90,3 +90,8 @@ def test_shares_are_whole_frames_in_order_and_even(grids, size):
     edges = [rows(shares, rank) for rank in range(size)]
     assert [0, *(edge.stop for edge in edges)] == [*(edge.start for edge in edges), patches(grids)]
     assert max(map(patches, shares)) <= patches(grids) / size + max(height * width for _, height, width in grids)
+
+
+def test_a_second_derivative(ranks):
+    first, second = ranks.run(jobs.second_derivative, True)
+    assert_close((first + second) / 2, jobs.second_derivative(False), 1e-4)
