@@ -35,7 +35,8 @@ def pack(samples: Iterable[Batch], config: Any) -> dict[str, Any]:
     """The keyword arguments of one forward without padding, from the processor's output for each sample.
 
     No sample attends to another, and none is asked to predict the next one's first token. Pass them on as
-    they are: with an attention mask or a cache, transformers would let the samples see each other.
+    they are: with an attention mask or a cache, transformers lets the samples see each other, and a patched model
+    raises.
     """
     config = packable(config)
     return in_one_row(read_all(samples, config), config)
@@ -72,11 +73,12 @@ def in_one_row(samples: Sequence[Sample], config: Any) -> dict[str, Any]:
         "input_ids": torch.cat([sample.ids for sample in samples])[None],
         "position_ids": protected(torch.cat(positions, 1)[:, None]),
     }
-    if _is_recurrent(config) and len(samples) > 1:
-        # Given these, stock keeps the samples apart or raises. Without them, it would silently mix them.
+    if len(samples) > 1:
+        # By this, a patched model knows to raise if a mask or a cache would mix the samples.
         lengths = torch.tensor([len(sample.ids) for sample in samples], device="cpu")
-        batch["cu_seq_lens_q"] = pad(lengths.cumsum(0), (1, 0)).int()
         batch["seq_idx"] = torch.repeat_interleave(lengths)[None].int()
+        if _is_recurrent(config):  # given both, stock's linear attention keeps the samples apart or raises
+            batch["cu_seq_lens_q"] = pad(lengths.cumsum(0), (1, 0)).int()
     if labels := [sample.labels for sample in samples if sample.labels is not None]:
         if unlabelled := [sample.name for sample in samples if sample.labels is None]:
             raise ValueError(f"{unlabelled[0]} has no labels, though others do")

@@ -77,6 +77,18 @@ def test_with_eager_attention_the_patch_falls_back():
     assert_close(run(model, pack(samples, model.config)), separate, 1e-4)
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_cache_or_a_mask_that_would_mix_the_samples_raises(attention):
+    model = build(attention=attention)
+    accel.patch_all(only=["packed_attention"], strict=True)
+    batch = pack(samples_of(MIX), model.config)
+    with pytest.raises(ValueError, match="with a cache, the packed sequences"):
+        model(**batch | {"use_cache": True})
+    with pytest.raises(ValueError, match="with an attention mask, the packed sequences"):
+        model(**batch, attention_mask=torch.ones_like(batch["input_ids"]))
+    model(**pack(samples_of(MIX[:1]), model.config) | {"use_cache": True})
+
+
 def test_omni():
     clip = (3, 4, 2, 2 / 1.97)
     mix = [

@@ -60,10 +60,22 @@ def _find_mask(
     guard: "BoundsGuard", model: Any, embeds: Tensor, mask: Any, cache: Any, positions: Any, options: Mapping[str, Any]
 ) -> list[PackedMask | None]:
     """In a list, since rows of one sample have None for their mask. It is empty if stock is to make the mask."""
+    require_apart(model, mask, cache, options)
     if mask is not None or cache is not None or not guard.takes_bounds(model, positions, options):
         return []
     packed = packed_mask(positions, embeds)
     return [packed] if repays(model, embeds, packed) else []
+
+
+def require_apart(model: Any, mask: Any, cache: Any, options: Mapping[str, Any]) -> None:
+    """`seq_idx`, as from `pack`, says that a row has several samples. Beside a mask or a cache, stock mixes them."""
+    samples = options.get("seq_idx")
+    if samples is None or "flash" in model.config._attn_implementation:
+        return
+    is_mixed = cache is not None if mask is None else isinstance(mask, Tensor) and mask.dim() == 2
+    if is_mixed and can_read(samples) and samples.gt(samples[:, :1].clamp(min=0)).any():  # -1 is padding
+        cause, remedy = ("a cache", "pass use_cache=False") if mask is None else ("an attention mask", "pass none")
+        raise ValueError(f"with {cause}, the packed sequences of this batch would attend to each other: {remedy}")
 
 
 def sdpa_mask_builder() -> Name:

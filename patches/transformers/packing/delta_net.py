@@ -26,6 +26,7 @@ from accel.patches.transformers.packing.attention import (
     mask_from_starts,
     packed_mask,
     repays,
+    require_apart,
     sdpa_mask_builder,
     why_no_lazy_mask,
 )
@@ -130,7 +131,9 @@ def _packed_masks(
     """None where stock finds no samples. The layers get `options`, to which it may add."""
     positions, embeds = inputs["position_ids"], inputs["inputs_embeds"]
     has_bounds = all(options.get(name) is not None for name in BOUNDS)
-    if any(inputs.get(name) is not None for name in ("attention_mask", "cache", "past_key_values")):
+    given, cache = inputs.get("attention_mask"), inputs.get("cache", inputs.get("past_key_values"))
+    if given is not None or cache is not None:
+        require_apart(model, given, cache, options)
         if not has_bounds and _only_flash_attention_finds_samples(model, inputs):
             warn_once(f"{_RESTARTS}, which FlashAttention keeps apart. {_CARRIES}: pass use_cache=False and no mask")
         return None
