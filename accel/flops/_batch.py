@@ -40,9 +40,14 @@ class Work:
     def add(self, batch: Batch, config: Any, frozen: dict[str, bool], is_split: bool) -> None:
         is_flash = "flash" in str(getattr(config, "_attn_implementation", ""))
         tokens, squares = _of_a_piece(batch) if is_split else extent(batch, is_flash)
-        media = batch["image_grid_thw"], batch["video_grid_thw"]
         flops = count(
-            config, [tokens], *media, audio_lengths=_clips(batch), labelled_tokens=_head_rows(batch, tokens), **frozen
+            config,
+            [tokens],
+            batch["image_grid_thw"],
+            batch["video_grid_thw"],
+            audio_lengths=_clips(batch),
+            labelled_tokens=_head_rows(batch, tokens),
+            **frozen,
         )
         attention = flops.text_attention * squares // max(1, tokens**2)  # it was counted for one long sample
         self.tokens += tokens
@@ -64,7 +69,8 @@ def extent(batch: Batch, is_flash: bool = False) -> tuple[int, int]:
     if isinstance(mask, dict):  # by kind of layer
         mask = mask.get("full_attention")
     if isinstance(mask, flex_attention.BlockMask):
-        mask = flex_attention.create_mask(mask.mask_mod, len(batch["ids"]), 1, *mask.shape[2:], mask.kv_indices.device)
+        queries, keys = mask.seq_lengths
+        mask = flex_attention.create_mask(mask.mask_mod, len(batch["ids"]), 1, queries, keys, mask.kv_indices.device)
     if isinstance(mask, Tensor) and mask.dim() == 4:
         rows, length = batch["ids"].shape
         tokens, squares = zip(*map(_under_a_mask, mask[:, 0].expand(rows, length, -1)), strict=True)

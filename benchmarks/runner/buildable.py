@@ -46,8 +46,9 @@ def _why_not(description: Description) -> str | None:
         new_config(copy.deepcopy(description))  # config classes write to the dicts that they are given
         with torch.device("meta"):
             model = new_model(resized(copy.deepcopy(description), layers=1, blocks=1))
-            # Its settings are not read until it runs.
-            model.model.language_model.rotary_emb(torch.empty(1), torch.zeros(3, 1, 1, dtype=torch.long))
+        # Some of RoPE's settings are not read until it runs, which takes real tensors.
+        rotary = type(model.model.language_model.rotary_emb)(model.config.text_config)
+        rotary(torch.zeros(1), torch.zeros(3, 1, 1, dtype=torch.long))
     except Exception as error:
         return describe(error)
     return None

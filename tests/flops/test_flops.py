@@ -338,6 +338,12 @@ def test_only_flash_attention_splits_a_row_beside_a_mask_of_ones():
 
 SAMPLES = torch.tensor([0, 0, 1, 1, 1, 2, 2, 2, 2, 0, 0])  # 0 is padding
 BLOCKS = ((SAMPLES[:, None] == SAMPLES) & (SAMPLES > 0)).tril()[None, None]
+
+
+def in_one_sample(row, head, query, key):
+    return (key <= query) & (SAMPLES[query] == SAMPLES[key]) & (SAMPLES[key] > 0)
+
+
 MASKS = {
     "boolean": lambda: BLOCKS,
     "minus infinity": lambda: BLOCKS.float().log(),
@@ -346,7 +352,7 @@ MASKS = {
     "padding sees itself": lambda: BLOCKS | torch.eye(11, dtype=torch.bool),
     "padding sees everything": lambda: BLOCKS | ~BLOCKS.any(-1, keepdim=True),
     "by kind of layer": lambda: {"full_attention": BLOCKS},
-    "flex": lambda: create_block_mask(lambda row, head, q, k: BLOCKS[0, 0, q, k], 1, 1, 11, 11, "cpu"),
+    "flex": lambda: create_block_mask(in_one_sample, 1, 1, 11, 11, "cpu"),
 }
 
 
