@@ -46,6 +46,7 @@ def describe(name: str) -> Description:
     content = read_json(file)
     if not isinstance(content, dict) or content.get("model_type") not in MODEL_TYPES:
         raise Unavailable(f"{file} is not the config of a {' or '.join(MODEL_TYPES)} model")
+    content.pop("quantization_config", None)  # the weights are made up, in the dtype asked for
     with _naming(file):
         return _checked(content)
 
@@ -86,8 +87,6 @@ def _checked(config: Description) -> Description:
 
 def _check_the_parts_fit(config: Description) -> None:
     text, vision = config["text_config"], config["vision_config"]
-    if any(part.get("quantization_config") for part in (config, text, vision)):
-        raise ValueError("made-up weights cannot follow its quantization_config. Remove that to measure plain ones")
     for name in ("num_experts", "num_local_experts"):
         if text.get(name) and not has_experts(config):
             raise ValueError(f"the config has {name}, and a model_type without experts")

@@ -64,7 +64,6 @@ def test_a_whole_float_becomes_an_integer(tmp_path):
         (changed("vision_config", {"num_heads": 64}), "num_heads must give the vision tower heads"),
         (changed("vision_config", {"deepstack_visual_indexes": [27]}), "deepstack_visual_indexes must be different"),
         (RELEASED["Qwen3-VL-30B-A3B"] | {"model_type": "qwen3_vl"}, "num_experts, and a model_type without experts"),
-        (RELEASED["Qwen3-VL-2B"] | {"quantization_config": {"quant_method": "fp8"}}, "its quantization_config"),
     ],
 )
 def test_an_absurd_config_gets_one_short_line(tmp_path, capsys, config, message):

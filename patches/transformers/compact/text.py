@@ -27,7 +27,7 @@ from accel.patches.transformers.modeling import Modeling, not_covered, per_famil
 from accel.patches.transformers.module_guards import why_noisy
 from accel.patches.transformers.packing.attention import attend_by_sample
 from accel.patches.transformers.packing.delta_net import mix_by_sample
-from accel.patches.transformers.packing.mask import PackedMask, Tree
+from accel.patches.transformers.packing.mask import PackedMask, Tree, spare
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, splice
 
 _LAST = "last_hidden_state 0 0"
@@ -57,6 +57,7 @@ class _Compacted:
             "inputs_embeds": layout.compact(embeds),
             "position_ids": layout.compact(self.positions, self.positions.dim() - 2),
             "attention_mask": dict.fromkeys(self.model.config.layer_types, mask) if self.recurrent else mask,
+            **spare(mask),
         }
         if "cache_position" in inputs:
             changed["cache_position"] = None
