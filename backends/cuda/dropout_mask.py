@@ -5,6 +5,7 @@ round after round, with one step of the counter for a round. A tensor too small 
 round, so the same rule holds for it.
 """
 
+import threading
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,8 @@ from accel.plugin import Kernel, NoGain, is_capturing, planned
 
 _BLOCK = 256  # threads, in PyTorch's kernel
 _QUADS = 512  # for a program: 128 bits of mask from each of its threads
+_UNSIGNED = 2**64 - 1
+_launching = threading.Lock()  # threads share a plan, whose launcher holds the seed and the counter
 
 
 @triton.jit
@@ -84,20 +87,25 @@ def _plan(x: Tensor, p: float) -> DropoutPlan:
 def dropout_mask_by_philox(plan: DropoutPlan, x: Tensor, p: float, in_float32: bool) -> Tensor:
     if is_capturing(x.device):  # only PyTorch's own kernels get a new offset at each replay
         return dropout_mask_by_pytorch(x, p, in_float32)
-    offset = plan.generator.get_offset()  # in 32-bit numbers, of which a step of the counter gives four
-    plan.generator.set_offset(offset + 4 * plan.rounds)
+    # One step under the generator's lock, as in PyTorch's kernels. It counts 32-bit numbers, four to a step of Philox.
+    seed, offset, _ = plan.generator.philox_state(4 * plan.rounds)
     mask = x.new_empty(x.shape, dtype=torch.bool)
-    plan.launcher.change(seed=plan.generator.initial_seed(), counter=offset // 4)
-    plan.launcher.launch(mask=mask)
+    with _launching:
+        plan.launcher.change(seed=int(seed) & _UNSIGNED, counter=(int(offset) & _UNSIGNED) // 4)
+        plan.launcher.launch(mask=mask)
     return mask
 
 
 def _refuses(x: Tensor, p: float, in_float32: bool) -> str | None:
-    if philox_of(x.device) is None:
+    if (philox := philox_of(x.device)) is None:
         return NoGain("only a GPU's generator is Philox")
     if not (in_float32 or x.dtype == torch.float32):
         return NoGain("in 16 bits, the order of PyTorch's draws depends on its release")
-    return NoGain("PyTorch draws in another order unless the size is a multiple of 4") if x.numel() % 4 else None
+    if x.numel() % 4:
+        return NoGain("PyTorch draws in another order unless the size is a multiple of 4")
+    if not hasattr(philox.generator, "philox_state"):
+        return "before torch 2.14, random numbers cannot be reserved in one step, so another thread could draw the same"
+    return None
 
 
 def dropout_mask_by_pytorch(x: Tensor, p: float, in_float32: bool) -> Tensor:

@@ -1,6 +1,9 @@
 """The Philox kernel, against PyTorch's own dropout on `cuda:0`."""
 
 import dataclasses
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -87,3 +90,40 @@ def test_each_replay_draws_anew(module):
     with torch.cuda.graph(graph):
         mask = dropout_mask(*call)
     assert_draws_like_stock(lambda *_: graph.replay() or mask.clone(), [call] * 2)
+
+
+@pytest.mark.parametrize("draw", [by_stock, dropout_mask], ids=["PyTorch", "accel"])
+def test_another_thread_may_draw_between_any_two_lines(module, draw):
+    call, masks = (blank(4, 64), 0.5, True), []
+    dropout_mask(*call)  # the first-use check
+    torch.manual_seed(0)
+
+    def before_each_line(frame, event, _):
+        if frame.f_code.co_name != "dropout_mask_by_philox":
+            return None
+        masks.append(other.submit(draw, *call))
+        wait(masks, timeout=0.2)  # it may have to wait for this thread
+        return before_each_line
+
+    with ThreadPoolExecutor(1) as other:
+        tracer = sys.gettrace()
+        sys.settrace(before_each_line)
+        try:
+            own = dropout_mask(*call)
+        finally:
+            sys.settrace(tracer)
+    drawn, state = [own, *(each.result() for each in masks)], torch.cuda.get_rng_state()
+    assert len(drawn) > 4
+
+    torch.manual_seed(0)
+    assert sorted(mask.tolist() for mask in drawn) == sorted(by_stock(*call).tolist() for _ in drawn)
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    assert not fallbacks()
+
+
+def test_pytorch_draws_if_its_generator_cannot_reserve_numbers(module, monkeypatch):
+    older = dataclasses.replace(module.philox_of(GPU), generator=SimpleNamespace())
+    monkeypatch.setattr(module, "philox_of", lambda device: older)
+    assert_draws_like_stock(dropout_mask, [(blank(7, 32), 0.3, True)])
+    assert [kernel.calls for kernel in _select.candidates["dropout_mask", GPU, "cuda"]] == [0, 1]
+    assert fallbacks() == {("unsupported", "the cuda kernel")}

@@ -75,7 +75,7 @@ def lend_a_generator(monkeypatch):
     from accel.backends.cuda import dropout_mask
 
     state = SimpleNamespace(seed=2**63, offset=0)
-    generator = SimpleNamespace(initial_seed=lambda: state.seed, get_offset=lambda: state.offset, set_offset=id)
+    generator = SimpleNamespace(philox_state=lambda count: (state.seed, state.offset, 0))
     monkeypatch.setattr(dropout_mask, "philox_of", lambda device: dropout_mask.Philox(generator, threads=132 * 2048))
     return state
 
