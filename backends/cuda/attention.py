@@ -5,6 +5,7 @@ Its operator is called directly. `varlen_attn` may lead to cuDNN, which would bu
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from torch.nn.attention import SDPBackend
 from accel.backends.cuda import flash_versions
 from accel.backends.cuda.flash_versions import Version
 from accel.backends.cuda.launch import capability, lacks_tensor_cores
+from accel.ops._attention.sdpa_kernels import each_by_math
+from accel.ops._attention.second_derivative import twice_differentiable
+from accel.ops._attention.speed import causal_pairs
 from accel.plugin import ForNow, Kernel, NoGain, find_op, is_checking, is_plain
 
 _WIDEST = 256
@@ -21,8 +25,12 @@ _WIDEST = 256
 _LITTLE_SHARED_MEMORY, _WITHOUT_BACKWARD = {(8, 6), (8, 7), (8, 9), (12, 0), (12, 1)}, range(193, 225)
 # From about this many patches an image, cuDNN's faster kernel makes up for a call for each image.
 _LONG = 1024
-# Switching to version 3 or 4 and back takes the host about 0.1 ms. On an H100, so many FLOPs should save as much.
-_WORTH_SWITCHING = 75e9
+# Version 3 or 4 is called through Python, for up to 0.1 ms. On an H100, so many FLOPs should save as much.
+_LEAST_WORK = 75e9
+
+
+class _NotNow(NoGain, ForNow):
+    """Nothing is lost, and the next call asks again."""
 
 
 @dataclass(frozen=True)
@@ -33,20 +41,27 @@ class _FlashAttention:
     """The versions that have kernels of their own."""
 
     def kernels(self) -> list[Kernel]:
+        # Settings may change after the dispatcher has remembered its choice, so each call reads them again.
         def varlen(
             q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
         ) -> Any:
-            if not torch.backends.cuda.flash_sdp_enabled():  # as under `sdpa_kernel(MATH)`
+            version = self._version_for(q, lengths, lengths, causal)
+            if not torch.backends.cuda.flash_sdp_enabled() or (not version and _suits_cudnn(q, k, v, lengths, causal)):
                 return find_op("varlen_attention").reference(q, k, v, cu_seqlens, lengths, scale, causal)
-            return self._attend(q, k, v, (cu_seqlens, cu_seqlens), (max(lengths), max(lengths)), scale, causal)
+            attend = partial(_attend, version, (cu_seqlens, cu_seqlens), (max(lengths), max(lengths)), scale, causal)
+            return twice_differentiable(attend, partial(each_by_math, lengths, lengths, scale, causal), q, k, v)
 
         def prefix(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
             """Its causal mask ends at the last key, unlike SDPA's."""
-            if not torch.backends.cuda.flash_sdp_enabled():
+            if not torch.backends.cuda.flash_sdp_enabled():  # as under `sdpa_kernel(MATH)`
                 return find_op("prefix_attention").reference(q, k, v, *rest)
             *cu_seqlens, q_lengths, k_lengths, scale = rest
             # Told of single queries, it takes a path for decoding, which regroups the heads. A bound may be too high.
-            return self._attend(q, k, v, cu_seqlens, (max(2, *q_lengths), max(k_lengths)), scale, True)
+            longest = max(2, *q_lengths), max(k_lengths)
+            attend = partial(
+                _attend, self._version_for(q, q_lengths, k_lengths, True), cu_seqlens, longest, scale, True
+            )
+            return twice_differentiable(attend, partial(each_by_math, q_lengths, k_lengths, scale, True), q, k, v)
 
         name = f"flash_attention_{self.version.number}" if self.version else "flash_attention"
         varlen.__name__, prefix.__name__ = f"{name}_varlen", f"{name}_prefix"
@@ -55,62 +70,77 @@ class _FlashAttention:
             Kernel("prefix_attention", prefix, refuses=self._refuses_prefix, composite=True),
         ]
 
-    def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cu_seqlens: Sequence[Tensor],
-        longest: Sequence[int],
-        scale: float,
-        causal: bool,
-    ) -> Any:
-        """`cu_seqlens` and `longest` are of the queries and of the keys."""
-        q, k, v = (t if _is_aligned(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v))
-        bounds = *(totals.to(torch.int32).contiguous() for totals in cu_seqlens), *longest
-        # The setting may have come after the dispatcher remembered its choice.
-        if self.version and not torch.are_deterministic_algorithms_enabled():
-            return flash_versions.Attention.apply(q, k, v, bounds, scale, causal, self.version)
-        return torch.ops.aten._flash_attention_forward.default(q, k, v, *bounds, 0.0, causal, False, scale=scale)[0]
+    def _version_for(self, q: Tensor, *sizes: Any) -> Version | None:
+        return self.version if self.version and not _why_not(self.version, q, *sizes) else None
 
     def _refuses_varlen(
         self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
     ) -> str | None:
-        squares = sum(n * n for n in lengths)
-        if reason := self._refuses(q, k, v, lengths, squares // 2 if causal else squares):
+        if reason := self._refuses(q, k, v, lengths, lengths, causal):
             return reason
-        # Stock attends to each image in turn, so doing the same pays for no plan that it would not. Packed text it
-        # takes as one masked row, and there a plan for each sample's length would be new.
-        if not (self.version or causal) and squares > _LONG**2 * len(lengths) and _sdpa_runs_cudnn(q, k, v):
-            return "on images this large, SDPA's cuDNN is estimated to be faster than FlashAttention 2"
+        if not self.version and _suits_cudnn(q, k, v, lengths, causal):
+            return ForNow("on images this large, SDPA's cuDNN is estimated to be faster than FlashAttention 2")
         return None
 
     def _refuses_prefix(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> str | None:
         *_, q_lengths, k_lengths, _ = rest
-        pairs = sum(queries * (2 * keys - queries) for queries, keys in zip(q_lengths, k_lengths, strict=True)) // 2
-        return self._refuses(q, k, v, q_lengths, pairs)
+        return self._refuses(q, k, v, q_lengths, k_lengths, True)
 
-    def _refuses(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], pairs: int) -> str | None:
-        """`pairs` counts each query with each key that it sees."""
-        if reason := _beyond_any_version(q, k, v, lengths):
+    def _refuses(
+        self, q: Tensor, k: Tensor, v: Tensor, q_lengths: Sequence[int], k_lengths: Sequence[int], causal: bool
+    ) -> str | None:
+        if reason := _beyond_any_version(q, k, v, q_lengths):
             return reason
+        if self.version:
+            return _why_not(self.version, q, q_lengths, k_lengths, causal)
+        # Each version has a first-use check of its own, so one must not run under another's name.
         chosen = flash_versions.chosen_by_user() if self.newer else None
-        may_switch = is_plain(q) and not torch.are_deterministic_algorithms_enabled()
-        if self.version is None:
-            # Each version has a first-use check of its own, so one must not run under another's name.
-            has_own_kernel = may_switch and any(version.name == chosen for version in self.newer)
-            return ForNow(f"PyTorch is switched to {chosen}") if has_own_kernel else None
-        if not may_switch:
-            return NoGain("this version is not for compiled graphs or deterministic algorithms")
-        if chosen not in (None, self.version.name) or capability(q.device)[0] not in self.version.generations:
-            return NoGain("PyTorch is switched to another version, or this one is for another GPU")
-        if chosen:
-            return None
-        if q.shape[2] > self.version.widest:
-            return NoGain(f"this version takes heads of up to {self.version.widest}")
-        if not is_checking() and 4 * pairs * q.shape[1] * q.shape[2] < _WORTH_SWITCHING:
-            return NoGain("there is too little work to repay the switch")
+        has_own_kernel = is_plain(q) and not torch.are_deterministic_algorithms_enabled()
+        if has_own_kernel and any(version.name == chosen for version in self.newer):
+            return ForNow(f"PyTorch is switched to {chosen}")
         return None
+
+
+def _attend(
+    version: Version | None,
+    cu_seqlens: Sequence[Tensor],
+    longest: Sequence[int],
+    scale: float,
+    causal: bool,
+    *qkv: Tensor,
+) -> Any:
+    """`cu_seqlens` and `longest` are of the queries and of the keys."""
+    q, k, v = (t if _is_aligned(t) else t.clone(memory_format=torch.contiguous_format) for t in qkv)
+    bounds = *(totals.to(torch.int32).contiguous() for totals in cu_seqlens), *longest
+    if version:
+        return flash_versions.Attention.apply(q, k, v, bounds, scale, causal, version)
+    return torch.ops.aten._flash_attention_forward.default(q, k, v, *bounds, 0.0, causal, False, scale=scale)[0]
+
+
+def _why_not(
+    version: Version, q: Tensor, q_lengths: Sequence[int], k_lengths: Sequence[int], causal: bool
+) -> str | None:
+    if not is_plain(q) or capability(q.device)[0] not in version.generations:
+        return NoGain("this version is not for compiled graphs, or is for another GPU")
+    chosen = flash_versions.chosen_by_user()
+    if torch.are_deterministic_algorithms_enabled() or chosen not in (None, version.name):
+        return _NotNow("deterministic algorithms are on, or PyTorch is switched to another version")
+    if chosen:
+        return None
+    if q.shape[2] > version.widest:
+        return NoGain(f"this version takes heads of up to {version.widest}")
+    pairs = causal_pairs(q_lengths, k_lengths) if causal else sum(n * n for n in q_lengths)
+    if not is_checking() and 4 * pairs * q.shape[1] * q.shape[2] < _LEAST_WORK:
+        return NoGain("there is too little work to repay its time on the host")
+    return None
+
+
+def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], causal: bool) -> bool:
+    """Stock attends to each image in turn, so doing the same pays for no plan that it would not.
+
+    Packed text it takes as one masked row, and there a plan for each sample's length would be new.
+    """
+    return not causal and sum(n * n for n in lengths) > _LONG**2 * len(lengths) and _sdpa_runs_cudnn(q, k, v)
 
 
 def _beyond_any_version(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> str | None:

@@ -10,7 +10,8 @@ import torch_npu
 from torch import Tensor
 
 from accel.backends.npu import limits
-from accel.backends.npu.operators import guard_backward
+from accel.ops._attention.sdpa_kernels import by_math, each_by_math
+from accel.ops._attention.second_derivative import twice_differentiable
 from accel.plugin import Kernel, NoGain, find_op, is_capturing, is_plain
 
 _CAUSAL_FROM_THE_END = 3  # the operator's sparse mode
@@ -30,11 +31,12 @@ def _masking(causal: bool, device: torch.device) -> dict[str, Any]:
 def fusion_attention_bsnd(q: Tensor, k: Tensor, v: Tensor, mask: None, scale: float, causal: bool) -> Tensor:
     if is_capturing(q.device):  # the vendor does not support the operator in graphs
         return find_op("attention").reference(q, k, v, mask, scale, causal)  # type: ignore[no-any-return]
-    q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # as they lie in memory
-    results = torch_npu.npu_fusion_attention(
-        q, k, v, q.shape[2], "BSND", scale=float(scale), **_masking(causal, q.device)
-    )
-    return guard_backward(results[0]).transpose(1, 2)
+
+    def attend(*qkv: Tensor) -> Tensor:
+        q, k, v = (t.transpose(1, 2) for t in qkv)  # as they lie in memory
+        return _fusion_attention(q, k, v, "BSND", scale, causal).transpose(1, 2)
+
+    return twice_differentiable(attend, functools.partial(by_math, mask=None, scale=scale, causal=causal), q, k, v)
 
 
 def fusion_attention_tnd(
@@ -64,10 +66,17 @@ def _attend_tnd(
     q: Tensor, k: Tensor, v: Tensor, q_lengths: Sequence[int], k_lengths: Sequence[int], scale: float, causal: bool
 ) -> Tensor:
     ends = {"actual_seq_qlen": list(accumulate(q_lengths)), "actual_seq_kvlen": list(accumulate(k_lengths))}
-    results = torch_npu.npu_fusion_attention(
-        q, k, v, q.shape[1], "TND", scale=float(scale), **ends, **_masking(causal, q.device)
+    attend = functools.partial(_fusion_attention, layout="TND", scale=scale, causal=causal, **ends)
+    return twice_differentiable(attend, functools.partial(each_by_math, q_lengths, k_lengths, scale, causal), q, k, v)
+
+
+def _fusion_attention(q: Tensor, k: Tensor, v: Tensor, layout: str, scale: float, causal: bool, **ends: Any) -> Tensor:
+    results: Sequence[Tensor] = torch_npu.npu_fusion_attention(
+        q, k, v, q.shape[-2], layout, scale=float(scale), **ends, **_masking(causal, q.device)
     )
-    return guard_backward(results[0])
+    if node := results[0].grad_fn:  # the vendor's backward takes a contiguous gradient
+        node.register_prehook(lambda gradients: tuple(None if t is None else t.contiguous() for t in gradients))
+    return results[0]
 
 
 def _refuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: object) -> str | None:

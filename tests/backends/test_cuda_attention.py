@@ -104,10 +104,13 @@ def test_the_check_is_the_same_whatever_sdpa_would_choose(ampere, name, dtype):
 def test_large_images_are_left_to_cudnn(cudnn, monkeypatch, lengths, causal, in_turn):
     monkeypatch.setattr("accel.backends.cuda.attention._LONG", 30)
     args = inputs("varlen_attention", lengths, causal=causal)
-    with sdpa_kernel([FLASH, MATH]):
-        assert operators("varlen_attention", args) == FORWARD_AND_BACKWARD
-    accel.unpatch_all()  # which forgets the routes
-    assert ["cudnn" in name for name in operators("varlen_attention", args)] == ([True] * 4 if in_turn else [False] * 2)
+    for _ in range(2):  # each setting comes first once, and is not remembered for the other
+        with sdpa_kernel([FLASH, MATH]):
+            assert operators("varlen_attention", args) == FORWARD_AND_BACKWARD
+        by_cudnn = [True] * 4 if in_turn else [False] * 2
+        assert ["cudnn" in name for name in operators("varlen_attention", args)] == by_cudnn
+        accel.unpatch_all()  # which forgets the routes
+        assert ["cudnn" in name for name in operators("varlen_attention", args)] == by_cudnn
     assert fallbacks() == ({("unsupported", "the cuda kernel")} if in_turn else set())
 
 

@@ -1,4 +1,4 @@
-"""FlashAttention 3 and 4, through PyTorch's own switch."""
+"""FlashAttention 3 and 4, through PyTorch's functions for them."""
 
 import contextlib
 import sys
@@ -15,13 +15,14 @@ from cuda_attention import (
     operators,
     repays_at_8b,
 )
+from plain_attention import assert_second_derivative_is_right
 from torch.nn import attention as switch
 from torch.nn.attention import sdpa_kernel
 
 import accel
 from accel._dispatch._accuracy import compare
 from accel._registry._op import OPS
-from helpers import FUNCTIONS, fallbacks
+from helpers import FUNCTIONS, assert_close, fallbacks
 
 pytestmark = pytest.mark.rig("cuda")
 
@@ -36,22 +37,24 @@ def attend(q, k, v, q_offsets, k_offsets, scale, causal):
 
 @pytest.fixture(params=[3, 4])
 def newer(request, generation, add_plugin, monkeypatch, tmp_path):
-    """Installs a stand-in for FlashAttention 3 or 4, which PyTorch's own switch then finds."""
+    """Installs a stand-in for FlashAttention 3 or 4, which PyTorch then finds."""
     from accel.backends.cuda import attention
 
     number = request.param
     if generation not in {3: (9,), 4: (9, 10)}[number] or not hasattr(switch, "restore_flash_attention_impl"):
         pytest.skip("this version does not run here")
-    package = SimpleNamespace(name=f"FA{number}", number=number, calls=[], factor=1.0, error=None)
+    package = SimpleNamespace(name=f"FA{number}", number=number, calls=[], factor=1.0, error=None, meanwhile=bool)
 
     def forward(q, k, v, *settings):
         package.calls.append("forward")
+        package.meanwhile()
         if package.error:
             raise package.error
         return attend(q, k, v, *settings) * package.factor, torch.zeros(q.shape[1], len(q), device=q.device), None, None
 
     def backward(grad_out, q, k, v, *settings):
         package.calls.append("backward")
+        package.meanwhile()
         # Below an operator autograd is off, and a new thread has it on.
         with ThreadPoolExecutor(1) as thread:
             on_host = [t.cpu() if isinstance(t, torch.Tensor) else t for t in (q, k, v, grad_out, *settings)]
@@ -76,6 +79,7 @@ def newer(request, generation, add_plugin, monkeypatch, tmp_path):
     )
     monkeypatch.setitem(sys.modules, "flash_attn_interface" if number == 3 else "flash_attn.cute.interface", module)
     monkeypatch.setattr(torch.ops, "flash_attn_3", module, raising=False)
+    monkeypatch.setattr(switch._fa3, "_FA3_CUDA_BWD", None)
     switch._fa4._fa4_import_module.cache_clear()
     (tmp_path / f"flash_attn_{number}-1.dist-info").mkdir()
     (tmp_path / f"flash_attn_{number}-1.dist-info/METADATA").write_text(f"Name: flash-attn-{number}\nVersion: 1\n")
@@ -87,7 +91,7 @@ def newer(request, generation, add_plugin, monkeypatch, tmp_path):
 
 @pytest.fixture
 def always_worth_it(monkeypatch):
-    monkeypatch.setattr("accel.backends.cuda.attention._WORTH_SWITCHING", 0)
+    monkeypatch.setattr("accel.backends.cuda.attention._LEAST_WORK", 0)
 
 
 def serving(name, args):
@@ -118,7 +122,32 @@ def test_a_newer_version_serves_both_ways_and_never_stocks_sdpa(newer, always_wo
     assert not fallbacks()
 
 
-def test_little_work_is_not_worth_the_switch(newer):
+def test_another_threads_sdpa_keeps_its_kernel_meanwhile(newer, always_worth_it):
+    name, results = "varlen_attention", []
+    args = inputs(name)
+
+    def attend_by_sdpa():
+        return torch.nn.functional.scaled_dot_product_attention(*[args[0][None]] * 3)
+
+    def meanwhile():
+        assert switch.current_flash_attention_impl() is None
+        with ThreadPoolExecutor(1) as thread:
+            results.append(thread.submit(attend_by_sdpa).result())
+
+    newer.meanwhile = meanwhile
+    with sdpa_kernel(FLASH):
+        assert serving(name, args) == [f"flash_attention_{newer.number}_varlen"]
+        assert_close(results, [attend_by_sdpa()] * 4, 0)
+    assert newer.calls == ["forward", "backward"] * 2
+
+
+@each_op
+def test_a_newer_version_has_a_second_derivative(newer, always_worth_it, name):
+    assert_second_derivative_is_right(name, inputs(name), 2e-2)
+    assert newer.calls
+
+
+def test_little_work_is_left_to_version_2(newer):
     assert serving("varlen_attention", inputs("varlen_attention")) == ["flash_attention_varlen"]
     assert not newer.calls
     assert not fallbacks()
@@ -151,6 +180,13 @@ def test_the_users_own_switch_is_checked_anew_and_left_on(newer):
     assert newer.calls == ["forward", "backward"] * 2
 
 
+def test_a_switch_that_the_user_has_turned_back_leaves_no_trace(newer):
+    name = "varlen_attention"
+    with switched_by_the_user(newer.name):
+        serving(name, inputs(name))
+    assert operators(name, inputs(name)) == FORWARD_AND_BACKWARD, "though the route is remembered"
+
+
 def test_deterministic_algorithms_keep_version_2(newer, always_worth_it):
     name = "varlen_attention"
     serving(name, inputs(name))
@@ -162,6 +198,7 @@ def test_deterministic_algorithms_keep_version_2(newer, always_worth_it):
     finally:
         torch.use_deterministic_algorithms(False)
     assert not newer.calls
+    assert serving(name, inputs(name, [4, 11])) == [f"flash_attention_{newer.number}_varlen"]
 
 
 def test_with_a_newer_version_nothing_has_to_be_repaid(newer, cudnn):

@@ -169,8 +169,7 @@ def test_flash_attention_as_the_implementation(model):
     assert_close(step(model, batch), stock, 1e-4)
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 9), reason="its SDPA takes grouped heads by plain operators")
-def test_a_second_derivative_raises_as_it_does_with_sdpa():
+def test_a_second_derivative_with_eager_attention():
     model, batch = family_models.build("qwen3_vl", "eager"), batch_of(GROUP, [2, 0, 1])
     weights = list(model.model.language_model.layers.parameters())
 
@@ -178,9 +177,10 @@ def test_a_second_derivative_raises_as_it_does_with_sdpa():
         first = torch.autograd.grad(model(**batch, labels=labels_of(batch)).loss, weights, create_graph=True)
         return torch.autograd.grad(sum(t.square().sum() for t in first), weights)
 
+    stock = run()
     accel.patch_all(compact=True, strict=True)
-    with pytest.raises(RuntimeError, match=r"derivative for .*attention.* is not implemented"):
-        run()
+    assert_close(run(), stock, 1e-4)
+    assert not fallbacks("compact")
 
 
 def test_torch_func():

@@ -359,8 +359,8 @@ def test_second_derivative_is_right_or_raises(target, op, args, tolerance):
     parts = [kernel for name in parts_of(op) for kernel in kernels_for(OPS[name], target.device)]
     composite = any(kernel.composite for kernel in kernels_for(op, target.device, backward=True) or parts)
     has_own_autograd = composite and (target.backend != "cpu" or op.name in ("experts", *ATTENTIONS))
-    if target.backend == "cpu" and op.name == "attention" and torch.__version__ < (2, 9):
-        has_own_autograd = False  # its SDPA takes grouped heads by plain operators
+    if op.name in ATTENTIONS:
+        has_own_autograd = False  # it takes SDPA's math path
     if op.name == "lora_linear":
         has_own_autograd = False  # it leaves a second derivative to autograd
     if has_own_autograd:

@@ -1,5 +1,7 @@
 """Attention over a batch. PyTorch's own is best on most devices, so patches call this only where a kernel serves."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -8,7 +10,8 @@ from accel._dispatch._route import dispatch, has_kernel, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._op import Op, autocast
 from accel.ops._attention import samples
-from accel.ops._attention.sdpa_kernels import repeated, sdpa
+from accel.ops._attention.sdpa_kernels import by_math, repeated, sdpa
+from accel.ops._attention.second_derivative import twice_differentiable
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
@@ -37,7 +40,8 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: floa
     if mask is not None and q.shape[2] > 1:
         # As transformers does, since few of PyTorch's fast kernels take a mask together with grouped heads.
         k, v = repeated(q, k, v)
-    return sdpa(q, k, v, mask, scale, causal)
+    attend, math = (partial(each, mask=mask, scale=scale, causal=causal) for each in (sdpa, by_math))
+    return twice_differentiable(attend, math, q, k, v)
 
 
 def _shapes_fit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:

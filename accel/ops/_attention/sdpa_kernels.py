@@ -1,46 +1,109 @@
 """PyTorch's SDPA for the references, kept off the kernels that would make them slower or larger than stock."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.backends import cuda as settings  # they hold for the CPU's kernels too
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import SDPBackend
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from accel._dispatch._conditions import is_plain
+from accel.ops._attention.second_derivative import twice_differentiable
 
 _CAUSAL_FROM_THE_END = 2  # the memory-efficient kernel's type of mask
+_FEW_QUERIES = 256  # up to here, a dense mask takes about as much memory as the keys
 _FUSED = settings.can_use_cudnn_attention, settings.can_use_flash_attention, settings.can_use_efficient_attention
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
     """Also where no kernel that the user allows takes the call, which stock's shapes or device may have suited."""
     if not is_dynamo_compiling() and _has_no_kernel(q, k, v, mask, causal):
-        bias = None if mask is None else mask.to(q.dtype).log()
-        k, v = repeated(q, k, v)
-        with torch.autocast(q.device.type, enabled=False):
-            return torch._scaled_dot_product_attention_math(q, k, v, bias, is_causal=causal, scale=scale)[0]
+        return by_math(q, k, v, mask, scale, causal)
     if q.shape[1] == k.shape[1]:  # a branch, since Dynamo would pass the comparison on as a symbol
         return scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=causal)
     return scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=causal, enable_gqa=True)
 
 
-def attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """For a sequence of a packed or compact batch, whose length stock's SDPA never sees. Its last query sees all keys.
+def by_math(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    """SDPA's math path, by its operator, since `sdpa_kernel` would change the choice of every thread."""
+    bias = mask.to(q.dtype).log() if mask is not None and mask.dtype == torch.bool else mask
+    k, v = repeated(q, k, v)
+    with torch.autocast(q.device.type, enabled=False):
+        return torch._scaled_dot_product_attention_math(q, k, v, bias, is_causal=causal, scale=scale)[0]
+
+
+def each_by_sdpa(
+    q_lengths: Sequence[int], k_lengths: Sequence[int], scale: float, causal: bool, *qkv: Tensor
+) -> Tensor:
+    """Attention within each of several sequences, laid end to end as [tokens, heads, width]."""
+    attend = partial(_attend_causally, scale=scale) if causal else partial(sdpa, mask=None, scale=scale, causal=False)
+    math = partial(each_by_math, q_lengths, k_lengths, scale, causal)
+    return twice_differentiable(partial(_in_turn, attend, q_lengths, k_lengths), math, *qkv)
+
+
+def each_by_math(
+    q_lengths: Sequence[int], k_lengths: Sequence[int], scale: float, causal: bool, *qkv: Tensor
+) -> Tensor:
+    """Likewise on the math path, which keeps every score."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return by_math(q, k, v, _dense_mask(q, k) if causal else None, scale, False)
+
+    return _in_turn(attend, q_lengths, k_lengths, *qkv)
+
+
+def _in_turn(
+    attend: Callable[..., Tensor], q_lengths: Sequence[int], k_lengths: Sequence[int], q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    def one(*heads_last: Tensor) -> Tensor:
+        return attend(*[t.transpose(0, 1).unsqueeze(0) for t in heads_last]).squeeze(0).transpose(0, 1)
+
+    if len(q_lengths) == 1:
+        return one(q, k, v)
+    return torch.cat(list(map(one, q.split(q_lengths), k.split(k_lengths), v.split(k_lengths))))
+
+
+def _attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Its last query sees all keys, where SDPA's own causal mask would start at the first key.
+
+    A dense mask for many queries would grow with the square of the length, so they do without.
+    """
+    queries, keys = q.shape[2], k.shape[2]
+    if queries == keys:
+        return _off_slow_kernels(q, k, v, None, scale)
+    if queries <= _FEW_QUERIES:
+        return _off_slow_kernels(q, k, v, _dense_mask(q, k), scale)
+    if _can_use_memory_efficient(q):
+        return _memory_efficient(q, *repeated(q, k, v), scale)
+    if q.is_cpu and 2 * queries < keys:
+        # For the queries in reverse, each row of the mask is the one above, moved by a key. So all share one vector.
+        bias = pad(q.new_zeros(keys), (0, queries - 1), value=-torch.inf).as_strided((queries, keys), (1, 1))
+        return _off_slow_kernels(q.flip(2), k, v, bias, scale).flip(2)
+    # Blank queries for the prefix make it square. From half of the keys on, that is less work than with a mask.
+    blanks = keys - queries
+    square = pad(q.transpose(1, 2), (0, 0, 0, 0, blanks, 0)).transpose(1, 2)
+    return _off_slow_kernels(square, k, v, None, scale)[:, :, blanks:]
+
+
+def _dense_mask(q: Tensor, k: Tensor) -> Tensor:
+    queries, keys = q.shape[2], k.shape[2]
+    return q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+
+
+def _off_slow_kernels(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Causal, or by the mask, for a sequence of a packed or compact batch, whose length stock's SDPA never sees.
 
     cuDNN would build a plan for each such length, and the math kernel would keep all the scores in fp32.
     """
-    queries, keys = q.shape[2], k.shape[2]
-    # SDPA's own causal mask would start at the first key.
-    mask = None if queries == keys else q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
     on_gpu = q.device.type == "cuda"  # `is_cuda` is true on an NPU too, after torch_npu's `transfer_to_npu`
     may_lack_groups = q.shape[1] != k.shape[1] and (on_gpu or q.is_cpu)  # an NPU's one kernel takes grouped heads
     if may_lack_groups and kernel_of_sdpa(q, k, v, mask, mask is None) in (SDPBackend.MATH, None):
         k, v = repeated(q, k, v)
-    if on_gpu and kernel_of_sdpa(q, k, v, mask, mask is None) == SDPBackend.CUDNN_ATTENTION:
-        params = settings.SDPAParams(q, *repeated(q, k, v), None, 0.0, False, False)
-        if settings.can_use_efficient_attention(params):
-            return _memory_efficient(q, params.key, params.value, scale)
+    if _can_use_memory_efficient(q) and kernel_of_sdpa(q, k, v, mask, mask is None) == SDPBackend.CUDNN_ATTENTION:
+        return _memory_efficient(q, *repeated(q, k, v), scale)
     return sdpa(q, k, v, mask, scale, mask is None)
 
 
@@ -72,6 +135,13 @@ def _has_no_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal:
 def _is_fused_on_a_gpu(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:
     params = settings.SDPAParams(q, k, v, mask, 0.0, causal, bool(q.shape[1] != k.shape[1]))
     return q.device.type == "cuda" and any(can_use(params) for can_use in _FUSED)
+
+
+def _can_use_memory_efficient(q: Tensor) -> bool:
+    """With keys and values like q, once their heads are repeated."""
+    if q.device.type != "cuda" or is_dynamo_compiling() or not is_plain(q):
+        return False
+    return settings.can_use_efficient_attention(settings.SDPAParams(q, q, q, None, 0.0, False, False))
 
 
 def _memory_efficient(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

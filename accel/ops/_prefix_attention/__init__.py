@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from accel._dispatch._route import dispatch, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._op import Args, Op, autocast
-from accel.ops._attention.sdpa_kernels import attend_causally
+from accel.ops._attention.sdpa_kernels import each_by_sdpa
 from accel.ops._prefix_attention import samples
 
 
@@ -40,11 +39,7 @@ def _reference(
     k_lengths: Sequence[int],
     scale: float,
 ) -> Tensor:
-    def attend(*heads_last: Tensor) -> Tensor:
-        q, k, v = (t.transpose(0, 1).unsqueeze(0) for t in heads_last)
-        return attend_causally(q, k, v, scale).squeeze(0).transpose(0, 1)
-
-    return torch.cat(list(map(attend, q.split(q_lengths), k.split(k_lengths), v.split(k_lengths))))
+    return each_by_sdpa(q_lengths, k_lengths, scale, True, q, k, v)
 
 
 def _validate(

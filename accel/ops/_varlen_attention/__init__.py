@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from accel._dispatch._route import dispatch, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._op import Args, Op, autocast
 from accel.ops._attention import attention, is_served
-from accel.ops._attention.sdpa_kernels import attend_causally, sdpa
+from accel.ops._attention.sdpa_kernels import each_by_sdpa
 from accel.ops._varlen_attention import samples
 
 
@@ -35,14 +34,7 @@ def varlen_attention(
 def _reference(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
 ) -> Tensor:
-    def attend(*heads_last: Tensor) -> Tensor:
-        q, k, v = (t.transpose(0, 1).unsqueeze(0) for t in heads_last)
-        result = attend_causally(q, k, v, scale) if causal else sdpa(q, k, v, None, scale, False)
-        return result.squeeze(0).transpose(0, 1)
-
-    if len(lengths) == 1:
-        return attend(q, k, v)
-    return torch.cat(list(map(attend, *(t.split(lengths) for t in (q, k, v)))))
+    return each_by_sdpa(lengths, lengths, scale, causal, q, k, v)
 
 
 def _validate(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], *_: object) -> None:
