@@ -1,11 +1,16 @@
+import functools
+import math
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from accel.backends.cpu.launch import Launcher, Macros
 from accel.ops.layouts import allocator
-from accel.plugin import Kernel, planned
+from accel.plugin import Kernel, is_offered, planned
 
 
 @dataclass(frozen=True)
@@ -14,8 +19,23 @@ class DecodePlan:
     new_out: Callable[[], Tensor]
 
 
+@functools.cache
+def _sdpa_has_rough_weights() -> bool:
+    """That depends on PyTorch's release and on the instruction set. The sum of the weights shows it."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    with _disable_current_modes():
+        q, k = (torch.ones(1, 1, count, 1, dtype=torch.bfloat16, device="cpu") for count in (1, 64))
+        # Equal scores have weights of 1, which the cubic misses by 5e-5.
+        log_of_sum = float(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, k, scale=0.0)[1])
+    return abs(log_of_sum - math.log(64)) > 1e-5
+
+
 def _plan(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, key_padding_mask: Tensor, scale: float) -> DecodePlan:
+    # The weights are rounded if a full forward's are. This backend's own attention keeps those of bf16 in fp32.
+    in_fp32 = q.dtype == torch.float32 or (q.dtype == torch.bfloat16 and is_offered("attention", q.device))
     macros: Macros = {"Q": q.dtype, "KEY": k.dtype, "VALUE": v.dtype}
+    macros |= {"ROUND": not in_fp32, "ROUGH": not in_fp32 and _sdpa_has_rough_weights()}
     rows, kv_heads, capacity, head_dim = key_cache.shape
     launcher = Launcher(
         "decode_attention",

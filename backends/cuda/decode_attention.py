@@ -2,6 +2,9 @@
 
 The capacity, the counts of heads and the splits are all run-time numbers, so the binaries that the first-use check
 has seen serve every batch and every length.
+
+As in SDPA's fused kernels, the weights are taken from the highest score so far, summed in fp32, and rounded to q's
+dtype before they meet the values.
 """
 
 from collections.abc import Callable
@@ -22,16 +25,6 @@ _QUERIES = 16  # of one group, in a program: the least that `tl.dot` takes
 _MOST_SPLITS = 32
 _H100_PROCESSORS = 132  # where the CPU stands in for a GPU, so that launches are counted as a GPU would make them
 _TILE_BYTES = 16 << 10  # of keys. Two tiles each of keys and values are in flight, in shared memory.
-
-
-@triton.jit
-def _weighted_sum(weights: tl.tensor, values: tl.tensor) -> tl.tensor:
-    if values.dtype == tl.float32:
-        return tl.dot(weights, values, input_precision="ieee")
-    # SDPA's math kernel keeps the weights in fp32. Two halves come as close, and the tensor cores are idle anyway.
-    high = weights.to(values.dtype)
-    low = (weights - high.to(tl.float32)).to(values.dtype)
-    return tl.dot(high, values, tl.dot(low, values))
 
 
 @triton.jit(do_not_specialize=["kv_heads", "group", "capacity", "splits"])
@@ -71,7 +64,7 @@ def decode_attention_split(
     # The splits share the keys before the new one. Whatever the lengths say, no access leaves the cache.
     position = tl.minimum(tl.maximum(tl.load(position_ptr), 0), capacity - 1).to(tl.int32)
     start = tl.minimum(tl.maximum(tl.load(starts_ptr + row), 0), position).to(tl.int32)
-    per_split = tl.cdiv(position - start, splits * KEYS) * KEYS
+    per_split = tl.maximum(tl.cdiv(position - start, splits * KEYS), 1) * KEYS
     first = start + split * per_split
     end = tl.minimum(first + per_split, position)
 
@@ -80,17 +73,16 @@ def decode_attention_split(
     in_group = (query[:, None] < group) & in_head
     q = tl.load(q_ptr + row * q_stride + (kv_head * group + query[:, None]) * HEAD_DIM + column, in_group, other=0.0)
 
-    # The last split, which has the fewest keys, begins with the new one. No program reads its place in the cache.
-    is_last = split == splits - 1
+    # The new key goes with those just before it. No program reads its place in the cache.
+    is_last = split == tl.minimum((position - start) // per_split, splits - 1)
     k = tl.load(k_ptr + row * k_stride + kv_head * HEAD_DIM + column, in_head, other=0.0)
     v = tl.load(v_ptr + row * v_stride + kv_head * HEAD_DIM + column, in_head, other=0.0)
     sees_new = is_last & (tl.load(hidden_ptr + position) == 0)
     if is_last & (query_tile == 0):
         tl.store(key_cache_ptr + position.to(tl.int64) * HEAD_DIM + column, k, in_head)
         tl.store(value_cache_ptr + position.to(tl.int64) * HEAD_DIM + column, v, in_head)
-    top = tl.where(sees_new, tl.sum(q.to(tl.float32) * k.to(q.dtype).to(tl.float32), 1) * scale, -float("inf"))
-    total = tl.zeros((QUERIES,), tl.float32) + tl.where(sees_new, 1.0, 0.0)
-    result = tl.zeros((QUERIES, COLUMNS), tl.float32) + tl.where(sees_new, v.to(q.dtype).to(tl.float32), 0.0)
+    new_score = tl.where(sees_new, tl.sum(q.to(tl.float32) * k.to(q.dtype).to(tl.float32), 1) * scale, -float("inf"))
+    top, total, result = new_score, tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, COLUMNS), tl.float32)
 
     # Triton prefetches the keys and values by itself, but not the mask.
     hidden = tl.load(hidden_ptr + first + tl.arange(0, KEYS), first + tl.arange(0, KEYS) < end, other=1)
@@ -106,9 +98,14 @@ def decode_attention_split(
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)  # all may be hidden so far
         weights, decay = tl.exp(scores - shift[:, None]), tl.exp(top - shift)
         total = total * decay + tl.sum(weights, 1)
+        weighted = tl.dot(weights.to(q.dtype), values, input_precision="ieee")
         # With `+`, the compiler would make one long chain of sums, which is less exact.
-        result = tl.fma(result, tl.broadcast_to(decay[:, None], result.shape), _weighted_sum(weights, values))
+        result = tl.fma(result, tl.broadcast_to(decay[:, None], result.shape), weighted)
         top, hidden = new_top, next_hidden
+    if sees_new:
+        weight = tl.exp(new_score - top)
+        total += weight
+        result += weight.to(q.dtype).to(tl.float32)[:, None] * v.to(q.dtype).to(tl.float32)
 
     head = cache.to(tl.int64) * group + query
     if splits == 1:

@@ -191,6 +191,27 @@ def test_a_decoded_row_depends_neither_on_the_threads_nor_on_its_batch():
         assert torch.equal(decode(alone), expected[:1])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, on_demand(torch.float16)], ids=str)
+@pytest.mark.parametrize("skip", ["attention", on_demand(())], ids=["by SDPA", "by the CPU's attention"])
+def test_decode_attention_rounds_as_a_full_forward_does(dtype, skip):
+    """So that a sampler and its trainer agree. With its weights rounded otherwise, a tenth or more would differ."""
+    accel.patch_all(skip=skip)
+    args = decoding([0, 70, 600], 1200, 1280, head_dim=64, dtype=dtype)
+    out, visible = decode(args), ~args["key_padding_mask"][:, None, None]
+    queries = args["q"][:, :, None].repeat(1, 1, 4, 1)
+    full = FUNCTIONS["attention"](queries, args["key_cache"], args["value_cache"], visible, args["scale"], False)
+    assert (out != full[:, :, -1]).float().mean() < (0.02 if dtype == torch.bfloat16 else 0.1)
+
+
+def test_decode_attention_keeps_a_nan_among_rounded_weights():
+    accel.patch_all(skip="attention")
+    args = decoding([0, 0], 600, 640, dtype=torch.bfloat16) | {"scale": 50.0}
+    args["key_cache"][1, 0, 300, 0] = torch.nan
+    out = decode(args)
+    assert out[1, :3].isnan().all()
+    assert_close(out[0], OPS["decode_attention"].reference(**args)[0], 1e-2)
+
+
 def test_decode_attention_reads_no_hidden_key():
     args = decoding([0, 270], 600, 640)
     args["key_padding_mask"][:, 400:403] = True

@@ -36,12 +36,12 @@ def in_splits(splits):
     return run
 
 
-def assert_only_the_result_is_rounded(args, splits):
+def assert_only_weights_and_result_are_rounded(args, splits):
     """Stock is no yardstick for so few numbers: with wide caches, its own rounding may cancel that of the keys."""
     dtype = args[0].dtype
     truth = OP.reference(*(t.to(dtype).double() for t in args[:5]), *args[5:])
     out, *caches = with_own_buffers(OP, in_splits(splits))(*args)
-    assert relative_error(out, truth) <= 1.001 * relative_error(truth.to(dtype), truth) + 1e-6
+    assert relative_error(out, truth) <= 2 * relative_error(truth.to(dtype), truth) + 1e-6
     assert_close(caches, with_own_buffers(OP, OP.reference)(*args)[1:], 0)
 
 
@@ -71,7 +71,7 @@ def test_any_starts_holes_position_and_splits(examples):
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(steps(), st.sampled_from([3, 1, 2, 5]))
     def check(args, splits):
-        assert_only_the_result_is_rounded(args, splits)
+        assert_only_weights_and_result_are_rounded(args, splits)
 
     check()
 
@@ -96,10 +96,15 @@ def test_only_keys_from_the_start_to_the_new_one_are_read(splits):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-def test_only_the_result_is_rounded(dtype):
-    """So none of SDPA's kernels can be more exact."""
-    args = OP.probe(maker("cpu", dtype), 128, 4, False)
-    assert_only_the_result_is_rounded(args, 3)
+@pytest.mark.parametrize("splits", [1, 3])
+def test_the_weights_are_rounded_as_in_sdpas_fused_kernels(dtype, splits):
+    """Within one tile of keys, where it makes no difference how a kernel steps through them."""
+    q, _, _, keys, values, *_, scale = args = step([5], 60, 192, kv_heads=2, group=16, dtypes=(dtype,) * 3)
+    out = in_splits(splits)(*args)
+    scores = q.float().unflatten(1, (2, 16)) @ keys[:, :, 5:61].float().mT * scale
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    expected = weights.to(dtype).float() @ values[:, :, 5:61].float() / weights.sum(-1, keepdim=True)
+    assert (out != expected.flatten(1, 2).to(dtype)).float().mean() < 0.02, "about 0.4 with weights in fp32"
 
 
 def test_scores_far_from_zero():

@@ -34,8 +34,15 @@ def small_gpu(monkeypatch):
     """CPU tensors are treated as those of a GPU with one SM, on which no tile has been checked."""
     monkeypatch.setattr(linear_choice, "_has_gpu", lambda x: True)
     monkeypatch.setattr(linear_choice, "_SMALL", 32)  # since the interpreter is slow
-    monkeypatch.setattr(_select, "candidates", {})
-    _select.switch_off(None)
+
+    def forget():
+        for key in [key for key in _select.candidates if key[0].startswith("linear_")]:
+            del _select.candidates[key]
+        _select.switch_off(None)
+
+    forget()
+    yield
+    forget()
 
 
 @in_the_interpreter
