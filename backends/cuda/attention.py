@@ -49,7 +49,8 @@ class _FlashAttention:
             if not torch.backends.cuda.flash_sdp_enabled() or (not version and _suits_cudnn(q, k, v, lengths, causal)):
                 return find_op("varlen_attention").reference(q, k, v, cu_seqlens, lengths, scale, causal)
             attend = partial(_attend, version, (cu_seqlens, cu_seqlens), (max(lengths), max(lengths)), scale, causal)
-            return twice_differentiable(attend, partial(each_by_math, lengths, lengths, scale, causal), q, k, v)
+            math = partial(each_by_math, lengths, lengths, scale, causal)
+            return twice_differentiable("varlen_attention", attend, math, q, k, v)
 
         def prefix(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
             """Its causal mask ends at the last key, unlike SDPA's."""
@@ -61,7 +62,8 @@ class _FlashAttention:
             attend = partial(
                 _attend, self._version_for(q, q_lengths, k_lengths, True), cu_seqlens, longest, scale, True
             )
-            return twice_differentiable(attend, partial(each_by_math, q_lengths, k_lengths, scale, True), q, k, v)
+            math = partial(each_by_math, q_lengths, k_lengths, scale, True)
+            return twice_differentiable("prefix_attention", attend, math, q, k, v)
 
         name = f"flash_attention_{self.version.number}" if self.version else "flash_attention"
         varlen.__name__, prefix.__name__ = f"{name}_varlen", f"{name}_prefix"

@@ -36,7 +36,8 @@ def fusion_attention_bsnd(q: Tensor, k: Tensor, v: Tensor, mask: None, scale: fl
         q, k, v = (t.transpose(1, 2) for t in qkv)  # as they lie in memory
         return _fusion_attention(q, k, v, "BSND", scale, causal).transpose(1, 2)
 
-    return twice_differentiable(attend, functools.partial(by_math, mask=None, scale=scale, causal=causal), q, k, v)
+    math = functools.partial(by_math, mask=None, scale=scale, causal=causal)
+    return twice_differentiable("attention", attend, math, q, k, v)
 
 
 def fusion_attention_tnd(
@@ -44,7 +45,7 @@ def fusion_attention_tnd(
 ) -> Tensor:
     if is_capturing(q.device):
         return find_op("varlen_attention").reference(q, k, v, cu_seqlens, lengths, scale, causal)  # type: ignore[no-any-return]
-    return _attend_tnd(q, k, v, lengths, lengths, scale, causal)
+    return _attend_tnd("varlen_attention", q, k, v, lengths, lengths, scale, causal)
 
 
 def fusion_attention_prefix(
@@ -59,15 +60,23 @@ def fusion_attention_prefix(
 ) -> Tensor:
     if is_capturing(q.device):
         return find_op("prefix_attention").reference(q, k, v, cu_seqlens_q, cu_seqlens_k, q_lengths, k_lengths, scale)  # type: ignore[no-any-return]
-    return _attend_tnd(q, k, v, q_lengths, k_lengths, scale, causal=True)
+    return _attend_tnd("prefix_attention", q, k, v, q_lengths, k_lengths, scale, causal=True)
 
 
 def _attend_tnd(
-    q: Tensor, k: Tensor, v: Tensor, q_lengths: Sequence[int], k_lengths: Sequence[int], scale: float, causal: bool
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_lengths: Sequence[int],
+    k_lengths: Sequence[int],
+    scale: float,
+    causal: bool,
 ) -> Tensor:
     ends = {"actual_seq_qlen": list(accumulate(q_lengths)), "actual_seq_kvlen": list(accumulate(k_lengths))}
     attend = functools.partial(_fusion_attention, layout="TND", scale=scale, causal=causal, **ends)
-    return twice_differentiable(attend, functools.partial(each_by_math, q_lengths, k_lengths, scale, causal), q, k, v)
+    math = functools.partial(each_by_math, q_lengths, k_lengths, scale, causal)
+    return twice_differentiable(op, attend, math, q, k, v)
 
 
 def _fusion_attention(q: Tensor, k: Tensor, v: Tensor, layout: str, scale: float, causal: bool, **ends: Any) -> Tensor:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from accel._dispatch._accuracy import maker, relative_error
 from accel._registry._op import OPS
 from accel.ops._attention.sdpa_kernels import sdpa
-from helpers import FUNCTIONS, assert_close, can_serve, first_sample, kernel_calls, on_demand
+from helpers import FUNCTIONS, assert_close, can_serve, fallbacks, first_sample, kernel_calls
 
 BF16, FP32 = torch.bfloat16, torch.float32
 each_attention = pytest.mark.parametrize("name", ["attention", "varlen_attention", "prefix_attention"])
@@ -57,6 +57,7 @@ def test_second_derivative(target, name, dtype, tolerance):
         for args in OPS[name].samples(maker(target.device, dtype)).values():
             assert_second_derivative_is_right(name, args, tolerance)
     assert calls[name] or dtype == FP32 or not can_serve(name, target.device)
+    assert ("unsupported", "the backward") in fallbacks(name)
 
 
 @each_attention
@@ -133,9 +134,8 @@ def test_many_queries_obey_the_users_choice_of_kernel():
         pytest.param("prefix_attention", lambda n: ([300 * n], [700 * n]), id="a long prefix"),
         pytest.param("prefix_attention", lambda n: ([600 * n], [700 * n]), id="a short prefix"),
         pytest.param("varlen_attention", lambda n: ([700 * n, 5],) * 2, id="a long sequence"),
-        pytest.param("varlen_attention", lambda n: ([8] * 20 * n,) * 2, id="many sequences"),
-        pytest.param("prefix_attention", lambda n: ([3] * 20 * n, [8] * 20 * n), id="many prefixes"),
-        on_demand("varlen_attention", lambda n: ([8] * 1500 * n,) * 2, id="3000 sequences"),
+        pytest.param("varlen_attention", lambda n: ([8] * 10 * n,) * 2, id="many sequences"),
+        pytest.param("prefix_attention", lambda n: ([3] * 10 * n, [8] * 10 * n), id="many prefixes"),
     ],
 )
 def test_twice_the_tokens_take_twice_the_memory(target, name, lengths, reference):

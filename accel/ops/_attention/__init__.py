@@ -41,7 +41,7 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: floa
         # As transformers does, since few of PyTorch's fast kernels take a mask together with grouped heads.
         k, v = repeated(q, k, v)
     attend, math = (partial(each, mask=mask, scale=scale, causal=causal) for each in (sdpa, by_math))
-    return twice_differentiable(attend, math, q, k, v)
+    return twice_differentiable("attention", attend, math, q, k, v)
 
 
 def _shapes_fit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:

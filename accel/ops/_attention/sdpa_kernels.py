@@ -36,12 +36,12 @@ def by_math(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, 
 
 
 def each_by_sdpa(
-    q_lengths: Sequence[int], k_lengths: Sequence[int], scale: float, causal: bool, *qkv: Tensor
+    op: str, q_lengths: Sequence[int], k_lengths: Sequence[int], scale: float, causal: bool, *qkv: Tensor
 ) -> Tensor:
     """Attention within each of several sequences, laid end to end as [tokens, heads, width]."""
     attend = partial(_attend_causally, scale=scale) if causal else partial(sdpa, mask=None, scale=scale, causal=False)
     math = partial(each_by_math, q_lengths, k_lengths, scale, causal)
-    return twice_differentiable(partial(_in_turn, attend, q_lengths, k_lengths), math, *qkv)
+    return twice_differentiable(op, partial(_in_turn, attend, q_lengths, k_lengths), math, *qkv)
 
 
 def each_by_math(

@@ -12,16 +12,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._conditions import is_plain, transform
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+_BY_MATH = Refusal("unsupported", "the backward", "must itself be differentiable (create_graph=True)")
 
 
-def twice_differentiable(attend: Attend, math: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def twice_differentiable(op: str, attend: Attend, math: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """`attend(q, k, v)`. `math` gives the same by plain operators. Nothing is kept but q, k and v, as kernels do."""
     has_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if is_dynamo_compiling() or not has_gradient or transform() or not all(map(is_plain, (q, k, v))):
         return attend(q, k, v)
-    result: Tensor = _After.apply(attend(*_Before.apply(q, k, v)), q, k, v, math)
+    result: Tensor = _After.apply(attend(*_Before.apply(q, k, v)), q, k, v, op, math)
     return result
 
 
@@ -40,17 +43,19 @@ class _Before(torch.autograd.Function):
 
 class _After(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, math: Attend) -> Tensor:
+    def forward(ctx: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, op: str, math: Attend) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        ctx.math = math
+        ctx.set_materialize_grads(False)
+        ctx.op, ctx.math = op, math
         return out.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled():
-            return grad_output, None, None, None, None
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_output is None or not torch.is_grad_enabled():
+            return grad_output, None, None, None, None, None
+        note_refusal(ctx.op, _BY_MATH, grad_output.device)
         qkv = [t.view_as(t) for t in ctx.saved_tensors]  # which keeps the gradients apart when one is made from another
         needed = ctx.needs_input_grad[1:4]
         leaves = [t for t, wanted in zip(qkv, needed, strict=True) if wanted]
         gradients = iter(torch.autograd.grad(ctx.math(*qkv), leaves, grad_output, create_graph=True))
-        return grad_output, *(next(gradients) if wanted else None for wanted in needed), None
+        return grad_output, *(next(gradients) if wanted else None for wanted in needed), None, None

@@ -39,7 +39,7 @@ def _reference(
     k_lengths: Sequence[int],
     scale: float,
 ) -> Tensor:
-    return each_by_sdpa(q_lengths, k_lengths, scale, True, q, k, v)
+    return each_by_sdpa("prefix_attention", q_lengths, k_lengths, scale, True, q, k, v)
 
 
 def _validate(

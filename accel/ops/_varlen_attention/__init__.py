@@ -34,7 +34,7 @@ def varlen_attention(
 def _reference(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], scale: float, causal: bool
 ) -> Tensor:
-    return each_by_sdpa(lengths, lengths, scale, causal, q, k, v)
+    return each_by_sdpa("varlen_attention", lengths, lengths, scale, causal, q, k, v)
 
 
 def _validate(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], *_: object) -> None:
