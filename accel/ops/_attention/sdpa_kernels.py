@@ -78,11 +78,11 @@ def _attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         return _off_slow_kernels(q, k, v, _dense_mask(q, k), scale)
     if _can_use_memory_efficient(q):
         return _memory_efficient(q, *repeated(q, k, v), scale)
-    if q.is_cpu and 2 * queries < keys:
+    if q.is_cpu and 3 * queries < 2 * keys:
         # For the queries in reverse, each row of the mask is the one above, moved by a key. So all share one vector.
         bias = pad(q.new_zeros(keys), (0, queries - 1), value=-torch.inf).as_strided((queries, keys), (1, 1))
         return _off_slow_kernels(q.flip(2), k, v, bias, scale).flip(2)
-    # Blank queries for the prefix make it square. From half of the keys on, that is less work than with a mask.
+    # Blank queries for the prefix make it square. That is never more work than stock has for the whole row.
     blanks = keys - queries
     square = pad(q.transpose(1, 2), (0, 0, 0, 0, blanks, 0)).transpose(1, 2)
     return _off_slow_kernels(square, k, v, None, scale)[:, :, blanks:]
