@@ -73,7 +73,7 @@ def _attend_tnd(
     scale: float,
     causal: bool,
 ) -> Tensor:
-    ends = {"actual_seq_qlen": list(accumulate(q_lengths)), "actual_seq_kvlen": list(accumulate(k_lengths))}
+    ends: Any = {"actual_seq_qlen": list(accumulate(q_lengths)), "actual_seq_kvlen": list(accumulate(k_lengths))}
     attend = functools.partial(_fusion_attention, layout="TND", scale=scale, causal=causal, **ends)
     math = functools.partial(each_by_math, q_lengths, k_lengths, scale, causal)
     return twice_differentiable(op, attend, math, q, k, v)

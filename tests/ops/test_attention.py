@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from accel._dispatch._accuracy import maker, relative_error
 from accel._registry._op import OPS
-from accel.ops._attention.sdpa_kernels import sdpa
+from accel.ops._attention.sdpa_kernels import repeated, sdpa
 from helpers import FUNCTIONS, assert_close, can_serve, fallbacks, first_sample, kernel_calls
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -77,6 +77,7 @@ def test_second_derivative_when_the_keys_are_the_queries():
     assert_close(second(FUNCTIONS["varlen_attention"]), second(partial(plainly, "varlen_attention")), 1e-4)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 9), reason="its kernels keep copies of grouped heads, not k and v")
 @each_attention
 @kernel_and_reference
 def test_an_ordinary_backward_pays_nothing_for_the_second_derivative(target, monkeypatch, name, reference):
@@ -109,7 +110,8 @@ def test_many_queries_are_as_exact_as_with_a_dense_mask(target, queries, keys, d
 
     def with_a_dense_mask(*args):
         mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries).to(target.device)
-        return sdpa(*(t.transpose(0, 1)[None] for t in args[:3]), mask, args[-1], False)[0].transpose(0, 1)
+        q, k, v = (t.transpose(0, 1)[None] for t in args[:3])
+        return sdpa(q, *repeated(q, k, v), mask, args[-1], False)[0].transpose(0, 1)
 
     truths = with_gradients(
         partial(plainly, name), [*(t.detach().cpu().double().requires_grad_() for t in args[:3]), *args[3:]]
