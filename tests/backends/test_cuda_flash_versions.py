@@ -184,7 +184,9 @@ def test_a_switch_that_the_user_has_turned_back_leaves_no_trace(newer):
     name = "varlen_attention"
     with switched_by_the_user(newer.name):
         serving(name, inputs(name))
+    newer.calls.clear()
     assert operators(name, inputs(name)) == FORWARD_AND_BACKWARD, "though the route is remembered"
+    assert not newer.calls
 
 
 def test_deterministic_algorithms_keep_version_2(newer, always_worth_it):

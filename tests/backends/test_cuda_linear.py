@@ -154,7 +154,7 @@ def test_training_runs_what_it_would_without_the_kernel(rows):
 @each_projection
 @pytest.mark.parametrize("rows", [on_demand(1), 8, on_demand(32)])
 def test_no_clock_chooses_on_a_gpu(ampere, monkeypatch, name, rows):
-    monkeypatch.delattr(torch.cuda.Event, "elapsed_time")
+    monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda *_: pytest.fail("something was timed"))
     tile = "one_row" if rows == 1 else "narrow"
     assert serving(name, inputs(name, rows, 520, 64, device="cuda")) == {f"{name}_{tile}"}
     assert not fallbacks()
