@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._context import entered
+from accel._dispatch._draws import Draws
 from accel._registry._discovery import registry
 from accel._registry._op import Args, Make, Op, as_tuple
 
@@ -124,7 +126,9 @@ def _rounded_once(op: Op, *args: Any) -> Tensor:
 
 
 def _compare_draws(op: Op, run: Callable[..., Any], args: Args) -> list[Error]:
-    (stocks, stock_state), (values, state) = _draw(op.reference, args), _draw(run, args)
+    module, where = _owner_of_generator(args[0].device)
+    start = module.get_rng_state(*where)
+    (stocks, stock_state), (values, state) = _draw(op.reference, args, start), _draw(run, args, start)
     for value, stock in zip(values, stocks, strict=True):
         _require_same_kind("result", value, stock)
         if not torch.equal(value, stock):
@@ -134,16 +138,21 @@ def _compare_draws(op: Op, run: Callable[..., Any], args: Args) -> list[Error]:
     return [Error("result", 0.0, 0.0)]
 
 
-def _draw(run: Callable[..., Any], args: Args) -> tuple[Args, Tensor]:
-    """The results of two calls, and the generator's state after them. The generator is then put back."""
-    device = args[0].device
-    module, where = (torch, ()) if device.type == "cpu" else (torch.get_device_module(device), (device,))
-    before = module.get_rng_state(*where)
+def _draw(run: Callable[..., Any], args: Args, start: Tensor) -> tuple[Args, Tensor]:
+    """The results of two calls, and the generator's state after them. The default one is put back if it was used."""
+    draws, (module, where) = Draws(args[0].device, start), _owner_of_generator(args[0].device)
     try:
-        # Twice, since a generator that was just seeded has no offset for a kernel to get wrong.
-        return (*as_tuple(run(*args)), *as_tuple(run(*args))), module.get_rng_state(*where)
+        with entered(draws):
+            # Twice, since a generator that was just seeded has no offset for a kernel to get wrong.
+            results = *as_tuple(run(*args)), *as_tuple(run(*args))
+        return results, draws.generator.get_state() if draws.generator else module.get_rng_state(*where)
     finally:
-        module.set_rng_state(before, *where)
+        if draws.generator is None:
+            module.set_rng_state(start, *where)
+
+
+def _owner_of_generator(device: torch.device) -> tuple[Any, Args]:
+    return (torch, ()) if device.type == "cpu" else (torch.get_device_module(device), (device,))
 
 
 def _require_same_kind(name: str, value: Tensor, stock: Tensor) -> None:

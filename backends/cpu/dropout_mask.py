@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from accel.ops._dropout_mask import generator_of_check
 from accel.plugin import Kernel
 
 
 def dropout_mask_by_bernoulli(x: Tensor, p: float, in_float32: bool) -> Tensor:
-    return x.new_empty(x.shape, dtype=torch.bool).bernoulli_(1 - p)
+    return x.new_empty(x.shape, dtype=torch.bool).bernoulli_(1 - p, generator=generator_of_check())
 
 
 KERNEL = Kernel("dropout_mask", dropout_mask_by_bernoulli, composite=True)

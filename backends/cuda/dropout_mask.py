@@ -14,7 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from accel.backends.cuda.launch import Launcher, tiles
-from accel.plugin import Kernel, NoGain, is_capturing, planned
+from accel.ops._dropout_mask import generator_of_check
+from accel.plugin import Kernel, NoGain, find_op, is_capturing, planned
 
 _BLOCK = 256  # threads, in PyTorch's kernel
 _QUADS = 512  # for a program: 128 bits of mask from each of its threads
@@ -88,7 +89,7 @@ def dropout_mask_by_philox(plan: DropoutPlan, x: Tensor, p: float, in_float32: b
     if is_capturing(x.device):  # only PyTorch's own kernels get a new offset at each replay
         return dropout_mask_by_pytorch(x, p, in_float32)
     # One step under the generator's lock, as in PyTorch's kernels. It counts 32-bit numbers, four to a step of Philox.
-    seed, offset, _ = plan.generator.philox_state(4 * plan.rounds)
+    seed, offset, _ = (generator_of_check() or plan.generator).philox_state(4 * plan.rounds)
     mask = x.new_empty(x.shape, dtype=torch.bool)
     with _launching:
         plan.launcher.change(seed=int(seed) & _UNSIGNED, counter=(int(offset) & _UNSIGNED) // 4)
@@ -111,6 +112,8 @@ def _refuses(x: Tensor, p: float, in_float32: bool) -> str | None:
 def dropout_mask_by_pytorch(x: Tensor, p: float, in_float32: bool) -> Tensor:
     """The mask does not depend on the values, so none are written."""
     blank = x.new_empty(x.shape, dtype=torch.float32 if in_float32 else x.dtype)
+    if generator_of_check():  # `native_dropout` takes none, and the reference then runs the same kernel
+        return find_op("dropout_mask").reference(x, p, in_float32)  # type: ignore[no-any-return]
     return torch.native_dropout(blank, p, True)[1]
 
 

@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from accel._dispatch._draws import generator_of_check
 from accel._dispatch._route import dispatch, register_op
 from accel._dispatch._select import is_offered
 from accel._registry._op import Op
 from accel.ops._dropout_mask import samples
+
+__all__ = ["dropout_mask", "generator_of_check"]
 
 
 def dropout_mask(x: Tensor, p: float, in_float32: bool) -> Tensor:
@@ -21,7 +24,14 @@ def dropout_mask(x: Tensor, p: float, in_float32: bool) -> Tensor:
 
 
 def _reference(x: Tensor, p: float, in_float32: bool) -> Tensor:
-    return functional.dropout(x.new_ones(x.shape, dtype=torch.float32 if in_float32 else x.dtype), p) != 0
+    ones = x.new_ones(x.shape, dtype=torch.float32 if in_float32 else x.dtype)
+    if x.device.type in ("cpu", "cuda") and (generator := generator_of_check()):
+        # `dropout` takes no generator. These are what it comes to on each device.
+        kept = (
+            ones.bernoulli_(1 - p, generator=generator) if x.is_cpu else torch._fused_dropout(ones, 1 - p, generator)[0]
+        )
+        return kept != 0
+    return functional.dropout(ones, p) != 0
 
 
 def _validate(x: Tensor, p: float, in_float32: bool) -> None:

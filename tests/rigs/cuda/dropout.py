@@ -36,8 +36,8 @@ def philox(counter, key):
 
 
 def _vector_size(kernel):
-    """From the mangled name of fused_dropout_kernel_vec<..., VEC, bool>. The other kernel takes single elements."""
-    return int(re.search(r"Li(\d+)EbE", kernel)[1]) if "kernel_vec" in kernel else 1
+    """From the mangled name of fused_dropout_kernel_vec<..., VEC, mask>. The other kernel takes single elements."""
+    return int(re.search(r"Li(\d+)E[bh]E", kernel)[1]) if "kernel_vec" in kernel else 1
 
 
 def _uniforms(count, draw):
@@ -57,3 +57,9 @@ def native_dropout(input, p, train):
     strides = torch.empty_like(input).stride() if b"kernel_vec" in draw.kernel else input.contiguous().stride()
     mask = kept.as_strided(input.shape, strides)
     return widened(input) * mask * float(np.float32(1) / keep), mask
+
+
+@formula("_fused_dropout")
+def fused_dropout(x, p, generator):
+    """The same kernel, for a generator of the caller's. Its `p` is the share that is kept."""
+    return native_dropout(x, 1 - p, True)
