@@ -175,7 +175,7 @@ def _as_on_a_gpu(implementation: Implementation, device: torch.device) -> Iterat
             patch(mock.patch.object(registry(), "backends", [_cuda_backend()]))
             patch(mock.patch.object(registry(), "loaded", {}))
             patch(mock.patch("accel.backends.cuda.launch.processors", return_value=_PROCESSORS))
-            philox = mock.Mock(threads=_PROCESSORS * 2048, generator=mock.Mock(get_offset=int))
+            philox = mock.Mock(threads=_PROCESSORS * 2048, generator=mock.Mock(philox_state=lambda count: (0, 0, 0)))
             patch(mock.patch("accel.backends.cuda.dropout_mask.philox_of", return_value=philox))
         patch(implementation.as_on_a_gpu())
         yield
