@@ -144,6 +144,16 @@ def test_checkpointing_with_the_cache_left_on(model):
     assert keys[0] == keys[1]
 
 
+def test_unpatching_before_a_checkpoints_backward_is_an_error():
+    model, batch = family_models.build("qwen3_vl", "eager").train(), batch_of(TEXT)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    accel.patch_all(compact=True, strict=True)
+    loss = model(**batch, labels=labels_of(batch)).loss
+    accel.unpatch_all()
+    with pytest.raises(RuntimeError, match="turned off between"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("wrapper", [checkpoint_wrapper, offload_wrapper])
 def test_pytorchs_wrappers(model, wrapper):
     layers = model.model.language_model.layers

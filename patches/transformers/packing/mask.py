@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from accel._internal import is_on
 from accel.ops._varlen_attention import varlen_attention
 from accel.patches.transformers.compact.layout import Layout
 from accel.plugin import Refusal, note_refusal
@@ -80,6 +81,8 @@ class Tree:
         return Tree(self.layout, device)
 
     def built(self) -> Tensor:
+        if not is_on("compact"):  # a checkpoint's recomputation would then attend by stock's code, to other tokens
+            raise RuntimeError("accel: compact=True was turned off between a checkpointed forward and its backward")
         if self.dense is None:
             self.dense = self.layout.dense_mask().to(self.device)[None, None]
         return self.dense
