@@ -7,7 +7,7 @@ from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._conditions import PLAIN_TYPES, is_plain
 from accel._guards._code import SkippedCode
-from accel._guards._modules import why_not_tolerated
+from accel._guards._modules import why_computed, why_not_tolerated
 from accel._guards._recompute import as_in_forward, checkpoint
 from accel._registry._op import FLOATS
 from accel._report._refusal import Refusal
@@ -30,8 +30,9 @@ LINEAR = Bypassed(nn.Linear)
 
 
 def why_not_bare(module: Any, *stock: Bypassed) -> Refusal | None:
-    """Why calling a submodule would run more than stock code: it has a hook, a wrapper or a replaced function.
+    """Why calling a submodule would run more than stock code.
 
+    It may have a hook, a wrapper, a replaced function, or a weight that is computed on access.
     That covers its class's code. What the instance holds, such as a setting or a callable, is the caller's to check.
 
     Args:
@@ -41,6 +42,8 @@ def why_not_bare(module: Any, *stock: Bypassed) -> Refusal | None:
     for each in stock:
         if getattr(type(module), "forward", None) is each.kind.forward:
             refusal = why_not_tolerated(module, "bypass")
+            if type(module) is not each.kind:
+                refusal = refusal or why_computed(type(module), each.kind)
             if not is_dynamo_compiling() and checkpoint.run:
                 refusal = as_in_forward("hooks", module, refusal)
             return refusal or each.code.why_not_stock(module)

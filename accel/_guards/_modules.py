@@ -8,6 +8,7 @@ relay      It only hands such a mask on.
 """
 
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
@@ -41,6 +42,7 @@ MINDS: dict[Policy, set[Kind]] = {
     # A wrapper that reads the mask gets it built.
     "relay": {"keyword hook", "compiled forward"},
 }
+_METHODS = (FunctionType, staticmethod, classmethod)
 
 
 class Attachment(NamedTuple):
@@ -157,7 +159,31 @@ def _why_not_trusted(kind: Any, policy: Policy) -> Refusal | None:
     for function in layers_of(kind.forward):
         if package_of(function) not in own_packages(package_of(base)):
             return Refusal("replaced", f"{kind.__name__}.forward", f"has been replaced by {author_of(function)}")
-    return None
+    return why_computed(kind, base)
+
+
+def why_computed(kind: type, base: type) -> Refusal | None:
+    """Whether a subclass computes a weight each time that it is read, as `torch.nn.utils.parametrize` has it do.
+
+    A read may then draw random numbers or change state, so only stock's statements may make one, and no guard.
+    """
+    if kind is base or not (name := _computed_by(kind, base)):
+        return None
+    return Refusal("hooked", kind.__name__, f"computes {name} on access")
+
+
+def _computed_by(kind: type, base: Any) -> str:
+    read = {name for each in layers_of(base.forward) if type(each) is FunctionType for name in each.__code__.co_names}
+    for added in (vars(each) for each in kind.__mro__ if each not in base.__mro__):
+        if "__getattr__" in added or "__getattribute__" in added:
+            return "its attributes"
+        for name in sorted(added.keys() & read):
+            if hasattr(type(added[name]), "__get__") and not isinstance(added[name], _METHODS):
+                return f"its {name}"
+    return ""
+
+
+_computed_by._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def trusted_base(kind: Any, policy: Policy) -> type | None:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accel._adapters import Layer, has_a_base, read, readers, why_no_masks
-from accel._guards._bare import why_not_plain, why_not_readable
-from accel._guards._modules import why_not_tolerated
+from accel._guards._bare import LINEAR, why_not_bare, why_not_plain, why_not_readable
+from accel._guards._modules import is_container, why_not_tolerated
 from accel._guards._trust import is_trusted
 from accel._registry._op import FLOATS, autocast, is_autocasting, matmul_dtype
 from accel._report._refusal import Refusal
@@ -70,7 +70,9 @@ def _of_wrapper(head: Any, hidden: Tensor) -> Factors | Refusal:
 def _of_chosen_copy(wrapper: Any, hidden: Tensor) -> Factors | Refusal:
     """For a wrapper that holds copies of the head, and calls one. A stand-in for its input finds out which."""
     for part in wrapper.modules():
-        if refusal := why_not_tolerated(part, "bypass"):
+        # A copy is called twice if the answer is no, so it must be one that a call leaves as it is.
+        is_a_copy = part is not wrapper and not is_container(part)
+        if refusal := why_not_bare(part, LINEAR) if is_a_copy else why_not_tolerated(part, "bypass"):
             return refusal
     with contextlib.suppress(AttributeError, TypeError):  # it does more with its input, or with the result
         answer = wrapper(_StandIn())

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils import parametrize
 
 from accel._internal import (
     Entries,
@@ -20,6 +21,7 @@ from accel._internal import (
     has_kernel,
     replaced_by,
     transform,
+    why_computed,
     why_not_plain_float,
 )
 from accel.ops._experts import experts
@@ -66,8 +68,9 @@ def _in_place_of(moe: Any, key: str) -> Callable[..., Any]:
         if is_dynamo_compiling() or options or _served.keys().isdisjoint(type(self).__mro__):
             return stock(self, *args, **options)
         x, topk_ids, topk_weights = args
-        if is_offered("experts", x.device) and not note_refusal("experts", skipped.why_not_stock()):
-            # Each is read once, since PEFT's adapters on experts compute them.
+        if is_offered("experts", x.device) and not note_refusal(
+            "experts", skipped.why_not_stock() or _why_unread(self)
+        ):
             gate_up, down = self.gate_up_proj, self.down_proj
             refusal = _why_not_layout(self, gate, down) or _why_not_weights(self, silus, x, gate_up, down)
             if not note_refusal("experts", refusal, x.device):
@@ -77,6 +80,14 @@ def _in_place_of(moe: Any, key: str) -> Callable[..., Any]:
         return stock(self, *args)
 
     return forward
+
+
+def _why_unread(layer: Any) -> Refusal | None:
+    """PEFT's adapters on experts compute the weights, but in PyTorch's cache, so that a further read does nothing."""
+    kind = type(layer)
+    if parametrize._cache_enabled and parametrize.is_parametrized(layer):
+        kind = kind.__bases__[0]
+    return why_computed(kind, next((each for each in kind.__mro__ if each in _served), kind))
 
 
 def _why_not_layout(layer: Any, gate: object, down: Tensor) -> Refusal | None:
@@ -106,20 +117,25 @@ def _splice_transposed(model: Modeling) -> None:
     """4.57 stores each matrix as [in, out], and is given the routing weights of all experts."""
     if not hasattr(model.module, model.name("experts")):
         raise Unavailable(Refusal("absent", "this release", "has a module for each expert"))
+    assign(_served, model.kind("experts"), True)
     splice(
         model.module,
         model.forward("experts"),
         fingerprint=FINGERPRINTS["transposed Experts.forward"],
         guard="has_experts_kernel(hidden_states)",
-        refuses="why_not_weights(self, silus, hidden_states, self.gate_up_proj, self.down_proj)",
+        refuses="why_not_transposed(silus, self, hidden_states)",
         fused="return transposed_experts(self, hidden_states, routing_weights, router_indices)",
         helpers={
             "has_experts_kernel": _has_kernel_for,
-            "why_not_weights": _why_not_weights,
+            "why_not_transposed": _why_not_transposed,
             "silus": stock_silus(),
             "transposed_experts": _transposed,
         },
     )
+
+
+def _why_not_transposed(silus: Sequence[Bypassed], layer: Any, x: Tensor) -> Refusal | None:
+    return _why_unread(layer) or _why_not_weights(layer, silus, x, layer.gate_up_proj, layer.down_proj)
 
 
 def _has_kernel_for(x: Tensor) -> bool:

@@ -25,8 +25,8 @@ def call_layer(layer: Any, x: Tensor) -> Any:
                 x = call_layer(sublayer, x)
             return x
     elif type(layer) is nn.Linear and not layer.training:
-        weight = layer.weight
-        if is_few_fp32_rows(x, weight) and _is_readable("linear", layer):
+        weight = layer._parameters.get("weight")  # which ZeRO-3 would gather if it were read as an attribute
+        if weight is not None and is_few_fp32_rows(x, weight) and _is_readable("linear", layer):
             return linear(x, weight, layer.bias)
     return layer(x)
 

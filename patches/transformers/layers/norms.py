@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from accel import ops
-from accel._internal import FLOATS, Entries, why_not_float, why_not_readable
+from accel._internal import FLOATS, Entries, why_computed, why_not_float, why_not_readable
 from accel.ops._gated_norm import gated_rms_norm
 from accel.ops._zero_centred import zero_centred_rms_norm
 from accel.patches.fingerprints import FINGERPRINTS
@@ -44,10 +44,13 @@ def why_not_norm(stock: Bypassed, norm: Any, width: int) -> Refusal | None:
     return None
 
 
-def _why_not_input(x: Tensor, weight: Tensor, gate: Tensor | None = None) -> Refusal | None:
+def _why_not_input(kind: type, norm: Any, x: Tensor, gate: Tensor | None = None) -> Refusal | None:
     """Stock rounds float64 to fp32, and broadcasts any weight or gate. The ops do neither."""
+    if type(norm) is not kind and (refusal := why_computed(type(norm), kind)):
+        return refusal
     if x.dtype not in FLOATS:
         return why_not_float("the input", x)
+    weight = norm.weight
     if weight.dim() != 1 or weight.shape[0] != x.shape[-1]:
         return Refusal("unsupported", "a norm's weight", "is not a vector of its input's width")
     if gate is not None and gate.shape != x.shape:
@@ -66,9 +69,9 @@ def _fuse(model: Modeling, part: str) -> None:
             model.module,
             model.forward(part),
             fingerprint=FINGERPRINTS["RMSNorm.forward"],
-            refuses="why_not_input(hidden_states, self.weight)",
+            refuses="why_not_input(self, hidden_states)",
             fused="return rms_norm(hidden_states, self.weight, self.variance_epsilon)",
-            helpers={"why_not_input": _why_not_input, "rms_norm": ops.rms_norm},
+            helpers={"why_not_input": partial(_why_not_input, model.kind(part)), "rms_norm": ops.rms_norm},
         )
 
 
@@ -78,9 +81,9 @@ def _fuse_zero_centred(model: Modeling) -> None:
         model.module,
         model.forward("norm"),
         fingerprint=FINGERPRINTS["zero-centred RMSNorm.forward"],
-        refuses="why_not_input(x, self.weight)",
+        refuses="why_not_input(self, x)",
         fused="return by_group(self, x)",
-        helpers={"why_not_input": _why_not_input, "by_group": _by_group},
+        helpers={"why_not_input": partial(_why_not_input, model.kind("norm")), "by_group": _by_group},
     )
 
 
@@ -112,9 +115,12 @@ def _fuse_gated(model: Modeling) -> None:
             for activation in ("F.silu", "ACT2FN[self.activation]")
         ],
         also_skips=[(Entries(activations), "silu"), (silu, "forward")],
-        refuses="why_not_input(X, self.weight, GATE)",
+        refuses="why_not_input(self, X, GATE)",
         fused="return gated(self, X, GATE)",
-        helpers={"why_not_input": _why_not_input, "gated": partial(_gated, activations)},
+        helpers={
+            "why_not_input": partial(_why_not_input, model.kind("gated_norm")),
+            "gated": partial(_gated, activations),
+        },
     )
 
 

@@ -28,7 +28,7 @@ from accel.patches.transformers.attention_guards import SdpaGuard, why_dropout
 from accel.patches.transformers.layers.norms import stock_norm, why_not_norm
 from accel.patches.transformers.layers.rotary import recognise_rotate_half
 from accel.patches.transformers.modeling import Modeling, per_family
-from accel.plugin import Bypassed, Refusal, Unavailable, is_bare, is_offered, splice, why_not_bare
+from accel.plugin import Bypassed, Refusal, Unavailable, is_bare, is_offered, splice
 
 _MLPS = {  # by the name of the first projection
     "linear_fc1": "return self.linear_fc2(self.act_fn(self.linear_fc1(X)))",
@@ -130,10 +130,10 @@ def _why_not_rms_norm(stock: Bypassed, norm: Any, x: Tensor) -> Refusal | None:
 
 
 def _why_not_layer_norm(stock: Bypassed, norm: Any, x: Tensor) -> Refusal | None:
-    if getattr(norm, "bias", None) is None:
-        return why_not_bare(norm, stock) or Refusal("unsupported", "a layer norm", "has no bias")
     if refusal := _why_not_rms_norm(stock, norm, x):
         return refusal
+    if norm.bias is None:
+        return Refusal("unsupported", "a layer norm", "has no bias")
     is_alike = norm.weight.dtype == norm.bias.dtype
     return None if is_alike else Refusal("dtype", "a layer norm's weight and bias", "differ in dtype")
 
