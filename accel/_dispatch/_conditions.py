@@ -1,5 +1,7 @@
 """All that a call's route depends on: the layout of its arguments, and what is following PyTorch just now."""
 
+import contextlib
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -18,6 +20,7 @@ PLAIN_TYPES = (Tensor, Parameter)
 Key = tuple[Any, ...]
 T = TypeVar("T")
 _MOST_REMEMBERED = 4096  # each new sequence length adds a few
+_TRACING = Refusal("compiling", "a tracer other than torch.compile", "is recording")
 
 
 def layout_key(key: Key, args: tuple[Any, ...]) -> Key:
@@ -67,15 +70,28 @@ def transform() -> Refusal | None:
     if forward_ad._current_level >= 0:
         return Refusal("unsupported", "forward-mode differentiation", "is active")
     if _is_tracing() or (_len_torch_dispatch_stack() and _has_tracing_mode()):
-        return Refusal("compiling", "a tracer other than torch.compile", "is recording")
+        return _TRACING
     return None
 
 
 def interceptor() -> Refusal | None:
-    """What can change any of PyTorch's functions just now, without replacing one."""
+    """What can change or record any of PyTorch's functions just now, without replacing one."""
+    if _is_tracing():  # torch.jit traces with gradients and without, and requires the same graph of both
+        return _TRACING
     if Module.__call__ is not Module._wrapped_call_impl and _is_fx(Module.__call__):
         return Refusal("compiling", "torch.fx", "is tracing")
     return function_mode() if _len_torch_function_stack() else None
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For work that is done once, and so must not be part of a torch.jit trace. Some operators cannot be traced."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def function_mode() -> Refusal | None:

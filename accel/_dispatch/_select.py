@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel._dispatch._conditions import Key
+from accel._dispatch._conditions import Key, untraced
 from accel._dispatch._verify import Candidate
 from accel._registry._discovery import registry
 from accel._registry._kernel import ForNow, Kernel, NoGain
@@ -170,7 +170,9 @@ def candidates_for(op: Op, device: torch.device) -> list[Candidate]:
             continue
         if note_refusal(op.name, switched_off().backends.get(backend.name), device):
             continue
-        if isinstance(kernels := registry().load(backend), str):
+        with untraced():
+            kernels = registry().load(backend)
+        if isinstance(kernels, str):
             refusal = Refusal("failed", f"the {backend.name} backend", f"is unavailable: {kernels}")
             note_refusal(op.name, refusal, device)
             warn_once(str(refusal))

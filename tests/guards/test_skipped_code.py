@@ -21,6 +21,8 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as upstream
 
 import accel
 from accel._guards import _code
+from accel._registry._discovery import registry
+from accel.backends.cpu import build
 from accel.batching import pack
 from helpers import assert_close, causes, fallbacks, kernel_calls, on_demand
 
@@ -279,6 +281,43 @@ def test_symbolic_tracing_records_stock(part):
     accel.patch_all(strict=True)
     assert torch.equal(torch.fx.symbolic_trace(module)(x), stock)
     assert fallbacks() == {("compiling", "torch.fx")}
+
+
+class Logits(nn.Module):
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs, strict=True)), use_cache=False).logits
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("model_type", "dtype"),
+    [("qwen3_vl", torch.float32), ("qwen3", torch.bfloat16), on_demand("qwen3_5", torch.float32)],
+    ids=str,
+)
+def test_a_jit_trace_records_stock_even_as_the_first_call(monkeypatch, model_type, dtype):
+    batch = family_models.batch(model_type)
+    model, inputs = Logits(family_models.build(model_type).to(dtype), list(batch)), tuple(batch.values())
+    try:
+        stock = torch.jit.trace(model, inputs)(*inputs)
+    except RuntimeError:
+        pytest.skip("this release of transformers cannot be traced")
+
+    def has_native_bf16():
+        torch.ops.mkldnn._is_mkldnn_bf16_supported()  # as the real one does, and which no tracer can record
+        return False
+
+    monkeypatch.setattr(build, "has_native_bf16", has_native_bf16)
+    monkeypatch.setattr(registry(), "loaded", {})
+    accel.patch_all(strict=True)
+    assert torch.equal(torch.jit.trace(model, inputs)(*inputs), stock)
+    assert causes() == {"compiling"}
+    with kernel_calls("cpu") as calls:
+        model(*inputs)
+    assert calls["rms_norm"]
 
 
 def test_nothing_of_upstreams_own_is_taken_for_replaced(target):

@@ -4,10 +4,12 @@ import functools
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from accel._dispatch._accuracy import maker, relative_error
+from accel._dispatch._conditions import untraced
 from accel._dispatch._select import is_offered, kernels_on_offer
 from accel._registry._kernel import Kernel, NoGain
 from accel._registry._op import matmul_dtype
@@ -29,7 +31,7 @@ def is_slow(x: Tensor) -> bool:
 
 def is_few_fp32_rows(x: Tensor, weight: Tensor) -> bool:
     """Whether `x` is as in decoding, where PyTorch reads a large weight well below the speed of memory."""
-    if torch.is_grad_enabled() or is_dynamo_compiling() or not isinstance(x, Tensor):
+    if torch.is_grad_enabled() or is_dynamo_compiling() or _is_tracing() or not isinstance(x, Tensor):
         return False
     if not (is_offered("linear", x.device) and weight.numel() >= _LEAST_WEIGHT and weight.is_contiguous()):
         return False
@@ -44,6 +46,7 @@ _is_offered_in_bf16._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache
+@untraced()
 def _gains_in_bf16(kernel: Kernel) -> bool:
     weight = torch.empty(1024, 1024, dtype=torch.bfloat16, device="meta")
     reasons = [kernel.refuses and kernel.refuses(x, weight, None) for x in (weight[:1], weight)]
