@@ -1,6 +1,6 @@
 """All that a backend or a patch needs. docs/backends.md is the manual, and each name documents its parameters."""
 
-from accel._dispatch._composite import matmul_into, refuse_second_derivative, sample_by_sample
+from accel._dispatch._composite import differentiable_backward, matmul_into, refuse_second_derivative, sample_by_sample
 from accel._dispatch._conditions import is_capturing, is_checking, is_plain
 from accel._dispatch._plan import planned
 from accel._dispatch._route import dispatch, find_op, register_op
@@ -31,6 +31,7 @@ __all__ = [
     "Refusal",
     "Unavailable",
     "capture_stream",
+    "differentiable_backward",
     "dispatch",
     "find_op",
     "fingerprint",

@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
+from accel._dispatch._composite import SECOND_DERIVATIVE, gradients_of
 from accel._dispatch._conditions import PLAIN_TYPES, Key, is_plain, layout_key, remember, transform
 from accel._dispatch._plan import bound
 from accel._registry._kernel import Gradients, Kernel, Needs, name_of, saved_by
-from accel._registry._op import Args, Op, as_tuple
+from accel._registry._op import Args, Op
 from accel._report._record import note_refusal
 from accel._report._refusal import Refusal
+
+_UNUSED = Refusal("no gain", "a result", "is not used by the loss, so the reference finds which gradients are None")
 
 
 def differentiable(op: Op, kernel: Kernel, args: Args) -> Callable[..., Any]:
@@ -40,7 +43,7 @@ class _Function(torch.autograd.Function):
         return call.forward(ctx, args)
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> Gradients:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> Gradients:
         if is_dynamo_compiling():  # `loss.backward()` in a compiled function: a launch is not for tracing
             return None, *torch.compiler.disable(ctx.call.backward)(ctx, grad_outputs)
         return None, *ctx.call.backward(ctx, grad_outputs)
@@ -61,8 +64,13 @@ class _Call:
         self.run_forward, self.kernel_backward = bound(kernel.forward, args), kernel.backward
         self.backwards: dict[Key, Callable[..., Gradients]] = {}
         self.names = (*op.parameters, *op.outputs)
-        self.saved_tensors = [name for name in self.saves if name in op.tensors or name in op.outputs]
+        # The compiler's stand-in tensors are not plain, but it follows the kernel as a custom op.
+        self.is_eager = type(args[0]) in PLAIN_TYPES
+        self.blanks = _blanks(op, args) if self.is_eager else {}
+        tensors = [name for name in self.saves if name in op.tensors or name in op.outputs]
+        self.saved_tensors = [name for name in tensors if name not in self.blanks]
         self.numbers = list(op.parameters)[len(op.tensors) :]
+        self.output_kinds: list[Args] = []
 
     def forward(self, ctx: Any, args: Args) -> Any:
         result = self.run_forward(*args)
@@ -71,22 +79,29 @@ class _Call:
         tensors = [values[name] for name in self.saved_tensors]
         ctx.save_for_backward(*tensors)
         ctx.numbers = {name: values[name] for name in self.numbers}
-        # The compiler's stand-in tensors are not plain, but it follows the kernel as a custom op.
-        ctx.saved_kinds = _kinds(tensors) if type(args[0]) in PLAIN_TYPES else None
+        if self.is_eager:
+            ctx.saved_kinds, self.output_kinds = _kinds(tensors), self.output_kinds or _kinds(outputs)
+            ctx.set_materialize_grads(False)
         if self.op.linear:
             pairs = zip(outputs, ctx.needs_input_grad[1:], strict=False)
             ctx.mark_non_differentiable(*(output for output, needed in pairs if not needed))
         return result
 
-    def backward(self, ctx: Any, grad_outputs: Sequence[Tensor]) -> Gradients:
-        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        saved = dict(zip(self.saved_tensors, tensors, strict=True)) | ctx.numbers
+    def backward(self, ctx: Any, given: Sequence[Any]) -> Gradients:
+        needed, grad_outputs, is_all_used = ctx.needs_input_grad[1:], given, True
+        if missing := [index for index, gradient in enumerate(given) if gradient is None]:
+            if len(missing) == len(given):
+                return [None] * len(needed)
+            grad_outputs = [_zeros(*kind) if t is None else t for t, kind in zip(given, self.output_kinds, strict=True)]
+            is_all_used = self.op.linear and not any(needed[index] for index in missing)
+        tensors = ctx.saved_tensors
+        saved = dict(zip(self.saved_tensors, tensors, strict=True)) | ctx.numbers | self.blanks
         args = (*grad_outputs, *[saved[name] for name in self.saves])
-        if ctx.saved_kinds is None:
+        if not self.is_eager:
             gradients = self.kernel_backward(*args, needs=needs_of(self.op, needed))
-        elif refusal := _beyond_kernels(grad_outputs, tensors, ctx.saved_kinds):
+        elif refusal := _beyond_kernels(grad_outputs, tensors, ctx.saved_kinds) if is_all_used else _UNUSED:
             note_refusal(self.op.name, refusal, grad_outputs[0].device)
-            gradients = _reference_backward(self.op, grad_outputs, saved, needed)
+            gradients = gradients_of(self.op.reference, _stand_ins(self.op, saved, grad_outputs), needed, given)
         else:
             gradients = self.launch_backward(args, needed)
         if len(gradients) != len(needed):
@@ -108,9 +123,20 @@ def _kinds(tensors: Sequence[Tensor | None]) -> list[Args]:
     return [() if t is None else (t.dtype, t.shape, t.device) for t in tensors]
 
 
+def _zeros(dtype: torch.dtype, shape: torch.Size, device: torch.device) -> Tensor:
+    return _VF.zeros(shape, dtype=dtype, device=device)
+
+
+def _blanks(op: Op, args: Args) -> dict[str, Tensor]:
+    """Zeros that take no memory, for the arguments whose values no wanted gradient reads. Those may then be changed."""
+    named = dict(zip(op.parameters, args, strict=True))
+    unread = [name for name, readers in op.read_for.items() if not any(named[each].requires_grad for each in readers)]
+    return {name: named[name].new_zeros(()).expand(named[name].shape) for name in unread if named[name] is not None}
+
+
 def _beyond_kernels(grad_outputs: Sequence[Tensor], saved: Args, saved_kinds: list[Args]) -> Refusal | None:
     if torch.is_grad_enabled():
-        return Refusal("unsupported", "the backward", "must itself be differentiable (create_graph=True)")
+        return SECOND_DERIVATIVE
     if not all(is_plain(t) for t in (*grad_outputs, *saved) if t is not None):
         return Refusal("unsupported", "a tensor in the backward", "is no plain tensor")
     if _kinds(saved) != saved_kinds:  # by saved_tensors_hooks, or by assigning to .data
@@ -118,27 +144,16 @@ def _beyond_kernels(grad_outputs: Sequence[Tensor], saved: Args, saved_kinds: li
     return transform()
 
 
-def _reference_backward(
-    op: Op, grad_outputs: Sequence[Tensor], saved: dict[str, Any], needed: Sequence[bool]
-) -> Gradients:
-    create_graph = torch.is_grad_enabled()
+def _stand_ins(op: Op, saved: dict[str, Any], grad_outputs: Sequence[Tensor]) -> Args:
+    """Arguments at which the reference has the gradients that it had at the real ones."""
     if not all(name in saved for name in op.sum_of):  # the sum stands for both addends or for neither
         saved = {name: value for name, value in saved.items() if name not in op.sum_of}
-    with torch.enable_grad(), torch.autocast(grad_outputs[0].device.type, enabled=False):
-        args = [_stand_in(op, name, saved, grad_outputs) for name in op.parameters]
-        leaves = [arg for arg, wanted in zip(args, needed, strict=True) if wanted]
-        results = as_tuple(op.reference(*args))
-    gradients = iter(torch.autograd.grad(results, leaves, grad_outputs, create_graph=create_graph))
-    return [next(gradients) if wanted else None for wanted in needed]
+    return tuple(_stand_in(op, name, saved, grad_outputs) for name in op.parameters)
 
 
 def _stand_in(op: Op, name: str, saved: dict[str, Any], grad_outputs: Sequence[Tensor]) -> Any:
-    """An argument at which the reference has the gradients that it had at the real one."""
-    if name not in op.differentiable or (name in saved and saved[name] is None):
+    if name in saved:
         return saved[name]
     like = op.shaped_like(name, saved, grad_outputs)
-    is_whole_sum = name in op.sum_of[1:]
-    if name in saved or is_whole_sum:
-        return like.view_as(like)  # which keeps the gradients apart when one argument is the other, or made from it
-    # The other addend, or the argument of a linear op, whose gradient is the same at every point.
-    return torch.zeros(like.shape, dtype=like.dtype, device=like.device, requires_grad=True)
+    # The whole sum; or else the other addend, or the argument of a linear op, whose gradient is the same everywhere.
+    return like if name in op.sum_of[1:] else _zeros(like.dtype, like.shape, like.device)

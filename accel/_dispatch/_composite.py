@@ -1,17 +1,21 @@
 """For composite kernels and the loss, whose `autograd.Function` is their own."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from accel._registry._kernel import Gradients
+from accel._registry._op import Args, as_tuple
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
 
+SECOND_DERIVATIVE = Refusal("unsupported", "the backward", "must itself be differentiable (create_graph=True)")
 _MOST = 4  # gradients; an operator has a fixed number of results
 _running: dict[int, Callable[[Tensor], Gradients]] = {}
 
@@ -27,6 +31,45 @@ def refuse_second_derivative(what: str, advice: str) -> None:
         raise RuntimeError(f"accel: {what} has no second derivative, which create_graph=True asks for. {advice}")
 
 
+def differentiable_backward(
+    name: str, reference: Callable[..., Any], args: Args, needed: Sequence[bool], *grad_outputs: Tensor | None
+) -> Gradients:
+    """Gradients that autograd can follow, for a backward to return under `create_graph=True`. It lists the fallback.
+
+    Args:
+        name: The op's, for `status()`.
+        reference: Computes the forward's results from `args`, by operators that have second derivatives.
+        args: What the forward saved. For an argument on which no gradient depends, any tensor like it will do.
+        needed: For each of `args`, whether it needs a gradient, as in `ctx.needs_input_grad`.
+        grad_outputs: One for each result, or None for a result that the loss does not use.
+    """
+    note_refusal(name, SECOND_DERIVATIVE, next(arg.device for arg in args if isinstance(arg, Tensor)))
+    return gradients_of(reference, args, needed, grad_outputs)
+
+
+def gradients_of(
+    reference: Callable[..., Any], args: Args, needed: Sequence[bool], grad_outputs: Sequence[Tensor | None]
+) -> Gradients:
+    """One for each of `args`. It is None where none is needed, or where only unused results depend on the argument."""
+    create_graph, needed = torch.is_grad_enabled(), needed[: len(args)]
+    device = next(arg.device for arg in args if isinstance(arg, Tensor))
+    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        args = tuple(_as_variable(arg) if need else arg for arg, need in zip(args, needed, strict=True))
+        pairs = zip(as_tuple(reference(*args)), grad_outputs, strict=True)
+        used = [(result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad]
+        if not used:
+            return [None] * len(args)
+        results, given = zip(*used, strict=True)
+        variables = [arg for arg, need in zip(args, needed, strict=True) if need]
+        found = iter(torch.autograd.grad(results, variables, given, create_graph=create_graph, allow_unused=True))
+    return [next(found) if need else None for need in needed]
+
+
+def _as_variable(tensor: Tensor) -> Tensor:
+    """A view keeps the gradients apart where one argument is another, or was made from it."""
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
 def matmul_into(out: Tensor, a: Tensor, b: Tensor) -> None:
     """`torch.mm(a, b, out=out)`, made safe for selective checkpointing, which may keep a matmul's result.
 
@@ -38,7 +81,7 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor) -> None:
     if is_selectively_checkpointed():
         out.copy_(a @ b)
     else:
-        torch.mm(a, b, out=out)
+        _VF.mm(a, b, out=out)
 
 
 def is_selectively_checkpointed() -> bool:

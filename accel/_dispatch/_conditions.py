@@ -86,6 +86,9 @@ def interceptor() -> Refusal | None:
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """For work that is done once, and so must not be part of a torch.jit trace. Some operators cannot be traced."""
+    if not _is_tracing():
+        yield
+        return
     state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:

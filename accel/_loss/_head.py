@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._dispatch._composite import refuse_second_derivative, sample_by_sample, saving_as_it_is
+from accel._dispatch._composite import differentiable_backward, sample_by_sample, saving_as_it_is
 from accel._dispatch._conditions import is_capturing
 from accel._dispatch._route import has_kernel
 from accel._dispatch._select import is_offered
 from accel._loss._factors import Factors
+from accel._registry._kernel import Gradients
 from accel._registry._op import at_least_float32
-from accel.ops._cross_entropy import cross_entropy
+from accel.ops._cross_entropy import CROSS_ENTROPY, cross_entropy
 from accel.ops._linear.matmul import add_matmul, project
 from accel.ops._linear_cross_entropy import linear_cross_entropy
 
@@ -22,7 +23,6 @@ _REFERENCE_BYTES = 16  # for each logit, where no kernel spares the fp32 copies
 _TILE_ROWS = 128
 # A sum's gradient is taken before its scale is known. This keeps it within fp16's range, and is exact in any dtype.
 _HEADROOM = 2.0**14
-_IN_CHUNKS = "a loss taken in chunks", "Use the model's logits"
 _PLAIN = 1.0, False  # the options: a temperature of 1, and no entropy
 Observer = Callable[[Tensor, Tensor], None]
 
@@ -89,6 +89,17 @@ def _of_a_chunk(factors: Factors, labels: Tensor, options: tuple[float, bool], o
     if observe:
         observe(logits.detach(), labels)
     return cross_entropy(logits, labels, *options)
+
+
+def _with_all_logits(
+    tensors: Sequence[Any], labels: Tensor, options: tuple[float, bool], grad_output: Tensor, needs: Sequence[bool]
+) -> Gradients:
+    """The gradients of the factors under `create_graph=True`. Their graph keeps all the logits, as stock's does."""
+
+    def losses(*factors: Any) -> Tensor:
+        return CROSS_ENTROPY.reference(Factors(*factors).logits(), labels, *options)  # type: ignore[no-any-return]
+
+    return differentiable_backward("lm_head", losses, tuple(tensors), needs, grad_output)
 
 
 def _of_a_chunk_with_gradient(
@@ -180,8 +191,9 @@ class _InChunks(torch.autograd.Function):
     @staticmethod
     @sample_by_sample
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative(*_IN_CHUNKS)
         *tensors, labels = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *_with_all_logits(tensors, labels, ctx.options, grad_output, ctx.needs_input_grad), *[None] * 4
         factors, (temperature, entropy) = Factors(*tensors), ctx.options
         # Trainers mostly just log the entropy. Finding that out takes a host-device sync, which a fused matmul repays.
         if entropy and _may_fuse_the_matmul(factors, (temperature, False)) and not grad_output[:, 1].any():
@@ -205,8 +217,11 @@ class _SumInChunks(torch.autograd.Function):
     @staticmethod
     @sample_by_sample
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative(*_IN_CHUNKS)
         tensors = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            vars(ctx).pop("gradients", None)
+            by_row = grad_output.expand(len(tensors[-1]), 1)
+            return *_with_all_logits(tensors[:-1], tensors[-1], _PLAIN, by_row, ctx.needs_input_grad), None
         # They are scaled in place and handed over, so a second backward has to take them anew.
         gradients = vars(ctx).pop("gradients", None) or _of_the_sum(tensors, ctx.needs_input_grad)[1]
         return *(t if t is None else t.mul_(grad_output / _HEADROOM) for t in gradients), None

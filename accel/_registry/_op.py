@@ -1,7 +1,7 @@
 """The record that defines an op, and drives its dispatch, its checks, its tests and its benchmarks."""
 
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -74,6 +74,8 @@ class Op:
             has. `accel bench ops` times them.
         linear: Output i is linear in argument i, so a kernel need not save the differentiable arguments.
         sum_of: Two arguments whose sum is the last output. A kernel may save that in their place.
+        read_for: For an argument that only some gradients depend on, the arguments whose gradients those are. While
+            none of them is needed, it is not saved, and the backward gets zeros in its shape.
         optional: Stock is as good as the reference, so patches call the op only where `is_offered`.
         built_from: Other ops from which `composition` makes the result, on a device with no kernel for this one.
         composition: Takes a function for each op of `built_from`, then the op's arguments.
@@ -95,6 +97,7 @@ class Op:
     workloads: Callable[[Widths], dict[str, Callable[[Make, int], Args]]] = lambda widths: {}
     linear: bool = False
     sum_of: tuple[str, ...] = ()
+    read_for: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     optional: bool = False
     built_from: tuple[str, ...] = ()
     composition: Callable[..., Any] | None = None
@@ -108,7 +111,7 @@ class Op:
         tensors = tuple(name for name, kind in parameters.items() if kind.startswith("Tensor"))
         if list(parameters.values())[:1] != ["Tensor"] or tensors != tuple(parameters)[: len(tensors)]:
             raise TypeError(f"{self.name}: the reference must take a Tensor first, and all tensors before any number")
-        if unknown := {*self.differentiable, *self.indices, *self.writes, *self.sum_of} - set(tensors):
+        if unknown := {*self.differentiable, *self.indices, *self.writes, *self.sum_of, *self.read_for} - set(tensors):
             raise ValueError(f"{self.name}: {min(unknown)!r} is not one of its tensors, {', '.join(tensors)}")
         if self.writes and self.differentiable:
             raise ValueError(f"{self.name}: an op that writes to its arguments cannot be differentiable")

@@ -5,12 +5,11 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch import _VF, Tensor
 
 from accel.backends.cpu import build, linear, swiglu
 from accel.ops.layouts import GroupedMatmul, Routing
-from accel.plugin import Kernel, is_offered, matmul_into, sample_by_sample
+from accel.plugin import Kernel, differentiable_backward, find_op, is_offered, matmul_into, sample_by_sample
 
 Groups = tuple[int, dict[int, slice]]  # the number of experts, and the rows of those that have any
 
@@ -53,7 +52,25 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     @sample_by_sample
     def backward(ctx: Any, grad_output: Tensor) -> Any:
-        return swiglu.swiglu_backward(grad_output, *ctx.saved_tensors, needs=None)
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+        if torch.is_grad_enabled():
+            return tuple(differentiable_backward("experts", find_op("swiglu").reference, saved, needed, grad_output))
+        return swiglu.swiglu_backward(grad_output, *saved, needs=None)
+
+
+class _SumByToken(torch.autograd.Function):
+    """The backward of `embedding_bag` itself has no derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, routing: Routing) -> Tensor:
+        ctx.save_for_backward(routing.sort_indices)
+        tokens, ctx.k = routing.unsort_indices.shape
+        starts = torch.arange(0, tokens * ctx.k, ctx.k, device=rows.device)
+        return _VF.embedding_bag(rows.detach(), routing.unsort_indices.flatten(), starts)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return grad_output.index_select(0, ctx.saved_tensors[0] // ctx.k), None
 
 
 def grouped_experts(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> Tensor:
@@ -66,7 +83,8 @@ def grouped_experts(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tens
         # Weighted here, where the rows are narrowest, so that the second matmul's result need not be saved.
         row_weights = topk_weights.flatten()[routing.sort_indices, None].float()
         weighted = _SwiGLU.apply(gate.float(), up * row_weights).to(x.dtype)
-        return embedding_bag(routing.unsort_indices, _GROUPED.linear(weighted, down, groups), mode="sum")
+        result: Tensor = _SumByToken.apply(_GROUPED.linear(weighted, down, groups), routing)
+    return result
 
 
 KERNEL = Kernel("experts", grouped_experts, composite=True)

@@ -3,6 +3,7 @@
 The top-k weights are applied before the second matmul, whose wide result is then not needed again.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from accel.backends.cuda.grouped import matmuls_for
 from accel.backends.cuda.launch import WARPS, lacks_tensor_cores, launch, tiles
-from accel.ops.layouts import Routing
-from accel.plugin import ForNow, Kernel, refuse_second_derivative, sample_by_sample
+from accel.ops.layouts import GroupedMatmul, Routing
+from accel.plugin import ForNow, Kernel, differentiable_backward, find_op, sample_by_sample
 
 Tensors = dict[str, Tensor | None]
 _TILE = {"ROWS": 8, "COLUMNS": 256, "num_warps": 2 * WARPS}
@@ -117,31 +118,69 @@ def _activate(gate_up: Tensor, **others: Tensor | None) -> None:
     _launch(experts_activate, {"gate_up": gate_up, **others}, len(gate_up), WIDTH=gate_up.shape[1] // 2)
 
 
-class _Experts(torch.autograd.Function):
+def _saved_routing(indices: list[Tensor]) -> Routing:
+    return Routing(*(t.contiguous() for t in indices))  # offloading may have changed their strides
+
+
+class _Project(torch.autograd.Function):
+    """From the tokens to each row's gate and up."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> Tensor:
-        routing, grouped = Routing.of(topk_ids, len(down)), matmuls_for(gate_up, down)
-        projected = grouped.multiply(_gather(x, routing.sort_indices), gate_up.mT, routing.group_ends)
-        weighted = x.new_empty(len(projected), down.shape[2])
+    def forward(ctx: Any, x: Tensor, gate_up: Tensor, routing: Routing, grouped: GroupedMatmul) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, gate_up, *routing)
+        return grouped.multiply(_gather(x, routing.sort_indices), gate_up.mT, routing.group_ends)
+
+    @staticmethod
+    @sample_by_sample
+    def backward(ctx: Any, grad_projected: Tensor) -> tuple[Tensor | None, ...]:
+        (x, gate_up, *indices), needs = ctx.saved_tensors, ctx.needs_input_grad
+        sort_indices, unsort_indices, group_ends = routing = _saved_routing(indices)
+        grouped = matmuls_for(gate_up)
+        if torch.is_grad_enabled():
+            x = gate_up.new_zeros(len(unsort_indices), gate_up.shape[2]) if x is None else x
+            reference = partial(_project_plainly, routing, grouped)
+            return *differentiable_backward("experts", reference, (x, gate_up), needs, grad_projected), None, None
+        grad_projected, grad_x, grad_gate_up = grad_projected.contiguous(), None, None
+        if needs[1]:
+            rows = _gather(x.contiguous(), sort_indices)
+            grad_gate_up = grouped.weight_gradient(grad_projected, rows, gate_up, group_ends)
+            del rows
+        if needs[0]:
+            grad_x = _combine(grouped.multiply(grad_projected, gate_up, group_ends), unsort_indices)
+        return grad_x, grad_gate_up, None, None
+
+
+def _project_plainly(routing: Routing, grouped: GroupedMatmul, x: Tensor, gate_up: Tensor) -> Tensor:
+    rows = x.index_select(0, routing.sort_indices // routing.unsort_indices.shape[1])
+    return grouped.linear(rows, gate_up, routing.group_ends)
+
+
+class _Finish(torch.autograd.Function):
+    """From each row's gate and up to the tokens' results."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, projected: Tensor, topk_weights: Tensor, down: Tensor, routing: Routing, grouped: GroupedMatmul
+    ) -> Tensor:
+        weighted = projected.new_empty(len(projected), down.shape[2])
         _activate(projected, topk_weights=topk_weights, sort_indices=routing.sort_indices, out=weighted)
-        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, topk_weights, gate_up, down, projected, *routing)
+        ctx.save_for_backward(projected, topk_weights, down, *routing)
         return _combine(grouped.multiply(weighted, down.mT, routing.group_ends), routing.unsort_indices)
 
     @staticmethod
     @sample_by_sample
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("the experts op", "Use accel.patch_all(skip='experts')")
-        needs_x, _, needs_gate_up, needs_down, _ = ctx.needs_input_grad
-        x, topk_weights, gate_up, down, projected, *indices = ctx.saved_tensors
-        # Offloading may have changed their strides.
+        (projected, topk_weights, down, *indices), needs = ctx.saved_tensors, ctx.needs_input_grad
+        sort_indices, _, group_ends = routing = _saved_routing(indices)
+        grouped = matmuls_for(down)
+        if torch.is_grad_enabled():
+            reference, args = partial(_finish_plainly, routing, grouped), (projected, topk_weights, down)
+            return *differentiable_backward("experts", reference, args, needs, grad_output), None, None
         projected, topk_weights = projected.contiguous(), topk_weights.contiguous()
-        sort_indices, unsort_indices, group_ends = (t.contiguous() for t in indices)
-        grouped, grad_x, grad_gate_up, grad_down = matmuls_for(gate_up, down), None, None, None
-
         grad_rows = _gather(grad_output.contiguous(), sort_indices)
         grad_weighted = grouped.multiply(grad_rows, down, group_ends)
         grad_projected, grad_topk_weights = torch.empty_like(projected), torch.empty_like(topk_weights)
-        weighted = torch.empty_like(grad_weighted) if needs_down else None
+        weighted = torch.empty_like(grad_weighted) if needs[2] else None
         _activate(
             projected,
             topk_weights=topk_weights,
@@ -151,22 +190,22 @@ class _Experts(torch.autograd.Function):
             grad_gate_up=grad_projected,
             grad_topk_weights=grad_topk_weights,
         )
-        if weighted is not None:
-            grad_down = grouped.weight_gradient(grad_rows, weighted, down, group_ends)
-        del grad_rows, grad_weighted, weighted
+        grad_down = None if weighted is None else grouped.weight_gradient(grad_rows, weighted, down, group_ends)
+        return grad_projected, grad_topk_weights, grad_down, None, None
 
-        if needs_gate_up:
-            grad_gate_up = grouped.weight_gradient(
-                grad_projected, _gather(x.contiguous(), sort_indices), gate_up, group_ends
-            )
-        if needs_x:
-            grad_x = _combine(grouped.multiply(grad_projected, gate_up, group_ends), unsort_indices)
-        return grad_x, grad_topk_weights, grad_gate_up, grad_down, None
+
+def _finish_plainly(
+    routing: Routing, grouped: GroupedMatmul, projected: Tensor, topk_weights: Tensor, down: Tensor
+) -> Tensor:
+    results = grouped.linear(find_op("swiglu").reference(*projected.chunk(2, 1)), down, routing.group_ends)
+    return (results[routing.unsort_indices] * topk_weights.unsqueeze(2)).sum(1).to(projected.dtype)
 
 
 def grouped_experts(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
-        result: Tensor = _Experts.apply(x.contiguous(), topk_weights.contiguous(), gate_up, down, topk_ids)
+        routing, grouped = Routing.of(topk_ids, len(down)), matmuls_for(gate_up, down)
+        projected = _Project.apply(x.contiguous(), gate_up, routing, grouped)
+        result: Tensor = _Finish.apply(projected, topk_weights.contiguous(), down, routing, grouped)
     return result
 
 

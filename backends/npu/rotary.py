@@ -6,9 +6,9 @@ from torch import Tensor
 
 from accel.backends.npu import limits
 from accel.backends.npu.norm import rms_norm
-from accel.backends.npu.operators import guard_backward, promoted
+from accel.backends.npu.operators import promoted
 from accel.ops.layouts import RotaryLayout
-from accel.plugin import Kernel
+from accel.plugin import Kernel, differentiable_backward, find_op
 
 
 class _Rotate(torch.autograd.Function):
@@ -20,9 +20,13 @@ class _Rotate(torch.autograd.Function):
         return torch_npu.npu_rotary_mul(x, cos, sin)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
-        like_x = grad_output  # for its shape and dtype
-        return torch_npu.npu_rotary_mul_backward(grad_output, like_x, *ctx.saved_tensors)[0], None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        grad_output = grad_output.contiguous()
+        args = grad_output.detach(), *ctx.saved_tensors  # the first stands for x, with its shape and dtype
+        if torch.is_grad_enabled():
+            reference = find_op("rotary_mul").reference
+            return tuple(differentiable_backward("rotary_mul", reference, args, ctx.needs_input_grad, grad_output))
+        return torch_npu.npu_rotary_mul_backward(grad_output, *args)[0], None, None
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -34,7 +38,7 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if cos.shape[1] != x.shape[1]:  # the operator does not broadcast along the tokens
         cos, sin = (t.expand(-1, x.shape[1], -1, -1).contiguous() for t in (cos, sin))
     rotate = _Rotate.apply if limits.needs_gradient(x) else torch_npu.npu_rotary_mul
-    out = guard_backward(rotate(x, cos, sin))
+    out: Tensor = rotate(x, cos, sin)
     return out.movedim((0, 1, 2), order).view(shape)
 
 

@@ -7,12 +7,40 @@ import torch_npu
 from torch import Tensor
 
 from accel.backends.npu import limits
-from accel.backends.npu.operators import guard_backward, promoted
-from accel.plugin import Kernel, matmul_into
+from accel.backends.npu.operators import promoted
+from accel.plugin import Kernel, differentiable_backward, find_op, matmul_into
+
+
+class _SwiGLU(torch.autograd.Function):
+    """It saves and launches what the vendor's autograd does, but that has no second derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, dim: int, name: str) -> Any:
+        ctx.save_for_backward(gate_up)
+        ctx.dim, ctx.op = dim, name
+        return torch_npu.npu_swiglu(gate_up, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (gate_up,) = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *differentiable_backward(ctx.op, _plainly, (gate_up, ctx.dim), (True, False), grad_output), None
+        return torch.ops.npu.npu_swiglu_backward(grad_output.contiguous(), gate_up, ctx.dim), None, None
+
+
+def _plainly(gate_up: Tensor, dim: int) -> Any:
+    return find_op("swiglu").reference(*gate_up.chunk(2, dim))
+
+
+def swiglu_of_halves(gate_up: Tensor, dim: int, name: str) -> Tensor:
+    """`name` is that of the op which this is a part of."""
+    needs_gradient = limits.needs_gradient(gate_up)
+    out: Tensor = _SwiGLU.apply(gate_up, dim, name) if needs_gradient else torch_npu.npu_swiglu(gate_up, dim)
+    return out
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return guard_backward(torch_npu.npu_swiglu(torch.cat(promoted(gate, up), -1).contiguous(), -1))
+    return swiglu_of_halves(torch.cat(promoted(gate, up), -1).contiguous(), -1, "swiglu")
 
 
 def _project(rows: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
@@ -47,7 +75,7 @@ class _Project(torch.autograd.Function):
 def linear_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
     project = _Project.apply if limits.needs_gradient(x, gate_weight, up_weight) else _project
     gate_up = project(x.reshape(-1, x.shape[-1]), gate_weight, up_weight)
-    return guard_backward(torch_npu.npu_swiglu(gate_up, 0)).view(*x.shape[:-1], -1)
+    return swiglu_of_halves(gate_up, 0, "linear_swiglu").view(*x.shape[:-1], -1)
 
 
 KERNELS = [

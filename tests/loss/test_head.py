@@ -170,10 +170,14 @@ def test_second_backward(ours, stock, rows_per_chunk):
 
 @each_function
 @pytest.mark.parametrize("rows_per_chunk", [4], indirect=True)
-def test_second_derivative_raises(ours, stock, rows_per_chunk):
+def test_a_second_derivative_is_stocks(ours, stock, rows_per_chunk):
     args = inputs()
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(ours(*args).sum(), args[:2], create_graph=True)
+
+    def second(function):
+        first = torch.autograd.grad(function(*args).square().sum(), args[:2], create_graph=True)
+        return *first, *torch.autograd.grad(sum(t.square().sum() for t in first), args[:2])
+
+    assert_close(second(ours), second(stock), 1e-4)
 
 
 @each_function

@@ -350,26 +350,23 @@ def test_second_backward_gives_the_same(op, args, tolerance):
 
 @each_differentiable_op
 @pytest.mark.usefixtures("on_the_kernel")
-def test_second_derivative_is_right_or_raises(target, op, args, tolerance):
+def test_second_derivative(op, args, tolerance):
     def second(run):
         loss, leaves = sum(t.pow(3).sum() for t in as_tuple(run(*args))), op.leaves(args)
         first = torch.autograd.grad(loss, leaves, create_graph=True)
         return torch.autograd.grad(sum(t.pow(2).sum() for t in first), leaves)
 
-    parts = [kernel for name in parts_of(op) for kernel in kernels_for(OPS[name], target.device)]
-    composite = any(kernel.composite for kernel in kernels_for(op, target.device, backward=True) or parts)
-    has_own_autograd = composite and (target.backend != "cpu" or op.name in ("experts", *ATTENTIONS))
-    if op.name in ATTENTIONS:
-        has_own_autograd = False  # it takes SDPA's math path
-    if op.name == "lora_linear":
-        has_own_autograd = False  # it leaves a second derivative to autograd
-    if has_own_autograd:
-        with pytest.raises(
-            RuntimeError, match=r"no second derivative|no autograd formula|derivative for .* not implemented"
-        ):
-            second(FUNCTIONS[op.name])
-    else:
-        assert_close(second(FUNCTIONS[op.name]), second(op.reference), max(1e-4, tolerance))
+    assert_close(second(FUNCTIONS[op.name]), second(op.reference), max(1e-4, tolerance))
+
+
+@pytest.mark.parametrize("op", [op for op in DIFFERENTIABLE.values() if len(op.outputs) > 1], ids=lambda op: op.name)
+@pytest.mark.parametrize("used", [0, 1])
+@pytest.mark.usefixtures("on_the_kernel")
+def test_an_unused_result_leaves_the_gradients_behind_it_none(op, args, tolerance, used):
+    def of_one_result(run):
+        return torch.autograd.grad(run(*args)[used].square().sum(), op.leaves(args), allow_unused=True)
+
+    assert_close(of_one_result(FUNCTIONS[op.name]), of_one_result(op.reference), max(1e-4, tolerance))
 
 
 @each_differentiable_op

@@ -335,6 +335,10 @@ def npu_moe_token_unpermute(*args):
 
 
 def npu_moe_token_unpermute_grad_v2(dy, places, count, dtype, probs, padded_mode, restore_shape, rows):
+    return npu_moe_token_unpermute_grad(rows, dy, places, probs)
+
+
+def npu_moe_token_unpermute_grad(rows, dy, places, probs):
     _require_moe(dy, rows, probs)
     return gradients(lambda rows, probs: _unpermuted(places, rows, probs), (rows, probs), dy)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel._dispatch._composite import refuse_second_derivative, sample_by_sample
+from accel._dispatch._composite import sample_by_sample
 
 
 class Routing(NamedTuple):
@@ -45,7 +45,7 @@ class GroupedMatmul:
     outer: Callable[[Tensor, Tensor, Any], Tensor]
 
     def linear(self, rows: Tensor, weight: Tensor, groups: Any) -> Tensor:
-        """`rows` times the transposed `weight` of their expert in `groups`, with gradients."""
+        """`rows` times the transposed `weight` of their expert in `groups`, with gradients of any order."""
         result: Tensor = _Linear.apply(rows, weight, groups, self)
         return result
 
@@ -66,11 +66,29 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @sample_by_sample
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("the experts op", "Use accel.patch_all(skip='experts')")
         rows, weight = ctx.saved_tensors
-        grad_output, grad_rows, grad_weight = grad_output.contiguous(), None, None
-        if ctx.needs_input_grad[0]:
-            grad_rows = ctx.matmul.multiply(grad_output, weight, ctx.groups)
-        if ctx.needs_input_grad[1]:
-            grad_weight = ctx.matmul.weight_gradient(grad_output, rows, weight, ctx.groups)
+        grad_output = grad_output.contiguous()
+        matmul, groups, needs = ctx.matmul, ctx.groups, ctx.needs_input_grad
+        if torch.is_grad_enabled():  # create_graph=True. The two matmuls are each other's derivatives.
+            grad_rows = matmul.linear(grad_output, weight.mT, groups) if needs[0] else None
+            grad_weight = _Outer.apply(grad_output, rows, groups, matmul) if needs[1] else None
+        else:
+            grad_rows = matmul.multiply(grad_output, weight, groups) if needs[0] else None
+            grad_weight = matmul.weight_gradient(grad_output, rows, weight, groups) if needs[1] else None
         return grad_rows, grad_weight, None, None
+
+
+class _Outer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, groups: Any, matmul: GroupedMatmul) -> Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.groups, ctx.matmul = groups, matmul
+        return matmul.outer(a, b, groups)
+
+    @staticmethod
+    @sample_by_sample
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b), grad_output = ctx.saved_tensors, grad_output.contiguous()
+        grad_a = ctx.matmul.linear(b, grad_output, ctx.groups) if ctx.needs_input_grad[0] else None
+        grad_b = ctx.matmul.linear(a, grad_output.mT, ctx.groups) if ctx.needs_input_grad[1] else None
+        return grad_a, grad_b, None, None

@@ -71,6 +71,7 @@ LINEAR = register_op(
         reference=_linear,
         validate=_validate,
         differentiable=("x", "weight", "bias"),
+        read_for={"x": ("weight",), "weight": ("x",), "bias": ()},
         optional=True,
         traits=samples.traits,
         probe=samples.probe,

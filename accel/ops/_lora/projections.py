@@ -5,15 +5,18 @@ low-rank tensor, and the projections share one saved input and one gradient of i
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from accel._dispatch._composite import is_selectively_checkpointed, saving_as_it_is
+from accel._dispatch._composite import SECOND_DERIVATIVE, gradients_of, is_selectively_checkpointed, saving_as_it_is
 from accel._dispatch._conditions import is_plain, transform
 from accel._registry._kernel import ForNow, Kernel
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
 from accel.ops._linear.matmul import MatmulSum, project
 from accel.ops._lora_down import lora_down, lora_down_grad
 from accel.ops._swiglu import SWIGLU, swiglu
@@ -114,6 +117,7 @@ class accel_lora(torch.autograd.Function):  # named for profiles and `grad_fn`, 
         """Returns outputs that the caller is yet to fill."""
         ctx.layout, ctx.sources = layout, sources
         ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)  # so that a projection which the loss does not use gets no gradient
         outputs = tuple(x.new_empty(*x.shape[:-1], _width(each)) for each in _unpacked(ctx, tensors)[1])
         source_needs, needs, _ = _unpacked(ctx, ctx.needs_input_grad[3:])
         is_trained = [any(source_needs) or any(_flattened([each])[1]) for each in needs]
@@ -121,18 +125,31 @@ class accel_lora(torch.autograd.Function):  # named for profiles and `grad_fn`, 
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        is_usual = not (torch.is_grad_enabled() or transform()) and all(map(is_plain, grad_outputs))
-        with torch.autocast(saved[0].device.type, enabled=False):
-            return None, None, None, *(_gradients if is_usual else _gradients_by_autograd)(ctx, saved, grad_outputs)
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = [each for each in grad_outputs if each is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        saved, device = ctx.saved_tensors, given[0].device
+        if note_refusal("lora", _why_by_autograd(given), device):
+            reference = partial(_all_plainly, ctx)
+            return None, None, None, *gradients_of(reference, saved, ctx.needs_input_grad[3:], grad_outputs)
+        with torch.autocast(device.type, enabled=False):
+            return None, None, None, *_gradients(ctx, saved, grad_outputs)
+
+
+def _why_by_autograd(grad_outputs: Sequence[Tensor]) -> Refusal | None:
+    if torch.is_grad_enabled():
+        return SECOND_DERIVATIVE
+    if not all(map(is_plain, grad_outputs)):
+        return Refusal("unsupported", "a tensor in the backward", "is no plain tensor")
+    return transform()
 
 
 def _width(projection: Projection) -> int:
     return len(projection.adapters[0].b if projection.weight is None else projection.weight)
 
 
-def _gradients(ctx: Any, saved: Sequence[Any], grad_outputs: Sequence[Tensor]) -> list[Tensor | None]:
+def _gradients(ctx: Any, saved: Sequence[Any], grad_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
     sources, projections, lows = _unpacked(ctx, saved)
     source_needs, needs, _ = _unpacked(ctx, ctx.needs_input_grad[3:])
     if len(sources) == 1:
@@ -141,15 +158,19 @@ def _gradients(ctx: Any, saved: Sequence[Any], grad_outputs: Sequence[Tensor]) -
         with torch.enable_grad(), saving_as_it_is():
             sources = [source.detach().requires_grad_() for source in sources]
             x = swiglu(*sources)
-    rows, grad_outputs = _as_rows(x.detach()), list(map(_as_rows, grad_outputs))
+    rows, grad_outputs = _as_rows(x.detach()), [None if each is None else _as_rows(each) for each in grad_outputs]
     grad_x = MatmulSum(rows.new_empty(rows.shape)) if any(source_needs) else None
 
     gradients: list[Tensor | None] = []
     for projection, need, grad_output in zip(projections, needs, grad_outputs, strict=True):
+        own_lows = [next(lows) for _ in projection.adapters]
+        if grad_output is None:
+            gradients += [None] * len(_flattened([projection])[1])
+            continue
         gradients.append(project(grad_output.T, rows.T) if need.weight else None)
         gradients.append(grad_output.sum(0) if need.bias else None)
-        for adapter, adapter_need in zip(projection.adapters, need.adapters, strict=True):
-            low, grad_a = next(lows), None
+        for adapter, adapter_need, low in zip(projection.adapters, need.adapters, own_lows, strict=True):
+            grad_a = None
             if adapter_need.a or grad_x:
                 grad_low = project(grad_output, adapter.b.T).mul_(adapter.scale)
                 grad_a = _down_gradients(rows, adapter, grad_low, grad_x, bool(adapter_need.a))
@@ -158,7 +179,8 @@ def _gradients(ctx: Any, saved: Sequence[Any], grad_outputs: Sequence[Tensor]) -
     of_sources: Sequence[Tensor | None] = [None] * len(sources)
     if grad_x:
         for projection, grad_output in zip(projections, grad_outputs, strict=True):
-            grad_x.add(grad_output, projection.dense_weight())
+            if grad_output is not None:
+                grad_x.add(grad_output, projection.dense_weight())
         total = grad_x.total.view(x.shape)
         of_sources = [total] if len(sources) == 1 else torch.autograd.grad(x, sources, total)
     return [*of_sources, *gradients, *[None] * (len(saved) - len(sources) - len(gradients))]
@@ -178,19 +200,10 @@ def _down_gradients(
     return grad_a if needs_a else None
 
 
-def _gradients_by_autograd(ctx: Any, saved: Sequence[Any], grad_outputs: Sequence[Tensor]) -> list[Tensor | None]:
-    """For a second derivative, or a batch of gradients."""
-    create_graph, needed = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
-    with torch.enable_grad():
-        # Views keep the gradients apart where one tensor was made from another.
-        saved = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(saved, needed, strict=True)]
-        sources, projections, _ = _unpacked(ctx, saved)
-        x = sources[0] if len(sources) == 1 else SWIGLU.reference(*sources)
-        pairs = zip((_plainly(x, projection) for projection in projections), grad_outputs, strict=True)
-        outputs, grad_outputs = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
-    leaves = [tensor for tensor, need in zip(saved, needed, strict=True) if need]
-    gradients = iter(torch.autograd.grad(outputs, leaves, grad_outputs, create_graph=create_graph))
-    return [next(gradients) if need else None for need in needed]
+def _all_plainly(ctx: Any, *saved: Any) -> list[Tensor]:
+    sources, projections, _ = _unpacked(ctx, saved)
+    x = sources[0] if len(sources) == 1 else SWIGLU.reference(*sources)
+    return [_plainly(x, projection) for projection in projections]
 
 
 def _plainly(x: Tensor, projection: Projection) -> Tensor:
