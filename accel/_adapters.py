@@ -15,6 +15,7 @@ from accel._dispatch._composite import is_selectively_checkpointed
 from accel._dispatch._conditions import is_plain, transform
 from accel._dispatch._select import is_offered
 from accel._guards._bare import why_not_dense, why_not_float, why_not_readable
+from accel._guards._edits import safe_to_save
 from accel._registry._op import is_autocasting, matmul_dtype
 from accel._report._record import note_refusal, note_run
 from accel._report._refusal import Cause, Refusal
@@ -49,6 +50,11 @@ class Layer:
     adapters: Sequence[ActiveAdapter] = ()
     dequantize: Callable[[], Tensor] | None = None
     """Makes the weight where that is None, in the matmul's dtype. The output then has the input's."""
+
+    def keeps(self, x: Tensor) -> bool:
+        """Whether stock's backward keeps `x` itself, and not only what a cast or a dropout makes of it."""
+        weights = [self.weight, *(each.a for each in self.adapters if not each.dropout)]
+        return any(weight is not None and weight.requires_grad and weight.dtype == x.dtype for weight in weights)
 
     def drawn_for(self, x: Tensor) -> Projection:
         """`x` has the matmul's dtype."""
@@ -131,9 +137,16 @@ def why_no_masks(layer: Layer, x: Tensor, dtype: torch.dtype) -> Refusal | None:
     return None
 
 
+def as_saved_by(x: Tensor, dtype: torch.dtype, layers: Sequence[Layer]) -> Tensor:
+    """`x` in `dtype`, for a fusion of the layers to save. Its owner may change it wherever stock allows that."""
+    if x.dtype != dtype or not torch.is_grad_enabled() or any(layer.keeps(x) for layer in layers):
+        return x.to(dtype)
+    return safe_to_save(x)
+
+
 def project_adapted(x: Tensor, layer: Layer) -> Tensor:
     """For a layer that `is_fusible`."""
-    narrow = x.to(matmul_dtype(x))
+    narrow = as_saved_by(x, matmul_dtype(x), [layer])
     weight, bias, adapters, _ = projection = layer.drawn_for(narrow)
     if weight is not None and len(adapters) == 1:
         return lora_linear(narrow, weight, bias, *adapters[0])
@@ -155,7 +168,9 @@ def _read_together(x: Tensor, modules: Sequence[Any]) -> list[Layer] | None:
 def project_together(x: Tensor, *modules: Any) -> Sequence[Tensor] | None:
     """What each module gives for `x`, with one gradient of it. None if they have no adapters, or have to be called."""
     layers = _read_together(x, modules)
-    return project_each(x, [layer.drawn_for(x) for layer in layers]) if layers else None
+    if not layers:
+        return None
+    return project_each(as_saved_by(x, x.dtype, layers), [layer.drawn_for(x) for layer in layers])
 
 
 def project_gated(gate: Tensor, up: Tensor, module: Any) -> Tensor | None:

@@ -141,7 +141,7 @@ def why_not_all_tolerated(model: nn.Module, policy: Policy, but: object = None) 
             continue
         if refusal := None if module is but else why_not_tolerated(module, policy, path):
             return refusal
-        if refusal := None if kind in confirmed or is_container(module) else _why_not_trusted(kind, policy):
+        if refusal := None if kind in confirmed or is_container(module) else why_not_trusted(kind, policy):
             return refusal
         confirmed.add(kind)
     return None
@@ -152,7 +152,7 @@ def is_container(module: nn.Module) -> bool:
     return type(module).forward is nn.Module.forward
 
 
-def _why_not_trusted(kind: Any, policy: Policy) -> Refusal | None:
+def why_not_trusted(kind: Any, policy: Policy) -> Refusal | None:
     base = trusted_base(kind, policy)
     if base is None:
         return Refusal("unsupported", f"{kind.__module__}.{kind.__name__}", "is a class that accel has not confirmed")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._adapters import Layer, has_a_base, read, readers, why_no_masks
+from accel._adapters import Layer, as_saved_by, has_a_base, read, readers, why_no_masks
 from accel._guards._bare import LINEAR, why_not_bare, why_not_plain, why_not_readable
 from accel._guards._modules import is_container, why_not_tolerated
 from accel._guards._trust import is_trusted
@@ -101,7 +101,7 @@ def _with_adapters(layer: Layer, hidden: Tensor, weight: Tensor) -> Factors | Re
         return Refusal("dtype", "the head's adapters", "would not be multiplied in one dtype")
     if refusal := why_no_masks(layer, hidden, dtype):
         return refusal
-    x = hidden.to(dtype)
+    x = as_saved_by(hidden, dtype, [layer])
     adapters = [adapter.drawn_for(x, dtype) for adapter in layer.adapters]
     lows = [project(x if mask is None else x * mask, a) * scale for a, _, mask, scale in adapters]
     return Factors(hidden, weight, torch.cat(lows, -1), torch.cat([adapter.b for adapter in adapters], 1))

@@ -129,7 +129,7 @@ def _watch(model: Modeling, part: str) -> None:
     rewrite(model.module, model.forward(part), template=template, helpers={"note_model": _note_model})
 
 
-def _if_possible(watch: Callable[[ModuleType], object], module: ModuleType) -> None:
+def if_possible(watch: Callable[[ModuleType], object], module: ModuleType) -> None:
     try:
         watch(module)
     except Exception as error:
@@ -144,4 +144,4 @@ _WATCHERS = [
     *[(family.module, for_family(family, _watch, part)) for family in FAMILIES for part in ("body", "text_model")],
     *[(family.module, for_family(family, advice.watch_batches)) for family in FAMILIES if "compact" in family.patches],
 ]
-PATCHES = [Groundwork("status", module, partial(_if_possible, watch)) for module, watch in _WATCHERS]
+PATCHES = [Groundwork("status", module, partial(if_possible, watch)) for module, watch in _WATCHERS]

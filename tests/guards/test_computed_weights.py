@@ -36,7 +36,9 @@ def by_property(module, name, noisy):
 
 
 def by_getattr(module, name, noisy):
-    def attribute(self, wanted, inherited=type(module).__getattr__):
+    inherited = type(module).__getattr__
+
+    def attribute(self, wanted):
         return noisy.forward(inherited(self, wanted)) if wanted == name else inherited(self, wanted)
 
     module.__class__ = type("Computing", (type(module),), {"__getattr__": attribute})

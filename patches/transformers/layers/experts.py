@@ -20,6 +20,7 @@ from accel._internal import (
     autocast,
     has_kernel,
     replaced_by,
+    safe_to_save,
     transform,
     why_computed,
     why_not_plain_float,
@@ -74,7 +75,8 @@ def _in_place_of(moe: Any, key: str) -> Callable[..., Any]:
             gate_up, down = self.gate_up_proj, self.down_proj
             refusal = _why_not_layout(self, gate, down) or _why_not_weights(self, silus, x, gate_up, down)
             if not note_refusal("experts", refusal, x.device):
-                inputs = x.to(down.dtype), topk_weights, gate_up, down, topk_ids.long()
+                # Stock saves only the rows that it gathers of the first two.
+                inputs = safe_to_save(x).to(down.dtype), safe_to_save(topk_weights), gate_up, down, topk_ids.long()
                 if has_kernel("experts", inputs):
                     return experts(*inputs).to(x.dtype)
         return stock(self, *args)
@@ -143,7 +145,7 @@ def _has_kernel_for(x: Tensor) -> bool:
 
 
 def _transposed(layer: Any, x: Tensor, routing_weights: Tensor, topk_ids: Tensor) -> Tensor:
-    rows, gate_up, down = autocast(x.reshape(-1, x.shape[-1]), layer.gate_up_proj, layer.down_proj)
+    rows, gate_up, down = autocast(safe_to_save(x).reshape(-1, x.shape[-1]), layer.gate_up_proj, layer.down_proj)
     topk_weights = routing_weights.gather(1, topk_ids)
     result = experts(rows, topk_weights, gate_up.mT, down.mT, topk_ids)
     return result.to(x.dtype).view(len(x), -1, x.shape[-1])

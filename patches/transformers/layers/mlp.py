@@ -4,10 +4,10 @@ import sys
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from accel import ops
-from accel._internal import any_is_adapted, contains, project_gated, project_together
+from accel._internal import any_is_adapted, contains, project_gated, project_together, safe_to_save
 from accel.ops._linear import linear_swiglu
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.layers.matmul import call_layer, only_multiply
@@ -42,13 +42,19 @@ def _gated_mlp(mlp: Any, x: Tensor, patch: str) -> Any:
         return _adapted_mlp(gate, up, down, x)
     if is_offered("linear_swiglu", x.device) and only_multiply(patch, gate, up):
         return call_layer(down, linear_swiglu(x, gate.weight, up.weight))
-    return call_layer(down, ops.swiglu(call_layer(gate, x), call_layer(up, x)))
+    return call_layer(down, ops.swiglu(*_as_saved(call_layer(gate, x), call_layer(up, x))))
 
 
 def _adapted_mlp(gate_proj: Any, up_proj: Any, down_proj: Any, x: Tensor) -> Any:
     gate, up = project_together(x, gate_proj, up_proj) or (call_layer(gate_proj, x), call_layer(up_proj, x))
+    gate, up = _as_saved(gate, up)
     output = project_gated(gate, up, down_proj)
     return call_layer(down_proj, ops.swiglu(gate, up)) if output is None else output
+
+
+def _as_saved(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """Stock saves the two only for the gate's gradient."""
+    return (safe_to_save(gate), safe_to_save(up)) if is_grad_enabled() and not gate.requires_grad else (gate, up)
 
 
 _OPS = "swiglu", "linear_swiglu"

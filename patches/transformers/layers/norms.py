@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from accel import ops
-from accel._internal import FLOATS, Entries, why_computed, why_not_float, why_not_readable
+from accel._internal import FLOATS, Entries, safe_to_save, why_computed, why_not_float, why_not_readable
 from accel.ops._gated_norm import gated_rms_norm
 from accel.ops._zero_centred import zero_centred_rms_norm
 from accel.patches.fingerprints import FINGERPRINTS
@@ -58,6 +58,18 @@ def _why_not_input(kind: type, norm: Any, x: Tensor, gate: Tensor | None = None)
     return None
 
 
+def as_saved(x: Tensor, weight: Tensor) -> Tensor:
+    """What a fused norm may save of `x`. Stock saves an fp32 copy, which in fp32 is `x`, and only for its gradient."""
+    if not torch.is_grad_enabled():
+        return x
+    is_saved_here_alone = x.dtype != torch.float32 if x.requires_grad else weight.requires_grad
+    return safe_to_save(x) if is_saved_here_alone else x
+
+
+def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return ops.rms_norm(as_saved(x, weight), weight, eps)
+
+
 def _fuse(model: Modeling, part: str) -> None:
     """Stock takes eight operators and fp32 copies. One class serves the layer, q and k norms."""
     if part == "gated_norm":
@@ -71,7 +83,7 @@ def _fuse(model: Modeling, part: str) -> None:
             fingerprint=FINGERPRINTS["RMSNorm.forward"],
             refuses="why_not_input(self, hidden_states)",
             fused="return rms_norm(hidden_states, self.weight, self.variance_epsilon)",
-            helpers={"why_not_input": partial(_why_not_input, model.kind(part)), "rms_norm": ops.rms_norm},
+            helpers={"why_not_input": partial(_why_not_input, model.kind(part)), "rms_norm": _normed},
         )
 
 
@@ -89,10 +101,12 @@ def _fuse_zero_centred(model: Modeling) -> None:
 
 def _by_group(norm: Any, x: Tensor) -> Tensor:
     """Qwen4 has several residual streams side by side, and normalises each apart."""
+    weight = norm.weight
+    x = as_saved(x, weight)
     if (size := norm.__dict__.get("group_size")) is None:
-        return zero_centred_rms_norm(x, norm.weight, norm.eps)
-    groups = zip(x.split(size, -1), norm.weight.split(size), strict=True)
-    return torch.cat([zero_centred_rms_norm(part, weight, norm.eps) for part, weight in groups], -1)
+        return zero_centred_rms_norm(x, weight, norm.eps)
+    groups = zip(x.split(size, -1), weight.split(size), strict=True)
+    return torch.cat([zero_centred_rms_norm(*group, norm.eps) for group in groups], -1)
 
 
 def _fuse_gated(model: Modeling) -> None:
@@ -125,9 +139,12 @@ def _fuse_gated(model: Modeling) -> None:
 
 
 def _gated(activations: Any, norm: Any, x: Tensor, gate: Tensor) -> Any:
+    weight, eps = norm.weight, norm.variance_epsilon
     if (activation := norm.__dict__.get("activation", "silu")) == "silu":
-        return gated_rms_norm(x, gate, norm.weight, norm.variance_epsilon)
-    return (ops.rms_norm(x, norm.weight, norm.variance_epsilon) * activations[activation](gate.float())).to(x.dtype)
+        if torch.is_grad_enabled() and (x.requires_grad or gate.requires_grad or weight.requires_grad):
+            x, gate = safe_to_save(x), safe_to_save(gate)
+        return gated_rms_norm(x, gate, weight, eps)
+    return (_normed(x, weight, eps) * activations[activation](gate.float())).to(x.dtype)
 
 
 _OPS = "rms_norm", "zero_centred_rms_norm", "gated_rms_norm"

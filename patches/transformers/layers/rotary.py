@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-from accel._internal import current, project_together, why_not_float
+from accel._internal import current, project_together, safe_to_save, why_not_float
 from accel.ops._linear import linear_qkv
 from accel.ops._norm_rotary import norm_rotary_qk
 from accel.ops._rotary import rotary_qk
@@ -85,7 +85,10 @@ def _project(attention: Any, x: Tensor) -> Sequence[Tensor]:
     q, k, v = attention.q_proj, attention.k_proj, attention.v_proj
     if current(Step) and is_offered("linear_qkv", x.device) and only_multiply("generate", q, k, v):
         return linear_qkv(x, q.weight, k.weight, v.weight)
-    return project_together(x, q, k, v) or (call_layer(q, x), call_layer(k, x), call_layer(v, x))
+    queries, keys, values = project_together(x, q, k, v) or (call_layer(q, x), call_layer(k, x), call_layer(v, x))
+    if is_grad_enabled():  # the fused norms save both, where stock's save copies or nothing
+        queries, keys = safe_to_save(queries), safe_to_save(keys)
+    return queries, keys, values
 
 
 def _plain_qkv(attention: Any, x: Tensor, by_head: tuple[int, ...], tables: Tables) -> tuple[Tensor, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from accel._internal import PLAIN_TYPES, can_read, note_on, with_note
 from accel.patches.transformers.modeling import Modeling, per_family
@@ -89,7 +90,13 @@ def _rows_fit(hidden: Tensor, mask: Any, embeds: Tensor) -> bool:
 
 
 def _add_in_place(hidden: Tensor, mask: Tensor, embeds: Tensor) -> None:
-    hidden.view(-1, hidden.shape[-1]).index_add_(0, note_on(mask, "rows"), embeds)
+    with saved_tensors_hooks(_without_values, lambda saved: saved):
+        hidden.view(-1, hidden.shape[-1]).index_add_(0, note_on(mask, "rows"), embeds)
+
+
+def _without_values(saved: Tensor) -> Tensor:
+    """Autograd would keep the features, which stock lets their owner change. It reads only their shape."""
+    return saved.new_empty(()).expand(saved.shape) if saved.is_floating_point() else saved
 
 
 def _add_by_rows(model: Modeling) -> None:

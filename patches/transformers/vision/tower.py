@@ -15,6 +15,7 @@ from accel._internal import (
     definition,
     is_autocasting,
     locate,
+    safe_to_save,
     statements,
     why_not_float,
     why_not_readable,
@@ -69,9 +70,15 @@ def _fuse_rotary(model: Modeling) -> None:
         "apply_rotary_pos_emb_vision",
         fingerprint=FINGERPRINTS["apply_rotary_pos_emb_vision"],
         refuses="why_not_float('the input', q)",
-        fused="return rotary_qk(q, k, cos.unsqueeze(-2), sin.unsqueeze(-2), True)",
-        helpers={"why_not_float": why_not_float, "rotary_qk": rotary_qk},
+        fused="return rotate(q, k, cos, sin)",
+        helpers={"why_not_float": why_not_float, "rotate": _rotate},
     )
+
+
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    if cos.dtype != torch.float32 or sin.dtype != torch.float32:  # of which stock saves fp32 copies
+        cos, sin = safe_to_save(cos), safe_to_save(sin)
+    return rotary_qk(q, k, cos.unsqueeze(-2), sin.unsqueeze(-2), True)
 
 
 def _split_in_place(model: Modeling) -> None:
@@ -154,7 +161,8 @@ def _add_and_layer_norm(
         narrow = weight.dtype == dtype == torch.get_autocast_dtype(x.device.type) and starts_with_linear(block.mlp)
         if not narrow:
             weight, bias, dtype = weight.float(), bias.float(), torch.float32
-    normed, total = add_layer_norm(x, residual, weight, bias, norm.eps)
+    # A kernel may save the addends, where stock saves their sum.
+    normed, total = add_layer_norm(safe_to_save(x), safe_to_save(residual), weight, bias, norm.eps)
     return normed.to(dtype), total
 
 

@@ -113,6 +113,21 @@ def test_a_batch_of_gradients(model):
     assert assert_like_stock(run) == 2
 
 
+@pytest.mark.parametrize("used", ["keys", "values"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_projections_that_the_loss_does_not_use_get_no_gradient(model, used, dtype):
+    """The loss reads the last layer's cache. Weight decay would move a parameter whose gradient is zeros."""
+    model.to(dtype).requires_grad_()
+
+    def run():
+        model.zero_grad()
+        cache = model(**batch_for(model) | {"use_cache": True}).past_key_values
+        getattr(cache.layers[-1], used).float().pow(3).sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert assert_like_stock(run, 1e-4 if dtype == torch.float32 else 0.2) == 2
+
+
 def test_gradients_by_sample_with_torch_func(mlp):
     x, weights = torch.randn(3, 5, 128), {name: p for name, p in mlp.named_parameters() if p.requires_grad}
     of_one = torch.func.grad(lambda weights, x: torch.func.functional_call(mlp, weights, x).square().sum())
