@@ -4,6 +4,7 @@ The fusion then has to copy it too, unless no other code can reach it. That hold
 submodules run only stock code, and which hands none of its inner tensors out. Only the block's own inputs are copied.
 """
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ def safe_to_save(x: Tensor) -> Tensor:
     if is_dynamo_compiling() or not (is_grad_enabled() and is_plain(x)):
         return x
     block = current(_Block) or _OPEN
-    is_exposed = not block.is_closed or any(torch._C._is_alias_of(x, each) for each in block.inputs)
+    is_exposed = not block.is_closed or any(x.untyped_storage() is each.untyped_storage() for each in block.inputs)
     return x.clone() if as_in_forward("is exposed", None, is_exposed) else x
 
 
@@ -43,19 +44,19 @@ class Closing:
         self._homes = module, "torch.nn.modules."
         self._known: set[tuple[object, object]] = set()  # a class's `forward` and `__call__`
 
-    def __call__(self, block: nn.Module, x: Any, hands_out: object = False) -> AbstractContextManager[None]:
-        """`x` is the block's input, which its caller holds. With `hands_out`, the caller gets inner tensors too."""
+    def __call__(self, block: nn.Module, inputs: Any, hands_out: object = False) -> AbstractContextManager[None]:
+        """Its caller holds the `inputs`, which may be nested tuples. With `hands_out`, it gets inner tensors too."""
         if is_dynamo_compiling() or not is_grad_enabled():
             return _AS_IT_IS
         if hands_out:
             return entered(_OPEN)
         if (current(_Block) or _OPEN).is_closed or not self._runs_only_stock_code(block):
             return _AS_IT_IS
-        is_exposed = isinstance(x, Tensor) and is_plain(x) and not _is_a_checkpoints_own(x)
-        return entered(_Block(True, (x,) if is_exposed else ()))
+        tensors = tuple(_tensors_in(inputs))
+        return entered(_Block(True, () if any(map(_is_a_checkpoints_own, tensors)) else tensors))
 
     def _runs_only_stock_code(self, block: nn.Module) -> bool:
-        """The hooks of the block itself see only what its caller does. With adapters, this visits thousands of modules."""
+        """The hooks of the block itself see only what its caller does. With adapters, this loop is long."""
         is_hooked_globally = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
         modules: list[Any] = list(block._modules.values())
         for module in modules:  # which grows
@@ -81,6 +82,14 @@ class Closing:
                 return False
             self._known.add(code)
         return True
+
+
+def _tensors_in(inputs: Any) -> Iterator[Tensor]:
+    if isinstance(inputs, tuple | list):
+        for each in inputs:
+            yield from _tensors_in(each)
+    elif isinstance(inputs, Tensor) and is_plain(inputs):
+        yield inputs
 
 
 def _is_a_checkpoints_own(x: Tensor) -> bool:

@@ -169,7 +169,7 @@ def why_computed(kind: type, base: type) -> Refusal | None:
     """
     if kind is base or not (name := _computed_by(kind, base)):
         return None
-    return Refusal("hooked", kind.__name__, f"computes {name} on access")
+    return Refusal("unsupported", kind.__name__, f"computes {name} on access")
 
 
 def _computed_by(kind: type, base: Any) -> str:

@@ -99,7 +99,7 @@ def test_the_parts_of_an_adapted_model(only):
 
     model = adapted(family_models.build("qwen3"), modules_to_save=["lm_head"])
     assert_reads_like_stock(model, count_reads(model, by_parametrization, only), loss_of(model), fused_loss=True)
-    assert ("hooked", "ParametrizedLinear") in fallbacks("fused_loss" if only == "modules_to_save" else "lora")
+    assert ("unsupported", "ParametrizedLinear") in fallbacks("fused_loss" if only == "modules_to_save" else "lora")
 
 
 @each_way
@@ -119,8 +119,8 @@ def test_no_policy_takes_such_a_layer_for_a_plain_one(way):
     model = nn.Sequential(nn.Linear(4, 4))
     reads = count_reads(model, way)
     reads.clear()
-    assert why_not_bare(model[0], Bypassed(nn.Linear)).cause == "hooked"
-    assert {why_not_all_tolerated(model, policy).cause for policy in ("reshape", "replay")} == {"hooked"}
+    assert why_not_bare(model[0], Bypassed(nn.Linear)).cause == "unsupported"
+    assert {why_not_all_tolerated(model, policy).cause for policy in ("reshape", "replay")} == {"unsupported"}
     assert not reads
 
 

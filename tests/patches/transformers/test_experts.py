@@ -217,3 +217,22 @@ def test_the_users_entry_in_the_registry_runs(monkeypatch, mapping, patched_firs
     assert not calls["experts"]
     own = [p for p in status.patches if p.module == type(model).__module__]
     assert {each.cause for each in (*own, *status.fallbacks) if each.name == "experts"} - {None} == {"replaced"}
+
+
+@pytest.mark.parametrize("trained", [True, False], ids=["trained", "frozen"])
+@slow_in_triton
+def test_a_second_derivative_in_bf16(target, trained):
+    """An NPU permutes only bf16 rows by its own operators, and frozen experts save no input."""
+    op = OPS["experts"]
+    require_kernels(op, target.device)
+    args = first_sample(op, maker(target.device, torch.bfloat16))
+
+    def second(run, *args):
+        leaves = [each.requires_grad_() for each in args[: 4 if trained else 2]]
+        first = torch.autograd.grad(run(*args).float().square().sum(), leaves, create_graph=True)
+        return [each.float().cpu() for each in torch.autograd.grad(sum(t.square().sum() for t in first), leaves)]
+
+    exact = second(op.reference, *(each.cpu().float() for each in args[:4]), args[4].cpu())
+    with kernel_calls(target.backend) as calls:
+        assert_close(second(FUNCTIONS["experts"], *args), exact, 3e-2)
+    assert calls["experts"] == 1
