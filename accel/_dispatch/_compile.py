@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._autograd import differentiable, needs_of
 from accel._dispatch._conditions import PLAIN_TYPES
@@ -72,6 +73,23 @@ def _is_exporting() -> bool:
 
 
 _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def why_no_graph_break() -> Refusal | None:
+    """For code that would end the graph that Dynamo is tracing."""
+    if is_dynamo_compiling() and _needs_one_graph():
+        return Refusal("compiling", "fullgraph=True", "allows no size that depends on the data")
+    return None
+
+
+def _needs_one_graph() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+
+
+_needs_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def forget_graphs() -> None:

@@ -3,6 +3,7 @@
 This can go once PEFT leaves the input's cast to autocast, and has its matmuls add to the base layer's result.
 """
 
+import contextlib
 import sys
 from collections.abc import Callable, Collection
 from functools import partial
@@ -27,11 +28,12 @@ from accel._internal import (
 )
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.layers.matmul import call_layer
-from accel.plugin import Bypassed, Patch, Refusal, Unavailable, reroute, splice, why_not_bare
+from accel.plugin import Bypassed, Patch, Refusal, Unavailable, note_refusal, reroute, rewrite, splice, why_not_bare
 
 _PLAIN, _QUANTIZED = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
 _DROPOUT, _IDENTITY = Bypassed(nn.Dropout), Bypassed(nn.Identity)
 _ROWS_TO_DEQUANTIZE = 32  # for fewer, bitsandbytes multiplies by the packed weight
+_UNFUSED = "Embedding", "_ConvNd", "MultiheadAttention", "ParamWrapper", "Linear8bitLt"
 Reader = Callable[[Any, Tensor], Layer | Refusal | None]
 
 
@@ -57,10 +59,15 @@ def _fuse(module: ModuleType, name: str, known: Collection[str], reader: Reader)
         helpers={"layer_to_fuse": partial(_layer_to_fuse, reader), "project_adapted": project_adapted},
     )
     assign(readers, kind, partial(_read_if_bare, Bypassed(kind), reader))
+    _list_the_others(module)
 
 
 def _layer_to_fuse(reader: Reader, module: Any, x: Tensor, args: object, kwargs: object) -> Layer | None:
-    if args or kwargs or is_dynamo_compiling():  # the compiler fuses stock's passes by itself
+    if is_dynamo_compiling():
+        note_refusal("lora", Refusal("compiling", "the compiler", "gets PEFT's own code, and fuses that by itself"))
+        return None
+    if args or kwargs:
+        note_refusal("lora", Refusal("unsupported", "the call", "has further arguments, such as adapter_names"))
         return None
     layer = reader(module, x)
     if isinstance(layer, Layer) and not layer.adapters:
@@ -130,6 +137,19 @@ def _active_adapters(module: Any, x: Tensor, *, casts_input: bool) -> list[Activ
             dtype = a.weight.dtype
         adapters.append(ActiveAdapter(a.weight, b.weight, b.bias, float(scale), float(p), dtype))
     return adapters
+
+
+def _note_unfused(subject: str, layer: Any) -> None:
+    if not (layer.disable_adapters or layer.merged):
+        note_refusal("lora", Refusal("unsupported", subject, "is not fused"))
+
+
+def _list_the_others(module: ModuleType) -> None:
+    """So that `status()` names the adapted layers that always run stock."""
+    for name in filter(partial(hasattr, module), _UNFUSED):
+        helpers = {"note_unfused": partial(_note_unfused, f"{module.__name__}.{name}")}
+        with contextlib.suppress(Unavailable):  # no result depends on it
+            rewrite(module, f"{name}.forward", template="note_unfused(self)\n...", helpers=helpers)
 
 
 def _call_base(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

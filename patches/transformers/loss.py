@@ -29,6 +29,7 @@ from accel._internal import (
     record,
     summed_loss,
     transform,
+    why_no_graph_break,
     why_not_float,
     why_not_plain_float,
 )
@@ -135,7 +136,7 @@ def _has_a_loss_to_train(model: Any, labels: Tensor | None) -> bool:
 
 def _unbuilt(head: Any, hidden: Tensor) -> Any:
     refusal = capture(hidden.device) or why_not_float("the head's input", hidden) or _why_traced()
-    found = refusal or factors_of(head, hidden)
+    found = refusal or why_no_graph_break() or factors_of(head, hidden)
     if isinstance(found, Factors):
         return found
     note_refusal("fused_loss", found, hidden.device)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
 from accel._dispatch._select import is_offered
+from accel._models._building import transformers_release
 from accel._models._families import FAMILIES
 from helpers import assert_close, can_serve, fallbacks, kernel_calls, on_demand, run_python, slow_in_triton
 from lora_models import TEXT, adapted, assert_no_worse, batch_for, like_stock, peft, step
@@ -181,6 +182,7 @@ def test_disabled_merged_and_mixed_adapters_in_inference():
     stock = run()
     accel.patch_all(strict=True)
     assert_close(run(), stock)
+    assert ("unsupported", "the call") in fallbacks("lora")
     assert not any(getattr(module, "merged", False) for module in model.modules())
 
 
@@ -276,12 +278,15 @@ def test_adapters_that_transformers_injects():
 def test_adapters_on_embeddings_and_convolutions_run_beside_fused_ones():
     model = adapted(target_modules=["embed_tokens", "patch_embed.proj", "o_proj"], lora_dropout=0.1)
     assert like_stock(model, fused_loss=True) == {"single": 2}
+    assert fallbacks("lora") == {("unsupported", f"peft.tuners.lora.layer.{name}") for name in ("Embedding", "_ConvNd")}
 
 
 @pytest.mark.filterwarnings("ignore:Unsupported layer type")
 def test_adapters_on_experts_run_beside_fused_ones():
     options = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
     assert like_stock(adapted(family_models.build("qwen3_vl_moe"), **options)) == {"qkv": 2}
+    assert fallbacks("lora") == {("unsupported", "peft.tuners.lora.layer.ParamWrapper")}
+    assert not fallbacks("experts") or transformers_release() < (5, 0)  # its PEFT computes a weight at each read
 
 
 @pytest.mark.on_demand

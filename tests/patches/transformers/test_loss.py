@@ -216,16 +216,18 @@ def test_token_logprobs_refuses_a_model_that_changes_its_logits(model):
 
 
 @pytest.mark.on_demand
-@each_mode
-def test_compiled(model, fused_loss):
+@pytest.mark.parametrize(("fused_loss", "fullgraph"), [(False, True), (True, False), (True, True)])
+def test_compiled(model, fused_loss, fullgraph):
     model.model.visual.requires_grad_(False)
     batch = {name: labelled()["input_ids"] % 200 for name in ("input_ids", "labels")}
     stock, expected = step(model, batch)[0], accel.token_logprobs(model, **batch).logprobs
     patch(fused_loss=fused_loss)
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=not fused_loss)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=fullgraph)
     with kernel_calls("cpu") as calls:
         assert_close(list(step(compiled, batch)[0].values()), list(stock.values()), 1e-4)
     assert calls["cross_entropy"]
+    assert (("compiling", "fullgraph=True") in fallbacks("fused_loss")) == (fused_loss and fullgraph)
     assert_close(accel.token_logprobs(torch.compile(model, backend="eager"), **batch).logprobs, expected)
 
 
