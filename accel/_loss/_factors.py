@@ -4,7 +4,7 @@ import contextlib
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accel._adapters import Layer, as_saved_by, has_a_base, read, readers, why_no_masks
@@ -104,4 +104,4 @@ def _with_adapters(layer: Layer, hidden: Tensor, weight: Tensor) -> Factors | Re
     x = as_saved_by(hidden, dtype, [layer])
     adapters = [adapter.drawn_for(x, dtype) for adapter in layer.adapters]
     lows = [project(x if mask is None else x * mask, a) * scale for a, _, mask, scale in adapters]
-    return Factors(hidden, weight, torch.cat(lows, -1), torch.cat([adapter.b for adapter in adapters], 1))
+    return Factors(hidden, weight, _VF.cat(lows, -1), _VF.cat([adapter.b for adapter in adapters], 1))

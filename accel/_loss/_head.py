@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._composite import differentiable_backward, sample_by_sample, saving_as_it_is
@@ -175,7 +175,7 @@ def _with_gradients(
         return losses
 
     with torch.autocast(labels.device.type, enabled=False), saving_as_it_is():
-        return torch.cat(list(map(one_chunk, _chunks(factors)))), gradients
+        return _VF.cat(list(map(one_chunk, _chunks(factors)))), gradients
 
 
 class _InChunks(torch.autograd.Function):
@@ -186,7 +186,7 @@ class _InChunks(torch.autograd.Function):
         *tensors, labels, temperature, entropy, observe = args
         ctx.save_for_backward(*tensors, labels)
         factors, ctx.options = Factors(*tensors), (temperature, entropy)
-        return torch.cat([_of_a_chunk(factors.at(r), labels[r], ctx.options, observe) for r in _chunks(factors)])
+        return _VF.cat([_of_a_chunk(factors.at(r), labels[r], ctx.options, observe) for r in _chunks(factors)])
 
     @staticmethod
     @sample_by_sample

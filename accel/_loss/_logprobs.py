@@ -125,7 +125,7 @@ class Reader:
     def _from_logits(self, logits: Any) -> Tensor:
         logits = self._fitting(logits.full_tensor() if hasattr(logits, "full_tensor") else logits)
         labels = checked_labels(self.labels.to(logits.device), logits.shape[-1], -100)
-        return torch.unflatten(losses_of(logits, labels, *self.options), 0, self.labels.shape)
+        return losses_of(logits, labels, *self.options).view(*self.labels.shape, 1 + self.options[1])
 
     def _fitting(self, states: Tensor) -> Tensor:
         if states.shape[:-1] != self.labels.shape:

@@ -1,6 +1,9 @@
 """Differentiable functions that run the best checked kernel for their tensors' device.
 
 Each folder holds an op: its definition, its samples, and the layout that its kernels share.
+
+A fusion must not feel a replaced function that stock does not call. So what computes values is taken from `torch._VF`
+and `torch._C`, and not from `torch` or `torch.nn.functional`.
 """
 
 from accel.ops._norm import rms_norm

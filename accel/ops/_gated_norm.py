@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from torch import Tensor
-from torch.nn.functional import silu
+from torch._C._nn import silu
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, at_least_float32

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
 import torch_npu
-from torch import Tensor
+from torch import _VF, Tensor
 
 from accel.backends.npu import limits
 from accel.plugin import Gradients, Kernel, Needs, saves
@@ -37,10 +36,10 @@ def _entropy_terms(logprobs: Tensor) -> Tensor:
 def cross_entropy_forward(logits: Tensor, labels: Tensor, temperature: float, entropy: bool) -> Tensor:
     def results(rows: slice) -> Tensor:
         loss, logprobs = _loss_and_logprobs(logits[rows], targets[rows], temperature)
-        return torch.stack([loss, -_entropy_terms(logprobs).sum(1)], 1) if entropy else loss.unsqueeze(1)
+        return _VF.stack([loss, -_entropy_terms(logprobs).sum(1)], 1) if entropy else loss.unsqueeze(1)
 
     targets = _targets(logits, labels)
-    return torch.cat(list(map(results, _blocks(logits)))).masked_fill_(labels.unsqueeze(1) < 0, 0)
+    return _VF.cat(list(map(results, _blocks(logits)))).masked_fill_(labels.unsqueeze(1) < 0, 0)
 
 
 def cross_entropy_backward(

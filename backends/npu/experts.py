@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch_npu
-from torch import Tensor
+from torch import _VF, Tensor
 
 from accel.backends.npu import limits
 from accel.backends.npu.swiglu import swiglu_of_halves
@@ -67,12 +67,12 @@ def _summed_by_token(unsort_indices: Tensor, grad_inputs: Any, grad_outputs: Any
 
 
 def _by_token(rows: Tensor, unsort_indices: Tensor) -> Tensor:
-    return torch.unflatten(rows.index_select(0, unsort_indices.flatten()), 0, unsort_indices.shape)
+    return rows.index_select(0, unsort_indices.flatten()).view(*unsort_indices.shape, -1)
 
 
 def _weighted_sum(results: Tensor, topk_weights: Tensor, unsort_indices: Tensor) -> Tensor:
     by_token = _by_token(results, unsort_indices.view(topk_weights.shape))
-    return torch.sum(by_token * topk_weights.unsqueeze(2), 1).to(results.dtype)
+    return _VF.sum(by_token * topk_weights.unsqueeze(2), 1).to(results.dtype)
 
 
 class _Unpermute(torch.autograd.Function):

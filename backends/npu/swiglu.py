@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch_npu
-from torch import Tensor
+from torch import _VF, Tensor
 
 from accel.backends.npu import limits
 from accel.backends.npu.operators import promoted
@@ -40,7 +40,7 @@ def swiglu_of_halves(gate_up: Tensor, dim: int, name: str) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return swiglu_of_halves(torch.cat(promoted(gate, up), -1).contiguous(), -1, "swiglu")
+    return swiglu_of_halves(_VF.cat(promoted(gate, up), -1).contiguous(), -1, "swiglu")
 
 
 def _project(rows: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:

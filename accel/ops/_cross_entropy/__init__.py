@@ -1,7 +1,7 @@
 """Cross entropy from logits. The fused linear cross entropy in `accel/_loss` calls it for each chunk of rows."""
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, at_least_float32
@@ -24,7 +24,7 @@ def _reference(logits: Tensor, labels: Tensor, temperature: float, entropy: bool
     result = -logprobs[torch.arange(logits.shape[0], device=logits.device), labels.clamp(min=0), None]
     if entropy:
         finite = logprobs.clamp(min=-1000)  # or a forbidden token would add 0 * inf
-        result = torch.cat([result, -(logprobs.exp() * finite).sum(1, keepdim=True)], 1)
+        result = _VF.cat([result, -(logprobs.exp() * finite).sum(1, keepdim=True)], 1)
     return result.masked_fill(labels.unsqueeze(1) < 0, 0)
 
 

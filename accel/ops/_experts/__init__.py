@@ -1,8 +1,8 @@
 """The experts of an MoE block, given the router's top-k. The experts suite times it, within the whole block."""
 
 import torch
-from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch import _VF, Tensor
+from torch._C._nn import linear, silu
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op
@@ -28,8 +28,8 @@ def _reference(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, t
         for rows, first, second in zip(groups, gate_up, down, strict=True):
             gate, up = linear(rows, first).chunk(2, 1)
             results.append(linear(silu(gate) * up, second))
-        by_token = torch.cat(results).index_select(0, order.argsort().to(x.device)).unflatten(0, topk_ids.shape)
-        return torch.sum(by_token * topk_weights.unsqueeze(2), 1).to(x.dtype)
+        by_token = _VF.cat(results).index_select(0, order.argsort().to(x.device)).unflatten(0, topk_ids.shape)
+        return _VF.sum(by_token * topk_weights.unsqueeze(2), 1).to(x.dtype)
 
 
 def _validate(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from torch import Tensor
-from torch.nn import functional
+from torch._C import _nn
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, autocast
@@ -29,7 +29,7 @@ def linear_qkv(x: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor) 
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return functional.linear(x, weight, bias)
+    return _nn.linear(x, weight, bias)
 
 
 def _linear_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
@@ -37,13 +37,13 @@ def _linear_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
 
 
 def _linear_qkv(x: Tensor, q_weight: Tensor, k_weight: Tensor, v_weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return functional.linear(x, q_weight), functional.linear(x, k_weight), functional.linear(x, v_weight)
+    return _nn.linear(x, q_weight), _nn.linear(x, k_weight), _nn.linear(x, v_weight)
 
 
 def _project_then(
     swiglu: Callable[[Tensor, Tensor], Tensor], x: Tensor, gate_weight: Tensor, up_weight: Tensor
 ) -> Tensor:
-    return swiglu(functional.linear(x, gate_weight), functional.linear(x, up_weight))
+    return swiglu(_nn.linear(x, gate_weight), _nn.linear(x, up_weight))
 
 
 def _validate(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:

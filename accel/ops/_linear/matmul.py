@@ -3,10 +3,9 @@
 import functools
 
 import torch
-from torch import Tensor
-from torch._C import _is_tracing
+from torch import _VF, Tensor
+from torch._C import TensorBase, _is_tracing, _nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
 
 from accel._dispatch._accuracy import maker, relative_error
 from accel._dispatch._conditions import untraced
@@ -54,7 +53,7 @@ def _gains_in_bf16(kernel: Kernel) -> bool:
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return linear(x, weight, bias) if is_slow(x) else functional.linear(x, weight, bias)
+    return linear(x, weight, bias) if is_slow(x) else _nn.linear(x, weight, bias)
 
 
 def add_projection(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -62,7 +61,7 @@ def add_projection(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     # An Ascend A2 or A3 runs a 16-bit addmm onto a matrix as a matmul to fp32, a cast, a sum and a cast back.
     if is_slow(x) or x.device.type == "npu":
         return total.add_(project(x, weight))
-    return total.addmm_(x, weight.T)
+    return TensorBase.addmm_(total, x, weight.T)
 
 
 class MatmulSum:
@@ -79,9 +78,9 @@ class MatmulSum:
         elif has_begun:
             add_projection(total, a, b.T)
         elif self._bias is None:
-            torch.mm(a, b, out=total)
+            _VF.mm(a, b, out=total)
         else:
-            torch.addmm(self._bias, a, b, out=total)
+            _VF.addmm(self._bias, a, b, out=total)
 
     def for_a_term(self) -> tuple[Tensor, bool]:
         """The total, and whether it holds anything yet. The caller adds a term to it, or else writes one."""
@@ -92,19 +91,19 @@ class MatmulSum:
 def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
     """`total = beta * total + a @ b`, without rounding the matmul to a narrower dtype than the total's."""
     if a.dtype != total.dtype and has_wide_addmm(a.device, a.dtype):
-        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
+        _VF.addmm(total, a, b, total.dtype, beta=beta, out=total)
         return
     if not beta:
         total.zero_()  # some of an NPU's paths would multiply what was there by 0
     if a.dtype == total.dtype:
-        total.addmm_(a, b)
+        TensorBase.addmm_(total, a, b)
         return
     widened = Refusal("dtype", "PyTorch", "has no matmul with an fp32 result here, so gradients are taken in fp32")
     note_refusal("lm_head", widened, a.device)
     for k in range(0, len(b), _SLICE):
         wide = b[k : k + _SLICE].to(total.dtype)
         for i in range(0, len(a), _SLICE):
-            total[i : i + _SLICE].addmm_(a[i : i + _SLICE, k : k + _SLICE].to(wide), wide)
+            TensorBase.addmm_(total[i : i + _SLICE], a[i : i + _SLICE, k : k + _SLICE].to(wide), wide)
 
 
 @functools.cache
@@ -114,7 +113,7 @@ def has_wide_addmm(device: torch.device, dtype: torch.dtype) -> bool:
     a, b, total = make(32, 48).T, make(32, 64), torch.full((48, 64), torch.nan, dtype=torch.float32, device=device)
     try:
         for beta in (0, 1):
-            torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
+            _VF.addmm(total, a, b, total.dtype, beta=beta, out=total)
     except (RuntimeError, TypeError):
         return False
     return relative_error(total, 2 * a.cpu().double() @ b.cpu().double()) < 1e-5

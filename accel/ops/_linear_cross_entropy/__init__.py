@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch._C._nn import linear
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, at_least_float32

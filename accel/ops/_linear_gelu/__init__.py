@@ -1,7 +1,7 @@
 """The first half of a vision MLP, for inference. Worth calling only where a matmul has GELU in its epilogue."""
 
 from torch import Tensor
-from torch.nn import functional
+from torch._C import _nn
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, autocast
@@ -16,7 +16,7 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return functional.gelu(functional.linear(x, weight, bias), approximate="tanh")
+    return _nn.gelu(_nn.linear(x, weight, bias), approximate="tanh")
 
 
 LINEAR_GELU = register_op(

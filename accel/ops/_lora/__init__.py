@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch._C._nn import linear
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op

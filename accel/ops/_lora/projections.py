@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch._C import _nn
 
 from accel._dispatch._composite import SECOND_DERIVATIVE, gradients_of, is_selectively_checkpointed, saving_as_it_is
 from accel._dispatch._conditions import is_plain, transform
@@ -207,9 +207,9 @@ def _all_plainly(ctx: Any, *saved: Any) -> list[Tensor]:
 
 
 def _plainly(x: Tensor, projection: Projection) -> Tensor:
-    output = functional.linear(x, projection.dense_weight(), projection.bias)
+    output = _nn.linear(x, projection.dense_weight(), projection.bias)
     for a, b, mask, scale in projection.adapters:
-        output = output + functional.linear(functional.linear(x if mask is None else x * mask, a), b) * scale
+        output = output + _nn.linear(_nn.linear(x if mask is None else x * mask, a), b) * scale
     return output
 
 

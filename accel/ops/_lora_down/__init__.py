@@ -1,7 +1,7 @@
 """An adapter's first matmul after dropout, and its gradients. A kernel applies the mask as it reads or writes."""
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 
 from accel._dispatch._route import dispatch, register_op
 from accel._dispatch._select import is_offered
@@ -33,7 +33,7 @@ def _backward(x: Tensor, a: Tensor, mask: Tensor, grad_low: Tensor, grad_x: Tens
     if grad_x is not None and accumulate:
         grad_x += project(grad_low, a.T).mul_(mask)
     elif grad_x is not None:
-        torch.mul(project(grad_low, a.T), mask, out=grad_x)
+        _VF.mul(project(grad_low, a.T), mask, out=grad_x)
     return project(grad_low.T, (x * mask).T)
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
-from torch.nn.functional import layer_norm
+from torch import _VF, Tensor
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, at_least_float32
@@ -50,13 +49,13 @@ def _add_then_rms(
         return rms_norm(total, weight, eps), total
     dtype = torch.promote_types(x.dtype, residual.dtype)
     wide = x.to(at_least_float32(dtype)) + residual
-    return weight * rms_norm(wide, torch.ones_like(weight), eps).to(dtype), wide.to(dtype)
+    return weight * rms_norm(wide, _VF.ones_like(weight), eps).to(dtype), wide.to(dtype)
 
 
 def _add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total = residual + x
     dtype = torch.promote_types(total.dtype, weight.dtype)
-    return layer_norm(total.to(dtype), weight.shape, weight.to(dtype), bias.to(dtype), eps).to(dtype), total
+    return _VF.layer_norm(total.to(dtype), weight.shape, weight.to(dtype), bias.to(dtype), eps).to(dtype), total
 
 
 def _validate_rms(x: Tensor, weight: Tensor, eps: float) -> None:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
+from torch import _VF, Tensor
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, at_least_float32
@@ -27,7 +26,7 @@ def rotary_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, upcast: bool) -> t
 
 def _rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = x.shape[-1] // 2
-    return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
+    return x * cos + _VF.cat([-x[..., half:], x[..., :half]], -1) * sin
 
 
 def _rotary_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, upcast: bool) -> tuple[Tensor, Tensor]:

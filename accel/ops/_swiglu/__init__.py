@@ -1,7 +1,7 @@
 """A gated MLP's activation."""
 
 from torch import Tensor
-from torch.nn.functional import silu
+from torch._C._nn import silu
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
+from torch import _VF, Tensor
 
 from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, at_least_float32
@@ -71,7 +70,7 @@ def _norm_then_rotary(
 ) -> tuple[Tensor, Tensor]:
     q, k, turning = _in_float32(rms_norm, q, q_weight, eps), _in_float32(rms_norm, k, k_weight, eps), cos.shape[-1]
     q_turned, k_turned = rotary_qk(q[..., :turning], k[..., :turning], cos.unsqueeze(-2), sin.unsqueeze(-2), False)
-    return torch.cat([q_turned, q[..., turning:]], -1), torch.cat([k_turned, k[..., turning:]], -1)
+    return _VF.cat([q_turned, q[..., turning:]], -1), _VF.cat([k_turned, k[..., turning:]], -1)
 
 
 def _validate_add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 
 from accel import ops
 from accel._internal import FLOATS, Entries, safe_to_save, why_computed, why_not_float, why_not_readable
@@ -106,7 +106,7 @@ def _by_group(norm: Any, x: Tensor) -> Tensor:
     if (size := norm.__dict__.get("group_size")) is None:
         return zero_centred_rms_norm(x, weight, norm.eps)
     groups = zip(x.split(size, -1), weight.split(size), strict=True)
-    return torch.cat([zero_centred_rms_norm(*group, norm.eps) for group in groups], -1)
+    return _VF.cat([zero_centred_rms_norm(*group, norm.eps) for group in groups], -1)
 
 
 def _fuse_gated(model: Modeling) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from accel._internal import PLAIN_TYPES, can_read, note_on, with_note
@@ -116,7 +116,7 @@ def _interleaved(image_mask: Tensor, video_mask: Tensor, images: Sequence[Any], 
     source = torch.where(image_mask.flatten(), image_count, image_count[-1] + video_count) - 1
     order = source[_rows(image_mask | video_mask)]
     levels = ([*_pieces(image), *_pieces(video)] for image, video in zip(images, videos, strict=False))
-    return [torch.cat(pieces).index_select(0, order.to(pieces[0].device)) for pieces in levels]
+    return [_VF.cat(pieces).index_select(0, order.to(pieces[0].device)) for pieces in levels]
 
 
 def _pieces(features: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
