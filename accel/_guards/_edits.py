@@ -16,7 +16,7 @@ from accel._context import current, entered
 from accel._dispatch._conditions import is_plain
 from accel._guards._modules import is_container, why_not_tolerated, why_not_trusted
 from accel._guards._recompute import as_in_forward
-from accel._guards._trust import home, layers_of
+from accel._guards._trust import home, layers_of, own_packages, package_of
 
 
 class _Block(NamedTuple):
@@ -77,7 +77,9 @@ class Closing:
             return False
         code = kind.forward, kind.__call__
         if code not in self._known:
-            is_own = all(home(each).startswith(self._homes) for each in layers_of(kind.forward))
+            *decorators, forward = layers_of(kind.forward)
+            upstream = own_packages(package_of(forward))
+            is_own = home(forward).startswith(self._homes) and all(package_of(each) in upstream for each in decorators)
             if not is_own and why_not_trusted(kind, "reshape") and why_not_trusted(kind, "replay"):
                 return False
             self._known.add(code)

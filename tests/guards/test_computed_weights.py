@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 import accel
 from accel._guards._modules import why_not_all_tolerated
+from accel._models._families import find_family
 from accel.plugin import Bypassed, why_not_bare
 from helpers import assert_close, fallbacks, kernel_calls, on_demand
 
@@ -63,7 +64,7 @@ def assert_reads_like_stock(model, reads, work, tolerance=1e-4, **options):
         model.zero_grad()
         work().backward()
         accel.status()
-        return dict(reads), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        return dict(reads), torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
     stock_reads, stock = run()
     accel.patch_all(strict=True, **options)
@@ -74,7 +75,7 @@ def assert_reads_like_stock(model, reads, work, tolerance=1e-4, **options):
 
 
 def loss_of(model):
-    batch = family_models.batch(model.config.model_type)
+    batch = family_models.batch(find_family(model.config.model_type).model_type)
     return lambda: model.train()(**batch, labels=batch["input_ids"], use_cache=False).loss
 
 

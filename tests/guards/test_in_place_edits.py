@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import accel
 from accel._guards import _edits
+from accel._models._families import find_family
 from helpers import assert_close, kernel_calls, on_demand
 from lora_models import adapted
 
@@ -35,7 +36,7 @@ def build(model_type, setup, dtype=torch.bfloat16, device="cpu"):
 
 def forward(model, **options):
     torch.manual_seed(0)
-    batch = family_models.batch(model.config.model_type, model.device)
+    batch = family_models.batch(find_family(model.config.model_type).model_type, model.device)
     if "input_features" in batch:
         batch["input_features"] = batch["input_features"].to(model.dtype)
     with torch.autocast(model.device.type, torch.bfloat16, enabled=model.dtype == torch.bfloat16):
@@ -88,7 +89,7 @@ def kept_for_the_backward(model, paths):
         *(
             on_demand(model_type, setup, dtype)
             for model_type in BY_TYPE
-            for setup, dtype in [("trained", torch.bfloat16), ("LoRA on v and up", torch.bfloat16)]
+            for setup, dtype in [("trained", torch.bfloat16), ("frozen", torch.bfloat16)]
         ),
     ],
     ids=str,

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 from torch.nn.functional import pad
 
 from accel._internal import can_read, contains, mrope, warn_once
@@ -132,7 +132,7 @@ def _by_time(
     audios = []
     if frames is not None:
         window = [config.audio_config.n_window] if windowed else []
-        audios = upstream._get_feat_extract_output_lengths(torch.as_tensor(frames).cpu(), *window).tolist()
+        audios = upstream._get_feat_extract_output_lengths(_VF.as_tensor(frames).cpu(), *window).tolist()
     try:
         found = mrope.timed_positions(config, tokens, real, image_grids, video_grids, seconds_per_grid, audios)
     except mrope.Irregular:
@@ -143,7 +143,7 @@ def _by_time(
 
 
 def _as_list(values: Any) -> list[Any]:
-    return [] if values is None else torch.as_tensor(values).tolist()
+    return [] if values is None else _VF.as_tensor(values).tolist()
 
 
 def _applies(ids: Any, mask: Any, *grids: Tensor | None) -> bool:
