@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import _VF, Tensor, distributed, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel._internal import FAMILIES, blank_image, is_on, why_skipped
@@ -29,7 +29,7 @@ def _must_keep_step(model: nn.Module, embeds: Tensor) -> bool:
 def _tied(tensor: Tensor, unused: Iterable[Any]) -> Tensor:
     """The same values, from which the backward reaches `unused` with zeros. Multiplying by 0 would pass on a NaN."""
     zeros = [each[:0].sum().to(tensor) for each in unused if isinstance(each, Tensor) and each.requires_grad]
-    return tensor + torch.stack(zeros).sum() if zeros else tensor
+    return tensor + _VF.stack(zeros).sum() if zeros else tensor
 
 
 def _hear(model: Any, embeds: Tensor, features: Tensor | None) -> Tensor:
@@ -77,7 +77,7 @@ def _encode_once(encode: Any, pixels: Any, grids: Tensor, **options: Any) -> Any
     if pixels.video_features is not None:
         return pixels.video_features
     tower = pixels.tower
-    joined = torch.cat([pixels.images.to(tower.dtype), pixels.videos.to(tower.dtype)])
+    joined = _VF.cat([pixels.images.to(tower.dtype), pixels.videos.to(tower.dtype)])
     # Indices that the caller worked out beforehand hold for one kind alone.
     options = {name: value for name, value in options.items() if not name.startswith(("image_", "video_"))}
     features = encode(joined, torch.cat([grids, pixels.video_grids]), **options)

@@ -13,8 +13,10 @@ from torch.nn import functional
 
 import accel
 from accel._loss import _head
+from generation import generate, text_batch
 from helpers import assert_close, kernel_calls, on_demand
 from lora_models import adapted
+from shared_batches import GROUP, batch_of, step
 
 # A tensor's other methods move, view or add values, as operators do. Like those, they are not watched.
 MATMULS = ("mm", "bmm", "matmul", "addmm", "addmm_", "baddbmm", "baddbmm_")
@@ -85,9 +87,12 @@ def workload(model_type, with_adapters, device):
 )
 def test_each_function_that_a_fusion_adds_can_be_replaced(target, monkeypatch, model_type, with_adapters):
     """Which they are is found by watching a patched run, so a new fusion is covered without a word here."""
-    work = workload(model_type, with_adapters, target.device)
     monkeypatch.setattr(_head, "CHUNK_BYTES", 1 << 14)
-    accel.patch_all(fused_loss=True, strict=True)
+    require_stocks_results(workload(model_type, with_adapters, target.device), fused_loss=True)
+
+
+def require_stocks_results(work, **options):
+    accel.patch_all(strict=True, **options)
     work()  # the first-use checks
     added = called_by_accel(work)
     assert (torch, "cat") in added
@@ -95,6 +100,20 @@ def test_each_function_that_a_fusion_adds_can_be_replaced(target, monkeypatch, m
     patched = {place: with_larger_results(work, *place) for place in added}
     accel.unpatch_all()
     assert_close(patched, {place: with_larger_results(work, *place) for place in added}, 1e-3)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", on_demand("qwen3_5")])
+def test_likewise_for_compact_packed_and_mixed_batches_and_for_decoding(model_type):
+    model, batch = family_models.build(model_type), batch_of([[*row, "clip", 9] for row in GROUP], [2, 0, 1])
+    ids, positions = torch.arange(12)[None], torch.arange(6).repeat(2).expand(4, 1, -1)
+
+    def work():
+        results = [step(model, batch)["loss"][None], *generate(model.eval(), text_batch(), 3).logits]
+        if model_type == "qwen3_vl":  # for Qwen3.5, accel corrects stock
+            results.append(model(ids, position_ids=positions, use_cache=False).logits.detach())
+        return torch.concatenate([each.flatten() for each in results])
+
+    require_stocks_results(work, compact=True, mixed_batches=True)
 
 
 def test_a_fusion_stays_on_beside_a_replaced_function_that_stock_does_not_call():

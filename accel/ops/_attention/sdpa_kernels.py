@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 from torch.backends import cuda as settings  # they hold for the CPU's kernels too
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import SDPBackend
@@ -63,7 +63,7 @@ def _in_turn(
 
     if len(q_lengths) == 1:
         return one(q, k, v)
-    return torch.cat(list(map(one, q.split(q_lengths), k.split(k_lengths), v.split(k_lengths))))
+    return _VF.cat(list(map(one, q.split(q_lengths), k.split(k_lengths), v.split(k_lengths))))
 
 
 def _attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
@@ -62,7 +62,7 @@ def _see_each_once(tower: Any, pixels: Tensor, *, grid_thw: Tensor, **options: A
 
     note_run("compact")
     items, kept_grids = pixels.split(patches), torch.tensor([grids[each] for each in distinct], device="cpu")
-    kept = torch.cat([items[each] for each in distinct])
+    kept = _VF.cat([items[each] for each in distinct])
     output = tower(kept, grid_thw=send_with_host_copy(grid_thw.device, kept_grids.to(grid_thw.dtype)), **options)
     # An output has a row for each patch, or else for each token.
     of_patches, of_tokens = (send(rows, pixels.device) for rows in (rows_among_distinct(firsts, patches), of_tokens))
