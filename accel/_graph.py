@@ -26,6 +26,7 @@ Inputs = dict[str, Any]
 _captures = itertools.count(1)
 _users: collections.Counter[torch.device] = collections.Counter()
 _lock = threading.RLock()
+_CAPTURE_TAKES_THE_GENERATOR = torch.__version__ < (2, 13)  # type: ignore[operator]
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit a held lock
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -184,14 +185,13 @@ def using(device: torch.device) -> Iterator[None]:
 def alone(device: torch.device, rewinds: bool = False) -> Iterator[Refusal | None]:
     """Yields None if no other thread is using the device, and lets no call of `using` begin.
 
-    During a capture, another thread gets an error if it waits for the device or, before PyTorch 2.13, draws a random
-    number. Whoever `rewinds` the random generator would silently repeat that thread's numbers, so even one that is
-    waiting for something counts.
+    Before PyTorch 2.13, another thread gets an error if it draws a random number during a capture. Whoever `rewinds`
+    the generator would silently repeat that thread's numbers, so then even one that is waiting for something counts.
     """
     with _lock:
         if _users[device] > 1:
             yield Refusal("unsupported", "another call", "was generating on the device")
-        elif _has_other_threads(waiting_too=rewinds):
+        elif (rewinds or _CAPTURE_TAKES_THE_GENERATOR) and _has_other_threads(waiting_too=rewinds):
             yield Refusal("unsupported", "another thread", "may have been using the device")
         else:
             yield None

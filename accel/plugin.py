@@ -2,6 +2,7 @@
 
 from accel._dispatch._composite import differentiable_backward, matmul_into, refuse_second_derivative, sample_by_sample
 from accel._dispatch._conditions import is_capturing, is_checking, is_plain
+from accel._dispatch._draws import generator_of_check
 from accel._dispatch._plan import planned
 from accel._dispatch._route import dispatch, find_op, register_op
 from accel._dispatch._select import is_offered
@@ -35,6 +36,7 @@ __all__ = [
     "dispatch",
     "find_op",
     "fingerprint",
+    "generator_of_check",
     "hookimpl",
     "is_bare",
     "is_capturing",

@@ -28,7 +28,7 @@ from accel._support._runtime import require
 
 OLDEST = "4.57.1"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "accel/releases")
-WATCHERS = "status"
+WATCHERS = "status", "closed_blocks"
 SHARED_BY_ALL = "all"  # stands for a family, where a patch is of none
 MODEL_TYPES = [family.model_type for family in FAMILIES]
 # Slow to import, and the same for every release.
@@ -90,7 +90,7 @@ def match(folder):
         patches = accel.patch_all(fused_loss=True, compact=True).patches
     refused = [p for p in patches if p.state != "applied" and p.cause != "not asked for"]
     for family in present:
-        own = [p for p in refused if p.module == family.module and p.name in (*family.patches, WATCHERS)]
+        own = [p for p in refused if p.module == family.module and p.name in (*family.patches, *WATCHERS)]
         found[family.model_type] = {p.name: (p.cause or "failed", broken.get(family, p.reason)) for p in own}
     outside = [p for p in refused if re.match(r"transformers\.(?!models\.)", p.module)]
     found[SHARED_BY_ALL] |= {p.name: (p.cause or "failed", p.reason) for p in outside}
@@ -99,7 +99,7 @@ def match(folder):
 
 def is_expected(name, cause):
     """Whether the release merely predates what the patch is for. A watcher gives that cause for any misfit."""
-    return cause == "absent" and name != WATCHERS
+    return cause == "absent" and name not in WATCHERS
 
 
 def _why_no_import(module):

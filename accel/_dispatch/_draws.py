@@ -20,7 +20,7 @@ class Draws:
 
 
 def generator_of_check() -> torch.Generator | None:
-    """The one to draw from. Outside a check it is None, which stands for the default generator."""
+    """The generator for a kernel to draw from. Outside a first-use check it is None, which stands for the default."""
     if (draws := current(Draws)) is None:
         return None
     if draws.generator is None:

@@ -1,5 +1,6 @@
 """For backends: what the kernels of an op share on every device, such as sizes, strides and outputs."""
 
+from accel.ops._attention.sdpa_kernels import with_second_derivative
 from accel.ops._cross_entropy.kernels import cross_entropy_kernel
 from accel.ops._experts.layout import GroupedMatmul, Routing
 from accel.ops._linear.layout import row_bucket
@@ -27,4 +28,5 @@ __all__ = [
     "norm_rotary_kernel",
     "rotary_kernels",
     "row_bucket",
+    "with_second_derivative",
 ]

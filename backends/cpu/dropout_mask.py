@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from accel.ops._dropout_mask import generator_of_check
-from accel.plugin import Kernel
+from accel.plugin import Kernel, generator_of_check
 
 
 def dropout_mask_by_bernoulli(x: Tensor, p: float, in_float32: bool) -> Tensor:

@@ -15,9 +15,7 @@ from torch.nn.attention import SDPBackend
 from accel.backends.cuda import flash_versions
 from accel.backends.cuda.flash_versions import Version
 from accel.backends.cuda.launch import capability, lacks_tensor_cores
-from accel.ops._attention.sdpa_kernels import each_by_math
-from accel.ops._attention.second_derivative import twice_differentiable
-from accel.ops._attention.speed import causal_pairs
+from accel.ops.layouts import with_second_derivative
 from accel.plugin import ForNow, Kernel, NoGain, find_op, is_checking, is_plain
 
 _WIDEST = 256
@@ -49,8 +47,7 @@ class _FlashAttention:
             if not torch.backends.cuda.flash_sdp_enabled() or (not version and _suits_cudnn(q, k, v, lengths, causal)):
                 return find_op("varlen_attention").reference(q, k, v, cu_seqlens, lengths, scale, causal)
             attend = partial(_attend, version, (cu_seqlens, cu_seqlens), (max(lengths), max(lengths)), scale, causal)
-            math = partial(each_by_math, lengths, lengths, scale, causal)
-            return twice_differentiable("varlen_attention", attend, math, q, k, v)
+            return with_second_derivative("varlen_attention", attend, (q, k, v), lengths, lengths, scale, causal)
 
         def prefix(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
             """Its causal mask ends at the last key, unlike SDPA's."""
@@ -62,8 +59,7 @@ class _FlashAttention:
             attend = partial(
                 _attend, self._version_for(q, q_lengths, k_lengths, True), cu_seqlens, longest, scale, True
             )
-            math = partial(each_by_math, q_lengths, k_lengths, scale, True)
-            return twice_differentiable("prefix_attention", attend, math, q, k, v)
+            return with_second_derivative("prefix_attention", attend, (q, k, v), q_lengths, k_lengths, scale, True)
 
         name = f"flash_attention_{self.version.number}" if self.version else "flash_attention"
         varlen.__name__, prefix.__name__ = f"{name}_varlen", f"{name}_prefix"
@@ -131,7 +127,7 @@ def _why_not(
         return None
     if q.shape[2] > version.widest:
         return NoGain(f"this version takes heads of up to {version.widest}")
-    pairs = causal_pairs(q_lengths, k_lengths) if causal else sum(n * n for n in q_lengths)
+    pairs = sum(n * (keys - n / 2 if causal else keys) for n, keys in zip(q_lengths, k_lengths, strict=True))
     if not is_checking() and 4 * pairs * q.shape[1] * q.shape[2] < _LEAST_WORK:
         return NoGain("there is too little work to repay its time on the host")
     return None

@@ -14,8 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from accel.backends.cuda.launch import Launcher, tiles
-from accel.ops._dropout_mask import generator_of_check
-from accel.plugin import Kernel, NoGain, find_op, is_capturing, planned
+from accel.plugin import Kernel, NoGain, find_op, generator_of_check, is_capturing, planned
 
 _BLOCK = 256  # threads, in PyTorch's kernel
 _QUADS = 512  # for a program: 128 bits of mask from each of its threads

@@ -10,8 +10,7 @@ import torch_npu
 from torch import Tensor
 
 from accel.backends.npu import limits
-from accel.ops._attention.sdpa_kernels import by_math, each_by_math
-from accel.ops._attention.second_derivative import twice_differentiable
+from accel.ops.layouts import with_second_derivative
 from accel.plugin import Kernel, NoGain, find_op, is_capturing, is_plain
 
 _CAUSAL_FROM_THE_END = 3  # the operator's sparse mode
@@ -32,12 +31,15 @@ def fusion_attention_bsnd(q: Tensor, k: Tensor, v: Tensor, mask: None, scale: fl
     if is_capturing(q.device):  # the vendor does not support the operator in graphs
         return find_op("attention").reference(q, k, v, mask, scale, causal)  # type: ignore[no-any-return]
 
-    def attend(*qkv: Tensor) -> Tensor:
-        q, k, v = (t.transpose(1, 2) for t in qkv)  # as they lie in memory
-        return _fusion_attention(q, k, v, "BSND", scale, causal).transpose(1, 2)
+    rows, _, tokens, _ = q.shape
 
-    math = functools.partial(by_math, mask=None, scale=scale, causal=causal)
-    return twice_differentiable("attention", attend, math, q, k, v)
+    def attend(*qkv: Tensor) -> Tensor:
+        q, k, v = (t.unflatten(0, (rows, tokens)) for t in qkv)
+        return _fusion_attention(q, k, v, "BSND", scale, causal).flatten(0, 1)
+
+    qkv, lengths = [t.transpose(1, 2).flatten(0, 1) for t in (q, k, v)], [tokens] * rows  # as they lie in memory
+    result: Tensor = with_second_derivative("attention", attend, qkv, lengths, lengths, scale, causal)
+    return result.view(rows, tokens, *result.shape[1:]).transpose(1, 2)
 
 
 def fusion_attention_tnd(
@@ -75,8 +77,7 @@ def _attend_tnd(
 ) -> Tensor:
     ends: Any = {"actual_seq_qlen": list(accumulate(q_lengths)), "actual_seq_kvlen": list(accumulate(k_lengths))}
     attend = functools.partial(_fusion_attention, layout="TND", scale=scale, causal=causal, **ends)
-    math = functools.partial(each_by_math, q_lengths, k_lengths, scale, causal)
-    return twice_differentiable(op, attend, math, q, k, v)
+    return with_second_derivative(op, attend, (q, k, v), q_lengths, k_lengths, scale, causal)
 
 
 def _fusion_attention(q: Tensor, k: Tensor, v: Tensor, layout: str, scale: float, causal: bool, **ends: Any) -> Tensor:

@@ -68,6 +68,6 @@ def test_any_order_of_importing_and_patching(steps, expected):
         for step in {steps!r}.split():
             actions[step]()
         codes = [inspect.unwrap(sys.modules[name].apply_rotary_pos_emb_vision).__code__ for name in names]
-        print(*(any(name.startswith("_accel_rotary_qk") for name in code.co_names) for code in codes))
+        print(*(any(name.startswith("_accel_rotate") for name in code.co_names) for code in codes))
     """)
     assert out.splitlines()[-1] == expected

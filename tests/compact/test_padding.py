@@ -109,3 +109,24 @@ def test_the_callers_tensor_can_be_changed_in_place():
         return torch.autograd.grad(output.last_hidden_state[..., :9].sum(), list(model.get_decoder().parameters()))
 
     assert like_stock(run).padding_tokens == 3
+
+
+def test_a_head_that_learns_on_a_frozen_model():
+    model, batch = family_models.build("qwen3_vl"), batch_of(ROWS, LEFT)
+    model.model.requires_grad_(False)
+    assert like_stock(lambda: own_loss(model, batch, batch["input_ids"])).padding_tokens == 0
+    assert fallbacks("compact") == {("unsupported", "the text model")}
+    assert like_stock(torch.no_grad()(lambda: model(**batch).logits[0])).padding_tokens == 5
+
+
+def test_batched_gradients():
+    model, batch = family_models.build("qwen3_vl", "eager"), batch_of(ROWS, LEFT)
+    weight = model.get_decoder().layers[0].mlp.up_proj.weight
+
+    def jacobian(position):
+        logits = model(**batch).logits[2, position, :2]
+        return torch.autograd.grad(logits, weight, torch.eye(2), is_grads_batched=True)
+
+    assert like_stock(lambda: jacobian(3)).padding_tokens == 7
+    with pytest.raises(RuntimeError, match="padded position"):
+        jacobian(5)

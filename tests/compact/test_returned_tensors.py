@@ -11,7 +11,7 @@ import torch
 import accel
 from accel.patches.transformers.compact import returned
 from generation import cache_of, states_of, with_lora
-from helpers import fallbacks
+from helpers import assert_close, causes, fallbacks
 from shared_batches import GROUP, batch_of, from_release_5, labels_of, like_stock
 
 pytestmark = from_release_5
@@ -157,14 +157,54 @@ def test_an_ordinary_backward_repeats_nothing(model):
         output.loss.backward()
 
 
+def test_deepspeeds_hook_on_every_output_is_no_watcher(model):
+    """Trust goes by the names of the module and the class."""
+    namespace = {"__name__": "deepspeed.runtime.utils"}
+    exec("class OutputBackwardHookManager:\n    def hook(self, grad): return grad", namespace)
+    accel.patch_all(compact=True, strict=True)
+    for hook, expected in [(namespace["OutputBackwardHookManager"]().hook, set()), (torch.clone, {"hooked"})]:
+        output = forward(model)
+        for kind in KINDS.values():
+            kind(output)[0].register_hook(hook)
+        output.loss.backward()
+        assert causes("compact") == expected
+
+
+@pytest.mark.parametrize("kind", ["deepstack", "cache"])
+def test_a_loss_on_one_tensor_reaches_only_what_that_was_computed_from(model, kind):
+    def run():
+        output, reached = forward(model), []
+        hooks = [p.register_hook(lambda _, name=name: reached.append(name)) for name, p in model.named_parameters()]
+        KINDS["cache"](output)[0].register_hook(lambda _: reached.append("keys"))
+        KINDS[kind](output)[1][..., 2:4, :].square().sum().backward()
+        for hook in hooks:
+            hook.remove()
+        return reached, gradients(model)
+
+    stock_reached, stock = run()
+    accel.patch_all(compact=True, strict=True, only="compact")
+    reached, ours = run()
+    assert sorted(reached) == sorted(stock_reached)
+    assert_close(ours, stock, 1e-4)
+
+
+def test_a_backward_layer_by_layer(model):
+    def run():
+        output = forward(model, output_router_logits=False)
+        (grad,) = torch.autograd.grad(output.loss, output.hidden_states[1])
+        return torch.autograd.grad(output.hidden_states[1], output.hidden_states[0], grad)
+
+    assert like_stock(run).shared_tokens == 21
+
+
 @pytest.mark.parametrize("keeps_the_output", [False, True])
 def test_the_inputs_are_not_kept_for_nothing(model, keeps_the_output):
     accel.patch_all(compact=True, strict=True)
     inputs, begin = [], returned.Returned.__init__
 
-    def note_inputs(self, repeat, tensors, refusal):
+    def note_inputs(self, model, repeat, options, tensors):
         inputs.extend(weakref.ref(t) for t in tensors if t.requires_grad)
-        begin(self, repeat, tensors, refusal)
+        begin(self, model, repeat, options, tensors)
 
     gc.disable()
     try:
@@ -208,12 +248,19 @@ def test_hidden_states_are_left_to_stock_where_the_forward_cannot_be_repeated(mo
         retained(output, KINDS["router logits"](output))
 
 
-def test_a_model_that_has_changed_since_the_forward_is_an_error(model):
+@pytest.mark.parametrize("change", ["setting", "weight", "mask"])
+def test_a_change_since_the_forward_is_an_error(model, change):
     accel.patch_all(compact=True, strict=True)
-    output = forward(model)
-    model.get_decoder().layers[0].self_attn.scaling *= 50
+    batch, attention = batch_of(GROUP), model.get_decoder().layers[0].self_attn
+    states = model(**batch, output_hidden_states=True).hidden_states
+    if change == "setting":
+        attention.scaling *= 1.01
+    elif change == "weight":
+        attention.o_proj.weight = torch.nn.Parameter(attention.o_proj.weight * 1.01)
+    else:
+        batch["attention_mask"].fill_(1)
     with pytest.raises(RuntimeError, match="changed since the forward"):
-        retained(output, output.hidden_states)
+        torch.autograd.grad(states[1][:, 0].sum(), states[0])
 
 
 def test_after_the_option_is_turned_off(model):

@@ -403,8 +403,12 @@ def beside(work):
         future.result()
 
 
-@pytest.mark.parametrize("lora_dropout", [0, 0.3])
-def test_another_threads_random_numbers_never_repeat(patch_with_graphs, model, lora_dropout):
+@pytest.mark.parametrize(("lora_dropout", "as_before_2_13"), [(0, False), (0, True), (0.3, False)])
+def test_another_threads_random_numbers_never_repeat(
+    patch_with_graphs, model, monkeypatch, lora_dropout, as_before_2_13
+):
+    if as_before_2_13:
+        monkeypatch.setattr(_graph, "_CAPTURE_TAKES_THE_GENERATOR", True)
     model, batch, drawn = with_lora(model, lora_dropout=lora_dropout).train(), text_batch("cuda"), []
 
     def draw(stop):
@@ -413,10 +417,11 @@ def test_another_threads_random_numbers_never_repeat(patch_with_graphs, model, l
             time.sleep(0.005)
 
     patch_with_graphs()
-    with beside(draw):
+    with beside(draw), decoding() as totals:
         model.generate(**batch, max_new_tokens=16, do_sample=False)
     assert len(set(drawn)) == len(drawn) > 1
-    assert ("unsupported", "another thread") in fallbacks("decode_graph")
+    assert totals.captures == (not _graph._CAPTURE_TAKES_THE_GENERATOR)
+    assert not (lora_dropout and totals.replayed_steps)
 
 
 @pytest.mark.parametrize("lora_dropout", [0, 0.3])

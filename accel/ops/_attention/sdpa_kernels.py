@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from accel._dispatch._conditions import is_plain
-from accel.ops._attention.second_derivative import twice_differentiable
+from accel.ops._attention.second_derivative import Attend, twice_differentiable
 
 _CAUSAL_FROM_THE_END = 2  # the memory-efficient kernel's type of mask
 _FEW_QUERIES = 256  # up to here, a dense mask takes about as much memory as the keys
@@ -40,14 +40,37 @@ def each_by_sdpa(
 ) -> Tensor:
     """Attention within each of several sequences, laid end to end as [tokens, heads, width]."""
     attend = partial(_attend_causally, scale=scale) if causal else partial(sdpa, mask=None, scale=scale, causal=False)
-    math = partial(each_by_math, q_lengths, k_lengths, scale, causal)
-    return twice_differentiable(op, partial(_in_turn, attend, q_lengths, k_lengths), math, *qkv)
+    in_turn = partial(_in_turn, attend, q_lengths, k_lengths)
+    return with_second_derivative(op, in_turn, qkv, q_lengths, k_lengths, scale, causal)
 
 
-def each_by_math(
+def with_second_derivative(
+    op: str,
+    attend: Attend,
+    qkv: Sequence[Tensor],
+    q_lengths: Sequence[int],
+    k_lengths: Sequence[int],
+    scale: float,
+    causal: bool,
+) -> Tensor:
+    """`attend(*qkv)`, for an attention kernel. Under `create_graph=True` its gradients come from SDPA's math path.
+
+    Args:
+        op: The op's name, for `status()`.
+        attend: The kernel, which may have no second derivative.
+        qkv: Each is [tokens, heads, width], with the sequences end to end.
+        q_lengths: The queries of each sequence.
+        k_lengths: Its keys. If attention is causal, its last query sees them all.
+        scale: Of the scores.
+        causal: Whether a query sees no later key.
+    """
+    return twice_differentiable(op, attend, partial(_each_by_math, q_lengths, k_lengths, scale, causal), *qkv)
+
+
+def _each_by_math(
     q_lengths: Sequence[int], k_lengths: Sequence[int], scale: float, causal: bool, *qkv: Tensor
 ) -> Tensor:
-    """Likewise on the math path, which keeps every score."""
+    """The math path keeps every score."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return by_math(q, k, v, _dense_mask(q, k) if causal else None, scale, False)

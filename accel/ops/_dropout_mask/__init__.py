@@ -10,8 +10,6 @@ from accel._dispatch._select import is_offered
 from accel._registry._op import Op
 from accel.ops._dropout_mask import samples
 
-__all__ = ["dropout_mask", "generator_of_check"]
-
 
 def dropout_mask(x: Tensor, p: float, in_float32: bool) -> Tensor:
     """True where dropout of the contiguous `x`, or of an fp32 copy, would keep a value. On CUDA the two differ.

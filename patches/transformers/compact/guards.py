@@ -49,7 +49,8 @@ def why_not_repeatable(model: nn.Module) -> Refusal | None:
             return refusal
         checkpoint = vars(part).get("_gradient_checkpointing_func")
         is_reentrant = getattr(checkpoint, "keywords", {}).get("use_reentrant", True)
-        if checkpoint and is_reentrant and part.training and part.gradient_checkpointing:
+        is_reentrant = checkpoint and is_reentrant and part.training and part.gradient_checkpointing
+        if is_reentrant or getattr(vars(part).get("checkpoint_impl"), "name", "") == "REENTRANT":
             return Refusal("unsupported", "gradient checkpointing", "is of the reentrant kind")
     return why_noisy(model)
 

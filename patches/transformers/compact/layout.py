@@ -8,8 +8,8 @@ the row's first token. It attends to nothing, so it costs one token. The leads c
 """
 
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from accel._internal import send
 from accel.ops._prefix_attention import prefix_attention
 from accel.ops._varlen_attention import varlen_attention
 from accel.patches.transformers.compact.rows import after_the_backward, gather
+from accel.plugin import sample_by_sample
 
 # Sharing gathers the keys and values of every row in each layer, which a few common tokens do not repay.
 LEAST_SHARED = 0.03
@@ -110,7 +111,7 @@ class Layout:
         """The same for the caller, who may divide by what it finds at padding, but must not learn from that."""
         rows = gather(tokens, self.shown)
         if rows.requires_grad and len(self.skipped):
-            rows.register_hook(partial(_require_no_gradient, self.skipped))
+            rows = _Checked.apply(rows, self.skipped)
         return rows.unflatten(0, self.shape)  # type: ignore[no-any-return]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -140,11 +141,24 @@ def _filled(tokens: Tensor, computed: Tensor) -> Tensor:
     return tokens.gather(1, nearest) * computed.any(1, keepdim=True)
 
 
-def _require_no_gradient(skipped: Tensor, grad: Tensor | None) -> None:
-    """An overflow turns a masked gradient into NaN. That is left to reach the weights, as it does in stock."""
-    if grad is None:
-        return
-    has_gradient = grad.detach().index_select(0, skipped.to(grad.device)).nan_to_num(0, 0, 0).any()
+class _Checked(torch.autograd.Function):
+    """Its backward raises if the rows that are `skipped` have a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, skipped: Tensor) -> Tensor:
+        ctx.skipped = skipped.to(rows.device)
+        ctx.set_materialize_grads(False)
+        return rows.detach()  # as a view, it could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        return (None, None) if grad is None else _check_later(ctx, grad)
+
+
+@sample_by_sample
+def _check_later(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    # An overflow turns a masked gradient into NaN. That is left to reach the weights, as it does in stock.
+    has_gradient = grad.detach().index_select(0, ctx.skipped).nan_to_num(0, 0, 0).any()
 
     def check() -> None:
         if has_gradient:
@@ -154,3 +168,4 @@ def _require_no_gradient(skipped: Tensor, grad: Tensor | None) -> None:
             )
 
     after_the_backward(check)  # so that the host waits for the device only once all is launched
+    return grad, None

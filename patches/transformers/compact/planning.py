@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -24,6 +24,9 @@ _INNER_PADDING = Refusal(
     "unsupported", "a row", "has padding between its tokens, over which the recurrent state decays"
 )
 _SCORED_PADDING = Refusal("unsupported", "a label", "is predicted from padding")
+_UNCHECKED_PADDING = Refusal(
+    "unsupported", "the text model", "is frozen, so a loss could read padding unnoticed. Use no_grad if nothing learns"
+)
 _LAST_PADDING = Refusal("unsupported", "a row", "ends in padding, from which generate predicts. Pad on the left")
 
 
@@ -38,6 +41,8 @@ class Batch:
     labels: Labels | None
     generates: bool
     has_cache: bool
+    is_frozen: bool
+    """Whether gradients are enabled, and none would reach the text model. Something on top of it may be learning."""
 
     @classmethod
     def of(cls, model: Any, inputs: Mapping[str, Any]) -> "Batch":
@@ -52,6 +57,7 @@ class Batch:
             generates=is_generating(inputs.get("attention_mask")),
             has_cache=cache_in(inputs) is not None
             or (is_set("use_cache", model.config, inputs) and not model.training),
+            is_frozen=torch.is_grad_enabled() and not any(t.requires_grad for t in chain([embeds], model.parameters())),
         )
 
     def real(self) -> Tensor:
@@ -100,8 +106,11 @@ def _doubts(guard: TextGuard, batch: Batch, real: Tensor, with_leads: bool) -> d
             doubts[_INNER_PADDING] = (starts > 1).any()
     elif not batch.has_cache and (counter := guard.text_positions(batch.positions())) is not None:
         doubts[PACKED] = (counter.diff() != 1).any().to(real.device)
+    computed = real | leads_of(real) if with_leads and (batch.labels or batch.is_frozen) else real
     if batch.labels:
-        doubts[_SCORED_PADDING] = _may_score_padding(batch.labels, real | leads_of(real) if with_leads else real)
+        doubts[_SCORED_PADDING] = _may_score_padding(batch.labels, computed)
+    elif batch.is_frozen and batch.mask is not None:
+        doubts[_UNCHECKED_PADDING] = ~computed.all()
     if batch.generates:
         doubts[_LAST_PADDING] = ~real[:, -1].all()
     return doubts

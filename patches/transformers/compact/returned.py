@@ -11,19 +11,25 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel._internal import is_on, is_trusted
+from accel.patches.transformers.compact.guards import why_not_repeatable
+from accel.patches.transformers.compact.outputs import Name, nearest_sources
 from accel.patches.transformers.compact.rows import after_the_backward
-from accel.plugin import Refusal, rewrite
+from accel.patches.transformers.snapshot import Snapshot
+from accel.plugin import Refusal, is_plain, note_refusal, rewrite
 
-Spread = Callable[[Tensor], Tensor]
+Spread = Callable[[Name, Tensor], Tensor]
+Repeat = Callable[..., dict[Name, Tensor]]
 _ASKED_FOR = "accel: asked for"
 _CHANGED = Refusal("replaced", "the model or its input", "has changed since the forward")
 _FREED = Refusal("unsupported", "the forward's inputs", "have been freed")
+_BATCHED = Refusal("unsupported", "the gradients", "are batched")
+_WATCHED = Refusal("hooked", "a returned tensor", "had its gradient watched, so stock's forward was repeated for that")
 _SECOND_ORDER = Refusal("unsupported", "this", "is a second derivative")
 
 
@@ -48,88 +54,81 @@ class _Watch:
 
 
 class Returned:
-    """The tensors of one compact call, by name.
+    """The tensors of one compact call.
 
     Args:
-        repeat: Runs stock's call on the inputs, and gives its tensors by name. It must not hold any of ours.
-        inputs: Those that may need gradients.
-        refusal: Why `repeat` would not give the same again.
+        model: What is called.
+        repeat: Runs stock's call on the options and the inputs, and gives its tensors.
+        options: The call's other arguments. They must hold none of the tensors that it returns.
+        inputs: The arguments that may need gradients.
     """
 
-    def __init__(
-        self, repeat: Callable[..., Mapping[str, Tensor]], inputs: Sequence[Tensor], refusal: Refusal | None
-    ) -> None:
-        self.repeat: Any = repeat
-        self.inputs, self.refusal = list(inputs), refusal
-        self.watches: list[tuple[Collection[str], _Watch]] = []
-        self.previous: dict[str, str | None] = {}
-        self.ends: dict[str, Callable[[], Tensor]] = {}
+    def __init__(self, model: nn.Module, repeat: Repeat, options: Mapping[str, Any], inputs: Sequence[Tensor]) -> None:
+        self.call: _StockCall | Refusal = why_not_repeatable(model) or _StockCall(model, repeat, options, inputs)
+        self.watches: list[tuple[Collection[Name], _Watch]] = []
+        self.sources: dict[Name, list[Name]] = {}
+        """For each tensor, the nearest others from which it was computed."""
         self.backward: _Backward | None = None
 
-    def inputs_made_from(self, features: Sequence[Tensor]) -> list[Tensor]:
+    def made_from(self, features: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         """What the compact call must take for its inputs, if the caller gets `features` too."""
-        aliases = {f"input {number}": each.view_as(each) for number, each in enumerate(self.inputs)}
+        aliases = _named([each.view_as(each) for each in inputs])
         for name, alias in aliases.items():
             if alias.requires_grad:
                 alias.register_hook(partial(self._each_rows_gradient, name))
         self.watches += [(list(aliases), _Watch(each, self._free_if_unreachable)) for each in features]
         return list(aliases.values())
 
-    def spread(self, originals: Mapping[str, tuple[Tensor, Spread]], ends: Collection[str]) -> dict[str, Tensor]:
-        """Each compact tensor in the batch's shape. The `ends` are those from which the call computes nothing more."""
-        device = next(iter(originals.values()))[0].device.type
-        self.autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        copies = {name: spread(t) for name, (t, spread) in originals.items() if not t.grad_fn}
-        order = {name: t.grad_fn._sequence_nr() for name, (t, _) in originals.items() if t.grad_fn}
-        previous = None
-        # Each copy depends on the one before, so that the backward reaches them all, and in stock's order.
-        for name in sorted(order, key=lambda name: (name in ends, order[name])):
-            original, spread = originals[name]
-            alias = original.view_as(original)
-            copies[name] = _Link.apply(self, name, spread(alias), copies[previous] if previous else None)
-            self.previous[name] = previous
-            if name in ends:
-                self.ends[name] = partial(spread, original.detach())
-                continue
-            alias.register_hook(partial(self._keep_total, name))
-            original.register_hook(partial(self._total, name))
-            self.watches.append(([name], _Watch(copies[name], self._free_if_unreachable)))
-            previous = name
+    def linking(self, originals: Mapping[Name, Tensor], spread: Spread) -> Spread:
+        """What takes the place of `spread`, which gives each compact tensor the batch's shape."""
+        if isinstance(self.call, _StockCall):
+            self.call.note_the_state()
+        self.sources = nearest_sources({name: t for name, t in originals.items() if t.grad_fn})
+        inner = {name for names in self.sources.values() for name in names}
+        copies = {name: spread(name, t) for name, t in originals.items() if name not in self.sources}
+        for name, sources in self.sources.items():
+            alias = originals[name].view_as(originals[name])
+            # A copy depends on those of its sources, so that a backward reaches them where it would in stock.
+            copies[name] = _Link.apply(self, name, spread(name, alias), *map(copies.get, sources))
+            if name in inner:
+                alias.register_hook(partial(self._keep_total, name))
+                originals[name].register_hook(partial(self._total, name))
+                self.watches.append(([name], _Watch(copies[name], self._free_if_unreachable)))
         self._free_if_unreachable()
-        return copies
+        return lambda name, _: copies[name]
 
     def begin_backward(self) -> "_Backward":
         if not (backward := self._running()):
             watched = {name for names, watch in self.watches if watch.is_watched() for name in names}
             backward = self.backward = _Backward(self, watched)
-            after_the_backward(partial(self._end_backward, torch._C._autograd._get_current_graph_task_keep_graph()))
+            is_partial = not torch.autograd._is_checkpoint_valid()
+            keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+            after_the_backward(partial(self._end_backward, is_last=not (is_partial or keeps_graph)))
         return backward
 
     def _running(self) -> "_Backward | None":
         return self.backward if self.backward and self.backward.task == torch._C._current_graph_task_id() else None
 
-    def _end_backward(self, keeps_graph: bool) -> None:
+    def _end_backward(self, is_last: bool) -> None:
         self.backward = None
-        if not keeps_graph:
-            self._free()
+        if is_last:
+            self.call = _FREED
+        self._free_if_unreachable()
 
     def _free_if_unreachable(self, _: object = None) -> None:
         """A trainer drops the outputs before the backward, and the inputs are as large as several layers' are."""
         if not self.backward and not any(w.tensor() is not None or w.has_hooks() for _, w in self.watches):
-            self._free()
+            self.call = _FREED
 
-    def _free(self) -> None:
-        self.repeat, self.inputs, self.ends, self.refusal = None, [], {}, self.refusal or _FREED
-
-    def _each_rows_gradient(self, name: str, _: Tensor) -> Tensor | None:
+    def _each_rows_gradient(self, name: Name, _: Tensor) -> Tensor | None:
         backward = self._running()
         return backward.due_to(name) if backward else None
 
-    def _keep_total(self, name: str, grad: Tensor) -> None:
+    def _keep_total(self, name: Name, grad: Tensor) -> None:
         if (backward := self._running()) and name in backward.watched:
             backward.totals[name] = grad
 
-    def _total(self, name: str, _: Tensor) -> Tensor | None:
+    def _total(self, name: Name, _: Tensor) -> Tensor | None:
         """A watched copy has had all of its original's gradient, so that must not count twice."""
         backward = self._running()
         return backward.totals.get(name) if backward else None
@@ -137,51 +136,86 @@ class Returned:
 
 class _Link(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, returned: Returned, name: str, copy: Tensor, previous: Tensor | None) -> Tensor:
+    def forward(ctx: Any, returned: Returned, name: Name, copy: Tensor, *sources: Tensor) -> Tensor:
         ctx.returned, ctx.name = returned, name
         ctx.set_materialize_grads(False)
         return copy.detach()  # as a view, it could not be changed in place
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None, Tensor | None, Tensor | None]:
-        return None, None, grad, ctx.returned.begin_backward().pass_on(ctx.name, grad)
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        backward = ctx.returned.begin_backward()
+        backward.receive(ctx.name, grad)
+        return None, None, grad, *map(backward.send_to, ctx.returned.sources[ctx.name])
+
+
+class _StockCall:
+    """The call as stock runs it, which a backward may need."""
+
+    def __init__(self, model: nn.Module, repeat: Repeat, options: Mapping[str, Any], inputs: Sequence[Tensor]) -> None:
+        self.model, self.repeat, self.options, self.inputs = model, repeat, options, list(inputs)
+        self.device = device = inputs[0].device
+        is_enabled, dtype = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
+        self.autocast = partial(torch.autocast, device.type, dtype, is_enabled)
+
+    def note_the_state(self) -> None:
+        """After the forward, in which transformers may have added hooks."""
+        self.snapshot, self.versions = Snapshot(self.model, self.device), self._current_versions()
+
+    def _current_versions(self) -> list[int]:
+        tensors = [each for each in (*self.inputs, *self.options.values()) if isinstance(each, Tensor)]
+        return [each._version for each in tensors if not each.is_inference()]
+
+    def run(self) -> dict[Name, Tensor]:
+        with torch.enable_grad(), self.autocast():
+            if not self.snapshot.holds() or self._current_versions() != self.versions:
+                _refuse(_CHANGED)
+            # So that all need gradients, even if the weights have been frozen since.
+            inputs = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in self.inputs]
+            return _named(inputs) | self.repeat(self.model, self.options, *inputs)
+
+
+def _named(inputs: Sequence[Tensor]) -> dict[Name, Tensor]:
+    return {("input", 0, number): each for number, each in enumerate(inputs)}
 
 
 class _Backward:
     """One backward through the tensors of a call."""
 
-    def __init__(self, call: Returned, watched: set[str]) -> None:
-        self.call, self.watched, self.task = call, watched, torch._C._current_graph_task_id()
-        self.stock: Mapping[str, Tensor] = {}
-        self.arrived: dict[str, Tensor] = {}
+    def __init__(self, returned: Returned, watched: set[Name]) -> None:
+        self.returned, self.watched, self.task = returned, watched, torch._C._current_graph_task_id()
+        self.stock: Mapping[Name, Tensor] = {}
+        self.arrived: dict[Name, Tensor] = {}
         """At each copy. If that is watched, it is the whole gradient, and else what comes from outside the call."""
-        self.sent: dict[str, Tensor] = {}
-        self.due: dict[str, Tensor | None] = {}
-        self.totals: dict[str, Tensor] = {}
+        self.sent: dict[Name, Tensor] = {}
+        self.due: dict[Name, Tensor | None] = {}
+        self.totals: dict[Name, Tensor] = {}
         """For each watched copy, its gradient in the compact shape."""
 
-    def pass_on(self, name: str, grad: Tensor | None) -> Tensor | None:
-        """Takes a copy's gradient, and gives that of the copy before it, if that is watched."""
-        if not self.watched:
-            return None
-        if grad is not None:
-            self.arrived[name] = grad
-            if not (name in self.sent and torch.equal(grad, self.sent[name])):
-                self.due = {}
-        previous = self.call.previous[name]
-        if previous is None or previous in self.sent or (due := self.due_to(previous)) is None:
-            return None
-        self.sent[previous] = due
-        return due.clone()  # a hook may change it in place
+    def receive(self, name: Name, grad: Tensor | None) -> None:
+        if grad is None or not self.watched:
+            return
+        if not is_plain(grad):
+            _refuse(_BATCHED)
+        self.arrived[name] = grad
+        if not (name in self.sent and torch.equal(grad, self.sent[name])):
+            self.due = {}
 
-    def due_to(self, name: str) -> Tensor | None:
+    def send_to(self, name: Name) -> Tensor | None:
+        """What a watched copy has not had yet of its gradient. Several others may have it for a source."""
+        due, sent = self.due_to(name), self.sent.get(name)
+        if due is None or due is sent:
+            return None
+        self.sent[name] = due
+        return due.clone() if sent is None else due - sent  # a copy, since a hook may change it in place
+
+    def due_to(self, name: Name) -> Tensor | None:
         if name in self.watched and self.arrived and name not in self.due:
             self.due = self._stocks_gradients()
         return self.due.get(name)
 
-    def _stocks_gradients(self) -> dict[str, Tensor | None]:
+    def _stocks_gradients(self) -> dict[Name, Tensor | None]:
         stock = self.stock = self.stock or self._repeat()
-        names = [name for name in self.watched - self.arrived.keys() if stock[name].requires_grad]
+        names = sorted(self.watched - self.arrived.keys())
         with contextlib.ExitStack() as hooks:
             for name in self.watched & self.arrived.keys():
                 hooks.enter_context(stock[name].register_hook(lambda _, grad=self.arrived[name]: grad))
@@ -195,31 +229,21 @@ class _Backward:
             )
         return dict(zip(names, grads, strict=True))
 
-    def _repeat(self) -> Mapping[str, Tensor]:
-        call = self.call
-        _require_none(call.refusal)
-        with torch.enable_grad(), call.autocast:
-            inputs = {f"input {number}": each.view_as(each) for number, each in enumerate(call.inputs)}
-            stock = {**inputs, **call.repeat(*inputs.values())}
-            for name in call.ends.keys() & self.arrived.keys():
-                _require_none(None if _agree(call.ends[name](), stock[name], self.arrived[name] != 0) else _CHANGED)
+    def _repeat(self) -> Mapping[Name, Tensor]:
+        call = self.returned.call
+        if isinstance(call, Refusal):
+            _refuse(call)
+        note_refusal("compact", _WATCHED)
         if torch.is_grad_enabled():  # the next backward would go through stock's tensors, and miss our copies
-            call.refusal = _SECOND_ORDER
-        return stock
+            self.returned.call = _SECOND_ORDER
+        return call.run()
 
 
-def _agree(ours: Tensor, stock: Tensor, counts: Tensor) -> bool:
-    tolerance = 1e-2 if ours.element_size() > 2 and not torch.is_autocast_enabled(ours.device.type) else 0.2
-    ours, stock = ours[counts].float(), stock.detach()[counts].float()
-    return not (ours - stock).norm() > tolerance * stock.norm()
-
-
-def _require_none(refusal: Refusal | None) -> None:
-    if refusal:
-        raise RuntimeError(
-            "accel: the gradient of a tensor that the model returned is asked for. compact=True finds it by repeating "
-            f"the forward, and cannot, since {refusal}. Leave out compact=True for this batch"
-        )
+def _refuse(refusal: Refusal) -> NoReturn:
+    raise RuntimeError(
+        "accel: the gradient of a tensor that the model returned is asked for. compact=True finds it by repeating "
+        f"the forward, and cannot, since {refusal}. Leave out compact=True for this batch"
+    )
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from accel.patches.transformers.calls import GENERATION, Sources, enter_the_forw
 from accel.patches.transformers.compact import advice, tower
 from accel.patches.transformers.compact.guards import TextGuard, why_not_repeatable, why_not_the_embedding
 from accel.patches.transformers.compact.layout import Layout
-from accel.patches.transformers.compact.outputs import Outputs
+from accel.patches.transformers.compact.outputs import Name, Outputs
 from accel.patches.transformers.compact.planning import Batch, lay_out, origins
 from accel.patches.transformers.compact.prefixes import Tokens
 from accel.patches.transformers.compact.returned import Returned, note_what_is_asked_for
@@ -30,7 +30,6 @@ from accel.patches.transformers.packing.delta_net import mix_by_sample
 from accel.patches.transformers.packing.mask import PackedMask, Tree, spare
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, splice
 
-_LAST = "last_hidden_state 0 0"
 _COMPILING = Refusal("compiling", "torch.compile", "is tracing the model, and a compact length would keep changing")
 
 
@@ -51,7 +50,7 @@ class _Compacted:
         embeds, *levels = _differentiable(inputs)
         if self.features:
             returned = self._returned()
-            embeds, *levels = returned.inputs_made_from(self.features)
+            embeds, *levels = returned.made_from(self.features, [embeds, *levels])
         mask = PackedMask(Tree(layout, layout.kept.device))
         changed: dict[str, Any] = {
             "inputs_embeds": layout.compact(embeds),
@@ -67,9 +66,10 @@ class _Compacted:
 
         output = self.model(**inputs | changed)
         outputs = Outputs(output)
-        if not returned and any(t.requires_grad for name, t in outputs.tensors.items() if name != _LAST):
-            returned = self._returned()
-        outputs.spread(partial(_spread_for, layout), returned, ends=[_LAST])
+        if outputs.count_with_gradients() > 1:
+            returned = returned or self._returned()
+        spread = partial(_spread_for, layout)
+        outputs.replace(returned.linking(outputs.tensors, spread) if returned else spread)
         return output
 
     def _returned(self) -> Returned:
@@ -77,20 +77,20 @@ class _Compacted:
         options = {name: value for name, value in self.inputs.items() if name not in given}
         if cache_in(self.inputs) is not None:
             options["use_cache"] = True
-        repeat = partial(_run_as_stock, self.model, options)
-        return Returned(repeat, _differentiable(self.inputs), why_not_repeatable(self.model))
+        return Returned(self.model, _run_as_stock, options, _differentiable(self.inputs))
 
 
 def _differentiable(inputs: dict[str, Any]) -> list[Tensor]:
     return [inputs["inputs_embeds"], *(inputs.get("deepstack_visual_embeds") or ())]
 
 
-def _run_as_stock(model: Any, options: dict[str, Any], embeds: Tensor, *levels: Tensor) -> dict[str, Tensor]:
+def _run_as_stock(model: Any, options: dict[str, Any], embeds: Tensor, *levels: Tensor) -> dict[Name, Tensor]:
     deepstack = {"deepstack_visual_embeds": list(levels)} if levels else {}
     return Outputs(model(inputs_embeds=embeds, **deepstack, **options)).tensors
 
 
-def _spread_for(layout: Layout, field: str, tensor: Tensor) -> Tensor:
+def _spread_for(layout: Layout, name: Name, tensor: Tensor) -> Tensor:
+    field = name[0]
     if field in ("last_hidden_state", "hidden_states"):
         return layout.show(tensor[0])
     if field == "router_logits":

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 from accel._internal import can_read, current, is_on, locate, note_on, note_run, record, send, with_note
 from accel.patches.transformers.calls import Sources
-from accel.patches.transformers.compact.guards import why_not_repeatable, why_not_the_pixels, why_not_the_tower
+from accel.patches.transformers.compact.guards import why_not_the_pixels, why_not_the_tower
 from accel.patches.transformers.compact.images import Media, first_equals, rows_among_distinct
-from accel.patches.transformers.compact.outputs import Outputs
-from accel.patches.transformers.compact.returned import Returned
+from accel.patches.transformers.compact.outputs import Name, Outputs
+from accel.patches.transformers.compact.returned import Returned, Spread
 from accel.patches.transformers.compact.rows import gather
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.vision.grids import on_host, send_with_host_copy, with_host_copy
@@ -68,16 +68,20 @@ def _see_each_once(tower: Any, pixels: Tensor, *, grid_thw: Tensor, **options: A
     of_patches, of_tokens = (send(rows, pixels.device) for rows in (rows_among_distinct(firsts, patches), of_tokens))
     if isinstance(output, tuple):  # transformers 4, which returns only what the text model takes
         return tree_map_only(Tensor, lambda t: gather(t, of_tokens), output)
-    outputs, returned, count = Outputs(output), None, len(kept)
-    if any(t.requires_grad for t in outputs.tensors.values()):
-        repeat = partial(_run_as_stock, tower, grid_thw=grid_thw, **options)
-        returned = Returned(repeat, [pixels], why_not_repeatable(tower))
-    ends = [name for name in outputs.tensors if name.startswith(("pooler_output", "deepstack_features"))]
-    outputs.spread(lambda _, t: gather(t, of_patches if len(t) == count else of_tokens), returned, ends)
+    outputs = Outputs(output)
+    spread: Spread = partial(_spread, of_patches, of_tokens, len(kept))
+    if outputs.count_with_gradients():
+        returned = Returned(tower, _run_as_stock, {"grid_thw": grid_thw, **options}, [pixels])
+        spread = returned.linking(outputs.tensors, spread)
+    outputs.replace(spread)
     return output
 
 
-def _run_as_stock(tower: Any, pixels: Tensor, **options: Any) -> dict[str, Tensor]:
+def _spread(of_patches: Tensor, of_tokens: Tensor, patches: int, _: Name, tensor: Tensor) -> Tensor:
+    return gather(tensor, of_patches if len(tensor) == patches else of_tokens)
+
+
+def _run_as_stock(tower: Any, options: Mapping[str, Any], pixels: Tensor) -> dict[Name, Tensor]:
     return Outputs(tower(pixels, **options)).tensors
 
 

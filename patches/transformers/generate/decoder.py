@@ -30,8 +30,8 @@ from accel._internal import (
 from accel.patches.transformers.caches import attending
 from accel.patches.transformers.generate.cache import InPlaceCache
 from accel.patches.transformers.generate.guards import StepGuard, why_not_replayable
-from accel.patches.transformers.generate.snapshot import Snapshot
 from accel.patches.transformers.generate.step import Step
+from accel.patches.transformers.snapshot import Snapshot
 from accel.plugin import Refusal, Unavailable, note_refusal
 
 _LEAST_ROOM = 256  # tokens

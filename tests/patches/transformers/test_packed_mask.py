@@ -166,7 +166,8 @@ def plain(value):
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("bounds", [packed, tree])
-def test_it_does_what_a_plain_tensor_does(bounds, use):
+def test_it_does_what_a_plain_tensor_does(monkeypatch, bounds, use):
+    monkeypatch.setattr("accel.patches.transformers.packing.mask.is_on", lambda name: True)
     assert plain(USES[use](PackedMask(bounds()))) == plain(USES[use](bounds().built()))
 
 

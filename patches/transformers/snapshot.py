@@ -1,4 +1,4 @@
-"""A graph holds launches and addresses, and none of the Python that chose them."""
+"""Whether a model would still compute what it did: when its graph was captured, or in a forward that is repeated."""
 
 import operator
 from collections.abc import Collection, Iterator
