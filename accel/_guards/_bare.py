@@ -65,7 +65,9 @@ def why_not_readable(module: Any, stock: Bypassed = LINEAR) -> Refusal | None:
     """Why the module's parameters cannot be read in its place: it must be bare, and they whole and plain."""
     if refusal := why_not_bare(module, stock):
         return refusal
-    weight, bias = module.weight, module._parameters.get("bias")
+    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")  # far quicker than attributes
+    if weight is None:  # FSDP sets a view as a plain attribute
+        weight = module.weight
     if type(weight) not in PLAIN_TYPES:
         return why_not_plain(f"the weight of {type(module).__name__}", weight)
     return None if bias is None else why_not_plain("a bias", bias)

@@ -14,6 +14,7 @@ from accel.plugin import why_not_tolerated
 
 # Few of these bear on a step. With adapters, to look at them all would take longer than the device's step does.
 _PYTORCHS_TABLES = vars(nn.Module()).keys() - {"training"}
+_UNWATCHED = {*_PYTORCHS_TABLES, "in_features", "out_features", "_is_hf_initialized"}  # these only describe the weights
 
 
 class Snapshot:
@@ -32,7 +33,7 @@ class Snapshot:
         for module in self._modules:
             tables: list[Any] = [table for table in (module._parameters, module._buffers, module._modules) if table]
             if not is_container(module):
-                own = {name: value for name, value in vars(module).items() if name not in _PYTORCHS_TABLES}
+                own = {name: value for name, value in vars(module).items() if name not in _UNWATCHED}
                 self._watch(vars(module), own)
                 tables += [module._forward_pre_hooks, module._forward_hooks]
                 tables += [value for value in own.values() if isinstance(value, dict | list)]

@@ -114,10 +114,14 @@ def test_a_hook_that_stops_the_gradient_leaves_no_rounding_behind(model):
     assert not any(p.grad.any() for p in model.get_decoder().layers[0].parameters())
 
 
-def test_a_hook_outlives_its_tensor(model):
+@pytest.mark.parametrize("is_on_the_node", [False, True])
+def test_a_hook_outlives_its_tensor(model, is_on_the_node):
     def run():
         output = forward(model)
-        output.hidden_states[1].register_hook(torch.neg)
+        if is_on_the_node:
+            output.hidden_states[1].grad_fn.register_prehook(lambda grads: (-grads[0],))
+        else:
+            output.hidden_states[1].register_hook(torch.neg)
         loss = output.loss
         del output
         loss.backward()

@@ -25,7 +25,7 @@ from accel.plugin import Refusal, is_plain, note_refusal, rewrite
 
 Spread = Callable[[Name, Tensor], Tensor]
 Repeat = Callable[..., dict[Name, Tensor]]
-_ASKED_FOR = "accel: asked for"
+_ASKED_FOR, _HAS_NODE_HOOK = "accel: asked for", "accel: has a hook"  # in the metadata of a node
 _CHANGED = Refusal("replaced", "the model or its input", "has changed since the forward")
 _FREED = Refusal("unsupported", "the forward's inputs", "have been freed")
 _BATCHED = Refusal("unsupported", "the gradients", "are batched")
@@ -43,7 +43,7 @@ class _Watch:
         self.notes: Any = tensor.grad_fn.metadata if tensor.grad_fn else {}
 
     def has_hooks(self) -> bool:
-        return not all(is_trusted(hook, "reshape") for hook in self.hooks.values())
+        return _HAS_NODE_HOOK in self.notes or not all(is_trusted(hook, "reshape") for hook in self.hooks.values())
 
     def is_watched(self) -> bool:
         tensor = self.tensor()
@@ -146,6 +146,19 @@ class _Link(torch.autograd.Function):
         backward = ctx.returned.begin_backward()
         backward.receive(ctx.name, grad)
         return None, None, grad, *map(backward.send_to, ctx.returned.sources[ctx.name])
+
+
+def _noting_hooks(register: Callable[..., Any]) -> Callable[..., Any]:
+    def note_and_register(node: Any, hook: Any) -> Any:
+        node.metadata[_HAS_NODE_HOOK] = True
+        return register(node, hook)
+
+    return note_and_register
+
+
+# The hooks on a `grad_fn` cannot be listed.
+_Node: Any = _Link._backward_cls
+_Node.register_hook, _Node.register_prehook = map(_noting_hooks, (_Node.register_hook, _Node.register_prehook))
 
 
 class _StockCall:
