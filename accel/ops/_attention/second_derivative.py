@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from accel._dispatch._composite import differentiable_backward
 from accel._dispatch._conditions import is_plain, transform
-from accel._report._record import note_refusal
-from accel._report._refusal import Refusal
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-_BY_MATH = Refusal("unsupported", "the backward", "must itself be differentiable (create_graph=True)")
 
 
 def twice_differentiable(op: str, attend: Attend, math: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -53,9 +51,5 @@ class _After(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad_output is None or not torch.is_grad_enabled():
             return grad_output, None, None, None, None, None
-        note_refusal(ctx.op, _BY_MATH, grad_output.device)
-        qkv = [t.view_as(t) for t in ctx.saved_tensors]  # which keeps the gradients apart when one is made from another
-        needed = ctx.needs_input_grad[1:4]
-        leaves = [t for t, wanted in zip(qkv, needed, strict=True) if wanted]
-        gradients = iter(torch.autograd.grad(ctx.math(*qkv), leaves, grad_output, create_graph=True))
-        return grad_output, *(next(gradients) if wanted else None for wanted in needed), None, None
+        gradients = differentiable_backward(ctx.op, ctx.math, ctx.saved_tensors, ctx.needs_input_grad[1:4], grad_output)
+        return grad_output, *gradients, None, None

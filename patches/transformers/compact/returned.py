@@ -7,50 +7,27 @@ makes of one then goes on down the compact graph. An ordinary backward repeats n
 """
 
 import contextlib
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from accel._internal import is_on, is_trusted
 from accel.patches.transformers.compact.guards import why_not_repeatable
 from accel.patches.transformers.compact.outputs import Name, nearest_sources
 from accel.patches.transformers.compact.rows import after_the_backward
+from accel.patches.transformers.compact.watch import Watch, noting_node_hooks
 from accel.patches.transformers.snapshot import Snapshot
-from accel.plugin import Refusal, is_plain, note_refusal, rewrite
+from accel.plugin import Refusal, is_plain, note_refusal
 
 Spread = Callable[[Name, Tensor], Tensor]
 Repeat = Callable[..., dict[Name, Tensor]]
-_ASKED_FOR, _HAS_NODE_HOOK = "accel: asked for", "accel: has a hook"  # in the metadata of a node
 _CHANGED = Refusal("replaced", "the model or its input", "has changed since the forward")
 _FREED = Refusal("unsupported", "the forward's inputs", "have been freed")
 _BATCHED = Refusal("unsupported", "the gradients", "are batched")
 _WATCHED = Refusal("hooked", "a returned tensor", "had its gradient watched, so stock's forward was repeated for that")
 _SECOND_ORDER = Refusal("unsupported", "this", "is a second derivative")
-
-
-class _Watch:
-    """Knows whether the caller wants a tensor's gradient, and does not keep the tensor alive."""
-
-    def __init__(self, tensor: Tensor, when_freed: Callable[[Any], None]) -> None:
-        tensor.register_hook(when_freed).remove()  # which leaves the table that later hooks go into
-        self.hooks: Any = tensor._backward_hooks
-        self.tensor = weakref.ref(tensor, when_freed)
-        self.notes: Any = tensor.grad_fn.metadata if tensor.grad_fn else {}
-
-    def has_hooks(self) -> bool:
-        return _HAS_NODE_HOOK in self.notes or not all(is_trusted(hook, "reshape") for hook in self.hooks.values())
-
-    def is_watched(self) -> bool:
-        tensor = self.tensor()
-        # After `unpatch_all()`, nothing tells which gradients `autograd.grad` asks for.
-        may_be_asked_for = not (is_on("compact") or torch.autograd._is_checkpoint_valid())
-        is_asked_for = self.notes.get(_ASKED_FOR) or (tensor is not None and may_be_asked_for)
-        return bool(is_asked_for or self.has_hooks() or (tensor is not None and tensor.retains_grad))
 
 
 class Returned:
@@ -65,7 +42,7 @@ class Returned:
 
     def __init__(self, model: nn.Module, repeat: Repeat, options: Mapping[str, Any], inputs: Sequence[Tensor]) -> None:
         self.call: _StockCall | Refusal = why_not_repeatable(model) or _StockCall(model, repeat, options, inputs)
-        self.watches: list[tuple[Collection[Name], _Watch]] = []
+        self.watches: list[tuple[Collection[Name], Watch]] = []
         self.sources: dict[Name, list[Name]] = {}
         """For each tensor, the nearest others from which it was computed."""
         self.backward: _Backward | None = None
@@ -76,7 +53,7 @@ class Returned:
         for name, alias in aliases.items():
             if alias.requires_grad:
                 alias.register_hook(partial(self._each_rows_gradient, name))
-        self.watches += [(list(aliases), _Watch(each, self._free_if_unreachable)) for each in features]
+        self.watches += [(list(aliases), Watch(each, self._free_if_unreachable)) for each in features]
         return list(aliases.values())
 
     def linking(self, originals: Mapping[Name, Tensor], spread: Spread) -> Spread:
@@ -93,7 +70,7 @@ class Returned:
             if name in inner:
                 alias.register_hook(partial(self._keep_total, name))
                 originals[name].register_hook(partial(self._total, name))
-                self.watches.append(([name], _Watch(copies[name], self._free_if_unreachable)))
+                self.watches.append(([name], Watch(copies[name], self._free_if_unreachable)))
         self._free_if_unreachable()
         return lambda name, _: copies[name]
 
@@ -134,6 +111,7 @@ class Returned:
         return backward.totals.get(name) if backward else None
 
 
+@noting_node_hooks
 class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, returned: Returned, name: Name, copy: Tensor, *sources: Tensor) -> Tensor:
@@ -146,19 +124,6 @@ class _Link(torch.autograd.Function):
         backward = ctx.returned.begin_backward()
         backward.receive(ctx.name, grad)
         return None, None, grad, *map(backward.send_to, ctx.returned.sources[ctx.name])
-
-
-def _noting_hooks(register: Callable[..., Any]) -> Callable[..., Any]:
-    def note_and_register(node: Any, hook: Any) -> Any:
-        node.metadata[_HAS_NODE_HOOK] = True
-        return register(node, hook)
-
-    return note_and_register
-
-
-# The hooks on a `grad_fn` cannot be listed.
-_Node: Any = _Link._backward_cls
-_Node.register_hook, _Node.register_prehook = map(_noting_hooks, (_Node.register_hook, _Node.register_prehook))
 
 
 class _StockCall:
@@ -257,23 +222,3 @@ def _refuse(refusal: Refusal) -> NoReturn:
         "accel: the gradient of a tensor that the model returned is asked for. compact=True finds it by repeating "
         f"the forward, and cannot, since {refusal}. Leave out compact=True for this batch"
     )
-
-
-@contextlib.contextmanager
-def _asking_for(engine_arguments: Sequence[Any]) -> Iterator[None]:
-    inputs = engine_arguments[3] if len(engine_arguments) > 3 else ()
-    nodes = [each.grad_fn if isinstance(each, Tensor) else each.node for each in inputs]
-    notes: list[Any] = [node.metadata for node in nodes if node]
-    try:
-        for each in notes:
-            each[_ASKED_FOR] = True
-        yield
-    finally:
-        for each in notes:
-            each.pop(_ASKED_FOR, None)
-
-
-def note_what_is_asked_for(_: ModuleType) -> None:
-    """Within a backward, autograd does not tell a tensor that it is to return from one that it only passes."""
-    helpers = {"asking_for": _asking_for}
-    rewrite(torch.autograd.graph, "_engine_run_backward", template="with asking_for(args): ...", helpers=helpers)

@@ -22,7 +22,8 @@ from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.compact.outputs import Name, Outputs
 from accel.patches.transformers.compact.planning import Batch, lay_out, origins
 from accel.patches.transformers.compact.prefixes import Tokens
-from accel.patches.transformers.compact.returned import Returned, note_what_is_asked_for
+from accel.patches.transformers.compact.returned import Returned
+from accel.patches.transformers.compact.watch import note_what_is_asked_for
 from accel.patches.transformers.modeling import Modeling, not_covered, per_family
 from accel.patches.transformers.module_guards import why_noisy
 from accel.patches.transformers.packing.attention import attend_by_sample
