@@ -95,7 +95,7 @@ def test_linear_attention_keeps_samples_apart_beside_stocks_mask(cudnn, generati
     accel.patch_all(only=["packed_attention"], strict=True)
     first.forward = moving_the_mask
     assert_close(model(**batch).last_hidden_state[:, 60:], alone, 2e-2)
-    assert fallbacks() == NOT_REPAID
+    assert fallbacks("packed_attention") == NOT_REPAID
 
 
 @each_op

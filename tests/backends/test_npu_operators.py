@@ -54,7 +54,7 @@ def test_compact_is_planned_in_int32(monkeypatch):
     assert all(args[0].is_floating_point() for name, args, _ in launches.seen if name == "sort")
     in_int64 = {name for name, _, results in launches.seen if any(t.dtype == torch.int64 for t in results)}
     # PyTorch's indices come in no other dtype, and the caller's positions are compared as they are.
-    assert in_int64 == {"sort", "argmax", "index_select"}
+    assert in_int64 == {"sort", "index_select"}
 
 
 @pytest.mark.filterwarnings("ignore:Model with `tie_word_embeddings")

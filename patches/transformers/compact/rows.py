@@ -43,10 +43,11 @@ def numbered(count: int, device: torch.device | str) -> Tensor:
 
 def earlier_equals(digests: Tensor) -> Tensor:
     """Along the last axis: the index of the nearest equal digest before each, or else its own index."""
-    own = numbered(digests.shape[-1], digests.device)
     order = digests.float().sort(stable=True).indices  # an NPU sorts only floats on its AI cores
-    before = order.roll(1, -1).gather(-1, order.float().argsort())
-    return torch.where((before < own) & (digests.gather(-1, before) == digests), before.int(), own)
+    in_order, own = digests.gather(-1, order), order.int()
+    before = own.roll(1, -1)
+    found = torch.where((before < own) & (in_order.roll(1, -1) == in_order), before, own)
+    return found.gather(-1, order.float().argsort())
 
 
 def after_the_backward(callback: Callable[[], None]) -> None:
