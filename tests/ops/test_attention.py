@@ -111,7 +111,8 @@ def test_many_queries_are_as_exact_as_with_a_dense_mask(target, queries, keys, d
     def with_a_dense_mask(*args):
         mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries).to(target.device)
         q, k, v = (t.transpose(0, 1)[None] for t in args[:3])
-        k, v = (k, v) if q.is_cpu else repeated(q, k, v)  # the CPU's kernel takes grouped heads beside a mask
+        if not q.is_cpu or torch.__version__ < (2, 9):  # since then, the CPU's kernel takes grouped heads
+            k, v = repeated(q, k, v)
         return sdpa(q, k, v, mask, args[-1], False)[0].transpose(0, 1)
 
     truths = with_gradients(

@@ -85,10 +85,13 @@ def _in_place_of(moe: Any, key: str) -> Callable[..., Any]:
 
 
 def _why_unread(layer: Any) -> Refusal | None:
-    """PEFT's adapters on experts compute the weights, but in PyTorch's cache, so that a further read does nothing."""
+    """PEFT's adapters on experts compute the weights, but a further read changes nothing."""
     kind = type(layer)
-    if parametrize._cache_enabled and parametrize.is_parametrized(layer):
-        kind = kind.__bases__[0]
+    if parametrize.is_parametrized(layer):
+        steps = [type(step) for steps in layer.parametrizations.values() for step in steps]
+        # Older releases of PEFT do without PyTorch's cache, and add a fixed tensor at each read.
+        if parametrize._cache_enabled or all(step.__name__ == "_LoraParameterProxy" for step in steps):
+            kind = kind.__bases__[0]
     return why_computed(kind, next((each for each in kind.__mro__ if each in _served), kind))
 
 
