@@ -317,7 +317,7 @@ def test_a_jit_trace_records_stock_even_as_the_first_call(monkeypatch, model_typ
     assert causes() == {"compiling"}
     with kernel_calls("cpu") as calls:
         model(*inputs)
-    assert calls["rms_norm"]
+    assert calls["swiglu"]
 
 
 def test_nothing_of_upstreams_own_is_taken_for_replaced(target):

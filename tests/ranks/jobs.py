@@ -307,6 +307,7 @@ def log_when_split(folder):
     import transformers
     from transformers.distributed import DistributedConfig
 
+    accel.unpatch_all()  # an earlier job's fused loss would count one row less
     os.environ["LOCAL_WORLD_SIZE"] = "2"  # which tells accelerate that there is one host
     plan, ids = DistributedConfig(tp_size=2), torch.arange(8)[None]
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, distributed_config=plan)
