@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 import torch
-from crossing.scene import GENERATING, JOBS, TRAINING
+from crossing.scene import GENERATING, JOBS, TRAINING, gradients_of
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -338,7 +338,7 @@ def loss_on_what_a_hook_saw(scene):
     def call():
         scene.model(**scene.batch, use_cache=False)
         seen[0].square().mean().backward()
-        return [name for name, parameter in scene.model.named_parameters() if parameter.grad is not None]
+        return list(gradients_of(scene.model))
 
     scene.calls = [call]
 

@@ -17,6 +17,12 @@ GENERATING = ("greedy", "sample")
 JOBS = (*TRAINING, "score", *GENERATING)
 
 
+def gradients_of(model):
+    """But for the idle audio encoder's, which `mixed_batches` turns from None into zeros."""
+    named = [(name, p.grad) for name, p in model.named_parameters() if "audio_tower" not in name]
+    return {name: grad.flatten().float() for name, grad in named if grad is not None}
+
+
 class Scene:
     """All that is drawn comes from `seed`, so stock and accel play the same one."""
 
@@ -91,9 +97,7 @@ class Scene:
         terms = [action(output) for action in self.before_backward]
         loss = sum((term for term in terms if torch.is_tensor(term)), loss)
         loss.backward()
-        # With `mixed_batches`, the idle audio encoder gets zeros.
-        named = [(name, p.grad) for name, p in model.named_parameters() if "audio_tower" not in name]
-        gradients = {name: grad.flatten().float() for name, grad in named if grad is not None}
+        gradients = gradients_of(model)
         floor = 1e-2 * torch.cat(list(gradients.values())).norm()[None]  # since some are nothing but rounding
         return loss.detach(), list(gradients), [torch.cat([grad, floor]) for grad in gradients.values()]
 
