@@ -251,7 +251,9 @@ def input_edited_in_place(scene):
 @habit(*TRAINING, tolerance=0.1)
 def residual_in_place_in_bf16(scene):
     """Stock's norm keeps a copy in fp32, so its input is free to change."""
-    scene.model.bfloat16()
+    for module in scene.model.bfloat16().modules():
+        if hasattr(module, "top_k"):  # or rounding would pick the experts
+            module.top_k = scene.text.config.num_experts
 
     def add_in_place(module, args, output):
         return args[0].add_(output)

@@ -16,6 +16,7 @@ from crossing.scene import GENERATING, TRAINING, Scene
 from torch.utils._pytree import tree_leaves
 
 import accel
+from accel._dispatch._accuracy import full_fp32
 from accel._models._families import FAMILIES
 from helpers import assert_close, kernel_calls, slow_in_triton
 
@@ -51,7 +52,7 @@ def pytest_generate_tests(metafunc):
 
 def play(case, device):
     name, model_type, job, _ = case
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), full_fp32(torch.device(device)):
         warnings.simplefilter("ignore")
         scene = Scene(model_type, job, device, seed=str(case))
         HABITS[name].set_up(scene)
@@ -59,8 +60,9 @@ def play(case, device):
 
 
 @slow_in_triton
-@pytest.mark.on_demand(rig="ascend")
-def test_like_stock(target, case):
+def test_like_stock(target, case, pytestconfig):
+    if target.device != "cpu" and not pytestconfig.option.on_demand:
+        pytest.skip("on a GPU, an NPU or their rigs, this runs on demand")
     name, _, job, options = case
     try:
         stock = play(case, target.device)
