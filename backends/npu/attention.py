@@ -10,6 +10,7 @@ import torch_npu
 from torch import Tensor
 
 from accel.backends.npu import limits
+from accel.backends.npu.operators import made_contiguous
 from accel.ops.layouts import with_second_derivative
 from accel.plugin import Kernel, NoGain, find_op, is_capturing, is_plain
 
@@ -84,8 +85,8 @@ def _fusion_attention(q: Tensor, k: Tensor, v: Tensor, layout: str, scale: float
     results: Sequence[Tensor] = torch_npu.npu_fusion_attention(
         q, k, v, q.shape[-2], layout, scale=float(scale), **ends, **_masking(causal, q.device)
     )
-    if node := results[0].grad_fn:  # the vendor's backward takes a contiguous gradient
-        node.register_prehook(lambda gradients: tuple(None if t is None else t.contiguous() for t in gradients))
+    if node := results[0].grad_fn:
+        node.register_prehook(made_contiguous)
     return results[0]
 
 

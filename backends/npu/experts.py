@@ -8,6 +8,7 @@ import torch_npu
 from torch import _VF, Tensor
 
 from accel.backends.npu import limits
+from accel.backends.npu.operators import made_contiguous
 from accel.backends.npu.swiglu import swiglu_of_halves
 from accel.ops.layouts import GroupedMatmul
 from accel.plugin import Kernel, differentiable_backward
@@ -48,15 +49,11 @@ def _permuted(x: Tensor, topk_ids: Tensor) -> tuple[Tensor, Tensor]:
     if limits.permutes(topk_ids, x):
         rows, unsort_indices = torch_npu.npu_moe_token_permute(x.contiguous(), topk_ids.contiguous())
         if rows.grad_fn:
-            rows.grad_fn.register_prehook(_made_contiguous)
+            rows.grad_fn.register_prehook(made_contiguous)
             rows.grad_fn.register_hook(partial(_summed_by_token, unsort_indices.view(topk_ids.shape)))
         return rows, unsort_indices
     sort_indices = topk_ids.flatten().float().sort(stable=True).indices  # integers are sorted off the vector cores
     return x.index_select(0, sort_indices // topk_ids.shape[1]), sort_indices.float().sort().indices
-
-
-def _made_contiguous(grad_outputs: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    return tuple(None if t is None else t.contiguous() for t in grad_outputs)
 
 
 def _summed_by_token(unsort_indices: Tensor, grad_inputs: Any, grad_outputs: Any) -> tuple[Tensor, ...] | None:

@@ -26,6 +26,7 @@ _FOR_THE_TEXT = (
 )
 _SEE_THE_FEATURES = ("get_image_features", "get_video_features", "get_placeholder_mask")
 PACKED = Refusal("no gain", "the rows", "are packed already")
+USED_CACHE = Refusal("unsupported", "the cache", "is not empty")
 
 
 def attends_to_nothing_at_a_lead(config: Any, like: Tensor, shape: tuple[int, int]) -> bool:
@@ -104,7 +105,7 @@ class TextGuard(TextModelGuard):
             transform()
             or _why_not_the_inputs(config, inputs)
             or (None if cache is None else self.why_not_the_cache(cache) or _why_not_new(cache))
-            or (self.why_not_the_update() if is_set("use_cache", config, inputs) else None)
+            or (self.why_not_the_update() if cache is None and is_set("use_cache", config, inputs) else None)
             or self.why_not_attention(config)
         )
 
@@ -131,7 +132,7 @@ class TextGuard(TextModelGuard):
 def _why_not_new(cache: Any) -> Refusal | None:
     """One that is cropped to nothing still has the batch's shape."""
     is_used = any(layer.keys is not None and layer.keys.dim() > 1 for layer in attending(cache.layers))
-    return Refusal("unsupported", "the cache", "is not empty") if is_used else None
+    return USED_CACHE if is_used else None
 
 
 def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | None:

@@ -17,7 +17,7 @@ from accel._internal import FAMILIES, callee, capture, current, definition, loca
 from accel.patches.transformers.caches import CACHE_NAMES, cache_in, cached_length, is_set
 from accel.patches.transformers.calls import GENERATION, Sources, enter_the_forwards, mark_prepared_masks
 from accel.patches.transformers.compact import advice, tower
-from accel.patches.transformers.compact.guards import TextGuard, why_not_repeatable, why_not_the_embedding
+from accel.patches.transformers.compact.guards import USED_CACHE, TextGuard, why_not_repeatable, why_not_the_embedding
 from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.compact.outputs import Name, Outputs
 from accel.patches.transformers.compact.planning import Batch, lay_out, origins
@@ -112,7 +112,7 @@ def _compacted(guard: TextGuard, encoded: Any, model: Any, /, **inputs: Any) -> 
     if cache is not None and embeds.shape[1] == 1:  # a decoded token has nothing to save
         return None
     if cache is not None and hasattr(cache, "get_seq_length") and cached_length(cache):
-        note_refusal("compact", Refusal("unsupported", "the cache", "is not empty"))
+        note_refusal("compact", USED_CACHE)
         return None
     totals = record.counters["compact"]
     totals["tokens"] += embeds.shape[:2].numel()
