@@ -88,4 +88,4 @@ def repays_at_8b(implementation, tokens, shared, padding=0):
     real[1, tokens - padding :] = False
     layout = Layout.of(real, torch.zeros_like(real), [0, 0], [0, shared], torch.device("cpu"))
     embeds = torch.empty(1, dtype=BF16, device="cuda")
-    return compacting_repays(config, embeds, [tokens, tokens - padding], layout)
+    return compacting_repays(config, embeds, layout)

@@ -105,12 +105,12 @@ class Family:
 
 
 _EVERY_FAMILY = ("text_norm", "text_mlp", "text_rotary", "attention", "linear", "loss", "fused_loss")
-_LLAMA = (*_EVERY_FAMILY, "text_add_norm", "generate")
+_LLAMA = (*_EVERY_FAMILY, "text_add_norm", "generate", "flash_lengths", "compact")
 _QWEN3 = (*_LLAMA, "text_norm_rotary")
 _VISION = ("vision_patch_embed", "vision_rotary", "vision_attention", "vision_grids")
 _LAYER_NORM_VISION = (*_VISION, "vision_add_norm")
 _RMS_NORM_VISION = (*_VISION, "vision_add_rms_norm", "vision_mlp")
-_TRAINING = ("packed_attention", "mixed_batches", "compact")
+_TRAINING = ("packed_attention", "mixed_batches")
 _QWEN3_VL = (*_QWEN3, *_LAYER_NORM_VISION, "deepstack", "position_ids", *_TRAINING)
 _QWEN3_5 = (*_QWEN3, *_LAYER_NORM_VISION, "position_ids", *_TRAINING)
 _QWEN4 = (

@@ -8,6 +8,7 @@ from typing import Any
 from accel._internal import SkippedCode, has_forward_of, package_of
 from accel.patches.transformers.caches import attending, why_not_a_plain_cache
 from accel.patches.transformers.modeling import Modeling
+from accel.patches.transformers.packing.split import flash_call
 from accel.plugin import Bypassed, Refusal, note_refusal
 
 _MASKS, _SDPA = "transformers.masking_utils", "transformers.integrations.sdpa_attention"
@@ -65,7 +66,7 @@ class TextModelGuard:
             if attend is not flash.flash_attention_forward:
                 return Refusal("unsupported", f"the attention implementation {name!r}", "is not one that accel knows")
             # Libraries for sequence parallelism replace the second.
-            packages = set(map(package_of, [attend, flash._flash_attention_forward, build_mask]))
+            packages = set(map(package_of, [attend, flash_call()[0], build_mask]))
             is_stock = build_mask is masks.flash_attention_mask and packages == {"transformers"}
         if not is_stock:
             return Refusal("replaced", f"the attention implementation {name!r}", "has been replaced")

@@ -59,7 +59,7 @@ def _is_decoding(input_ids: Any) -> bool:
     return type(input_ids) is Tensor and input_ids.shape[1:] == (1,) and not torch.is_grad_enabled()
 
 
-def _made_from(owner: Any, input_ids: Any, inputs_embeds: Any, *media: Any) -> AbstractContextManager[None]:
+def made_from(owner: Any, input_ids: Any, inputs_embeds: Any, *media: Any) -> AbstractContextManager[None]:
     if is_dynamo_compiling() or _is_decoding(input_ids):
         return nullcontext()
     return entered(Sources(owner, input_ids if inputs_embeds is None else None, media))
@@ -88,7 +88,6 @@ def is_generating(mask: object) -> bool:
 
 
 def enter_the_forwards(model: Modeling) -> None:
-    """For a family with a vision tower."""
     keep = "logits_to_keep" if "logits_to_keep" in model.variables(model.forward("head")) else ""
     rewrite(
         model.module,
@@ -96,10 +95,12 @@ def enter_the_forwards(model: Modeling) -> None:
         template=f"with labelled(labels, kwargs, {keep}): ...",
         helpers={"labelled": _labelled},
     )
+    if not model.family.vision:  # whose text model is given the ids themselves
+        return
     media = "(pixel_values, image_grid_thw), (pixel_values_videos, video_grid_thw)"
     rewrite(
         model.module,
         model.text_model_call()[0],
         template=f"with made_from(self, input_ids, inputs_embeds, {media}): ...",
-        helpers={"made_from": _made_from},
+        helpers={"made_from": made_from},
     )

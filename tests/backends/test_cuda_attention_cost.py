@@ -157,4 +157,4 @@ def test_the_estimate_can_read_each_familys_config(monkeypatch, model_type):
     real, embeds = torch.ones(2, 4096, dtype=torch.bool), torch.empty(1, dtype=BF16, device="cuda")
     for shared in (256, 4096):
         layout = Layout.of(real, ~real, [0, 0], [0, shared], torch.device("cpu"))
-        assert compacting_repays(config, embeds, [4096] * 2, layout) == (shared == 4096)
+        assert compacting_repays(config, embeds, layout) == (shared == 4096)

@@ -13,14 +13,14 @@ from torch import Tensor
 from accel._internal import HARMLESS, Status, can_read, current, is_on, record
 from accel.patches.transformers.caches import CACHE_NAMES
 from accel.patches.transformers.calls import Sources, enter_the_forwards
-from accel.patches.transformers.compact.guards import TextGuard, why_not_the_embedding, why_not_the_tower
+from accel.patches.transformers.compact.guards import TextGuard, tokens_in, why_not_the_embedding, why_not_the_tower
 from accel.patches.transformers.compact.images import Media, first_equals, rows_among_distinct
 from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.compact.planning import Batch, lay_out, origins
 from accel.patches.transformers.compact.prefixes import Tokens
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.module_guards import why_noisy
-from accel.plugin import rewrite
+from accel.plugin import Refusal, rewrite
 
 _BATCHES = 8
 _WORTH_IT = 0.1  # of the tokens
@@ -48,6 +48,9 @@ class _Watched:
 
     def _judge(self, owner: Any, model: Any) -> _Verdict:
         try:
+            if not self.guard.has_tower:
+                refusal = self.guard.why_not_the_model(model) or why_not_the_embedding(model)
+                return _Verdict(not refusal, not why_noisy(model))
             unshared = why_noisy(model) or why_not_the_embedding(owner) or why_not_the_tower(owner.visual)
             unshared = unshared or self.guard.why_not_the_features(owner)
             return _Verdict(not self.guard.why_not_the_model(model), not unshared)
@@ -61,7 +64,6 @@ class _Call:
     tokens: int
     batch: Batch | None
     """None if the guard refuses it."""
-    dtype: torch.dtype
     input_ids: Tensor | None
     media: list[tuple["weakref.ref[Tensor]", Tensor]]
 
@@ -81,19 +83,27 @@ class _Call:
     def savings(self, verdict: _Verdict, if_equal: bool) -> dict[str, int]:
         if self.batch is None or not verdict.can_compact:
             return {}
-        real, values = self.batch.real(), []
+        guard, real, values = self.watched.guard, self.batch.real(), []
+        if isinstance(samples := self.batch.samples(guard), Refusal):
+            return {}
         if verdict.can_share and self.input_ids is not None:
-            made_from = origins(self.input_ids, self.watched.config, self.features(if_equal))
+            ids = self.input_ids
+            made_from = (
+                origins(ids, self.watched.config, self.features(if_equal)) if guard.has_tower else ids[..., None]
+            )
             values = [made_from.to(real.device), self.batch.position_values()]
-        tokens, like = Tokens(real, values, torch.zeros_like(real), []), real.new_empty(0, dtype=self.dtype)
-        layout = lay_out(self.watched.guard, self.batch, tokens, self.watched.text_config, like)
+        tokens = Tokens(real, values, torch.zeros_like(real), [])
+        layout = lay_out(guard, self.batch, samples, tokens, self.watched.text_config)
         return layout.savings if isinstance(layout, Layout) else {}
 
 
 def _note_batch(guard: TextGuard, model: Any, options: Mapping[str, Any], /, **inputs: Any) -> None:
     """At the start of the text model's forward. This launches nothing."""
-    sources, embeds = current(Sources), inputs["inputs_embeds"]
-    if sources is None or is_on("compact") or not can_read(embeds) or embeds.dim() != 3 or embeds.shape[1] < 2:
+    tokens = tokens_in(inputs)
+    if not can_read(tokens) or tokens.dim() < 2 or tokens.shape[1] < 2 or is_on("compact"):
+        return
+    sources = current(Sources) if guard.has_tower else Sources(model, inputs["input_ids"], ())
+    if sources is None:
         return
     calls = record.kept.setdefault("compact", collections.deque(maxlen=_BATCHES))
     earlier = [call.watched for call in list(calls) if call.watched.model() is model]
@@ -101,15 +111,15 @@ def _note_batch(guard: TextGuard, model: Any, options: Mapping[str, Any], /, **i
     watched = earlier[-1] if is_as_before else _Watched(guard, sources.owner, model)
     inputs = {**options, **inputs}
     is_refused = guard.why_not_the_call(model.config, inputs)
-    batch = Batch.of(model, inputs) if len(embeds) and not is_refused else None
+    batch = Batch.of(model, inputs) if len(tokens) and not is_refused else None
     media = [(weakref.ref(pixels), grids) for pixels, grids in sources.media if can_read(pixels) and can_read(grids)]
-    calls.append(_Call(watched, embeds.shape[:2].numel(), batch, embeds.dtype, sources.input_ids, media))
+    calls.append(_Call(watched, tokens.shape[:2].numel(), batch, sources.input_ids, media))
 
 
 def watch_batches(model: Modeling) -> None:
     enter_the_forwards(model)
     path = model.forward("text_model")
-    names = ["inputs_embeds", "attention_mask", "position_ids", "use_cache", *CACHE_NAMES]
+    names = ["input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", *CACHE_NAMES]
     inputs = ", ".join(f"{name}={name}" for name in names if name in model.variables(path))
     helpers = {"note_batch": partial(_note_batch, TextGuard(model))}
     rewrite(model.module, path, template=f"note_batch(self, kwargs, {inputs})\n...", helpers=helpers)

@@ -25,8 +25,12 @@ _FOR_THE_TEXT = (
     *BOUNDS,
 )
 _SEE_THE_FEATURES = ("get_image_features", "get_video_features", "get_placeholder_mask")
-PACKED = Refusal("no gain", "the rows", "are packed already")
 USED_CACHE = Refusal("unsupported", "the cache", "is not empty")
+
+
+def tokens_in(inputs: Mapping[str, Any]) -> Any:
+    """What a text model is given: embeddings if a vision encoder comes before it, and else usually ids."""
+    return inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
 
 
 def attends_to_nothing_at_a_lead(config: Any, like: Tensor, shape: tuple[int, int]) -> bool:
@@ -76,14 +80,16 @@ def why_not_the_pixels(tower: Any, pixels: Tensor, patches: int, options: Mappin
 
 def why_not_the_embedding(owner: Any) -> Refusal | None:
     """Whoever hooks it may want the gradient of each row's own embeddings."""
-    parts = owner.get_input_embeddings().modules()
+    parts = list(owner.get_input_embeddings().modules())
+    if any(getattr(part, "scale_grad_by_freq", False) for part in parts):
+        return Refusal("unsupported", "the embedding", "scales its gradients by how often a token occurs")
     return next(filter(None, (why_not_tolerated(part, "reshape") for part in parts)), None)
 
 
 class TextGuard(TextModelGuard):
     def __init__(self, model: Modeling) -> None:
         super().__init__(model)
-        self.recurrent = model.family.recurrent
+        self.recurrent, self.has_tower = model.family.recurrent, bool(model.family.vision)
         body = model.kind("body")
         self.feature_methods = {name: getattr(body, name) for name in _SEE_THE_FEATURES if hasattr(body, name)}
         # Older releases count the first of three mRoPE axes as the text's.
@@ -98,7 +104,8 @@ class TextGuard(TextModelGuard):
     def why_not_the_call(self, config: Any, inputs: Mapping[str, Any]) -> Refusal | None:
         """This is quick."""
         cache = cache_in(inputs)
-        if self.recurrent and 1 in inputs["inputs_embeds"].shape[:2]:
+        is_packed = inputs.get("attention_mask") is None and len(tokens_in(inputs)) == 1
+        if self.recurrent and 1 in tokens_in(inputs).shape[:2] and not is_packed:
             # The delta nets must see zeros at padding.
             return Refusal("unsupported", "a batch of one row or token", "lets padding into the recurrent state")
         return (
@@ -117,7 +124,7 @@ class TextGuard(TextModelGuard):
         return None
 
     def why_not_the_model(self, model: Any) -> Refusal | None:
-        layers = [getattr(layer, "_checkpoint_wrapped_module", layer) for layer in model.layers]
+        layers = list(map(_unwrapped, model.layers))
         refusal = why_not_known(model, "reshape", but=model.get_input_embeddings())
         if refusal := refusal or self.why_not_layers(model, layers, self.kinds):
             return refusal
@@ -129,6 +136,11 @@ class TextGuard(TextModelGuard):
         return None
 
 
+def _unwrapped(layer: Any) -> Any:
+    inner = layer._modules.get("_fsdp_wrapped_module", layer._modules.get("_checkpoint_wrapped_module"))
+    return layer if inner is None else _unwrapped(inner)
+
+
 def _why_not_new(cache: Any) -> Refusal | None:
     """One that is cropped to nothing still has the batch's shape."""
     is_used = any(layer.keys is not None and layer.keys.dim() > 1 for layer in attending(cache.layers))
@@ -136,22 +148,23 @@ def _why_not_new(cache: Any) -> Refusal | None:
 
 
 def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | None:
-    embeds, mask, positions = inputs["inputs_embeds"], inputs.get("attention_mask"), inputs.get("position_ids")
-    if inputs.get("cu_seq_lens_q") is not None:
-        return PACKED
-    if refusal := why_not_dense("inputs_embeds", embeds):
+    tokens, mask, positions = tokens_in(inputs), inputs.get("attention_mask"), inputs.get("position_ids")
+    has_ids = inputs.get("input_ids") is not None
+    if (has_ids and inputs.get("inputs_embeds") is not None) or tokens.dim() != (2 if has_ids else 3):
+        return Refusal("unsupported", "the input", "is neither ids nor embeddings of [batch, length]")
+    if refusal := why_not_dense("input_ids" if has_ids else "inputs_embeds", tokens):
         return refusal
-    if mask is not None and getattr(mask, "shape", None) != embeds.shape[:2]:
+    if mask is not None and getattr(mask, "shape", None) != tokens.shape[:2]:
         return Refusal("unsupported", "the attention mask", "is not of [batch, length]")
     if positions is not None and positions.dim() not in (2, 3):
         return Refusal("unsupported", "the position ids", "have an unusual shape")
     if is_set("output_attentions", config, inputs):
         return Refusal("unsupported", "output_attentions", "is set")
-    if not inputs.get("return_dict", config.return_dict):
+    if not is_set("return_dict", config, inputs):
         return Refusal("unsupported", "return_dict", "is off")
     if inputs.get("is_causal", getattr(config, "is_causal", True)) is False:
         return Refusal("unsupported", "attention", "is not causal")
     for name in ATTENTION_OPTIONS:
-        if inputs.get(name) is not None:
+        if inputs.get(name) is not None and (name not in BOUNDS or mask is not None):
             return Refusal("unsupported", name, "is given to the text model")
     return None

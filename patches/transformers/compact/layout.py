@@ -1,13 +1,15 @@
 """Where each token of a batch lies in its compact form: one row, with each distinct token once.
 
-A row of the batch keeps the tokens that follow its shared prefix, and they stay together. Everything but attention
-works token by token, so only attention needs to know more.
+A sample is a row of the batch, or a part of a packed row. It keeps the tokens that follow its shared prefix, and they
+stay together. Everything but attention works token by token, so only attention needs to know more.
 
 Of the padding, only the leads are computed. A lead is the position before a left-padded row, from which a loss predicts
-the row's first token. It attends to nothing, so it costs one token. The leads come last.
+the row's first token. It attends to nothing, so it costs one token. The leads come last. Where ranks split the compact
+row, more of them fill it up to a multiple of their number.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -36,8 +38,10 @@ def leads_of(real: Tensor) -> Tensor:
 class Layout:
     shape: tuple[int, int]
     """Of the batch."""
+    lengths: list[int]
+    """Of its samples, without padding."""
     q_lengths: list[int]
-    """For each row that keeps any tokens, and then for each sequence of leads: how many."""
+    """For each sample that keeps any tokens, and then for each sequence of leads: how many."""
     k_lengths: list[int]
     """And how many it has with its prefix."""
     kept: Tensor
@@ -51,7 +55,7 @@ class Layout:
     skipped: Tensor
     """The places in the flattened batch that are not computed."""
     paths: Tensor
-    """The compact tokens of each row in `k_lengths`, end to end."""
+    """The compact tokens of each sample in `k_lengths`, end to end."""
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
     leads: int
@@ -67,9 +71,11 @@ class Layout:
         shared: list[int],
         device: torch.device,
         with_leads: bool = False,
+        packed: Sequence[int] = (),
+        multiple: int = 1,
     ) -> "Layout":
-        """From what `find_prefixes` gave. `real` and `visual` are on the host."""
-        lengths = real.sum(1).tolist()
+        """From what `find_prefixes` took and gave. `real` and `visual` are on the host."""
+        lengths = list(packed) or real.sum(1).tolist()
         if sum(shared) < LEAST_SHARED * sum(lengths):
             shared = [0] * len(shared)
         own = [length - prefix for length, prefix in zip(lengths, shared, strict=True)]
@@ -78,9 +84,11 @@ class Layout:
             new = torch.arange(end - count, end, device="cpu")
             paths.append(torch.cat([paths[parent][:prefix], new]) if prefix else new)
 
-        is_own = real & (real.cumsum(1) > torch.tensor(shared, device="cpu")[:, None])
+        owners, ranks = _owners_and_ranks(lengths)
+        is_own = real.masked_scatter(real, ranks >= torch.tensor(shared, device="cpu")[owners])
         is_lead = (leads_of(real) if with_leads else torch.zeros_like(real)).flatten()
         kept = torch.cat([is_own.flatten().nonzero(), is_lead.nonzero()]).squeeze(1)
+        kept = pad(kept, (0, -len(kept) % multiple))
         kept_visual = (visual.flatten().cumsum(0) - 1)[kept][visual.flatten()[kept]]
         leads = torch.arange(sum(own), len(kept), device="cpu")
         nodes = torch.full((real.numel(),), len(kept), device="cpu").masked_scatter_(real.flatten(), torch.cat(paths))
@@ -96,7 +104,20 @@ class Layout:
         indices = [kept, kept_visual, nodes, shown.flatten(), skipped, torch.cat(paths), *totals]
         sent = send(torch.cat(indices).int(), device).split(list(map(len, indices)))
         savings = {"padding_tokens": len(skipped), "shared_tokens": sum(shared)}
-        return cls((len(real), real.shape[1]), q_lengths, k_lengths, *sent, leads=len(leads), savings=savings)  # type: ignore[misc]
+        return cls((len(real), real.shape[1]), lengths, q_lengths, k_lengths, *sent, leads=len(leads), savings=savings)  # type: ignore[misc]
+
+    def by_sample(self) -> "Layout":
+        """The same compact row, for `spread` and `compact` on a batch with each packed sample in a row of its own."""
+        if len(self.lengths) == self.shape[0]:
+            return self
+        count, longest = len(self.lengths), max(self.lengths)
+        owners, ranks = _owners_and_ranks(self.lengths)
+        places = owners * longest + ranks
+        sources = torch.full((count * longest,), len(places), device="cpu")
+        sources[places] = torch.arange(len(places), device="cpu")
+        places, sources = (send(each.int(), self.kept.device) for each in (places, sources))
+        nodes = pad(self.nodes, (0, 1), value=len(self.kept))
+        return replace(self, shape=(count, longest), kept=places[self.kept], nodes=nodes[sources])
 
     def compact(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """From the batch's two axes, of which `axis` is the first, to one row of compact tokens."""
@@ -132,6 +153,13 @@ class Layout:
             queries.index_fill_(1, path, True)
         mask[count - self.leads :] = False
         return mask.tril()
+
+
+def _owners_and_ranks(lengths: list[int]) -> tuple[Tensor, Tensor]:
+    """On the host, for each token of samples that lie end to end: its sample, and its number within that."""
+    counts = torch.tensor(lengths, device="cpu")
+    owners = torch.repeat_interleave(counts)
+    return owners, torch.arange(len(owners), device="cpu") - (counts.cumsum(0) - counts)[owners]
 
 
 def _filled(tokens: Tensor, computed: Tensor) -> Tensor:

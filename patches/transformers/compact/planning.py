@@ -1,4 +1,7 @@
-"""From a batch to its compact layout, with one host-device sync. The advice asks the same code what would be saved."""
+"""From a batch to its compact layout, with one host-device sync, or two if it is packed.
+
+The advice asks the same code what would be saved.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +14,14 @@ from torch import Tensor
 from accel._internal import Labels, current, send
 from accel.patches.transformers.caches import cache_in, is_set
 from accel.patches.transformers.calls import is_generating
-from accel.patches.transformers.compact.guards import PACKED, TextGuard, attends_to_nothing_at_a_lead
+from accel.patches.transformers.compact.guards import TextGuard, attends_to_nothing_at_a_lead, tokens_in
 from accel.patches.transformers.compact.layout import Layout, leads_of
 from accel.patches.transformers.compact.prefixes import Tokens, find_prefixes
 from accel.patches.transformers.compact.rows import numbered, running_total
+from accel.patches.transformers.compact.samples import Packing
 from accel.patches.transformers.packing.cost import NOT_REPAID, compacting_repays
-from accel.plugin import Refusal
+from accel.patches.transformers.packing.split import Split
+from accel.plugin import Refusal, is_plain
 
 _BEYOND_ANY_VOCABULARY = 1 << 30
 _NOT_A_MASK = Refusal("unsupported", "the attention mask", "holds more than 0 and 1")
@@ -27,6 +32,8 @@ _SCORED_PADDING = Refusal("unsupported", "a label", "is predicted from padding")
 _UNCHECKED_PADDING = Refusal(
     "unsupported", "the text model", "is frozen, so a loss could read padding unnoticed. Use no_grad if nothing learns"
 )
+_MOST_PADDED = 2  # a delta net has each sample in a row of its own, and those may be this many times the packed row
+_UNEVEN = Refusal("no gain", "the packed samples", "differ so much in length that the linear attention would be slower")
 _LAST_PADDING = Refusal("unsupported", "a row", "ends in padding, from which generate predicts. Pad on the left")
 
 
@@ -36,6 +43,11 @@ class Batch:
 
     shape: tuple[int, int]
     device: torch.device
+    dtype: torch.dtype
+    """Of the embeddings."""
+    has_ids: bool
+    """Whether the text model is to look the embeddings up itself."""
+    packing: Packing
     mask: Tensor | None
     position_ids: Tensor | None
     labels: Labels | None
@@ -47,18 +59,29 @@ class Batch:
     @classmethod
     def of(cls, model: Any, inputs: Mapping[str, Any]) -> "Batch":
         """From a call of the text model."""
-        embeds = inputs["inputs_embeds"]
+        tokens, has_ids = tokens_in(inputs), inputs.get("inputs_embeds") is None
         return cls(
-            shape=(len(embeds), embeds.shape[1]),
-            device=embeds.device,
+            shape=(len(tokens), tokens.shape[1]),
+            device=tokens.device,
+            dtype=_dtype_of_embeddings(model) if has_ids else tokens.dtype,
+            has_ids=has_ids,
+            packing=Packing.of(model.config, inputs),
             mask=inputs.get("attention_mask"),
             position_ids=inputs.get("position_ids"),
             labels=current(Labels),
             generates=is_generating(inputs.get("attention_mask")),
             has_cache=cache_in(inputs) is not None
             or (is_set("use_cache", model.config, inputs) and not model.training),
-            is_frozen=torch.is_grad_enabled() and not any(t.requires_grad for t in chain([embeds], model.parameters())),
+            is_frozen=torch.is_grad_enabled() and not any(t.requires_grad for t in chain([tokens], model.parameters())),
         )
+
+    def samples(self, guard: TextGuard) -> list[int] | Refusal:
+        """The lengths of those in packed rows. Empty if each row is one sample."""
+        finds_none = self.has_cache and not self.packing.marks and not (self.packing.is_flash and self.shape[0] == 1)
+        if self.mask is not None or finds_none:
+            return []
+        counter = None if self.position_ids is None else guard.text_positions(self.positions())
+        return self.packing.lengths(self.shape, counter, guard.recurrent)
 
     def real(self) -> Tensor:
         """False at padding."""
@@ -77,6 +100,12 @@ class Batch:
         """[rows, length, axes]. Of four axes, the first is the text's own count, which only a mask is built from."""
         positions = self.positions().to(self.device)
         return positions[..., None] if positions.dim() == 2 else positions[-3:].permute(1, 2, 0)
+
+
+def _dtype_of_embeddings(model: Any) -> torch.dtype:
+    weight = next(model.get_input_embeddings().parameters(), None)
+    # A shard may be cast as it is gathered. In bf16, the most kernels of attention have to be reckoned with.
+    return weight.dtype if weight is not None and is_plain(weight) else torch.bfloat16
 
 
 def origins(ids: Tensor, config: Any, features: Sequence[Tensor]) -> Tensor:
@@ -104,8 +133,6 @@ def _doubts(guard: TextGuard, batch: Batch, real: Tensor, with_leads: bool) -> d
         if guard.recurrent:
             starts = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1, dtype=torch.int32)
             doubts[_INNER_PADDING] = (starts > 1).any()
-    elif not batch.has_cache and (counter := guard.text_positions(batch.positions())) is not None:
-        doubts[PACKED] = (counter.diff() != 1).any().to(real.device)
     computed = real | leads_of(real) if with_leads and (batch.labels or batch.is_frozen) else real
     if batch.labels:
         doubts[_SCORED_PADDING] = _may_score_padding(batch.labels, computed)
@@ -124,24 +151,30 @@ def _may_score_padding(labels: Labels, real: Tensor) -> Tensor:
     return (scored & ~real[:, first_scored:]).any()
 
 
-def lay_out(guard: TextGuard, batch: Batch, tokens: Tokens, config: Any, like: Tensor) -> Layout | Refusal | None:
-    """None if nothing would be saved. `like` has the dtype and device of the embeddings."""
+def lay_out(
+    guard: TextGuard, batch: Batch, samples: list[int], tokens: Tokens, config: Any, split: Split | None = None
+) -> Layout | Refusal | None:
+    """None if nothing would be saved. `samples` are the batch's."""
+    like = tokens.real.new_empty(0, dtype=batch.dtype)
     with_leads = (
         batch.mask is not None and not batch.generates and attends_to_nothing_at_a_lead(config, like, batch.shape)
     )
-    rows, doubts = len(tokens.real), _doubts(guard, batch, tokens.real, with_leads)
-    prefixes = find_prefixes(tokens) if tokens.values and rows > 1 else [tokens.real.new_zeros(rows)] * 2
+    count, doubts = len(samples or tokens.real), _doubts(guard, batch, tokens.real, with_leads)
+    prefixes = find_prefixes(tokens, samples) if tokens.values and count > 1 else [tokens.real.new_zeros(count)] * 2
     parts = [tokens.real, tokens.visual, *prefixes, *doubts.values()]
-    on_host = torch.cat([part.flatten().int() for part in parts]).cpu()  # the one sync
+    on_host = torch.cat([part.flatten().int() for part in parts]).cpu()  # the sync
     real, visual, parents, shared, *verdicts = on_host.split([part.numel() for part in parts])
     for refusal, holds in zip(doubts, verdicts, strict=True):
         if holds:
             return refusal
     if not real.any():
         return None
+    real, multiple = real.view(batch.shape) != 0, split.size if split else 1
     layout = Layout.of(
-        real.view(rows, -1) != 0, visual != 0, parents.tolist(), shared.tolist(), batch.device, with_leads
+        real, visual != 0, parents.tolist(), shared.tolist(), batch.device, with_leads, samples, multiple
     )
-    if len(layout.kept) == len(real):
+    if len(layout.kept) >= real.numel():
         return None
-    return layout if compacting_repays(config, like, real.view(rows, -1).sum(1).tolist(), layout) else NOT_REPAID
+    if guard.recurrent and samples and count * max(samples) > _MOST_PADDED * real.numel():
+        return _UNEVEN
+    return layout if compacting_repays(config, like, layout) else NOT_REPAID

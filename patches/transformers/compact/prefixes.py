@@ -1,11 +1,13 @@
-"""Which rows of a batch begin alike. All of it runs on the device, and the host waits once, for the result."""
+"""Which samples of a batch begin alike. All of it runs on the device, and the host waits once, for the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from accel._internal import send
 from accel.patches.transformers.compact.rows import chained, digest, earlier_equals, numbered, running_total
 
 
@@ -23,21 +25,46 @@ class Tokens:
     """Each is [visual tokens, width]."""
 
 
-def find_prefixes(tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """For each row: an earlier row that begins most like it, and how many real tokens the two begin with."""
-    rows, length = tokens.real.shape
-    device, lengths = tokens.real.device, tokens.real.sum(1, dtype=torch.int32)
-    row_numbers = numbered(rows, device)
-    # The real tokens of each row, in order and then its padding, as places in the flattened batch.
-    places = _true_first(tokens.real) + row_numbers[:, None] * length
+class _Samples(NamedTuple):
+    places: Tensor
+    """[samples, depth]: the tokens of each in order, as places in the flattened batch. Any may follow its last."""
+    lengths: Tensor
+    owners: Tensor
+    """For each place in the flattened batch, its sample."""
+    ranks: Tensor
+    """And how many of that one's tokens come before it."""
+
+
+def _rows(real: Tensor) -> _Samples:
+    owners = numbered(len(real), real.device)[:, None].expand_as(real)
+    places, ranks = _true_first(real) + owners * real.shape[1], (running_total(real) - 1).clamp(min=0)
+    return _Samples(places, real.sum(1, dtype=torch.int32), owners.flatten(), ranks.flatten())
+
+
+def _packed(lengths: Sequence[int], device: torch.device) -> _Samples:
+    depth, total = sorted(lengths)[-2], sum(lengths)  # no two have more in common
+    counts = torch.tensor(lengths, dtype=torch.int32, device="cpu")
+    starts, owners = running_total(counts) - counts, torch.repeat_interleave(counts)
+    places = (starts[:, None] + numbered(depth, "cpu")).clamp(max=total - 1)
+    ranks = (numbered(total, "cpu") - starts[owners]).clamp(max=depth - 1)
+    return _Samples(*(send(each, device) for each in (places, counts, owners, ranks)))
+
+
+def find_prefixes(tokens: Tokens, packed: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+    """For each sample: an earlier one that begins most like it, and how many real tokens the two begin with.
+
+    `packed` has the lengths of the samples, unless each row is one.
+    """
+    device = tokens.real.device
+    places, lengths, owners, ranks = _packed(packed, device) if packed else _rows(tokens.real)
+    count, depth = places.shape
     digests = sum(digest(value.flatten(0, 1)) * (2 * i + 1) for i, value in enumerate(tokens.values))
     parents = _most_alike(digests[places], lengths)  # type: ignore[index]
 
-    # A row's nth real token is compared with its parent's. Padding may be compared with anything.
-    ranks = (running_total(tokens.real) - 1).clamp(min=0)
-    counterparts = places.flatten()[parents[:, None] * length + ranks].flatten()
-    shared = torch.where(_equal_to(tokens, counterparts)[places], length, numbered(length, device)).amin(1)
-    return parents, shared.minimum(lengths).minimum(lengths[parents]) * (parents < row_numbers)
+    # A sample's nth real token is compared with its parent's. Padding may be compared with anything.
+    counterparts = places.flatten()[parents[owners] * depth + ranks]
+    shared = torch.where(_equal_to(tokens, counterparts)[places], depth, numbered(depth, device)).amin(1)
+    return parents, shared.minimum(lengths).minimum(lengths[parents]) * (parents < numbered(count, device))
 
 
 def _true_first(mask: Tensor) -> Tensor:

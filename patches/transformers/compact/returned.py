@@ -38,10 +38,19 @@ class Returned:
         repeat: Runs stock's call on the options and the inputs, and gives its tensors.
         options: The call's other arguments. They must hold none of the tensors that it returns.
         inputs: The arguments that may need gradients.
+        device: That of the arguments.
     """
 
-    def __init__(self, model: nn.Module, repeat: Repeat, options: Mapping[str, Any], inputs: Sequence[Tensor]) -> None:
-        self.call: _StockCall | Refusal = why_not_repeatable(model) or _StockCall(model, repeat, options, inputs)
+    def __init__(
+        self,
+        model: nn.Module,
+        repeat: Repeat,
+        options: Mapping[str, Any],
+        inputs: Sequence[Tensor],
+        device: torch.device,
+    ) -> None:
+        refusal = why_not_repeatable(model)
+        self.call: _StockCall | Refusal = refusal or _StockCall(model, repeat, options, inputs, device)
         self.watches: list[tuple[Collection[Name], Watch]] = []
         self.sources: dict[Name, list[Name]] = {}
         """For each tensor, the nearest others from which it was computed."""
@@ -129,9 +138,16 @@ class _Link(torch.autograd.Function):
 class _StockCall:
     """The call as stock runs it, which a backward may need."""
 
-    def __init__(self, model: nn.Module, repeat: Repeat, options: Mapping[str, Any], inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        repeat: Repeat,
+        options: Mapping[str, Any],
+        inputs: Sequence[Tensor],
+        device: torch.device,
+    ) -> None:
         self.model, self.repeat, self.options, self.inputs = model, repeat, options, list(inputs)
-        self.device = device = inputs[0].device
+        self.device = device
         is_enabled, dtype = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
         self.autocast = partial(torch.autocast, device.type, dtype, is_enabled)
 

@@ -4,7 +4,6 @@ The caller's batch and the outputs keep their shapes. This can go once transform
 """
 
 import ast
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,123 +12,121 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
-from accel._internal import FAMILIES, callee, capture, current, definition, locate, record
-from accel.patches.transformers.caches import CACHE_NAMES, cache_in, cached_length, is_set
+from accel._internal import FAMILIES, assign, callee, capture, current, definition, locate, note_run, record
+from accel.patches.transformers.caches import cache_in, cached_length, is_set
 from accel.patches.transformers.calls import GENERATION, Sources, enter_the_forwards, mark_prepared_masks
 from accel.patches.transformers.compact import advice, tower
-from accel.patches.transformers.compact.guards import USED_CACHE, TextGuard, why_not_repeatable, why_not_the_embedding
+from accel.patches.transformers.compact.call import Compacted
+from accel.patches.transformers.compact.guards import (
+    USED_CACHE,
+    TextGuard,
+    tokens_in,
+    why_not_repeatable,
+    why_not_the_embedding,
+)
 from accel.patches.transformers.compact.layout import Layout
-from accel.patches.transformers.compact.outputs import Name, Outputs
 from accel.patches.transformers.compact.planning import Batch, lay_out, origins
 from accel.patches.transformers.compact.prefixes import Tokens
-from accel.patches.transformers.compact.returned import Returned
 from accel.patches.transformers.compact.watch import note_what_is_asked_for
 from accel.patches.transformers.modeling import Modeling, not_covered, per_family
 from accel.patches.transformers.module_guards import why_noisy
 from accel.patches.transformers.packing.attention import attend_by_sample
 from accel.patches.transformers.packing.delta_net import mix_by_sample
-from accel.patches.transformers.packing.mask import PackedMask, Tree, spare
+from accel.patches.transformers.packing.split import Split, split_of
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, splice
 
 _COMPILING = Refusal("compiling", "torch.compile", "is tracing the model, and a compact length would keep changing")
+_ANOTHER_RANK = Refusal("sharded", "another rank", "of the sequence parallel group has fallen back")
+_NO_WHOLE_ROW = Refusal("sharded", "sequence parallelism", "is given more than one row of ids and position ids")
+_PER_TOKEN = "output_hidden_states", "output_router_logits", "use_cache"
+_guards: dict[type, TextGuard] = {}  # for each class of text model whose layers take a compact row
 
 
-@dataclass(frozen=True)
-class _Compacted:
-    """A call of the text model, and its layout."""
-
-    model: Any
-    inputs: dict[str, Any]
-    positions: Tensor
-    layout: Layout
-    recurrent: bool
-    features: list[Tensor]
-    """Those that the caller gets back, and whose gradients the layout would mix."""
-
-    def run(self) -> Any:
-        inputs, layout, returned = self.inputs, self.layout, None
-        embeds, *levels = _differentiable(inputs)
-        if self.features:
-            returned = self._returned()
-            embeds, *levels = returned.made_from(self.features, [embeds, *levels])
-        mask = PackedMask(Tree(layout, layout.kept.device))
-        changed: dict[str, Any] = {
-            "inputs_embeds": layout.compact(embeds),
-            "position_ids": layout.compact(self.positions, self.positions.dim() - 2),
-            "attention_mask": dict.fromkeys(self.model.config.layer_types, mask) if self.recurrent else mask,
-            **spare(mask),
-        }
-        if "cache_position" in inputs:
-            changed["cache_position"] = None
-        if inputs.get("visual_pos_masks") is not None:
-            changed["visual_pos_masks"] = layout.compact(inputs["visual_pos_masks"])
-            changed["deepstack_visual_embeds"] = [t.index_select(0, layout.kept_visual.to(t.device)) for t in levels]
-
-        output = self.model(**inputs | changed)
-        outputs = Outputs(output)
-        if outputs.count_with_gradients() > 1:
-            returned = returned or self._returned()
-        spread = partial(_spread_for, layout)
-        outputs.replace(returned.linking(outputs.tensors, spread) if returned else spread)
-        return output
-
-    def _returned(self) -> Returned:
-        given = ("inputs_embeds", "deepstack_visual_embeds", *CACHE_NAMES)
-        options = {name: value for name, value in self.inputs.items() if name not in given}
-        if cache_in(self.inputs) is not None:
-            options["use_cache"] = True
-        return Returned(self.model, _run_as_stock, options, _differentiable(self.inputs))
+def call_compacted(model: Any, /, *args: Any, **inputs: Any) -> Any:
+    """Calls a text model, for a trainer's forward that goes around transformers' own."""
+    guard = None if args else next((_guards[kind] for kind in type(model).__mro__ if kind in _guards), None)
+    if guard and (call := _compacted(guard, None, model, **inputs)):
+        note_run("compact", guard.module.__name__)
+        return call.run()
+    return model(*args, **inputs)
 
 
-def _differentiable(inputs: dict[str, Any]) -> list[Tensor]:
-    return [inputs["inputs_embeds"], *(inputs.get("deepstack_visual_embeds") or ())]
-
-
-def _run_as_stock(model: Any, options: dict[str, Any], embeds: Tensor, *levels: Tensor) -> dict[Name, Tensor]:
-    deepstack = {"deepstack_visual_embeds": list(levels)} if levels else {}
-    return Outputs(model(inputs_embeds=embeds, **deepstack, **options)).tensors
-
-
-def _spread_for(layout: Layout, name: Name, tensor: Tensor) -> Tensor:
-    field = name[0]
-    if field in ("last_hidden_state", "hidden_states"):
-        return layout.show(tensor[0])
-    if field == "router_logits":
-        return layout.show(tensor).flatten(0, 1)
-    if field in ("keys", "values") and tensor.dim() == 4:
-        return layout.show(tensor[0].transpose(0, 1)).transpose(1, 2).contiguous()
-    return tensor  # a recurrent layer has had whole rows
-
-
-def _compacted(guard: TextGuard, encoded: Any, model: Any, /, **inputs: Any) -> _Compacted | None:
+def _compacted(guard: TextGuard, encoded: Any, model: Any, /, **inputs: Any) -> Compacted | None:
     """None if the call is left to stock, or nothing would be saved."""
     if is_dynamo_compiling():
         note_refusal("compact", _COMPILING)
         return None
-    embeds, cache = inputs.get("inputs_embeds"), cache_in(inputs)
-    if not isinstance(embeds, Tensor) or embeds.is_meta:
+    tokens, cache = tokens_in(inputs), cache_in(inputs)
+    if not isinstance(tokens, Tensor) or tokens.is_meta or tokens.dim() < 2:
         return None
-    if cache is not None and embeds.shape[1] == 1:  # a decoded token has nothing to save
+    if cache is not None and tokens.shape[1] == 1:  # a decoded token has nothing to save
         return None
     if cache is not None and hasattr(cache, "get_seq_length") and cached_length(cache):
         note_refusal("compact", USED_CACHE)
         return None
-    totals = record.counters["compact"]
-    totals["tokens"] += embeds.shape[:2].numel()
-    if not embeds.numel() or (len(embeds) == 1 and inputs.get("attention_mask") is None):
+    split = split_of(model.config)
+    call = _planned_with_the_ranks(guard, model, inputs, split) if split else _planned(guard, encoded, model, inputs)
+    if call:
+        record.counters["compact"].update(call.layout.savings)
+    return call
+
+
+def _planned(
+    guard: TextGuard, encoded: Any, model: Any, inputs: dict[str, Any], split: Split | None = None
+) -> Compacted | None:
+    tokens = tokens_in(inputs)
+    record.counters["compact"]["tokens"] += tokens.shape[:2].numel()
+    is_one_sample = len(tokens) == 1 and all(
+        inputs.get(name) is None for name in ("attention_mask", "position_ids", "cu_seq_lens_q")
+    )
+    if not tokens.numel() or is_one_sample:
         return None
-    refusal = capture(embeds.device) or guard.why_not_the_call(model.config, inputs) or guard.why_not_the_model(model)
-    if note_refusal("compact", refusal or _why_not_the_hidden_states(model, inputs)):
+    refusal = capture(tokens.device) or guard.why_not_the_call(model.config, inputs)
+    if note_refusal("compact", refusal):
         return None
     batch = Batch.of(model, inputs)
-    layout = lay_out(guard, batch, _tokens(guard, batch, model, inputs), model.config, embeds)
+    samples = batch.samples(guard)
+    if isinstance(samples, Refusal):
+        note_refusal("compact", samples)
+        return None
+    if len(tokens) == 1 and batch.mask is None and not samples:
+        return None
+    refusal = guard.why_not_the_model(model) or _why_not_the_hidden_states(model, inputs)
+    if note_refusal("compact", refusal or (why_not_the_embedding(model) if batch.has_ids else None)):
+        return None
+    layout = lay_out(guard, batch, samples, _tokens(guard, batch, model, inputs), model.config, split)
     if not isinstance(layout, Layout):
         note_refusal("compact", layout)
         return None
-    totals.update(layout.savings)
     features = [t for t in tree_leaves(encoded) if isinstance(t, Tensor) and t.requires_grad]
     mixes_them = torch.is_grad_enabled() and layout.savings["shared_tokens"]
-    return _Compacted(model, inputs, batch.positions(), layout, guard.recurrent, features if mixes_them else [])
+    return Compacted(model, inputs, batch.positions(), layout, guard.recurrent, features if mixes_them else [], split)
+
+
+def _planned_with_the_ranks(guard: TextGuard, model: Any, inputs: dict[str, Any], split: Split) -> Compacted | None:
+    """Each rank plans the whole row. They exchange slices in every layer, so all must come to the same plan."""
+    tokens, is_whole = tokens_in(inputs), split.slices_on_entry(model)
+    is_one_row = len(tokens) == 1 and inputs.get("attention_mask") is None and inputs.get("position_ids") is not None
+    if not (is_one_row and (is_whole or tokens is inputs.get("input_ids"))):
+        note_refusal("compact", _NO_WHOLE_ROW)
+        return None
+    if not is_whole:
+        inputs = inputs | {name: split.whole(inputs[name], -1) for name in ("input_ids", "position_ids")}
+    refusal = _why_not_split(guard, model.config, inputs)
+    call = None if note_refusal("compact", refusal) else _planned(guard, None, model, inputs, split)
+    plan = hash((*call.layout.q_lengths, *call.layout.k_lengths)) if call else 0
+    if split.agrees_on(plan, tokens.device):
+        return call
+    note_refusal("compact", _ANOTHER_RANK if call else None)
+    return None
+
+
+def _why_not_split(guard: TextGuard, config: Any, inputs: dict[str, Any]) -> Refusal | None:
+    if guard.recurrent:
+        return Refusal("sharded", "the linear attention", "would have only this rank's slice of the row")
+    has_cache = cache_in(inputs) is not None
+    asked_for = [name for name in _PER_TOKEN if is_set(name, config, inputs)] + ["a cache"] * has_cache
+    return Refusal("sharded", asked_for[0], "is asked for under sequence parallelism") if asked_for else None
 
 
 def _why_not_the_hidden_states(model: Any, inputs: dict[str, Any]) -> Refusal | None:
@@ -140,7 +137,8 @@ def _why_not_the_hidden_states(model: Any, inputs: dict[str, Any]) -> Refusal | 
 
 def _tokens(guard: TextGuard, batch: Batch, model: Any, inputs: dict[str, Any]) -> Tokens:
     """With no values if nothing may be shared."""
-    real, embeds, visual, levels = batch.real(), inputs["inputs_embeds"], inputs.get("visual_pos_masks"), []
+    real, visual, levels = batch.real(), inputs.get("visual_pos_masks"), []
+    embeds = inputs["input_ids"][..., None] if batch.has_ids else inputs["inputs_embeds"]
     if visual is None:
         visual = torch.zeros_like(real)
     else:
@@ -163,12 +161,17 @@ def _origins(guard: TextGuard) -> Tensor | None:
     return origins(sources.input_ids, sources.owner.config, [] if is_handled else sources.features)
 
 
-def _run_compacted(model: Modeling) -> None:
-    enter_the_forwards(model)
-    mark_prepared_masks()
+def _take_compact_rows(model: Modeling) -> None:
     attend_by_sample(model)
     if model.family.recurrent:
         mix_by_sample(model)
+    assign(_guards, model.kind("text_model"), TextGuard(model))
+
+
+def _run_compacted(model: Modeling) -> None:
+    _take_compact_rows(model)
+    enter_the_forwards(model)
+    mark_prepared_masks()
     path, name = model.text_model_call()
     encoded = "mm_encoder_outputs" if "mm_encoder_outputs" in model.variables(path) else "None"
     for statement in definition(locate(model.module, path)).body:
@@ -181,23 +184,22 @@ def _run_compacted(model: Modeling) -> None:
                 pattern=ast.unparse(statement),
                 guard=f"_call := compacted({encoded}, {', '.join(map(ast.unparse, [call.func, *call.keywords]))})",
                 fused=f"{ast.unparse(target)} = _call.run()",
-                helpers={"compacted": partial(_compacted, TextGuard(model))},
+                helpers={"compacted": partial(_compacted, _guards[model.kind("text_model")])},
             )
             return
     raise Unavailable(Refusal("replaced", path, "does not call the text model in a statement of its own"))
 
 
+_SETTINGS: dict[str, Any] = {
+    "ops": ("varlen_attention", "prefix_attention"),
+    "opt_in": True,
+    "label": "attention",
+    "advice": advice.advise,
+}
 PATCHES = [
-    *per_family(
-        "compact",
-        tower.see_each_once,
-        tower.compare_on_entry,
-        _run_compacted,
-        ops=("varlen_attention", "prefix_attention"),
-        opt_in=True,
-        label="attention",
-        advice=advice.advise,
-    ),
+    *per_family("compact", tower.see_each_once, tower.compare_on_entry, parts=["tower"], **_SETTINGS),
+    # The first stays where a trainer has replaced the forward around the text model.
+    *per_family("compact", _take_compact_rows, _run_compacted, **_SETTINGS),
     Patch("compact", GENERATION, note_what_is_asked_for),
     *not_covered("compact", FAMILIES),
 ]

@@ -42,7 +42,7 @@ def _compare_both(
     return aliases[0], aliases[1]
 
 
-def _see_each_once(tower: Any, pixels: Tensor, *, grid_thw: Tensor, **options: Any) -> Any:
+def call_once_for_each(tower: Any, pixels: Tensor, *, grid_thw: Tensor, **options: Any) -> Any:
     if is_dynamo_compiling() or not (can_read(pixels) and can_read(grid_thw)):
         return tower(pixels, grid_thw=grid_thw, **options)
     media = _media(pixels, grid_thw)
@@ -66,12 +66,12 @@ def _see_each_once(tower: Any, pixels: Tensor, *, grid_thw: Tensor, **options: A
     output = tower(kept, grid_thw=send_with_host_copy(grid_thw.device, kept_grids.to(grid_thw.dtype)), **options)
     # An output has a row for each patch, or else for each token.
     of_patches, of_tokens = (send(rows, pixels.device) for rows in (rows_among_distinct(firsts, patches), of_tokens))
-    if isinstance(output, tuple):  # transformers 4, which returns only what the text model takes
+    if isinstance(output, Tensor | tuple):  # transformers 4, which returns only what the text model takes
         return tree_map_only(Tensor, lambda t: gather(t, of_tokens), output)
     outputs = Outputs(output)
     spread: Spread = partial(_spread, of_patches, of_tokens, len(kept))
     if outputs.count_with_gradients():
-        returned = Returned(tower, _run_as_stock, {"grid_thw": grid_thw, **options}, [pixels])
+        returned = Returned(tower, _run_as_stock, {"grid_thw": grid_thw, **options}, [pixels], pixels.device)
         spread = returned.linking(outputs.tensors, spread)
     outputs.replace(spread)
     return output
@@ -85,14 +85,14 @@ def _run_as_stock(tower: Any, options: Mapping[str, Any], pixels: Tensor) -> dic
     return Outputs(tower(pixels, **options)).tensors
 
 
-def see_each_once(model: Modeling) -> None:
-    body, helpers = model.name("body"), {"self.visual": _see_each_once}
+def see_each_once(model: Modeling, _: str) -> None:
+    body, helpers = model.name("body"), {"self.visual": call_once_for_each}
     reroute(model.module, f"{body}.get_image_features", helpers)
     # Some families hand their videos to the method for images.
     reroute(model.module, f"{body}.get_video_features", helpers, optional=True)
 
 
-def compare_on_entry(model: Modeling) -> None:
+def compare_on_entry(model: Modeling, _: str) -> None:
     names = "get_image_features", "get_video_features"
     for name in names:
         locate(model.module, f"{model.name('body')}.{name}")  # which raises unless it is upstream's

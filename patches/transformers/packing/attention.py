@@ -17,6 +17,7 @@ from accel.patches.transformers.attention_guards import SdpaGuard, why_dropout
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.packing.cost import NOT_REPAID, packing_repays
 from accel.patches.transformers.packing.mask import Bounds, PackedMask, Tree, restored
+from accel.patches.transformers.packing.split import is_flash
 from accel.plugin import Refusal, note_refusal, rewrite, splice, why_not_tolerated
 
 _MASKS = [
@@ -26,10 +27,11 @@ _MASKS = [
         ("input_embeds", "inputs_embeds"), ("cache_position=cache_position, ", ""), ("past_key_values", "cache")
     )
 ]
+_WINDOW = "sliding_window=self.sliding_window, "
 _ATTENTIONS = [
     "OUT, WEIGHTS = attention_interface(self, Q, K, V, MASK, "
-    f"dropout=0.0 if not self.training else self.attention_dropout, scaling=self.scaling, {window}**kwargs)"
-    for window in ("", "sliding_window=self.sliding_window, ")
+    f"dropout=0.0 if not self.training else self.attention_dropout, scaling=self.scaling, {more}**kwargs)"
+    for more in ("", _WINDOW, f"{_WINDOW}position_ids=position_ids, ")
 ]
 
 
@@ -70,7 +72,7 @@ def _find_mask(
 def require_apart(model: Any, mask: Any, cache: Any, options: Mapping[str, Any]) -> None:
     """`seq_idx`, as from `pack`, says that a row has several samples. Beside a mask or a cache, stock mixes them."""
     samples = options.get("seq_idx")
-    if samples is None or "flash" in model.config._attn_implementation:
+    if samples is None or is_flash(model.config):
         return
     is_mixed = cache is not None if mask is None else isinstance(mask, Tensor) and mask.dim() == 2
     if is_mixed and can_read(samples) and samples.gt(samples[:, :1].clamp(min=0)).any():  # -1 is padding

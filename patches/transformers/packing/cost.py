@@ -24,15 +24,17 @@ def packing_repays(config: Any, embeds: Tensor, lengths: list[int]) -> bool:
     return time_of_op(q, lengths, lengths) <= rows * tokens**2 / speed_of_sdpa(q, masked=True)
 
 
-def compacting_repays(config: Any, embeds: Tensor, lengths: list[int], layout: Layout) -> bool:
-    """`lengths` are the rows' without padding. Times are given as work at FlashAttention 2's speed."""
+def compacting_repays(config: Any, embeds: Tensor, layout: Layout) -> bool:
+    """Times are given as work at FlashAttention 2's speed."""
     if embeds.device.type != "cuda":
         return True
-    rows, tokens = layout.shape
+    (rows, tokens), lengths = layout.shape, layout.lengths
     q = _like_queries(embeds, (rows, config.num_attention_heads, tokens, head_dim(config)))
     if config._attn_implementation == "sdpa":
         masked = min(lengths) < tokens  # and then nothing is skipped
         stock = rows * tokens**2 / (1 if masked else 2) / speed_of_sdpa(q, masked=masked)
+        if len(lengths) > rows:  # packed rows have `packing_repays` to fall back on
+            stock = min(stock, time_of_op(q, lengths, lengths))
     else:
         stock = causal_pairs(lengths, lengths) / speed_of(config._attn_implementation, q.device)
     lost = time_of_op(q, layout.q_lengths, layout.k_lengths) - stock

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from accel._internal import is_on
 from accel.ops._varlen_attention import varlen_attention
 from accel.patches.transformers.compact.layout import Layout
+from accel.patches.transformers.packing.split import Attend, Split
 from accel.plugin import Refusal, note_refusal
 
 _aten = torch.ops.aten
@@ -72,17 +73,20 @@ class Bounds:
 class Tree:
     """Likewise for the one row of a compact batch, whose samples may share their beginnings."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        self.layout, self.device, self.rows, self.width = layout, device, 1, len(layout.kept)
-        self.attend = layout.attend
+    def __init__(self, layout: Layout, device: torch.device, split: Split | None = None) -> None:
+        self.layout, self.device, self.split = layout, device, split
+        self.rows, self.width = 1, len(layout.kept) // (split.size if split else 1)
+        self.attend: Attend = partial(split.attend, layout.attend) if split else layout.attend
         self.dense: Tensor | None = None
 
     def to(self, device: torch.device) -> "Tree":
-        return Tree(self.layout, device)
+        return Tree(self.layout, device, self.split)
 
     def built(self) -> Tensor:
         if not is_on("compact"):  # a checkpoint's recomputation would then attend by stock's code, to other tokens
             raise RuntimeError("accel: compact=True was turned off between a checkpointed forward and its backward")
+        if self.split:
+            raise RuntimeError("accel: other code reads the attention mask, which compact=True splits among the ranks")
         if self.dense is None:
             self.dense = self.layout.dense_mask().to(self.device)[None, None]
         return self.dense

@@ -36,13 +36,13 @@ def with_host_copy(tensor: Any) -> Any:
     return with_note(tensor, "host copy", tensor.cpu())
 
 
-def _has_host_copy(tensor: Any) -> bool:
+def has_host_copy(tensor: Any) -> bool:
     return can_read(tensor) and note_on(tensor, "host copy") is not None
 
 
 def on_host(tensor: Any) -> Any:
     """The copy, or else the tensor itself, for stock to read."""
-    return note_on(tensor, "host copy") if _has_host_copy(tensor) else tensor
+    return note_on(tensor, "host copy") if has_host_copy(tensor) else tensor
 
 
 def send_with_host_copy(device: torch.device, result: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ def _split_by_the_copy(medium: str, model: Modeling) -> None:
         pattern="SIZES = (GRIDS.prod(-1) // self.visual.spatial_merge_size ** 2).tolist()",
         guard="has_host_copy(GRIDS)",
         fused="SIZES = token_counts(GRIDS, self.visual.spatial_merge_size)",
-        helpers={"has_host_copy": _has_host_copy, "token_counts": _token_counts},
+        helpers={"has_host_copy": has_host_copy, "token_counts": _token_counts},
         optional=True,  # only some releases split the features by image
     )
 
@@ -138,7 +138,7 @@ def _lengths_from_the_copy(model: Modeling) -> None:
         pattern="lengths = CU_SEQLENS[1:] - CU_SEQLENS[:-1]",
         guard="has_host_copy(CU_SEQLENS)",
         fused="lengths = lengths_on_host(CU_SEQLENS)",
-        helpers={"has_host_copy": _has_host_copy, "lengths_on_host": _lengths_on_host},
+        helpers={"has_host_copy": has_host_copy, "lengths_on_host": _lengths_on_host},
     )
 
 
