@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from accel._registry._op import Args, Op
 from accel._support._log import Unavailable, describe, warn_once
 from accel._support._signals import raise_if_interruption
 
+T = TypeVar("T")
 _WIDEST_PROBE = 32768
 NOT_CHECKED_YET = ForNow("it could not be checked yet, during graph capture or for lack of memory")
 
@@ -93,37 +94,43 @@ class Candidate:
             return None
         if is_capturing(self.device):
             return NOT_CHECKED_YET
-        # Grad mode, autocast, checkpointing's hooks, fake mode and the compiler all belong to a thread,
-        # so a new thread neither feels nor disturbs them.
-        outcome: Future[str | None] = Future()
-
-        def work() -> None:
-            try:
-                with entered(Check()):
-                    outcome.set_result(self._check(variant))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        thread = threading.Thread(target=work, name="accel first-use check")
-        thread.start()
-        outcome.exception()  # waits. An interrupted `join` takes the thread for ended, and exit would not wait for it
-        thread.join()
-        return outcome.result()
+        return checked_apart(partial(self._check, variant), self.device)
 
     def _check(self, variant: _Variant) -> str | None:
-        if set_device := getattr(getattr(torch, self.device.type, None), "set_device", None):
-            set_device(self.device)  # or this thread would open a context on device 0
         probe = self.op.probe(maker("cpu", torch.float32), variant.width, *variant.traits)
         kinds = zip(probe, variant.dtypes, variant.gaps, strict=False)
         tensors = [dtype and _with_gap(t.to(dtype).to(self.device), gap) for t, dtype, gap in kinds]
         args = (*tensors, *probe[len(tensors) :])
         if reason := self.refusal(args):
             return f"it refuses the small input of the first-use check: {reason}"
-        # Autograd's worker for this device may be the very thread that is waiting for us.
-        with torch.autograd.set_multithreading_enabled(False):
-            compare(self.op, partial(self.run, backward=variant.backward), args, backward=variant.backward)
+        compare(self.op, partial(self.run, backward=variant.backward), args, backward=variant.backward)
         self.passed.add(variant)
         return None
+
+
+def checked_apart(check: Callable[[], T], device: torch.device) -> T:
+    """Runs a check on a thread of its own, and waits for it.
+
+    Grad mode, autocast, checkpointing's hooks, fake mode and the compiler all belong to a thread, so a new one neither
+    feels nor disturbs them.
+    """
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            if set_device := getattr(getattr(torch, device.type, None), "set_device", None):
+                set_device(device)  # or this thread would open a context on device 0
+            # Autograd's worker for this device may be the very thread that is waiting for us.
+            with entered(Check()), torch.autograd.set_multithreading_enabled(False):
+                outcome.set_result(check())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=work, name="accel first-use check")
+    thread.start()
+    outcome.exception()  # waits. An interrupted `join` takes the thread for ended, and exit would not wait for it
+    thread.join()
+    return outcome.result()
 
 
 def _gap(tensor: Tensor | None) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accel._context import current
+from accel._registry._hooks import Patch
 from accel._report._refusal import Refusal
 
 
@@ -26,6 +27,7 @@ class Journal:
     patch: str
     module: str
     changes: list[Change] = field(default_factory=list)
+    declared: Patch | None = None
 
 
 def add_to_journal(change: Change) -> None:

@@ -55,6 +55,9 @@ class Patch:
         required: While it is on, a failure to apply it raises, as under `strict`. For what prevents a hang.
         label: What `status()` calls the work of its ops, such as "norms".
         advice: Takes a `Status`, and returns a sentence on what to change, or an empty string.
+        tested_with: The newest release that it is known to fit, such as `"trl==1.21.0"`. If it does not fit the
+            installed one, the warning and `status()` name both.
+        without: What the user then loses. It ends the sentence "Without the patch, ...".
     """
 
     name: str
@@ -66,6 +69,8 @@ class Patch:
     required: bool = False
     label: str = ""
     advice: Callable[[Any], str] | None = None
+    tested_with: str = ""
+    without: str = ""
 
 
 class Groundwork(Patch):

@@ -14,6 +14,7 @@ from accel._registry._changes import Journal
 from accel._registry._discovery import registry
 from accel._registry._hooks import Patch
 from accel._report._refusal import Refusal, refusal_in
+from accel._splicing._releases import explained
 from accel._splicing._splice import Splice
 from accel._support._log import warn_once
 from accel._support._signals import raise_if_interruption
@@ -151,7 +152,7 @@ def _on_import(module: ModuleType) -> None:
 def _apply(patch: Patch, module: ModuleType, may_raise: bool) -> None:
     if patch in _applied or _unwanted(patch):
         return
-    entry = _applied[patch] = _Applied(Journal(patch.name, patch.module))
+    entry = _applied[patch] = _Applied(Journal(patch.name, patch.module, declared=patch))
     try:
         with entered(entry.journal):
             entry.undo = patch.apply(module)
@@ -161,7 +162,7 @@ def _apply(patch: Patch, module: ModuleType, may_raise: bool) -> None:
         raise_if_interruption(error)
         if not isinstance(error, Exception):
             raise
-        refusal = _refused[patch] = refusal_in(error, "the patch")
+        refusal = _refused[patch] = explained(patch, refusal_in(error, "the patch"))
         if refusal.cause == "absent":  # the installed code lacks what the patch is for
             return
         message = f"patch {patch.name} cannot be applied to {patch.module}: {refusal}"

@@ -1,4 +1,7 @@
-"""Match a run of statements against a pattern: an UPPER_CASE name is one variable, and `...` is any block."""
+"""Match a run of statements against a pattern: an UPPER_CASE name is one variable, and `...` is any block.
+
+The order of a call's keywords does not count, and neither does the annotation of an assignment.
+"""
 
 import ast
 import functools
@@ -49,6 +52,14 @@ def find(function: ast.FunctionDef, pattern: str) -> list[Match]:
     return matches
 
 
+def nodes(function: ast.FunctionDef, pattern: str) -> list[ast.AST]:
+    """All that matches. A pattern that is one expression matches wherever that stands."""
+    first, *rest = parse(pattern)
+    if isinstance(first, ast.Expr) and not rest:
+        return [node for node in ast.walk(function) if _same(first.value, node, {})]
+    return [statement for match in find(function, pattern) for statement in match.statements]
+
+
 @functools.lru_cache(maxsize=256)
 def occurs(function: ast.FunctionDef, pattern: str) -> bool:
     """For a tree that no longer changes."""
@@ -83,9 +94,17 @@ def _blocks(tree: ast.AST) -> Iterator[list[ast.stmt]]:
                 yield from _blocks(child)
 
 
+def _parts(call: ast.Call) -> list[object]:
+    return [call.func, call.args, sorted(call.keywords, key=lambda keyword: keyword.arg or "")]
+
+
 def _same(wanted: Any, found: Any, variables: dict[str, str]) -> bool:
+    if isinstance(wanted, ast.Assign) and isinstance(found, ast.AnnAssign):
+        return _same([*wanted.targets, wanted.value], [found.target, found.value], variables)
     if type(wanted) is not type(found):
         return False
+    if isinstance(wanted, ast.Call):
+        return _same(_parts(wanted), _parts(found), variables)
     if isinstance(wanted, list):
         if len(wanted) == 1 and _is_gap(wanted[0]):
             return True

@@ -56,7 +56,7 @@ def splice(
     """
     if optional and not contains(module, path, pattern):
         return Change()
-    function, patterns = _source.locate(module, path), _alternatives(pattern)
+    function, patterns = _source.locate(module, path), alternatives(pattern)
     skipped = function if fingerprint else _as_function(function, patterns)
     instance = "self" if function.__code__.co_varnames[:1] == ("self",) else ""
     checks = [f"skipped.why_not_stock({instance})"]
@@ -114,7 +114,7 @@ def rewrite(
     """
     if optional and not contains(module, path, pattern):
         return Change()
-    return _wrap(module, path, _alternatives(pattern), fingerprint, template, helpers, is_guarded=False)
+    return _wrap(module, path, alternatives(pattern), fingerprint, template, helpers, is_guarded=False)
 
 
 def reroute(
@@ -148,10 +148,10 @@ def reroute(
 def contains(module: ModuleType, path: str, pattern: Pattern) -> bool:
     """Whether the stock function at `path` has the statements."""
     stock = _source.definition(_source.locate(module, path))
-    return any(_pattern.occurs(stock, each) for each in _alternatives(pattern))
+    return any(_pattern.occurs(stock, each) for each in alternatives(pattern))
 
 
-def _alternatives(pattern: Pattern) -> tuple[str, ...]:
+def alternatives(pattern: Pattern) -> tuple[str, ...]:
     return (pattern,) if isinstance(pattern, str) else tuple(pattern)
 
 
