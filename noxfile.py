@@ -22,7 +22,7 @@ LOCKS = Path("locks").absolute()
 FROM_PYTHON_3_10 = ["venv", "lint", "oldest"]
 FROM_PYTHON_3_11 = [
     *["main", "ascend", "vllm-0-36", "vllm-0-35", "vllm-0-23", "vllm-ascend"],
-    *["older-triton", "older-trl", "releases", "verl", "llamafactory", "ms-swift"],
+    *["older-triton", "older-trl", "releases", "verl", "verl-ascend", "llamafactory", "ms-swift"],
 ]
 # A group's pins of these hold, whatever its other packages ask for.
 OVERRIDING = ["torch", "torchvision", "triton", "transformers"]

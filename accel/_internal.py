@@ -26,7 +26,7 @@ from accel._guards._code import Entries, Name, SkippedCode
 from accel._guards._edits import Closing, safe_to_save
 from accel._guards._modules import has_forward_of, is_container, trusted_base, why_computed, why_not_all_tolerated
 from accel._guards._recompute import as_in_forward, keeping_answers
-from accel._guards._source import code_objects, definition, locate, replaced_by, require_known, statements
+from accel._guards._source import code_objects, definition, locate, replaced_by, require_known, statements, stock_code
 from accel._guards._trust import POLICIES, Policy, author_of, declare_dependencies, is_trusted, package_of
 from accel._loss._factors import Factors, factors_of
 from accel._loss._head import checked_labels, losses_of, summed_loss, token_losses
@@ -44,6 +44,8 @@ from accel._report._refusal import HARMLESS, refusal_in
 from accel._splicing._hidden import note_hidden_methods
 from accel._splicing._patching import applied, is_on, requested, variable, why_skipped
 from accel._splicing._pattern import callee, callees, calls
+from accel._splicing._probe import Draws, Probe, Results
+from accel._splicing._reliance import require_confined, require_no_effects, require_statements
 from accel._splicing._verbs import contains
 from accel._support._log import rank, warn_once
 from accel._support._runtime import send, synchronize

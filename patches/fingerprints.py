@@ -90,6 +90,9 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "verl ppo_loss": {
         "b8cdd0099edf": "verl 0.9.1",
     },
+    "verl Ulysses attention": {
+        "a3060d8a4a96": "verl 0.9.1",
+    },
     "verl sft_loss": {
         "cb93582dc61f": "verl 0.9.1",
     },

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import math
 from types import SimpleNamespace
 
@@ -45,9 +46,40 @@ def batch_of(rows, left=None, device="cpu"):
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
+def packed_batch(model, rows, device="cpu"):
+    """The samples end to end, as verl and `padding_free` lay them out."""
+    padded = batch_of(rows)
+    real = padded.pop("attention_mask").bool()
+    positions = real.cumsum(1) - 1
+    if hasattr(model.config, "vision_config"):
+        parameters = inspect.signature(model.model.get_rope_index).parameters
+        inputs = {name: padded[name] for name in padded.keys() & parameters.keys()}
+        positions = torch.cat([positions[None], model.model.get_rope_index(**inputs, attention_mask=real.long())[0]])
+    padded.pop("mm_token_type_ids", None)
+    batch = padded | {"input_ids": padded["input_ids"][real][None], "position_ids": positions[..., real].unsqueeze(-2)}
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def flash_bounds(batch):
+    """What a collator for FlashAttention adds to a packed batch."""
+    counter = batch["position_ids"].flatten(0, -2)[0]
+    ends = torch.cat([(counter == 0).nonzero().flatten(), counter.new_tensor([len(counter)])]).int()
+    longest = int(ends.diff().max())
+    return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
+
+
+def as_text(rows):
+    """With as many ids in the place of each image or video."""
+    return [row[row != PAD].tolist() for row in (batch_of([row])["input_ids"][0] for row in rows)]
+
+
+def real_in(batch):
+    return batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+
+
 def labels_of(batch):
     """All that are predicted from a real token."""
-    real = batch["attention_mask"].bool()
+    real = real_in(batch)
     return batch["input_ids"].masked_fill(~(real & real.roll(1, 1)), -100)
 
 
@@ -58,7 +90,7 @@ def step(model, batch, **options):
     output = model(**{"labels": labels_of(batch), "use_cache": False, **batch, **options})
     output.loss.backward()
     results = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    real = batch["attention_mask"].bool()
+    real = real_in(batch)
     return results | {"loss": output.loss.detach()} | ({} if output.logits is None else {"logits": output.logits[real]})
 
 

@@ -116,6 +116,9 @@ ENTRIES = {
     "verl prepare_model_outputs": in_verl_engine("FSDPEngineWithLMHead.prepare_model_outputs"),
     "verl _scale_logits_by_temperature": in_verl_engine("_scale_logits_by_temperature"),
     "verl ppo_loss": Entry("verl", [("verl.workers.utils.losses", "ppo_loss")]),
+    "verl Ulysses attention": Entry(
+        "verl", [("verl.models.transformers.monkey_patch", "_ulysses_flash_attention_forward")]
+    ),
     "verl sft_loss": Entry("verl", [("verl.workers.utils.losses", "sft_loss")]),
     "LLaMA-Factory concatenated_forward": in_llamafactory("dpo.trainer", "CustomDPOTrainer.concatenated_forward"),
     "LLaMA-Factory get_batch_loss_metrics": in_llamafactory("dpo.trainer", "CustomDPOTrainer.get_batch_loss_metrics"),

@@ -217,12 +217,6 @@ def test_continuous_batching(model):
     assert tokens_saved(like_stock(run)) == (0, 0)
 
 
-def test_packed_rows_stay_apart(model):
-    ids, positions = torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]]), torch.tensor([0, 1, 0, 1]).expand(4, 2, 4)
-    assert tokens_saved(like_stock(lambda: model(ids, position_ids=positions, use_cache=False).logits)) == (0, 0)
-    assert fallbacks("compact") == {("no gain", "the rows")}
-
-
 @pytest.mark.parametrize(
     ("subject", "options"),
     [

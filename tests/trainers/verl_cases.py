@@ -44,7 +44,7 @@ def _update(engine, batch, loss):
         return {"loss": torch.tensor(losses), "gradients": torch.cat([each.flatten() for each in gradients])}
 
 
-def _step(engine, batch, loss):
+def step(engine, batch, loss="ppo"):
     found = actor.old_logprobs(engine, batch)
     # Others than the policy's own, so that the ratio matters.
     return found | _update(engine, actor.with_advantages(batch, found["log_probs"] + 0.1), loss)
@@ -63,7 +63,7 @@ def _patched():
         accel.unpatch_all()
 
 
-def _engine_and_batch(checkpoint, model=None, engine=None, **settings):
+def engine_and_batch(checkpoint, model=None, engine=None, **settings):
     # FSDP1 sends the weights from rank 0 only between cards. Here each rank loads its own.
     with mock.patch.multiple(
         actor.engines(), FSDP=Unsynced, get_init_weight_context_manager=lambda **_: contextlib.nullcontext
@@ -77,20 +77,20 @@ def _engine_and_batch(checkpoint, model=None, engine=None, **settings):
 
 def stock_and_patched(checkpoint, loss="ppo", in_chunks=False, meddle=contextlib.nullcontext, **options):
     """`meddle` gives a context in which some of verl's code is another's."""
-    engine, batch = _engine_and_batch(checkpoint, **options)
+    engine, batch = engine_and_batch(checkpoint, **options)
     stock_rows, head = [], head_of(engine.module)
     with meddle(), head.register_forward_hook(lambda _, args, logits: stock_rows.append(logits[..., 0].numel())):
-        stock = _step(engine, batch, loss)
+        stock = step(engine, batch, loss)
     chunks = (lambda factors: [slice(0, 10), slice(10, 20)]) if in_chunks else _head._chunks
     with _patched() as rows, meddle(), kernel_calls("cpu") as calls, mock.patch.object(_head, "_chunks", chunks):
-        patched = _step(engine, batch, loss)
+        patched = step(engine, batch, loss)
         refused = fallbacks("fused_loss")
     counts = {"stock's rows": stock_rows, "rows": rows, "calls": calls}
     return {"stock": stock, "patched": patched, "fallbacks": refused} | counts
 
 
 def places_with_a_value(checkpoint):
-    engine, batch = _engine_and_batch(checkpoint)
+    engine, batch = engine_and_batch(checkpoint)
     with _patched(), engine.eval_mode():
         logprobs = engine.infer_batch(batch)["model_output"]["log_probs"]
     return [(row.isfinite().nonzero().flatten() - len(row)).tolist() for row in logprobs.unbind()]

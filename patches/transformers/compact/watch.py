@@ -1,6 +1,7 @@
 """Whether the caller wants the gradient of a tensor: by a hook, by `retain_grad`, or as an input of `autograd.grad`."""
 
 import contextlib
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._internal import is_on, is_trusted
+from accel._internal import author_of, is_on, is_trusted
 from accel.plugin import rewrite
 
 _ASKED_FOR, _HAS_NODE_HOOK = "accel: asked for", "accel: has a hook"  # in the metadata of a node
@@ -25,7 +26,7 @@ class Watch:
         self.notes: Any = tensor.grad_fn.metadata if tensor.grad_fn else {}
 
     def has_hooks(self) -> bool:
-        return _HAS_NODE_HOOK in self.notes or not all(is_trusted(hook, "reshape") for hook in self.hooks.values())
+        return _HAS_NODE_HOOK in self.notes or not all(map(_reads_no_gradient, self.hooks.values()))
 
     def is_watched(self) -> bool:
         tensor = self.tensor()
@@ -33,6 +34,12 @@ class Watch:
         may_be_asked_for = not (is_on("compact") or torch.autograd._is_checkpoint_valid())
         is_asked_for = self.notes.get(_ASKED_FOR) or (tensor is not None and may_be_asked_for)
         return bool(is_asked_for or self.has_hooks() or (tensor is not None and tensor.retains_grad))
+
+
+def _reads_no_gradient(hook: Any) -> bool:
+    if author_of(hook) == "torch.autograd.graph":  # one of `register_multi_grad_hook`'s, as from `FlopCounterMode`
+        hook = inspect.getclosurevars(hook).nonlocals.get("fn")
+    return is_trusted(hook, "reshape")
 
 
 def noting_node_hooks(function: Any) -> Any:

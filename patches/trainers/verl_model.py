@@ -1,0 +1,89 @@
+"""verl gives a model forwards of its own around the text model, and Ulysses' exchanges around FlashAttention.
+
+These patches lead those forwards to `compact`, and tell accel how the ranks split a row. They can go once verl calls
+transformers' forwards.
+"""
+
+from functools import partial
+from types import CodeType, ModuleType
+from typing import Any
+
+from accel._internal import assign, code_objects, require_confined, require_statements
+from accel.patches.fingerprints import FINGERPRINTS
+from accel.patches.trainers.releases import VERL
+from accel.patches.transformers.calls import made_from
+from accel.patches.transformers.compact.text import call_compacted
+from accel.patches.transformers.compact.tower import call_once_for_each
+from accel.patches.transformers.packing.split import WRAPPERS, Split
+from accel.patches.transformers.vision.grids import with_host_copy
+from accel.plugin import Patch, recognise, reroute, rewrite
+
+_MODELS = "verl.models.transformers"
+_MONKEY_PATCH = f"{_MODELS}.monkey_patch"
+# Rows may share a gradient only if an embedding depends on nothing but its token's id or its image's features.
+_USES_OF_THE_EMBEDDINGS = (
+    *("inputs_embeds.device", "inputs_embeds.dtype", "MASK.expand_as(inputs_embeds)"),
+    "inputs_embeds.masked_scatter(MASK, FEATURES)",
+    *("inputs_embeds + 0.0 * FEATURES.mean()", "inputs_embeds += 0.0 * FEATURES.mean()"),
+    "return inputs_embeds, MASK",
+    "return {'inputs_embeds': inputs_embeds, 'attention_mask': MASK}",
+    "return {'inputs_embeds': inputs_embeds, 'attention_mask': MASK, "
+    "'visual_pos_masks': VISUAL, 'deepstack_visual_embeds': LEVELS}",
+)
+
+
+def _encode(tower: Any, pixels: Any, *, grid_thw: Any) -> Any:
+    return call_once_for_each(tower, pixels, grid_thw=with_host_copy(grid_thw))
+
+
+def _compact_with_images(name: str, module: ModuleType) -> None:
+    require_statements(module, "_get_input_embeds", "inputs_embeds = model.get_input_embeddings()(input_ids)")
+    require_confined(module, "_get_input_embeds", "inputs_embeds", *_USES_OF_THE_EMBEDDINGS)
+    reroute(module, "_get_input_embeds", {"model.visual": _encode})
+    path, media = f"{name}_base_forward", "(pixel_values, image_grid_thw), (pixel_values_videos, video_grid_thw)"
+    template = f"with made_from(self, input_ids, None, {media}): ..."
+    rewrite(module, path, template=template, helpers={"made_from": made_from})
+    reroute(module, path, {"self.language_model(**)": call_compacted})
+
+
+def _compact_text(module: ModuleType) -> None:
+    """For `use_fused_kernels`. Without it, a text model keeps transformers' forward."""
+    reroute(module, "forward_base_model", {"self.model(**)": call_compacted})
+
+
+def _know_ulysses(module: ModuleType) -> None:
+    exchange = recognise(module, "_ulysses_flash_attention_forward", FINGERPRINTS["verl Ulysses attention"])
+    maker = require_statements(
+        module,
+        "patch_vlm_for_ulysses_input_slicing",
+        "slice_input_tensor(inputs_embeds, dim=1, padding=False)",
+        "slice_input_tensor(position_ids, dim=-1, padding=False)",
+    )
+    slicer = next(code for code in code_objects(maker.__code__) if code.co_name == "ulysses_wrapped_decoder_forward")
+    assign(WRAPPERS, exchange, partial(_beneath_the_exchanges, module, slicer))
+
+
+def _beneath_the_exchanges(module: Any, slicer: CodeType) -> tuple[object, Split | None]:
+    size = module.get_ulysses_sequence_parallel_world_size()
+    if size == 1:
+        return module._flash_attention_forward, None
+    group = module.get_ulysses_sequence_parallel_group()  # which may be another by the time of a recomputation
+    return module._flash_attention_forward, Split(
+        size,
+        group.rank(),
+        to_heads=partial(module.gather_seq_scatter_heads, seq_dim=0, head_dim=1, group=group),
+        to_tokens=partial(module.gather_heads_scatter_seq, seq_dim=0, head_dim=1, group=group),
+        slices_on_entry=lambda model: type(model).forward.__code__ is slicer,
+    )
+
+
+_compact = partial(Patch, "compact", tested_with=VERL, without="the samples of a micro-batch share nothing")
+PATCHES = [
+    *(
+        _compact(f"{_MODELS}.{name}", partial(_compact_with_images, name))
+        for name in ("qwen3_vl", "qwen3_5", "qwen2_vl")
+    ),
+    _compact(f"{_MODELS}.dense_common", _compact_text),
+    _compact(_MONKEY_PATCH, _know_ulysses),
+    Patch("flash_lengths", _MONKEY_PATCH, _know_ulysses, tested_with=VERL, without="each layer syncs with the host"),
+]
