@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._conditions import PLAIN_TYPES, is_plain
-from accel._guards._code import SkippedCode
-from accel._guards._modules import why_computed, why_not_tolerated
+from accel._guards._code import SkippedCode, known_code
+from accel._guards._modules import definer_of, why_computed, why_not_tolerated
 from accel._guards._recompute import as_in_forward, checkpoint
+from accel._guards._replacements import place_of
+from accel._guards._trust import Policy
 from accel._registry._op import FLOATS
 from accel._report._refusal import Refusal
 
@@ -19,11 +21,13 @@ class Bypassed:
     Args:
         kind: The class. Its `forward`, and all that this reaches, is confirmed at each call.
         others: The names of further methods that a call comes to by ways that its code does not show.
+        policy: Another library's replacement counts as stock if accel knows it under this policy.
     """
 
-    def __init__(self, kind: Any, *others: str) -> None:
-        self.kind = kind
-        self.code = SkippedCode(kind.__module__.partition(".")[0], *((kind, name) for name in ("forward", *others)))
+    def __init__(self, kind: Any, *others: str, policy: Policy = "bypass") -> None:
+        self.kind, self.place = kind, place_of(kind, "forward")
+        names = [(kind, name) for name in ("forward", *others)]
+        self.code = SkippedCode(kind.__module__.partition(".")[0], *names, policy=policy)
 
 
 LINEAR = Bypassed(nn.Linear)
@@ -34,21 +38,29 @@ def why_not_bare(module: Any, *stock: Bypassed) -> Refusal | None:
 
     It may have a hook, a wrapper, a replaced function, or a weight that is computed on access.
     That covers its class's code. What the instance holds, such as a setting or a callable, is the caller's to check.
+    A replacement that accel knows counts as stock. It gives stock's result if its input and weights have one dtype.
 
     Args:
         module: The submodule.
         stock: The kinds that it may be.
     """
+    kind = type(module)
+    forward = getattr(kind, "forward", None)
     for each in stock:
-        if getattr(type(module), "forward", None) is each.kind.forward:
-            refusal = why_not_tolerated(module, "bypass")
-            if type(module) is not each.kind:
-                refusal = refusal or why_computed(type(module), each.kind)
-            if not is_dynamo_compiling() and checkpoint.run:
-                refusal = as_in_forward("hooks", module, refusal)
-            return refusal or each.code.why_not_stock(module)
+        if forward is each.kind.forward:
+            base, code = each.kind, each.code
+        elif not is_dynamo_compiling() and (theirs := known_code(forward, each.place, "bypass")):
+            base, code = definer_of(kind), theirs
+        else:
+            continue
+        refusal = why_not_tolerated(module, "bypass")
+        if kind is not base:
+            refusal = refusal or why_computed(kind, base)
+        if not is_dynamo_compiling() and checkpoint.run:
+            refusal = as_in_forward("hooks", module, refusal)
+        return refusal or code.why_not_stock(module)
     expected = stock[0].kind.__name__ if stock else "any known class"
-    return Refusal("unsupported", type(module).__name__, f"does not run the forward of {expected}")
+    return Refusal("unsupported", kind.__name__, f"does not run the forward of {expected}")
 
 
 def is_bare(module: Any, *stock: Bypassed) -> bool:
@@ -59,6 +71,13 @@ def is_bare(module: Any, *stock: Bypassed) -> bool:
         stock: The kinds that it may be.
     """
     return why_not_bare(module, *stock) is None
+
+
+def runs_a_replacement(module: Any, stock: Bypassed) -> bool:
+    """For a module that has just been found bare."""
+    return bool(
+        type(module).forward is not stock.kind.forward or "forward" in module.__dict__ or stock.code.replacements
+    )
 
 
 def why_not_readable(module: Any, stock: Bypassed = LINEAR) -> Refusal | None:

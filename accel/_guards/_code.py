@@ -1,7 +1,8 @@
 """A fusion skips only code that is stock at the time of the call.
 
 What the code reaches is read off its bytecode, so no patch has to list it: the global names that it uses, the methods
-of its class and of tensors, and what those functions use in turn.
+of its class and of tensors, and what those functions use in turn. A known replacement counts as stock, and what it
+reaches is watched in the same way.
 """
 
 import dis
@@ -18,9 +19,9 @@ from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._conditions import function_mode, interceptor
 from accel._guards import _source
-from accel._guards._modules import stands_for_its_own
 from accel._guards._recompute import as_in_forward, checkpoint
-from accel._guards._trust import home, own_packages, package_of, table
+from accel._guards._replacements import Condition, Replacement, entry_for, place_of, replacements
+from accel._guards._trust import Policy, beneath_wrappers, home, is_own, own_packages, package_of, table
 from accel._report._refusal import Refusal, refusal_in
 from accel._support._log import Unavailable
 
@@ -46,14 +47,28 @@ class _Found(NamedTuple):
     """Those that Dynamo can guard. They are picked beforehand, since its guard on `type(a_module)` is faulty."""
     methods: tuple[tuple[str, object], ...]
     """Those called on `self`, which a subclass or an instance can override."""
+    replaced: tuple[tuple[FunctionType, Condition | None], ...]
+    """The known replacements among it all, each with what it requires of `self`."""
+    depends_on_self: bool
     refusal: Refusal | None
 
 
 class SkippedCode:
-    """The code of `function` and of the functions that `names` hold, which belongs to the upstream `package`."""
+    """The code of `function` and of the functions that `names` hold, which belongs to the upstream `package`.
 
-    def __init__(self, package: str, *names: Name, function: FunctionType | None = None) -> None:
-        self._package, self._names, self._function = package, names, function
+    With a `place`, `function` has to be a known replacement of that. Only those known under `policy` count.
+    """
+
+    def __init__(
+        self,
+        package: str,
+        *names: Name,
+        function: FunctionType | None = None,
+        place: str = "",
+        policy: Policy = "bypass",
+    ) -> None:
+        self._package, self._names, self._function, self._place = package, names, function, place
+        self._policy: Policy = policy
         self._first_seen: dict[tuple[str, str], CodeType] = {}
         self._found = _Walk(self).result()
         self._number = next(_numbers)
@@ -68,8 +83,13 @@ class SkippedCode:
             if getattr(owner, name, None) is not value:
                 found = self._found = _Walk(self).result()
                 break
-        refusal = interceptor() or found.refusal or (self._why_overridden(instance) if found.methods else None)
+        refusal = interceptor() or found.refusal or (self._why_overridden(instance) if found.depends_on_self else None)
         return as_in_forward(self, instance, refusal) if checkpoint.run else refusal
+
+    @property
+    def replacements(self) -> tuple[object, ...]:
+        """The known replacements that the latest `why_not_stock` let pass."""
+        return self._found.replaced
 
     def _why_not_stock_while_compiling(self, instance: object) -> Refusal | None:
         _look_while_compiling(self._number)
@@ -79,13 +99,35 @@ class SkippedCode:
         return function_mode() or self._found.refusal or self._why_overridden(instance)
 
     def _why_overridden(self, instance: object) -> Refusal | None:
-        for name, method in () if instance is None else self._found.methods:
+        if instance is None:
+            return None
+        for _, refuses in self._found.replaced:
+            if refuses and (refusal := refuses(instance)):
+                return refusal
+        for name, method in self._found.methods:
             is_hidden = name in instance.__dict__
             if is_hidden and not is_dynamo_compiling():
-                is_hidden = not stands_for_its_own(instance, name, "bypass")
+                is_hidden = not is_own(instance, name, beneath_wrappers(instance, name, "bypass"))
             if is_hidden or getattr(type(instance), name, None) is not method:
                 return Refusal("replaced", f"{type(instance).__name__}.{name}", "has been replaced")
         return None
+
+
+def known_code(function: Any, place: str, policy: Policy) -> SkippedCode | None:
+    """The guard of a function that the table has for a place, under the policy. It confirms the code."""
+    entry = entry_for(function, place)
+    return _in_place(function, place, policy) if entry and policy in entry.policies else None
+
+
+@functools.lru_cache(maxsize=256)
+def _in_place(function: FunctionType, place: str, policy: Policy) -> SkippedCode:
+    return SkippedCode(place.partition(":")[0].partition(".")[0], function=function, place=place, policy=policy)
+
+
+@functools.lru_cache(maxsize=256)
+def _reached_by(function: FunctionType, policy: Policy) -> SkippedCode:
+    """Apart from the stock code around it, in which no other function of its package is at home."""
+    return SkippedCode(package_of(function), *_source.helpers_of(function), function=function, policy=policy)
 
 
 # By number, which is all that Dynamo can pass to a function that it runs while tracing.
@@ -106,28 +148,34 @@ class _Walk:
         self.classes = [owner for owner, _ in skipped._names if isinstance(owner, type)]
         self.bindings: dict[tuple[int, str], tuple[Any, str, object]] = {}
         self.methods: dict[str, object] = {}
+        self.replaced: dict[FunctionType, Condition | None] = {}
         self.visited: set[FunctionType] = set()
 
     def result(self) -> _Found:
         refusal = None
         try:
-            if self.skipped._function:
-                self.visit(self.skipped._function, is_root=True)
+            function, place = self.skipped._function, self.skipped._place
+            if place:
+                function = self.confirm_value(function, place, place.partition(":")[2])
+            if function:
+                self.visit(function, is_root=True)
             for owner, name in self.skipped._names:
                 if function := self.confirm(owner, name):
                     self.visit(function, is_root=True)
         except Unavailable as error:
             refusal = refusal_in(error, self.skipped._package)
             self.bind(table, "dependencies")  # which a plugin that loads later may extend
+            self.bind(replacements, "by_place")
         bindings = tuple(self.bindings.values())
         guardable = tuple((owner, name, value) for owner, name, value in bindings if _is_guardable(owner))
-        return _Found(bindings, guardable, tuple(self.methods.items()), refusal)
+        methods, replaced = tuple(self.methods.items()), tuple(self.replaced.items())
+        return _Found(bindings, guardable, methods, replaced, bool(methods) or any(self.replaced.values()), refusal)
 
     def visit(self, function: FunctionType, *, is_root: bool = False) -> None:
         if function in self.visited:
             return
         self.visited.add(function)
-        module, (paths, attributes) = _module_of(function), _names_in(_source.stock_code(function))
+        module, (paths, attributes) = _source.module_of(function), _names_in(_source.stock_code(function))
         for path in paths:
             callee = self.follow(module, path)
             # Further off are logging, checks of versions, and the inside of PyTorch.
@@ -168,8 +216,18 @@ class _Walk:
 
     def confirm(self, owner: Any, name: str) -> FunctionType | None:
         """Raises unless the name holds stock's. Returns the Python function beneath any decorators, if there is one."""
-        value = _source.as_function(self.bind(owner, name))
         label = f"{owner.__name__}.{name}" if isinstance(owner, type) else name
+        value = self.confirm_value(self.bind(owner, name), place_of(owner, name), label)
+        if value is None:
+            return None
+        # One model's `rotate_half` is not another's, though both are upstream's.
+        code, key = _source.stock_code(value), (getattr(owner, "__name__", None) or "", name)
+        if package_of(value) not in table.ports and self.skipped._first_seen.setdefault(key, code) != code:
+            raise Unavailable(_source.replaced_by(label, value))
+        return value
+
+    def confirm_value(self, value: Any, place: str, label: str) -> FunctionType | None:
+        value = _source.as_function(value)
         while True:
             if type(value) is FunctionType:
                 self.bind(value, "__code__")
@@ -177,18 +235,26 @@ class _Walk:
                     raise Unavailable(
                         Refusal("replaced", label, f"has been given code from {value.__code__.co_filename}")
                     )
-            if not self.is_stock(value, name):
+            if (entry := entry_for(value, place)) and self.skipped._policy in entry.policies:
+                self.confirm_replacement(value, place, entry)
+                if not entry.unwrap:
+                    return None
+                value = entry.unwrap(value)
+            elif not self.is_stock(value, label.rpartition(".")[2]):
                 raise Unavailable(_source.replaced_by(label, value))
-            if not hasattr(value, "__wrapped__"):
-                break
-            value = value.__wrapped__
-        if type(value) is not FunctionType:
-            return None
-        # One model's `rotate_half` is not another's, though both are upstream's.
-        code, place = _source.stock_code(value), (getattr(owner, "__name__", None) or "", name)
-        if package_of(value) not in table.ports and self.skipped._first_seen.setdefault(place, code) != code:
-            raise Unavailable(_source.replaced_by(label, value))
-        return value
+            elif hasattr(value, "__wrapped__"):
+                value = value.__wrapped__
+            else:
+                return value if type(value) is FunctionType else None
+
+    def confirm_replacement(self, function: FunctionType, place: str, entry: Replacement) -> None:
+        reached = _Walk(_reached_by(function, self.skipped._policy)).result()
+        for owner, name, _ in reached.bindings:
+            self.bind(owner, name)
+        _source.confirmed_entry(function, place)
+        if reached.refusal:
+            raise Unavailable(reached.refusal)
+        self.replaced[function] = entry.refuses if self.skipped._policy == "bypass" else None
 
     def is_stock(self, value: Any, name: str) -> bool:
         package = package_of(value)
@@ -214,19 +280,6 @@ def _is_guardable(owner: object) -> bool:
 def _has_foreign_code(function: FunctionType) -> bool:
     file = _source.stock_code(function).co_filename
     return file != function.__globals__.get("__file__", file) and not file.startswith("<frozen ")
-
-
-def _module_of(function: FunctionType) -> Any:
-    module = sys.modules.get(home(function))
-    if module and vars(module) is function.__globals__:
-        return module
-    stand_in = _Globals()
-    stand_in.__dict__ = function.__globals__
-    return stand_in
-
-
-class _Globals:
-    """Those of a module that `sys.modules` no longer has."""
 
 
 @functools.lru_cache(maxsize=1024)

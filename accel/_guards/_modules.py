@@ -15,9 +15,13 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 
+from accel._guards._code import SkippedCode, known_code
+from accel._guards._replacements import place_of
 from accel._guards._trust import (
     Policy,
     author_of,
+    beneath_wrappers,
+    is_own,
     is_trusted,
     layers_of,
     no_such_policy,
@@ -62,7 +66,7 @@ def attachments(module: Any) -> Iterator[Attachment]:
         for name in ("backward_pre_hooks", "backward_hooks"):
             for hook in getattr(owner, prefix + name).values():
                 yield Attachment("backward hook", hook)
-    if "forward" in vars(module) and not _is_own(module, "forward", module.forward):
+    if "forward" in vars(module) and not is_own(module, "forward", module.forward):
         yield Attachment("wrapper", module.forward)
     if type(module).__call__ is not nn.Module._wrapped_call_impl:
         yield Attachment("__call__", type(module).__call__)
@@ -110,26 +114,39 @@ def why_not_tolerated(module: nn.Module, policy: Policy, name: str = "") -> Refu
             continue
         if kind == "compiled forward":
             return Refusal("compiling", name, "is compiled")
-        if not (stands_for_its_own(module, "forward", policy) if kind == "wrapper" else is_trusted(code, policy)):
-            entry = trust_in(code)
-            return Refusal(entry.cause if entry else "hooked", name, f"has a {kind} from {author_of(code)}")
+        if kind == "wrapper":
+            method = beneath_wrappers(module, "forward", policy)
+            if is_own(module, "forward", method):
+                continue
+            if theirs := _known_on(module, "forward", method, policy):
+                if refusal := theirs.why_not_stock(module):
+                    return refusal
+                continue
+        elif is_trusted(code, policy):
+            continue
+        entry = trust_in(code)
+        return Refusal(entry.cause if entry else "hooked", name, f"has a {kind} from {author_of(code)}")
     return None
 
 
 def stands_for_its_own(instance: object, name: str, policy: Policy) -> bool:
-    """Whether a method that is set on an instance is its class's, beneath trusted wrappers alone."""
-    method = getattr(instance, name)
-    while not _is_own(instance, name, method):
-        entry = trust_in(method)
-        if not (entry and entry.unwrap and policy in entry.policies):
-            return False
-        method = entry.unwrap(method)
-    return True
+    """Whether a method that is set on an instance is, beneath trusted wrappers, its class's or a known replacement."""
+    method = beneath_wrappers(instance, name, policy)
+    if is_own(instance, name, method):
+        return True
+    theirs = _known_on(instance, name, method, "reshape")  # which asks only that it be the code that accel knows
+    return theirs is not None and theirs.why_not_stock() is None
 
 
-def _is_own(instance: object, name: str, method: object) -> bool:
-    is_bound = getattr(method, "__self__", None) is instance
-    return is_bound and getattr(method, "__func__", None) is getattr(type(instance), name, ...)
+def _known_on(instance: object, name: str, method: Any, policy: Policy) -> SkippedCode | None:
+    if getattr(method, "__self__", None) is not instance:
+        return None
+    return known_code(getattr(method, "__func__", None), place_of(definer_of(type(instance), name), name), policy)
+
+
+def definer_of(kind: type, name: str = "forward") -> type:
+    """The class from which `kind` has the method."""
+    return next((each for each in kind.__mro__ if name in vars(each)), kind)
 
 
 def why_not_all_tolerated(model: nn.Module, policy: Policy, but: object = None) -> Refusal | None:
@@ -157,6 +174,8 @@ def why_not_trusted(kind: Any, policy: Policy) -> Refusal | None:
     if base is None:
         return Refusal("unsupported", f"{kind.__module__}.{kind.__name__}", "is a class that accel has not confirmed")
     for function in layers_of(kind.forward):
+        if code := known_code(function, place_of(base, "forward"), policy):
+            return code.why_not_stock() or why_computed(kind, base)
         if package_of(function) not in own_packages(package_of(base)):
             return Refusal("replaced", f"{kind.__name__}.forward", f"has been replaced by {author_of(function)}")
     return why_computed(kind, base)

@@ -6,12 +6,15 @@ import functools
 import hashlib
 import inspect
 import linecache
+import sys
 from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from torch.autograd import Function
 from torch.nn import Module
 
+from accel._guards._replacements import Replacement, entry_for
 from accel._guards._trust import home, own_packages, package_of, trust_in
 from accel._report._refusal import Refusal
 from accel._support._log import Unavailable
@@ -21,6 +24,14 @@ _UNREAD = "annotation", "decorator_list"  # by a fingerprint
 swapped: dict[FunctionType, CodeType] = {}  # the stock code of each function that accel has spliced
 
 
+class Superseded(Unavailable):
+    """A known replacement has taken a function's place. That is no fault, since it has patches of its own."""
+
+    def __init__(self, path: str, function: FunctionType, entry: Replacement) -> None:
+        super().__init__(Refusal("absent", path, f"is now {function.__qualname__} of {home(function)}"))
+        self.function, self.entry = function, entry
+
+
 def stock_code(function: FunctionType) -> CodeType:
     """What the function would run without accel."""
     code = function.__code__
@@ -28,15 +39,22 @@ def stock_code(function: FunctionType) -> CodeType:
 
 
 def locate(module: ModuleType, path: str) -> FunctionType:
-    """The function that `module` defined at `path`, beneath upstream's own decorators."""
+    """The function that `module` defined at `path`, beneath upstream's own decorators and known wrappers."""
+    first, *rest = path.split(".")
     try:
-        target: Any = functools.reduce(getattr, path.split("."), module)
+        target: Any = functools.reduce(getattr, rest, _defined_as(module, first))
     except AttributeError:
         raise Unavailable(Refusal("replaced", path, "is missing from this release")) from None
     target = as_function(target)
     packages = own_packages(module.__name__.partition(".")[0])
-    while type(target) is FunctionType and package_of(target) in packages:
-        if hasattr(target, "__wrapped__"):
+    while type(target) is FunctionType:
+        if package_of(target) not in packages:
+            if not (entry := confirmed_entry(target, f"{module.__name__}:{path}")):
+                break
+            if not entry.unwrap:
+                raise Superseded(path, target, entry)
+            target = entry.unwrap(target)
+        elif hasattr(target, "__wrapped__"):
             target = target.__wrapped__
         elif target.__globals__ is vars(module) and target.__qualname__ == path:
             return target
@@ -45,6 +63,71 @@ def locate(module: ModuleType, path: str) -> FunctionType:
         else:
             break
     raise Unavailable(replaced_by(path, target))
+
+
+def _defined_as(module: ModuleType, name: str) -> Any:
+    """If a known class has taken the name, models that were built before still have stock's."""
+    value = getattr(module, name)
+    if not isinstance(value, type) or value.__module__ == module.__name__:
+        return value
+    forward: Any = getattr(value, "forward", None)
+    if not (entry := confirmed_entry(forward, f"{module.__name__}:{name}.forward")) or home(value) != home(forward):
+        return value
+    for kind in reversed(Module.__subclasses__()):
+        if (kind.__module__, kind.__qualname__) == (module.__name__, name) and "forward" in vars(kind):
+            return kind
+    raise Superseded(name, forward, entry)
+
+
+def stock_class(module: ModuleType, name: str) -> Any:
+    """The class that `module` defined. If a known one has taken its name and nothing holds it, an empty one."""
+    try:
+        return _defined_as(module, name)
+    except Superseded:
+        return type(name, (Module,), {"__module__": module.__name__})
+
+
+def confirmed_entry(function: Any, place: str) -> Replacement | None:
+    """None unless the table has the function for that place. Raises `Unavailable` if its code is not the known one."""
+    entry = entry_for(function, place)
+    if entry and entry.fingerprint is not None:
+        outermost, is_nested, _ = function.__qualname__.partition(".<locals>")
+        definition(function)  # which raises unless its code is that of its source
+        require_known(locate(module_of(function), outermost) if is_nested else function, entry.fingerprint)
+        for owner, name in helpers_of(function):
+            require_known(getattr(owner, name), entry.helpers)
+    return entry
+
+
+def helpers_of(function: FunctionType) -> list[tuple[Any, str]]:
+    """The owner and name of each function of its own file that it leads to, with both halves of autograd's."""
+    found: dict[tuple[Any, str], None] = {}
+    functions, module = [function], module_of(function)
+    for caller in functions:  # which grows
+        code = stock_code(caller)
+        for name in (name for each in (code, *code_objects(code)) for name in each.co_names):
+            value = getattr(module, name, None)
+            if home(value) != home(function):
+                continue
+            is_autograds = isinstance(value, type) and issubclass(value, Function)
+            for place in [(value, "forward"), (value, "backward")] if is_autograds else [(module, name)]:
+                if place not in found and type(helper := getattr(*place)) is FunctionType:
+                    found[place] = None
+                    functions.append(helper)
+    return list(found)
+
+
+def module_of(function: FunctionType) -> Any:
+    module = sys.modules.get(home(function))
+    if module and vars(module) is function.__globals__:
+        return module
+    stand_in = _Globals()
+    stand_in.__dict__ = function.__globals__
+    return stand_in
+
+
+class _Globals:
+    """Those of a module that `sys.modules` no longer has."""
 
 
 def replaced_by(name: str, code: object) -> Refusal:
@@ -78,12 +161,19 @@ def _definition(function: FunctionType, code: CodeType) -> ast.FunctionDef:
 def recognise(module: ModuleType, path: str, expected: Collection[str]) -> FunctionType:
     """Returns a function whose meaning a patch relies on. Raises `Unavailable` unless it is a known version.
 
+    It may also be another library's, if accel knows that to compute the same.
+
     Args:
         module: The module that defines the function.
         path: The function's name in it, such as `"Qwen3MLP.forward"`.
         expected: The `fingerprint` of each known version.
     """
-    return require_known(locate(module, path), expected)
+    try:
+        return require_known(locate(module, path), expected)
+    except Superseded as error:
+        if "bypass" not in error.entry.policies:
+            raise
+        return error.function
 
 
 def fingerprint(module: ModuleType, path: str) -> str:

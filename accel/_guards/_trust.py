@@ -108,6 +108,22 @@ def is_trusted(target: object, policy: Policy) -> bool:
     return entry is not None and policy in entry.policies
 
 
+def beneath_wrappers(instance: object, name: str, policy: Policy) -> Any:
+    """The instance's method, with the wrappers taken off that are trusted under the policy."""
+    method = getattr(instance, name)
+    while not is_own(instance, name, method):
+        entry = trust_in(method)
+        if not (entry and entry.unwrap and policy in entry.policies):
+            break
+        method = entry.unwrap(method)
+    return method
+
+
+def is_own(instance: object, name: str, method: object) -> bool:
+    is_bound = getattr(method, "__self__", None) is instance
+    return is_bound and getattr(method, "__func__", None) is getattr(type(instance), name, ...)
+
+
 @functools.lru_cache(maxsize=1024)
 def _names_for(module: str, qualified_name: str) -> list[str]:
     places = list(accumulate(module.split("."), "{}.{}".format))

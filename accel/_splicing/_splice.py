@@ -50,6 +50,8 @@ class Splice(Change):
         path = self.function.__qualname__
         try:
             current = _source.locate(self.module, path)
+        except _source.Superseded:  # so it is idle, and the patch's other changes stay in force
+            return None
         except Unavailable as error:
             return refusal_in(error, path)
         return None if self in _running(current) else Refusal("replaced", path, "has been replaced or reloaded")

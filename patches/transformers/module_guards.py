@@ -36,14 +36,14 @@ def why_not_known(model: nn.Module, policy: Policy, but: object = None) -> Refus
     for module in model.modules():
         if refusal := _why_not_its_holdings(module, policy):
             return refusal
-    return why_not_stock_code(one_of_each_class(model))
+    return why_not_stock_code(one_of_each_class(model, policy))
 
 
-def one_of_each_class(model: nn.Module) -> list[tuple[Bypassed, nn.Module]]:
+def one_of_each_class(model: nn.Module, policy: Policy) -> list[tuple[Bypassed, nn.Module]]:
     """With the code that it runs. Classes that are trusted for `compact` alone are wrappers, or launch a kernel."""
-    modules = {type(module): module for module in model.modules() if not is_container(module)}
-    bases = {kind: trusted_base(kind, "replay") for kind in modules}
-    return [(_bypassed(base), modules[kind]) for kind, base in bases.items() if base]
+    modules = {(type(each), "forward" in vars(each)): each for each in model.modules() if not is_container(each)}
+    bases = [(trusted_base(type(module), "replay"), module) for module in modules.values()]
+    return [(_bypassed(base, policy=policy), module) for base, module in bases if base]
 
 
 def why_not_stock_code(modules: list[tuple[Bypassed, nn.Module]]) -> Refusal | None:

@@ -24,7 +24,9 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._modules, self._code = list(model.modules()), one_of_each_class(model)
+        self._modules, self._code = list(model.modules()), one_of_each_class(model, "replay")
+        why_not_stock_code(self._code)  # which brings what it has found up to date
+        self._replacements = self._current_replacements()
         self._device_type = device.type
         self._classes, self._autocast = list(map(type, self._modules)), self._current_autocast()
         self._tables: list[Any] = []
@@ -57,6 +59,9 @@ class Snapshot:
     def _current_items(self) -> Iterator[Any]:
         return map(operator.getitem, self._owners, self._keys)
 
+    def _current_replacements(self) -> list[object]:
+        return [stock.code.replacements for stock, _ in self._code]
+
     def _current_autocast(self) -> object:
         return torch.is_autocast_enabled(self._device_type), torch.get_autocast_dtype(self._device_type)
 
@@ -70,6 +75,7 @@ class Snapshot:
                 and list(map(type, self._modules)) == self._classes
                 and self._current_autocast() == self._autocast
                 and not why_not_stock_code(self._code)
+                and self._current_replacements() == self._replacements
                 and not any(why_not_tolerated(module, "replay") for _, module in self._code)
             )
         except KeyError:
