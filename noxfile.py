@@ -63,8 +63,7 @@ def ascend(session: nox.Session) -> None:
     """The real torch_npu on host memory. Merely installing it breaks torch, hence an environment of its own."""
     install(session, "ascend")
     pip_install(session, "--no-deps", *requirements("verl-source"))
-    libraries = str(Path(session.create_tmp(), "cann").absolute())
-    session.run("python", "tests/rigs/ascend_runtime.py", libraries)
+    libraries = ascend_libraries(session)
     pytest(session, "--rig=ascend", *session.posargs, LD_LIBRARY_PATH=libraries)
     install(session, "vllm-ascend")
     pip_install(session, "--no-deps", *requirements("vllm-ascend-source"))
@@ -150,9 +149,18 @@ def vllm(session: nox.Session, release: str) -> None:
 
 @nox.session
 def verl(session: nox.Session) -> None:
-    """On demand, verl's FSDP engine on two CPU ranks, with the transformers that it pins."""
+    """On demand, verl's FSDP engine on two CPU ranks and on the CUDA rig, with the transformers that it pins."""
     install(session, "verl")
-    pytest(session, "--on-demand", "--numprocesses=0", "trainers/test_verl.py")
+    pytest(session, "--on-demand", "--numprocesses=0", "trainers/test_verl.py", "trainers/test_verl_sharing.py")
+    pytest(session, "--on-demand", "--numprocesses=0", "--rig=cuda", "trainers/test_verl_devices.py")
+
+
+@nox.session
+def verl_ascend(session: nox.Session) -> None:
+    """On demand, verl's FSDP engine with its defaults on the Ascend rig."""
+    install(session, "verl-ascend")
+    options = "--on-demand", "--numprocesses=0", "--rig=ascend"
+    pytest(session, *options, "trainers/test_verl_devices.py", LD_LIBRARY_PATH=ascend_libraries(session))
 
 
 @nox.session
@@ -315,6 +323,13 @@ def install_accel(session: nox.Session) -> None:
         ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests")
         source = shutil.copytree(".", Path(folder, "source"), symlinks=True, ignore=ignored)
         pip_install(session, "--no-deps", "--no-build-isolation", str(source))
+
+
+def ascend_libraries(session: nox.Session) -> str:
+    """Builds the stand-ins for CANN's, and returns their folder."""
+    folder = str(Path(session.create_tmp(), "cann").absolute())
+    session.run("python", "tests/rigs/ascend_runtime.py", folder)
+    return folder
 
 
 def run_linters(session: nox.Session) -> None:

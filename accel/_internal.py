@@ -21,12 +21,24 @@ from accel._dispatch._conditions import PLAIN_TYPES, can_read, capture, transfor
 from accel._dispatch._route import has_kernel
 from accel._dispatch._select import switched_off
 from accel._graph import Graph, alone, graphs_for, using
-from accel._guards._bare import why_not_dense, why_not_float, why_not_plain_float, why_not_readable
+from accel._guards._bare import runs_a_replacement, why_not_dense, why_not_float, why_not_plain_float, why_not_readable
 from accel._guards._code import Entries, Name, SkippedCode
 from accel._guards._edits import Closing, safe_to_save
 from accel._guards._modules import has_forward_of, is_container, trusted_base, why_computed, why_not_all_tolerated
 from accel._guards._recompute import as_in_forward, keeping_answers
-from accel._guards._source import code_objects, definition, locate, replaced_by, require_known, statements, stock_code
+from accel._guards._replacements import know
+from accel._guards._source import (
+    Superseded,
+    code_objects,
+    definition,
+    helpers_of,
+    locate,
+    replaced_by,
+    require_known,
+    statements,
+    stock_class,
+    stock_code,
+)
 from accel._guards._trust import POLICIES, Policy, author_of, declare_dependencies, is_trusted, package_of
 from accel._loss._factors import Factors, factors_of
 from accel._loss._head import checked_labels, losses_of, summed_loss, token_losses

@@ -93,6 +93,12 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "verl Ulysses attention": {
         "a3060d8a4a96": "verl 0.9.1",
     },
+    "verl Ulysses slicing": {
+        "46ada9cc0da5": "verl 0.9.1",
+    },
+    "verl position embeddings": {
+        "e4ced842bf63": "verl 0.9.1",
+    },
     "verl sft_loss": {
         "cb93582dc61f": "verl 0.9.1",
     },

@@ -46,17 +46,22 @@ def batch_of(rows, left=None, device="cpu"):
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
+def positions_of(model, padded):
+    """Each row counts from 0. With a vision encoder, the three axes of mRoPE follow that count."""
+    counter = padded["attention_mask"].cumsum(1) - 1
+    if not hasattr(model.config, "vision_config"):
+        return counter
+    parameters = inspect.signature(model.model.get_rope_index).parameters
+    mrope, _ = model.model.get_rope_index(**{name: padded[name] for name in padded.keys() & parameters.keys()})
+    return torch.cat([counter[None], mrope])
+
+
 def packed_batch(model, rows, device="cpu"):
     """The samples end to end, as verl and `padding_free` lay them out."""
     padded = batch_of(rows)
-    real = padded.pop("attention_mask").bool()
-    positions = real.cumsum(1) - 1
-    if hasattr(model.config, "vision_config"):
-        parameters = inspect.signature(model.model.get_rope_index).parameters
-        inputs = {name: padded[name] for name in padded.keys() & parameters.keys()}
-        positions = torch.cat([positions[None], model.model.get_rope_index(**inputs, attention_mask=real.long())[0]])
-    padded.pop("mm_token_type_ids", None)
-    batch = padded | {"input_ids": padded["input_ids"][real][None], "position_ids": positions[..., real].unsqueeze(-2)}
+    real, media = real_in(padded), {name: padded[name] for name in padded if name.startswith(("pixel", "image", "vid"))}
+    positions = positions_of(model, padded)[..., real].unsqueeze(-2)
+    batch = {"input_ids": padded["input_ids"][real][None], "position_ids": positions, **media}
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 

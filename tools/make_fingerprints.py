@@ -120,6 +120,12 @@ ENTRIES = {
         "verl", [("verl.models.transformers.monkey_patch", "_ulysses_flash_attention_forward")]
     ),
     "verl sft_loss": Entry("verl", [("verl.workers.utils.losses", "sft_loss")]),
+    "verl Ulysses slicing": Entry(
+        "verl", [("verl.models.transformers.monkey_patch", "patch_vlm_for_ulysses_input_slicing")]
+    ),
+    "verl position embeddings": Entry(
+        "verl", [(f"verl.models.transformers.{name}", "fast_pos_embed_interpolate") for name in ("qwen3_vl", "qwen3_5")]
+    ),
     "LLaMA-Factory concatenated_forward": in_llamafactory("dpo.trainer", "CustomDPOTrainer.concatenated_forward"),
     "LLaMA-Factory get_batch_loss_metrics": in_llamafactory("dpo.trainer", "CustomDPOTrainer.get_batch_loss_metrics"),
     "LLaMA-Factory get_batch_logps": in_llamafactory("trainer_utils", "get_batch_logps"),

@@ -14,3 +14,4 @@ PATCHES = [
 
 declare_dependencies("verl", "tensordict", "flash_attn")
 declare_dependencies("swift", "trl")
+verl_model.declare()

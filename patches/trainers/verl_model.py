@@ -4,22 +4,36 @@ These patches lead those forwards to `compact`, and tell accel how the ranks spl
 transformers' forwards.
 """
 
+import inspect
+import sys
+from collections.abc import Collection
 from functools import partial
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
-from accel._internal import assign, code_objects, require_confined, require_statements
+from accel._internal import FAMILIES, assign, know, require_confined, require_statements
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.trainers.releases import VERL
 from accel.patches.transformers.calls import made_from
 from accel.patches.transformers.compact.text import call_compacted
 from accel.patches.transformers.compact.tower import call_once_for_each
-from accel.patches.transformers.packing.split import WRAPPERS, Split
+from accel.patches.transformers.packing.split import WRAPPERS, Split, is_flash
 from accel.patches.transformers.vision.grids import with_host_copy
-from accel.plugin import Patch, recognise, reroute, rewrite
+from accel.plugin import Patch, Refusal, recognise, reroute, rewrite
 
 _MODELS = "verl.models.transformers"
 _MONKEY_PATCH = f"{_MODELS}.monkey_patch"
+_SLICER = (  # around a text model's forward
+    "patch_vlm_for_ulysses_input_slicing.<locals>._create_ulysses_wrapped_decoder_forward"
+    ".<locals>.ulysses_wrapped_decoder_forward"
+)
+_FAMILIES = {  # by verl's module for them
+    "qwen3_vl": ("qwen3_vl", "qwen3_vl_moe"),
+    "qwen3_5": ("qwen3_5", "qwen3_5_moe"),
+    "qwen2_vl": ("qwen2_vl", "qwen2_5_vl"),
+    "dense_common": [family.model_type for family in FAMILIES if not family.vision],
+}
+_HEADS = [f"forward_with_{backend}_backend" for backend in ("normal", "torch", "triton")]
 # Rows may share a gradient only if an embedding depends on nothing but its token's id or its image's features.
 _USES_OF_THE_EMBEDDINGS = (
     *("inputs_embeds.device", "inputs_embeds.dtype", "MASK.expand_as(inputs_embeds)"),
@@ -53,17 +67,10 @@ def _compact_text(module: ModuleType) -> None:
 
 def _know_ulysses(module: ModuleType) -> None:
     exchange = recognise(module, "_ulysses_flash_attention_forward", FINGERPRINTS["verl Ulysses attention"])
-    maker = require_statements(
-        module,
-        "patch_vlm_for_ulysses_input_slicing",
-        "slice_input_tensor(inputs_embeds, dim=1, padding=False)",
-        "slice_input_tensor(position_ids, dim=-1, padding=False)",
-    )
-    slicer = next(code for code in code_objects(maker.__code__) if code.co_name == "ulysses_wrapped_decoder_forward")
-    assign(WRAPPERS, exchange, partial(_beneath_the_exchanges, module, slicer))
+    assign(WRAPPERS, exchange, partial(_beneath_the_exchanges, module))
 
 
-def _beneath_the_exchanges(module: Any, slicer: CodeType) -> tuple[object, Split | None]:
+def _beneath_the_exchanges(module: Any) -> tuple[object, Split | None]:
     size = module.get_ulysses_sequence_parallel_world_size()
     if size == 1:
         return module._flash_attention_forward, None
@@ -73,7 +80,38 @@ def _beneath_the_exchanges(module: Any, slicer: CodeType) -> tuple[object, Split
         group.rank(),
         to_heads=partial(module.gather_seq_scatter_heads, seq_dim=0, head_dim=1, group=group),
         to_tokens=partial(module.gather_heads_scatter_seq, seq_dim=0, head_dim=1, group=group),
-        slices_on_entry=lambda model: type(model).forward.__code__ is slicer,
+        slices_on_entry=lambda model: type(model).forward.__qualname__ == _SLICER,
+    )
+
+
+def _why_not_sliced(model: Any) -> Refusal | None:
+    if sys.modules[_MONKEY_PATCH].get_ulysses_sequence_parallel_world_size() == 1 or is_flash(model.config):
+        return None
+    return Refusal("sharded", "the text model", "takes a slice of the row, and only FlashAttention exchanges it")
+
+
+def _places(model_types: Collection[str], part: str, method: str = "forward") -> list[str]:
+    families = [family for family in FAMILIES if family.model_type in model_types and part in family.parts]
+    return [f"{family.module}:{name}.{method}" for family in families for name in family.names(part)]
+
+
+def declare() -> None:
+    for name, model_types in _FAMILIES.items():
+        for function, part in [(f"{name}_base_forward", "body"), *((head, "head") for head in _HEADS)]:
+            know(f"{_MODELS}.{name}:{function}", None, stands_for=_places(model_types, part), under=[])
+    for name in ("qwen3_vl", "qwen3_5"):
+        method = "fast_pos_embed_interpolate"  # which older releases of transformers call
+        places = _places(_FAMILIES[name], "tower", method)
+        know(
+            f"{_MODELS}.{name}:{method}", FINGERPRINTS["verl position embeddings"], stands_for=places, under=["reshape"]
+        )
+    know(
+        f"{_MONKEY_PATCH}:{_SLICER}",
+        FINGERPRINTS["verl Ulysses slicing"],
+        stands_for=_places([family.model_type for family in FAMILIES if family.vision], "text_model"),
+        under=["reshape"],
+        refuses=_why_not_sliced,
+        unwrap=lambda wrapper: inspect.getclosurevars(wrapper).nonlocals["original_forward"],
     )
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from accel._internal import SkippedCode, has_forward_of, package_of
+from accel._internal import Policy, SkippedCode, has_forward_of, package_of
 from accel.patches.transformers.caches import attending, why_not_a_plain_cache
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.packing.split import flash_call
@@ -32,10 +32,10 @@ class TextModelGuard:
     So those two must be stock, and so must the cache's `update` and all that would see the mask.
     """
 
-    def __init__(self, model: Modeling) -> None:
+    def __init__(self, model: Modeling, policy: Policy = "bypass") -> None:
         self.module = model.module
         parts = [part for part in ("text_model", "layer", "attention", "delta_net") if part in model.family.parts]
-        self.kinds: dict[str, Bypassed] = {part: Bypassed(model.kind(part)) for part in parts}
+        self.kinds: dict[str, Bypassed] = {part: Bypassed(model.kind(part), policy=policy) for part in parts}
         masks, sdpa = sys.modules[_MASKS], sys.modules[_SDPA]
         self.functions = SkippedCode(
             "transformers", (sdpa, "sdpa_attention_forward"), (masks, "sdpa_mask"), (masks, "eager_mask")

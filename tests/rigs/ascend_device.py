@@ -16,6 +16,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -88,6 +89,8 @@ class Device(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         leaves = tree_leaves((args, kwargs))
+        if FakeTensor in types:  # from which a DTensor learns the shape of a result
+            return func(*args, **kwargs)
         if set(types) - {torch.Tensor, torch.nn.Parameter}:
             return NotImplemented  # the compiler's stand-ins
         if not any(map(_is_npu, leaves)):

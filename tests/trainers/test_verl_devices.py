@@ -5,15 +5,15 @@ verl rewrites transformers' classes for good, so this file needs a process of it
 
 import contextlib
 import importlib.util
+from unittest import mock
 
 import pytest
+import torch
 from torch import distributed
 from trainers import verl_cases
+from trainers import verl_sharing_cases as cases
 
 import accel
-from accel._models import tiny_inputs
-from accel.benchmarks.suites.trainers import _verl_actor as actor
-from documented_runs import save_checkpoint
 from helpers import assert_close, fallbacks, kernel_calls
 from host_syncs import syncs_in_the_layers
 from rigs import flash_attn
@@ -30,7 +30,8 @@ def one_rank():
     """A rig has neither NCCL nor HCCL, and one rank has nothing to exchange."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    device_type = getattr(torch.accelerator.current_accelerator(), "type", "cuda")
+    distributed.init_process_group(f"{device_type}:fake,cpu:fake", store=FakeStore(), rank=0, world_size=1)
     yield
     distributed.destroy_process_group()
 
@@ -47,12 +48,15 @@ def new_engine(target, one_rank, tmp_path):
         # transformers loads a model for FlashAttention on CUDA only if the package is installed.
         override = {"attn_implementation": "sdpa"} if target.backend == "cuda" else {}
         engine = FSDPEngineWithLMHead(
-            config.HFModelConfig(path=save_checkpoint(tmp_path, model_type), override_config=override, **options),
+            config.HFModelConfig(
+                path=cases.save(tmp_path, model_type), load_tokenizer=False, override_config=override, **options
+            ),
             config.FSDPEngineConfig(strategy=strategy, use_torch_compile=False),
             config.FSDPOptimizerConfig(lr=1e-4),
             CheckpointConfig(),
         )
-        engine.initialize()
+        with mock.patch(f"{FSDPEngineWithLMHead.__module__}.FSDP", verl_cases.Unsynced):
+            engine.initialize()
         stack.enter_context(flash_attn.as_the_implementation(engine.module))
         return engine
 
@@ -70,7 +74,7 @@ def test_a_step_is_fused_and_no_layer_syncs(target, new_engine, model_type, stra
     accel.reset_status()
     accel.patch_all(fused_loss=True, compact=compact)  # as verl's entry point does, before the model is built
     engine = new_engine(model_type, strategy, options)
-    batch = actor.rollout(engine, tiny_inputs.generated_image().resize((24, 16)), "What is it?", verl_cases.ANSWERS)
+    batch = cases.group(engine)
     verl_cases.step(engine, batch)  # a kernel's first use reads its results
     with kernel_calls(target.backend) as calls, syncs_in_the_layers() as syncs:
         patched = verl_cases.step(engine, batch)

@@ -6,7 +6,6 @@ import pytest
 from ranks.launcher import Ranks
 from trainers import verl_sharing_cases as cases
 
-from documented_runs import save_checkpoint
 from helpers import assert_close
 
 pytestmark = [
@@ -28,9 +27,7 @@ def ranks(tmp_path_factory):
 @pytest.fixture
 def run(ranks, tmp_path):
     def on_each_rank(model_type="qwen3_vl", **options):
-        is_text = "vl" not in model_type
-        checkpoint = cases.save_text_model(tmp_path, model_type) if is_text else save_checkpoint(tmp_path, model_type)
-        results = ranks.run(cases.stock_and_compact, checkpoint, **options)
+        results = ranks.run(cases.stock_and_compact, cases.save(tmp_path, model_type), **options)
         for found in results:
             assert_close(found["patched"], found["stock"], 1e-4)
         return results
@@ -54,7 +51,12 @@ SHARING = {
     "Ulysses with a MoE": {"engine": ULYSSES, "model_type": "qwen3_vl_moe"},
     "Ulysses with text": {"engine": ULYSSES, "model_type": "qwen3"},
     "verl's fused kernels": {"model": FUSED_KERNELS, "fused_loss": False},
-    "verl's fused kernels with text": {"model": FUSED_KERNELS, "fused_loss": False, "model_type": "qwen3", "engine": {"strategy": "fsdp"}},
+    "verl's fused kernels with text": {
+        "model": FUSED_KERNELS,
+        "fused_loss": False,
+        "model_type": "llama",  # whose forward verl then replaces for good
+        "engine": {"strategy": "fsdp"},
+    },
 }
 
 
@@ -63,13 +65,13 @@ def test_a_group_computes_its_prompt_once(run, case):
     for found in run(**SHARING[case]):
         passes, followers = 2, len(cases.ANSWERS) - 1  # the old log-probs and the update
         assert found["fallbacks"] == set()
-        assert found["saved"].shared_tokens == passes * followers * found["prompt"]
+        assert found["saved"].shared_tokens == passes * followers * cases.PROMPT_LENGTH
         assert found["saved"].shared_patches * len(cases.ANSWERS) == found["saved"].patches * followers
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3"])
 def test_under_ulysses_all_ranks_fall_back_if_one_does(run, model_type):
-    hooked, other = run(model_type, engine=ULYSSES, hook_on_rank=0)
+    hooked, other = run(model_type, engine=ULYSSES, hook_on=0)
     assert hooked["saved"].shared_tokens == other["saved"].shared_tokens == 0
     assert {cause for cause, _ in hooked["fallbacks"]} == {"hooked"}
     assert other["fallbacks"] == {("sharded", "another rank")}
@@ -79,4 +81,5 @@ def test_under_ulysses_all_ranks_fall_back_if_one_does(run, model_type):
 @pytest.mark.parametrize("rows", [1, 3])
 def test_under_ulysses_the_lengths_are_found_before_the_layers(run, model_type, rows):
     for found in run(model_type, engine=ULYSSES, compact=False, micro_batch_size_per_gpu=rows):
-        assert found["searches"] == 0 < found["stock's searches"]
+        in_stock, patched = found["searches"]
+        assert patched == 0 < in_stock

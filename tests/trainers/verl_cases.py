@@ -63,12 +63,16 @@ def _patched():
         accel.unpatch_all()
 
 
-def engine_and_batch(checkpoint, model=None, engine=None, **settings):
+def new_engine(checkpoint, model, engine):
     # FSDP1 sends the weights from rank 0 only between cards. Here each rank loads its own.
     with mock.patch.multiple(
         actor.engines(), FSDP=Unsynced, get_init_weight_context_manager=lambda **_: contextlib.nullcontext
     ):
-        built = actor.new_engine(checkpoint, model or {}, engine or {})
+        return actor.new_engine(checkpoint, model, engine)
+
+
+def _engine_and_batch(checkpoint, model=None, engine=None, **settings):
+    built = new_engine(checkpoint, model or {}, engine or {})
     if isinstance(settings.get("temperature"), list):
         settings["temperature"] = torch.tensor(settings["temperature"])
     image = tiny_inputs.generated_image().resize((24, 16))
@@ -77,7 +81,7 @@ def engine_and_batch(checkpoint, model=None, engine=None, **settings):
 
 def stock_and_patched(checkpoint, loss="ppo", in_chunks=False, meddle=contextlib.nullcontext, **options):
     """`meddle` gives a context in which some of verl's code is another's."""
-    engine, batch = engine_and_batch(checkpoint, **options)
+    engine, batch = _engine_and_batch(checkpoint, **options)
     stock_rows, head = [], head_of(engine.module)
     with meddle(), head.register_forward_hook(lambda _, args, logits: stock_rows.append(logits[..., 0].numel())):
         stock = step(engine, batch, loss)
@@ -90,7 +94,7 @@ def stock_and_patched(checkpoint, loss="ppo", in_chunks=False, meddle=contextlib
 
 
 def places_with_a_value(checkpoint):
-    engine, batch = engine_and_batch(checkpoint)
+    engine, batch = _engine_and_batch(checkpoint)
     with _patched(), engine.eval_mode():
         logprobs = engine.infer_batch(batch)["model_output"]["log_probs"]
     return [(row.isfinite().nonzero().flatten() - len(row)).tolist() for row in logprobs.unbind()]

@@ -42,37 +42,42 @@ def new_engine(checkpoint: str, model_options: dict[str, Any], engine_options: d
 
 
 def rollout(engine: Any, image: Any, question: str, answers: Sequence[str], **settings: Any) -> Any:
-    """One group, as the trainer hands it to the actor. `settings` are its `meta_info`. A text model gets no image."""
+    """One group, as the trainer hands it to the actor. `settings` are its `meta_info`."""
     processor, tokenizer = engine.model_config.processor, engine.model_config.tokenizer
     chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": question}]}]
-    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    prompt = processor.apply_chat_template(chat, **options) if processor else tokenizer(question, return_tensors="pt")
+    prompt = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
     prompts = prompt["input_ids"].repeat(len(answers), 1)
     responses = pad_sequence([torch.tensor(ids) for ids in tokenizer(answers).input_ids], True, tokenizer.pad_token_id)
     ids = torch.cat([prompts, responses], 1)
     mask = (ids != tokenizer.pad_token_id).long()
+    mrope, _ = processor.get_rope_index(
+        input_ids=ids,
+        attention_mask=mask,
+        mm_token_type_ids=(ids == processor.image_token_id).long(),
+        image_grid_thw=prompt["image_grid_thw"].repeat(len(ids), 1),
+    )
     tensors = {
         "prompts": prompts,
         "responses": responses,
         "response_mask": mask[:, prompts.shape[1] :],
         "input_ids": ids,
         "attention_mask": mask,
-        "position_ids": mask.cumsum(1) - 1,
+        "position_ids": torch.cat([mask.cumsum(1)[None] - 1, mrope]).transpose(0, 1),
+        "multi_modal_inputs": [{name: prompt[name] for name in ("pixel_values", "image_grid_thw")}] * len(ids),
     }
-    if processor:
-        mrope, _ = processor.get_rope_index(
-            input_ids=ids,
-            attention_mask=mask,
-            mm_token_type_ids=(ids == processor.image_token_id).long(),
-            image_grid_thw=prompt["image_grid_thw"].repeat(len(ids), 1),
-        )
-        tensors["position_ids"] = torch.cat([tensors["position_ids"][None], mrope]).transpose(0, 1)
-        tensors["multi_modal_inputs"] = [{name: prompt[name] for name in ("pixel_values", "image_grid_thw")}] * len(ids)
+    return for_the_actor(engine, tensors, **settings)
+
+
+def for_the_actor(engine: Any, tensors: dict[str, Any], **settings: Any) -> Any:
+    """From padded rows to the nested ones that the engine takes."""
+    rows = len(tensors["input_ids"])
     defaults = {
         "temperature": 1.0,
-        "global_batch_size": len(ids) * engine.get_data_parallel_size(),
+        "global_batch_size": rows * engine.get_data_parallel_size(),
         "use_dynamic_bsz": False,
-        "micro_batch_size_per_gpu": len(ids),
+        "micro_batch_size_per_gpu": rows,
         "use_remove_padding": engine.model_config.use_remove_padding,
         "use_fused_kernels": engine.model_config.use_fused_kernels,
     }

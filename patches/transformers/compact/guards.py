@@ -88,7 +88,7 @@ def why_not_the_embedding(owner: Any) -> Refusal | None:
 
 class TextGuard(TextModelGuard):
     def __init__(self, model: Modeling) -> None:
-        super().__init__(model)
+        super().__init__(model, "reshape")
         self.recurrent, self.has_tower = model.family.recurrent, bool(model.family.vision)
         body = model.kind("body")
         self.feature_methods = {name: getattr(body, name) for name in _SEE_THE_FEATURES if hasattr(body, name)}
