@@ -237,6 +237,10 @@ def test_a_few_common_tokens_are_not_worth_sharing(model):
 
 
 def test_other_families_are_named():
-    family_models.model_class("llama")
-    own = [p for p in accel.patch_all(compact=True, strict=True).patches if p.name == "compact" and "llama" in p.module]
+    family_models.model_class("qwen4")
+    own = [
+        p
+        for p in accel.patch_all(compact=True, strict=True).patches
+        if p.name == "compact" and p.module.endswith("qwen4")
+    ]
     assert [(p.state, p.cause) for p in own] == [("skipped", "absent")]

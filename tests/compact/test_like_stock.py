@@ -14,12 +14,24 @@ from torch.utils._pytree import tree_leaves
 import accel
 from accel._dispatch._accuracy import Error, relative_error
 from accel._models._building import transformers_release
-from accel._models._families import FAMILIES
+from accel._models._families import BY_TYPE, FAMILIES
 from accel._models.tiny_model import PAD
 from accel.patches.transformers.compact import images, layout, prefixes, tower
 from generation import assert_same, cache_of, decoding, generate, states_of
 from helpers import can_serve, fallbacks, kernel_calls
-from shared_batches import GROUP, MEDIA, PROMPT, batch_of, from_release_5, labels_of, like_stock, saving, step
+from shared_batches import (
+    GROUP,
+    MEDIA,
+    PROMPT,
+    as_text,
+    batch_of,
+    from_release_5,
+    labels_of,
+    like_stock,
+    positions_of,
+    saving,
+    step,
+)
 
 SHARED = 2 * 10 + 1  # in GROUP: the prompt twice, and the first token of an answer
 
@@ -78,12 +90,15 @@ def test_random_trees_of_prefixes_paddings_images_and_positions(model, tree):
 @pytest.mark.parametrize("left", [None, [2, 0, 1]])
 @pytest.mark.parametrize("model_type", [f.model_type for f in FAMILIES if "compact" in f.patches])
 def test_each_family(model_type, left):
-    model, batch = family_models.build(model_type), batch_of(GROUP, left)
-    if model_type == family_models.OMNI:
+    has_images = bool(BY_TYPE[model_type].vision)
+    model, batch = family_models.build(model_type), batch_of(GROUP if has_images else as_text(GROUP), left)
+    if not has_images:  # or the padding would count
+        batch["position_ids"] = positions_of(model, batch)
+    if model_type == family_models.OMNI or not has_images:
         batch.pop("mm_token_type_ids", None)
     options = {"output_router_logits": True} if "moe" in model_type and transformers_release() >= (5, 0) else {}
     saved = like_stock(lambda: step(model, batch, **options))
-    assert (saved.shared_tokens, saved.shared_patches) == (SHARED, 2 * 16)
+    assert (saved.shared_tokens, saved.shared_patches) == (SHARED, 2 * 16 * has_images)
     assert not fallbacks("compact")
 
 

@@ -206,9 +206,9 @@ def test_the_inputs_are_not_kept_for_nothing(model, keeps_the_output):
     accel.patch_all(compact=True, strict=True)
     inputs, begin = [], returned.Returned.__init__
 
-    def note_inputs(self, model, repeat, options, tensors):
+    def note_inputs(self, model, repeat, options, tensors, device):
         inputs.extend(weakref.ref(t) for t in tensors if t.requires_grad)
-        begin(self, model, repeat, options, tensors)
+        begin(self, model, repeat, options, tensors, device)
 
     gc.disable()
     try:

@@ -19,7 +19,7 @@ def test_each_class_of_the_text_model_is_trusted(model_type, patch):
     assert why_not_all_tolerated(model.get_decoder(), POLICIES[patch]) is None
 
 
-@pytest.mark.parametrize("model_type", [f.model_type for f in FAMILIES if "compact" in f.patches])
+@pytest.mark.parametrize("model_type", [f.model_type for f in FAMILIES if "compact" in f.patches and f.vision])
 def test_each_class_of_the_tower_is_trusted(model_type):
     """No graph holds a tower."""
     (tower,) = (module for name, module in family_models.build(model_type).named_modules() if name.endswith("visual"))

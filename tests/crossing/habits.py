@@ -21,6 +21,7 @@ from torch.nn.utils import parametrize, prune
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from generation import cache_of, states_of
+from rigs import flash_attn
 
 
 @dataclass(frozen=True)
@@ -203,6 +204,11 @@ def eager_attention(scene):
     scene.base.set_attn_implementation("eager")
 
 
+@habit(*TRAINING, "score")
+def flash_attention(scene):
+    scene.cleanup.enter_context(flash_attn.as_the_implementation(scene.base))
+
+
 @habit(*TRAINING)
 def checkpointing(scene):
     scene.base.gradient_checkpointing_enable({"use_reentrant": scene.random.random() < 0.5})
@@ -268,7 +274,7 @@ def batch_refilled_before_the_backward(scene):
     """As a loader with buffers of its own does. Stock keeps no mask."""
 
     def refill(output):
-        scene.batch["attention_mask"].fill_(1)
+        scene.batch.get("attention_mask", scene.batch.get("position_ids")).fill_(1)
 
     scene.before_backward.append(refill)
 
@@ -338,7 +344,7 @@ def loss_on_what_a_hook_saw(scene):
     scene.pick(nn.Linear).register_forward_hook(lambda module, args, output: seen.append(output))
 
     def call():
-        scene.model(**scene.batch, use_cache=False)
+        scene.model(**scene.batch | {"use_cache": False})
         seen[0].square().mean().backward()
         return list(gradients_of(scene.model))
 
@@ -362,7 +368,7 @@ def two_backwards(scene):
 
 @habit("train")
 def second_forward_before_the_backward(scene):
-    other = {name: scene.batch[name][:2, -5:] for name in ("input_ids", "attention_mask")}
+    other = {name: scene.batch[name][:2, -5:] for name in scene.batch.keys() & {"input_ids", "attention_mask"}}
     scene.before_backward.append(lambda _: scene.model(**other).logits[other["attention_mask"] == 1].square().mean())
 
 

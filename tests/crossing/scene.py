@@ -10,7 +10,7 @@ import accel
 from accel._models._building import transformers_release
 from accel._models._families import BY_TYPE
 from generation import SPECIAL, TOKENS
-from shared_batches import GROUP, batch_of, labels_of
+from shared_batches import GROUP, batch_of, labels_of, packed_batch, positions_of, real_in
 
 TRAINING = ("train", "log-probs")
 GENERATING = ("greedy", "sample")
@@ -46,8 +46,16 @@ class Scene:
 
     def fill_the_batch(self, with_images):
         rows = GROUP if with_images else [[9 if item == "cat" else item for item in row] for row in GROUP]
-        is_left_padded = self.job in GENERATING or self.random.random() < 0.5
-        batch = batch_of(rows, [1, 2, 0] if is_left_padded else None, self.device)
+        layouts = ["left"] if self.job in GENERATING else ["left", "right"]
+        # Stock mixes packed samples in a delta net.
+        can_pack = self.job not in GENERATING and not (self.family.recurrent or self.family.audio)
+        layout = self.random.choice(layouts + ["packed"] * can_pack)
+        if layout == "packed":
+            self.batch = packed_batch(self.base, rows, self.device) | {"use_cache": False}
+            return
+        batch = batch_of(rows, [1, 2, 0] if layout == "left" else None, self.device)
+        if not self.family.vision and self.job not in GENERATING:  # or the padding would count, and nothing be shared
+            batch["position_ids"] = positions_of(self.base, batch).clamp(min=0)
         if not with_images or self.family.audio:
             batch.pop("mm_token_type_ids", None)
         self.batch = batch
@@ -79,7 +87,7 @@ class Scene:
 
     @property
     def real(self):
-        return self.batch["attention_mask"].bool()
+        return real_in(self.batch)
 
     @property
     def length(self):

@@ -17,7 +17,8 @@ class Outputs:
     """A tensor that stands in two places, as the last hidden state does, has the first one's name."""
 
     def __init__(self, output: Any) -> None:
-        self._tables: list[Any] = [output, *map(vars, getattr(cache_in(output), "layers", ()))]
+        cache = cache_in(dict(output))  # the output itself would warn of the name that it no longer has
+        self._tables: list[Any] = [output, *map(vars, getattr(cache, "layers", ()))]
         self._names: dict[int, Name] = {}
         self.tensors: dict[Name, Tensor] = {}
         for number, table in enumerate(self._tables):
