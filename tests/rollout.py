@@ -102,7 +102,7 @@ def assert_same(answers, expected):
     assert np.array(answers) == pytest.approx(np.array(expected), abs=1e-4, rel=0)
 
 
-def trained(model, experts):
+def trained(model, experts, adapted=("q_proj", "o_proj", "qkv")):
     """As after some steps: every weight has moved, and there are adapters, on the stacks of experts too."""
     import peft
 
@@ -114,7 +114,7 @@ def trained(model, experts):
     config = peft.LoraConfig(
         r=4,
         lora_alpha=1,
-        target_modules=["q_proj", "o_proj", "qkv"],
+        target_modules=list(adapted),
         target_parameters=stacks,
         modules_to_save=["lm_head"],
         init_lora_weights=False,

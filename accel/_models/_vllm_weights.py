@@ -35,8 +35,8 @@ def vllm_weights(model: nn.Module) -> Weights:
     change. Any other tensor shares its memory, so use it before the optimiser's next step.
 
     Args:
-        model: Qwen3-VL, dense or MoE, or Qwen3-Omni or its thinker, or any module that holds one of them. It may be
-            sharded by FSDP2, in which case every rank has to call this and go through all of the result.
+        model: Qwen3-VL or Qwen3.5, dense or MoE, or Qwen3-Omni or its thinker, or any module that holds one of them.
+            It may be sharded by FSDP2, in which case every rank has to call this and go through all of the result.
 
     Raises:
         ValueError: Before the first tensor, unless the model has just the weights that its config's checkpoint has.
@@ -135,6 +135,8 @@ def _require_readable(model: nn.Module) -> None:
                 problem = "has an adapter that is not a LoRA which can be merged"
         if any(vars(module).get("lora_bias", {}).values()) and getattr(module.base_layer, "bias", None) is None:
             problem = "has an adapter with a bias, and no bias to merge it into"
+        if "lora_A" in module._modules and getattr(module.base_layer, "groups", 1) > 1:  # as a delta net's is
+            problem = "is a grouped convolution, into which PEFT cannot merge its adapter"
         for parameter in module.parameters(recurse=False):
             if hasattr(parameter, "ds_id"):
                 problem = "is sharded by DeepSpeed's ZeRO-3"
@@ -188,6 +190,8 @@ def _experts(gate_up: Tensor, down: Tensor, family: Family) -> dict[str, Tensor]
         gate_up, down = gate_up.mT, down.mT
     if family.experts_in_out:
         return {"gate_up_proj": gate_up.mT, "down_proj": down.mT}
+    if not family.thinker_type:  # only Omni has a tensor for each expert
+        return {"gate_up_proj": gate_up, "down_proj": down}
     gate, up = gate_up.chunk(2, 1)
     stacks = {"gate_proj": gate, "up_proj": up, "down_proj": down}
     return {f"{index}.{name}.weight": stack[index] for index in range(len(down)) for name, stack in stacks.items()}
