@@ -103,7 +103,7 @@ def rates(config: Any) -> tuple[float, float]:
         one = flops.count(config, [1], [[1, 1, 1]])
     except ValueError:
         return _estimated_rates(config)
-    token = one.text_linear + one.lm_head
+    token = one.text_linear + one.delta_rule + one.lm_head
     return one.vision_linear / token, one.text_attention / token
 
 

@@ -51,7 +51,7 @@ class Work:
         )
         attention = flops.text_attention * squares // max(1, tokens**2)  # it was counted for one long sample
         self.tokens += tokens
-        self.text += flops.text_linear + attention + flops.lm_head
+        self.text += flops.text_linear + attention + flops.delta_rule + flops.lm_head
         self.towers += flops.vision_linear + flops.vision_attention + flops.audio_linear + flops.audio_attention
         self.digest = hash((self.digest, squares, *batch["ids"].flatten().tolist()))
 

@@ -15,7 +15,9 @@ SIZES = {
     **dict.fromkeys(["hidden_size", "vocab_size", "num_attention_heads", "decoder_sparse_step"], _WIDTH),
     **dict.fromkeys(["intermediate_size", "head_dim", "num_key_value_heads", "embed_dim"], _WIDTH_OR_NONE),
     **dict.fromkeys(["num_experts", "num_local_experts", "num_experts_per_tok"], _WIDTH_OR_NONE),
-    "moe_intermediate_size": _WIDTH_OR_NONE,
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], _WIDTH_OR_NONE),
+    **dict.fromkeys(["linear_num_key_heads", "linear_key_head_dim", "linear_conv_kernel_dim"], _WIDTH),
+    **dict.fromkeys(["linear_num_value_heads", "linear_value_head_dim", "full_attention_interval"], _WIDTH),
     **dict.fromkeys(["num_heads", "out_hidden_size", "in_channels", "patch_size", "temporal_patch_size"], _WIDTH),
     "spatial_merge_size": range(1, 33),
     **dict.fromkeys(["d_model", "encoder_ffn_dim", "output_dim", "downsample_hidden_size"], _WIDTH),
@@ -62,5 +64,25 @@ def parts(config: Any) -> tuple[Any, Any, Any]:
             raise ValueError("flops.count does not know sliding-window attention")
         return config, None, None
     config = get(config, "thinker_config", config)
-    audio = get(config, "audio_config") if family.audio else None
-    return get(config, "text_config"), get(config, "vision_config"), audio
+    text, audio = get(config, "text_config"), get(config, "audio_config") if family.audio else None
+    if family.recurrent:
+        get(text, "linear_num_value_heads")  # by which `is_hybrid` knows it
+    return text, get(config, "vision_config"), audio
+
+
+def is_hybrid(text: Any) -> bool:
+    """Whether it is Qwen3.5's: with delta nets, a gate on its attention, and a shared expert beside any others."""
+    return bool(get(text, "linear_num_value_heads", 0))
+
+
+def delta_nets(text: Any) -> int:
+    """How many layers have one in place of attention."""
+    if not is_hybrid(text):
+        return 0
+    layers: int = get(text, "num_hidden_layers")
+    kinds = get(text, "layer_types", None)
+    if kinds is None:
+        return layers - layers // int(get(text, "full_attention_interval", 4))
+    if not isinstance(kinds, list | tuple) or len(kinds) < layers:
+        raise ValueError(f"the config's layer_types must list its {layers} layers, not {reprlib.repr(kinds)}")
+    return kinds[:layers].count("linear_attention")

@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from accel.flops import _towers
-from accel.flops._config import get, parts
+from accel.flops._config import delta_nets, get, is_hybrid, parts
 
 Grids = Iterable[Iterable[int]] | None
 
@@ -20,6 +20,7 @@ class Flops:
     vision_attention: int
     audio_linear: int = 0
     audio_attention: int = 0
+    delta_rule: int = 0
 
     @property
     def total(self) -> int:
@@ -45,7 +46,7 @@ def count(
     padding and with its visual tokens. The grids are the processor's, and `audio_lengths` has each clip's mel
     frames. With `labelled_tokens` the head counts for that many rows, as under a fused loss; else for all.
     A frozen tower has no backward. Frozen text, as under LoRA, passes gradients through but takes none for
-    its weights.
+    its weights. Qwen3.5's delta rule counts as the recurrence that defines it, without what chunks add.
     """
     text, vision, audio = parts(config)
     lengths, clips = (
@@ -61,19 +62,22 @@ def count(
     text_passes = 1
     if backward:  # the inputs' gradients, and the weights' unless they are frozen
         text_passes += 1 if frozen_text else 2
-    attention_width = get(text, "num_hidden_layers") * get(text, "num_attention_heads") * head_dim(text)
-    vision_tower = _towers.Tower() if vision is None else _towers.vision(vision, grids)
+    weightless_passes = 3 if backward else 1
+    attention_width = _attention_layers(text) * get(text, "num_attention_heads") * head_dim(text)
+    vision_tower = _towers.Tower() if vision is None else _towers.vision(vision, grids, deepstack=not is_hybrid(text))
     audio_tower = _towers.Tower() if audio is None else _towers.audio(audio, clips)
     vision_linear, vision_attention = vision_tower.flops(trained=backward and not frozen_vision)
     audio_linear, audio_attention = audio_tower.flops(trained=backward and not frozen_audio)
     return Flops(
         text_linear=2 * text_passes * sum(lengths) * text_weights(text),
-        text_attention=2 * (3 if backward else 1) * sum(n * n for n in lengths) * attention_width,
+        text_attention=2 * weightless_passes * sum(n * n for n in lengths) * attention_width,
         lm_head=2 * text_passes * head_rows * get(text, "hidden_size") * get(text, "vocab_size"),
         vision_linear=vision_linear,
         vision_attention=vision_attention,
         audio_linear=audio_linear,
         audio_attention=audio_attention,
+        # Each token reads the state with its key, writes to it, and reads it with its query.
+        delta_rule=2 * weightless_passes * sum(lengths) * 3 * _state_size(text),
     )
 
 
@@ -83,13 +87,48 @@ def head_dim(text: Any) -> int:
 
 def text_weights(text: Any) -> int:
     """Those that one token is multiplied by."""
+    weights = _attention_layers(text) * _attention_weights(text) + _mlp_weights(text)
+    return weights + delta_nets(text) * _delta_net_weights(text) if is_hybrid(text) else weights
+
+
+def _attention_layers(text: Any) -> int:
+    return int(get(text, "num_hidden_layers") - delta_nets(text))
+
+
+def _attention_weights(text: Any) -> int:
+    heads = get(text, "num_attention_heads")
+    gates = heads if is_hybrid(text) else 0
+    columns = head_dim(text) * (2 * heads + gates + 2 * (get(text, "num_key_value_heads", None) or heads))
+    return int(columns * get(text, "hidden_size"))
+
+
+def _delta_net_weights(text: Any) -> int:
+    heads = get(text, "linear_num_value_heads")
+    keys = get(text, "linear_num_key_heads") * get(text, "linear_key_head_dim")
+    values = heads * get(text, "linear_value_head_dim")
+    qkv = 2 * keys + values
+    columns = qkv + 2 * values + 2 * heads  # with the gate and the output, and each head's decay and step size
+    return int(columns * get(text, "hidden_size") + qkv * get(text, "linear_conv_kernel_dim"))
+
+
+def _state_size(text: Any) -> int:
+    """Of all delta nets together."""
+    if not is_hybrid(text):
+        return 0
+    of_a_head = get(text, "linear_key_head_dim") * get(text, "linear_value_head_dim")
+    return int(delta_nets(text) * get(text, "linear_num_value_heads") * of_a_head)
+
+
+def _mlp_weights(text: Any) -> int:
+    """Of all layers together."""
     experts = get(text, "num_experts", 0) or get(text, "num_local_experts", 0)
     dense_layers, step = get(text, "mlp_only_layers", None) or (), get(text, "decoder_sparse_step", 1)
-    heads, columns = get(text, "num_attention_heads"), 0
+    # The shared expert has a gate of one column.
+    shared = 3 * get(text, "shared_expert_intermediate_size") + 1 if experts and is_hybrid(text) else 0
+    columns = 0
     for layer in range(get(text, "num_hidden_layers")):
-        columns += 2 * head_dim(text) * (heads + (get(text, "num_key_value_heads", None) or heads))
         if experts and layer not in dense_layers and (layer + 1) % step == 0:
-            columns += experts + 3 * get(text, "num_experts_per_tok") * get(text, "moe_intermediate_size")
+            columns += experts + shared + 3 * get(text, "num_experts_per_tok") * get(text, "moe_intermediate_size")
         else:
             columns += 3 * get(text, "intermediate_size")
     return int(columns * get(text, "hidden_size"))

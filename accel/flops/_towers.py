@@ -16,13 +16,13 @@ class Tower(NamedTuple):
         return 2 * (min(passes, 2) * self.first_layer + passes * self.later_layers), 2 * passes * self.attention
 
 
-def vision(config: Any, grids: list[list[int]]) -> Tower:
+def vision(config: Any, grids: list[list[int]], deepstack: bool) -> Tower:
     hidden, depth = get(config, "hidden_size"), get(config, "depth")
     pixels = get(config, "in_channels", 3) * get(config, "temporal_patch_size") * get(config, "patch_size") ** 2
     block = 4 * hidden + 2 * get(config, "intermediate_size")
     # A merger works on a square of patches at once.
     merger = hidden * get(config, "spatial_merge_size") ** 2 + get(config, "out_hidden_size")
-    mergers = 1 + len(get(config, "deepstack_visual_indexes"))
+    mergers = 1 + (len(get(config, "deepstack_visual_indexes")) if deepstack else 0)
     patches, pairs = sum(t * h * w for t, h, w in grids), sum(t * (h * w) ** 2 for t, h, w in grids)
     return Tower(
         patches * pixels * hidden, patches * hidden * (depth * block + mergers * merger), 2 * pairs * depth * hidden
