@@ -19,11 +19,11 @@ def one_rank():
     return mock.patch("vllm.distributed.parallel_state._TP", SimpleNamespace(world_size=1, rank_in_group=0))
 
 
-def build(dtype=torch.float32, device="cpu", sizes=TINY, **changes):
+def build(dtype=torch.float32, device="cpu", sizes=TINY, config=None, **changes):
     from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionConfig
     from vllm.model_executor.models.qwen3_vl import Qwen3_VisionTransformer
 
-    tower = Qwen3_VisionTransformer(Qwen3VLVisionConfig(**sizes | {"deepstack_visual_indexes": []} | changes))
+    tower = Qwen3_VisionTransformer(config or Qwen3VLVisionConfig(**sizes | {"deepstack_visual_indexes": []} | changes))
     tower.rotary_pos_emb = copy.deepcopy(tower.rotary_pos_emb)  # which vLLM shares between models
     generator = torch.Generator().manual_seed(0)
     for module in tower.modules():

@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3-Omni's thinker in vLLM and vllm-ascend. Each module declares its own patches."""
+"""Qwen3-VL, Qwen3.5 and Qwen3-Omni's thinker in vLLM and vllm-ascend. Each module declares its own patches."""
 
 from accel._internal import declare_dependencies
 from accel.patches.vllm import ascend, attention, cos_sin, engine, layers, vision

@@ -19,11 +19,11 @@ _ATTENTION = "forward_with_split_qkv_rmsnorm_mrope"
 _KERNEL = "triton_split_qkv_rmsnorm_mrope"
 
 
-def _hoist_gather(module: ModuleType) -> None:
+def _hoist_gather(path: str, module: ModuleType) -> None:
     """Each layer gathers the kernel's table again. This can go once vllm-ascend has the kernel gather it."""
     splice(
         module,
-        _ATTENTION,
+        path,
         pattern="ROWS = self.rotary_emb.cos_sin_cache[positions]",
         fused="ROWS = gather_once(positions, self.rotary_emb)",
         helpers={"gather_once": _gather_once},
@@ -98,9 +98,10 @@ def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> 
     return [varlen_attention(*args)] if sum(lengths) == len(q) and has_kernel("varlen_attention", args) else []
 
 
-_TEXT = "vllm_ascend.patch.worker.patch_qwen3vl"
+_TEXT, _QWEN3_5 = "vllm_ascend.patch.worker.patch_qwen3vl", "vllm_ascend.patch.worker.patch_qwen3_5"
 PATCHES = [
-    vllm_patch("vllm_cos_sin", _TEXT, _hoist_gather),
+    vllm_patch("vllm_cos_sin", _TEXT, partial(_hoist_gather, _ATTENTION)),
+    vllm_patch("vllm_cos_sin", _QWEN3_5, partial(_hoist_gather, "AscendQwen3NextAttention.forward")),
     vllm_patch("vllm_rotary", _TEXT, _reach_rotary, "rotary_qk"),
     vllm_patch("vllm_vision", "vllm_ascend.ops.rotary_embedding", _know_vision_rotation),
     vllm_patch("vllm_vision", "vllm_ascend.ops.mm_encoder_attention", _attend_unpadded, "varlen_attention"),

@@ -25,6 +25,8 @@ def _open_memo(model: str, module: ModuleType) -> None:
         pattern=[
             "for INDEX, LAYER in islice(enumerate(self.layers), self.start_layer, self.end_layer): ...",
             "for INDEX, LAYER in enumerate(self.layers[self.start_layer : self.end_layer]): ...",  # Omni's
+            "for INDEX, LAYER in enumerate(islice(self.layers, self.start_layer, self.end_layer), "
+            "start=self.start_layer): ...",  # Qwen3.5's
         ],
         template="""
             positions = with_memo(positions)
@@ -106,6 +108,7 @@ PATCHES = [
     vllm_patch("vllm_cos_sin", f"{MODELS}.qwen3_vl", partial(_open_memo, "Qwen3LLMModel")),
     vllm_patch("vllm_cos_sin", f"{MODELS}.qwen3_vl_moe", partial(_open_memo, "Qwen3MoeLLMModel")),
     vllm_patch("vllm_cos_sin", f"{MODELS}.qwen3_omni_moe_thinker", partial(_open_memo, "Qwen3MoeLLMModel")),
+    vllm_patch("vllm_cos_sin", f"{MODELS}.qwen3_next", partial(_open_memo, "Qwen3NextModel")),  # Qwen3.5's base
     vllm_patch("vllm_cos_sin", MROPE, _hoist_native),
     vllm_patch("vllm_cos_sin", MROPE, _hoist_cuda),
 ]

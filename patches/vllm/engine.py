@@ -28,7 +28,8 @@ from accel.plugin import Patch, Refusal, Unavailable, note_refusal, rewrite, spl
 
 MODELS, LAYERS = "vllm.model_executor.models", "vllm.model_executor.layers"
 _VARIABLES = (vllm_workers.OPTIONS, "ACCEL_VLLM", "ACCEL_SKIP", "ACCEL_DISABLE")
-_KINDS = ("RMSNorm", "SiluAndMul", "MRotaryEmbedding", "ApplyRotaryEmb")
+_UNPATCHED = ("GemmaRMSNorm", "RMSNormGated")  # Qwen3.5's norms, which even `force` leaves
+_KINDS = ("RMSNorm", "SiluAndMul", "MRotaryEmbedding", "ApplyRotaryEmb", *_UNPATCHED)
 BATCH_INVARIANT = Refusal("no gain", "vLLM's batch-invariant mode", "picks its own kernels (VLLM_BATCH_INVARIANT)")
 
 leading_to_ops: dict[Callable[..., Any], bool] = {}  # each `forward_native` that is patched just now
@@ -100,7 +101,10 @@ def _note_what_is_fused(module: ModuleType) -> None:
             return
         _engine.has_inductor = config.compilation_config.backend == "inductor"
         kind = next((base.__name__ for base in type(layer).__mro__ if base.__name__ in _KINDS), None)
-        if kind and not forces_vllm() and (refusal := _why_left(kind, layer._forward_method, config)):
+        if kind in _UNPATCHED:
+            owner = type(layer).__module__.partition(".")[0]
+            note_refusal(kind, Refusal("unsupported", f"{owner}'s {type(layer).__name__}", "has no patch in accel"))
+        elif kind and not forces_vllm() and (refusal := _why_left(kind, layer._forward_method, config)):
             note_refusal(kind, refusal)
 
     rewrite(

@@ -1,7 +1,7 @@
 """The real vLLM engine on a CPU, from its CUDA wheel and with none of its compiled code.
 
-This is a vLLM plugin. Plain PyTorch stands in for the attention and expert kernels; the scheduler, runner, model,
-layers, compiler and sampler are vLLM's own. To run any command on it:
+This is a vLLM plugin. Plain PyTorch stands in for the kernels of attention, delta nets and experts; the scheduler,
+runner, model, layers, compiler and sampler are vLLM's own. To run any command on it:
 
     python tests/rigs/vllm_cpu.py accel bench vllm
 """
@@ -11,6 +11,8 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
+import itertools
 import os
 import shutil
 import socket
@@ -84,6 +86,11 @@ def stand_in():
     if padding := getattr(experts, "_CPUPaddedIntermediateMixin", None):
         padding._pad_moe_intermediate = lambda *_: None  # only its kernel needs that, and it breaks `reload_weights`
 
+    delta_net = importlib.import_module("vllm.model_executor.layers.mamba.ops.cpu.gdn_attention")
+    # The operator's schema is made from these.
+    _delta_net.__annotations__ = inspect.get_annotations(delta_net.cpu_gdn_attention_core, eval_str=True)
+    delta_net.cpu_gdn_attention_core = _delta_net
+
     if torch_utils.async_tensor_h2d.__defaults__ == (True,):  # 0.23 would pin memory, for Omni's audio tower
         torch_utils.async_tensor_h2d.__defaults__ = (False,)
 
@@ -119,6 +126,38 @@ def _attention(*, query, key_cache, value_cache, output, query_start_loc, seq_le
             attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
             result = attend(query[start:end].transpose(0, 1), k, v, causal)
             output[start:end] = result.transpose(0, 1).reshape_as(output[start:end])
+
+
+def _delta_net(mixed_qkv, b, a, core_attn_out, layer_name):
+    """The convolution and the recurrence, token by token, on the states that vLLM keeps for each request."""
+    import torch
+    from torch.nn import functional
+    from vllm.forward_context import get_forward_context
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+    from vllm.utils.torch_utils import _resolve_layer_name
+
+    context = get_forward_context()
+    if context.attn_metadata is None:
+        return
+    layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
+    step, (windows, states) = context.attn_metadata[layer.prefix], layer.kv_cache
+    bounds = step.non_spec_query_start_loc.tolist()
+    decays = (-layer.A_log.exp() * functional.softplus(a.float() + layer.dt_bias)).exp()
+    for request, (start, end) in enumerate(itertools.pairwise(bounds)):
+        slot = step.non_spec_state_indices_tensor[request].item()
+        window, state = windows[slot] if is_conv_state_dim_first() else windows[slot].T, states[slot]
+        if step.has_initial_state is not None and not step.has_initial_state[request]:
+            window.zero_(), state.zero_()
+        seen = torch.cat([window, mixed_qkv[start:end].T], 1)
+        window.copy_(seen[:, -window.shape[1] :])
+        mixed = functional.silu(functional.conv1d(seen, layer.conv1d.weight, groups=len(seen))).T.contiguous()
+        q, k, v = (t[0].float() for t in layer.rearrange_mixed_qkv(mixed))
+        q, k = (t * (t.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for t in (q, k))
+        q, k = (t.repeat_interleave(v.shape[1] // t.shape[1], 1)[..., None] for t in (q / q.shape[-1] ** 0.5, k))
+        for i, token in enumerate(range(start, end)):  # a state is [head, value, key]
+            state *= decays[token, :, None, None]
+            state += b[token, :, None, None].sigmoid() * (v[i, ..., None] - state @ k[i]) @ k[i].mT
+            core_attn_out[token] = (state @ q[i])[..., 0]
 
 
 def _experts(output, x, gate_up, down, gate_up_bias, down_bias, weights, chosen, *_):

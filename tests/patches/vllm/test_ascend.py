@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import family_models
 import pytest
 import torch
 
@@ -24,6 +25,7 @@ from helpers import assert_close, fallbacks, kernel_calls
 
 pytestmark = pytest.mark.rig("vllm-ascend")
 THEIR_PATCH, KERNEL = "vllm_ascend.patch.worker.patch_qwen3vl", "triton_split_qkv_rmsnorm_mrope"
+THEIR_PATCH_OF_QWEN3_5 = "vllm_ascend.patch.worker.patch_qwen3_5"
 THEIR_ATTENTION = "npu_fused_infer_attention_score"
 
 
@@ -121,6 +123,33 @@ def test_its_kernel_stays_and_gets_one_table(attention, their_kernel):
     assert fallbacks("RMSNorm") == {("no gain", "vllm_ascend's AscendRMSNorm.forward_oot")}
 
 
+def test_its_attention_for_qwen3_5_gets_one_table(worker, monkeypatch):
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+    from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
+    from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
+
+    def kernel(*, qkv, cos_sin, **_):
+        tables.append(cos_sin)
+        return qkv, qkv, qkv, qkv
+
+    tables = []
+    monkeypatch.setitem(vars(torch.ops.vllm), KERNEL, kernel)
+    accel.patch_all(strict=True)
+    importlib.import_module(THEIR_PATCH_OF_QWEN3_5)
+    layer = SimpleNamespace(num_heads=4, num_kv_heads=2, head_dim=256, attn_output_gate=True, attn=lambda q, k, v: q)
+    layer.config = SimpleNamespace(model_type="qwen3_5_text", rms_norm_eps=1e-6)
+    layer.qkv_proj = layer.o_proj = lambda x: (x, None)
+    layer.q_norm = layer.k_norm = GemmaRMSNorm(256).npu()
+    layer.rotary_emb = MRotaryEmbedding(256, 64, 64, 100.0, True, torch.float32, [11, 11, 10], True).npu()
+    for positions in (POSITIONS, POSITIONS.flip(1)):
+        step = with_memo(positions.npu())
+        for _ in range(3):
+            Qwen3NextAttention.forward(layer, step, QKV.npu())
+            assert torch.equal(tables[-1].cpu(), layer.rotary_emb.cos_sin_cache.cpu()[positions])
+    assert list(collections.Counter(map(id, tables)).values()) == [3, 3]
+    assert fallbacks("GemmaRMSNorm") == {("unsupported", "vllm_ascend's AscendGemmaRMSNorm")}
+
+
 def test_without_its_kernel_the_cached_table_goes_to_npu_rotary_mul(attention):
     from rigs.ascend_device import calls as vendor_calls
 
@@ -190,6 +219,18 @@ def test_the_towers_attention_is_replaced_only_by_force(tower, monkeypatch, mode
     assert stocks_calls == {"npu_rotary_mul": 2, THEIR_ATTENTION: 2}
     assert calls == {"npu_rotary_mul": 4, attention: 2, "npu_add_layer_norm": 2}
     assert (("no gain", f"vllm_ascend's {THEIR_ATTENTION}") in fallbacks()) == (mode == "auto")
+
+
+def test_the_tower_of_qwen3_5_is_fused_too(tower):
+    from vllm.model_executor.models import qwen3_5
+
+    config = family_models.config("qwen3_5").vision_config
+    assert type(tower(config=config)) is qwen3_5.Qwen3_VisionTransformer
+    (truth, _), (stock, _) = run_tower(tower(torch.float16, config=config)), run_tower(tower(config=config))
+    accel.patch_all(strict=True)
+    ours, calls = run_tower(tower(config=config))
+    Error("the tower", relative_error(ours, truth), relative_error(stock, truth)).require_no_worse()
+    assert calls == {"npu_rotary_mul": 4, THEIR_ATTENTION: 2, "npu_add_layer_norm": 2}
 
 
 @pytest.mark.parametrize(
