@@ -3,6 +3,7 @@
 import family_models
 import media
 import pytest
+import qwen3_5_models
 import torch
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
@@ -13,12 +14,13 @@ from accel._dispatch._accuracy import relative_error
 from accel._models._building import transformers_release
 from accel.batching import pack
 from accel.patches.transformers.compact import layout
+from accel.patches.transformers.packing import delta_net
 from helpers import assert_close, fallbacks, kernel_calls
 from shared_batches import GROUP, batch_of, like_stock, step
 
-pytestmark = pytest.mark.skipif(transformers_release() < (5, 13), reason="this release has one mask for all layers")
+pytestmark = pytest.mark.skipif(transformers_release() < (5, 5), reason="this release has a cache of its own")
 packs = pytest.mark.skipif(transformers_release() < (5, 20), reason="pack refuses this release")
-compacts = pytest.mark.skipif(transformers_release() < (5, 16), reason="a decorator hides the delta net's code")
+compacts = pytest.mark.skipif((5, 13) <= transformers_release() < (5, 16), reason="a decorator hides the delta net")
 MIX = [[("text", 3), ("image", 4, 6), ("text", 5)], [("text", 1)], [("video", 2, 2, 4), ("text", 4)], [("text", 70)]]
 
 
@@ -65,6 +67,16 @@ def test_packed_samples_give_what_they_give_alone(model, caplog):
 
     check()
     assert caplog.text.count("Stock transformers would carry each sample into the next") == 1
+
+
+@pytest.mark.skipif(transformers_release() >= (5, 9), reason="this release hands the bounds to the kernels")
+def test_samples_are_set_apart_where_the_kernels_would_not_get_their_bounds(model, monkeypatch):
+    monkeypatch.setattr(delta_net, "_has_kernels_for_bounds", lambda device: True)
+    batch = rows_of([9, 6])
+    separate = run(model, *alone(batch, [9, 6]))
+    bounds = {"cu_seq_lens_q": torch.tensor([0, 9, 15]).int(), "seq_idx": torch.tensor([[0] * 9 + [1] * 6]).int()}
+    accel.patch_all(strict=True)
+    assert_close(run(model, batch | bounds), separate, 2e-4)
 
 
 def counted(*positions):
@@ -196,6 +208,17 @@ def test_compact(model, left):
     saved = like_stock(lambda: step(model, batch_of(GROUP, left)), 2e-4)
     assert saved.padding_tokens
     assert saved.shared_tokens
+
+
+@compacts
+@pytest.mark.on_demand
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_deeper_moe_with_grouped_heads_is_packed_and_compacted(attention):
+    model, batch = qwen3_5_models.build("qwen3_5_moe", attention), rows_of([9, 6])
+    separate = run(model, *alone(batch, [9, 6]))
+    assert like_stock(lambda: step(model, batch_of(GROUP)), 2e-4).shared_tokens
+    accel.patch_all(strict=True)
+    assert_close(run(model, batch), separate, 2e-4)
 
 
 @compacts
