@@ -151,7 +151,8 @@ def vllm(session: nox.Session, release: str) -> None:
 def verl(session: nox.Session) -> None:
     """On demand, verl's FSDP engine on two CPU ranks and on the CUDA rig, with the transformers that it pins."""
     install(session, "verl")
-    pytest(session, "--on-demand", "--numprocesses=0", "trainers/test_verl.py", "trainers/test_verl_sharing.py")
+    pytest(session, "--on-demand", "--numprocesses=0", "trainers", "-k", "test_verl and not devices")
+    pytest(session, "--on-demand", "patches/transformers/test_delta_net.py")  # on an older transformers
     pytest(session, "--on-demand", "--numprocesses=0", "--rig=cuda", "trainers/test_verl_devices.py")
 
 

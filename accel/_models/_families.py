@@ -186,7 +186,9 @@ FAMILIES = [
         recurrent=True,
         zero_centred=True,
         video_timestamps=True,
+        flops=True,
         batching=True,
+        vllm_weights=True,
     ),
     Family(
         model_type="qwen3_5_moe",
@@ -200,7 +202,9 @@ FAMILIES = [
         zero_centred=True,
         moe=True,
         video_timestamps=True,
+        flops=True,
         batching=True,
+        vllm_weights=True,
     ),
     Family(
         model_type="qwen4",

@@ -21,7 +21,10 @@ from generation import (
 from helpers import assert_close, fallbacks
 from shared_batches import GROUP, batch_of
 
-pytestmark = pytest.mark.skipif(transformers_release() < (5, 16), reason="a decorator hides the delta net's code")
+pytestmark = pytest.mark.skipif(
+    transformers_release() < (5, 5) or (5, 13) <= transformers_release() < (5, 16),
+    reason="this release has a cache of its own, or a decorator that hides the delta net's code",
+)
 
 
 @pytest.fixture

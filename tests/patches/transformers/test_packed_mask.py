@@ -195,7 +195,7 @@ def offloading(model):
 
 def saving_its_masks(model_type, attention="sdpa"):
     """This wrapper hands the layers' keywords to the checkpoint as inputs."""
-    if model_type == "qwen3_5" and transformers_release() < (5, 16):
+    if model_type == "qwen3_5" and (transformers_release() < (5, 5) or (5, 13) <= transformers_release() < (5, 16)):
         pytest.skip("this release's delta net takes no mask of ours")
     model = family_models.with_long_memory() if model_type == "qwen3_5" else family_models.build(model_type)
     model.set_attn_implementation(attention)
