@@ -20,6 +20,7 @@ def patch_all(
     mixed_batches: bool = False,
     strict: bool = False,
     compact: bool = False,
+    keep_groups: bool = False,
     **options: bool,
 ) -> Status:
     """Make supported models call accel's ops: those already imported now, the others on import.
@@ -29,7 +30,8 @@ def patch_all(
 
     With `fused_loss`, a training forward with labels returns no logits. With `mixed_batches`, every
     forward calls each tower equally often, so that ranks with unlike batches stay in step. With `compact`, padding
-    is not computed and its outputs are zeros, and a prefix or an image that rows share is computed once.
+    is not computed and its outputs are zeros, and a prefix or an image that rows share is computed once. With
+    `keep_groups`, TRL and verl keep the answers to a prompt in one optimiser step, which changes the run.
     Any other keyword turns on a plugin's opt-in patch of that name.
     """
     if strict:
@@ -37,6 +39,7 @@ def patch_all(
     if unknown := options.keys() - switches():
         raise TypeError(f"patch_all() has no option {min(unknown)!r}. Choose from only, skip, {', '.join(switches())}")
     options |= {"fused_loss": fused_loss, "mixed_batches": mixed_batches, "compact": compact}
+    options["keep_groups"] = keep_groups
     only, skip = listed(only), listed(skip)
     asked_for = {name: True for name, is_on in options.items() if is_on}
     off = resolve(only, skip, asked_for)

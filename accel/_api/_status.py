@@ -99,6 +99,26 @@ class Compact:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """Totals over the batches of TRL and verl under `compact=True`.
+
+    A token is lost if groups kept together would have shared it, and the order of the rows did not allow that.
+    """
+
+    tokens: int = 0
+    lost_within_steps: int = 0
+    lost_between_steps: int = 0  # which `keep_groups` saves
+
+    @property
+    def tokens_lost(self) -> float:
+        return (self.lost_within_steps + self.lost_between_steps) / max(1, self.tokens)
+
+    def __str__(self) -> str:
+        kinds = f"{self.lost_within_steps} within optimiser steps and {self.lost_between_steps} between them"
+        return f"the order of the rows cost {self.tokens_lost:.0%} of {self.tokens} tokens ({kinds})"
+
+
+@dataclass(frozen=True)
 class Status:
     """What `accel.status()` returns. docs/usage.md describes the fields."""
 
@@ -111,6 +131,7 @@ class Status:
     compact: Compact = field(default_factory=Compact)
     models: tuple[Model, ...] = ()
     advice: str = ""
+    groups: Groups = field(default_factory=Groups)
 
     def __str__(self) -> str:
         return "\n".join([*summary(self), "print(accel.status().details()) lists every patch and kernel."])
@@ -127,6 +148,7 @@ class Status:
             ],
             "Decoding": [[str(self.decoding)]] if self.decoding.eager_steps else [],
             "Compact": [[str(self.compact)]] if self.compact.tokens else [],
+            "Groups": [[str(self.groups)]] if self.groups.tokens else [],
             "Fallbacks": [(f.name, f.device, f.cause, f.reason) for f in self.fallbacks],
             "Broken plugins": [(plugin.name, plugin.reason) for plugin in self.broken_plugins],
         }
@@ -170,6 +192,7 @@ def snapshot() -> Status:
         broken_plugins=tuple(BrokenPlugin(*item) for item in found.broken_plugins.items()),
         decoding=Decoding(**record.counters["generate"]),
         compact=Compact(**record.counters["compact"]),
+        groups=Groups(**record.counters["groups"]),
         models=tuple(record.models),
     )
 

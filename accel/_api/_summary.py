@@ -30,6 +30,7 @@ def summary(status: "Status") -> list[str]:
         "Fused": list(_fused(status)),
         "Decoding": [str(status.decoding)] if status.decoding.eager_steps else [],
         "Compact": [str(status.compact)] if status.compact.tokens else [],
+        "Groups": [str(status.groups)] if status.groups.tokens else [],
         "Not fused": broken + _by_reason(entries, _FAULTS) + _by_reason(_asked_in_vain(status, in_use), ["absent"]),
         "Left as it is": _by_reason(entries, ["no gain", "switched off"]),
         "Not used yet": [", ".join(idle)] if (idle := _idle_options(status, in_use)) else [],
