@@ -135,7 +135,7 @@ def older_triton(session: nox.Session) -> None:
 def older_trl(session: nox.Session) -> None:
     """On demand, the trainers of TRL 1.20."""
     install_in_main(session, "older-trl")
-    pytest(session, "trainers/test_trl.py", "clients", *session.posargs)
+    pytest(session, "trainers/test_trl.py", "groups/test_trl_groups.py", "clients", *session.posargs)
 
 
 @nox.session
@@ -151,7 +151,7 @@ def vllm(session: nox.Session, release: str) -> None:
 def verl(session: nox.Session) -> None:
     """On demand, verl's FSDP engine on two CPU ranks and on the CUDA rig, with the transformers that it pins."""
     install(session, "verl")
-    pytest(session, "--on-demand", "--numprocesses=0", "trainers", "-k", "test_verl and not devices")
+    pytest(session, "--on-demand", "--numprocesses=0", "trainers", "groups", "-k", "test_verl and not devices")
     pytest(session, "--on-demand", "patches/transformers/test_delta_net.py")  # on an older transformers
     pytest(session, "--on-demand", "--numprocesses=0", "--rig=cuda", "trainers/test_verl_devices.py")
 

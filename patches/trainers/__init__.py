@@ -1,7 +1,7 @@
 """Trainers that take log-probs by themselves, which `fused_loss` then reaches."""
 
 from accel._internal import declare_dependencies
-from accel.patches.trainers import llamafactory, ms_swift, ms_swift_wrappers, trl, verl, verl_model
+from accel.patches.trainers import groups, llamafactory, ms_swift, ms_swift_wrappers, trl, verl, verl_model
 
 PATCHES = [
     *trl.PATCHES,
@@ -10,6 +10,7 @@ PATCHES = [
     *llamafactory.PATCHES,
     *ms_swift.PATCHES,
     *ms_swift_wrappers.PATCHES,
+    *groups.PATCHES,
 ]
 
 declare_dependencies("verl", "tensordict", "flash_attn")

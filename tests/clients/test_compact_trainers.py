@@ -92,14 +92,6 @@ def test_grpo_computes_each_prompt_once(checkpoint, model_type, lora):
             assert saved.shared_patches == saved.patches * (GROUP - 1) // GROUP > 0
 
 
-def test_grpo_shares_less_where_it_deals_groups_over_micro_batches(checkpoint):
-    """TRL shuffles the rows of a step before it cuts them up, so a micro-batch of a group's size is not one group."""
-    split = {"per_device_train_batch_size": GROUP, "gradient_accumulation_steps": 2}
-    rollouts, updates = grpo_like_stock(checkpoint(), **split)
-    in_rollouts, in_updates = (sum(saved.shared_patches for saved in each) for each in (rollouts, updates))
-    assert 0 < in_updates < in_rollouts
-
-
 @pytest.mark.parametrize("disable_dropout", [False, True])
 def test_grpo_keeps_the_adapters_dropout_unless_told(checkpoint, disable_dropout):
     accel.patch_all(compact=True, strict=True)
