@@ -42,13 +42,11 @@ class Packing:
     def lengths(self, shape: tuple[int, int], counter: Tensor | None, recurrent: bool) -> list[int] | Refusal:
         """For a call without a mask, whose text positions are `counter`. Empty if each row is one sample."""
         rows, width = shape
-        if self.is_flash and self.marks.keys() >= set(MARKS[:4]):
+        if self.is_flash and all(name in self.marks for name in MARKS[:4]):
             counter = None  # which it then ignores
         elif counter is None:
             return _MAY_MIX if "cu_seq_lens_q" in self.marks else []
-        tensors = {
-            name: self.marks[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx") if name in self.marks
-        }
+        tensors = {name: mark for name, mark in self.marks.items() if not name.startswith("max_length")}
         host = _on_host(tensors if counter is None else tensors | {"counter": counter})
         given = [host[name].tolist() for name in MARKS[:2] if name in host]
         if counter is None:

@@ -127,8 +127,8 @@ def _give_the_npu_the_copies(module: ModuleType) -> None:
     rewrite(
         module,
         "npu_flash_attn_varlen_func",
-        template="cu_seqlens_q, cu_seqlens_k = on_host(cu_seqlens_q), on_host(cu_seqlens_k)\n...",
-        helpers={"on_host": on_host},
+        template="cu_seqlens_q, cu_seqlens_k = both_on_host(cu_seqlens_q, cu_seqlens_k)\n...",
+        helpers={"both_on_host": lambda *bounds: map(on_host, bounds)},
     )
 
 
