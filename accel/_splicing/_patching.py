@@ -14,9 +14,9 @@ from accel._registry._changes import Journal
 from accel._registry._discovery import registry
 from accel._registry._hooks import Patch
 from accel._report._refusal import Refusal, refusal_in
-from accel._splicing._releases import explained
+from accel._splicing._releases import explained, is_missing
 from accel._splicing._splice import Splice
-from accel._support._log import warn_once
+from accel._support._log import Unavailable, warn_once
 from accel._support._signals import raise_if_interruption
 
 
@@ -67,7 +67,9 @@ def watch_imports() -> None:
     """Not to be called under the lock: importing can wait for a thread that is waiting for the lock."""
     from wrapt import register_post_import_hook
 
-    for module in {patch.module for patch in registry().patches} - _watched - sys.modules.keys():
+    modules = {patch.module for patch in registry().patches}
+    modules |= {patch.module.partition(".")[0] for patch in registry().patches if patch.tested_with}
+    for module in modules - _watched - sys.modules.keys():
         _watched.add(module)
         register_post_import_hook(_on_import, module)
 
@@ -138,6 +140,8 @@ def _reconcile(may_raise: bool) -> None:
         module = sys.modules.get(patch.module)
         if module and patch.module not in _watched:
             _apply(patch, module, may_raise)
+        else:
+            _refuse_if_missing(patch, may_raise)
 
 
 def _on_import(module: ModuleType) -> None:
@@ -147,6 +151,8 @@ def _on_import(module: ModuleType) -> None:
         for patch in registry().patches:
             if patch.module == module.__name__:
                 _apply(patch, module, may_raise=True)
+            elif patch.module.partition(".")[0] == module.__name__:
+                _refuse_if_missing(patch, may_raise=True)
 
 
 def _apply(patch: Patch, module: ModuleType, may_raise: bool) -> None:
@@ -162,13 +168,22 @@ def _apply(patch: Patch, module: ModuleType, may_raise: bool) -> None:
         raise_if_interruption(error)
         if not isinstance(error, Exception):
             raise
-        refusal = _refused[patch] = explained(patch, refusal_in(error, "the patch"))
-        if refusal.cause == "absent":  # the installed code lacks what the patch is for
-            return
-        message = f"patch {patch.name} cannot be applied to {patch.module}: {refusal}"
-        if may_raise and _request and (_request.strict or patch.required):
-            raise RuntimeError(f"accel: {message}") from error
-        warn_once(message)
+        _refuse(patch, error, may_raise)
+
+
+def _refuse_if_missing(patch: Patch, may_raise: bool) -> None:
+    if not _unwanted(patch) and is_missing(patch):
+        _refuse(patch, Unavailable(Refusal("absent", patch.module, "is missing from this release")), may_raise)
+
+
+def _refuse(patch: Patch, error: Exception, may_raise: bool) -> None:
+    refusal = _refused[patch] = explained(patch, refusal_in(error, "the patch"))
+    if refusal.cause == "absent":  # the installed code lacks what the patch is for
+        return
+    message = f"patch {patch.name} cannot be applied to {patch.module}: {refusal}"
+    if may_raise and _request and (_request.strict or patch.required):
+        raise RuntimeError(f"accel: {message}") from error
+    warn_once(message)
 
 
 def _withdraw(patch: Patch) -> None:

@@ -1,6 +1,6 @@
 """Match a run of statements against a pattern: an UPPER_CASE name is one variable, and `...` is any block.
 
-The order of a call's keywords does not count, and neither does the annotation of an assignment.
+`__` is any expression. The order of a call's keywords does not count, nor does the annotation of an assignment.
 """
 
 import ast
@@ -53,11 +53,15 @@ def find(function: ast.FunctionDef, pattern: str) -> list[Match]:
 
 
 def nodes(function: ast.FunctionDef, pattern: str) -> list[ast.AST]:
-    """All that matches. A pattern that is one expression matches wherever that stands."""
+    """All that matches. One expression matches wherever it stands, and `{key: value}` in any dict."""
     first, *rest = parse(pattern)
-    if isinstance(first, ast.Expr) and not rest:
-        return [node for node in ast.walk(function) if _same(first.value, node, {})]
-    return [statement for match in find(function, pattern) for statement in match.statements]
+    if rest or not isinstance(first, ast.Expr):
+        return [statement for match in find(function, pattern) for statement in match.statements]
+    if isinstance(first.value, ast.Dict):
+        dicts = [node for node in ast.walk(function) if isinstance(node, ast.Dict)]
+        entries = [entry for each in dicts for entry in zip(each.keys, each.values, strict=True)]
+        return [value for key, value in entries if _same([*first.value.keys, *first.value.values], [key, value], {})]
+    return [node for node in ast.walk(function) if _same(first.value, node, {})]
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,6 +103,8 @@ def _parts(call: ast.Call) -> list[object]:
 
 
 def _same(wanted: Any, found: Any, variables: dict[str, str]) -> bool:
+    if isinstance(wanted, ast.Name) and wanted.id == "__":
+        return True
     if isinstance(wanted, ast.Assign) and isinstance(found, ast.AnnAssign):
         return _same([*wanted.targets, wanted.value], [found.target, found.value], variables)
     if type(wanted) is not type(found):

@@ -16,6 +16,7 @@ from accel._registry._hooks import Patch
 from accel._report._refusal import Refusal
 from accel._splicing._releases import explained
 from accel._support._log import Unavailable, describe, warn_once
+from accel._support._runtime import synchronize
 from accel._support._signals import raise_if_interruption
 
 Results = Mapping[str, Any]
@@ -63,6 +64,7 @@ class Probe:
         if (device, variant) not in self._verdicts:
             if refusal := capture(device):
                 return refusal
+            synchronize(device)  # the probe may read what another stream is still writing
             try:
                 self._verdicts[device, variant] = checked_apart(lambda: self._compare(device, args), device)
             except torch.OutOfMemoryError:

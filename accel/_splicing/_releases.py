@@ -3,6 +3,7 @@
 import importlib.metadata
 import re
 import sys
+from pathlib import Path
 
 from accel._registry._hooks import Patch
 from accel._report._refusal import Refusal
@@ -22,6 +23,16 @@ def explained(patch: Patch, refusal: Refusal) -> Refusal:
     if package:
         sentences.append(f"{package} {installed} is installed, and the newest release known to work is {newest}")
     return Refusal(cause, refusal.subject, ". ".join(sentences))
+
+
+def is_missing(patch: Patch) -> bool:
+    """Whether its package is imported, and has no such module. The patch would otherwise wait for it in silence."""
+    package, *parts = patch.module.split(".")
+    if not (patch.tested_with and parts) or patch.module in sys.modules:
+        return False
+    folders = [Path(folder) for folder in getattr(sys.modules.get(package), "__path__", ()) if Path(folder).is_dir()]
+    places = [folder.joinpath(*parts) for folder in folders]
+    return bool(places) and not any(place.exists() or any(place.parent.glob(f"{place.name}.*")) for place in places)
 
 
 def _installed(package: str, module: str) -> str:

@@ -23,17 +23,16 @@ def require_statements(module: ModuleType, path: str, *patterns: Pattern) -> Fun
     return function
 
 
-def require_confined(module: ModuleType, path: str, variable: str, *patterns: str) -> FunctionType:
-    """The function reads the variable only within the patterns. For one that a splice leaves unset, or sets in part."""
+def require_confined(module: ModuleType, path: str, value: str, *patterns: str) -> FunctionType:
+    """The function uses the variable or expression only within the patterns. For what a splice sets in part, or not."""
     function = _source.locate(module, path)
     stock = _source.definition(function)
     known = {inner for each in patterns for node in _pattern.nodes(stock, each) for inner in ast.walk(node)}
-    changed = {node.target for node in ast.walk(stock) if isinstance(node, ast.AugAssign)}  # which reads it too
-    for node in ast.walk(stock):
-        if not isinstance(node, ast.Name) or node.id != variable or node in known:
-            continue
-        if node in changed or not isinstance(node.ctx, ast.Store):
-            raise Unavailable(Refusal("replaced", path, f"uses {variable} in a new way, in line {node.lineno}"))
+    changed = [node.target for node in ast.walk(stock) if isinstance(node, ast.AugAssign)]
+    deleted = [target for node in ast.walk(stock) if isinstance(node, ast.Delete) for target in node.targets]
+    uses = [*_pattern.nodes(stock, value), *(node for node in changed + deleted if ast.unparse(node) == value)]
+    if new := [getattr(node, "lineno", 0) for node in uses if node not in known]:
+        raise Unavailable(Refusal("replaced", path, f"uses {value} in a new way, in line {min(new)}"))
     return function
 
 

@@ -1,5 +1,6 @@
 """What a patch confirms of a long function, its probe, and what the user is told when a release does not fit."""
 
+import importlib
 import linecache
 import sys
 import types
@@ -156,6 +157,24 @@ def test_what_a_newer_release_lacks_is_a_loss(release, declare, caplog, version,
 
     release(version=version)
     assert declare(apply).cause == cause
+    assert len(caplog.messages) == (cause == "replaced")
+
+
+@pytest.mark.parametrize(("version", "cause"), [("1.9", "absent"), ("2.0", "replaced")])
+@pytest.mark.parametrize("is_imported_first", [True, False])
+def test_a_module_that_has_moved_is_not_waited_for(tmp_path, monkeypatch, caplog, version, cause, is_imported_first):
+    name = tmp_path.name  # a hook fires once for a name
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "__init__.py").write_text(f"__version__ = {version!r}")
+    (tmp_path / name / "kept.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    patches = [Patch(part, f"{name}.{part}", print, tested_with=f"{name}==1.10") for part in ("kept", "moved")]
+    monkeypatch.setattr(registry(), "patches", [*patches, *registry().patches])
+    if is_imported_first:
+        importlib.import_module(name)
+    accel.patch_all(only=["kept", "moved"])
+    importlib.import_module(name)
+    assert [(each.state, each.cause) for each in accel.status().patches[:2]] == [("pending", None), ("skipped", cause)]
     assert len(caplog.messages) == (cause == "replaced")
 
 
