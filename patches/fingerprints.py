@@ -67,49 +67,14 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "fixed_cross_entropy": {
         "db1728f21917": "transformers 4.57.1 to 5.27.1",
     },
-    "TRL add_fused_lm_head": {
-        "b87243ce7fd3": "trl 1.20.0",
-        "99c7b67c80ad": "trl 1.21.0",
-    },
-    "TRL ChunkedLogProbFunction.forward": {
-        "99b2fe13f947": "trl 1.20.0",
-        "2ebc3aafd99c": "trl 1.21.0",
-    },
-    "verl forward_step": {
-        "75b9bb8d2804": "verl 0.9.1",
-    },
-    "verl prepare_model_inputs": {
-        "4c6fc7c7d912": "verl 0.9.1",
-    },
-    "verl prepare_model_outputs": {
-        "e092f78e5b86": "verl 0.9.1",
-    },
-    "verl _scale_logits_by_temperature": {
-        "8c5b4f99fbab": "verl 0.9.1",
-    },
-    "verl ppo_loss": {
-        "b8cdd0099edf": "verl 0.9.1",
-    },
     "verl Ulysses attention": {
-        "a3060d8a4a96": "verl 0.9.1",
+        "a3060d8a4a96": "verl 0.8.0 to 0.9.1",
     },
     "verl Ulysses slicing": {
-        "46ada9cc0da5": "verl 0.9.1",
+        "46ada9cc0da5": "verl 0.8.0 to 0.9.1",
     },
     "verl position embeddings": {
-        "e4ced842bf63": "verl 0.9.1",
-    },
-    "verl sft_loss": {
-        "cb93582dc61f": "verl 0.9.1",
-    },
-    "LLaMA-Factory concatenated_forward": {
-        "1155f99a9270": "llamafactory 0.9.5",
-    },
-    "LLaMA-Factory get_batch_loss_metrics": {
-        "fc3610ed0410": "llamafactory 0.9.5",
-    },
-    "LLaMA-Factory get_batch_logps": {
-        "dccfd7df1564": "llamafactory 0.9.5",
+        "e4ced842bf63": "verl 0.8.0 to 0.9.1",
     },
     "LoRA Linear.forward": {
         "12d89b1009a4": "peft 0.17.0 to 0.17.1",
@@ -119,29 +84,17 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
         "9eca95da60fd": "peft 0.17.0 to 0.17.1",
         "ed38075d6a9d": "peft 0.18.0 to 0.22.0",
     },
-    "ms-swift concatenated_forward": {
-        "254aac594a04": "ms-swift 4.6.0",
-    },
-    "ms-swift get_per_token_logps": {
-        "6438d56f1ea4": "ms-swift 4.6.0",
-    },
-    "ms-swift local forward": {
-        "2b81f107f862": "ms-swift 4.6.0",
-    },
     "ms-swift keep_device_forward": {
-        "470410dd06a0": "ms-swift 4.6.0",
+        "470410dd06a0": "ms-swift 4.4.2 to 4.6.0",
     },
     "ms-swift patch_frozen_module": {
         "1888ab2a2571": "ms-swift 4.6.0",
     },
-    "ms-swift mixed data": {
-        "f15504017920": "ms-swift 4.6.0",
-    },
     "ms-swift vision kwargs": {
-        "2cd9952fddd6": "ms-swift 4.6.0",
+        "2cd9952fddd6": "ms-swift 4.5.3 to 4.6.0",
     },
     "ms-swift deepstack": {
-        "ee59ab5579a6": "ms-swift 4.6.0",
+        "ee59ab5579a6": "ms-swift 4.4.2 to 4.6.0",
     },
     "vllm rms_norm": {
         "6ec725d60f0d": "vllm 0.23.0, 0.35.0, 0.36.0",

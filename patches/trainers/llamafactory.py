@@ -3,6 +3,7 @@
 This can go once `concatenated_forward` scores the labelled rows alone.
 """
 
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,53 +12,91 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from accel._internal import require_known, scores, why_not_scored
-from accel.patches.fingerprints import FINGERPRINTS
-from accel.plugin import Patch, Refusal, recognise, splice
+from accel._internal import Draws, Probe, Results, locate, require_confined, scores, why_not_scored
+from accel.patches.trainers.releases import LLAMA_FACTORY
+from accel.patches.trainers.stand_ins import VOCAB, Bigrams, plain_scores
+from accel.plugin import Patch, Refusal, splice
 
 _TRAINER = "CustomDPOTrainer"
+_FORWARD, _METRICS = f"{_TRAINER}.concatenated_forward", f"{_TRAINER}.get_batch_loss_metrics"
+_SKIPPED = """
+    all_logits = model(**batch, return_dict=True, use_cache=False).logits.to(torch.float32)
+    all_logps, valid_length = get_batch_logps(
+        logits=all_logits, labels=labels, ld_alpha=(self.ld_alpha if not is_ref_model else None)
+    )
+"""
 
 
 def _fuse(module: ModuleType) -> None:
-    require_known(module.get_batch_logps, FINGERPRINTS["LLaMA-Factory get_batch_logps"])
-    reader = recognise(
-        module, f"{_TRAINER}.get_batch_loss_metrics", FINGERPRINTS["LLaMA-Factory get_batch_loss_metrics"]
-    )
+    _require_only_means_read(module)
+    probe, ld_alpha = Probe("get_batch_logps", partial(_both, module)), "None if is_ref_model else self.ld_alpha"
     splice(
         module,
-        f"{_TRAINER}.concatenated_forward",
-        fingerprint=FINGERPRINTS["LLaMA-Factory concatenated_forward"],
-        pattern="""
-            all_logits: torch.Tensor = model(**batch, return_dict=True, use_cache=False).logits.to(torch.float32)
-            all_logps, valid_length = get_batch_logps(
-                logits=all_logits, labels=labels, ld_alpha=(self.ld_alpha if not is_ref_model else None)
-            )
-        """,
-        refuses="why_not(self, model)",
-        fused="all_logits, all_logps, valid_length = summed(model, batch, labels, self.ld_alpha, is_ref_model)",
-        helpers={"why_not": partial(_why_not, getattr(module, _TRAINER), reader), "summed": _summed_logprobs},
+        _FORWARD,
+        pattern=_SKIPPED,
+        refuses=f"why_not(self, model, labels.device, {ld_alpha})",
+        fused=f"all_logits, all_logps, valid_length = summed(model, batch, labels, {ld_alpha})",
+        helpers={
+            "why_not": partial(_why_not, getattr(module, _TRAINER), locate(module, _METRICS), probe),
+            "summed": _summed_logprobs,
+        },
     )
 
 
-def _why_not(kind: type, reader: object, trainer: Any, model: Any) -> Refusal | None:
+def _require_only_means_read(module: ModuleType) -> None:
+    """Follows the logits to the logs, since each place's mean logit will stand in for them."""
+    halves = "chosen_logits, rejected_logits = all_logits.split(__, dim=0)"
+    require_confined(module, _FORWARD, "all_logits", _SKIPPED, halves)
+    require_confined(module, _METRICS, "self.concatenated_forward", "model_output = __")
+    require_confined(module, _METRICS, "model_output", "model_output[__]")
+    for name in ("chosen_logits", "rejected_logits"):
+        require_confined(module, _FORWARD, name, f"{{'{name}': {name}}}")
+        require_confined(module, _METRICS, f"model_output['{name}']", f"policy_{name} = model_output['{name}']")
+        require_confined(module, _METRICS, f"policy_{name}", f"policy_{name}.mean()")
+
+
+def _why_not(
+    kind: type, reader: object, probe: Probe, trainer: Any, model: Any, device: torch.device, ld_alpha: float | None
+) -> Refusal | None:
     if getattr(trainer.get_batch_loss_metrics, "__func__", None) is not reader or type(trainer) is not kind:
         return Refusal("replaced", "the DPO trainer", "has been extended, and may read more than the mean logit")
-    return why_not_scored(model)
+    return why_not_scored(model) or probe.why_not(device, ld_alpha, ld_alpha)
 
 
 def _summed_logprobs(
-    model: Any, batch: dict[str, Any], labels: Tensor, ld_alpha: float | None, is_reference: bool
+    model: Any, batch: dict[str, Any], labels: Tensor, ld_alpha: float | None, scores: Callable[..., Any] = scores
 ) -> tuple[Tensor | None, Tensor, Tensor]:
     """Each place's mean logit, which is all that the logs take from the logits; each row's log-prob; and its length."""
     targets = pad(labels[:, 1:], (0, 1), value=-100)
     found = scores(model, batch | {"return_dict": True, "use_cache": False}, targets, mean_logits=True)
     logprobs, scored = found.logprobs, (targets != -100).to(found.logprobs.device)
     lengths = scored.sum(-1)
-    if ld_alpha is not None and not is_reference:  # LD-DPO discounts what the longer answer of a pair has over
+    if ld_alpha is not None:  # LD-DPO discounts what the longer answer of a pair has over
         ends = scored.int().argmax(-1) + lengths.view(2, -1).amin(0).repeat(2)
         is_beyond = torch.arange(scored.shape[1], device=ends.device) >= ends[:, None]
         logprobs = torch.where(is_beyond, ld_alpha * logprobs, logprobs)
     return found.mean_logits, logprobs.sum(-1), lengths
 
 
-PATCHES = [Patch("fused_loss", "llamafactory.train.dpo.trainer", _fuse, ops=("cross_entropy",))]
+def _both(module: ModuleType, draws: Draws, ld_alpha: float | None) -> tuple[Results, Results]:
+    """Two pairs, of which the first has the longer chosen answer, and the second the longer rejected one."""
+    model, ids = Bigrams(draws), draws.integers(VOCAB, 4, 10)
+    places = torch.arange(ids.shape[1], device=ids.device)
+    is_answer = torch.stack([(places >= start) & (places < end) for start, end in [(2, 10), (4, 6), (2, 5), (4, 9)]])
+    labels = ids.masked_fill(~is_answer, -100)
+    _, *ours = _summed_logprobs(model, {"input_ids": ids}, labels, ld_alpha, plain_scores)
+    theirs = module.get_batch_logps(logits=model(input_ids=ids).logits, labels=labels, ld_alpha=ld_alpha)
+    names = "a log-prob", "a length"
+    return dict(zip(names, ours, strict=True)), dict(zip(names, theirs, strict=True))
+
+
+PATCHES = [
+    Patch(
+        "fused_loss",
+        "llamafactory.train.dpo.trainer",
+        _fuse,
+        ops=("cross_entropy",),
+        tested_with=LLAMA_FACTORY,
+        without="DPO holds the logits of every token in fp32",
+    )
+]

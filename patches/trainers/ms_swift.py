@@ -4,6 +4,8 @@ Its SFT uses the model's loss, and needs no patch. This can go once ms-swift sen
 """
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -11,11 +13,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from accel._internal import scores, why_not_scored
-from accel.patches.fingerprints import FINGERPRINTS
-from accel.plugin import Patch, Refusal, recognise, splice
+from accel._internal import Draws, Probe, Results, require_confined, require_no_effects, scores, why_not_scored
+from accel.patches.trainers.releases import MS_SWIFT
+from accel.patches.trainers.stand_ins import VOCAB, Bigrams, plain_scores
+from accel.plugin import Patch, Refusal, splice
 
 DPO, GRPO, MIXIN = (f"swift.rlhf_trainers.{name}" for name in ("dpo_trainer", "grpo_trainer", "rlhf_mixin"))
+_SKIPPED_IN_DPO = """
+    outputs = model(**batch, use_cache=False)
+    all_logits = outputs.logits
+    if all_logits.shape[1] != labels.shape[1]:
+        all_logits = all_logits[:, -labels.shape[1]:]
+    if not self.is_encoder_decoder and self.template.sequence_parallel_size == 1:
+        labels = torch.roll(labels, shifts=-1, dims=1)
+    per_token_logps, mean_all_logits, loss_mask = self.get_per_token_logps(
+        all_logits, labels, label_pad_token_id=self.label_pad_token_id)
+"""
 
 
 def _why_not(trainer: Any, model: Any, ignore_index: int = -100) -> Refusal | None:
@@ -27,37 +40,48 @@ def _why_not(trainer: Any, model: Any, ignore_index: int = -100) -> Refusal | No
 
 
 def _fuse_dpo(module: ModuleType) -> None:
-    mixin = sys.modules[MIXIN]
-    recognise(mixin, "RLHFTrainerMixin.get_per_token_logps", FINGERPRINTS["ms-swift get_per_token_logps"])
+    path = "DPOTrainer.concatenated_forward"
+    require_confined(module, path, "all_logits", _SKIPPED_IN_DPO)
+    require_confined(module, path, "outputs", _SKIPPED_IN_DPO, "outputs.aux_loss")
+    require_no_effects(sys.modules[MIXIN], "RLHFTrainerMixin.get_per_token_logps")
     splice(
         module,
-        "DPOTrainer.concatenated_forward",
-        pattern="""
-            outputs = model(**batch, use_cache=False)
-            all_logits = outputs.logits
-            if all_logits.shape[1] != labels.shape[1]:
-                all_logits = all_logits[:, -labels.shape[1]:]
-            if not self.is_encoder_decoder and self.template.sequence_parallel_size == 1:
-                labels = torch.roll(labels, shifts=-1, dims=1)
-            per_token_logps, mean_all_logits, loss_mask = self.get_per_token_logps(
-                all_logits, labels, label_pad_token_id=self.label_pad_token_id)
-        """,
-        fingerprint=FINGERPRINTS["ms-swift concatenated_forward"],
-        refuses="why_not(self, model, self.label_pad_token_id)",
+        path,
+        pattern=_SKIPPED_IN_DPO,
+        refuses="why_not(self, model, self.label_pad_token_id) or probe.why_not(labels.device, id(self), self)",
         fused="outputs, labels, per_token_logps, mean_all_logits, loss_mask = score_pairs(model, batch, labels)",
-        helpers={"why_not": _why_not, "score_pairs": _score_pairs},
+        helpers={
+            "why_not": _why_not,
+            "probe": Probe("get_per_token_logps", _both_for_dpo),
+            "score_pairs": _score_pairs,
+        },
     )
 
 
-def _score_pairs(model: Any, batch: dict[str, Any], labels: Tensor) -> tuple[Any, Tensor, Tensor, Any, Tensor]:
+def _score_pairs(
+    model: Any, batch: dict[str, Any], labels: Tensor, scores: Callable[..., Any] = scores
+) -> tuple[Any, Tensor, Tensor, Tensor, Tensor]:
     """The labels are those of the places in `logits_to_keep`, which is a count, or for one row a boolean mask."""
     labels = labels.roll(-1, 1)
-    found = scores(model, batch | {"use_cache": False}, labels, mean_logits=True)
-    return found.output, labels, found.logprobs, found.mean_logits, labels != -100
+    found, is_scored = scores(model, batch | {"use_cache": False}, labels, mean_logits=True), labels != -100
+    means = found.mean_logits.masked_fill(~is_scored.to(found.mean_logits.device), 0)
+    return found.output, labels, found.logprobs, means, is_scored
+
+
+def _both_for_dpo(draws: Draws, trainer: Any) -> tuple[Results, Results]:
+    model, ids = Bigrams(draws), draws.integers(VOCAB, 2, 12)
+    _, labels, *ours = _score_pairs(model, {"input_ids": ids}, ids.masked_fill(ids % 3 == 1, -100), plain_scores)
+    theirs = trainer.get_per_token_logps(model(input_ids=ids).logits, labels, label_pad_token_id=-100)
+
+    def named(logprobs: Tensor, means: Tensor, mask: Tensor) -> Results:
+        return {"a log-prob": logprobs, "a mean logit": means.detach(), "the mask": mask}  # the means are only logged
+
+    return named(*ours), named(*theirs)
 
 
 def _fuse_grpo(module: ModuleType) -> None:
-    recognise(module, "GRPOTrainer._get_logps_via_local_forward", FINGERPRINTS["ms-swift local forward"])
+    require_no_effects(module, "GRPOTrainer._get_logps_via_local_forward")
+    arguments = "model_inputs, logits_to_keep, input_ids, compute_entropy"
     splice(
         module,
         "GRPOTrainer._get_per_token_logps_and_entropies_single",
@@ -65,20 +89,30 @@ def _fuse_grpo(module: ModuleType) -> None:
             logps, entropies = self._get_logps_via_local_forward(
                 model, model_inputs, logits_to_keep, input_ids, compute_entropy=compute_entropy)
         """,
-        refuses="why_not(self, model)",
-        fused="logps, entropies = score_completions(self, model, model_inputs, grpo_batch, compute_entropy)",
-        helpers={"why_not": _why_not, "score_completions": _score_completions},
+        refuses=f"why_not(self, model) or why_unlike(self, {arguments})",
+        fused=f"logps, entropies = score_completions(self, model, {arguments}, mask_of(self, grpo_batch))",
+        helpers={
+            "why_not": _why_not,
+            "why_unlike": partial(_why_unlike, Probe("_get_logps_via_local_forward", _both_for_grpo)),
+            "score_completions": _score_completions,
+            "mask_of": _mask_of,
+        },
     )
 
 
 def _score_completions(
-    trainer: Any, model: Any, inputs: dict[str, Any], batch: Any, entropy: bool
+    trainer: Any,
+    model: Any,
+    inputs: dict[str, Any],
+    length: int,
+    ids: Tensor,
+    entropy: bool,
+    mask: Tensor,
+    scores: Callable[..., Any] = scores,
 ) -> tuple[Tensor, Tensor | None]:
     """Zero outside the completion mask. ms-swift reads nothing there, and with `padding_free` fills in -1e10."""
-    ids, length = inputs["input_ids"], batch.logits_to_keep
     options = {"use_cache": False, "logits_to_keep": length + 1}
     inputs |= {name: value for name, value in options.items() if name in trainer.model_kwarg_keys}
-    mask = _packed_mask(trainer, batch) if trainer.template.padding_free else batch.completion_mask
     width = length + 1 if "logits_to_keep" in inputs else ids.shape[1]
     labels = pad(ids[:, -length:].masked_fill(~mask, -100), (width - length - 1, 1), value=-100)
     found = scores(model, inputs, labels, temperature=trainer.temperature, entropy=entropy)
@@ -86,15 +120,45 @@ def _score_completions(
     return found.logprobs[:, suffix], None if found.entropy is None else found.entropy[:, suffix]
 
 
-def _packed_mask(trainer: Any, batch: Any) -> Tensor:
+def _why_unlike(
+    probe: Probe, trainer: Any, inputs: dict[str, Any], length: int, ids: Tensor, entropy: bool
+) -> Refusal | None:
+    variant = id(trainer), trainer.temperature == 1, trainer.template.padding_free, entropy, frozenset(inputs)
+    return probe.why_not(ids.device, variant, trainer, inputs, length, ids.shape, entropy)
+
+
+def _both_for_grpo(
+    draws: Draws, trainer: Any, inputs: dict[str, Any], length: int, shape: torch.Size, entropy: bool
+) -> tuple[Results, Results]:
+    """With the call's own inputs, and other tokens."""
+    model, ids = Bigrams(draws), draws.integers(VOCAB, *shape)
+    inputs, mask = inputs | {"input_ids": ids}, torch.ones_like(ids[:, -length:], dtype=torch.bool)
+    ours = _score_completions(trainer, model, dict(inputs), length, ids, entropy, mask, plain_scores)
+    theirs = trainer._get_logps_via_local_forward(model, dict(inputs), length, ids, compute_entropy=entropy)
+
+    def named(results: tuple[Tensor, Tensor | None], given: dict[str, Any]) -> Results:
+        logprobs, entropies = results
+        # The cache and the number of logits change no log-prob.
+        passed = {name: id(value) for name, value in given.items() if name not in ("use_cache", "logits_to_keep")}
+        return {"a log-prob": logprobs, "an entropy": entropies, "what the model is given": passed}
+
+    our_inputs, their_inputs = model.calls
+    return named(ours, our_inputs), named(theirs, their_inputs)
+
+
+def _mask_of(trainer: Any, batch: Any) -> Tensor:
     """The completion mask has a row for each sample. Unpacking the places themselves shows where each one lies."""
-    mask, length = batch.completion_mask, batch.logits_to_keep
+    mask: Tensor = batch.completion_mask
+    if not trainer.template.padding_free:
+        return mask
+    length = batch.logits_to_keep
     places = torch.arange(length, dtype=torch.float32, device=mask.device)[None]
     unpacked, _ = trainer._unpad_logps_and_entropies(places, None, length, len(mask), batch.seq_lengths, False)
     return torch.isin(places, unpacked[mask])
 
 
+_patch = partial(Patch, "fused_loss", ops=("cross_entropy",), tested_with=MS_SWIFT)
 PATCHES = [
-    Patch("fused_loss", DPO, _fuse_dpo, ops=("cross_entropy",)),
-    Patch("fused_loss", GRPO, _fuse_grpo, ops=("cross_entropy",)),
+    _patch(DPO, _fuse_dpo, without="DPO builds all its logits at once, those of the padding too"),
+    _patch(GRPO, _fuse_grpo, without="GRPO builds all its logits at once, those of the padding too"),
 ]

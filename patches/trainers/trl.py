@@ -4,8 +4,12 @@ With Triton it scores only the labelled rows, in kernels of its own, and is left
 That patch can go once it picks the rows on all devices.
 """
 
+import ast
+import inspect
 from collections.abc import Callable
-from types import ModuleType
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -13,22 +17,34 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from accel._internal import (
+    Draws,
     Factors,
+    Probe,
+    Results,
     assign,
+    can_read,
     is_autocasting,
+    locate,
     note_run,
     package_of,
     registry,
     replaced_by,
-    require_known,
+    require_confined,
     token_losses,
     why_not_plain_float,
 )
-from accel.patches.fingerprints import FINGERPRINTS
+from accel.patches.trainers import trl_forward
+from accel.patches.trainers.releases import TRL
+from accel.patches.trainers.stand_ins import SPREAD, VOCAB, plain_losses
 from accel.patches.transformers.calls import labelled
-from accel.plugin import Patch, Refusal, Unavailable, note_refusal, recognise, rewrite
+from accel.plugin import Patch, Refusal, Unavailable, is_checking, note_refusal, rewrite
 
-_MODULE = "trl.trainer.utils"
+_MODULE, _ADD_HEAD = "trl.trainer.utils", "add_fused_lm_head"
+_GLOBALS = "_use_triton", "_ChunkedLogProbFunction"
+# The arguments of TRL's function that accel reads, or that change no result. Any other must have its default.
+_READ = {"hidden", "weight", "targets", "temperature", "outputs"}
+_IGNORED = {"ctx", "chunk_size"}
+_CPU = torch.device("cpu")
 # TRL's outputs that have no gradient, in its order. Each takes tempered fp32 logits, and their labels.
 _STATISTICS = {
     "log_sum_sq_probs": lambda logits, labels: (2 * logits).logsumexp(-1) - 2 * logits.logsumexp(-1),
@@ -43,54 +59,85 @@ def _fuse(module: ModuleType) -> None:
 
     That forward is a closure made for each model, so a splice would miss the trainers that exist already.
     """
-    if not hasattr(module, "add_fused_lm_head"):
+    if not hasattr(module, _ADD_HEAD):
         raise Unavailable(Refusal("absent", "this TRL", "has no fused head"))
-    recognise(module, "add_fused_lm_head", FINGERPRINTS["TRL add_fused_lm_head"])
-    for name in ("_use_triton", "_ChunkedLogProbFunction"):
+    for name in _GLOBALS:
         if package_of(getattr(module, name)) != "trl":
             raise Unavailable(replaced_by(name, getattr(module, name)))
-    require_known(module._ChunkedLogProbFunction.forward, FINGERPRINTS["TRL ChunkedLogProbFunction.forward"])
-    head = _Head(module._use_triton, module._ChunkedLogProbFunction)
+    add_head = require_confined(module, _ADD_HEAD, "_ChunkedLogProbFunction", "_ChunkedLogProbFunction.apply")
+    _require_sole_reader(module)
+    head = _Head(add_head, module._use_triton, module._ChunkedLogProbFunction)
     assign(vars(module), "_use_triton", head.picks_rows)
     assign(vars(module), "_ChunkedLogProbFunction", head)
 
 
+def _require_sole_reader(module: ModuleType) -> None:
+    """Other code would take the first of the globals to mean that Triton can run."""
+    for statement in ast.parse(inspect.getsource(module)).body:
+        reads = [node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and node.id in _GLOBALS]
+        if reads and getattr(statement, "name", None) != _ADD_HEAD:
+            raise Unavailable(Refusal("replaced", reads[0], f"is used outside {_ADD_HEAD}"))
+
+
 class _Head:
-    def __init__(self, use_triton: Callable[[torch.device], bool], stock: Any) -> None:
+    def __init__(self, add_head: FunctionType, use_triton: Callable[[torch.device], bool], stock: Any) -> None:
         self.use_triton, self.stock, self.methods = use_triton, stock, (stock.forward, stock.backward)
+        self.signature = inspect.signature(stock.forward)
+        if missing := _READ - self.signature.parameters.keys():
+            raise Unavailable(Refusal("replaced", stock.__name__, f"has no argument {min(missing)}"))
         # Devices without a backend, such as Neuron, compile anew for each number of rows.
         self.device_types = {backend.device_type for backend in registry().backends}
+        self.picking = Probe(_ADD_HEAD, lambda draws: trl_forward.with_and_without_picking(draws, add_head, stock))
+        self.scoring = Probe(stock.__name__, self._both)
+        self.result_count = 0  # which the probe finds
 
     def picks_rows(self, device: torch.device) -> bool:
-        return bool(self.use_triton(device)) or (device.type in self.device_types and not is_dynamo_compiling())
+        if self.use_triton(device):
+            return True
+        if device.type not in self.device_types or is_dynamo_compiling() or is_checking():
+            return False
+        return not note_refusal("fused_loss", self.picking.why_not(_CPU, ()))
 
-    def apply(self, *args: Any) -> Any:
-        if is_dynamo_compiling():
-            return self.stock.apply(*args)
-        hidden, weight, bias, labels, temperature, _, softcap, scale, outputs, support_ids, score_ids = args[:11]
-        options = {
-            "a bias": bias is not None,
-            "a soft cap": softcap is not None,
-            "a scale": scale != 1,
-            "support_ids": support_ids is not None,
-            "score_ids": score_ids is not None,
-            "a narrower unpadded_vocab_size": len(args) > 11 and args[11] not in (None, len(weight)),  # since TRL 1.21
-        }
-        if note_refusal("fused_loss", self._why_not(hidden, weight, options), hidden.device):
-            return self.stock.apply(*args)
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or is_checking():
+            return self.stock.apply(*args, **kwargs)
+        bound = self.signature.bind(None, *args, **kwargs)
+        bound.apply_defaults()
+        given = bound.arguments
+        hidden, variant = given["hidden"], (given["temperature"] == 1, *given["outputs"])
+        refusal = self._why_not(given) or self.scoring.why_not(hidden.device, variant, given)
+        if note_refusal("fused_loss", refusal, hidden.device):
+            return self.stock.apply(*args, **kwargs)
         note_run("fused_loss", _MODULE)
-        return _per_token(Factors(hidden, weight), labels, float(temperature), outputs)
+        return _per_token(given, self.result_count, token_losses)
 
-    def _why_not(self, hidden: Tensor, weight: Tensor, options: dict[str, bool]) -> Refusal | None:
+    def _both(self, draws: Draws, given: dict[str, Any]) -> tuple[Results, Results]:
+        hidden, weight = draws.floats(2 * VOCAB, 4), SPREAD / 2 * draws.floats(VOCAB, 4)
+        targets = draws.integers(VOCAB, len(hidden))
+        targets[0] = (weight @ hidden[0]).argmax()
+        small = given | {"hidden": hidden, "weight": weight, "targets": targets}
+        if small.get("vocab_size"):
+            small["vocab_size"] = VOCAB
+        theirs = self.stock.apply(*list(small.values())[1:])
+        self.result_count = len(theirs)
+        sides = _per_token(small, len(theirs), _plain_token_losses), theirs
+        ours, stock = ({f"result {number}": value for number, value in enumerate(side)} for side in sides)
+        return ours, stock
+
+    def _why_not(self, given: dict[str, Any]) -> Refusal | None:
+        hidden, weight = given["hidden"], given["weight"]
         if self.use_triton(hidden.device):
             return Refusal("no gain", "TRL's own kernels", "score only the labelled rows on this device")
         if hidden.device.type not in self.device_types:
             return Refusal("absent", "no backend", "serves this device, so TRL scores every row")
         if (self.stock.forward, self.stock.backward) != self.methods:
             return Refusal("replaced", "TRL's ChunkedLogProbFunction", "has been changed")
-        for option, is_given in options.items():
-            if is_given:
-                return Refusal("unsupported", "the head", f"has {option}, so TRL's code scores the labelled rows")
+        for name, value in given.items():
+            default = self.signature.parameters[name].default
+            if name in _READ | _IGNORED or (name == "vocab_size" and value == len(weight)):
+                continue
+            if isinstance(value, Tensor) or value != (None if default is inspect.Parameter.empty else default):
+                return Refusal("unsupported", "the head", f"is given {name}, so TRL's code scores the labelled rows")
         return _why_not_multiplied(hidden, weight)
 
 
@@ -106,8 +153,9 @@ def _why_not_multiplied(hidden: Tensor, weight: Tensor) -> Refusal | None:
     return None
 
 
-def _per_token(factors: Factors, labels: Tensor, temperature: float, outputs: tuple[str, ...]) -> list[Tensor | None]:
-    """What TRL's function returns: the log-probs, the entropy, the statistics, and the log-probs of `score_ids`."""
+def _per_token(given: dict[str, Any], count: int, token_losses: Callable[..., Tensor]) -> list[Tensor | None]:
+    """What TRL's function returns: the log-probs, the entropy, the statistics, and None for what is not asked for."""
+    temperature, outputs = float(given["temperature"]), given["outputs"]
     parts: dict[str, list[Tensor]] = {name: [] for name in _STATISTICS if name in outputs}
 
     def observe(logits: Tensor, labels: Tensor) -> None:
@@ -117,22 +165,58 @@ def _per_token(factors: Factors, labels: Tensor, temperature: float, outputs: tu
                 found.append(_STATISTICS[name](tempered, some_labels))
 
     entropy = "entropy" in outputs
-    losses = token_losses(factors, labels, temperature, entropy, observe if parts else None)
-    statistics = [torch.cat(parts[name]) if name in parts else None for name in _STATISTICS]
-    return [-losses[:, 0], losses[:, 1] if entropy else None, *statistics, None]
+    factors = Factors(given["hidden"], given["weight"])
+    losses = token_losses(factors, given["targets"], temperature, entropy, observe if parts else None)
+    results = [-losses[:, 0], losses[:, 1] if entropy else None]
+    results += [torch.cat(parts[name]) if name in parts else None for name in _STATISTICS]
+    return results + [None] * (count - len(results))
+
+
+def _plain_token_losses(factors: Factors, labels: Tensor, temperature: float, entropy: bool, observe: Any) -> Tensor:
+    logits = factors.hidden @ factors.weight.T
+    if observe:
+        observe(logits.detach(), labels)
+    return plain_losses(logits, labels, temperature, entropy)
 
 
 def _enter_the_labels(module: ModuleType) -> None:
     """The fused forward keeps the labels from the model. This reaches the trainers that are made from now on."""
-    if hasattr(module, "add_fused_lm_head"):  # an older TRL calls the model's own forward
-        rewrite(
-            module,
-            "add_fused_lm_head",
-            pattern="backbone_outputs = getattr(self, backbone_attr)(*args, **kwargs)",
-            fingerprint=FINGERPRINTS["TRL add_fused_lm_head"],
-            template="with labelled(labels, shift_labels): ...",
-            helpers={"labelled": labelled},
-        )
+    if not hasattr(module, _ADD_HEAD):  # an older TRL calls the model's own forward
+        raise Unavailable(Refusal("absent", "this TRL", "has no fused head"))
+    add_head = locate(module, _ADD_HEAD)
+    probe = Probe(_ADD_HEAD, lambda draws: trl_forward.with_and_without_labels(draws, add_head))
+    rewrite(
+        module,
+        _ADD_HEAD,
+        pattern="OUTPUTS = getattr(self, BACKBONE)(*args, **kwargs)",
+        template="with labelled(labels, shift_labels): ...",
+        helpers={"labelled": partial(_labelled, probe)},
+    )
 
 
-PATCHES = [Patch("fused_loss", _MODULE, _fuse, ops=("cross_entropy",)), Patch("compact", _MODULE, _enter_the_labels)]
+def _labelled(probe: Probe, labels: Any, shift_labels: Any) -> AbstractContextManager[None]:
+    given = labels if shift_labels is None else shift_labels
+    if not can_read(given):
+        return nullcontext()
+    if not is_checking() and note_refusal("compact", probe.why_not(_CPU, ())):
+        shift_labels = torch.zeros_like(given)  # any position may be read
+    return labelled(given, shift_labels)
+
+
+PATCHES = [
+    Patch(
+        "fused_loss",
+        _MODULE,
+        _fuse,
+        ops=("cross_entropy",),
+        tested_with=TRL,
+        without="the LM head scores prompts and padding too, on NPUs and CPUs",
+    ),
+    Patch(
+        "compact",
+        _MODULE,
+        _enter_the_labels,
+        tested_with=TRL,
+        without="compact cannot fall back in time for a label that is predicted from padding",
+    ),
+]

@@ -38,7 +38,8 @@ def loaded(model_type="qwen3_vl", lora=None):
     model.set_attn_implementation("sdpa")
     model.config.text_config.use_cache = False
     swift("model.models.qwen")._compat_qwen3_vl_mixed_data(model.model, None, is_moe="moe" in model_type)
-    swift("model.patcher").patch_frozen_module(model.model.visual)
+    if hasattr(swift("model.patcher"), "patch_frozen_module"):  # since 4.6
+        swift("model.patcher").patch_frozen_module(model.model.visual)
     if lora:
         tuners = swift("tuners")
         model = tuners.Swift.prepare_model(model, tuners.LoraConfig(target_modules=lora, init_lora_weights=False))
@@ -85,6 +86,7 @@ def dpo(model, *, packed=False, keep=True, moe=False):
         aux_loss_enabled=moe,
         is_encoder_decoder=False,
         label_pad_token_id=-100,
+        loss_type=["sigmoid"],
     )
     results = trainer.concatenated_forward(model, batch_of(model, packed=packed))
     margin = results["chosen_logps"] - 0.5 * results["rejected_logps"]

@@ -9,6 +9,7 @@ import accel
 from accel._loss import _head
 from accel._loss._factors import Factors
 from accel._models import tiny_inputs, tiny_model
+from accel.plugin import is_checking
 from documented_runs import SCRIPTS, assert_same_logs, stock_and_patched
 from helpers import assert_close, fallbacks, kernel_calls
 
@@ -18,7 +19,7 @@ VOCAB = tiny_model.VIDEO + 1
 
 @pytest.fixture
 def utils():
-    pytest.importorskip("trl", minversion="1.20")
+    pytest.importorskip("trl", minversion="1.16")
     return pytest.importorskip("trl.trainer.utils")
 
 
@@ -29,9 +30,12 @@ def rows(utils, monkeypatch):
 
     found, logits, fold = {"accel": [], "trl": []}, Factors.logits, chunked_logprob._forward_tile
     monkeypatch.setattr(Factors, "logits", lambda self: found["accel"].append(len(self.hidden)) or logits(self))
-    monkeypatch.setattr(
-        chunked_logprob, "_forward_tile", lambda *a, **k: found["trl"].append(len(a[0])) or fold(*a, **k)
-    )
+
+    def counted(tile, *args, **kwargs):
+        found["trl"] += [] if is_checking() else [len(tile)]
+        return fold(tile, *args, **kwargs)
+
+    monkeypatch.setattr(chunked_logprob, "_forward_tile", counted)
     return found
 
 
@@ -98,6 +102,7 @@ def test_what_accel_lacks_is_left_to_trl_on_the_scored_rows(utils, rows, case):
     if case == "bias":
         model.lm_head.bias = torch.nn.Parameter(torch.linspace(-1, 1, model.lm_head.out_features))
     elif case == "score_ids":
+        pytest.importorskip("trl", minversion="1.17")
         inputs["score_ids"] = torch.arange(3).expand(2, 18, 3)
     elif case == "ZeRO-3":
         model.lm_head.weight.ds_id = 0

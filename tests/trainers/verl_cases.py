@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import importlib
 from unittest import mock
 
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
+from trainers.edits import edited, misfits, warnings
 
 import accel
 from accel._loss import _head
@@ -13,6 +15,7 @@ from accel._loss._factors import Factors
 from accel._loss._logprobs import head_of
 from accel._models import tiny_inputs
 from accel.benchmarks.suites.trainers import _verl_actor as actor
+from accel.patches.trainers.releases import VERL
 from helpers import fallbacks, kernel_calls
 
 ANSWERS = ["Blue", "A fractal", "Gold"]
@@ -91,6 +94,24 @@ def stock_and_patched(checkpoint, loss="ppo", in_chunks=False, meddle=contextlib
         refused = fallbacks("fused_loss")
     counts = {"stock's rows": stock_rows, "rows": rows, "calls": calls}
     return {"stock": stock, "patched": patched, "fallbacks": refused} | counts
+
+
+@functools.cache
+def _shared_engine_and_batch(checkpoint, ulysses):
+    engine = {"ulysses_sequence_parallel_size": ulysses}
+    return _engine_and_batch(checkpoint, engine=engine, temperature=0.7, calculate_entropy=True)
+
+
+def with_an_edit(checkpoint, module, old, new, loss="ppo", ulysses=1, later=()):
+    """Two steps, stock and patched. `later` has the settings that only the second one has."""
+    engine, batch = _shared_engine_and_batch(checkpoint, ulysses)
+    second = batch.copy()
+    importlib.import_module("verl.utils.tensordict_utils").assign_non_tensor(second, **dict(later))
+    with edited(importlib.import_module(module), old, new), warnings() as messages:
+        stock = [step(engine, each, loss) for each in (batch, second)]
+        with _patched() as rows:
+            patched = [step(engine, each, loss) for each in (batch, second)]
+            return stock, patched, rows, messages, misfits(VERL)
 
 
 def places_with_a_value(checkpoint):

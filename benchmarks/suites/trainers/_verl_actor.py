@@ -15,6 +15,16 @@ from accel._support._runtime import require
 @functools.cache
 def engines() -> Any:
     """The engines' module. verl has no platform for the CPU, and must be given one before it imports that."""
+    if hasattr(require("verl.utils.device"), "get_platform"):
+        _set_cpu_platform()
+    else:  # verl 0.8 takes the CPU by itself, and only its padding for NPUs does without flash-attn
+        padding = require("verl.utils.npu_flash_attn_utils")
+        functions = padding.index_first_axis, padding.pad_input, padding.rearrange, padding.unpad_input
+        vars(require("verl.utils.attention_utils"))["_get_attention_functions"] = lambda: functions
+    return importlib.import_module("verl.workers.engine.fsdp.transformer_impl")
+
+
+def _set_cpu_platform() -> None:
     members = {
         "device_name": "cpu",
         "device_module": torch.cpu,
@@ -23,7 +33,6 @@ def engines() -> Any:
     }
     platform = type("PlatformCPU", (require("verl.plugin.platform.platform_cuda").PlatformCUDA,), members)
     require("verl.plugin.platform").set_platform(platform())
-    return importlib.import_module("verl.workers.engine.fsdp.transformer_impl")
 
 
 def new_engine(checkpoint: str, model_options: dict[str, Any], engine_options: dict[str, Any]) -> Any:

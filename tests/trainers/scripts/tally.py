@@ -6,6 +6,7 @@ from pathlib import Path
 
 import accel
 from accel._loss._factors import Factors
+from accel.plugin import is_checking
 
 counts, results = collections.Counter(), {}
 # Plain SGD, since Adam would hide a gradient of the wrong scale.
@@ -17,7 +18,7 @@ def count_calls(owner, name, counter, amount):
     original = getattr(owner, name)
 
     def counting(*args, **kwargs):
-        counts[counter] += int(amount(*args, **kwargs))
+        counts[counter] += 0 if is_checking() else int(amount(*args, **kwargs))
         return original(*args, **kwargs)
 
     setattr(owner, name, counting)
