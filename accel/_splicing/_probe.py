@@ -81,7 +81,7 @@ class Probe:
 
     def _compare(self, device: torch.device, args: tuple[Any, ...]) -> None:
         draws = Draws(device)
-        with _Isolated():
+        with _Isolated():  # type: ignore[no-untyped-call]
             ours, theirs = self._run(draws, *args)
             if differing := ours.keys() ^ theirs.keys():
                 raise Unavailable(f"only one of them gives {min(differing)}")

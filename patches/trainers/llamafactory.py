@@ -52,7 +52,7 @@ def _require_only_means_read(module: ModuleType) -> None:
     for name in ("chosen_logits", "rejected_logits"):
         require_confined(module, _FORWARD, name, f"{{'{name}': {name}}}")
         require_confined(module, _METRICS, f"model_output['{name}']", f"policy_{name} = model_output['{name}']")
-        require_confined(module, _METRICS, f"policy_{name}", f"policy_{name}.mean()")
+        require_confined(module, _METRICS, f"policy_{name}", f"policy_{name}.mean().item()")
 
 
 def _why_not(

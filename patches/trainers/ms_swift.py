@@ -43,6 +43,8 @@ def _fuse_dpo(module: ModuleType) -> None:
     path = "DPOTrainer.concatenated_forward"
     require_confined(module, path, "all_logits", _SKIPPED_IN_DPO)
     require_confined(module, path, "outputs", _SKIPPED_IN_DPO, "outputs.aux_loss")
+    logged = (f"output['mean_{kind}_logits'] = __" for kind in ("chosen", "rejected"))
+    require_confined(module, path, "mean_all_logits", *logged)  # which have no gradient
     require_no_effects(sys.modules[MIXIN], "RLHFTrainerMixin.get_per_token_logps")
     splice(
         module,

@@ -45,7 +45,7 @@ def edited(module, old, new):
 
 @contextlib.contextmanager
 def warnings():
-    """Yields a list of accel's warnings, with those that were given before."""
+    """Yields a list of accel's warnings. One that an earlier test caused is given again."""
     found, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: found.append(record.getMessage())
     _log.logger.addHandler(handler)

@@ -39,7 +39,6 @@ def compare(head_rows):  # noqa: F811
     ("method", "module", "old", "new"),
     [
         (dpo, DPO, KEPT, "origin_per_token_logps = 2 * per_token_logps"),
-        (dpo, DPO, KEPT, f"{KEPT}; mean_all_logits = mean_all_logits + mean_all_logits.detach().mean()"),
         (dpo, MIXIN, "selective_log_softmax(logits, labels)", "selective_log_softmax(logits.float(), labels)"),
         (grpo, GRPO, DIVIDED, "logits = logits / self.temperature"),
         (grpo, GRPO, "use_sp = self.template", "self.calls = 1; use_sp = self.template"),
@@ -55,6 +54,7 @@ def test_an_edit_elsewhere_keeps_the_gain(compare, method, module, old, new):
     [
         (dpo, DPO, KEPT, "origin_per_token_logps = per_token_logps + all_logits.logsumexp(-1)"),
         (dpo, DPO, KEPT, "origin_per_token_logps = per_token_logps + outputs.logits.logsumexp(-1)"),
+        (dpo, DPO, KEPT, "origin_per_token_logps = per_token_logps + mean_all_logits"),
         (dpo, DPO, "all_logits = outputs.logits", "all_logits = outputs.logits / 2"),
         (dpo, MIXIN, "selective_log_softmax(logits, labels)", "selective_log_softmax(logits / 2, labels)"),
         (dpo, MIXIN, "reduce_logits = logits.mean(-1)", "reduce_logits = logits.amax(-1)"),

@@ -1,5 +1,6 @@
 """verl's FSDP engine on gloo ranks, its entry point, and the recipe. `nox -s verl` runs them."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -68,6 +69,8 @@ SERVED = {
 
 @pytest.mark.parametrize("case", SERVED)
 def test_only_the_responses_go_through_the_head(run, case):
+    if case == "padded to a bucket":
+        pytest.importorskip("verl", minversion="0.9")
     for found in run(**SERVED[case]):
         assert found["rows"] == [SCORED, SCORED]
         assert min(found["stock's rows"]) > 5 * SCORED
@@ -132,6 +135,8 @@ def test_ulysses_where_a_rank_has_no_response(run, strategy):
 def train(folder, **variables):
     """The script never asks for a patch."""
     variables |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "HF_HUB_OFFLINE": "1"}
+    if "ACCEL_OPTIONS" in variables and importlib.metadata.version("verl").startswith("0.8."):
+        variables["VERL_USE_EXTERNAL_MODULES"] = "accel.auto"  # it loads no entry points
     command = [sys.executable, SCRIPTS / "with_verl.py"]
     return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
 
