@@ -15,12 +15,15 @@ from accel._support._runtime import require
 @functools.cache
 def engines() -> Any:
     """The engines' module. verl has no platform for the CPU, and must be given one before it imports that."""
-    if hasattr(require("verl.utils.device"), "get_platform"):
+    if hasattr(require("verl.utils.device"), "get_platform"):  # verl 0.8 takes the CPU by itself
         _set_cpu_platform()
-    else:  # verl 0.8 takes the CPU by itself, and only its padding for NPUs does without flash-attn
+    attention = require("verl.utils.attention_utils")
+    try:
+        attention._get_attention_functions()
+    except ImportError:  # before 0.9.1, only its padding for NPUs does without flash-attn
         padding = require("verl.utils.npu_flash_attn_utils")
         functions = padding.index_first_axis, padding.pad_input, padding.rearrange, padding.unpad_input
-        vars(require("verl.utils.attention_utils"))["_get_attention_functions"] = lambda: functions
+        vars(attention)["_get_attention_functions"] = lambda: functions
     return importlib.import_module("verl.workers.engine.fsdp.transformer_impl")
 
 
