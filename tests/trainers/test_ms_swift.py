@@ -32,7 +32,7 @@ SMALL_AND_OFFLINE = f"""
     --model_type qwen3_vl --template qwen3_vl --check_model false --use_hf true --report_to none
     --use_cpu true --torch_dtype float32 --bf16 false --fp16 false --dataloader_num_workers 0
     --max_steps {STEPS} --gradient_accumulation_steps 1 --learning_rate 1e-3 --logging_steps 1
-    --output_dir output --add_version false --save_strategy no
+    --output_dir output --add_version false --save_strategy no --dataloader_persistent_workers false
 """
 # Completions of several lengths, and a reward that tells them apart.
 SAMPLING = (
