@@ -22,7 +22,7 @@ LOCKS = Path("locks").absolute()
 FROM_PYTHON_3_10 = ["venv", "lint", "oldest"]
 FROM_PYTHON_3_11 = [
     *["main", "ascend", "vllm-0-36", "vllm-0-35", "vllm-0-23", "vllm-ascend"],
-    *["older-triton", "older-trl", "releases", "verl", "verl-ascend", "llamafactory", "ms-swift"],
+    *["older-triton", "releases", "verl", "verl-ascend", "llamafactory", "ms-swift"],
 ]
 # A group's pins of these hold, whatever its other packages ask for.
 OVERRIDING = ["torch", "torchvision", "triton", "transformers"]
@@ -37,6 +37,13 @@ UNUSED_BY_VLLM = [
     *["flashinfer-cubin", "flashinfer-python", "humming-kernels", "quack-kernels", "tilelang", "tokenspeed-mla"],
     *["nvidia-cudnn-frontend", "nvidia-cutlass-dsl"],
 ]
+# By each trainer, its environment and its tests.
+TRAINERS = {
+    "trl": ["main", "trainers/test_trl.py", "clients"],
+    "verl": ["verl", "--numprocesses=0", "trainers/test_verl.py", "trainers/test_verl_sharing.py"],
+    "ms-swift": ["ms-swift", "trainers", "-k", "ms_swift"],
+    "llamafactory": ["llamafactory", "trainers/test_llamafactory.py"],
+}
 # Files from most parts of accel, chosen for what they cover in a second.
 QUICK = [
     *["api/test_status.py", "api/test_interruptions.py", "registry/test_interface.py", "registry/test_options.py"],
@@ -132,10 +139,17 @@ def older_triton(session: nox.Session) -> None:
 
 
 @nox.session
-def older_trl(session: nox.Session) -> None:
-    """On demand, the trainers of TRL 1.20."""
-    install_in_main(session, "older-trl")
-    pytest(session, "trainers/test_trl.py", "groups/test_trl_groups.py", "clients", *session.posargs)
+def trainers(session: nox.Session) -> None:
+    """On demand, a trainer's tests on other releases of it: nox -s trainers -- trl==1.16.0 verl==0.8.0"""
+    packages = list(map(name_of, session.posargs))
+    if not packages or set(packages) - TRAINERS.keys():
+        session.error(f"name releases of {', '.join(TRAINERS)}: nox -s trainers -- trl==1.16.0")
+    for package, release in zip(packages, session.posargs, strict=True):
+        group, *tests = TRAINERS[package]
+        install(session, group)
+        # Without FlashAttention, verl before 0.9.1 needs einops to take the padding out.
+        pip_install(session, "--no-deps", release, *(["einops"] if package == "verl" else []))
+        pytest(session, "--on-demand", *tests)
 
 
 @nox.session
@@ -168,7 +182,7 @@ def verl_ascend(session: nox.Session) -> None:
 def llamafactory(session: nox.Session) -> None:
     """On demand, LLaMA-Factory's SFT and DPO."""
     install(session, "llamafactory")
-    pytest(session, "--on-demand", "trainers/test_llamafactory.py")
+    pytest(session, "--on-demand", "trainers", "-k", "llamafactory")
 
 
 @nox.session
@@ -280,13 +294,13 @@ def install(session: nox.Session, group: str) -> None:
     install_accel(session)
 
 
-def install_in_main(session: nox.Session, group: str = "main") -> None:
+def install_in_main(session: nox.Session) -> None:
     """Moves the session into the environment of `main`, so that its gigabytes are installed once."""
     environment = session.virtualenv
     folder = str(Path(environment.location).with_name("main"))
     environment.location = environment.location_name = session.env["VIRTUAL_ENV"] = folder
     environment.create()
-    install(session, group)
+    install(session, "main")
 
 
 def install_locked(session: nox.Session, group: str) -> None:

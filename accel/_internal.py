@@ -55,7 +55,7 @@ from accel._report._record import Model, note_run, record
 from accel._report._refusal import HARMLESS, refusal_in
 from accel._splicing._hidden import note_hidden_methods
 from accel._splicing._patching import applied, is_on, requested, variable, why_skipped
-from accel._splicing._pattern import callee, callees, calls
+from accel._splicing._pattern import callee, callees, calls, nodes
 from accel._splicing._probe import Draws, Probe, Results
 from accel._splicing._reliance import require_confined, require_no_effects, require_statements
 from accel._splicing._verbs import contains
