@@ -39,7 +39,7 @@ UNUSED_BY_VLLM = [
 ]
 # By each trainer, its environment and its tests.
 TRAINERS = {
-    "trl": ["main", "trainers/test_trl.py", "clients"],
+    "trl": ["main", "trainers/test_trl.py", "groups/test_trl_groups.py", "clients"],
     "verl": ["verl", "--numprocesses=0", "trainers/test_verl.py", "trainers/test_verl_sharing.py"],
     "ms-swift": ["ms-swift", "trainers", "-k", "ms_swift"],
     "llamafactory": ["llamafactory", "trainers/test_llamafactory.py"],
