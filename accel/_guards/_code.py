@@ -15,6 +15,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorT
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._conditions import function_mode, interceptor
@@ -194,7 +195,7 @@ class _Walk:
     def class_of(self, function: FunctionType) -> type | None:
         """That of its `self`, which may be a subclass of the one that defines it."""
         kind = function.__globals__.get(function.__qualname__.rpartition(".")[0])
-        if not isinstance(kind, type):
+        if not isinstance(kind, type) or issubclass(kind, Function):  # whose methods take a context
             return None
         return next((each for each in self.classes if issubclass(each, kind)), kind)
 
@@ -268,6 +269,8 @@ class _Walk:
 
 def _is_named_for(function: Any, name: str) -> bool:
     """So that `F.silu = F.relu` shows. Upstream's own aliases only add words to a name, or drop some."""
+    if name == f"_{home(function).rpartition('.')[2]}_{function.__name__}":  # a private alias that names the module
+        return True
     namespace = home(function).partition("torch._C._")[2]  # `torch.linalg.norm` is named `linalg_norm`
     own_words = function.__name__.removeprefix(f"{namespace}_").strip("_").split("_")
     return all(own == word for own, word in zip(own_words, name.strip("_").split("_"), strict=False))
