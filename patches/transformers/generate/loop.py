@@ -4,6 +4,7 @@ Only the call of the text model changes. The loop, with its sampling, stopping a
 so does all that wraps the model. This can go once transformers decodes images and text like this by itself.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._internal import Status, current, entered, graphs_for, refusal_in, using
+from accel._internal import Status, Superseded, assign, current, entered, graphs_for, refusal_in, using
 from accel.patches.transformers.caches import attending, cache_in, cached_length, why_not_a_plain_cache
 from accel.patches.transformers.calls import GENERATION
 from accel.patches.transformers.generate.decoder import Decoder
@@ -26,6 +27,7 @@ from accel.plugin import Patch, Refusal, Unavailable, note_refusal, reroute, rew
 _ENDED = Refusal("absent", "the call", "has ended")
 _GRADIENTS = Refusal("unsupported", "gradients", "are enabled, and autograd keeps each step's keys and values")
 _OTHER_MODEL = Refusal("replaced", "the text model", "is not the one that took the first step")
+_guards: dict[str, StepGuard] = {}  # by the module of each family whose attention is patched
 _CHOICES_OF_ATTENTION = [
     """
     attention_interface: Callable = ALL_ATTENTION_FUNCTIONS.get_interface(
@@ -114,6 +116,12 @@ def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
     return model(**inputs)
 
 
+def text_model_of(family_module: str, model: Any, **inputs: Any) -> Any:
+    """For a call of the text model in another library's forward."""
+    guard = _guards.get(family_module)
+    return _text_model(guard, model, **inputs) if guard else model(**inputs)
+
+
 def _why_not_this_step(call: _Generation, model: Any) -> Refusal | None:
     if torch.is_grad_enabled():
         return _GRADIENTS
@@ -165,7 +173,10 @@ def _take_the_steps(model: Modeling) -> None:
         helpers={"in_step": _attention},
     )
     path, text_model = model.text_model_call()
-    reroute(model.module, path, {text_model: partial(_text_model, StepGuard(model))})
+    guard = StepGuard(model)
+    assign(_guards, model.family.module, guard)
+    with contextlib.suppress(Superseded):  # by a forward that gets `text_model_of`
+        reroute(model.module, path, {text_model: partial(_text_model, guard)})
 
 
 def _advice(status: Status) -> str:

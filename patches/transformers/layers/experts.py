@@ -85,14 +85,19 @@ def _in_place_of(moe: Any, key: str) -> Callable[..., Any]:
 
 
 def _why_unread(layer: Any) -> Refusal | None:
-    """PEFT's adapters on experts compute the weights, but a further read changes nothing."""
+    kind = beneath_adapters(layer)
+    return why_computed(kind, next((each for each in kind.__mro__ if each in _served), kind))
+
+
+def beneath_adapters(layer: Any) -> type:
+    """Its class. PEFT's adapters on experts compute the weights, but a further read changes nothing."""
     kind = type(layer)
     if parametrize.is_parametrized(layer):
         steps = [type(step) for steps in layer.parametrizations.values() for step in steps]
         # Older releases of PEFT do without PyTorch's cache, and add a fixed tensor at each read.
         if parametrize._cache_enabled or all(step.__name__ == "_LoraParameterProxy" for step in steps):
             kind = kind.__bases__[0]
-    return why_computed(kind, next((each for each in kind.__mro__ if each in _served), kind))
+    return kind
 
 
 def _why_not_layout(layer: Any, gate: object, down: Tensor) -> Refusal | None:

@@ -32,11 +32,11 @@ def _fuse(patch: str, model: Modeling, part: str) -> None:
         pattern=f"{result} {stock}",
         refuses="why_not_bare(self.act_fn, *silus)",
         fused=f"{result} gated_mlp(self, X, {patch!r})",
-        helpers={"why_not_bare": why_not_bare, "silus": stock_silus(), "gated_mlp": _gated_mlp},
+        helpers={"why_not_bare": why_not_bare, "silus": stock_silus(), "gated_mlp": gated_mlp},
     )
 
 
-def _gated_mlp(mlp: Any, x: Tensor, patch: str) -> Any:
+def gated_mlp(mlp: Any, x: Tensor, patch: str) -> Any:
     gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     if any_is_adapted(gate, up, down):
         return _adapted_mlp(gate, up, down, x)

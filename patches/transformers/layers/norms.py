@@ -9,7 +9,15 @@ import torch
 from torch import _VF, Tensor
 
 from accel import ops
-from accel._internal import FLOATS, Entries, safe_to_save, why_computed, why_not_float, why_not_readable
+from accel._internal import (
+    FLOATS,
+    Entries,
+    runs_a_replacement,
+    safe_to_save,
+    why_computed,
+    why_not_float,
+    why_not_readable,
+)
 from accel.ops._gated_norm import gated_rms_norm
 from accel.ops._zero_centred import zero_centred_rms_norm
 from accel.patches.fingerprints import FINGERPRINTS
@@ -18,6 +26,7 @@ from accel.patches.transformers.modeling import Modeling, per_family
 from accel.plugin import Bypassed, Refusal, recognise, splice
 
 _QWEN2 = "transformers.models.qwen2.modeling_qwen2"
+OTHER_DTYPE = Refusal("dtype", "a replaced norm", "has another dtype than its input")
 
 
 def _home(norm: str, module: ModuleType) -> ModuleType:
@@ -36,7 +45,7 @@ def stock_norm(model: Modeling) -> Bypassed:
 
 
 def why_not_norm(stock: Bypassed, norm: Any, width: int) -> Refusal | None:
-    """For a fusion that goes around the norm."""
+    """For a fusion that goes around the norm. It also has to ask `why_not_its_dtype`."""
     if refusal := why_not_readable(norm, stock):
         return refusal
     if norm.weight.shape != (width,) or norm.__dict__.get("group_size"):
@@ -44,7 +53,18 @@ def why_not_norm(stock: Bypassed, norm: Any, width: int) -> Refusal | None:
     return None
 
 
-def _why_not_input(kind: type, norm: Any, x: Tensor, gate: Tensor | None = None) -> Refusal | None:
+def why_not_its_dtype(stock: Bypassed, norm: Any, dtype: torch.dtype) -> Refusal | None:
+    """For an input in `dtype`. Stock widens the narrower of input and weight, and each replacement has its own rule."""
+    return OTHER_DTYPE if norm.weight.dtype != dtype and runs_a_replacement(norm, stock) else None
+
+
+def epsilon(norm: Any) -> float:
+    """That of a zero-centred norm. Liger's class has only the second name."""
+    eps: float = norm.eps if "eps" in norm.__dict__ else norm.variance_epsilon
+    return eps
+
+
+def why_not_input(kind: type, norm: Any, x: Tensor, gate: Tensor | None = None) -> Refusal | None:
     """Stock rounds float64 to fp32, and broadcasts any weight or gate. The ops do neither."""
     if type(norm) is not kind and (refusal := why_computed(type(norm), kind)):
         return refusal
@@ -66,8 +86,18 @@ def as_saved(x: Tensor, weight: Tensor) -> Tensor:
     return safe_to_save(x) if is_saved_here_alone else x
 
 
-def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return ops.rms_norm(as_saved(x, weight), weight, eps)
+
+
+def zero_centred_normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return zero_centred_rms_norm(as_saved(x, weight), weight, eps)
+
+
+def gated_normed(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if torch.is_grad_enabled() and (x.requires_grad or gate.requires_grad or weight.requires_grad):
+        x, gate = safe_to_save(x), safe_to_save(gate)
+    return gated_rms_norm(x, gate, weight, eps)
 
 
 def _fuse(model: Modeling, part: str) -> None:
@@ -83,7 +113,7 @@ def _fuse(model: Modeling, part: str) -> None:
             fingerprint=FINGERPRINTS["RMSNorm.forward"],
             refuses="why_not_input(self, hidden_states)",
             fused="return rms_norm(hidden_states, self.weight, self.variance_epsilon)",
-            helpers={"why_not_input": partial(_why_not_input, model.kind(part)), "rms_norm": _normed},
+            helpers={"why_not_input": partial(why_not_input, model.kind(part)), "rms_norm": normed},
         )
 
 
@@ -95,7 +125,7 @@ def _fuse_zero_centred(model: Modeling) -> None:
         fingerprint=FINGERPRINTS["zero-centred RMSNorm.forward"],
         refuses="why_not_input(self, x)",
         fused="return by_group(self, x)",
-        helpers={"why_not_input": partial(_why_not_input, model.kind("norm")), "by_group": _by_group},
+        helpers={"why_not_input": partial(why_not_input, model.kind("norm")), "by_group": _by_group},
     )
 
 
@@ -132,7 +162,7 @@ def _fuse_gated(model: Modeling) -> None:
         refuses="why_not_input(self, X, GATE)",
         fused="return gated(self, X, GATE)",
         helpers={
-            "why_not_input": partial(_why_not_input, model.kind("gated_norm")),
+            "why_not_input": partial(why_not_input, model.kind("gated_norm")),
             "gated": partial(_gated, activations),
         },
     )
@@ -141,10 +171,8 @@ def _fuse_gated(model: Modeling) -> None:
 def _gated(activations: Any, norm: Any, x: Tensor, gate: Tensor) -> Any:
     weight, eps = norm.weight, norm.variance_epsilon
     if (activation := norm.__dict__.get("activation", "silu")) == "silu":
-        if torch.is_grad_enabled() and (x.requires_grad or gate.requires_grad or weight.requires_grad):
-            x, gate = safe_to_save(x), safe_to_save(gate)
-        return gated_rms_norm(x, gate, weight, eps)
-    return (_normed(x, weight, eps) * activations[activation](gate.float())).to(x.dtype)
+        return gated_normed(x, gate, weight, eps)
+    return (normed(x, weight, eps) * activations[activation](gate.float())).to(x.dtype)
 
 
 _OPS = "rms_norm", "zero_centred_rms_norm", "gated_rms_norm"

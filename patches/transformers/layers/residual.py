@@ -4,13 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from accel._internal import FLOATS, contains, current, why_not_float
 from accel.ops._norm import add_rms_norm
 from accel.ops._zero_centred import add_zero_centred_rms_norm
 from accel.patches.transformers.generate.step import Step
-from accel.patches.transformers.layers.norms import stock_norm, why_not_norm
+from accel.patches.transformers.layers.norms import epsilon, stock_norm, why_not_its_dtype, why_not_norm
 from accel.patches.transformers.modeling import Modeling, per_family
 from accel.plugin import Bypassed, Refusal, reroute, splice
 
@@ -20,11 +21,16 @@ def _add_and_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tenso
 
 
 def _add_and_norm_zero_centred(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    return add_zero_centred_rms_norm(x, residual, norm.weight, norm.eps)
+    return add_zero_centred_rms_norm(x, residual, norm.weight, epsilon(norm))
 
 
 def _add_and_norm_of(model: Modeling) -> Callable[[Any, Tensor, Tensor], tuple[Tensor, Tensor]]:
     return _add_and_norm_zero_centred if model.family.zero_centred else _add_and_norm
+
+
+def dtype_of_sum(x: Tensor, residual: Tensor) -> torch.dtype:
+    """Any two that differ, of fp32, bf16 and fp16, give fp32."""
+    return x.dtype if x.dtype == residual.dtype else torch.float32
 
 
 def why_not_sum(stock: Bypassed, norm: Any, x: Tensor, residual: Tensor) -> Refusal | None:
@@ -32,7 +38,7 @@ def why_not_sum(stock: Bypassed, norm: Any, x: Tensor, residual: Tensor) -> Refu
         return Refusal("unsupported", "the residual", "has another shape than what is added to it")
     if x.dtype not in FLOATS or residual.dtype not in FLOATS:
         return why_not_float("the input", x) or why_not_float("the residual", residual)
-    return why_not_norm(stock, norm, x.shape[-1])
+    return why_not_norm(stock, norm, x.shape[-1]) or why_not_its_dtype(stock, norm, dtype_of_sum(x, residual))
 
 
 def _fuse_within_the_layer(model: Modeling) -> None:

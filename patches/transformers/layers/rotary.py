@@ -1,11 +1,20 @@
 """Rotary, alone and with the q and k norms. This can go once transformers runs one kernel there on every device."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from accel._internal import current, project_together, safe_to_save, why_not_float
+from accel._internal import (
+    SkippedCode,
+    current,
+    project_together,
+    runs_a_replacement,
+    safe_to_save,
+    why_not_float,
+    why_not_plain_float,
+)
 from accel.ops._linear import linear_qkv
 from accel.ops._norm_rotary import norm_rotary_qk
 from accel.ops._rotary import rotary_qk
@@ -13,9 +22,9 @@ from accel.ops._zero_centred import zero_centred_norm_rotary_qk
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.layers.matmul import call_layer, only_multiply
-from accel.patches.transformers.layers.norms import stock_norm, why_not_norm
+from accel.patches.transformers.layers.norms import epsilon, stock_norm, why_not_norm
 from accel.patches.transformers.modeling import Modeling, per_family
-from accel.plugin import Bypassed, Refusal, is_offered, recognise, splice
+from accel.plugin import Bypassed, Refusal, is_offered, note_refusal, recognise, splice
 
 _NORMS_AND_ROTARY = """
     K = self.k_norm(self.k_proj(X).view(SHAPE)).transpose(1, 2)
@@ -30,6 +39,8 @@ _GATED_Q = """
     GATE = GATE.reshape(*TOKENS, -1)
     Q = self.q_norm(Q.view(SHAPE)).transpose(1, 2)"""
 Tables = tuple[Tensor, Tensor]
+_UNLIKE = Refusal("dtype", "a replaced norm or rotary", "is given tensors of several dtypes")
+_LEARNT = Refusal("unsupported", "a replaced rotary", "has its own rule for the gradients of cos and sin")
 
 
 def recognise_rotate_half(model: Modeling) -> None:
@@ -55,30 +66,67 @@ def _fuse_norms_and_rotary(model: Modeling) -> None:
     """Stock writes q and k after their norms, and reads them again to rotate them."""
     if model.family.zero_centred:
         recognise(model.module, "apply_rotary_pos_emb", FINGERPRINTS["partial apply_rotary_pos_emb"])
-        q, results, eps, fused = _GATED_Q, "Q, K, V, GATE", "eps", _gated_qkv
+        q, results, eps, fused = _GATED_Q, "Q, K, V, GATE", epsilon, _gated_qkv
     else:
         recognise(model.module, "apply_rotary_pos_emb", FINGERPRINTS["apply_rotary_pos_emb"])
-        q, results, eps, fused = _PLAIN_Q, "Q, K, V", "variance_epsilon", _plain_qkv
+        q, results, eps, fused = _PLAIN_Q, "Q, K, V", _variance_epsilon, _plain_qkv
     recognise_rotate_half(model)
+    norm = stock_norm(model)
     splice(
         model.module,
         model.forward("attention"),
         pattern=q + _NORMS_AND_ROTARY,
-        refuses=f"why_not_heads(stock_norm, self.q_norm, self.k_norm, {eps!r}, X, SHAPE[-1])",
+        refuses="why_not_heads(stock_norm, self.q_norm, self.k_norm, eps_of, X, SHAPE[-1])",
         # Some releases go on to hand COS and SIN to the cache.
         fused=f"{results}, COS, SIN = rotated_qkv(self, X, SHAPE, TABLES)",
-        helpers={"stock_norm": stock_norm(model), "why_not_heads": _why_not_heads, "rotated_qkv": fused},
+        helpers={
+            "stock_norm": norm,
+            "why_not_heads": _why_not_heads,
+            "eps_of": eps,
+            "rotated_qkv": partial(fused, _Replaced(model.module, norm)),
+        },
     )
 
 
-def _why_not_heads(stock: Bypassed, q_norm: Any, k_norm: Any, eps: str, x: Tensor, width: int) -> Refusal | None:
+def _variance_epsilon(norm: Any) -> Any:
+    return norm.variance_epsilon
+
+
+def _why_not_heads(stock: Bypassed, q_norm: Any, k_norm: Any, eps_of: Any, x: Tensor, width: int) -> Refusal | None:
     if refusal := why_not_norm(stock, q_norm, width) or why_not_norm(stock, k_norm, width):
         return refusal
-    if getattr(q_norm, eps) != getattr(k_norm, eps):
+    if eps_of(q_norm) != eps_of(k_norm):
         return Refusal("unsupported", "the q and k norms", "have different epsilons")
     if x.dim() != 3:
         return Refusal("unsupported", "the input", "is not of [batch, length, width]")
     return why_not_float("the input", x)
+
+
+def why_not_alike(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Refusal | None:
+    """Why a known replacement of the rotary may not give stock's result."""
+    if not q.dtype == k.dtype == cos.dtype == sin.dtype:
+        return _UNLIKE
+    return _LEARNT if cos.requires_grad or sin.requires_grad else why_not_plain_float("the input", q)
+
+
+class _Replaced:
+    """Known replacements run where they differ from stock. That shows only once q and k are projected."""
+
+    def __init__(self, module: Any, norm: Bypassed) -> None:
+        self.module, self.norm = module, norm
+        self.rotary = SkippedCode("transformers", (module, "apply_rotary_pos_emb"))
+
+    def differ(self, q_norm: Any, k_norm: Any, q: Tensor, k: Tensor, weights: Tables, tables: Tables) -> bool:
+        refusal = why_not_alike(q, k, *tables) if q.dtype == weights[0].dtype == weights[1].dtype else _UNLIKE
+        if refusal is None:
+            return False
+        is_replaced = self.rotary.why_not_stock() or self.rotary.replacements
+        if is_replaced or runs_a_replacement(q_norm, self.norm) or runs_a_replacement(k_norm, self.norm):
+            return note_refusal("text_norm_rotary", refusal)
+        return False
+
+    def run(self, q_norm: Any, k_norm: Any, q: Tensor, k: Tensor, tables: Tables) -> Any:
+        return self.module.apply_rotary_pos_emb(q_norm(q).transpose(1, 2), k_norm(k).transpose(1, 2), *tables)
 
 
 def _project(attention: Any, x: Tensor) -> Sequence[Tensor]:
@@ -91,21 +139,31 @@ def _project(attention: Any, x: Tensor) -> Sequence[Tensor]:
     return queries, keys, values
 
 
-def _plain_qkv(attention: Any, x: Tensor, by_head: tuple[int, ...], tables: Tables) -> tuple[Tensor, ...]:
+def _plain_qkv(
+    replaced: _Replaced, attention: Any, x: Tensor, by_head: tuple[int, ...], tables: Tables
+) -> tuple[Tensor, ...]:
     """Each is [batch, heads, tokens, head_dim]."""
-    q_norm, k_norm = attention.q_norm, attention.k_norm
     q, k, v = _project(attention, x)
-    q, k = q.view(by_head), k.view(by_head)
-    q, k = norm_rotary_qk(q, k, q_norm.weight, k_norm.weight, *tables, q_norm.variance_epsilon)
-    return q.transpose(1, 2), k.transpose(1, 2), v.view(by_head).transpose(1, 2), *tables
+    q, k = _rotated(replaced, norm_rotary_qk, _variance_epsilon, attention, q.view(by_head), k.view(by_head), tables)
+    return q, k, v.view(by_head).transpose(1, 2), *tables
 
 
-def _gated_qkv(attention: Any, x: Tensor, by_head: tuple[int, ...], tables: Tables) -> tuple[Tensor, ...]:
-    q_norm, k_norm = attention.q_norm, attention.k_norm
+def _gated_qkv(
+    replaced: _Replaced, attention: Any, x: Tensor, by_head: tuple[int, ...], tables: Tables
+) -> tuple[Tensor, ...]:
     q, k, v = _project(attention, x)
     q, gate = q.view(*by_head[:-1], 2 * by_head[-1]).chunk(2, -1)
-    q, k = zero_centred_norm_rotary_qk(q, k.view(by_head), q_norm.weight, k_norm.weight, *tables, q_norm.eps)
-    return q.transpose(1, 2), k.transpose(1, 2), v.view(by_head).transpose(1, 2), gate.flatten(-2), *tables
+    q, k = _rotated(replaced, zero_centred_norm_rotary_qk, epsilon, attention, q, k.view(by_head), tables)
+    return q, k, v.view(by_head).transpose(1, 2), gate.flatten(-2), *tables
+
+
+def _rotated(replaced: _Replaced, op: Any, eps_of: Any, attention: Any, q: Tensor, k: Tensor, tables: Tables) -> Any:
+    q_norm, k_norm = attention.q_norm, attention.k_norm
+    weights = q_norm.weight, k_norm.weight
+    if replaced.differ(q_norm, k_norm, q, k, weights, tables):
+        return replaced.run(q_norm, k_norm, q, k, tables)
+    q, k = op(q, k, *weights, *tables, eps_of(q_norm))
+    return q.transpose(1, 2), k.transpose(1, 2)
 
 
 _WITH_NORMS = "norm_rotary_qk", "zero_centred_norm_rotary_qk"
