@@ -3,16 +3,20 @@
 import ast
 import functools
 import importlib.util
+import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor
 
 from accel._support._log import Unavailable
 from accel._support._runtime import require
 from accel.benchmarks.runner.implementation import Function, Implementation, needs, op_from
+
+_NPU_PATCH = "verl.models.transformers.npu_patch"
 
 
 def _patch(model_type: str) -> None:
@@ -48,10 +52,13 @@ def _logprobs(logits: Tensor, labels: Tensor, entropy: bool) -> list[Tensor]:
 @functools.cache
 def _verl() -> ModuleType:
     """The one file, since importing the package needs Ray and the rest of its stack."""
-    spec: Any = importlib.util.spec_from_file_location("verl_npu_patch", _in_verl("models/transformers/npu_patch.py"))
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    if _NPU_PATCH not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(_NPU_PATCH, _in_verl("models/transformers/npu_patch.py"))
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        sys.modules[_NPU_PATCH] = module
+        wrapt.notify_module_loaded(module)  # as an import would, for accel's patches
+    return sys.modules[_NPU_PATCH]
 
 
 @functools.cache
@@ -79,4 +86,13 @@ VERL = Implementation(
     patch=_patch,
     op=_op,
     logprobs=_logprobs,
+)
+VERL_WITH_ACCEL = Implementation(
+    "verl+accel",
+    "#56b4e9",
+    order=65,
+    joins=lambda suite, case: suite == "counts" and case.device.type == "npu" and not case.name.startswith("log-probs"),
+    why_absent=needs("verl"),
+    is_accel=True,
+    patch=_patch,
 )

@@ -90,6 +90,30 @@ def test_counts_of_an_8b_layer_with_lora():
 
 
 @pytest.mark.rig("ascend")
+@pytest.mark.on_demand
+def test_counts_of_an_8b_layer_under_verls_patch():
+    """In a process of its own, since verl cannot undo its patch."""
+    out, _ = run_python("""
+        import json, torch
+        from rigs import ascend_device
+        ascend_device.install()
+        from accel.benchmarks.implementations.ours import ACCEL
+        from accel.benchmarks.implementations.verl import VERL_WITH_ACCEL
+        from accel.benchmarks.suites import counts
+        from accel.benchmarks.runner import subject
+
+        model = subject.Subject.of("8B", subject.describe("8B"), 4096, torch.bfloat16)
+        case = counts.CountCase("text layer, training", model, torch.device("npu:0"))
+        turns = [case.turn(implementation) for implementation in (ACCEL, VERL_WITH_ACCEL)]
+        assert not any(turn.note for turn in turns), turns
+        print(json.dumps([turn.metrics for turn in turns]))
+    """)
+    alone, beside_verl = json.loads(out.splitlines()[-1])
+    assert beside_verl == alone
+    assert beside_verl["bytes_moved"] <= 2.65e9, "verl moves 4.3 GB"
+
+
+@pytest.mark.rig("ascend")
 def test_counts_of_an_8b_layer_with_lora_on_an_npu():
     (stock, ours), (stock_with_dropout, ours_with_dropout) = lora_counts("npu:0")
     assert ours["bytes_moved"] <= 5.5e9, "verl moves 10.4 GB"
