@@ -5,16 +5,15 @@ import pytest
 import torch
 from other_patchers import undone
 
+import accel
+import shared_batches
+from helpers import assert_close
+
 triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
 
 
 def rsqrt(x):
     return tl.rsqrt(x)
-
-
-import accel
-import shared_batches
-from helpers import assert_close
 
 
 @pytest.mark.rig("cuda")
