@@ -69,7 +69,7 @@ def main(session: nox.Session) -> None:
 def ascend(session: nox.Session) -> None:
     """The real torch_npu on host memory. Merely installing it breaks torch, hence an environment of its own."""
     install(session, "ascend")
-    pip_install(session, "--no-deps", *requirements("verl-source"))
+    pip_install(session, "--no-deps", *requirements("verl-source"), *requirements("ms-swift-source"))
     libraries = ascend_libraries(session)
     pytest(session, "--rig=ascend", *session.posargs, LD_LIBRARY_PATH=libraries)
     install(session, "vllm-ascend")

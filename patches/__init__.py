@@ -1,6 +1,6 @@
 """The built-in patches. They know models and no device."""
 
-from accel.patches import libraries, peft, trainers, transformers, vllm
+from accel.patches import libraries, peft, replacements, trainers, transformers, vllm
 from accel.plugin import Patch, hookimpl
 
 libraries.declare()
@@ -8,4 +8,4 @@ libraries.declare()
 
 @hookimpl
 def accel_patches() -> list[Patch]:
-    return [*transformers.PATCHES, *peft.PATCHES, *trainers.PATCHES, *vllm.PATCHES]
+    return [*transformers.PATCHES, *replacements.PATCHES, *peft.PATCHES, *trainers.PATCHES, *vllm.PATCHES]

@@ -96,6 +96,117 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "ms-swift deepstack": {
         "ee59ab5579a6": "ms-swift 4.4.2 to 4.6.0",
     },
+    "verl norm": {
+        "a73e0ee40f8e": "verl 0.8.0 to 0.9.1",
+    },
+    "verl zero-centred norm": {
+        "1101b63a62b8": "verl 0.8.0 to 0.9.1",
+    },
+    "verl gated norm": {
+        "f2f0aba4046c": "verl 0.8.0 to 0.9.1",
+    },
+    "verl MLP": {
+        "1fe92aff9b8e": "verl 0.8.0 to 0.9.1",
+    },
+    "verl rotary": {
+        "f27a4eeda20c": "verl 0.8.0 to 0.9.1",
+    },
+    "verl partial rotary": {
+        "f31b1056c411": "verl 0.8.0 to 0.9.1",
+    },
+    "verl experts": {
+        "27c6c5be09ef": "verl 0.8.0 to 0.9.1",
+    },
+    "verl transposed experts": {
+        "1b815721a60a": "verl 0.8.0 to 0.9.1",
+    },
+    "verl routed": {
+        "891f32e805c7": "verl 0.8.0",
+        "5236815753bc": "verl 0.9.0 to 0.9.1",
+    },
+    "verl MoE block": {
+        "f7bb4da64f16": "verl 0.8.0",
+        "e0e8b542ed00": "verl 0.9.0 to 0.9.1",
+    },
+    "verl Qwen3-VL MoE block": {
+        "3d859580c643": "verl 0.8.0 to 0.9.1",
+    },
+    "verl NPU helpers": {
+        "8d471a34b3d9": "verl 0.8.0 to 0.9.1",
+        "d0991b63a94d": "verl 0.8.0 to 0.9.1",
+        "891f32e805c7": "verl 0.8.0",
+        "5236815753bc": "verl 0.9.0 to 0.9.1",
+        "b6a549b842f0": "verl 0.9.0 to 0.9.1",
+    },
+    "ms-swift norm": {
+        "847b5ea706f1": "ms-swift 4.4.2 to 4.6.0",
+    },
+    "ms-swift zero-centred norm": {
+        "563ae1f10004": "ms-swift 4.4.2 to 4.6.0",
+    },
+    "ms-swift MLP": {
+        "4c535f3d8bb0": "ms-swift 4.4.2 to 4.6.0",
+    },
+    "ms-swift rotary": {
+        "d1d5c507a72a": "ms-swift 4.4.2 to 4.6.0",
+    },
+    "ms-swift partial rotary": {
+        "72ce97750cd2": "ms-swift 4.4.2 to 4.6.0",
+    },
+    "ms-swift experts": {
+        "b226ad9d0631": "ms-swift 4.4.2 to 4.6.0",
+    },
+    "ms-swift MoE block": {
+        "7494fe4b53cd": "ms-swift 4.4.2 to 4.6.0",
+    },
+    "ms-swift Qwen3-VL MoE block": {
+        "643d67423ee4": "ms-swift 4.4.2 to 4.6.0",
+    },
+    "ms-swift Qwen3.5 MoE block": {
+        "647824e796e2": "ms-swift 4.4.2 to 4.6.0",
+    },
+    "ms-swift NPU helpers": {
+        "e0565e9e93d7": "ms-swift 4.4.2 to 4.6.0",
+        "9a0cc9a2690a": "ms-swift 4.4.2 to 4.6.0",
+        "8b25715edb63": "ms-swift 4.4.2 to 4.6.0",
+        "a1daa21b7a60": "ms-swift 4.4.2 to 4.6.0",
+        "72d5bef92f79": "ms-swift 4.4.2 to 4.6.0",
+        "b9df5768b348": "ms-swift 4.4.2 to 4.6.0",
+        "7ad61a3bc261": "ms-swift 4.4.2 to 4.6.0",
+        "dade868aa3bc": "ms-swift 4.4.2 to 4.6.0",
+        "ba48408a1887": "ms-swift 4.4.2 to 4.6.0",
+        "92a4505f49bf": "ms-swift 4.4.2 to 4.6.0",
+        "01fe3f74b116": "ms-swift 4.4.2 to 4.6.0",
+        "5cf899c0649b": "ms-swift 4.4.2 to 4.6.0",
+        "29625b25e19a": "ms-swift 4.4.2 to 4.6.0",
+        "4c94c6481dfc": "ms-swift 4.4.2 to 4.6.0",
+        "a8184c39e4d7": "ms-swift 4.4.2 to 4.6.0",
+    },
+    "Liger norm": {
+        "799ffbf2fe2e": "liger-kernel 0.8.5 to 0.8.7",
+    },
+    "Liger layer norm": {
+        "0973c7db5015": "liger-kernel 0.8.5 to 0.8.7",
+    },
+    "Liger MLP": {
+        "4ca479dc0a05": "liger-kernel 0.8.5 to 0.8.7",
+    },
+    "Liger experts": {
+        "e12e2d4e2078": "liger-kernel 0.8.5 to 0.8.7",
+    },
+    "Liger rotary": {
+        "337754f8bb5d": "liger-kernel 0.8.5 to 0.8.7",
+    },
+    "Liger vision rotary": {
+        "47be0a5222d6": "liger-kernel 0.8.5 to 0.8.7",
+    },
+    "Liger multimodal rotary": {
+        "aed416859acc": "liger-kernel 0.8.5 to 0.8.7",
+    },
+    "Liger helpers": {
+        "3fbd53c09ab0": "liger-kernel 0.8.5 to 0.8.7",
+        "337754f8bb5d": "liger-kernel 0.8.5 to 0.8.7",
+    },
     "vllm rms_norm": {
         "6ec725d60f0d": "vllm 0.23.0, 0.35.0, 0.36.0",
     },

@@ -43,8 +43,7 @@ def declare() -> None:
     trust("accelerate.hooks:new_forward", under=BLIND_TO_SHAPES, cause="sharded", unwrap=_beneath_accelerate)
 
     trust("kernels:_create_func_module", under=TOKEN_BY_TOKEN, unwrap=_beneath_hub_module)
-    ligers = "LigerRMSNorm LigerLayerNorm LigerSwiGLUMLP LigerQwen3MoeSwiGLUMLP LigerExperts"
-    trust(*named("liger_kernel", ligers), "bitsandbytes.nn:Linear4bit", under=["reshape"])
+    trust("bitsandbytes.nn:Linear4bit", under=["reshape"])
     trust("fla.modules:FusedRMSNormGated", under=["reshape"])  # in Qwen3.5's delta nets, before transformers 5.15
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._internal import Labels, can_read, current, entered, note_on, with_note
+from accel._internal import Labels, Superseded, can_read, current, entered, note_on, with_note
 from accel.patches.transformers.modeling import Modeling
 from accel.plugin import rewrite
 
@@ -88,13 +88,14 @@ def is_generating(mask: object) -> bool:
 
 
 def enter_the_forwards(model: Modeling) -> None:
-    keep = "logits_to_keep" if "logits_to_keep" in model.variables(model.forward("head")) else ""
-    rewrite(
-        model.module,
-        model.forward("head"),
-        template=f"with labelled(labels, kwargs, {keep}): ...",
-        helpers={"labelled": _labelled},
-    )
+    with suppress(Superseded):  # by Liger's, which gets the same from its own patch
+        keep = "logits_to_keep" if "logits_to_keep" in model.variables(model.forward("head")) else ""
+        rewrite(
+            model.module,
+            model.forward("head"),
+            template=f"with labelled(labels, kwargs, {keep}): ...",
+            helpers={"labelled": _labelled},
+        )
     if not model.family.vision:  # whose text model is given the ids themselves
         return
     media = "(pixel_values, image_grid_thw), (pixel_values_videos, video_grid_thw)"

@@ -6,7 +6,7 @@ from itertools import product
 from types import ModuleType
 from typing import Any, NoReturn
 
-from accel._internal import FAMILIES, Family, callees, definition, locate
+from accel._internal import FAMILIES, Family, callees, definition, locate, stock_class
 from accel.plugin import Patch, Refusal, Unavailable
 
 
@@ -21,7 +21,7 @@ class Modeling:
         return self.family.name(part, self.module)
 
     def kind(self, part: str) -> Any:
-        return getattr(self.module, self.name(part))
+        return stock_class(self.module, self.name(part))
 
     def forward(self, part: str) -> str:
         return f"{self.name(part)}.forward"

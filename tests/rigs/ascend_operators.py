@@ -310,7 +310,8 @@ def _require_moe(*tensors):
 
 def npu_moe_token_permute(tokens, indices, num_out_tokens=None, padded_mode=False):
     _require_moe(tokens)
-    require(indices.dtype == torch.int64 and indices.shape[1] <= 512 and not (num_out_tokens or padded_mode), "indices")
+    require(indices.dtype in (torch.int32, torch.int64), "integer indices")
+    require(indices.shape[1] <= 512 and not (num_out_tokens or padded_mode), "indices")
     order = indices.flatten().argsort(stable=True)
     return tokens[order // indices.shape[1]], order.argsort()
 

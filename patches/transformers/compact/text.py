@@ -4,6 +4,7 @@ The caller's batch and the outputs keep their shapes. This can go once transform
 """
 
 import ast
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
-from accel._internal import FAMILIES, assign, callee, capture, current, definition, locate, note_run, record
+from accel._internal import FAMILIES, Superseded, assign, callee, capture, current, definition, locate, note_run, record
 from accel.patches.transformers.caches import cache_in, cached_length, is_set
 from accel.patches.transformers.calls import GENERATION, Sources, enter_the_forwards, mark_prepared_masks
 from accel.patches.transformers.compact import advice, tower
@@ -44,11 +45,17 @@ _guards: dict[type, TextGuard] = {}  # for each class of text model whose layers
 
 def call_compacted(model: Any, /, *args: Any, **inputs: Any) -> Any:
     """Calls a text model, for a trainer's forward that goes around transformers' own."""
-    guard = None if args else next((_guards[kind] for kind in type(model).__mro__ if kind in _guards), None)
+    call = None if args else compacted_call(model, **inputs)
+    return call.run() if call else model(*args, **inputs)
+
+
+def compacted_call(model: Any, /, **inputs: Any) -> Compacted | None:
+    """None if the text model is to be called as it is."""
+    guard = next((_guards[kind] for kind in type(model).__mro__ if kind in _guards), None)
     if guard and (call := _compacted(guard, None, model, **inputs)):
         note_run("compact", guard.module.__name__)
-        return call.run()
-    return model(*args, **inputs)
+        return call
+    return None
 
 
 def _compacted(guard: TextGuard, encoded: Any, model: Any, /, **inputs: Any) -> Compacted | None:
@@ -172,6 +179,11 @@ def _run_compacted(model: Modeling) -> None:
     _take_compact_rows(model)
     enter_the_forwards(model)
     mark_prepared_masks()
+    with suppress(Superseded):  # by Liger's forward of a text family, which gets `compacted_call`
+        _splice_the_call(model)
+
+
+def _splice_the_call(model: Modeling) -> None:
     path, name = model.text_model_call()
     encoded = "mm_encoder_outputs" if "mm_encoder_outputs" in model.variables(path) else "None"
     for statement in definition(locate(model.module, path)).body:

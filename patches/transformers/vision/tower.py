@@ -15,6 +15,7 @@ from accel._internal import (
     definition,
     is_autocasting,
     locate,
+    runs_a_replacement,
     safe_to_save,
     statements,
     why_not_float,
@@ -26,7 +27,7 @@ from accel.ops._rotary import rotary_qk
 from accel.ops._varlen_attention import varlen_attention
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.attention_guards import SdpaGuard, why_dropout
-from accel.patches.transformers.layers.norms import stock_norm, why_not_norm
+from accel.patches.transformers.layers.norms import stock_norm, why_not_its_dtype, why_not_norm
 from accel.patches.transformers.layers.rotary import recognise_rotate_half
 from accel.patches.transformers.modeling import Modeling, per_family
 from accel.plugin import Bypassed, Refusal, Unavailable, is_bare, is_offered, splice
@@ -71,11 +72,11 @@ def _fuse_rotary(model: Modeling) -> None:
         fingerprint=FINGERPRINTS["apply_rotary_pos_emb_vision"],
         refuses="why_not_float('the input', q)",
         fused="return rotate(q, k, cos, sin)",
-        helpers={"why_not_float": why_not_float, "rotate": _rotate},
+        helpers={"why_not_float": why_not_float, "rotate": rotate},
     )
 
 
-def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     if cos.dtype != torch.float32 or sin.dtype != torch.float32:  # of which stock saves fp32 copies
         cos, sin = safe_to_save(cos), safe_to_save(sin)
     return rotary_qk(q, k, cos.unsqueeze(-2), sin.unsqueeze(-2), True)
@@ -98,12 +99,14 @@ def _split_qkv(qkv: Tensor, tokens: int, heads: int) -> tuple[Tensor, ...]:
 
 
 def _fuse_sum_and_layer_norm(model: Modeling) -> None:
-    add_and_norm = partial(_add_and_layer_norm, _linear_guard(model))
-    _fuse_first_sum(model, partial(_why_not_layer_norm, Bypassed(nn.LayerNorm)), add_and_norm)
+    stock = Bypassed(nn.LayerNorm)
+    add_and_norm = partial(_add_and_layer_norm, stock, _linear_guard(model))
+    _fuse_first_sum(model, partial(_why_not_layer_norm, stock), add_and_norm)
 
 
 def _fuse_sum_and_rms_norm(model: Modeling) -> None:
-    _fuse_first_sum(model, partial(_why_not_rms_norm, stock_norm(model)), _add_and_rms_norm)
+    stock = stock_norm(model)
+    _fuse_first_sum(model, partial(_why_not_rms_norm, stock), partial(_add_and_rms_norm, stock))
 
 
 def _fuse_first_sum(model: Modeling, why_not: Callable[[Any, Tensor], Refusal | None], add_and_norm: Any) -> None:
@@ -146,17 +149,18 @@ def _why_not_layer_norm(stock: Bypassed, norm: Any, x: Tensor) -> Refusal | None
 
 
 def _add_and_layer_norm(
-    starts_with_linear: Callable[[Any], bool], block: Any, x: Tensor, residual: Tensor
+    stock: Bypassed, starts_with_linear: Callable[[Any], bool], block: Any, x: Tensor, residual: Tensor
 ) -> tuple[Tensor, Tensor]:
     norm = block.norm2
     dtype = torch.promote_types(x.dtype, residual.dtype)
     weight, bias = norm.weight, norm.bias
     autocasting = is_autocasting(x)
     # A hook on the attention can return anything.
-    if x.shape != residual.shape or dtype not in FLOATS or (weight.dtype != dtype and not autocasting):
+    is_unlike = weight.dtype != dtype and (not autocasting or runs_a_replacement(norm, stock))
+    if x.shape != residual.shape or dtype not in FLOATS or is_unlike:
         total = residual + x
         return norm(total), total
-    if autocasting and _autocast_widens_layer_norm(x.device):
+    if autocasting and _autocast_widens_layer_norm(x.device) and not runs_a_replacement(norm, stock):
         # Stock's result is then fp32, which the MLP's first projection rounds again. Rounding at once is the same.
         narrow = weight.dtype == dtype == torch.get_autocast_dtype(x.device.type) and starts_with_linear(block.mlp)
         if not narrow:
@@ -188,9 +192,10 @@ def _starts_with_linear(stock: Bypassed, first: str, mlp: Any) -> bool:
     return is_bare(mlp, stock) and why_not_readable(getattr(mlp, first)) is None
 
 
-def _add_and_rms_norm(block: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+def _add_and_rms_norm(stock: Bypassed, block: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     norm = block.norm2
-    if x.dtype in FLOATS and x.shape == residual.shape:
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    if x.dtype in FLOATS and x.shape == residual.shape and not why_not_its_dtype(stock, norm, dtype):
         return add_rms_norm(x, residual, norm.weight, norm.variance_epsilon, True)
     total = residual + x
     return norm(total), total
