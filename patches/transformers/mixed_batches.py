@@ -5,7 +5,7 @@ go through together, and an idle tower gets a blank. Autograd runs the latest op
 equal backwards. This can go once transformers keeps its ranks in step itself.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,12 @@ def _tied(tensor: Tensor, unused: Iterable[Any]) -> Tensor:
     """The same values, from which the backward reaches `unused` with zeros. Multiplying by 0 would pass on a NaN."""
     zeros = [each[:0].sum().to(tensor) for each in unused if isinstance(each, Tensor) and each.requires_grad]
     return tensor + _VF.stack(zeros).sum() if zeros else tensor
+
+
+def _features(output: Any) -> list[Any]:
+    """Only those that a real image's backward passes, since ZeRO-3 counts a call of the tower for each output there."""
+    is_named = isinstance(output, Mapping) and "pooler_output" in output
+    return tree_leaves([output["pooler_output"], output.get("deepstack_features")] if is_named else output)
 
 
 def _hear(model: Any, embeds: Tensor, features: Tensor | None) -> Tensor:
@@ -59,7 +65,7 @@ def _see(model: Any, embeds: Tensor, images: Any, videos: Any, video_grids: Tens
         embeds = embeds.detach().requires_grad_()
     if images is None and videos is None:
         pixels, grid = blank_image(model.visual, embeds)
-        embeds = _tied(embeds, tree_leaves(model.visual(pixels, grid_thw=grid)))
+        embeds = _tied(embeds, _features(model.visual(pixels, grid_thw=grid)))
     elif images is not None and videos is not None:
         images = videos = _BothKinds(model.visual, images, videos, video_grids)
     return embeds, images, videos
