@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.compiler import is_dynamo_compiling
 
 from accel._dispatch._composite import is_selectively_checkpointed
@@ -16,6 +16,7 @@ from accel._dispatch._conditions import is_plain, transform
 from accel._dispatch._select import is_offered
 from accel._guards._bare import why_not_dense, why_not_float, why_not_readable
 from accel._guards._edits import safe_to_save
+from accel._guards._gathering import gathered, is_partitioned, keeps_nothing_for_long
 from accel._registry._op import is_autocasting, matmul_dtype
 from accel._report._record import note_refusal, note_run
 from accel._report._refusal import Cause, Refusal
@@ -23,6 +24,17 @@ from accel.ops._dropout_mask import dropout_mask
 from accel.ops._linear.matmul import is_slow
 from accel.ops._lora import lora_linear
 from accel.ops._lora.projections import Adapter, Projection, project_each, project_swiglu
+
+
+def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Among ranks, a trained weight gets a node of its own even without a cast, which fixes its gradient's turn.
+
+    DeepSpeed fills its buckets in the order in which gradients arrive. Where one node has those of several parameters,
+    autograd orders them by what else is waiting, which depends on the batch. The ranks would then add unlike gradients.
+    """
+    if weight.dtype == dtype and weight.requires_grad and distributed.is_available() and distributed.is_initialized():
+        return weight.view_as(weight)
+    return weight.to(dtype)
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,7 @@ class ActiveAdapter:
     def drawn_for(self, x: Tensor, dtype: torch.dtype) -> Adapter:
         """In `dtype`, and with the mask that stock would draw now."""
         mask = dropout_mask(x, self.dropout, self.dropout_dtype == torch.float32) if self.dropout else None
-        return Adapter(self.a.to(dtype), self.b.to(dtype), mask, self.scale / (1 - self.dropout))
+        return Adapter(_cast(self.a, dtype), _cast(self.b, dtype), mask, self.scale / (1 - self.dropout))
 
 
 @dataclass(frozen=True)
@@ -60,9 +72,9 @@ class Layer:
         """`x` has the matmul's dtype."""
         weight, biases = self.weight, [] if self.bias is None else [self.bias]
         biases += [adapter.bias * adapter.scale for adapter in self.adapters if adapter.bias is not None]
-        bias = sum(biases[1:], biases[0]).to(x.dtype) if biases else None
-        adapters = [adapter.drawn_for(x, x.dtype) for adapter in self.adapters]
-        return Projection(None if weight is None else weight.to(x.dtype), bias, adapters, self.dequantize)
+        bias = _cast(sum(biases[1:], biases[0]), x.dtype) if biases else None
+        weight = None if weight is None else _cast(weight, x.dtype)
+        return Projection(weight, bias, [adapter.drawn_for(x, x.dtype) for adapter in self.adapters], self.dequantize)
 
 
 readers: dict[type, Callable[[Any, Tensor], Layer | Refusal | None]] = {}
@@ -83,7 +95,19 @@ def read(module: Any, x: Tensor) -> Layer | Refusal | None:
         return reader(module, x)
     if has_a_base(module):
         return Refusal("unsupported", f"{type(module).__module__}.{type(module).__name__}", "is not fused")
+    module = lent(module)
+    if isinstance(module, Refusal):
+        return module
     return why_not_readable(module) or Layer(module.weight, module.bias)
+
+
+def lent(module: Any) -> Any:
+    """The layer, with whole weights under ZeRO-3. Or a refusal, where a fusion would end up holding the whole model."""
+    if not is_partitioned(module):
+        return module
+    if keeps_nothing_for_long():
+        return gathered(module)
+    return Refusal("sharded", "a layer outside gradient checkpointing", "would stay gathered until the backward")
 
 
 def is_fusible(layer: Layer | Refusal | None, x: Tensor) -> TypeGuard[Layer]:
@@ -119,12 +143,16 @@ def _why_not_the_weights(layer: Layer, x: Tensor) -> Refusal | None:
             if refusal := why_not_float(subject, tensor):
                 return refusal
             if tensor.dtype != x.dtype and not is_autocasting(x):
-                # Most of the gain is in what the backward saves and computes.
-                cause: Cause = "dtype" if torch.is_grad_enabled() else "no gain"
-                return Refusal(cause, subject, "has another dtype than its input, outside autocast")
+                return unlike_its_input(subject)
     if layer.dequantize and x.dtype not in (torch.float32, matmul_dtype(x)):
         return Refusal("dtype", "the input", "has another 16-bit dtype than autocast, and PEFT may sum in fp32")
     return None
+
+
+def unlike_its_input(subject: str) -> Refusal:
+    # Most of the gain is in what the backward saves and computes.
+    cause: Cause = "dtype" if torch.is_grad_enabled() else "no gain"
+    return Refusal(cause, subject, "has another dtype than its input, outside autocast")
 
 
 def why_no_masks(layer: Layer, x: Tensor, dtype: torch.dtype) -> Refusal | None:
@@ -158,8 +186,12 @@ def _read_together(x: Tensor, modules: Sequence[Any]) -> list[Layer] | None:
     # A wider input's gradients are summed in that wider dtype.
     if not (any_is_adapted(*modules) and isinstance(x, Tensor) and x.dtype == matmul_dtype(x)):
         return None
-    layers = [layer for module in modules if is_fusible(layer := read(module, x), x)]
-    if len(layers) < len(modules) or not any(layer.adapters for layer in layers):
+    layers = []
+    for module in modules:
+        if not is_fusible(layer := read(module, x), x):
+            return None  # at once, since ZeRO-3 would gather the rest in vain
+        layers.append(layer)
+    if not any(layer.adapters for layer in layers):
         return None
     note_run("lora")  # which the layers' own splice cannot, since they are gone around
     return layers

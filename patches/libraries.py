@@ -29,8 +29,6 @@ def declare() -> None:
     trust(
         *named("torch.distributed.fsdp", "FSDPState _register_group_forward_hooks _override_module_mixed_precision"),
         "torch.distributed.fsdp:_pre_backward_hook",
-        "deepspeed.runtime.zero:DeepSpeedZeRoOffload",
-        "deepspeed.runtime.utils:OutputBackwardHookManager",  # on every tensor that the model returns
         under=BLIND_TO_SHAPES,
         cause="sharded",
     )

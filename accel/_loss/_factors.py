@@ -1,6 +1,8 @@
 """Logits that are not built yet, and the heads that allow for that."""
 
 import contextlib
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from accel._adapters import Layer, as_saved_by, has_a_base, read, readers, why_no_masks
 from accel._guards._bare import LINEAR, why_not_bare, why_not_plain, why_not_readable
+from accel._guards._gathering import shallow_copy
 from accel._guards._modules import is_container, why_not_tolerated
 from accel._guards._trust import is_trusted
 from accel._registry._op import FLOATS, autocast, is_autocasting, matmul_dtype
@@ -70,28 +73,28 @@ def _of_wrapper(head: Any, hidden: Tensor) -> Factors | Refusal:
 def _of_chosen_copy(wrapper: Any, hidden: Tensor) -> Factors | Refusal:
     """For a wrapper that holds copies of the head, and calls one. A stand-in for its input finds out which."""
     for part in wrapper.modules():
-        # A copy is called twice if the answer is no, so it must be one that a call leaves as it is.
         is_a_copy = part is not wrapper and not is_container(part)
         if refusal := why_not_bare(part, LINEAR) if is_a_copy else why_not_tolerated(part, "bypass"):
             return refusal
+    given = object()
     with contextlib.suppress(AttributeError, TypeError):  # it does more with its input, or with the result
-        answer = wrapper(_StandIn())
-        if isinstance(answer, _StandIn) and answer.weight is not None:
-            return why_not_plain("the head's weight", answer.weight) or Factors(hidden, answer.weight)
+        answer = shallow_copy(wrapper, partial(_telling, given))(given)
+        if isinstance(answer, _Chosen) and answer.copy.bias is None:
+            return why_not_plain("the head's weight", answer.copy.weight) or Factors(hidden, answer.copy.weight)
     return Refusal("unsupported", "the head", "does more than multiply by its weight")
 
 
-class _StandIn:
-    """Supports nothing but one product without a bias, whose weight it keeps."""
+@dataclass
+class _Chosen:
+    copy: Any
 
-    def __init__(self, weight: Tensor | None = None) -> None:
-        self.weight = weight
 
-    @classmethod
-    def __torch_function__(cls, function: object, types: object, args: Any = (), kwargs: object = None) -> Any:
-        if function is torch._C._nn.linear and len(args) == 3 and args[0].weight is None and args[2] is None:
-            return cls(args[1])
-        return NotImplemented
+def _telling(given: object, part: Any) -> Any:
+    """A likeness of the part, in which a copy of the head computes nothing, and says that it was called on `given`."""
+    likeness = shallow_copy(part, partial(_telling, given))
+    if not is_container(part):
+        vars(likeness)["forward"] = lambda x: _Chosen(part) if x is given else None
+    return likeness
 
 
 def _with_adapters(layer: Layer, hidden: Tensor, weight: Tensor) -> Factors | Refusal:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from accel._context import entered
+from accel._guards._decorators import beneath_decorators
+from accel._guards._gathering import gathered, is_partitioned
 from accel._guards._trust import is_trusted
 from accel._loss._factors import Factors, factors_of
 from accel._loss._head import checked_labels, losses_of, token_losses
@@ -69,14 +71,15 @@ def rounds_outputs(module: Any) -> bool:
     return is_fsdp_unit(module) and module._get_fsdp_state()._mp_policy.output_dtype not in (None, torch.float32)
 
 
-def _inside_fsdp(head: Any) -> Any:
-    """A head that is an FSDP2 unit, seen from between FSDP2's hooks. The reader's run there, where it is whole."""
-    if not is_fsdp_unit(head) or rounds_outputs(head):
+def _inside_its_hooks(head: Any) -> Any:
+    """A head that FSDP2 or ZeRO-3 shards, seen from between their hooks. The reader's run there, where it is whole."""
+    if not (is_fsdp_unit(head) or is_partitioned(head)) or rounds_outputs(head):
         return head
     inside = object.__new__(type(head))
     vars(inside).update(vars(head))
     for kind in ("_forward_pre_hooks", "_forward_hooks"):
-        vars(inside)[kind] = {key: hook for key, hook in vars(head)[kind].items() if not is_trusted(hook, "reshape")}
+        hooks = vars(head)[kind].items()
+        vars(inside)[kind] = {key: hook for key, hook in hooks if not is_trusted(beneath_decorators(hook), "reshape")}
     return inside
 
 
@@ -100,7 +103,7 @@ class Reader:
         if threading.get_ident() != self.thread:
             return None
         self.hooks.close()  # or the head would not be bare
-        found = factors_of(_inside_fsdp(head), args[0])
+        found = factors_of(gathered(_inside_its_hooks(head)), args[0])
         self.factors = found if isinstance(found, Factors) else None
         # The factors are read before FSDP2 frees the weight. Logits are read after every hook that may change them.
         after = head.register_forward_hook(torch.compiler.disable(self._after), prepend=self.factors is not None)

@@ -20,10 +20,14 @@ from accel._internal import (
     Status,
     as_in_forward,
     assign,
+    is_autocasting,
     is_fusible,
+    is_partitioned,
+    lent,
     matmul_dtype,
     project_adapted,
     readers,
+    unlike_its_input,
     why_not_readable,
 )
 from accel.patches.fingerprints import FINGERPRINTS
@@ -58,7 +62,7 @@ def _fuse(module: ModuleType, name: str, known: Collection[str], reader: Reader)
         fused="return project_adapted(x, _layer)",
         helpers={"layer_to_fuse": partial(_layer_to_fuse, reader), "project_adapted": project_adapted},
     )
-    assign(readers, kind, partial(_read_if_bare, Bypassed(kind), reader))
+    assign(readers, kind, partial(_read, reader, Bypassed(kind)))
     _list_the_others(module)
 
 
@@ -69,20 +73,30 @@ def _layer_to_fuse(reader: Reader, module: Any, x: Tensor, args: object, kwargs:
     if args or kwargs:
         note_refusal("lora", Refusal("unsupported", "the call", "has further arguments, such as adapter_names"))
         return None
-    layer = reader(module, x)
+    layer = _read(reader, None, module, x)
     if isinstance(layer, Layer) and not layer.adapters:
         return None
     return layer if is_fusible(layer, x) else None
 
 
-def _read_if_bare(stock: Bypassed, reader: Reader, module: Any, x: Tensor) -> Layer | Refusal | None:
-    return why_not_bare(module, stock) or reader(module, x)
+def _read(reader: Reader, stock: Bypassed | None, module: Any, x: Tensor) -> Layer | Refusal | None:
+    """`stock` is the layer's class, if the layer itself is gone around too."""
+    if is_partitioned(module):
+        if module.disable_adapters or module.merged:  # as for a reference model, whose weights are then gathered once
+            return None
+        if not is_autocasting(x) and any(weight.dtype != x.dtype for weight in module.lora_A.parameters()):
+            return unlike_its_input("an adapter")  # before the base layer is gathered in vain
+        if isinstance(module := lent(module), Refusal):
+            return module
+    return (stock and why_not_bare(module, stock)) or reader(module, x)
 
 
 def _read_plain(module: Any, x: Tensor) -> Layer | Refusal | None:
     base = module.base_layer
-    adapters = why_not_readable(base) or _active_adapters(module, x, casts_input=True)
-    return Layer(base.weight, base.bias, adapters) if isinstance(adapters, list) else adapters
+    adapters = _active_adapters(module, x, casts_input=True)  # first, since ZeRO-3 gathers the base when it is read
+    if not isinstance(adapters, list):
+        return adapters
+    return why_not_readable(base) or Layer(base.weight, base.bias, adapters)
 
 
 def _read_4bit(stock: Bypassed, module: Any, x: Tensor) -> Layer | Refusal | None:
@@ -163,7 +177,10 @@ def _reroute_the_base(module: ModuleType) -> None:
 
 def _advice(status: Status) -> str:
     if any((f.name, f.cause, f.subject) == ("lora", "dtype", "an adapter") for f in status.fallbacks):
-        return "LoRA is fused under autocast, such as a trainer's bf16=True, or with adapters in the model's dtype."
+        return (
+            "LoRA is fused under autocast, such as a trainer's bf16=True without DeepSpeed, "
+            "or with adapters in the model's dtype."
+        )
     return ""
 
 

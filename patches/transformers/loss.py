@@ -24,6 +24,7 @@ from accel._internal import (
     current,
     definition,
     factors_of,
+    gathered,
     locate,
     losses_of,
     record,
@@ -90,7 +91,7 @@ class _Loss:
 
 
 def _is_plain_head(head: Any) -> bool:
-    return type(head) is nn.Linear and head.bias is None and not why_not_tolerated(head, "bypass")
+    return type(head) is nn.Linear and head.bias is None and not why_not_tolerated(gathered(head), "bypass")
 
 
 def _why_traced() -> Refusal | None:
@@ -136,7 +137,7 @@ def _has_a_loss_to_train(model: Any, labels: Tensor | None) -> bool:
 
 def _unbuilt(head: Any, hidden: Tensor) -> Any:
     refusal = capture(hidden.device) or why_not_float("the head's input", hidden) or _why_traced()
-    found = refusal or why_no_graph_break() or factors_of(head, hidden)
+    found = refusal or why_no_graph_break() or factors_of(gathered(head), hidden)
     if isinstance(found, Factors):
         return found
     note_refusal("fused_loss", found, hidden.device)
