@@ -33,7 +33,7 @@ def gathered(module: Any) -> Any:
 
 def is_partitioned(module: Any) -> bool:
     """Whether ZeRO-3 has put its hooks on the module. It puts none inside a leaf module, whose weights are whole."""
-    return "ds_id" in module.__dict__ and any(map(_is_zeros, module._forward_pre_hooks.values()))
+    return "ds_id" in getattr(module, "__dict__", ()) and any(map(_is_zeros, module._forward_pre_hooks.values()))
 
 
 def keeps_nothing_for_long() -> bool:

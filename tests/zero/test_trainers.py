@@ -1,4 +1,4 @@
-"""TRL, ms-swift and LLaMA-Factory under DeepSpeed on two ranks. Every logged figure must be stock's."""
+"""TRL, ms-swift and LLaMA-Factory under DeepSpeed on two ranks. The logged figures must be stock's."""
 
 import importlib.util
 import json
@@ -42,13 +42,12 @@ def folder(tmp_path_factory):
     return folder
 
 
-def like_stock(ranks, trainer, folder, stage, method, lora):
+def like_stock(ranks, trainer, folder, stage, method, lora, but=()):
     stock, fused = (
         ranks.run(trainers.run, trainer, folder, stage, options, method=method, lora=lora)[0]
         for options in (None, ("fused_loss", "compact"))
     )
-    # ms-swift's SFT takes this from the logits.
-    assert_same_logs(fused.logs, [{k: v for k, v in entry.items() if k != "token_acc"} for entry in stock.logs])
+    assert_same_logs(*([{k: v for k, v in log.items() if k not in but} for log in run.logs] for run in (fused, stock)))
     assert set(fused.calls) >= KERNELS | ({"lora_linear"} if lora else set())
     assert fused.chunks
     assert fused.saved.shared_tokens
@@ -67,10 +66,12 @@ def test_trl(ranks, folder, stage, method, lora):
 @pytest.mark.skipif(not importlib.util.find_spec("swift"), reason="ms-swift is not installed")
 @pytest.mark.parametrize(("stage", "method", "lora"), [(3, "sft", False), (3, "dpo", True), (2, "sft", True)])
 def test_ms_swift(ranks, folder, stage, method, lora):
-    like_stock(ranks, trainers.with_ms_swift, folder, stage, method, lora)
+    """Its SFT takes the accuracy from the logits."""
+    like_stock(ranks, trainers.with_ms_swift, folder, stage, method, lora, but=["token_acc"])
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("llamafactory"), reason="LLaMA-Factory is not installed")
 @pytest.mark.parametrize(("stage", "method", "lora"), [(3, "sft", False), (3, "dpo", True)])
 def test_llamafactory(ranks, folder, stage, method, lora):
-    like_stock(ranks, trainers.with_llamafactory, folder, stage, method, lora)
+    """Its mean logits include the padding, whose values `compact` changes."""
+    like_stock(ranks, trainers.with_llamafactory, folder, stage, method, lora, but=["logits/chosen", "logits/rejected"])
