@@ -22,7 +22,7 @@ LOCKS = Path("locks").absolute()
 FROM_PYTHON_3_10 = ["venv", "lint", "oldest"]
 FROM_PYTHON_3_11 = [
     *["main", "ascend", "vllm-0-36", "vllm-0-35", "vllm-0-23", "vllm-ascend"],
-    *["older-triton", "releases", "verl", "verl-ascend", "llamafactory", "ms-swift"],
+    *["older-triton", "releases", "verl", "verl-ascend", "llamafactory", "ms-swift", "deepspeed"],
 ]
 # A group's pins of these hold, whatever its other packages ask for.
 OVERRIDING = ["torch", "torchvision", "triton", "transformers"]
@@ -190,6 +190,18 @@ def ms_swift(session: nox.Session) -> None:
     """On demand, ms-swift's recipes. It holds transformers, TRL and PEFT back, hence an environment of its own."""
     install(session, "ms-swift")
     pytest(session, "--on-demand", "trainers", "-k", "ms_swift", *session.posargs)
+
+
+@nox.session
+def deepspeed(session: nox.Session) -> None:
+    """On demand, ZeRO-2 and ZeRO-3 on two CPU ranks, through Trainer and TRL, and then ms-swift and LLaMA-Factory."""
+    install(session, "deepspeed")
+    pytest(session, "--on-demand", "--numprocesses=0", "zero", *session.posargs)
+    added = ["deepspeed", "einops", "hjson", "msgpack", "ninja", "py-cpuinfo"]  # all that the trainers' locks lack
+    for group in ("ms-swift", "llamafactory"):
+        install(session, group)
+        pip_install(session, "--no-deps", f"--constraint={lock_of('deepspeed')}", *added)
+        pytest(session, "--on-demand", "--numprocesses=0", f"zero/test_trainers.py::test_{group.replace('-', '_')}")
 
 
 @nox.session

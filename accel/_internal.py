@@ -7,10 +7,12 @@ from accel._adapters import (
     Layer,
     any_is_adapted,
     is_fusible,
+    lent,
     project_adapted,
     project_gated,
     project_together,
     readers,
+    unlike_its_input,
 )
 from accel._api import _vllm as vllm_workers
 from accel._api._patch_all import status
@@ -24,6 +26,7 @@ from accel._graph import Graph, alone, graphs_for, using
 from accel._guards._bare import runs_a_replacement, why_not_dense, why_not_float, why_not_plain_float, why_not_readable
 from accel._guards._code import Entries, Name, SkippedCode
 from accel._guards._edits import Closing, safe_to_save
+from accel._guards._gathering import gathered, is_partitioned
 from accel._guards._modules import has_forward_of, is_container, trusted_base, why_computed, why_not_all_tolerated
 from accel._guards._recompute import as_in_forward, keeping_answers
 from accel._guards._replacements import know

@@ -1,9 +1,10 @@
 """The built-in patches. They know models and no device."""
 
-from accel.patches import libraries, peft, replacements, trainers, transformers, vllm
+from accel.patches import deepspeed, libraries, peft, replacements, trainers, transformers, vllm
 from accel.plugin import Patch, hookimpl
 
 libraries.declare()
+deepspeed.declare()
 
 
 @hookimpl

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 
 from accel._guards._code import SkippedCode, known_code
+from accel._guards._decorators import beneath_decorators
 from accel._guards._replacements import place_of
 from accel._guards._trust import (
     Policy,
@@ -122,7 +123,7 @@ def why_not_tolerated(module: nn.Module, policy: Policy, name: str = "") -> Refu
                 if refusal := theirs.why_not_stock(module):
                     return refusal
                 continue
-        elif is_trusted(code, policy):
+        elif is_trusted(code, policy) or is_trusted(code := beneath_decorators(code), policy):
             continue
         entry = trust_in(code)
         return Refusal(entry.cause if entry else "hooked", name, f"has a {kind} from {author_of(code)}")

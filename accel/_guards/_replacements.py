@@ -47,8 +47,8 @@ def know(
 
     Args:
         name: As in `"package.module:Class.forward"`. Such a class may then take the place of a stock class.
-        fingerprint: Its known versions. For a function that another one defines, these are of the outermost. None if
-            it is known under no policy, so that all it changes is that the stock function's patches count as absent.
+        fingerprint: Its known versions. For a function that another one defines, these are of the outermost. With None,
+            the name is enough. Under no policy, all that changes is that the stock function's patches count as absent.
         stands_for: The names of those stock functions, in the same form.
         under: The policies that tolerate it. "bypass" says that it computes what stock does, if its tensors have one
             dtype. The others say only that it is as harmless to call.

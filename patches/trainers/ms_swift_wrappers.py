@@ -13,6 +13,7 @@ from typing import Any
 
 from accel._internal import POLICIES, code_objects, definition, nodes, require_statements, statements
 from accel.patches.fingerprints import FINGERPRINTS
+from accel.patches.trainers.ms_swift_deepspeed import lead_to_compact
 from accel.patches.trainers.releases import MS_SWIFT
 from accel.plugin import Patch, Refusal, Unavailable, recognise, trust
 
@@ -60,6 +61,11 @@ def _require_handing_on(maker: FunctionType) -> None:
         raise Unavailable(Refusal("replaced", maker.__name__, "has a forward that does more than call the model's own"))
 
 
+def _compact_under_deepspeed(module: ModuleType) -> None:
+    lead_to_compact(module)
+    _see_through_qwen3_vl(module)  # once more, since the forwards that are made from now on have other code
+
+
 def _beneath_the_body(module: ModuleType, method: Any) -> object:
     return None if module.is_deepspeed_enabled() else method.__self__.origin_forward
 
@@ -84,5 +90,6 @@ def _patches(module: str, apply: Callable[[ModuleType], None], *names: str) -> l
 PATCHES = [
     *_patches(ADAPTERS, _see_through_adapters, "lora", "compact", "decode_graph"),
     *_patches(QWEN, _see_through_qwen3_vl, "compact", "generate"),
+    Patch("compact", QWEN, _compact_under_deepspeed, tested_with=MS_SWIFT, without="nothing is shared under DeepSpeed"),
     *_patches(PATCHER, _see_through_frozen_tower, "compact"),
 ]

@@ -115,7 +115,7 @@ class _Head:
         hidden, weight = draws.floats(2 * VOCAB, 4), SPREAD / 2 * draws.floats(VOCAB, 4)
         targets = draws.integers(VOCAB, len(hidden))
         targets[0] = (weight @ hidden[0]).argmax()
-        small = given | {"hidden": hidden, "weight": weight, "targets": targets}
+        small = given | {"hidden": hidden, "weight": trl_forward.as_gathered(weight), "targets": targets}
         if small.get("vocab_size"):
             small["vocab_size"] = VOCAB
         theirs = self.stock.apply(*list(small.values())[1:])
@@ -142,9 +142,7 @@ class _Head:
 
 
 def _why_not_multiplied(hidden: Tensor, weight: Tensor) -> Refusal | None:
-    """TRL casts the weight a tile at a time, and its backward gathers one of ZeRO-3's again."""
-    if hasattr(weight, "ds_id"):
-        return Refusal("sharded", "the head's weight", "is sharded by ZeRO-3")
+    """TRL casts the weight a tile at a time."""
     for subject, tensor in [("the head's input", hidden), ("the head's weight", weight)]:
         if refusal := why_not_plain_float(subject, tensor):
             return refusal
@@ -165,7 +163,8 @@ def _per_token(given: dict[str, Any], count: int, token_losses: Callable[..., Te
                 found.append(_STATISTICS[name](tempered, some_labels))
 
     entropy = "entropy" in outputs
-    factors = Factors(given["hidden"], given["weight"])
+    # An alias keeps its values for the backward, when ZeRO-3 has emptied the parameter.
+    factors = Factors(given["hidden"], given["weight"][...])
     losses = token_losses(factors, given["targets"], temperature, entropy, observe if parts else None)
     results = [-losses[:, 0], losses[:, 1] if entropy else None]
     results += [torch.cat(parts[name]) if name in parts else None for name in _STATISTICS]

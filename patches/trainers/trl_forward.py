@@ -1,5 +1,6 @@
 """TRL's fused forward around a stand-in for the model, which shows what the patches of trl.py change in it."""
 
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -27,6 +28,13 @@ def with_and_without_labels(draws: Draws, add_head: FunctionType) -> tuple[Resul
     return run(add_head), run(with_globals(add_head))
 
 
+def as_gathered(weight: Tensor) -> Tensor:
+    """Under ZeRO-3, TRL asks any head's weight whether it has to be gathered."""
+    if zero := sys.modules.get("deepspeed.runtime.zero.partition_parameters"):
+        weight.ds_status = zero.ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
+    return weight
+
+
 def _runner(draws: Draws) -> Callable[[FunctionType], Results]:
     from transformers import PretrainedConfig, PreTrainedModel
     from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -45,7 +53,7 @@ def _runner(draws: Draws) -> Callable[[FunctionType], Results]:
         def __init__(self) -> None:
             super().__init__(PretrainedConfig(vocab_size=VOCAB, hidden_size=_WIDTH))
             self.model, self.lm_head = Backbone(), nn.Module()
-            self.lm_head.register_buffer("weight", weight)
+            self.lm_head.register_buffer("weight", as_gathered(weight))
             self.lm_head.register_buffer("bias", None)
             self.lm_head.register_parameter("anchor", nn.Parameter(weight.detach()))  # for `device` and `dtype`
 

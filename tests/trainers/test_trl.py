@@ -91,7 +91,6 @@ def test_no_labels_give_zeros(utils):
 LEFT_TO_TRL = {
     "bias": ("unsupported", "the head"),
     "score_ids": ("unsupported", "the head"),
-    "ZeRO-3": ("sharded", "the head's weight"),
     "cast": ("dtype", "the head's weight"),
 }
 
@@ -104,8 +103,6 @@ def test_what_accel_lacks_is_left_to_trl_on_the_scored_rows(utils, rows, case):
     elif case == "score_ids":
         pytest.importorskip("trl", minversion="1.17")
         inputs["score_ids"] = torch.arange(3).expand(2, 18, 3)
-    elif case == "ZeRO-3":
-        model.lm_head.weight.ds_id = 0
     else:
         model.bfloat16()
     stock = step(model, **inputs)

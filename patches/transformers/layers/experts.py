@@ -18,6 +18,7 @@ from accel._internal import (
     SkippedCode,
     assign,
     autocast,
+    gathered,
     has_kernel,
     replaced_by,
     safe_to_save,
@@ -120,7 +121,7 @@ def _why_not_weights(layer: Any, silus: Sequence[Bypassed], x: Tensor, gate_up: 
             return refusal
     if gate_up.dtype != down.dtype:
         return Refusal("dtype", "the experts' weights", "differ in dtype")
-    return transform() or why_not_bare(layer.act_fn, *silus)
+    return transform() or why_not_bare(gathered(layer.act_fn), *silus)
 
 
 def _splice_transposed(model: Modeling) -> None:

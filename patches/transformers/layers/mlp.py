@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 
 from accel import ops
-from accel._internal import any_is_adapted, contains, project_gated, project_together, safe_to_save
+from accel._internal import any_is_adapted, contains, gathered, project_gated, project_together, safe_to_save
 from accel.ops._linear import linear_swiglu
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.layers.matmul import call_layer, only_multiply
@@ -30,9 +30,10 @@ def _fuse(patch: str, model: Modeling, part: str) -> None:
         model.module,
         path,
         pattern=f"{result} {stock}",
-        refuses="why_not_bare(self.act_fn, *silus)",
+        guard="_act := gathered(self.act_fn)",
+        refuses="why_not_bare(_act, *silus)",
         fused=f"{result} gated_mlp(self, X, {patch!r})",
-        helpers={"why_not_bare": why_not_bare, "silus": stock_silus(), "gated_mlp": gated_mlp},
+        helpers={"why_not_bare": why_not_bare, "gathered": gathered, "silus": stock_silus(), "gated_mlp": gated_mlp},
     )
 
 

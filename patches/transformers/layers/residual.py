@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._internal import FLOATS, contains, current, why_not_float
+from accel._internal import FLOATS, contains, current, gathered, why_not_float
 from accel.ops._norm import add_rms_norm
 from accel.ops._zero_centred import add_zero_centred_rms_norm
 from accel.patches.transformers.generate.step import Step
@@ -51,9 +51,15 @@ def _fuse_within_the_layer(model: Modeling) -> None:
             RESIDUAL = X
             X = self.post_attention_layernorm(X)
         """,
-        refuses="why_not_sum(stock_norm, _norm := self.post_attention_layernorm, X, RESIDUAL)",
+        guard="_norm := gathered(self.post_attention_layernorm)",
+        refuses="why_not_sum(stock_norm, _norm, X, RESIDUAL)",
         fused="X, RESIDUAL = add_and_norm(_norm, X, RESIDUAL)",
-        helpers={"why_not_sum": why_not_sum, "stock_norm": stock_norm(model), "add_and_norm": _add_and_norm_of(model)},
+        helpers={
+            "why_not_sum": why_not_sum,
+            "stock_norm": stock_norm(model),
+            "gathered": gathered,
+            "add_and_norm": _add_and_norm_of(model),
+        },
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, is_grad_enabled
 from accel._internal import (
     SkippedCode,
     current,
+    gathered,
     project_together,
     runs_a_replacement,
     safe_to_save,
@@ -76,16 +77,22 @@ def _fuse_norms_and_rotary(model: Modeling) -> None:
         model.module,
         model.forward("attention"),
         pattern=q + _NORMS_AND_ROTARY,
-        refuses="why_not_heads(stock_norm, self.q_norm, self.k_norm, eps_of, X, SHAPE[-1])",
+        guard="_norms := norms_of(self)",
+        refuses="why_not_heads(stock_norm, *_norms, eps_of, X, SHAPE[-1])",
         # Some releases go on to hand COS and SIN to the cache.
-        fused=f"{results}, COS, SIN = rotated_qkv(self, X, SHAPE, TABLES)",
+        fused=f"{results}, COS, SIN = rotated_qkv(self, _norms, X, SHAPE, TABLES)",
         helpers={
             "stock_norm": norm,
             "why_not_heads": _why_not_heads,
+            "norms_of": _norms_of,
             "eps_of": eps,
             "rotated_qkv": partial(fused, _Replaced(model.module, norm)),
         },
     )
+
+
+def _norms_of(attention: Any) -> tuple[Any, Any]:
+    return gathered(attention.q_norm), gathered(attention.k_norm)
 
 
 def _variance_epsilon(norm: Any) -> Any:
@@ -140,25 +147,25 @@ def _project(attention: Any, x: Tensor) -> Sequence[Tensor]:
 
 
 def _plain_qkv(
-    replaced: _Replaced, attention: Any, x: Tensor, by_head: tuple[int, ...], tables: Tables
+    replaced: _Replaced, attention: Any, norms: Any, x: Tensor, by_head: tuple[int, ...], tables: Tables
 ) -> tuple[Tensor, ...]:
     """Each is [batch, heads, tokens, head_dim]."""
     q, k, v = _project(attention, x)
-    q, k = _rotated(replaced, norm_rotary_qk, _variance_epsilon, attention, q.view(by_head), k.view(by_head), tables)
+    q, k = _rotated(replaced, norm_rotary_qk, _variance_epsilon, norms, q.view(by_head), k.view(by_head), tables)
     return q, k, v.view(by_head).transpose(1, 2), *tables
 
 
 def _gated_qkv(
-    replaced: _Replaced, attention: Any, x: Tensor, by_head: tuple[int, ...], tables: Tables
+    replaced: _Replaced, attention: Any, norms: Any, x: Tensor, by_head: tuple[int, ...], tables: Tables
 ) -> tuple[Tensor, ...]:
     q, k, v = _project(attention, x)
     q, gate = q.view(*by_head[:-1], 2 * by_head[-1]).chunk(2, -1)
-    q, k = _rotated(replaced, zero_centred_norm_rotary_qk, epsilon, attention, q, k.view(by_head), tables)
+    q, k = _rotated(replaced, zero_centred_norm_rotary_qk, epsilon, norms, q, k.view(by_head), tables)
     return q, k, v.view(by_head).transpose(1, 2), gate.flatten(-2), *tables
 
 
-def _rotated(replaced: _Replaced, op: Any, eps_of: Any, attention: Any, q: Tensor, k: Tensor, tables: Tables) -> Any:
-    q_norm, k_norm = attention.q_norm, attention.k_norm
+def _rotated(replaced: _Replaced, op: Any, eps_of: Any, norms: Any, q: Tensor, k: Tensor, tables: Tables) -> Any:
+    q_norm, k_norm = norms
     weights = q_norm.weight, k_norm.weight
     if replaced.differ(q_norm, k_norm, q, k, weights, tables):
         return replaced.run(q_norm, k_norm, q, k, tables)

@@ -13,6 +13,7 @@ from accel._internal import (
     can_read,
     contains,
     definition,
+    gathered,
     is_autocasting,
     locate,
     runs_a_replacement,
@@ -44,9 +45,15 @@ def _embed_by_matmul(model: Modeling) -> None:
         model.module,
         model.forward("patch_embed"),
         pattern="X = self.proj(X.to(dtype=DTYPE)).view(-1, self.embed_dim)",
-        refuses="why_not_one_window(self.proj, stock_convolution, X)",
-        fused="X = embed(self.proj, X.to(dtype=DTYPE))",
-        helpers={"why_not_one_window": _why_not_one_window, "stock_convolution": Bypassed(nn.Conv3d), "embed": _embed},
+        guard="_conv := gathered(self.proj)",
+        refuses="why_not_one_window(_conv, stock_convolution, X)",
+        fused="X = embed(_conv, X.to(dtype=DTYPE))",
+        helpers={
+            "gathered": gathered,
+            "why_not_one_window": _why_not_one_window,
+            "stock_convolution": Bypassed(nn.Conv3d),
+            "embed": _embed,
+        },
     )
 
 
@@ -123,15 +130,16 @@ def _fuse_first_sum(model: Modeling, why_not: Callable[[Any, Tensor], Refusal | 
             X = X + self.attn(self.norm1(X), {options})
             X = X + self.mlp(self.norm2(X))
         """,
-        refuses="why_not_norm(self.norm2, X)",
-        fused=f"X = run_block(add_and_norm, self, X, {options})",
-        helpers={"why_not_norm": why_not, "add_and_norm": add_and_norm, "run_block": _run_block},
+        guard="_norm := gathered(self.norm2)",
+        refuses="why_not_norm(_norm, X)",
+        fused=f"X = run_block(add_and_norm, self, _norm, X, {options})",
+        helpers={"gathered": gathered, "why_not_norm": why_not, "add_and_norm": add_and_norm, "run_block": _run_block},
     )
 
 
-def _run_block(add_and_norm: Any, block: Any, x: Tensor, /, **options: Any) -> Any:
+def _run_block(add_and_norm: Any, block: Any, norm: Any, x: Tensor, /, **options: Any) -> Any:
     # The attention's output gets no name, so that it is freed before the MLP runs.
-    normed, total = add_and_norm(block, block.attn(block.norm1(x), **options), x)
+    normed, total = add_and_norm(block, norm, block.attn(block.norm1(x), **options), x)
     return total + block.mlp(normed)
 
 
@@ -149,9 +157,8 @@ def _why_not_layer_norm(stock: Bypassed, norm: Any, x: Tensor) -> Refusal | None
 
 
 def _add_and_layer_norm(
-    stock: Bypassed, starts_with_linear: Callable[[Any], bool], block: Any, x: Tensor, residual: Tensor
+    stock: Bypassed, starts_with_linear: Callable[[Any], bool], block: Any, norm: Any, x: Tensor, residual: Tensor
 ) -> tuple[Tensor, Tensor]:
-    norm = block.norm2
     dtype = torch.promote_types(x.dtype, residual.dtype)
     weight, bias = norm.weight, norm.bias
     autocasting = is_autocasting(x)
@@ -192,8 +199,7 @@ def _starts_with_linear(stock: Bypassed, first: str, mlp: Any) -> bool:
     return is_bare(mlp, stock) and why_not_readable(getattr(mlp, first)) is None
 
 
-def _add_and_rms_norm(stock: Bypassed, block: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    norm = block.norm2
+def _add_and_rms_norm(stock: Bypassed, block: Any, norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(x.dtype, residual.dtype)
     if x.dtype in FLOATS and x.shape == residual.shape and not why_not_its_dtype(stock, norm, dtype):
         return add_rms_norm(x, residual, norm.weight, norm.variance_epsilon, True)
