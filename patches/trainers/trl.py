@@ -37,9 +37,11 @@ from accel.patches.trainers import trl_forward
 from accel.patches.trainers.releases import TRL
 from accel.patches.trainers.stand_ins import SPREAD, VOCAB, plain_losses
 from accel.patches.transformers.calls import labelled
-from accel.plugin import Patch, Refusal, Unavailable, is_checking, note_refusal, rewrite
+from accel.patches.transformers.compact.text import compacted_call
+from accel.plugin import Patch, Refusal, Unavailable, is_checking, note_refusal, rewrite, splice
 
 _MODULE, _ADD_HEAD = "trl.trainer.utils", "add_fused_lm_head"
+_CALL_OF_THE_BACKBONE = "OUTPUTS = getattr(self, BACKBONE)(*args, **kwargs)"
 _GLOBALS = "_use_triton", "_ChunkedLogProbFunction"
 # The arguments of TRL's function that accel reads, or that change no result. Any other must have its default.
 _READ = {"hidden", "weight", "targets", "temperature", "outputs"}
@@ -187,10 +189,22 @@ def _enter_the_labels(module: ModuleType) -> None:
     rewrite(
         module,
         _ADD_HEAD,
-        pattern="OUTPUTS = getattr(self, BACKBONE)(*args, **kwargs)",
+        pattern=_CALL_OF_THE_BACKBONE,
         template="with labelled(labels, shift_labels): ...",
         helpers={"labelled": partial(_labelled, probe)},
     )
+    splice(  # without a vision encoder, the backbone is the text model, around which nothing else compacts
+        module,
+        _ADD_HEAD,
+        pattern=_CALL_OF_THE_BACKBONE,
+        guard="_call := compacted(self, BACKBONE, args, kwargs)",
+        fused="OUTPUTS = _call.run()",
+        helpers={"compacted": _compacted},
+    )
+
+
+def _compacted(model: Any, backbone: str, args: tuple[Any, ...], inputs: dict[str, Any]) -> object:
+    return None if args else compacted_call(getattr(model, backbone), **inputs)
 
 
 def _labelled(probe: Probe, labels: Any, shift_labels: Any) -> AbstractContextManager[None]:

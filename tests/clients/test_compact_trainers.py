@@ -1,13 +1,15 @@
 """TRL's GRPO and DPO under `compact=True`: stock's losses and updates, with prompts and images computed once."""
 
+import family_models
 import pytest
 import torch
 from clients.test_trainers import COMMON, load, outcome, turn
 from PIL import Image
 
 import accel
-from accel._models import tiny_model
+from accel._models import tiny_inputs, tiny_model
 from helpers import fallbacks
+from rigs import flash_attn
 from shared_batches import like_stock, saving
 
 pytestmark = pytest.mark.on_demand
@@ -119,3 +121,20 @@ def test_dpo_computes_the_prompt_of_each_pair_once(checkpoint, lora):
     # In two epochs, for the policy and for its reference. The shortest prompt has 35 tokens.
     assert saved.shared_tokens >= 2 * 2 * 4 * 35
     assert saved.padding_tokens
+
+
+@pytest.mark.parametrize("padding_free", [False, True])
+def test_sft_of_a_text_model_computes_a_common_beginning_once(tmp_path, padding_free):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    tokenizer = tiny_inputs.byte_level_processor().tokenizer
+    rows = datasets.Dataset.from_list([{"input_ids": [*range(1, 21), *range(30 * n, 33 * n)]} for n in range(1, 5)])
+
+    def run():
+        settings = COMMON | {"per_device_train_batch_size": 4, "max_steps": 2, "max_length": None}
+        config = trl.SFTConfig(tmp_path, padding_free=padding_free, save_strategy="no", **settings)
+        with flash_attn.as_the_implementation(family_models.build("qwen3")) as model:
+            return outcome(trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer), "loss")
+
+    saved = like_stock(run)
+    assert (saved.shared_tokens, bool(saved.padding_tokens)) == (2 * 3 * 20, not padding_free)
+    assert not fallbacks("compact")
