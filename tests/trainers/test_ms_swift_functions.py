@@ -13,6 +13,8 @@ from accel._models import tiny_model
 from accel._models._building import token_types
 from accel._models.tiny_model import END, IMAGE, PAD, START, VIDEO
 from helpers import assert_close, fallbacks, kernel_calls
+from rigs import flash_attn
+from shared_batches import saving
 
 pytestmark = pytest.mark.on_demand
 PROMPT = [1, START, *[IMAGE] * 6, END, 2, 3]
@@ -140,6 +142,22 @@ def test_compact_and_lora_see_through_the_wrappers(method, head_rows):
     after = accel.status().compact
     assert after.shared_patches - before.shared_patches == 3 * 24
     assert after.shared_tokens - before.shared_tokens == 3 * len(PROMPT) + 2
+    assert not fallbacks("compact")
+
+
+@each_method
+def test_padding_free_rows_share_their_prompts(method, monkeypatch):
+    model, packed = loaded(), batch_of
+
+    def as_its_collator_gives_it(*args, **options):
+        batch = packed(*args, **options)
+        bounds = swift("utils").get_packed_seq_params(batch["text_position_ids"])
+        return batch | bounds | {"position_ids": batch["position_ids"][1:]}
+
+    monkeypatch.setitem(globals(), "batch_of", as_its_collator_gives_it)
+    with flash_attn.as_the_implementation(model), saving() as saved:
+        compare(partial(method, model, packed=True), fused_loss=True, compact=True)
+    assert (saved.shared_tokens, saved.shared_patches) == (3 * len(PROMPT) + 2, 3 * 24)
     assert not fallbacks("compact")
 
 

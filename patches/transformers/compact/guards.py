@@ -11,6 +11,7 @@ from accel._internal import contains, head_dim, is_container, matmul_dtype, tran
 from accel.ops._attention.sdpa_kernels import kernel_of_sdpa
 from accel.patches.transformers.attention_guards import TextModelGuard, why_dropout
 from accel.patches.transformers.caches import ATTENTION_OPTIONS, attending, cache_in, is_set
+from accel.patches.transformers.compact.samples import MARKS
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.module_guards import why_noisy, why_not_known
 from accel.patches.transformers.packing.delta_net import BOUNDS
@@ -22,7 +23,7 @@ _FOR_THE_TEXT = (
     "cache_position",
     "mm_token_type_ids",
     "text_position_ids",
-    *BOUNDS,
+    *MARKS,
 )
 _SEE_THE_FEATURES = ("get_image_features", "get_video_features", "get_placeholder_mask")
 USED_CACHE = Refusal("unsupported", "the cache", "is not empty")

@@ -48,14 +48,15 @@ class Packing:
             return _MAY_MIX if "cu_seq_lens_q" in self.marks else []
         tensors = {name: mark for name, mark in self.marks.items() if not name.startswith("max_length")}
         host = _on_host(tensors if counter is None else tensors | {"counter": counter})
-        given = [host[name].tolist() for name in MARKS[:2] if name in host]
+        # TRL fills the bounds up with empty sequences.
+        given = [host[name].unique_consecutive().tolist() for name in MARKS[:2] if name in host]
         if counter is None:
             bounds = given[0]
         else:
             is_start = host["counter"].diff(prepend=host["counter"][:, :1]) != 1
             bounds = [*is_start.flatten().nonzero().flatten().tolist(), rows * width]
         lengths = [end - start for start, end in pairwise(bounds)]
-        if any(each != bounds for each in given) or bounds[0] or bounds[-1] != rows * width or min(lengths) < 1:
+        if any(each != bounds for each in given) or bounds[:1] + bounds[-1:] != [0, rows * width] or min(lengths) < 1:
             return _UNCLEAR
         if lengths == [width] * rows:
             return []
