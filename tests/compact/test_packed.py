@@ -124,6 +124,22 @@ def test_positions_that_the_implementations_read_differently(attention, position
     assert fallbacks("compact") == UNCLEAR
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "flash"])
+@pytest.mark.parametrize(("model_type", "shared"), [("qwen3_vl", 3), ("qwen2_5_vl", 0), ("qwen2_vl", 0)])
+def test_position_ids_of_one_axis_tell_samples_apart_only_in_some_families(model_type, shared, attention):
+    model = family_models.build(model_type)
+    batch = {"input_ids": torch.tensor([[1, 2, 3, 4, 1, 2, 3, 5]]), "position_ids": torch.arange(4).repeat(1, 2)}
+    with implementation(model, attention):
+        assert like_stock(lambda: step(model, batch)).shared_tokens == shared
+
+
+def test_the_error_for_seq_idx_beside_a_mask_is_kept(model):
+    batch = batch_of([[1, 2, 3, 4], [1, 2, 3, 5]]) | {"seq_idx": torch.tensor([[0, 0, 1, 1]] * 2)}
+    accel.patch_all(compact=True)
+    with pytest.raises(ValueError, match="attend to each other"):
+        model(**batch, use_cache=False)
+
+
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("attention", ["sdpa", "flash"])
 def test_beside_a_cache_only_flash_attention_keeps_samples_apart(attention, training):

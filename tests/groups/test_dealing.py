@@ -2,10 +2,12 @@
 
 import random
 
+import family_models
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from accel.patches.trainers.groups.dealing import Budget, Row, Rows, joined
+from accel.patches.trainers.groups.sharing import why_no_sharing
 
 groups = st.lists(st.tuples(st.integers(1, 50), st.lists(st.integers(0, 50), min_size=1, max_size=9)), min_size=1)
 
@@ -46,3 +48,10 @@ def test_groups_stay_whole_and_the_work_is_even():
     parts = rows.deal(rows.all, 8)
     assert rows.shared(*parts) == rows.shared(rows.all)
     assert max(map(rows.work, parts)) < 1.02 * min(map(rows.work, parts))
+
+
+def test_dropout_in_attention_keeps_the_order():
+    model = family_models.build("qwen3").train()
+    assert why_no_sharing(model) is None
+    model.model.layers[0].self_attn.attention_dropout = 0.1
+    assert why_no_sharing(model)[:2] == ("unsupported", "attention")

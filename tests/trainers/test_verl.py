@@ -160,7 +160,7 @@ def test_the_recipe(tmp_path):
     assert_same_logs(patched["logs"], stock["logs"])
     assert stock["counts"].keys() == {"scored"}
     assert patched["counts"]["accel's rows"] == patched["counts"]["scored"]
-    assert {"rms_norm", "add_layer_norm", "cross_entropy"} <= patched["counts"].keys()
+    assert {"rms_norm", "add_layer_norm", "cross_entropy", "tokens saved"} <= patched["counts"].keys()
 
 
 def test_a_misspelt_option_stops_verl(tmp_path):

@@ -86,7 +86,8 @@ def test_a_step_is_fused_and_no_layer_syncs(target, new_engine, model_type, stra
     assert_close(patched, stock, 5e-2)
     assert stock_syncs
     assert not syncs
-    assert not refused
+    # Outside training, verl's MoE for the NPU gives fp32, which its own norm then rounds.
+    assert refused == ({("dtype", "a replaced norm")} if "moe" in model_type and target.backend == "npu" else set())
     assert {"add_rms_norm", "add_layer_norm"} <= calls.keys()
-    assert calls["experts" if "moe" in model_type else "swiglu"] or calls["lora_swiglu"]
+    assert calls["experts"] if "moe" in model_type else any("swiglu" in op for op in calls)
     assert bool(calls["prefix_attention"]) == bool(status.compact.shared_patches) == compact

@@ -41,10 +41,10 @@ def verls_and_patched(checkpoint, first, **options):
         if first == "verl":
             accel.patch_all(**OPTIONS)
         with counting, kernel_calls("cpu") as calls, mock.patch.object(_log, "_said", {}) as said:
-            patched = verl_cases._step(engine, batch, "ppo")
+            patched = verl_cases.step(engine, batch)
         status = accel.status()
         accel.unpatch_all()
-        verls = verl_cases._step(engine, batch, "ppo")
+        verls = verl_cases.step(engine, batch)
     module = BY_TYPE[engine.model_config.hf_config.model_type].module
     replaced = {each.name for each in status.patches if (each.module, each.cause) == (module, "replaced")}
     counts = {"rows": rows, "calls": calls, "shared": status.compact.shared_tokens}

@@ -1,5 +1,6 @@
 """When `compact` falls back. All that runs on compact tokens must be known to treat each token alike and apart."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ _FOR_THE_TEXT = (
     *MARKS,
 )
 _SEE_THE_FEATURES = ("get_image_features", "get_video_features", "get_placeholder_mask")
+_EXPANDS_TO_FOUR_AXES = "position_ids = position_ids[None, ...].expand(4, position_ids.shape[0], -1)"
 USED_CACHE = Refusal("unsupported", "the cache", "is not empty")
 
 
@@ -95,6 +97,9 @@ class TextGuard(TextModelGuard):
         self.feature_methods = {name: getattr(body, name) for name in _SEE_THE_FEATURES if hasattr(body, name)}
         # Older releases count the first of three mRoPE axes as the text's.
         self.three_axes_count = not contains(model.module, model.forward("text_model"), "text_position_ids = None")
+        # Qwen2-VL and Qwen2.5-VL take ids of [batch, length] for mRoPE's alone.
+        is_expanded = contains(model.module, model.forward("text_model"), _EXPANDS_TO_FOUR_AXES)
+        self.one_axis_counts = not self.has_tower or self.three_axes_count or is_expanded
 
     def text_positions(self, positions: Tensor) -> Tensor | None:
         """Those from which stock would tell packed samples apart."""
@@ -113,9 +118,19 @@ class TextGuard(TextModelGuard):
             transform()
             or _why_not_the_inputs(config, inputs)
             or (None if cache is None else self.why_not_the_cache(cache) or _why_not_new(cache))
-            or (self.why_not_the_update() if cache is None and is_set("use_cache", config, inputs) else None)
+            or (self._why_not_its_own_cache(config) if cache is None and is_set("use_cache", config, inputs) else None)
             or self.why_not_attention(config)
         )
+
+    def _why_not_its_own_cache(self, config: Any) -> Refusal | None:
+        """A config can ask for a sliding window in the cache alone."""
+        return self.why_not_the_cache(sys.modules["transformers.cache_utils"].DynamicCache(config=config))
+
+    def why_not_the_class(self, model: Any) -> Refusal | None:
+        if isinstance(model, self.kinds["text_model"].kind):
+            return None
+        unknown = Refusal("unsupported", type(model).__name__, "is not the text model that accel knows")
+        return why_not_tolerated(model, "reshape") or unknown
 
     def why_not_the_features(self, owner: Any) -> Refusal | None:
         """Whoever handles them between the tower and the text model may want each image's own gradient."""
@@ -159,6 +174,8 @@ def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | Non
         return Refusal("unsupported", "the attention mask", "is not of [batch, length]")
     if positions is not None and positions.dim() not in (2, 3):
         return Refusal("unsupported", "the position ids", "have an unusual shape")
+    if positions is None and inputs.get("cache_position") is not None:
+        return Refusal("unsupported", "cache_position", "is given in the place of the position ids")
     if is_set("output_attentions", config, inputs):
         return Refusal("unsupported", "output_attentions", "is set")
     if not is_set("return_dict", config, inputs):

@@ -34,6 +34,8 @@ _UNCHECKED_PADDING = Refusal(
 )
 _MOST_PADDED = 2  # a delta net has each sample in a row of its own, and those may be this many times the packed row
 _UNEVEN = Refusal("no gain", "the packed samples", "differ so much in length that the linear attention would be slower")
+_ONE_AXIS = Refusal("unsupported", "the packed samples", "need position ids of four axes in this model")
+_ONLY_NUMBERED = Refusal("unsupported", "seq_idx", "is given for rows that the attention takes for one sample each")
 _LAST_PADDING = Refusal("unsupported", "a row", "ends in padding, from which generate predicts. Pad on the left")
 
 
@@ -78,10 +80,15 @@ class Batch:
     def samples(self, guard: TextGuard) -> list[int] | Refusal:
         """The lengths of those in packed rows. Empty if each row is one sample."""
         finds_none = self.has_cache and not self.packing.marks and not (self.packing.is_flash and self.shape[0] == 1)
-        if self.mask is not None or finds_none:
-            return []
-        counter = None if self.position_ids is None else guard.text_positions(self.positions())
-        return self.packing.lengths(self.shape, counter, guard.recurrent)
+        found: list[int] | Refusal = []
+        if self.mask is None and not finds_none:
+            counter = None if self.position_ids is None else guard.text_positions(self.positions())
+            found = self.packing.lengths(self.shape, counter, guard.recurrent)
+        if found and self.position_ids is not None and self.position_ids.dim() == 2 and not guard.one_axis_counts:
+            return _ONE_AXIS
+        # Stock may raise for samples that only this tells apart.
+        is_unconfirmed = not found and "seq_idx" in self.packing.marks and (self.mask is not None or self.shape[0] > 1)
+        return _ONLY_NUMBERED if is_unconfirmed else found
 
     def real(self) -> Tensor:
         """False at padding."""

@@ -71,6 +71,8 @@ def _compacted(guard: TextGuard, encoded: Any, model: Any, /, **inputs: Any) -> 
     if cache is not None and hasattr(cache, "get_seq_length") and cached_length(cache):
         note_refusal("compact", USED_CACHE)
         return None
+    if note_refusal("compact", guard.why_not_the_class(model)):
+        return None
     split = split_of(model.config)
     call = _planned_with_the_ranks(guard, model, inputs, split) if split else _planned(guard, encoded, model, inputs)
     if call:

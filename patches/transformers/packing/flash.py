@@ -11,6 +11,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -34,10 +35,6 @@ class _Found:
     options: dict[str, Any]
 
 
-def _version(positions: Tensor) -> int:
-    return 0 if positions.is_inference() else positions._version
-
-
 def _ranks(split: Split | None) -> int:
     return split.size if split else 1
 
@@ -57,8 +54,11 @@ def _find_once(code: SkippedCode, model: Any, embeds: Tensor, mask: Any, positio
     unknown = None if package_of(function) == "transformers" else replaced_by("_flash_attention_forward", function)
     if note_refusal("flash_lengths", unknown or code.why_not_stock()):
         return positions
+    if positions.is_inference():  # which would not count a change in place
+        with torch.inference_mode(False):
+            positions = positions.clone()
     found = _as_options(whole.cpu(), embeds, split)
-    return with_note(positions, "samples", _Found(_version(positions), _ranks(split), found))
+    return with_note(positions, "samples", _Found(positions._version, _ranks(split), found))
 
 
 def _as_options(positions: Tensor, embeds: Tensor, split: Split | None) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def _with_lengths(q: Tensor, k: Tensor, mask: Any, options: Mapping[str, Any]) -
     found = None if is_dynamo_compiling() else note_on(positions, "samples")
     if found is None or mask is not None or any(options.get(name) is not None for name in _BOUNDS):
         return options
-    is_as_found = (found.version, found.ranks) == (_version(positions), _ranks(flash_call()[1]))
+    is_as_found = (found.version, found.ranks) == (positions._version, _ranks(flash_call()[1]))
     if not (is_as_found and (len(q), q.shape[2]) == (len(k), k.shape[2]) == positions.shape):
         return options
     note_run("flash_lengths")

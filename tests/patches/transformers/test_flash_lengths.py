@@ -59,6 +59,15 @@ def test_a_layer_that_is_given_other_positions_goes_by_those(model, in_place):
     assert like_stock(lambda: step(model, packed_batch(model, as_text(GROUP)))) == (2, 1)
 
 
+def test_a_change_in_place_shows_under_inference_mode_too(model):
+    def one_sample(_, args, options):
+        options["position_ids"].copy_(torch.arange(options["position_ids"].shape[1]))
+
+    wrap_forward(model.model.layers[1], one_sample)
+    run = torch.inference_mode()(lambda: model(**packed_batch(model, as_text(GROUP)), use_cache=False).logits)
+    assert like_stock(run) == (2, 1)
+
+
 def test_another_librarys_attention_is_given_stocks_arguments(model, monkeypatch):
     from transformers.integrations import flash_attention
 
