@@ -254,6 +254,7 @@ FAMILIES = [
             "patch_embed": "Qwen2_5_VisionPatchEmbed",
             "vision_mlp": "Qwen2_5_VLMLP",
             "merger": "Qwen2_5_VLPatchMerger",
+            "vision_rotary_embedding": "{vision}RotaryEmbedding Qwen2_5_VisionRotaryEmbedding",
         },
     ),
     Family(
@@ -270,6 +271,7 @@ FAMILIES = [
             "vision_attention": "VisionAttention",
             "vision_mlp": "VisionMlp",
             "merger": "PatchMerger",
+            "vision_rotary_embedding": "{vision}RotaryEmbedding VisionRotaryEmbedding",
         },
     ),
     Family(

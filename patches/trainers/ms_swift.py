@@ -50,14 +50,17 @@ def _fuse_dpo(module: ModuleType) -> None:
         module,
         path,
         pattern=_SKIPPED_IN_DPO,
-        refuses="why_not(self, model, self.label_pad_token_id) or probe.why_not(labels.device, id(self), self)",
+        refuses="why_not(self, model, labels)",
         fused="outputs, labels, per_token_logps, mean_all_logits, loss_mask = score_pairs(model, batch, labels)",
         helpers={
-            "why_not": _why_not,
-            "probe": Probe("get_per_token_logps", _both_for_dpo),
+            "why_not": partial(_why_not_pairs, Probe("get_per_token_logps", _both_for_dpo)),
             "score_pairs": _score_pairs,
         },
     )
+
+
+def _why_not_pairs(probe: Probe, trainer: Any, model: Any, labels: Tensor) -> Refusal | None:
+    return _why_not(trainer, model, trainer.label_pad_token_id) or probe.why_not(labels.device, id(trainer), trainer)
 
 
 def _score_pairs(

@@ -96,18 +96,18 @@ def test_it_holds_no_pixels_and_no_model_and_then_states_its_condition():
     assert accel.status().advice != certain
 
 
-def test_packed_rows_are_no_fault(model):
+def test_packed_rows_with_nothing_in_common_are_no_fault(model):
     ids, bounds = torch.arange(12)[None], torch.tensor([0, 5, 12], dtype=torch.int32)
-    positions = torch.cat([torch.arange(5), torch.arange(7)])[None]
+    positions = torch.cat([torch.arange(5), torch.arange(7)]).expand(4, 1, -1)
     packed = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": 7, "max_length_k": 7}
     accel.patch_all(compact=True)
-    model(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids), use_cache=False, **packed)
-    assert ({fallback.cause for fallback in accel.status().fallbacks}, accel.status().advice) == ({"no gain"}, "")
+    model(input_ids=ids, position_ids=positions, use_cache=False, **packed)
+    assert (list(accel.status().fallbacks), accel.status().advice) == ([], "")
 
 
 def test_none_to_compact_a_family_that_cannot():
     accel.patch_all()
-    family_models.build("llama")(**batch_of([[1, 2, 3, 4], [1]]))
+    family_models.build("qwen4")(**batch_of([[1, 2, 3, 4], [1]]))
     assert accel.status().advice == ""
 
 

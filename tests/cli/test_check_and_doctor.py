@@ -94,7 +94,8 @@ def test_doctor_as_json(target, capsys):
     report = json.loads(capsys.readouterr().out)
     device = str(torch.device(target.device)).replace(str(torch.device(target.device).index), "0")
     assert report["ops"]["swiglu"][device] == f"{target.backend} kernel"
-    assert {patch["state"] for patch in report["patches"] if patch["name"].startswith("text_")} == {"applied"}
+    in_transformers = [patch for patch in report["patches"] if patch["module"].startswith("transformers")]
+    assert {patch["state"] for patch in in_transformers if patch["name"].startswith("text_")} == {"applied"}
     assert any(diff.startswith("--- transformers") for diff in report["diffs"])
     assert report["versions"]["accel"] == accel.__version__
 
