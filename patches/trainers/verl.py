@@ -65,8 +65,8 @@ def _fuse(module: ModuleType) -> None:
         step,
         pattern=_SKIPPED,
         refuses="why_not(self, micro_batch)",
-        fused="model_output = outputs(self, model_inputs, output_args, micro_batch, read(micro_batch, loss_function))",
-        helpers={"why_not": functools.partial(_why_not, prepare, probe), "outputs": _outputs, "read": _places_read},
+        fused="model_output = outputs(self, model_inputs, output_args, micro_batch, loss_function)",
+        helpers={"why_not": functools.partial(_why_not, prepare, probe), "outputs": _outputs_that_are_read},
     )
 
 
@@ -101,6 +101,12 @@ def _switches(batch: Any) -> frozenset[tuple[str, bool]]:
     values = {name: getattr(entry, "data", None) for name, entry in batch.items() if not isinstance(entry, Tensor)}
     is_on = {name: isinstance(value, int | float | str) and bool(value) for name, value in values.items()}
     return frozenset((name, is_on.get(name, True)) for name in batch.keys())  # noqa: SIM118
+
+
+def _outputs_that_are_read(
+    engine: Any, inputs: dict[str, Any], layout: dict[str, Any], batch: Any, loss_function: Any
+) -> dict[str, Tensor]:
+    return _outputs(engine, inputs, layout, batch, _places_read(batch, loss_function))
 
 
 def _outputs(
