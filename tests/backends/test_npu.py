@@ -352,7 +352,7 @@ def test_transfer_to_npu_does_not_bring_in_a_gpus_choice_of_attention(monkeypatc
     model, prompt = family_models.build("qwen3_vl", "sdpa").to("npu"), list(range(1, 20))
     positions = torch.cat([torch.arange(20), torch.arange(2)])[None].npu()
     batches = [
-        {"input_ids": positions + 1, "position_ids": positions.expand(4, 1, -1), "use_cache": False},
+        {"input_ids": torch.arange(1, 23)[None].npu(), "position_ids": positions.expand(4, 1, -1), "use_cache": False},
         batch_of([[*prompt, 30, 31], [*prompt, 40, 41]], device="npu"),
     ]
     stock = [model(**batch).logits for batch in batches]
