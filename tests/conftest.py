@@ -128,6 +128,16 @@ def _stock_afterwards():
     _log._said.clear()
 
 
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """Two new processes for each file, since a trainer may change classes for good."""
+    from ranks.launcher import Ranks
+
+    two = Ranks(2, tmp_path_factory.mktemp("ranks"))
+    yield two
+    two.stop()
+
+
 @pytest.fixture
 def driver():
     """The CUDA rig's, for a test that counts its calls or holds its streams back."""

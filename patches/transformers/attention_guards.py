@@ -8,6 +8,7 @@ from typing import Any
 from accel._internal import Policy, SkippedCode, has_forward_of, package_of
 from accel.patches.transformers.caches import attending, why_not_a_plain_cache
 from accel.patches.transformers.modeling import Modeling
+from accel.patches.transformers.module_guards import why_noisy
 from accel.patches.transformers.packing.split import flash_call
 from accel.plugin import Bypassed, Refusal, note_refusal
 
@@ -49,9 +50,7 @@ class TextModelGuard:
             return refusal
         if any("update" in vars(each) for each in (type(cache), cache, *cache.layers)):
             return Refusal("replaced", "the cache's update", "has been replaced")
-        return self.why_not_the_update(cache, next(iter(attending(cache.layers)), None))
-
-    def why_not_the_update(self, cache: Any = None, layer: Any = None) -> Refusal | None:
+        layer = next(iter(attending(cache.layers)), None)
         return self.cache_update.why_not_stock(cache) or self.layer_update.why_not_stock(layer)
 
     def why_not_attention(self, config: Any) -> Refusal | None:
@@ -99,3 +98,8 @@ def _why_not_plain_attention(attention: Any, config: Any) -> Refusal | None:
 def why_dropout(attention: Any) -> Refusal | None:
     has_dropout = attention.training and getattr(attention, "attention_dropout", 0)
     return Refusal("unsupported", "attention", "has dropout") if has_dropout else None
+
+
+def why_any_dropout(model: Any) -> Refusal | None:
+    """In a module of its own, or in an attention."""
+    return why_noisy(model) or next(filter(None, map(why_dropout, model.modules())), None)

@@ -28,13 +28,6 @@ def checkpoint(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("model"))
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    two = Ranks(2, tmp_path_factory.mktemp("ranks"))
-    yield two
-    two.stop()
-
-
 @pytest.fixture
 def train(ranks, checkpoint):
     return functools.partial(ranks.run, verl_jobs.train, checkpoint)

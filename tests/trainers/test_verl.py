@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from ranks.launcher import LOOPBACK, Ranks
+from ranks.launcher import LOOPBACK
 from trainers import verl_cases
 from trainers.verl_cases import ANSWERS, SCORED
 
@@ -30,13 +30,6 @@ LORA = {"model": {"lora_rank": 4, "exclude_modules": ".*visual.*"}}
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    two = Ranks(2, tmp_path_factory.mktemp("ranks"))
-    yield two
-    two.stop()
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import importlib.util
 
 import pytest
 import qwen3_5_models
-from ranks.launcher import Ranks
 from trainers import verl_qwen3_5_cases
 from trainers.verl_cases import SCORED
 
@@ -37,13 +36,6 @@ def save_checkpoint(folder, model_type):
     processor.tokenizer.pad_token = "<|endoftext|>"
     processor.save_pretrained(folder)
     return str(folder)
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    two = Ranks(2, tmp_path_factory.mktemp("ranks"))
-    yield two
-    two.stop()
 
 
 @pytest.mark.parametrize(("case", "first"), [*((case, "accel") for case in CASES), ("FSDP2", "verl"), ("MoE", "verl")])

@@ -3,7 +3,6 @@
 import importlib.util
 
 import pytest
-from ranks.launcher import Ranks
 from trainers import verl_sharing_cases as cases
 
 from helpers import assert_close
@@ -15,13 +14,6 @@ pytestmark = [
 ULYSSES = {"ulysses_sequence_parallel_size": 2}
 FUSED_KERNELS = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
 LORA = {"lora_rank": 4, "exclude_modules": ".*visual.*"}
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    two = Ranks(2, tmp_path_factory.mktemp("ranks"))
-    yield two
-    two.stop()
 
 
 @pytest.fixture

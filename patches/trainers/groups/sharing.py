@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from accel._internal import FAMILIES, HARMLESS, is_on, record
-from accel.patches.transformers.attention_guards import why_dropout
-from accel.patches.transformers.module_guards import why_noisy
+from accel.patches.transformers.attention_guards import why_any_dropout
 from accel.plugin import Refusal
 
 # Of a micro-batch's tokens. A prompt's last token, and a prefix that is not worth sharing, may be computed again.
@@ -22,7 +21,7 @@ def why_no_sharing(model: nn.Module) -> Refusal | None:
     modules = {base.__module__ for kind in set(map(type, model.modules())) for base in kind.__mro__}
     if not any(family.module in modules and "compact" in family.patches for family in FAMILIES):
         return Refusal("absent", "the model", "is of no family that shares prompts, so its rows keep their order")
-    return why_noisy(model) or next(filter(None, map(why_dropout, model.modules())), None)
+    return why_any_dropout(model)
 
 
 def has_only_fallen_back() -> bool:

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 
 from accel._internal import contains, head_dim, is_container, matmul_dtype, transform, why_not_dense
 from accel.ops._attention.sdpa_kernels import kernel_of_sdpa
-from accel.patches.transformers.attention_guards import TextModelGuard, why_dropout
+from accel.patches.transformers.attention_guards import TextModelGuard, why_any_dropout
 from accel.patches.transformers.caches import ATTENTION_OPTIONS, attending, cache_in, is_set
 from accel.patches.transformers.compact.samples import MARKS
 from accel.patches.transformers.modeling import Modeling
@@ -64,8 +64,7 @@ def why_not_repeatable(model: nn.Module) -> Refusal | None:
 
 
 def why_not_the_tower(tower: Any) -> Refusal | None:
-    in_attention = next(filter(None, map(why_dropout, tower.modules())), None)
-    return why_noisy(tower) or in_attention or why_not_known(tower, "reshape")
+    return why_any_dropout(tower) or why_not_known(tower, "reshape")
 
 
 def why_not_the_pixels(tower: Any, pixels: Tensor, patches: int, options: Mapping[str, Any]) -> Refusal | None:

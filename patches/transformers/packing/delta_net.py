@@ -31,6 +31,7 @@ from accel.patches.transformers.packing.attention import (
     why_no_lazy_mask,
 )
 from accel.patches.transformers.packing.mask import SPARE, Bounds, PackedMask, restored, spare
+from accel.patches.transformers.packing.split import is_flash
 from accel.plugin import Refusal, Unavailable, note_refusal, reroute, rewrite, splice
 
 BOUNDS = ("cu_seq_lens_q", "seq_idx")  # from which flash-linear-attention and causal-conv1d keep samples apart
@@ -252,7 +253,7 @@ def _restarts(positions: Tensor, embeds: Tensor) -> PackedMask | None:
 def _only_flash_attention_finds_samples(model: Any, inputs: Mapping[str, Any]) -> bool:
     """Beside a cache or a mask of ones, the other implementations take a row for one sample."""
     positions, embeds, mask = inputs["position_ids"], inputs["inputs_embeds"], inputs.get("attention_mask")
-    if "flash" not in model.config._attn_implementation or embeds.shape[1] == 1 or not can_read(positions):
+    if not is_flash(model.config) or embeds.shape[1] == 1 or not can_read(positions):
         return False
     return len(embeds) == 1 and (mask is None or mask.all()) and _restarts(positions, embeds) is not None
 
