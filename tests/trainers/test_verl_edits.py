@@ -5,7 +5,7 @@ import importlib.metadata
 import pytest
 from trainers import verl_cases
 from trainers.edits import assert_told_once
-from trainers.test_verl import checkpoint, pytestmark, ranks  # noqa: F401
+from trainers.test_verl import checkpoint, pytestmark  # noqa: F401
 from trainers.verl_cases import SCORED
 
 from accel.patches.trainers.releases import VERL
