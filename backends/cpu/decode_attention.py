@@ -87,4 +87,10 @@ def decode_attention_forward(
     return out
 
 
-KERNEL = Kernel("decode_attention", decode_attention_forward)
+def _refuses(q: Tensor, *rest: Tensor) -> str | None:
+    if q.dim() == 4 or len(rest[-2]) > 1:
+        return "it takes one token at one position"
+    return None
+
+
+KERNEL = Kernel("decode_attention", decode_attention_forward, refuses=_refuses)

@@ -217,7 +217,9 @@ def decode_attention_forward(
     return out
 
 
-def _refuses(q: Tensor, *_: object) -> str | None:
+def _refuses(q: Tensor, *rest: Tensor) -> str | None:
+    if q.dim() == 4 or len(rest[-2]) > 1:
+        return "it takes one token at one position"
     if q.shape[2] > _WIDEST:
         return f"heads wider than {_WIDEST} do not fit in shared memory"
     return lacks_tensor_cores(q.device)

@@ -154,7 +154,9 @@ def _fusion_attention(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     return _unsupported("npu_fusion_attention", q, k, v)
 
 
-def decode_attention(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, *_: object) -> str | None:
+def decode_attention(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, *rest: Tensor) -> str | None:
+    if q.dim() == 4 or len(rest[-2]) > 1:
+        return "it takes one token at one position"
     operator, (rows, heads, head_dim) = "npu_fused_infer_attention_score", q.shape
     if reason := _unsupported(operator, q, k, v):
         return reason
