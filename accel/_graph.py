@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import gc
-import itertools
 import os
 import sys
 import threading
@@ -23,7 +22,7 @@ from accel._report._refusal import Refusal
 from accel._support._log import Unavailable
 
 Inputs = dict[str, Any]
-_captures = itertools.count(1)
+_pools: dict[torch.device, Any] = {}  # the graph that keeps each device's pool of memory alive
 _users: collections.Counter[torch.device] = collections.Counter()
 _lock = threading.RLock()
 _CAPTURE_TAKES_THE_GENERATOR = torch.__version__ < (2, 13)  # type: ignore[operator]
@@ -37,17 +36,20 @@ def graphs_for(device_type: str) -> Capture | None:
 
 
 class Graph:
-    """Records `run(inputs)`, whose tensors are on `device`. Raises if it cannot be recorded."""
+    """Records `run(inputs)`, whose tensors are on `device`. Raises if it cannot be recorded.
+
+    To `screen` its operators for those that involve the host takes three times as long as to record them.
+    """
 
     output: Any
 
-    def __init__(self, run: Callable[[Inputs], Any], inputs: Inputs, device: torch.device) -> None:
-        self._layout = _layout(inputs)
+    def __init__(self, run: Callable[[Inputs], Any], inputs: Inputs, device: torch.device, screen: bool = True) -> None:
+        self._layout = layout_of(inputs)
         self._tensors = {name: value.clone() for name, value in inputs.items() if isinstance(value, Tensor)}
         inputs, outputs = inputs | self._tensors, []
 
         def launch() -> None:
-            with _StayOnDevice(device):
+            with _StayOnDevice(device) if screen else contextlib.nullcontext():
                 outputs.append(run(inputs))
 
         capture = graphs_for(device.type)
@@ -57,7 +59,7 @@ class Graph:
         self.output = outputs.pop()
 
     def takes(self, inputs: Inputs) -> bool:
-        return _layout(inputs) == self._layout
+        return layout_of(inputs) == self._layout
 
     def replay(self, inputs: Inputs) -> None:
         """Fills `output` anew."""
@@ -66,7 +68,7 @@ class Graph:
         self._replay()
 
 
-def _layout(inputs: Inputs) -> Inputs:
+def layout_of(inputs: Inputs) -> Inputs:
     return {name: (value.shape, value.dtype) if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
 
@@ -78,13 +80,14 @@ def capture_stream(new_graph: Callable[[], Any], run: Callable[[], object], devi
         run: What to record.
         device: Where.
     """
-    _make_room(device)
     try:
-        graph = _record(new_graph(), run, device)
-    except Exception:
-        # A capture that the driver breaks off leaves the random generator unusable until another one ends.
-        with contextlib.suppress(Exception):
-            _record(new_graph(), lambda: torch.zeros(1, device=device), device)
+        graph = _record(new_graph(), run, device, _pool(new_graph, device))
+    except BaseException as error:
+        _pools.pop(device, None)  # the allocator may still be recording into it
+        if isinstance(error, Exception):
+            # A capture that the driver breaks off leaves the random generator unusable until another one ends.
+            with contextlib.suppress(Exception):
+                _record_nothing(new_graph(), device)
         raise
 
     def replay() -> None:
@@ -94,7 +97,24 @@ def capture_stream(new_graph: Callable[[], Any], run: Callable[[], object], devi
     return replay
 
 
-def _record(graph: Any, run: Callable[[], object], device: torch.device) -> Any:
+def _pool(new_graph: Callable[[], Any], device: torch.device) -> Any:
+    """One for all of a device's graphs, of which only one is replayed at a time. A capture can neither use nor free
+    what the allocator has cached, so with a pool for each, those of past graphs would pile up."""
+    if device not in _pools:
+        keeper, api = new_graph(), getattr(torch, device.type)
+        if _CAPTURE_TAKES_THE_GENERATOR and hasattr(keeper, "register_generator_state"):
+            with torch.inference_mode(False):  # see `_record`. This graph stays, and others must be able to follow it
+                keeper.register_generator_state(api.default_generators[device.index])
+        _pools[device] = _record_nothing(keeper, device)
+    return _pools[device].pool()
+
+
+def _record_nothing(graph: Any, device: torch.device) -> Any:
+    """But for one launch, since PyTorch warns of an empty graph."""
+    return _record(graph, lambda: torch.zeros(1, device=device), device)
+
+
+def _record(graph: Any, run: Callable[[], object], device: torch.device, pool: object = None) -> Any:
     """`torch.cuda.graph` would also wait for the device and empty its cache, which takes longer than the capture."""
     api = getattr(torch, device.type)
     stream, side = api.current_stream(device), _side_stream(device)
@@ -103,7 +123,7 @@ def _record(graph: Any, run: Callable[[], object], device: torch.device) -> Any:
         try:
             # All graphs write the seed to one tensor. Older PyTorch made it in the mode of whichever came first.
             with torch.inference_mode():
-                graph.capture_begin(capture_error_mode="thread_local")  # a data loader may pin memory meanwhile
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # a data loader may pin memory
             run()
             graph.capture_end()
         except BaseException:  # Ctrl-C can come between any two of those
@@ -118,14 +138,6 @@ def _record(graph: Any, run: Callable[[], object], device: torch.device) -> Any:
 @functools.cache  # the matmul library keeps a workspace for each stream
 def _side_stream(device: torch.device) -> Any:
     return getattr(torch, device.type).Stream(device)
-
-
-def _make_room(device: torch.device) -> None:
-    """A capture can neither use nor free what the allocator has cached, which includes the pools of past graphs."""
-    api = getattr(torch, device.type)
-    free, total = api.mem_get_info(device)
-    if next(_captures) % 16 == 0 or free < total // 8:
-        api.empty_cache()
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from accel._dispatch._compile import source_digest, why_no_graph_break
 from accel._dispatch._conditions import PLAIN_TYPES, can_read, capture, transform
 from accel._dispatch._route import has_kernel
 from accel._dispatch._select import switched_off
-from accel._graph import Graph, alone, graphs_for, using
+from accel._graph import Graph, alone, graphs_for, layout_of, using
 from accel._guards._bare import runs_a_replacement, why_not_dense, why_not_float, why_not_plain_float, why_not_readable
 from accel._guards._code import Entries, Name, SkippedCode
 from accel._guards._edits import Closing, safe_to_save

@@ -22,7 +22,8 @@ SPECIAL = list(range(tiny_model.PAD, tiny_model.VIDEO + 1))
 def generate(model, batch, tokens=TOKENS, **options):
     torch.manual_seed(0)
     usual = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "suppress_tokens": SPECIAL}
-    return model.generate(**batch, **{"max_new_tokens": tokens, **usual, **options})
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}  # so the capture comes early
+    return model.generate(**batch, **{**lengths, **usual, **options})
 
 
 def cache_of(output):
@@ -103,3 +104,11 @@ def tuned(model, tuner):
         return peft.get_peft_model(model, config).eval()
     saved = ["embed_tokens", "input_layernorm"] if tuner == "modules_to_save" else None
     return with_lora(model, use_dora=tuner == "DoRA", modules_to_save=saved)
+
+
+def ending_after(batch, lengths):
+    """Options under which each row's answer has its own length, and is padded from there on."""
+    prompt = batch["input_ids"].shape[1]
+    ends = torch.tensor(lengths, device=batch["input_ids"].device) + prompt
+    criteria = [lambda ids, scores: ends <= ids.shape[1]]
+    return {"stopping_criteria": criteria, "eos_token_id": tiny_model.PAD, "pad_token_id": tiny_model.PAD}

@@ -66,12 +66,24 @@ class Decoding:
     replayed_steps: int = 0
     captures: int = 0
     capture_seconds: float = 0.0
+    row_steps: int = 0
+    """The rows that those steps computed."""
+    finished_row_steps: int = 0
+    """Those that they left out under `compact`, since they had finished."""
+    shared_prompt_tokens: int = 0
+    """The prompt tokens for which, under `compact`, a row used its group's keys and values instead of a copy."""
 
     def __str__(self) -> str:
         graphs = f"{self.replayed_steps} replayed from {self.captures} graphs"
         if self.capture_seconds:
             graphs += f", captured in {self.capture_seconds:.2f} s"
-        return f"{self.eager_steps} eager steps" + (f", and {graphs}" if self.captures else "")
+        parts = [f"{self.eager_steps} eager steps" + (f", and {graphs}" if self.captures else "")]
+        if self.finished_row_steps:
+            share = self.finished_row_steps / (self.finished_row_steps + self.row_steps)
+            parts.append(f"{share:.0%} of their rows had finished and were left out")
+        if self.shared_prompt_tokens:
+            parts.append(f"{self.shared_prompt_tokens} prompt tokens were shared in the cache")
+        return "; ".join(parts)
 
 
 @dataclass(frozen=True)

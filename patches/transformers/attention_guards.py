@@ -95,6 +95,12 @@ def _why_not_plain_attention(attention: Any, config: Any) -> Refusal | None:
     return why_dropout(attention)
 
 
+def why_not_static_rope(model: Any) -> Refusal | None:
+    if any(kind in getattr(model.rotary_emb, "rope_type", "") for kind in ("dynamic", "longrope")):
+        return Refusal("unsupported", "RoPE", "scales with the batch's largest position, which may be padding's")
+    return None
+
+
 def why_dropout(attention: Any) -> Refusal | None:
     has_dropout = attention.training and getattr(attention, "attention_dropout", 0)
     return Refusal("unsupported", "attention", "has dropout") if has_dropout else None

@@ -20,7 +20,7 @@ def is_set(option: str, config: Any, keywords: Mapping[str, Any]) -> bool:
 
 
 def is_recurrent(layer: Any) -> bool:
-    return hasattr(layer, "recurrent_states")
+    return hasattr(layer, "update_recurrent_state")
 
 
 def attending(layers: Sequence[Any]) -> list[Any]:

@@ -15,6 +15,7 @@ from accel.plugin import why_not_tolerated
 # Few of these bear on a step. With adapters, to look at them all would take longer than the device's step does.
 _PYTORCHS_TABLES = vars(nn.Module()).keys() - {"training"}
 _UNWATCHED = {*_PYTORCHS_TABLES, "in_features", "out_features", "_is_hf_initialized"}  # these only describe the weights
+_SETTINGS = {bool, int, float, str}
 
 
 class Snapshot:
@@ -64,6 +65,12 @@ class Snapshot:
 
     def _current_autocast(self) -> object:
         return torch.is_autocast_enabled(self._device_type), torch.get_autocast_dtype(self._device_type)
+
+    def outline(self) -> list[object]:
+        """Equal for two snapshots if the model would run the same operators. It keeps nothing of the model alive."""
+        kinds = [(t.dtype, t.shape, t.device) for t in self._tensors]
+        settings = [item if type(item) in _SETTINGS else type(item) for item in self._items]
+        return [self._keys, settings, kinds, self._autocast, list(map(str, self._replacements))]
 
     def holds(self) -> bool:
         """This runs for each token, while the device is busy with the replay, so its long loops are all in C."""

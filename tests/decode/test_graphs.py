@@ -26,6 +26,7 @@ from generation import (
     at_token,
     decoding,
     each_tuner,
+    ending_after,
     follow,
     generate,
     passing,
@@ -104,6 +105,42 @@ def test_the_cache_grows_under_a_new_graph(like_stock, model, monkeypatch):
 def test_a_short_answer_is_not_captured(like_stock, model):
     totals = like_stock(model, tokens=6)
     assert (totals.eager_steps, totals.captures) == (5, 0)
+
+
+@pytest.mark.parametrize(("length", "captures"), [(6, 0), (7, 1)])
+def test_an_answer_that_may_be_short_is_captured_later(like_stock, model, length, captures):
+    assert like_stock(model, tokens=40, **ending_after(text_batch("cuda"), [2, length])).captures == captures
+
+
+def test_a_step_is_screened_once_for_each_model_and_layout(patch_with_graphs, model, monkeypatch):
+    def is_screened(batch):
+        screens.clear()
+        with decoding() as totals:
+            generate(model, batch)
+        assert totals.replayed_steps == REPLAYED
+        return bool(screens)
+
+    screens, screen, batch = [], _graph._StayOnDevice, text_batch("cuda")
+    monkeypatch.setattr(_graph, "_StayOnDevice", lambda device: (screens.append(device), screen(device))[1])
+    patch_with_graphs()
+    assert is_screened(batch)
+    update(model)
+    assert not is_screened({name: t[:, 2:] for name, t in batch.items()})
+    assert is_screened({name: t[:1] for name, t in batch.items()})
+    assert not is_screened(batch)
+    model.train()
+    assert is_screened(batch)
+
+
+def test_captures_share_one_pool_and_leave_the_allocators_cache_alone(patch_with_graphs, model, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "empty_cache", pytest.fail)
+    patch_with_graphs()
+    reserved = []
+    for _ in range(4):
+        generate(model, text_batch("cuda"))
+        reserved.append(torch.cuda.memory_reserved())
+    assert accel.status().decoding.captures == 4
+    assert len(set(reserved[1:])) == 1
 
 
 def test_a_cache_that_changes_at_each_step_is_captured_once(patch_with_graphs, model):
@@ -336,7 +373,8 @@ def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, 
 
 
 def live_graphs():
-    return sum(type(each) is torch.cuda.CUDAGraph for each in gc.get_objects())
+    """Apart from the one that keeps the pool."""
+    return sum(type(each) is torch.cuda.CUDAGraph for each in gc.get_objects()) - len(_graph._pools)
 
 
 def test_nothing_outlives_the_call(patch_with_graphs, model):

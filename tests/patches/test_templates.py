@@ -3,6 +3,7 @@
 import ast
 import importlib
 import importlib.util
+import re
 import textwrap
 from pathlib import Path
 
@@ -17,6 +18,7 @@ STRINGS = ("guard", "refuses", "fused", "template")
 
 
 def faults(text, helpers):
+    text = re.sub(r"^if (\w+\(\)): break$", r"\1", text, flags=re.MULTILINE)  # no helper can leave a loop
     nodes = list(ast.walk(ast.parse(textwrap.dedent(text))))
     calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).partition(".")[0] in helpers]
     return ";" in text or len(calls) > 1 or any(isinstance(node, BRANCHES) for node in nodes)

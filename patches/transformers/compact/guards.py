@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 
 from accel._internal import contains, head_dim, is_container, matmul_dtype, transform, why_not_dense
 from accel.ops._attention.sdpa_kernels import kernel_of_sdpa
-from accel.patches.transformers.attention_guards import TextModelGuard, why_any_dropout
+from accel.patches.transformers.attention_guards import TextModelGuard, why_any_dropout, why_not_static_rope
 from accel.patches.transformers.caches import ATTENTION_OPTIONS, attending, cache_in, is_set
 from accel.patches.transformers.compact.samples import MARKS
 from accel.patches.transformers.modeling import Modeling
@@ -141,10 +141,8 @@ class TextGuard(TextModelGuard):
     def why_not_the_model(self, model: Any) -> Refusal | None:
         layers = list(map(_unwrapped, model.layers))
         refusal = why_not_known(model, "reshape", but=model.get_input_embeddings())
-        if refusal := refusal or self.why_not_layers(model, layers, self.kinds):
+        if refusal := refusal or self.why_not_layers(model, layers, self.kinds) or why_not_static_rope(model):
             return refusal
-        if any(kind in getattr(model.rotary_emb, "rope_type", "") for kind in ("dynamic", "longrope")):
-            return Refusal("unsupported", "RoPE", "scales with the batch's largest position, which may be padding's")
         names = [name for name, _ in model.named_parameters()] if self.recurrent else []
         if any(".linear_attn." in name and name.endswith(".bias") for name in names):
             return Refusal("unsupported", "the linear attention", "has a bias, through which padding reaches its state")

@@ -59,6 +59,11 @@ class Layout:
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
     leads: int
+    real: Tensor
+    """On the host, and false at padding."""
+    parents: list[int]
+    shared: list[int]
+    """For each sample: how many of its first tokens are its parent's."""
     savings: dict[str, int]
     """The tokens left out, as `status().compact` counts them."""
 
@@ -104,7 +109,8 @@ class Layout:
         indices = [kept, kept_visual, nodes, shown.flatten(), skipped, torch.cat(paths), *totals]
         sent = send(torch.cat(indices).int(), device).split(list(map(len, indices)))
         savings = {"padding_tokens": len(skipped), "shared_tokens": sum(shared)}
-        return cls((len(real), real.shape[1]), lengths, q_lengths, k_lengths, *sent, leads=len(leads), savings=savings)  # type: ignore[misc]
+        shape = len(real), real.shape[1]
+        return cls(shape, lengths, q_lengths, k_lengths, *sent, len(leads), real, parents, shared, savings)  # type: ignore[call-arg,arg-type]
 
     def by_sample(self) -> "Layout":
         """The same compact row, for `spread` and `compact` on a batch with each packed sample in a row of its own."""

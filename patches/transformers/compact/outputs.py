@@ -16,8 +16,9 @@ Name = tuple[str, int, int]  # the field; 0 for the output, or the cache's layer
 class Outputs:
     """A tensor that stands in two places, as the last hidden state does, has the first one's name."""
 
-    def __init__(self, output: Any) -> None:
-        cache = cache_in(dict(output))  # the output itself would warn of the name that it no longer has
+    def __init__(self, output: Any, with_the_cache: bool = True) -> None:
+        # The output itself would warn of the name that it no longer has.
+        cache = cache_in(dict(output)) if with_the_cache else None
         self._tables: list[Any] = [output, *map(vars, getattr(cache, "layers", ()))]
         self._names: dict[int, Name] = {}
         self.tensors: dict[Name, Tensor] = {}

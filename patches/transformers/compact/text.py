@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from accel._internal import FAMILIES, Superseded, assign, callee, capture, current, definition, locate, note_run, record
 from accel.patches.transformers.caches import cache_in, cached_length, is_set
 from accel.patches.transformers.calls import GENERATION, Sources, enter_the_forwards, mark_prepared_masks
-from accel.patches.transformers.compact import advice, tower
+from accel.patches.transformers.compact import advice, decoding, tower
 from accel.patches.transformers.compact.call import Compacted
 from accel.patches.transformers.compact.guards import (
     USED_CACHE,
@@ -213,7 +213,7 @@ _SETTINGS: dict[str, Any] = {
 PATCHES = [
     *per_family("compact", tower.see_each_once, tower.compare_on_entry, parts=["tower"], **_SETTINGS),
     # The first stays where a trainer has replaced the forward around the text model.
-    *per_family("compact", _take_compact_rows, _run_compacted, **_SETTINGS),
+    *per_family("compact", _take_compact_rows, _run_compacted, decoding.score_running_rows, **_SETTINGS),
     Patch("compact", GENERATION, note_what_is_asked_for),
     *not_covered("compact", FAMILIES),
 ]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from accel.patches.transformers.caches import attending, is_recurrent
+from accel.patches.transformers.generate.prompts import Prefixes
 
 _ALIGNMENT = 64  # tokens; kernels are then compiled once for all capacities
 
@@ -78,16 +79,16 @@ def _memory_of(keys: Tensor, values: Tensor) -> object:
 class InPlaceCache:
     """Moves a cache, whose `keys` and `values` are all of one shape, into buffers with `room` to spare."""
 
-    def __init__(self, source: Any, room: int) -> None:
-        self.source, self._layers = source, list(source.layers)
+    def __init__(self, source: Any, room: int, prefixes: Prefixes | None) -> None:
+        self.source, self.prefixes, self._layers = source, prefixes, list(source.layers)
         self.recurrent = list(filter(is_recurrent, self._layers))
         self._held = self._held_by_recurrent()
         self.states = [each for each in self._held if isinstance(each, Tensor)]
         self._addresses = list(map(Tensor.data_ptr, self.states))
         self._is_for_inference = torch.is_inference_mode_enabled()
-        rows, _, self.length, _ = attending(self._layers)[0].keys.shape
+        self.rows, _, self.length, _ = attending(self._layers)[0].keys.shape
         self.capacity = -(-(self.length + room) // _ALIGNMENT) * _ALIGNMENT
-        self.key_padding_mask = attending(self._layers)[0].keys.new_ones(rows, self.capacity, dtype=torch.bool)
+        self.key_padding_mask = attending(self._layers)[0].keys.new_ones(self.rows, self.capacity, dtype=torch.bool)
         self.position = self.key_padding_mask.new_zeros(1, dtype=torch.int64)
         indices = [index for index, layer in enumerate(self._layers) if not is_recurrent(layer)]
         # Each frees its old tensors before the next is copied.

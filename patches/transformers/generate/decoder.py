@@ -1,11 +1,12 @@
 """The steps of one call of `generate`: eager, captured, checked against each other, and then replayed.
 
-Nothing outlives the call. So whatever changes between calls, the next graph is made from the model as it then is, and a
-trainer has all its memory back after a rollout. The price is about two eager steps for each capture.
+No graph outlives the call. So whatever changes between calls, the next one is made from the model as it then is, and a
+trainer has the cache's memory back after a rollout. The price is about two eager steps for each capture.
 """
 
 import contextlib
 import copy
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,25 +28,43 @@ from accel._internal import (
     synchronize,
     warn_once,
 )
-from accel.patches.transformers.caches import attending
 from accel.patches.transformers.generate.cache import InPlaceCache
 from accel.patches.transformers.generate.guards import StepGuard, why_not_replayable
+from accel.patches.transformers.generate.prompts import Prefixes
+from accel.patches.transformers.generate.screening import Screening
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.snapshot import Snapshot
 from accel.plugin import Refusal, Unavailable, note_refusal
 
 _LEAST_ROOM = 256  # tokens
-_STEPS_BEFORE_CAPTURE = 2  # many answers are a word long
+_STEPS_BEFORE_CAPTURE = 6  # many answers are a word long. By then eager steps have saved what a capture costs
 _STEPS_TO_REPAY_CAPTURE = 8
+_LEAST_ROWS = 8  # on an accelerator, where fewer take about as long, since all are bound by reading the weights
 _CHANGED = Refusal("replaced", "the model", "was changed in the middle of the call")
 _UNSTEADY = Refusal("unsupported", "the cache or the shape of an input", "changes from step to step")
 Inputs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Length:
+    """How many steps a call takes after its prefill, as far as its settings tell."""
+
+    least: int
+    most: int
+
+    @classmethod
+    def of(cls, config: Any, criteria: Any, prompt: int) -> "Length":
+        most = (config.max_length or 1 << 30) - prompt - 1
+        kinds = {type(each).__name__ for each in criteria} - {"MaxLengthCriteria"}
+        before_eos = min(most, (config.min_length or 0) - prompt - 1)
+        return cls(most if not kinds else before_eos if kinds == {"EosTokenCriteria"} else 0, most)
 
 
 @dataclass
 class _Capture:
     graph: Graph
     model: Snapshot
+    screening: Screening
     is_trusted: bool = False
     draws: bool = False
     """Whether it takes random numbers, as adapters with dropout do in a trainer's rollouts."""
@@ -58,16 +77,37 @@ class _Capture:
 
 
 class Decoder:
-    """Runs `model`, a text model, on its cache, the `source`, for `most_steps` or so."""
+    """Runs `model`, a text model, on the cache that it is moved to."""
 
-    def __init__(self, guard: StepGuard, model: Any, source: Any, most_steps: int) -> None:
-        self.guard, self.model, self.source, self.most_steps, self.steps = guard, model, source, most_steps, 0
-        self.device: torch.device = attending(source.layers)[0].keys.device
+    def __init__(self, guard: StepGuard, model: Any, device: torch.device, length: Length) -> None:
+        self.guard, self.model, self.device, self.length = guard, model, device, length
+        self.source: Any = None
+        self.prefixes: Prefixes | None = None
+        self.steps = self._moved_at = 0
         self.use_graphs = is_on("decode_graph") and graphs_for(self.device.type) is not None
         # transformers builds no mask where it is given one of four dimensions.
         self.no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
         self.cache: InPlaceCache | None = None
         self.capture: _Capture | None = None
+
+    def move_to(self, source: Any, prefixes: Prefixes | None = None) -> None:
+        if source is not self.source:
+            self._drop_the_graph()
+            self.source, self.prefixes, self.cache, self._moved_at = source, prefixes, None, self.steps
+
+    def size_for(self, rows: int) -> float:
+        """Of a step for so many rows. On an accelerator there are few sizes, since each needs a graph of its own."""
+        if self.device.type == "cpu":
+            return rows
+        is_too_late = self.use_graphs and self.length.most - self.steps <= _STEPS_TO_REPAY_CAPTURE
+        return math.inf if is_too_late else max(_LEAST_ROWS, 1 << (rows - 1).bit_length())
+
+    def can_run_ahead(self, may_spoil_the_cache: bool) -> bool:
+        """Whether there is another step, and it is likely to be a replay that can be taken back."""
+        cache, capture = self.cache, self.capture
+        if not (cache and capture and capture.is_trusted and self.steps < self.length.most):
+            return False
+        return not capture.draws and (may_spoil_the_cache or not cache.recurrent)
 
     def replay(self, inputs: Inputs, attention_mask: Tensor | None) -> Any:
         """The model's output, or None if no graph is trusted with this step."""
@@ -107,11 +147,14 @@ class Decoder:
         self._advance(cache, "eager_steps")
         return output
 
-    def close(self) -> None:
+    def close(self, take_back_a_step: bool, drop_room: bool) -> None:
         self._drop_the_graph()
-        if self.cache:
-            self.cache.drop_room()
-        self.cache = None
+        cache, self.cache = self.cache, None
+        if cache and take_back_a_step:
+            cache.show(cache.length - 1)
+            record.counters["generate"].subtract(replayed_steps=1, row_steps=cache.rows)
+        if cache and drop_room:
+            cache.drop_room()
 
     def _is_unchanged(self, cache: InPlaceCache, capture: _Capture) -> bool:
         is_replaced = self.guard.why_not_the_code(self.model, self.source)
@@ -123,17 +166,17 @@ class Decoder:
     def _advance(self, cache: InPlaceCache, kind: str) -> None:
         cache.length += 1
         self.steps += 1
-        record.counters["generate"][kind] += 1
+        record.counters["generate"].update({kind: 1, "row_steps": cache.rows})
 
     def _cache_with_room(self) -> InPlaceCache:
         if self.cache and self._has_room():
             return self.cache
         self.cache = None
         room = _LEAST_ROOM + self.steps // 2
-        if self.steps < self.most_steps:
-            room = min(room, self.most_steps - self.steps)
+        if self.steps < self.length.most:
+            room = min(room, self.length.most - self.steps)
         try:
-            self.cache = InPlaceCache(self.source, room)
+            self.cache = InPlaceCache(self.source, room, self.prefixes)
         except torch.OutOfMemoryError:
             raise Unavailable(Refusal("failed", "the device", "has no memory for room in the cache")) from None
         return self.cache
@@ -150,8 +193,13 @@ class Decoder:
         return output
 
     def _is_worth_capturing(self, cache: InPlaceCache) -> bool:
-        left = min(self.most_steps - self.steps, cache.capacity - cache.length)
-        return self.use_graphs and self.steps + 1 >= _STEPS_BEFORE_CAPTURE and left > _STEPS_TO_REPAY_CAPTURE
+        left = min(self.length.most - self.steps, cache.capacity - cache.length)
+        if not self.use_graphs or left <= _STEPS_TO_REPAY_CAPTURE:
+            return False
+        if self.length.least - self.steps > _STEPS_TO_REPAY_CAPTURE:
+            return self.steps > 0
+        # On the CPU, each row that finishes ends a graph.
+        return self.steps + 1 - (self._moved_at if self.device.type == "cpu" else 0) >= _STEPS_BEFORE_CAPTURE
 
     def _capture(self, cache: InPlaceCache, inputs: Inputs) -> None:
         """Comes right after an eager step of the same shapes, which has compiled and checked every kernel."""
@@ -163,8 +211,10 @@ class Decoder:
                 self._go_on_eagerly(refusal)
             else:
                 with self._eagerly_after_a_failure("the capture"):
-                    graph = Graph(partial(self._run, cache), inputs, self.device)
-                    self.capture = _Capture(graph, Snapshot(self.model, self.device))
+                    snapshot = Snapshot(self.model, self.device)
+                    screening = Screening(self.model, snapshot, inputs, shares=bool(self.prefixes))
+                    graph = Graph(partial(self._run, cache), inputs, self.device, screen=not screening.has_passed)
+                    self.capture = _Capture(graph, snapshot, screening)
                     totals = record.counters["generate"]
                     totals["captures"] += 1
                     totals["capture_seconds"] += time.perf_counter() - started
@@ -195,6 +245,7 @@ class Decoder:
                 if distance and not distance <= 2 * distance_of(partial(self._run, cache)):
                     raise Unavailable(Refusal("failed", "the first replay", "disagreed with the eager step"))
                 capture.is_trusted, capture.draws = True, draws
+                capture.screening.passed()
         return output
 
     @contextlib.contextmanager

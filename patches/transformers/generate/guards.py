@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel._internal import transform, why_not_dense
-from accel.patches.transformers.attention_guards import TextModelGuard
+from accel._internal import has_forward_of, transform, why_not_dense
+from accel.patches.transformers.attention_guards import TextModelGuard, why_not_static_rope
 from accel.patches.transformers.caches import (
     ATTENTION_OPTIONS,
     CACHE_NAMES,
@@ -16,8 +16,9 @@ from accel.patches.transformers.caches import (
     is_set,
     why_not_a_plain_cache,
 )
-from accel.patches.transformers.module_guards import why_not_known
-from accel.plugin import Refusal, is_plain, why_not_tolerated
+from accel.patches.transformers.modeling import Modeling
+from accel.patches.transformers.module_guards import why_noisy, why_not_known
+from accel.plugin import Bypassed, Refusal, is_plain, why_not_tolerated
 
 _LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -36,18 +37,23 @@ def why_not_the_call(loop: Callable[..., Any], options: Mapping[str, Any]) -> Re
     return why_not_a_plain_cache(cache_in(options))
 
 
-def is_one_token(inputs: Mapping[str, Any], cache: Any) -> bool:
+def is_one_token(inputs: Mapping[str, Any], cache: Any, count_rows: Callable[[], int]) -> bool:
     """Whether the text model gets one token of text for each row of the cache. A chunk of a prefill may have more."""
     new = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
     if new is None or not cached_length(cache) or inputs.get("visual_pos_masks") is not None:
         return False
-    rows, _, length, _ = attending(cache.layers)[0].keys.shape
+    rows, length = count_rows(), cached_length(cache)
     mask = inputs.get("attention_mask")
     return new.shape[:2] == (rows, 1) and (mask is None or getattr(mask, "shape", None) == (rows, length + 1))
 
 
 class StepGuard(TextModelGuard):
     """A step also goes around the cache's `update`. A recurrent layer takes its step as ever."""
+
+    def __init__(self, model: Modeling) -> None:
+        super().__init__(model)
+        parts = [part for part in ("head", "body") if part in model.family.parts]
+        self._around = [Bypassed(model.kind(part), policy="replay") for part in parts]
 
     def why_not(self, model: Any, cache: Any, inputs: Mapping[str, Any]) -> Refusal | None:
         return (
@@ -61,6 +67,20 @@ class StepGuard(TextModelGuard):
     def why_not_the_code(self, model: Any, cache: Any) -> Refusal | None:
         """What can be replaced outside the model, and a graph would not notice."""
         return transform() or self.why_not_attention(model.config) or self.why_not_the_cache(cache)
+
+    def why_not_an_extra_forward(self, owner: Any) -> Refusal | None:
+        """Whoever has code around the text model, or in the LM head, would see one forward more than stock makes."""
+        for module, stock in zip((owner, owner.base_model), self._around, strict=False):
+            if not has_forward_of(type(module), stock.kind):
+                return Refusal("replaced", type(module).__name__, "has a forward of its own")
+            if refusal := why_not_tolerated(module, "replay") or stock.code.why_not_stock(module):
+                return refusal
+        parts = owner.get_input_embeddings(), owner.get_output_embeddings()
+        return next(filter(None, (why_not_known(part, "replay") for part in parts)), None)
+
+
+def why_not_fewer_rows(model: nn.Module) -> Refusal | None:
+    return why_not_known(model, "reshape") or why_noisy(model) or why_not_static_rope(model)
 
 
 def _why_not_the_callers(model: Any) -> Refusal | None:

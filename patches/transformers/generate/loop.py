@@ -5,8 +5,8 @@ so does all that wraps the model. This can go once transformers decodes images a
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -15,19 +15,31 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._internal import Status, Superseded, assign, current, entered, graphs_for, refusal_in, using
-from accel.patches.transformers.caches import attending, cache_in, cached_length, why_not_a_plain_cache
+from accel._internal import (
+    Status,
+    Superseded,
+    assign,
+    contains,
+    current,
+    entered,
+    graphs_for,
+    refusal_in,
+    require_statements,
+    using,
+)
+from accel.patches.transformers.caches import cache_in, cached_length, why_not_a_plain_cache
 from accel.patches.transformers.calls import GENERATION
-from accel.patches.transformers.generate.decoder import Decoder
+from accel.patches.transformers.generate.call import Generation
+from accel.patches.transformers.generate.decoder import Length
 from accel.patches.transformers.generate.guards import StepGuard, is_one_token, why_not_the_call
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.modeling import Modeling, per_family
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, reroute, rewrite
 
-_ENDED = Refusal("absent", "the call", "has ended")
 _GRADIENTS = Refusal("unsupported", "gradients", "are enabled, and autograd keeps each step's keys and values")
 _OTHER_MODEL = Refusal("replaced", "the text model", "is not the one that took the first step")
 _guards: dict[str, StepGuard] = {}  # by the module of each family whose attention is patched
+_new_caches: weakref.WeakSet[Any] = weakref.WeakSet()  # from when `generate` makes one until its loop begins
 _CHOICES_OF_ATTENTION = [
     """
     attention_interface: Callable = ALL_ATTENTION_FUNCTIONS.get_interface(
@@ -42,29 +54,10 @@ _CHOICES_OF_ATTENTION = [
 ]
 
 
-@dataclass
-class _Generation:
-    """One call of `generate`."""
-
-    cache: Any
-    most_steps: int
-    refusal: Refusal | None
-    """Why the rest of it is left to stock."""
-    began_empty: bool
-    is_prefilled: bool = False
-    decoder: Decoder | None = None
-
-    def end(self) -> None:
-        """From here on the cache is the caller's."""
-        decoder, self.decoder, self.refusal = self.decoder, None, _ENDED
-        if decoder:
-            decoder.close()
-
-
 class _Streamer:
     """The caller's streamer. Whoever waits for its end in another thread goes on to use the cache."""
 
-    def __init__(self, streamer: Any, call: _Generation) -> None:
+    def __init__(self, streamer: Any, call: Generation) -> None:
         self._streamer, self._call = streamer, call
 
     def __getattr__(self, name: str) -> Any:
@@ -78,11 +71,15 @@ class _Streamer:
 def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: Any) -> Any:
     if is_dynamo_compiling():
         return loop(model, input_ids, **options)
-    most_steps = (options["generation_config"].max_length or 1 << 30) - input_ids.shape[1] - 1
-    cache, refusal = cache_in(options), why_not_the_call(loop, options)
-    call = _Generation(cache, most_steps, refusal, began_empty=not (refusal or cached_length(cache)))
-    if options.get("streamer") is not None and not refusal:
-        options["streamer"] = _Streamer(options["streamer"], call)
+    cache, config, criteria = cache_in(options), options["generation_config"], options["stopping_criteria"]
+    call = Generation(model, cache, Length.of(config, criteria, input_ids.shape[1]), why_not_the_call(loop, options))
+    if not call.refusal:
+        call.shows_the_cache = bool(config.return_dict_in_generate) or cache not in _new_caches
+        _new_caches.discard(cache)
+        call.pads_finished_rows = any(hasattr(each, "eos_token_id") for each in criteria)
+        call.streamer = options.get("streamer")
+    if call.streamer is not None:
+        options["streamer"] = _Streamer(call.streamer, call)
     # To the very end, since a wait for the device would break another call's capture.
     with using(model.device), entered(call):
         try:
@@ -91,12 +88,21 @@ def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: An
             call.end()
 
 
+def _prepare_cache(prepare: Callable[..., Any], config: Any, options: Any, *args: Any, **more: Any) -> Any:
+    is_given = cache_in(options) is not None
+    result = prepare(config, options, *args, **more)
+    if not (is_given or is_dynamo_compiling() or config.cache_implementation or cache_in(options) is None):
+        _new_caches.add(cache_in(options))
+    return result
+
+
 def _watch_calls(module: ModuleType) -> None:
-    reroute(module, "GenerationMixin.generate", {"decoding_method": _loop})
+    helpers = {"decoding_method": _loop, "self._prepare_cache_for_generation": _prepare_cache}
+    reroute(module, "GenerationMixin.generate", helpers)  # type: ignore[arg-type]
 
 
 def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
-    call = current(_Generation)
+    call = current(Generation)
     if call is None or current(Step) is not None:  # a hook may call any model
         return model(**inputs)
     if not call.is_prefilled and call.began_empty and cached_length(call.cache):
@@ -105,14 +111,14 @@ def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
     if not call.is_prefilled:
         _note_prefill(call, cache)
     elif cache is call.cache:  # a logits processor may call a model too
-        if note_refusal("generate", _why_not_this_step(call, model)):
-            return model(**inputs)
-        if not call.refusal and is_one_token(inputs, cache):
+        refusal = _why_not_this_step(call, model)
+        if not (refusal or call.refusal) and is_one_token(inputs, cache, call.rows):
             try:
-                return _step(guard, call, model, dict(inputs))
+                return call.step(guard, model, dict(inputs))
             except Unavailable as error:
                 call.refusal = refusal_in(error, "the step")
-        note_refusal("generate", call.refusal)
+        note_refusal("generate", refusal or call.refusal)
+        return call.unless_stopped() or model(**inputs)
     return model(**inputs)
 
 
@@ -122,30 +128,17 @@ def text_model_of(family_module: str, model: Any, **inputs: Any) -> Any:
     return _text_model(guard, model, **inputs) if guard else model(**inputs)
 
 
-def _why_not_this_step(call: _Generation, model: Any) -> Refusal | None:
+def _why_not_this_step(call: Generation, model: Any) -> Refusal | None:
     if torch.is_grad_enabled():
         return _GRADIENTS
     return _OTHER_MODEL if call.decoder and call.decoder.model is not model else None
 
 
-def _note_prefill(call: _Generation, cache: Any) -> None:
+def _note_prefill(call: Generation, cache: Any) -> None:
     if call.began_empty and cache is not None:  # PEFT's prefix tuning puts a cache of its own in the empty one's place
+        call.shows_the_cache |= cache is not call.cache
         call.cache, call.refusal = cache, why_not_a_plain_cache(cache)
     call.is_prefilled = cache is call.cache
-
-
-def _step(guard: StepGuard, call: _Generation, model: Any, inputs: dict[str, Any]) -> Any:
-    attention_mask = inputs.pop("attention_mask", None)
-    if inputs.get("position_ids") is None and inputs.get("cache_position") is None:  # as with PEFT's prompt tuning
-        inputs["position_ids"] = _next_positions(attending(call.cache.layers)[0].keys)
-    call.decoder = call.decoder or Decoder(guard, model, call.cache, call.most_steps)
-    return call.decoder.replay(inputs, attention_mask) or call.decoder.run(inputs, attention_mask)
-
-
-def _next_positions(keys: Tensor) -> Tensor:
-    """The text model would take these from the cache's length, which a graph would keep."""
-    rows, _, length, _ = keys.shape
-    return keys.new_full((rows, 1), length, dtype=torch.int64)
 
 
 def _update(update: Any, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
@@ -179,6 +172,38 @@ def _take_the_steps(model: Modeling) -> None:
         reroute(model.module, path, {text_model: partial(_text_model, guard)})
 
 
+def _check(stop_check: Any, unfinished: Tensor, tokens: Tensor, length: int) -> Any:
+    call = current(Generation)
+    if call is None or type(stop_check).__name__ != "StopCheck":  # transformers' other kind is deferred already
+        return stop_check(unfinished, tokens, length)
+    return call.check(lambda *tensors: stop_check(*tensors, length), unfinished, tokens)
+
+
+def _checked(has_finished: Tensor, unfinished: Tensor) -> Any:
+    """In releases whose loop makes the check itself."""
+    call = current(Generation)
+    return call.check(lambda flags: flags.max() == 0, unfinished) if call else has_finished
+
+
+def _has_stopped() -> bool:
+    call = current(Generation)
+    return call is not None and call.has_stopped()
+
+
+def _watch_the_stop_check(module: ModuleType) -> None:
+    path, check = "GenerationMixin._sample", "this_peer_finished = unfinished_sequences.max() == 0"
+    if contains(module, path, check):
+        template = "...\nthis_peer_finished = checked(this_peer_finished, unfinished_sequences)"
+        rewrite(module, path, pattern=check, template=template, helpers={"checked": _checked})
+    else:
+        check = "this_peer_finished = stop_check(unfinished_sequences, next_tokens, input_ids.shape[1])"
+        require_statements(module, path, check)
+        reroute(module, path, {"stop_check": _check})
+    after_the_forward = "if synced_gpus and this_peer_finished:\n    continue"
+    template = "if has_stopped(): break\n..."
+    rewrite(module, path, pattern=after_the_forward, template=template, helpers={"has_stopped": _has_stopped})
+
+
 def _advice(status: Status) -> str:
     has_graphs = any(graphs_for(model.device.partition(":")[0]) for model in status.models)
     for fallback in status.fallbacks:
@@ -191,5 +216,6 @@ _OPS = "decode_attention", "linear_qkv"
 PATCHES = [
     Patch("generate", GENERATION, _watch_calls, ops=_OPS, label="decoding", advice=_advice),
     Patch("decode_graph", GENERATION, _watch_calls),  # the decoder asks whether it is on
+    Patch("generate", GENERATION, _watch_the_stop_check, ops=_OPS),
     *per_family("generate", _take_the_steps, ops=_OPS),
 ]

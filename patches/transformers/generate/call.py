@@ -1,0 +1,164 @@
+"""One call of `generate`: which rows its steps run on, and how far they may run ahead of its stop check."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._internal import is_on, record
+from accel.patches.transformers.caches import attending, cached_length
+from accel.patches.transformers.generate.decoder import Decoder, Inputs, Length
+from accel.patches.transformers.generate.folded import Folded
+from accel.patches.transformers.generate.guards import StepGuard, why_not_fewer_rows
+from accel.patches.transformers.generate.prompts import Prompts
+from accel.patches.transformers.generate.stopping import Decide, Stopping, can_defer_on
+from accel.patches.transformers.snapshot import Snapshot
+from accel.plugin import Refusal, note_refusal
+
+_ENDED = Refusal("absent", "the call", "has ended")
+_UNFOLDED = Refusal("unsupported", "the cache", "was used outside the steps of generate, so each row has its own again")
+_CHANGED = Refusal("replaced", "the model", "was changed in the middle of generate, so all rows run again")
+_UNPADDED = Refusal("unsupported", "finished rows", "go on generating, since there is no eos_token_id")
+_NO_MEMORY = Refusal("failed", "the device", "has no memory to part the finished rows from the others")
+_PLAIN_STREAMERS = "transformers.generation.streamers"
+
+
+class Generation:
+    """It is entered in the context around the loop of `owner`, the model whose `generate` was called."""
+
+    def __init__(self, owner: Any, cache: Any, length: Length, refusal: Refusal | None) -> None:
+        self.owner, self.cache, self.length = owner, cache, length
+        self.refusal = refusal
+        """Why the rest of it is left to stock."""
+        self.began_empty, self.is_prefilled = not (refusal or cached_length(cache)), False
+        self.shows_the_cache = True
+        """Whether the caller has passed it in, or will get it back."""
+        self.pads_finished_rows = False
+        self.streamer: Any = None
+        self.stopping = Stopping()
+        self.decoder: Decoder | None = None
+        self.folded: Folded | None = None
+        self.output: Any = None
+        """Of the latest step."""
+        self.scores_fewer_rows = False
+        """Whether the LM head in progress is given only the rows of that step."""
+        self._may_fold, self._is_ahead = is_on("compact") and not refusal, False
+        self._confirmed: Snapshot | None = None  # the text model, when it was found to take any rows
+        self._running: list[bool] | None = None
+
+    def share_prompts(self, model: Any, prompts: Prompts) -> None:
+        """Takes over the cache that a compact prefill of `model` has just filled."""
+        self._confirmed, self.folded = Snapshot(model, model.device), Folded(self.cache, prompts)
+        record.counters["generate"]["shared_prompt_tokens"] += sum(group.saved for group in prompts.groups)
+
+    def rows(self) -> int:
+        if self.folded and self.folded.is_folded:
+            return self.folded.batch_size
+        return len(attending(self.cache.layers)[0].keys)
+
+    def _device(self) -> torch.device:
+        return self.folded.device if self.folded else attending(self.cache.layers)[0].keys.device
+
+    def step(self, guard: StepGuard, model: Any, inputs: Inputs) -> Any:
+        """The text model's output for one token of each row. Raises `Unavailable` if that is left to stock."""
+        mask = inputs.pop("attention_mask", None)
+        self.decoder = self.decoder or Decoder(guard, model, self._device(), self.length)
+        if inputs.get("position_ids") is None and inputs.get("cache_position") is None:  # as with PEFT's prompt tuning
+            # The text model would take these from the cache's length, which a graph would keep.
+            inputs["position_ids"] = torch.full((self.rows(), 1), cached_length(self.cache), device=self.decoder.device)
+        self._leave_out_finished_rows(self.decoder)
+        self.output = self._folded_step(self.decoder, inputs, mask) or self._whole_step(self.decoder, inputs, mask)
+        return self.output
+
+    def _whole_step(self, decoder: Decoder, inputs: Inputs, mask: Tensor | None) -> Any:
+        decoder.move_to(self.cache)
+        return self._replayed(decoder, inputs, mask) or self.unless_stopped() or decoder.run(inputs, mask)
+
+    def _folded_step(self, decoder: Decoder, inputs: Inputs, mask: Tensor | None) -> Any:
+        """None if the cache is not folded, or no longer."""
+        if not (folded := self.folded):
+            return None
+        with folded.lock:
+            if not folded.is_folded:
+                return self._unfold(_UNFOLDED)
+            decoder.move_to(folded.cache, folded.prefixes)
+            inputs, mask = folded.narrow_inputs(inputs), folded.narrow_mask(mask)
+            if not (output := self._replayed(decoder, inputs, mask)):
+                if earlier := self.unless_stopped():
+                    return earlier
+                if not (self._confirmed and self._confirmed.holds()):
+                    return self._unfold(_CHANGED)
+                output = decoder.run(inputs, mask)
+            record.counters["generate"]["finished_row_steps"] += folded.batch_size - len(folded.rows)
+            return folded.widen_output(output, self.cache)
+
+    def _replayed(self, decoder: Decoder, inputs: Inputs, mask: Tensor | None) -> Any:
+        output = decoder.replay(inputs, mask)
+        self._is_ahead = bool(output) and self.stopping.is_deferred
+        return output
+
+    def unless_stopped(self) -> Any:
+        """Comes before a step that could not be taken back. If the loop is about to stop, any output will do."""
+        return self.output if self.stopping.settle() else None
+
+    def _unfold(self, refusal: Refusal) -> None:
+        note_refusal("compact", refusal)
+        if self.folded:
+            self.folded.unfold()
+        self.folded, self._may_fold = None, False
+
+    def _leave_out_finished_rows(self, decoder: Decoder) -> None:
+        # A caller who goes on from the cache needs the keys and values of a row's last token too.
+        running, self._running = self._running, self.stopping.unfinished
+        if self.stopping.is_deferred or not self.shows_the_cache:
+            running = self._running
+        if not (self._may_fold and running) or (self.folded and not self.folded.is_folded):
+            return
+        size = decoder.size_for(sum(running))
+        if size >= (len(self.folded.rows) if self.folded else len(running)) or len(running) != self.rows():
+            return
+        if not self.folded:
+            refusal = why_not_fewer_rows(decoder.model) or decoder.guard.why_not_the_cache(self.cache)
+            if note_refusal("compact", refusal if self.pads_finished_rows else _UNPADDED):
+                self._may_fold = False
+                return
+            self._confirmed, self.folded = Snapshot(decoder.model, decoder.device), Folded(self.cache)
+        elif note_refusal("compact", None if self.pads_finished_rows else _UNPADDED):
+            return
+        try:
+            self.folded.keep(int(size), running)
+        except torch.OutOfMemoryError:
+            note_refusal("compact", _NO_MEMORY)
+            self._may_fold = False
+
+    def check(self, stock: Decide, unfinished: Tensor, *tokens: Tensor) -> Any:
+        """Takes the place of the loop's check whether all rows have finished. A streamer is given the `tokens`."""
+        if self._may_run_ahead(unfinished.device, streams_later=bool(tokens)):
+            self.stopping.defer(stock, unfinished, *tokens)
+            return False
+        return self.stopping.check(stock, unfinished, *tokens) if self._may_fold else stock(unfinished, *tokens)
+
+    def _may_run_ahead(self, device: torch.device, streams_later: bool) -> bool:
+        """Whether the next step could be taken back, with nobody the wiser."""
+        decoder = self.decoder
+        if self.refusal or not (decoder and decoder.can_run_ahead(not self.shows_the_cache) and can_defer_on(device)):
+            return False
+        if self.streamer is not None and not (streams_later and type(self.streamer).__module__ == _PLAIN_STREAMERS):
+            return False
+        return not note_refusal("generate", decoder.guard.why_not_an_extra_forward(self.owner), device)
+
+    def has_stopped(self) -> bool:
+        """Asked after each forward."""
+        if not self.stopping.settle():
+            self._is_ahead = False
+        return self.stopping.has_stopped
+
+    def end(self) -> None:
+        """From here on the cache is the caller's."""
+        decoder, folded = self.decoder, self.folded
+        self.decoder = self.folded = self.output = self._confirmed = None
+        self.refusal = _ENDED
+        if decoder:
+            decoder.close(take_back_a_step=self._is_ahead, drop_room=self.shows_the_cache and not folded)
+        if folded and self.shows_the_cache:
+            folded.unfold()
