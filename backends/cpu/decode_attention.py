@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from accel.backends.cpu.launch import Launcher, Macros
+from accel.ops._decode_attention.layout import count_tokens, has_dense_tokens, token_stride
 from accel.ops.layouts import allocator
 from accel.plugin import Kernel, is_offered, planned
 
@@ -31,26 +32,42 @@ def _sdpa_has_rough_weights() -> bool:
     return abs(log_of_sum - math.log(64)) > 1e-5
 
 
-def _plan(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, key_padding_mask: Tensor, scale: float) -> DecodePlan:
+def _plan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_cache: Tensor,
+    key_padding_mask: Tensor,
+    position: Tensor,
+    scale: float,
+    prefix_keys: Tensor | None = None,
+    prefix_padding_mask: Tensor | None = None,
+) -> DecodePlan:
     # The weights are rounded if a full forward's are. This backend's own attention keeps those of bf16 in fp32.
     in_fp32 = q.dtype == torch.float32 or (q.dtype == torch.bfloat16 and is_offered("attention", q.device))
     macros: Macros = {"Q": q.dtype, "KEY": k.dtype, "VALUE": v.dtype}
     macros |= {"ROUND": not in_fp32, "ROUGH": not in_fp32 and _sdpa_has_rough_weights()}
     rows, kv_heads, capacity, head_dim = key_cache.shape
+    groups, _, longest, _ = (0, 0, 0, 0) if prefix_keys is None else prefix_keys.shape
     launcher = Launcher(
         "decode_attention",
         "forward",
         macros,
         scale=scale,
         rows=rows,
+        tokens=count_tokens(q),
         kv_heads=kv_heads,
-        group=q.shape[1] // kv_heads,
+        heads_per_key=q.shape[-2] // kv_heads,
         capacity=capacity,
         head_dim=head_dim,
-        q_stride=q.stride(0),
-        k_stride=k.stride(0),
-        v_stride=v.stride(0),
+        groups=groups,
+        longest=longest,
+        q_stride=token_stride(q),
+        k_stride=token_stride(k),
+        v_stride=token_stride(v),
         mask_stride=key_padding_mask.stride(0),
+        prefix_mask_stride=0 if prefix_padding_mask is None else prefix_padding_mask.stride(0),
+        position_stride=int(len(position) > 1),
     )
     return DecodePlan(launcher, allocator(q, q.dtype))
 
@@ -59,7 +76,17 @@ def _has_dense_rows(x: Tensor) -> bool:
     return x[0].is_contiguous()
 
 
-@planned(_plan, q=_has_dense_rows, k=_has_dense_rows, v=_has_dense_rows, key_padding_mask=_has_dense_rows)
+_planned = planned(
+    _plan,
+    q=has_dense_tokens,
+    k=has_dense_tokens,
+    v=has_dense_tokens,
+    key_padding_mask=_has_dense_rows,
+    prefix_padding_mask=_has_dense_rows,
+)
+
+
+@_planned
 def decode_attention_forward(
     plan: DecodePlan,
     q: Tensor,
@@ -87,10 +114,44 @@ def decode_attention_forward(
     return out
 
 
-def _refuses(q: Tensor, *rest: Tensor) -> str | None:
-    if q.dim() == 4 or len(rest[-2]) > 1:
-        return "it takes one token at one position"
-    return None
+@_planned
+def shared_decode_attention_forward(
+    plan: DecodePlan,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    key_padding_mask: Tensor,
+    starts: Tensor,
+    position: Tensor,
+    prefix_keys: Tensor,
+    prefix_values: Tensor,
+    prefix_padding_mask: Tensor,
+    prefix_lengths: Tensor,
+    group_bounds: Tensor,
+    largest_group: int,
+    scale: float,
+) -> Tensor:
+    out = plan.new_out()
+    plan.launcher.launch(
+        q=q,
+        k=k,
+        v=v,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        mask=key_padding_mask,
+        starts=starts,
+        position=position,
+        prefix_keys=prefix_keys,
+        prefix_values=prefix_values,
+        prefix_mask=prefix_padding_mask,
+        prefix_lengths=prefix_lengths,
+        group_bounds=group_bounds,
+        out=out,
+    )
+    return out
 
 
-KERNEL = Kernel("decode_attention", decode_attention_forward, refuses=_refuses)
+KERNEL = Kernel("decode_attention", decode_attention_forward)
+SHARED_KERNEL = Kernel("shared_decode_attention", shared_decode_attention_forward)
