@@ -23,19 +23,19 @@ class LayerBuffers:
     """The keys and values of the cache's layer at `index`, with room for `capacity` tokens."""
 
     def __init__(self, source: Any, index: int, capacity: int) -> None:
-        self._source, self._index, layer = source, index, source.layers[index]
+        self._source, self.index, layer = source, index, source.layers[index]
         self.keys, self.values = _with_room(layer.keys, capacity), _with_room(layer.values, capacity)
         self._memory = _memory_of(self.keys, self.values)
         self.show(layer.keys.shape[2])
 
     def show(self, length: int) -> None:
-        layer = self._source.layers[self._index]
+        layer = self._source.layers[self.index]
         layer.keys = self._shown_keys = self.keys.narrow(2, 0, length)
         layer.values = self._shown_values = self.values.narrow(2, 0, length)
         self._shape = layer.keys.shape
 
     def is_shown(self) -> bool:
-        layer = self._source.layers[self._index]
+        layer = self._source.layers[self.index]
         return layer.keys is self._shown_keys and layer.values is self._shown_values
 
     def is_in_place(self) -> bool:
@@ -47,7 +47,7 @@ class LayerBuffers:
         """What a hook has put in the layer since the step began."""
         if self.is_shown() and self.is_in_place():
             return
-        layer = self._source.layers[self._index]
+        layer = self._source.layers[self.index]
         if not layer.keys.shape == layer.values.shape == self._shape:
             raise RuntimeError("accel: the cache changed its shape within a step. Use patch_all(skip='generate')")
         for buffer, states in [(self.keys, layer.keys.clone()), (self.values, layer.values.clone())]:
@@ -55,7 +55,7 @@ class LayerBuffers:
 
     def drop_room(self) -> None:
         """Leaves contiguous tensors, as stock does. Another thread may crop the cache meanwhile, and that must hold."""
-        for layer in self._source.layers[self._index : self._index + 1]:
+        for layer in self._source.layers[self.index : self.index + 1]:
             for name, buffer in [("keys", self.keys), ("values", self.values)]:
                 states = getattr(layer, name, None)
                 if states is not None and states.data_ptr() == buffer.data_ptr() and states.nbytes < buffer.nbytes:

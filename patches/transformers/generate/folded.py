@@ -32,24 +32,25 @@ class Folded:
         self.lock, self.is_folded = threading.RLock(), True
         self._prompts, self.device, self._is_for_inference = prompts, keys.device, keys.is_inference()
         self._finished: list[tuple[Tensor, list[Any]]] = []  # the rows that left together, and their layers
-        self._layers = list(map(weakref.ref, source.layers))  # or only a garbage collection would free the cache
+        # Those that are empty. With strong references, only a garbage collection would free the cache.
+        self._layers = dict(enumerate(map(weakref.ref, source.layers)))
         rows = [row for group in prompts.groups for row in group.rows] if prompts else list(range(len(keys)))
         self.batch_size = len(rows)
         self._go_on_with(rows)
         self.cache = copy.copy(source)
         """What the steps run on."""
-        self.cache.layers = [self._taken_from(layer) for layer in source.layers]
+        self.cache.layers = [self._taken_from(layer, index) for index, layer in enumerate(source.layers)]
         self._left_out = prompts.width - prompts.own_width if prompts else 0
         for index, layer in enumerate(source.layers):
             _empty(layer, self, index)
 
-    def _taken_from(self, layer: Any) -> Any:
+    def _taken_from(self, layer: Any, index: int) -> Any:
         if not self._prompts:
             return _changed(layer, lambda states: states)
         if is_recurrent(layer):
             return _with_rows(layer, self._index)
         own = copy.copy(layer)
-        own.keys, own.values = self._prompts.take(layer.keys, layer.values, self._index)
+        own.keys, own.values = self._prompts.take(index, layer.keys, layer.values, self._index)
         return own
 
     def _go_on_with(self, rows: list[int]) -> None:
@@ -108,19 +109,19 @@ class Folded:
         return self._prompts.split_mask(self.narrow(mask), self._index, self.prefixes)
 
     def unfold(self) -> None:
+        """Layer by layer, so that the cache is not held twice. After an error it goes on where it was."""
         with self.lock, torch.inference_mode(self._is_for_inference), torch.no_grad():
-            if not self.is_folded:
-                return
+            self.is_folded = False
             pieces = [*self._finished, (self._index, self.cache.layers)]
-            prefixes = iter(self._prompts.states if self._prompts else ())
-            for index, reference in enumerate(self._layers):
+            for index, reference in list(self._layers.items()):
                 whole = _joined([(rows, layers[index]) for rows, layers in pieces], self.batch_size)
                 if self._prompts and not is_recurrent(whole):
-                    whole.keys, whole.values = map(self._prompts.whole, next(prefixes), (whole.keys, whole.values))
-                if type(layer := reference()) is _emptied(type(whole)):
+                    whole.keys, whole.values = self._prompts.whole(index, whole.keys, whole.values)
+                if (layer := reference()) is not None:
                     _fill(layer, whole)
-            self.is_folded, self._finished = False, []
-            self.cache = self._prompts = self.prefixes = None
+                del self._layers[index]
+                for _, layers in pieces:
+                    layers[index] = None
 
 
 def _changed(layer: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -160,7 +161,7 @@ def _fill(layer: Any, whole: Any) -> None:
     held = object.__getattribute__(layer, "__dict__")
     held.update(vars(whole))
     object.__setattr__(layer, "__class__", type(whole))
-    del held["accel_folded"]
+    held.pop("accel_folded", None)
 
 
 @functools.cache

@@ -212,7 +212,7 @@ def _advice(status: Status) -> str:
     return ""
 
 
-_OPS = "decode_attention", "linear_qkv"
+_OPS = "decode_attention", "shared_decode_attention", "linear_qkv"
 PATCHES = [
     Patch("generate", GENERATION, _watch_calls, ops=_OPS, label="decoding", advice=_advice),
     Patch("decode_graph", GENERATION, _watch_calls),  # the decoder asks whether it is on

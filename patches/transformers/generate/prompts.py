@@ -5,7 +5,7 @@ so this also keeps the column that each key came from.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -21,15 +21,15 @@ from accel._internal import send
 class Prefixes:
     """What the rows of a step attend to before their own keys, as `shared_decode_attention` takes it."""
 
-    states: Sequence[tuple[Tensor, Tensor]]
-    """The keys and values of each layer that has any."""
+    states: Mapping[int, tuple[Tensor, Tensor]]
+    """The keys and values, by the index of their layer."""
     padding_mask: Tensor
     lengths: Tensor
     group_bounds: Tensor
     largest_group: int
 
-    def of_layer(self, number: int) -> tuple[Any, ...]:
-        return *self.states[number], self.padding_mask, self.lengths, self.group_bounds, self.largest_group
+    def of_layer(self, index: int) -> tuple[Any, ...]:
+        return *self.states[index], self.padding_mask, self.lengths, self.group_bounds, self.largest_group
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Prompts:
 
     def __init__(self, groups: Sequence[Group], real: Tensor, tokens: Tensor) -> None:
         self.groups, self.width, device = groups, real.shape[1], tokens.device
-        self.states: list[tuple[Tensor, Tensor]] = []
+        self.states: dict[int, tuple[Tensor, Tensor]] = {}
         group_of = {row: number for number, group in enumerate(groups) for row in group.rows}
         self._group_of = [group_of[row] for row in range(len(real))]
         lengths = torch.tensor([group.length for group in groups], device="cpu")
@@ -90,9 +90,9 @@ class Prompts:
     def index(self, numbers: Sequence[int]) -> Tensor:
         return send(torch.tensor(numbers, device="cpu"), self._slots.device)
 
-    def take(self, keys: Tensor, values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Keeps the prefixes of the next layer's compact tokens, and returns what is the own of `rows`."""
-        self.states.append((_picked(keys, self._prefix_tokens), _picked(values, self._prefix_tokens)))
+    def take(self, layer: int, keys: Tensor, values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Keeps the prefixes of a layer's compact tokens, and returns the own keys and values of `rows`."""
+        self.states[layer] = _picked(keys, self._prefix_tokens), _picked(values, self._prefix_tokens)
         own = self._own_tokens.index_select(0, rows)
         return _picked(keys, own), _picked(values, own)
 
@@ -109,8 +109,12 @@ class Prompts:
         torch.eq(by_slot[:, : self._longest], 0, out=prefixes.padding_mask)
         return torch.cat([by_slot[:, self._longest :], mask[:, self.width :]], 1)
 
-    def whole(self, prefix: Tensor, own: Tensor) -> Tensor:
-        """A layer's keys or values as stock has them, given the own ones of all rows."""
+    def whole(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values as stock has them, given the own ones of all rows."""
+        prefix_keys, prefix_values = self.states[layer]
+        return self._by_column(prefix_keys, keys), self._by_column(prefix_values, values)
+
+    def _by_column(self, prefix: Tensor, own: Tensor) -> Tensor:
         both = torch.cat([prefix.index_select(0, self.index(self._group_of)), own], 2)
         answers = torch.arange(self._longest + self.own_width, both.shape[2], device=own.device)
         slots = torch.cat([self._slots, answers.expand(len(own), -1)], 1)

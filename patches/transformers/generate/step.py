@@ -16,8 +16,8 @@ class Step:
     def __init__(self, layers: Sequence[Any], cache: InPlaceCache) -> None:
         self.cache, self.next_layer = cache, dict(pairwise(layers))
         attentions = [layer.self_attn for layer in layers if hasattr(layer, "self_attn")]
-        self.waiting = dict(zip(attentions, enumerate(cache.buffers), strict=True))
-        """The attention modules that have yet to run, each with its number among them and its keys and values."""
+        self.waiting = dict(zip(attentions, cache.buffers, strict=True))
+        """The attention modules that have yet to run, each with its keys and values."""
         self.starts = cache.key_padding_mask.float().argmin(1)
         self.normed: dict[tuple[object, int], Tensor] = {}
         """By a norm and the id of its input: the result, which the layer before made with its residual sum."""
@@ -28,13 +28,13 @@ class Step:
         self, attention: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, scaling: float, **__: object
     ) -> tuple[Tensor, None]:
         """Stands in for the cache's `update` and for the attention function. Tensors are [rows, heads, 1, head_dim]."""
-        (number, buffers), cache, self.owes_an_update = self.waiting.pop(attention), self.cache, False
+        buffers, cache, self.owes_an_update = self.waiting.pop(attention), self.cache, False
         buffers.take_back()
         keys, values = buffers.keys, buffers.values
         new = q.squeeze(2), k.squeeze(2).to(keys.dtype), v.squeeze(2).to(values.dtype)
         own = *new, keys, values, cache.key_padding_mask, self.starts, cache.position
         if cache.prefixes:
-            out = shared_decode_attention(*own, *cache.prefixes.of_layer(number), scaling)
+            out = shared_decode_attention(*own, *cache.prefixes.of_layer(buffers.index), scaling)
         else:
             out = decode_attention(*own, scaling)
         buffers.show(cache.length + 1)
