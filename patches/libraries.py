@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from types import MethodType
 from typing import Any
 
 from accel._internal import Policy, declare_dependencies
@@ -39,6 +40,9 @@ def declare() -> None:
         under=BLIND_TO_SHAPES,
     )
     trust("accelerate.hooks:new_forward", under=BLIND_TO_SHAPES, cause="sharded", unwrap=_beneath_accelerate)
+    # Mixed precision, as accelerate sets it up.
+    trust("accelerate.utils.operations:forward", under=["repeat"], unwrap=_beneath_conversion)
+    trust("torch.amp.autocast_mode:decorate_autocast", under=["repeat"], unwrap=_beneath_autocast)
 
     trust("kernels:_create_func_module", under=TOKEN_BY_TOKEN, unwrap=_beneath_hub_module)
     trust("bitsandbytes.nn:Linear4bit", under=["reshape"])
@@ -51,6 +55,18 @@ def _beneath_accelerate(wrapper: Any) -> object:
     hooks = getattr(module._hf_hook, "hooks", [module._hf_hook])
     only_move = all(type(hook) is sys.modules["accelerate.hooks"].AlignDevicesHook for hook in hooks)
     return module._old_forward if only_move else None
+
+
+def _beneath_conversion(method: Any) -> object:
+    return _bound_like(method, method.__wrapped__.model_forward)
+
+
+def _beneath_autocast(method: Any) -> object:
+    return _bound_like(method, method.__wrapped__)
+
+
+def _bound_like(method: object, function: Any) -> object:
+    return MethodType(function, method.__self__) if isinstance(method, MethodType) else function
 
 
 def _beneath_hub_module(module: Any) -> object:

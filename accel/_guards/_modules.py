@@ -5,6 +5,7 @@ replay     Its launches are replayed from a graph, without gradients, and none o
 reshape    It is called on tokens in another shape than the batch's.
 lazy mask  It is given an attention mask that is built only if it is read, and accel's code in it must be the reader.
 relay      It only hands such a mask on.
+repeat     It is called once more than stock would call it, and that result is dropped.
 """
 
 from collections.abc import Iterator
@@ -46,6 +47,8 @@ MINDS: dict[Policy, set[Kind]] = {
     "lazy mask": {"keyword hook", "wrapper", "compiled forward"},
     # A wrapper that reads the mask gets it built.
     "relay": {"keyword hook", "compiled forward"},
+    # Any of them may keep count.
+    "repeat": {"forward hook", "keyword hook", "wrapper", "__call__"},
 }
 _METHODS = (FunctionType, staticmethod, classmethod)
 
@@ -101,7 +104,7 @@ def why_not_tolerated(module: nn.Module, policy: Policy, name: str = "") -> Refu
 
     Args:
         module: Only this one is inspected, and not its submodules.
-        policy: "bypass", "replay", "reshape", "lazy mask" or "relay". docs/backends.md says what each one tolerates.
+        policy: Such as "bypass" or "replay". docs/backends.md lists them, and says what each one tolerates.
         name: The refusal's subject, if not the module's class.
     """
     minds = MINDS.get(policy) or no_such_policy(policy)

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, get_args
 from accel._registry._changes import assign
 from accel._report._refusal import Cause
 
-Policy = Literal["bypass", "replay", "reshape", "lazy mask", "relay"]  # _modules.py says what each one means
+Policy = Literal["bypass", "replay", "reshape", "lazy mask", "relay", "repeat"]  # _modules.py says what each one means
 POLICIES = get_args(Policy)
 
 
@@ -95,6 +95,8 @@ def trust_in(target: Any) -> Trust | None:
             return None
         if target.__code__ in table.code:
             return table.code[target.__code__]
+        if hasattr(target, "__wrapped__") and (entry := table.code.get(f"{home(target)}:{target.__code__.co_name}")):
+            return entry  # a wrapper that has taken the name of what it wraps
         *decorators, target = layers_of(target)
         if any(package_of(each) not in own_packages(package_of(target)) for each in decorators):
             return None

@@ -38,7 +38,7 @@ from accel.patches.trainers.releases import TRL
 from accel.patches.trainers.stand_ins import SPREAD, VOCAB, plain_losses
 from accel.patches.transformers.calls import labelled
 from accel.patches.transformers.compact.text import compacted_call
-from accel.plugin import Patch, Refusal, Unavailable, is_checking, note_refusal, rewrite, splice
+from accel.plugin import Patch, Refusal, Unavailable, is_checking, note_refusal, rewrite, splice, trust
 
 _MODULE, _ADD_HEAD = "trl.trainer.utils", "add_fused_lm_head"
 _CALL_OF_THE_BACKBONE = "OUTPUTS = getattr(self, BACKBONE)(*args, **kwargs)"
@@ -216,6 +216,13 @@ def _labelled(probe: Probe, labels: Any, shift_labels: Any) -> AbstractContextMa
     return labelled(given, shift_labels)
 
 
+def _beneath_the_fused_forward(method: Any) -> object:
+    """Unless it is asked for the fused head, which `generate` does not do, it only calls this."""
+    cells = dict(zip(method.__code__.co_freevars, method.__closure__, strict=True))
+    return cells["original_forward"].cell_contents if "original_forward" in cells else None
+
+
+trust(f"{_MODULE}:_fused_forward", under=["repeat"], unwrap=_beneath_the_fused_forward)
 PATCHES = [
     Patch(
         "fused_loss",

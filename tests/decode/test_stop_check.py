@@ -1,5 +1,7 @@
 """The next step is launched before the host waits for the stop check, and nobody can tell."""
 
+from types import MethodType
+
 import family_models
 import pytest
 import torch
@@ -58,7 +60,7 @@ def test_each_wait_comes_after_the_next_launch(compare, model, events):
     totals = accel.status().decoding
     assert (totals.eager_steps, totals.replayed_steps) == (CAPTURED_AT + 1, LENGTH - CAPTURED_AT - 2)
     assert events == ["replay"] + ["replay", "synchronize"] * (totals.replayed_steps + 1)
-    assert not fallbacks("generate")
+    assert not fallbacks("stop_check")
 
 
 def test_a_replayed_token_has_no_other_sync(driver, patch_with_graphs, model):
@@ -103,7 +105,16 @@ def test_a_hook_around_the_text_model_sees_no_extra_forward(compare, model, even
     model.get_submodule(part).register_forward_hook(lambda *_: calls.append(None))
     compare(model)
     assert (len(calls), "synchronize" in events) == (2 * LENGTH, False)
-    assert {cause for cause, _ in fallbacks("generate")} == {"hooked"}
+    assert {cause for cause, _ in fallbacks("stop_check")} == {"hooked"}
+
+
+def test_a_model_as_trl_prepares_it(compare, model, events):
+    utils, accelerate = pytest.importorskip("trl.trainer.utils"), pytest.importorskip("accelerate.utils")
+    utils.add_fused_lm_head(model)
+    in_fp32 = torch.autocast("cuda", enabled=False)(model.forward.__func__)
+    model.forward = MethodType(accelerate.convert_outputs_to_fp32(in_fp32), model)
+    compare(model)
+    assert "synchronize" in events, fallbacks()
 
 
 @pytest.mark.parametrize("is_returned", [False, True])
@@ -147,3 +158,10 @@ def test_streaming(patch_with_graphs, model, events, kind):
     has_stop_check = hasattr(utils, "StopCheck")
     assert ("synchronize" in events) == (kind is TextIteratorStreamer and has_stop_check)
     assert totals.eager_steps + totals.replayed_steps == LENGTH - 1
+
+
+def test_it_can_be_skipped(patch_with_graphs, model, events):
+    batch = text_batch("cuda")
+    patch_with_graphs(skip=["cuda", "stop_check"])
+    generate(model, batch, 40, **ending_after(batch, [3, LENGTH]))
+    assert set(events) == {"replay"}

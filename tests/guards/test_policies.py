@@ -36,6 +36,13 @@ def wrap_over_accelerate(module):
     wrap(module)
 
 
+def mix_precision(module):
+    operations = pytest.importorskip("accelerate.utils.operations")
+    forward = getattr(module.forward, "__func__", module.forward)
+    mixed = operations.convert_outputs_to_fp32(torch.autocast("cpu")(forward))
+    module.forward = mixed if forward is module.forward else MethodType(mixed, module)
+
+
 def override_call(module):
     module.__class__ = type("Calling", (nn.Linear,), {"__call__": lambda self, x: x})
 
@@ -55,32 +62,35 @@ def leave_transformers_hook(module):
     PreTrainedModel.enable_input_require_grads(owner)
 
 
-# For bypass, replay, reshape, lazy mask and relay: the cause of the refusal, or None.
+# For bypass, replay, reshape, lazy mask, relay and repeat: the cause of the refusal, or None.
 H, C, S = "hooked", "compiling", "sharded"
 MATRIX = {
-    "nothing": (nothing, [None] * 5),
+    "nothing": (nothing, [None] * 6),
     # It would be skipped, or see another shape. It never sees the mask, which is passed by keyword.
-    "forward hook": (lambda m: m.register_forward_hook(nothing), [H, H, H, None, None]),
-    "forward pre-hook": (lambda m: m.register_forward_pre_hook(nothing), [H, H, H, None, None]),
-    "global hook": (lambda m: nn.modules.module.register_module_forward_hook(nothing), [H, H, H, None, None]),
-    "hook with keywords": (lambda m: m.register_forward_pre_hook(nothing, with_kwargs=True), [H] * 5),
+    "forward hook": (lambda m: m.register_forward_hook(nothing), [H, H, H, None, None, H]),
+    "forward pre-hook": (lambda m: m.register_forward_pre_hook(nothing), [H, H, H, None, None, H]),
+    "global hook": (lambda m: nn.modules.module.register_module_forward_hook(nothing), [H, H, H, None, None, H]),
+    "hook with keywords": (lambda m: m.register_forward_pre_hook(nothing, with_kwargs=True), [H] * 6),
     # A decoded token has no backward.
-    "backward hook": (lambda m: m.register_full_backward_hook(nothing), [H, None, H, None, None]),
+    "backward hook": (lambda m: m.register_full_backward_hook(nothing), [H, None, H, None, None, None]),
     # It computes what the stock code does, so a fusion may go around it. But it cannot be captured in our graph, and
     # would be compiled anew for each batch's lengths.
-    "compile()": (lambda m: m.compile(backend="eager"), [None, C, C, C, C]),
+    "compile()": (lambda m: m.compile(backend="eager"), [None, C, C, C, C, None]),
     # It may do anything. If it reads the mask that it hands on, that is built.
-    "wrapper": (wrap, [H, H, H, H, None]),
-    "own __call__": (override_call, [H, H, H, None, None]),
+    "wrapper": (wrap, [H, H, H, H, None, H]),
+    "own __call__": (override_call, [H, H, H, None, None, H]),
     # transformers 4.57 leaves this behind, and it is no change at all.
-    "its own forward, bound": (lambda m: setattr(m, "forward", MethodType(nn.Linear.forward, m)), [None] * 5),
-    "another's forward": (lambda m: setattr(m, "forward", nn.Linear(2, 2).forward), [H, H, H, H, None]),
+    "its own forward, bound": (lambda m: setattr(m, "forward", MethodType(nn.Linear.forward, m)), [None] * 6),
+    "another's forward": (lambda m: setattr(m, "forward", nn.Linear(2, 2).forward), [H, H, H, H, None, H]),
     # It fetches weights and moves inputs of any shape, so it has to run.
-    "AlignDevicesHook": (hook_with_accelerate(lambda hooks: hooks.AlignDevicesHook()), [S, S, None, None, None]),
-    "another accelerate hook": (hook_with_accelerate(lambda hooks: hooks.ModelHook()), [S, S, S, S, None]),
-    "a wrapper around accelerate's": (wrap_over_accelerate, [H, H, H, H, None]),
+    "AlignDevicesHook": (hook_with_accelerate(lambda hooks: hooks.AlignDevicesHook()), [S, S, None, None, None, S]),
+    "another accelerate hook": (hook_with_accelerate(lambda hooks: hooks.ModelHook()), [S, S, S, S, None, S]),
+    "a wrapper around accelerate's": (wrap_over_accelerate, [H, H, H, H, None, H]),
+    # It changes dtypes, and keeps nothing.
+    "accelerate's mixed precision": (mix_precision, [H, H, H, H, None, None]),
+    "mixed precision around a wrapper": (lambda m: (wrap(m), mix_precision(m))[1], [H, H, H, H, None, H]),
     # It only marks the output as needing a gradient, so it may be left out where there are none.
-    "enable_input_require_grads": (leave_transformers_hook, [H, None, None, None, None]),
+    "enable_input_require_grads": (leave_transformers_hook, [H, None, None, None, None, H]),
 }
 
 

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from accel._internal import Superseded, current
-from accel.patches.transformers.caches import attending
 from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.generate.call import Generation
+from accel.patches.transformers.generate.guards import why_not_the_callers
 from accel.patches.transformers.generate.prompts import Prompts, find_groups
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.module_guards import why_not_known
 from accel.plugin import Refusal, is_offered, note_refusal, rewrite
 
 _COPIES = Refusal("absent", "decoding attention", "cannot share a prompt on this device, so each row keeps a copy")
-_SEVERAL_DEVICES = Refusal("sharded", "the cache", "is on several devices, so each row keeps a copy of its prompt")
 
 
 def share_prompts(model: Any, cache: Any, layout: Layout) -> bool:
@@ -26,11 +25,9 @@ def share_prompts(model: Any, cache: Any, layout: Layout) -> bool:
     if call is None or call.refusal or cache is not call.cache or torch.is_grad_enabled() or not is_by_row:
         return False
     groups, device = find_groups(layout.lengths, layout.parents, layout.shared), layout.nodes.device
-    if not any(group.saved for group in groups):
+    if not any(group.saved for group in groups) or why_not_the_callers(model):  # whose steps are left to stock
         return False
-    is_apart = any(layer.keys.device != device for layer in attending(cache.layers))
-    refusal = None if is_offered("shared_decode_attention", device) else _COPIES
-    if note_refusal("compact", _SEVERAL_DEVICES if is_apart else refusal):
+    if note_refusal("compact", None if is_offered("shared_decode_attention", device) else _COPIES):
         return False
     call.share_prompts(model, Prompts(groups, layout.real, layout.nodes.view(layout.shape)))
     return True

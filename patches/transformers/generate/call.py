@@ -13,7 +13,7 @@ from accel.patches.transformers.generate.guards import StepGuard, why_not_fewer_
 from accel.patches.transformers.generate.prompts import Prompts
 from accel.patches.transformers.generate.stopping import Decide, Stopping, can_defer_on
 from accel.patches.transformers.snapshot import Snapshot
-from accel.plugin import Refusal, note_refusal
+from accel.plugin import Refusal, Unavailable, note_refusal
 
 _ENDED = Refusal("absent", "the call", "has ended")
 _UNFOLDED = Refusal("unsupported", "the cache", "was used outside the steps of generate, so each row has its own again")
@@ -44,12 +44,13 @@ class Generation:
         """Whether the LM head in progress is given only the rows of that step."""
         self._may_fold, self._is_ahead = is_on("compact") and not refusal, False
         self._confirmed: Snapshot | None = None  # the text model, when it was found to take any rows
+        self._shared_tokens = 0  # that are counted once a step has used them
         self._running: list[bool] | None = None
 
     def share_prompts(self, model: Any, prompts: Prompts) -> None:
         """Takes over the cache that a compact prefill of `model` has just filled."""
         self._confirmed, self.folded = Snapshot(model, model.device), Folded(self.cache, prompts)
-        record.counters["generate"]["shared_prompt_tokens"] += sum(group.saved for group in prompts.groups)
+        self._shared_tokens = sum(group.saved for group in prompts.groups)
 
     def rows(self) -> int:
         if self.folded and self.folded.is_folded:
@@ -66,7 +67,7 @@ class Generation:
         if inputs.get("position_ids") is None and inputs.get("cache_position") is None:  # as with PEFT's prompt tuning
             # The text model would take these from the cache's length, which a graph would keep.
             inputs["position_ids"] = torch.full((self.rows(), 1), cached_length(self.cache), device=self.decoder.device)
-        self._leave_out_finished_rows(self.decoder)
+        self._leave_out_finished_rows(self.decoder, inputs)
         self.output = self._folded_step(self.decoder, inputs, mask) or self._whole_step(self.decoder, inputs, mask)
         return self.output
 
@@ -89,7 +90,8 @@ class Generation:
                 if not (self._confirmed and self._confirmed.holds()):
                     return self._unfold(_CHANGED)
                 output = decoder.run(inputs, mask)
-            record.counters["generate"]["finished_row_steps"] += folded.batch_size - len(folded.rows)
+            finished, shared, self._shared_tokens = folded.batch_size - len(folded.rows), self._shared_tokens, 0
+            record.counters["generate"].update(finished_row_steps=finished, shared_prompt_tokens=shared)
             return folded.widen_output(output, self.cache)
 
     def _replayed(self, decoder: Decoder, inputs: Inputs, mask: Tensor | None) -> Any:
@@ -107,7 +109,7 @@ class Generation:
             self.folded.unfold()
         self.folded, self._may_fold = None, False
 
-    def _leave_out_finished_rows(self, decoder: Decoder) -> None:
+    def _leave_out_finished_rows(self, decoder: Decoder, inputs: Inputs) -> None:
         # A caller who goes on from the cache needs the keys and values of a row's last token too.
         running, self._running = self._running, self.stopping.unfinished
         if self.stopping.is_deferred or not self.shows_the_cache:
@@ -117,14 +119,14 @@ class Generation:
         size = decoder.size_for(sum(running))
         if size >= (len(self.folded.rows) if self.folded else len(running)) or len(running) != self.rows():
             return
-        if not self.folded:
-            refusal = why_not_fewer_rows(decoder.model) or decoder.guard.why_not_the_cache(self.cache)
-            if note_refusal("compact", refusal if self.pads_finished_rows else _UNPADDED):
-                self._may_fold = False
-                return
-            self._confirmed, self.folded = Snapshot(decoder.model, decoder.device), Folded(self.cache)
-        elif note_refusal("compact", None if self.pads_finished_rows else _UNPADDED):
+        if not self.folded and (refusal := decoder.guard.why_not(decoder.model, self.cache, inputs)):
+            raise Unavailable(refusal)
+        refusal = None if self.folded else why_not_fewer_rows(decoder.model)
+        if note_refusal("compact", refusal if self.pads_finished_rows else _UNPADDED):
+            self._may_fold = False
             return
+        if not self.folded:
+            self._confirmed, self.folded = Snapshot(decoder.model, decoder.device), Folded(self.cache)
         try:
             self.folded.keep(int(size), running)
         except torch.OutOfMemoryError:
@@ -143,9 +145,11 @@ class Generation:
         decoder = self.decoder
         if self.refusal or not (decoder and decoder.can_run_ahead(not self.shows_the_cache) and can_defer_on(device)):
             return False
+        if not is_on("stop_check"):
+            return False
         if self.streamer is not None and not (streams_later and type(self.streamer).__module__ == _PLAIN_STREAMERS):
             return False
-        return not note_refusal("generate", decoder.guard.why_not_an_extra_forward(self.owner), device)
+        return not note_refusal("stop_check", decoder.guard.why_not_an_extra_forward(self.owner), device)
 
     def has_stopped(self) -> bool:
         """Asked after each forward."""

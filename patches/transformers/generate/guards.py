@@ -59,7 +59,7 @@ class StepGuard(TextModelGuard):
         return (
             self.why_not_the_code(model, cache)
             or _why_not_the_inputs(model.config, inputs)
-            or _why_not_the_callers(model)
+            or why_not_the_callers(model)
             or self.why_not_layers(model, list(model.layers), ["text_model", "layer", "attention"])
             or _why_not_the_states(cache, len(model.layers))
         )
@@ -73,7 +73,7 @@ class StepGuard(TextModelGuard):
         for module, stock in zip((owner, owner.base_model), self._around, strict=False):
             if not has_forward_of(type(module), stock.kind):
                 return Refusal("replaced", type(module).__name__, "has a forward of its own")
-            if refusal := why_not_tolerated(module, "replay") or stock.code.why_not_stock(module):
+            if refusal := why_not_tolerated(module, "repeat") or stock.code.why_not_stock(module):
                 return refusal
         parts = owner.get_input_embeddings(), owner.get_output_embeddings()
         return next(filter(None, (why_not_known(part, "replay") for part in parts)), None)
@@ -83,7 +83,7 @@ def why_not_fewer_rows(model: nn.Module) -> Refusal | None:
     return why_not_known(model, "reshape") or why_noisy(model) or why_not_static_rope(model)
 
 
-def _why_not_the_callers(model: Any) -> Refusal | None:
+def why_not_the_callers(model: Any) -> Refusal | None:
     """Those that lead to the attention function would see the step's stand-in for a mask, even in an eager step."""
     if refusal := why_not_tolerated(model, "replay"):
         return refusal

@@ -217,5 +217,6 @@ PATCHES = [
     Patch("generate", GENERATION, _watch_calls, ops=_OPS, label="decoding", advice=_advice),
     Patch("decode_graph", GENERATION, _watch_calls),  # the decoder asks whether it is on
     Patch("generate", GENERATION, _watch_the_stop_check, ops=_OPS),
+    Patch("stop_check", GENERATION, _watch_the_stop_check),  # and the call whether this is
     *per_family("generate", _take_the_steps, ops=_OPS),
 ]
