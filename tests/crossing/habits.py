@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 import torch
-from crossing.scene import GENERATING, JOBS, TRAINING, gradients_of
+from crossing.scene import ANSWERS, GENERATING, JOBS, TRAINING, gradients_of
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -429,7 +429,8 @@ def streamer_that_crops_the_cache(scene):
 
 
 def states_at_real_tokens(scene):
-    return [layer.keys[:, :, 2:] for layer in scene.cache.layers if getattr(layer, "keys", None) is not None]
+    end = scene.length + min(ANSWERS) if scene.job == "rollout" else None
+    return [layer.keys[:, :, 2:end] for layer in scene.cache.layers if getattr(layer, "keys", None) is not None]
 
 
 @habit()

@@ -9,11 +9,12 @@ import torch
 import accel
 from accel._models._building import transformers_release
 from accel._models._families import BY_TYPE
-from generation import SPECIAL, TOKENS
+from generation import SPECIAL, TOKENS, ending_after
 from shared_batches import GROUP, batch_of, labels_of, packed_batch, positions_of, real_in
 
 TRAINING = ("train", "log-probs")
-GENERATING = ("greedy", "sample")
+GENERATING = ("greedy", "sample", "rollout")
+ANSWERS = [4, TOKENS, 8]  # their lengths in a rollout
 JOBS = (*TRAINING, "score", *GENERATING)
 
 
@@ -118,9 +119,14 @@ class Scene:
 
         self.token = 0
         usual = {"output_logits": True, "return_dict_in_generate": True, "suppress_tokens": SPECIAL}
-        options = {"max_new_tokens": TOKENS, "do_sample": self.job == "sample", "logits_processor": [between_tokens]}
-        output = model.generate(**self.batch, **usual | options | self.arguments)
-        return output.sequences, torch.stack(output.logits)
+        usual |= {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS, "logits_processor": [between_tokens]}
+        if self.job != "rollout":
+            output = model.generate(**self.batch, **usual | {"do_sample": self.job == "sample"} | self.arguments)
+            return output.sequences, torch.stack(output.logits)
+        usual |= ending_after(self.batch, ANSWERS) | {"do_sample": True}
+        output = model.generate(**self.batch, **usual | self.arguments)
+        logits = torch.stack(output.logits)
+        return output.sequences, [logits[:length, row] for row, length in enumerate(ANSWERS)]
 
     def own_cache(self):
         """A new one for each call, which is at hand as `cache`."""

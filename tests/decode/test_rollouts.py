@@ -212,6 +212,15 @@ def test_an_edit_of_one_rows_prompt_reaches_no_other(model):
     assert_same_answers(ours, stock, batch)
 
 
+def test_layers_that_are_swapped_without_a_look_at_them(model):
+    def run():
+        cache = DynamicCache()
+        return roll_out(model, two_groups(), **passing(cache), **at_token(2, lambda: cache.layers.reverse()))
+
+    stock, ours = stock_and_ours(run)
+    assert_same_answers(ours, stock, two_groups())
+
+
 def test_a_mask_that_hides_a_part_of_one_rows_prompt_in_the_steps(model):
     def hide(module, args, inputs):
         if inputs["input_ids"].shape[1] == 1:

@@ -80,7 +80,7 @@ class Generation:
         if not (folded := self.folded):
             return None
         with folded.lock:
-            if not folded.is_folded:
+            if not folded.stands_for(self.cache):
                 return self._unfold(_UNFOLDED)
             decoder.move_to(folded.cache, folded.prefixes)
             inputs, mask = folded.narrow_inputs(inputs), folded.narrow_mask(mask)

@@ -62,6 +62,11 @@ class Folded:
     def _indices(self, numbers: Sequence[int]) -> Tensor:
         return send(torch.tensor(numbers, device="cpu"), self.device)
 
+    def stands_for(self, source: Any) -> bool:
+        """Whether that is still folded, and has been given no other layers or methods."""
+        layers = [reference() for reference in self._layers.values()]
+        return self.is_folded and source.layers == layers and vars(source).keys() == vars(self.cache).keys()
+
     def length(self, index: int) -> int:
         """Of the caller's layer at `index`."""
         return int(self.cache.layers[index].keys.shape[2]) + self._left_out
