@@ -140,6 +140,6 @@ class Scene:
         self.calls = [call_with_a_cache]
 
     def at_some_token(self, action):
-        """Before the capture, before its check, or while replaying."""
-        number = self.random.choice([2, 3, 7])
+        """Before the capture, before its check, or while replaying. Code that mixes rows would read a finished one."""
+        number = self.random.choice([2, 3, min(ANSWERS) if self.job == "rollout" else 7])
         self.between_tokens.append(lambda: action() if self.token == number else None)
