@@ -110,7 +110,7 @@ class Layout:
         sent = send(torch.cat(indices).int(), device).split(list(map(len, indices)))
         savings = {"padding_tokens": len(skipped), "shared_tokens": sum(shared)}
         shape = len(real), real.shape[1]
-        return cls(shape, lengths, q_lengths, k_lengths, *sent, len(leads), real, parents, shared, savings)  # type: ignore[call-arg,arg-type]
+        return cls(shape, lengths, q_lengths, k_lengths, *sent, len(leads), real, parents, shared, savings)  # type: ignore[call-arg]
 
     def by_sample(self) -> "Layout":
         """The same compact row, for `spread` and `compact` on a batch with each packed sample in a row of its own."""

@@ -58,7 +58,7 @@ class Generation:
         return len(attending(self.cache.layers)[0].keys)
 
     def _device(self) -> torch.device:
-        return self.folded.device if self.folded else attending(self.cache.layers)[0].keys.device
+        return self.folded.device if self.folded else torch.device(attending(self.cache.layers)[0].keys.device)
 
     def step(self, guard: StepGuard, model: Any, inputs: Inputs) -> Any:
         """The text model's output for one token of each row. Raises `Unavailable` if that is left to stock."""

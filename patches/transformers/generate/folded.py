@@ -157,7 +157,7 @@ def _tensors(layer: Any) -> list[Tensor]:
 def _empty(layer: Any, folded: Folded, index: int) -> None:
     held = vars(layer)
     held["accel_folded"] = folded, index
-    layer.__class__ = _emptied(type(layer))
+    layer.__class__ = _emptied(layer.__class__)
     for name in _BY_ROW & held.keys():
         del held[name]
 

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +27,7 @@ class Prefixes:
     group_bounds: Tensor
     largest_group: int
 
-    def of_layer(self, index: int) -> tuple[Any, ...]:
+    def of_layer(self, index: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int]:
         return *self.states[index], self.padding_mask, self.lengths, self.group_bounds, self.largest_group
 
 
@@ -123,4 +122,5 @@ class Prompts:
 
 def _picked(states: Tensor, tokens: Tensor) -> Tensor:
     """From [1, heads, compact tokens, head_dim] to [rows, heads, slots, head_dim], given `tokens` of [rows, slots]."""
-    return states[0].index_select(1, tokens.flatten()).unflatten(1, tokens.shape).transpose(0, 1).contiguous()
+    picked = states[0].index_select(1, tokens.flatten())
+    return picked.view(len(picked), *tokens.shape, picked.shape[-1]).transpose(0, 1).contiguous()
