@@ -18,7 +18,7 @@ def _bounds(group_ends_ptr: tl.tensor, group: tl.tensor, groups: tl.tensor) -> t
 
 
 @triton.jit
-def _add_matmul(total: tl.tensor, a: tl.tensor, b: tl.tensor, always: tl.tensor) -> tl.tensor:
+def add_matmul(total: tl.tensor, a: tl.tensor, b: tl.tensor, always: tl.tensor) -> tl.tensor:
     if a.dtype == tl.float32:
         # One long chain of sums is less exact than stock's. The choice keeps the compiler from joining the two.
         return total + tl.where(always, tl.dot(a, b, input_precision="ieee"), 0.0)
@@ -62,7 +62,7 @@ def grouped_multiply(
             b = tl.load(
                 columns_ptr + k[:, None].to(tl.int64) * depth_stride, (k[:, None] < depth) & (column < width), other=0.0
             )
-            total = _add_matmul(total, a, b, first >= 0)
+            total = add_matmul(total, a, b, first >= 0)
         tl.store(out_ptr + row * width + column, total, (row < end) & (column < width))
 
 
@@ -89,7 +89,7 @@ def grouped_outer(
         k = (first + tl.arange(0, DEPTH)).to(tl.int64)
         a = tl.load(a_ptr + k[None, :] * height + row, (k[None, :] < end) & (row < height), other=0.0)
         b = tl.load(b_ptr + k[:, None] * width + column, (k[:, None] < end) & (column < width), other=0.0)
-        total = _add_matmul(total, a, b, first >= 0)
+        total = add_matmul(total, a, b, first >= 0)
     tl.store(out_ptr + (group.to(tl.int64) * height + row) * width + column, total, (row < height) & (column < width))
 
 

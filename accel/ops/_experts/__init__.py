@@ -1,4 +1,4 @@
-"""The experts of an MoE block, given the router's top-k. The experts suite times it, within the whole block."""
+"""An MoE block after the router's top-k. The experts suite times these ops, within the whole block."""
 
 import torch
 from torch import _VF, Tensor
@@ -17,6 +17,16 @@ def experts(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk
     """
     result: Tensor = dispatch(EXPERTS, x, topk_weights, gate_up, down, topk_ids)
     return result
+
+
+def routing_weights(top_probs: Tensor, like: Tensor) -> Tensor:
+    """Each token's top-k probabilities, divided by their sum, in the dtype of `like`. For inference."""
+    result: Tensor = dispatch(ROUTING_WEIGHTS, top_probs, like)
+    return result
+
+
+def _routing_weights(top_probs: Tensor, like: Tensor) -> Tensor:
+    return (top_probs / top_probs.sum(-1, keepdim=True)).to(like.dtype)
 
 
 def _reference(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> Tensor:
@@ -54,5 +64,16 @@ EXPERTS = register_op(
         probe=samples.probe,
         samples=samples.usual,
         bad_inputs=samples.bad,
+    )
+)
+
+ROUTING_WEIGHTS = register_op(
+    Op(
+        name="routing_weights",
+        reference=_routing_weights,
+        differentiable=(),
+        optional=True,
+        probe=samples.routing_probe,
+        samples=samples.routing_usual,
     )
 )

@@ -9,6 +9,25 @@ from torch import Tensor
 
 from accel._dispatch._composite import sample_by_sample
 
+_FEW_ROWS, _FEW_FOR_EACH_EXPERT = 1024, 16
+
+
+def has_few_expert_rows(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> bool:
+    """Whether a call of `experts` is like a decoding step's. Such calls have a first-use check of their own.
+
+    No gradient is needed, and there are at most 1024 rows, and at most 16 for the average expert.
+
+    Args:
+        x: The tokens.
+        topk_weights: The router's weights.
+        gate_up: The experts' first matrices.
+        down: Their second.
+        topk_ids: The router's choices, one for each row.
+    """
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (x, topk_weights, gate_up, down)):
+        return False
+    return bool(topk_ids.numel() <= min(_FEW_ROWS, _FEW_FOR_EACH_EXPERT * len(down)))
+
 
 class Routing(NamedTuple):
     """The order of the rows."""
