@@ -8,9 +8,21 @@ import torch
 from torch import _VF, Tensor
 
 from accel.backends.cpu import build, linear, swiglu
-from accel.ops.layouts import GroupedMatmul, Routing
-from accel.plugin import Kernel, differentiable_backward, find_op, is_offered, matmul_into, sample_by_sample
+from accel.backends.cpu.launch import Launcher
+from accel.ops.layouts import GroupedMatmul, Routing, has_few_expert_rows
+from accel.plugin import (
+    Kernel,
+    NoGain,
+    differentiable_backward,
+    find_op,
+    is_offered,
+    is_plain,
+    matmul_into,
+    planned,
+    sample_by_sample,
+)
 
+_MOST_TOKENS = 64  # of the decoding kernel, which multiplies an expert by two rows at a time
 Groups = tuple[int, dict[int, slice]]  # the number of experts, and the rows of those that have any
 
 
@@ -87,4 +99,29 @@ def grouped_experts(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tens
     return result
 
 
+def _plan(x: Tensor, topk_weights: Tensor, down: Tensor) -> Launcher:
+    (tokens, k), (experts, hidden, width) = topk_weights.shape, down.shape
+    sizes = {"tokens": tokens, "k": k, "experts": experts, "hidden": hidden, "width": width}
+    return Launcher("experts", "decode", {"X": x.dtype, "ROUTING": topk_weights.dtype}, **sizes)
+
+
+@planned(_plan)
+def decode_experts(
+    launcher: Launcher, x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor
+) -> Tensor:
+    """One call, in which Python reads no value of a tensor."""
+    out = x.new_empty(x.shape)
+    launcher.launch(x=x, gate_up=gate_up, down=down, topk_weights=topk_weights, ids=topk_ids, out=out)
+    return out
+
+
+def _refuses_all_but_decoding(
+    x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor
+) -> str | None:
+    if not (is_plain(x) and len(x) <= _MOST_TOKENS and has_few_expert_rows(x, topk_weights, gate_up, down, ids)):
+        return NoGain("it is for a few tokens, without gradients or the compiler")
+    return None if gate_up.is_contiguous() and down.is_contiguous() else NoGain("it takes contiguous weights")
+
+
 KERNEL = Kernel("experts", grouped_experts, composite=True)
+DECODING_KERNEL = Kernel("experts", decode_experts, refuses=_refuses_all_but_decoding)
