@@ -1,11 +1,13 @@
-"""The experts of an MoE block. The router stays stock, and with it the router logits and the balancing loss.
+"""The experts of an MoE block. The router's logits and top-k stay stock, and with them the balancing loss.
 
 From 5.0, transformers has a registry of implementations, and this takes the place of the default one. It can go once
 that default fuses its gathers and runs on an NPU's grouped matmul.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
@@ -18,27 +20,51 @@ from accel._internal import (
     SkippedCode,
     assign,
     autocast,
+    contains,
+    current,
+    entered,
     gathered,
     has_kernel,
+    note_run,
     replaced_by,
     safe_to_save,
     transform,
     why_computed,
     why_not_plain_float,
 )
-from accel.ops._experts import experts
+from accel.ops._experts import experts, routing_weights
 from accel.patches.fingerprints import FINGERPRINTS
+from accel.patches.transformers.calls import GENERATION
 from accel.patches.transformers.layers.mlp import stock_silus
 from accel.patches.transformers.modeling import Modeling, per_family
-from accel.plugin import Bypassed, Refusal, Unavailable, is_offered, note_refusal, recognise, splice, why_not_bare
+from accel.plugin import (
+    Bypassed,
+    Refusal,
+    Unavailable,
+    is_offered,
+    note_refusal,
+    recognise,
+    reroute,
+    splice,
+    why_not_bare,
+)
 
 _REGISTRY = "transformers.integrations.moe"
 _served: dict[type, bool] = {}  # the families share the registry's entry
 _UNUSUAL = ("has_bias", "is_transposed", "has_post_expert_norm")
+_ALWAYS_DIVIDED = "W /= W.sum(dim=-1, keepdim=True)\nW = W.to(LIKE.dtype)"
+_DIVIDED_IF_SET = f"if self.norm_topk_prob: {_ALWAYS_DIVIDED}"
+
+
+def _has_registry(model: Modeling) -> bool:
+    """Raises if no part of the patch is for this family."""
+    if not hasattr(model.module, model.name("experts")):
+        raise Unavailable(Refusal("absent", "this release", "has a module for each expert"))
+    return _REGISTRY in sys.modules
 
 
 def _apply(model: Modeling) -> None:
-    if _REGISTRY not in sys.modules:
+    if not _has_registry(model):
         _splice_transposed(model)
         return
     # The class's own forward defines what any implementation computes.
@@ -79,10 +105,72 @@ def _in_place_of(moe: Any, key: str) -> Callable[..., Any]:
                 # Stock saves only the rows that it gathers of the first two.
                 inputs = safe_to_save(x).to(down.dtype), safe_to_save(topk_weights), gate_up, down, topk_ids.long()
                 if has_kernel("experts", inputs):
+                    note_run("experts", "")
                     return experts(*inputs).to(x.dtype)
         return stock(self, *args)
 
     return forward
+
+
+@dataclass(frozen=True)
+class _Switched:
+    """`generate` has switched the experts of these configs from the default implementation to `batched_mm`."""
+
+    configs: list[Any]
+
+
+def _follow_the_switch(model: Modeling) -> None:
+    """From 5.0 to 5.26, `generate` decodes with `batched_mm`, which copies an expert for each token that picks it."""
+    generation = sys.modules[GENERATION]
+    if not (_has_registry(model) and hasattr(generation.GenerationMixin, "_optimize_model_for_decode")):
+        return
+    moe = sys.modules[_REGISTRY]
+    table = moe.ALL_EXPERTS_FUNCTIONS
+    if "batched_mm" in table._local_mapping and not _is_ours(table["batched_mm"]):  # the user's entry is kept
+        return
+    registered, fused = type(table)._global_mapping, _in_place_of(moe, "batched_mm")
+
+    @wraps(fused)
+    def forward(self: Any, *args: Any, **options: Any) -> Any:
+        switched = current(_Switched)
+        is_the_default = switched and any(config is self.config for config in switched.configs)
+        return (fused if is_the_default else registered["batched_mm"])(self, *args, **options)
+
+    assign(table._local_mapping, "batched_mm", forward)
+    for loop in ("GenerationMixin._sample", "GenerationMixin._assisted_decoding"):
+        reroute(generation, loop, {"self._optimize_model_for_decode(**)": _noting_the_switch}, optional=True)
+
+
+@contextlib.contextmanager
+def _noting_the_switch(switch: Any) -> Iterator[None]:
+    config = switch.__self__.config
+    configs = [config, *(getattr(config, name, None) for name in config.sub_configs)]
+    defaults = [each for each in configs if getattr(each, "_experts_implementation", None) == "grouped_mm"]
+    with contextlib.nullcontext() if is_dynamo_compiling() else entered(_Switched(defaults)), switch():
+        yield
+
+
+def _fuse_routing_weights(model: Modeling) -> None:
+    """One launch for three. The softmax and top-k stay PyTorch's: logits often tie, and its choice is not specified."""
+    if not _has_registry(model):  # 4.57 has no class for the router
+        return
+    path = model.forward("router")
+    is_a_setting = contains(model.module, path, _DIVIDED_IF_SET)
+    splice(
+        model.module,
+        path,
+        pattern=_DIVIDED_IF_SET if is_a_setting else _ALWAYS_DIVIDED,
+        guard=f"divides_on_a_kernel(W, LIKE, {'self.norm_topk_prob' if is_a_setting else True})",
+        fused="W = routing_weights_of(W, LIKE)",
+        helpers={"divides_on_a_kernel": _divides_on_a_kernel, "routing_weights_of": routing_weights},
+        optional=True,
+    )
+
+
+def _divides_on_a_kernel(top_probs: Tensor, like: Tensor, divides: object) -> bool:
+    if not divides or is_dynamo_compiling() or top_probs.requires_grad or like.requires_grad:
+        return False
+    return is_offered("routing_weights", top_probs.device)
 
 
 def _why_unread(layer: Any) -> Refusal | None:
@@ -126,8 +214,6 @@ def _why_not_weights(layer: Any, silus: Sequence[Bypassed], x: Tensor, gate_up: 
 
 def _splice_transposed(model: Modeling) -> None:
     """4.57 stores each matrix as [in, out], and is given the routing weights of all experts."""
-    if not hasattr(model.module, model.name("experts")):
-        raise Unavailable(Refusal("absent", "this release", "has a module for each expert"))
     assign(_served, model.kind("experts"), True)
     splice(
         model.module,
@@ -160,4 +246,6 @@ def _transposed(layer: Any, x: Tensor, routing_weights: Tensor, topk_ids: Tensor
     return result.to(x.dtype).view(len(x), -1, x.shape[-1])
 
 
-PATCHES = [*per_family("experts", _apply, ops=("experts",))]
+PATCHES = [
+    *per_family("experts", _apply, _follow_the_switch, _fuse_routing_weights, ops=("experts", "routing_weights"))
+]
