@@ -2,7 +2,7 @@
 
 from accel.ops._attention.sdpa_kernels import with_second_derivative
 from accel.ops._cross_entropy.kernels import cross_entropy_kernel
-from accel.ops._experts.layout import GroupedMatmul, Routing
+from accel.ops._experts.layout import GroupedMatmul, Routing, has_few_expert_rows
 from accel.ops._linear.layout import row_bucket
 from accel.ops._lora.projections import LORA_KERNEL
 from accel.ops._norm.kernels import NormKernels
@@ -25,6 +25,7 @@ __all__ = [
     "Rows",
     "allocator",
     "cross_entropy_kernel",
+    "has_few_expert_rows",
     "norm_rotary_kernel",
     "rotary_kernels",
     "row_bucket",

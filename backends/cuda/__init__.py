@@ -38,6 +38,7 @@ def kernels() -> list[Kernel]:
         decode_attention,
         dropout_mask,
         experts,
+        experts_decode,
         linear_choice,
         linear_gelu,
         lora_down,
@@ -45,6 +46,7 @@ def kernels() -> list[Kernel]:
         norm_rotary,
         partial_rotary,
         rotary,
+        routing_weights,
         swiglu,
     )
 
@@ -57,6 +59,8 @@ def kernels() -> list[Kernel]:
         *attention.kernels(),
         decode_attention.KERNEL,
         cross_entropy.KERNEL,
+        routing_weights.KERNEL,
+        experts_decode.KERNEL,
         experts.KERNEL,
         LORA_KERNEL,
         *lora_down.KERNELS,

@@ -25,6 +25,8 @@ def test_one_launch_each_way(op):
 
     if all(kernel.composite for kernel in kernels_for(op, "cpu")):
         pytest.skip("there is no Triton kernel for this op")
+    if op.name == "experts":
+        pytest.skip("it takes several launches, which tests/decode/test_moe.py counts")
     if op.random:
         pytest.skip("its Triton kernel needs a GPU's generator")
     backward = bool(kernels_for(op, "cpu", backward=True))

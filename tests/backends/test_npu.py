@@ -261,7 +261,7 @@ def test_a_release_that_is_wrong_beyond_512_keys_is_switched_off(add_plugin, mon
 COMPILED_AS_REFERENCE = [
     *["add_layer_norm", "attention", "varlen_attention", "prefix_attention", "lora_linear"],
     *["decode_attention", "linear_cross_entropy"],
-    *["dropout_mask", "linear", "linear_qkv", "linear_gelu", "lora_down", "lora_down_grad"],
+    *["dropout_mask", "linear", "linear_qkv", "linear_gelu", "lora_down", "lora_down_grad", "routing_weights"],
 ]
 
 

@@ -247,7 +247,7 @@ def test_a_hook_that_comes_in_the_middle_sees_all_rows(model):
 
     stock, ours = stock_and_ours(run)
     assert_same_answers(ours, stock, batch)
-    assert (seen, fallbacks("compact")) == ({len(LENGTHS)}, {("replaced", "the model")})
+    assert (seen, fallbacks("compact")) == ({len(LENGTHS)}, {("hooked", "layers.0.mlp")})
 
 
 def test_a_hook_on_the_head_sees_all_rows(model):

@@ -38,7 +38,7 @@ _QWEN3_5 = {"zero_centred_rms_norm", "add_zero_centred_rms_norm", "zero_centred_
 KERNELS = {
     "cpu": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear", "decode_attention", "dropout_mask", *ATTENTIONS},
     "cuda": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", *_VARLEN}
-    | {"dropout_mask", "lora_down", "lora_down_grad", "linear_gelu"},
+    | {"dropout_mask", "lora_down", "lora_down_grad", "linear_gelu", "routing_weights"},
     "npu": {*_EVERYWHERE, "linear_swiglu", "linear_cross_entropy", "decode_attention", *ATTENTIONS},
 }
 

@@ -29,7 +29,7 @@ def share_prompts(model: Any, cache: Any, layout: Layout) -> bool:
         return False
     if note_refusal("compact", None if is_offered("shared_decode_attention", device) else _COPIES):
         return False
-    call.share_prompts(model, Prompts(groups, layout.real, layout.nodes.view(layout.shape)))
+    call.share_prompts(Prompts(groups, layout.real, layout.nodes.view(layout.shape)))
     return True
 
 

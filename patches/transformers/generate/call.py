@@ -17,7 +17,6 @@ from accel.plugin import Refusal, Unavailable, note_refusal
 
 _ENDED = Refusal("absent", "the call", "has ended")
 _UNFOLDED = Refusal("unsupported", "the cache", "was used outside the steps of generate, so each row has its own again")
-_CHANGED = Refusal("replaced", "the model", "was changed in the middle of generate, so all rows run again")
 _UNPADDED = Refusal("unsupported", "finished rows", "go on generating, since there is no eos_token_id")
 _NO_MEMORY = Refusal("failed", "the device", "has no memory to part the finished rows from the others")
 _PLAIN_STREAMERS = "transformers.generation.streamers"
@@ -47,9 +46,9 @@ class Generation:
         self._shared_tokens = 0  # that are counted once a step has used them
         self._running: list[bool] | None = None
 
-    def share_prompts(self, model: Any, prompts: Prompts) -> None:
-        """Takes over the cache that a compact prefill of `model` has just filled."""
-        self._confirmed, self.folded = Snapshot(model, model.device), Folded(self.cache, prompts)
+    def share_prompts(self, prompts: Prompts) -> None:
+        """Takes over the cache that a compact prefill has just filled."""
+        self.folded = Folded(self.cache, prompts)
         self._shared_tokens = sum(group.saved for group in prompts.groups)
 
     def rows(self) -> int:
@@ -87,8 +86,8 @@ class Generation:
             if not (output := self._replayed(decoder, inputs, mask)):
                 if earlier := self.unless_stopped():
                     return earlier
-                if not (self._confirmed and self._confirmed.holds()):
-                    return self._unfold(_CHANGED)
+                if refusal := self._why_not_other_rows(decoder):
+                    return self._unfold(refusal)
                 output = decoder.run(inputs, mask)
             finished, shared, self._shared_tokens = folded.batch_size - len(folded.rows), self._shared_tokens, 0
             record.counters["generate"].update(finished_row_steps=finished, shared_prompt_tokens=shared)
@@ -102,6 +101,14 @@ class Generation:
     def unless_stopped(self) -> Any:
         """Comes before a step that could not be taken back. If the loop is about to stop, any output will do."""
         return self.output if self.stopping.settle() else None
+
+    def _why_not_other_rows(self, decoder: Decoder) -> Refusal | None:
+        """The model is inspected anew whenever it has changed."""
+        if self._confirmed and self._confirmed.holds():
+            return None
+        refusal = why_not_fewer_rows(decoder.model)
+        self._confirmed = None if refusal else Snapshot(decoder.model, decoder.device)
+        return refusal
 
     def _unfold(self, refusal: Refusal) -> None:
         note_refusal("compact", refusal)
@@ -121,12 +128,10 @@ class Generation:
             return
         if not self.folded and (refusal := decoder.guard.why_not(decoder.model, self.cache, inputs)):
             raise Unavailable(refusal)
-        refusal = None if self.folded else why_not_fewer_rows(decoder.model)
-        if note_refusal("compact", refusal if self.pads_finished_rows else _UNPADDED):
+        if note_refusal("compact", self._why_not_other_rows(decoder) if self.pads_finished_rows else _UNPADDED):
             self._may_fold = False
             return
-        if not self.folded:
-            self._confirmed, self.folded = Snapshot(decoder.model, decoder.device), Folded(self.cache)
+        self.folded = self.folded or Folded(self.cache)
         try:
             self.folded.keep(int(size), running)
         except torch.OutOfMemoryError:

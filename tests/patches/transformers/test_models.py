@@ -47,7 +47,7 @@ def one_forward(model_type, target):
 
 def in_layers(calls):
     """Without the ops that have tests of their own."""
-    elsewhere = ("cross_entropy", "experts", "linear", "attention", "varlen_attention")
+    elsewhere = ("cross_entropy", "experts", "routing_weights", "linear", "attention", "varlen_attention")
     return Counter({op: n for op, n in calls.items() if op not in elsewhere})
 
 
