@@ -1,12 +1,13 @@
 """C++ kernels, compiled at first use for this processor and threaded by torch's thread count."""
 
+from accel.backends.cpu.graph import capture
 from accel.ops.layouts import LORA_KERNEL
 from accel.plugin import Backend, Kernel, hookimpl
 
 
 @hookimpl
 def accel_backends() -> list[Backend]:
-    return [Backend("cpu", "cpu", _load)]
+    return [Backend("cpu", "cpu", _load, graphs=capture)]
 
 
 def _load() -> list[Kernel]:

@@ -1,9 +1,12 @@
 """Call a C++ function by the names of its struct's fields, whose layout is read from the source."""
 
+import contextlib
 import functools
 import re
 import struct
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads
@@ -11,6 +14,24 @@ from torch import Tensor, get_num_threads
 from accel.backends.cpu import build
 
 Macros = dict[str, torch.dtype | bool]
+
+
+class _Thread(threading.local):
+    steps: list[Any] | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def recording(steps: list[Any]) -> Iterator[None]:
+    """This thread's launches do not run, and are appended to `steps`."""
+    outer = _thread.steps
+    try:
+        _thread.steps = steps
+        yield
+    finally:
+        _thread.steps = outer
 
 
 class Launcher:
@@ -32,11 +53,34 @@ class Launcher:
         for name, tensor in tensors.items():
             if tensor is not None:
                 addresses[pointers[name]] = tensor.data_ptr()
-        status = self.run(packed.pack(*addresses, *self.numbers, get_num_threads()))
-        if can_fail and status == 1:
-            raise MemoryError("there is no memory for a CPU kernel's scratch space")
-        if can_fail and status == 2:
-            raise IndexError("a CPU kernel was given an index that is out of bounds")
+        if _thread.steps is not None:
+            _thread.steps.append(Launch(self, addresses, tensors.values()))
+        elif (status := self.run(packed.pack(*addresses, *self.numbers, get_num_threads()))) and can_fail:
+            _raise_for(status)
+
+
+class Launch:
+    """One that was recorded. It holds on to its tensors' memory."""
+
+    def __init__(self, launcher: Launcher, addresses: list[int], tensors: Iterable[Tensor | None]) -> None:
+        self._launcher, self._addresses = launcher, addresses
+        self._memory = [tensor.untyped_storage() for tensor in tensors if tensor is not None]
+
+    def on(self, threads: int) -> Callable[[], object]:
+        run, signature = self._launcher.run, self._launcher.signature
+        call = signature.packed.pack(*self._addresses, *self._launcher.numbers, threads)
+        return functools.partial(_run_or_raise, run, call) if signature.can_fail else functools.partial(run, call)
+
+
+def _run_or_raise(run: Callable[[bytes], int], call: bytes) -> None:
+    if status := run(call):
+        _raise_for(status)
+
+
+def _raise_for(status: int) -> None:
+    if status == 1:
+        raise MemoryError("there is no memory for a CPU kernel's scratch space")
+    raise IndexError("a CPU kernel was given an index that is out of bounds")
 
 
 class _Signature(NamedTuple):
