@@ -1,5 +1,6 @@
 """PyTorch's matmul is slow in bf16 on processors without bf16 instructions, and in fp32 on a few rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,10 +8,10 @@ from torch import Tensor
 
 from accel.backends.cpu import build
 from accel.backends.cpu.launch import Launcher, Macros
-from accel.ops.layouts import Rows
+from accel.ops.layouts import Rows, allocator
 from accel.plugin import Gradients, Kernel, Needs, NoGain, planned, saves
 
-_FEW_ROWS = 16  # as in matmul.cpp
+_FEW_ROWS = 16  # beyond which PyTorch's fp32 matmul catches up
 
 
 def _launcher(a: Tensor, b: Tensor, out_dtype: torch.dtype, *, accumulate: bool = False) -> Launcher:
@@ -34,18 +35,19 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool = False) -> 
 @dataclass(frozen=True)
 class LinearPlan:
     launcher: Launcher
-    out_shape: tuple[int, ...]
+    new_out: Callable[[], Tensor]
 
 
 def _plan(x: Tensor, weight: Tensor) -> LinearPlan:
     outputs, width = weight.shape
-    return LinearPlan(_launcher(x.view(-1, width), weight, x.dtype), (*x.shape[:-1], outputs))
+    like_out = x[..., :1].expand(*x.shape[:-1], outputs)
+    return LinearPlan(_launcher(x.view(-1, width), weight, x.dtype), allocator(like_out, x.dtype))
 
 
 @planned(_plan, x=lambda x: _has_a_dense_axis(x) or Rows.are_even(x), weight=_has_a_dense_axis)
 @saves("x", "weight", "bias")
 def linear_forward(plan: LinearPlan, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = x.new_empty(plan.out_shape)
+    out = plan.new_out()
     plan.launcher.launch(a=x, b=weight, bias=bias, c=out)
     return out
 

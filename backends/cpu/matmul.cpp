@@ -2,6 +2,7 @@
 // Blocks of a and b are widened as they are needed, so no copy of a whole matrix is ever made.
 #include <stdlib.h>
 
+#include <type_traits>
 #include <utility>
 
 #include "simd.h"
@@ -35,68 +36,147 @@ INLINE void finish(const Matmul& call, int64_t i, int64_t j, Vec sum, int n) {
   store(c, call.accumulate ? sum + load(c, n) : sum, n);
 }
 
-// ---- A few rows of a: each row of b is read once, straight from memory.
-
-constexpr int FEW_ROWS = sizeof(X) == 4 ? 16 : 8, STREAMS = 6;
-// In fp32 the rows of b are taken in stretches, which stay in the first cache and keep the sums short and so accurate.
-constexpr int64_t STRETCH = sizeof(X) == 4 ? 512 : INT64_MAX;
-
-// The same stretch of a's rows and of STREAMS rows of b. Those lie far apart, and each moves on to the next: the
-// processor then fetches all the streams ahead, a third faster than it does neighbouring rows.
-struct Stretch {
-  const float* a;
-  const X* b[STREAMS];
-  int64_t a_row, length;
-};
-
-// Adds to the `totals` of ROWS rows of a, from `i` on, with COLUMNS streams, from `j` on.
-template <int ROWS, int COLUMNS> INLINE void dot(const Stretch& s, int i, int j, int turn, Vec (*totals)[STREAMS]) {
-  const float* a = s.a + i * s.a_row;
-  const X *next = s.b[2 * turn % STREAMS] + s.length, *other = s.b[(2 * turn + 1) % STREAMS] + s.length;
-  Vec sums[ROWS][COLUMNS] = {};
-  for_vectors(s.length, [&](int64_t k, int n) ALWAYS_INLINE {
-    // Several calls share a stretch, and memory would idle meanwhile. Each fetches what follows in two streams.
-    if (COLUMNS < STREAMS) __builtin_prefetch(next + k, 0, 2), __builtin_prefetch(other + k, 0, 2);
-#pragma GCC unroll 16
-    for (int p = 0; p < ROWS * COLUMNS; p++) {
-      // The longer side goes on the outside, so that the shorter stays in registers.
-      int row = ROWS > COLUMNS ? p / COLUMNS : p % ROWS, column = ROWS > COLUMNS ? p % COLUMNS : p / ROWS;
-      sums[row][column] = add_product(sums[row][column], load(s.b[j + column] + k, n), load(a + row * s.a_row + k, n));
-    }
-  });
-#pragma GCC unroll 16
-  for (int p = 0; p < ROWS * COLUMNS; p++) totals[i + p / COLUMNS][j + p % COLUMNS] += sums[p / COLUMNS][p % COLUMNS];
+// The length of equal pieces, in whole tiles, of which none is longer than `most`.
+INLINE int64_t piece(int64_t size, int64_t most, int64_t tile) {
+  return count_of(count_of(size, count_of(size, most)), tile) * tile;
 }
 
-INLINE void dot_all(const Stretch& stretch, int rows, Vec (*totals)[STREAMS]) {
-  int i = 0, turn = 0;
-  for (; i + 3 <= rows; i += 4)
-    for (int j = 0; j < STREAMS; j += 3, turn++)
-      i + 4 <= rows ? dot<4, 3>(stretch, i, j, turn, totals) : dot<3, 3>(stretch, i, j, turn, totals);
-  if (rows - i == 2) dot<2, STREAMS>(stretch, i, 0, turn, totals);
-  if (rows - i == 1) dot<1, STREAMS>(stretch, i, 0, turn, totals);
+// ---- A few rows of a: each row of b is read once, straight from memory. A row's result does not depend on the others.
+
+constexpr int FEW_ROWS = 64, GROUP = 4, STREAMS = 6, STEP = 2 * LANES, UNIT = 2 * STEP;
+// The rows of b are taken in stretches, which stay in the first cache and keep the sums short and so accurate.
+constexpr int64_t STRETCH = 1024 / sizeof(X);
+
+// One of the two vectors in the STEP elements at `p`. Those of bf16 are the even and the odd elements, which are the
+// quickest to widen. The order does not matter, since a and b are both read so.
+template <int HALF> INLINE Vec load_half(const X* p) {
+  if constexpr (!std::is_same_v<X, BFloat16>) return load(p + HALF * LANES, LANES);
+  typedef uint32_t Pairs __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+  const Pairs& pairs = *(const Pairs*)p;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The sums leave no register for a mask, or for keeping the pairs until the other half is due.
+  static constexpr Bits upper = {0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000};
+  Vec v;
+  if (HALF) asm("vmovdqu %1, %0; vpand %2, %0, %0" : "=x"(v) : "m"(pairs), "m"(upper));
+  else asm("vmovdqu %1, %0; vpslld $16, %0, %0" : "=x"(v) : "m"(pairs));
+  return v;
+#else
+  return (Vec)(HALF ? pairs & 0xffff0000 : pairs << 16);
+#endif
+}
+
+// The same stretch of STREAMS rows of b. Those lie far apart, and each moves on to the next: the processor then
+// fetches all the streams ahead, a third faster than it does neighbouring rows.
+struct Stretch {
+  const X* b[STREAMS];
+  int64_t length;
+};
+
+template <int HALF, int ROWS, int COLUMNS>
+INLINE void add_products(Vec (&sums)[ROWS][COLUMNS], const Vec* a, const X* const (&b)[COLUMNS], int64_t k) {
+#pragma GCC unroll 16
+  for (int p = 0; p < ROWS * COLUMNS; p++) {
+    // The longer side goes on the outside, so that the shorter stays in registers.
+    int row = ROWS >= COLUMNS ? p / COLUMNS : p % ROWS, column = ROWS >= COLUMNS ? p % COLUMNS : p / ROWS;
+    sums[row][column] = add_product(sums[row][column], load_half<HALF>(b[column] + k), a[HALF * ROWS + row]);
+  }
+}
+
+// Adds to the `totals` of a group of ROWS rows of a, with COLUMNS streams from `j` on. Memory would idle while the
+// `groups` work on one stretch, so each fetches its share of the next.
+template <int ROWS, int COLUMNS>
+static __attribute__((noinline)) void dot(const Vec* a, const Stretch& s, int j, int group, int groups, Vec (*totals)[STREAMS]) {
+  const X* b[COLUMNS];
+#pragma GCC unroll 16
+  for (int column = 0; column < COLUMNS; column++) b[column] = s.b[j + column];
+  Vec sums[ROWS][COLUMNS] = {};
+  constexpr int LINE = 64 / sizeof(X), LINES = (UNIT + LINE - 1) / LINE;
+  int64_t pace = UNIT / groups, ahead = s.length + s.length * group / groups;
+  for (int64_t k = 0; k < s.length; k += UNIT, a += 4 * ROWS, ahead += pace) {
+    if (ROWS > 2 || groups > 1)  // one or two rows keep memory busy as it is
+#pragma GCC unroll 32
+      for (int p = 0; p < COLUMNS * LINES; p++) __builtin_prefetch(b[p / LINES] + ahead + p % LINES * LINE, 0, 2);
+    add_products<0>(sums, a, b, k);
+    add_products<1>(sums, a, b, k);
+    add_products<0>(sums, a + 2 * ROWS, b, k + STEP);
+    add_products<1>(sums, a + 2 * ROWS, b, k + STEP);
+  }
+#pragma GCC unroll 16
+  for (int p = 0; p < ROWS * COLUMNS; p++) totals[p / COLUMNS][j + p % COLUMNS] += sums[p / COLUMNS][p % COLUMNS];
+}
+
+// `a` is the stretch's part of what `widen_rows` has made.
+INLINE void dot_all(const Vec* a, const Stretch& s, int rows, Vec (*totals)[STREAMS]) {
+  const int groups = count_of(rows, GROUP);
+  for (int group = 0; group < groups; group++, a += GROUP * s.length / LANES, totals += GROUP) {
+    const int height = least(GROUP, rows - group * GROUP);
+    if (height == 1) dot<1, STREAMS>(a, s, 0, group, groups, totals);
+    if (height == 2) dot<2, STREAMS>(a, s, 0, group, groups, totals);
+    for (int j = 0; height > 2 && j < STREAMS; j += 3) (height == 3 ? dot<3, 3> : dot<4, 3>)(a, s, j, group, groups, totals);
+  }
+}
+
+// Writes `length` elements of each row, `row` apart, in the order in which `dot_all` reads them.
+static void widen_rows(Vec* out, const X* a, int64_t row, int rows, int64_t length) {
+  for (int first = 0; first < rows; first += GROUP) {
+    const int height = least(GROUP, rows - first);
+    for (int64_t k = 0; k < length; k += STEP, out += 2 * height)
+      for (int i = 0; i < height; i++) {
+        out[i] = load_half<0>(a + (first + i) * row + k);
+        out[height + i] = load_half<1>(a + (first + i) * row + k);
+      }
+  }
 }
 
 static int few_rows(const Matmul& call) {
-  const int64_t a_row = (count_of(call.depth, 16) | 1) * 16;  // an odd number of cache lines, so that rows share no set
-  float* a = (float*)aligned_alloc(64, call.m * a_row * sizeof(float));
+  // What is left of a row after its whole units is copied, and filled up with zeros.
+  const int64_t rest = call.depth % UNIT, whole = call.depth - rest, stretch = whole ? piece(whole, STRETCH, UNIT) : 0;
+  const int rows = call.m;
+  Vec* a = (Vec*)aligned_alloc(64, rows * (whole + UNIT) * sizeof(float));
   if (!a) return 1;
-  for (int64_t i = 0; i < call.m; i++)
-    for_vectors(call.depth, [&](int64_t k, int n) ALWAYS_INLINE {
-      store(a + i * a_row + k, load(call.a.data + i * call.a.row + k, n), n);
-    });
-  int64_t apart = count_of(call.n, STREAMS);
-  in_parallel(apart, useful_threads(call.n * call.depth, call.threads), [&](int64_t first, int64_t last, int) {
-    for (int64_t j = first; j < last; j++) {
+  for (int64_t k = 0; k < whole; k += stretch)
+    widen_rows(a + rows * k / LANES, call.a.data + k, call.a.row, rows, least(stretch, whole - k));
+  if (rest) {
+    X ends[FEW_ROWS][UNIT] = {};
+    for (int i = 0; i < rows; i++) memcpy(ends[i], call.a.data + i * call.a.row + whole, rest * sizeof(X));
+    widen_rows(a + rows * whole / LANES, ends[0], UNIT, rows, UNIT);
+  }
+  in_parallel(call.n, useful_threads(call.n * call.depth, call.threads), [&](int64_t first, int64_t last, int) {
+    const int64_t apart = count_of(last - first, STREAMS);
+    float results[FEW_ROWS][STREAMS][LANES];
+    X ends[STREAMS][UNIT] = {};
+    for (int64_t j = 0; j < apart; j++) {
       Vec totals[FEW_ROWS][STREAMS];
-      memset(totals, 0, call.m * sizeof totals[0]);
-      for (int64_t k = 0; k < call.depth; k += STRETCH) {
-        Stretch stretch{a + k, {}, a_row, least(STRETCH, call.depth - k)};
-        for (int s = 0; s < STREAMS; s++) stretch.b[s] = call.b.data + least(j + s * apart, call.n - 1) * call.b.row + k;
-        dot_all(stretch, call.m, totals);
+      for (int i = 0; i < rows; i++)
+#pragma GCC unroll 16
+        for (int s = 0; s < STREAMS; s++) totals[i][s] = Vec{};
+      Stretch part;
+      for (int s = 0; s < STREAMS; s++) part.b[s] = call.b.data + least(first + s * apart + j, last - 1) * call.b.row;
+      for (int64_t k = 0; k < whole; k += stretch) {
+        part.length = least(stretch, whole - k);
+        dot_all(a + rows * k / LANES, part, rows, totals);
+        for (int s = 0; s < STREAMS; s++) part.b[s] += part.length;
       }
-      for (int64_t i = 0; i < call.m; i++)
-        for (int s = 0; s < STREAMS && j + s * apart < call.n; s++) finish(call, i, j + s * apart, Vec{sum_lanes(totals[i][s])}, 1);
+      if (rest) {
+        for (int s = 0; s < STREAMS; s++) part.b[s] = (X*)memcpy(ends[s], part.b[s], rest * sizeof(X));
+        part.length = UNIT;
+        dot_all(a + rows * whole / LANES, part, rows, totals);
+      }
+      const int lane = j % LANES;
+      for (int i = 0; i < rows; i++) {
+        const Vec* t = totals[i];
+        const Four low = sum_lanes_of_each(t[0], t[1], t[2], t[3]), high = sum_lanes_of_each(t[4], t[5], t[4], t[5]);
+#pragma GCC unroll 16
+        for (int s = 0; s < STREAMS; s++) results[i][s][lane] = (s < 4 ? low : high)[s % 4];
+      }
+      if (lane + 1 < LANES && j + 1 < apart) continue;
+      for (int s = 0; s < STREAMS; s++) {
+        const int64_t column = first + s * apart + j - lane;
+        for (int i = 0; i < rows; i++)
+          for_vectors(least(lane + 1, last - column), [&](int64_t, int n) ALWAYS_INLINE {
+            finish(call, i, column, load(results[i][s], n), n);
+          });
+      }
     }
   });
   free(a);
@@ -192,11 +272,6 @@ static void multiply_block(const Matmul& call, Scratch& scratch, int64_t i, int6
         }
     }
   }
-}
-
-// The length of equal pieces, in whole tiles, of which none is longer than `most`.
-INLINE int64_t piece(int64_t size, int64_t most, int64_t tile) {
-  return count_of(count_of(size, count_of(size, most)), tile) * tile;
 }
 
 static int many_rows(const Matmul& call) {
