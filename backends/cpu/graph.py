@@ -22,6 +22,8 @@ _MOST_HELD = 32 << 20
 _ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 # `tolist` and `numpy` are no operators, but each begins with `resolve_conj`.
 _READERS = {"resolve_conj": "tolist() or numpy()", "_local_scalar_dense": "item()"}
+_PLAIN = frozenset([Tensor, torch.nn.Parameter])
+_LIFT = torch.ops.aten.lift_fresh.default
 Call = Callable[[], object]
 
 
@@ -58,13 +60,14 @@ def _kind_of(op: Any) -> _Kind:
     if reader := _READERS.get(op.overloadpacket.__name__):
         _refuse(reader, "reads a tensor's values")
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    # Given a second tensor, as `narrow` may be, a view could depend on its values.
+    if op.is_view and sum("Tensor" in str(each.type) for each in op._schema.arguments) == 1:
+        return _Kind.VIEW
     if has_kernel(DispatchKey.CompositeImplicitAutograd) and not has_kernel(DispatchKey.CPU):
         return _Kind.COMPOSITE
     if Tag.inplace_view in op.tags:
         return _Kind.RESHAPES_IN_PLACE
-    if op._schema.is_mutable:
-        return _Kind.WRITES
-    return _Kind.VIEW if op.is_view else _Kind.MAKES
+    return _Kind.WRITES if op._schema.is_mutable else _Kind.MAKES
 
 
 class _Recorder(TorchDispatchMode):
@@ -75,13 +78,15 @@ class _Recorder(TorchDispatchMode):
         self._held = 0
 
     def __torch_dispatch__(self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
-        if any(each not in (Tensor, torch.nn.Parameter) for each in types):
+        if not _PLAIN.issuperset(types):
             return NotImplemented  # the subclass then calls operators on plain tensors
-        if op is torch.ops.aten.lift_fresh.default:  # from `torch.tensor`, whose result may be changed in place
+        if op is _LIFT:  # from `torch.tensor`, whose result may be changed in place
             op = torch.ops.aten.clone.default
         kind, kwargs = _kind_of(op), kwargs or {}
         if kind is _Kind.VIEW:
-            return op(*args, **kwargs)
+            view = op(*args, **kwargs)
+            if not isinstance(view, Tensor) or torch._C._is_alias_of(view, args[0]):  # `to` and `reshape` may copy
+                return view
         if kind is _Kind.COMPOSITE:
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
