@@ -51,16 +51,17 @@ constexpr int64_t STRETCH = 1024 / sizeof(X);
 // quickest to widen. The order does not matter, since a and b are both read so.
 template <int HALF> INLINE Vec load_half(const X* p) {
   if constexpr (!std::is_same_v<X, BFloat16>) return load(p + HALF * LANES, LANES);
-  typedef uint32_t Pairs __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
-  const Pairs& pairs = *(const Pairs*)p;
 #if defined(__AVX2__) && !defined(__AVX512F__)
   // The sums leave no register for a mask, or for keeping the pairs until the other half is due.
   static constexpr Bits upper = {0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000};
+  const auto& pairs = *(const X(*)[STEP])p;
   Vec v;
   if (HALF) asm("vmovdqu %1, %0; vpand %2, %0, %0" : "=x"(v) : "m"(pairs), "m"(upper));
   else asm("vmovdqu %1, %0; vpslld $16, %0, %0" : "=x"(v) : "m"(pairs));
   return v;
 #else
+  Bits pairs;
+  memcpy(&pairs, p, sizeof pairs);
   return (Vec)(HALF ? pairs & 0xffff0000 : pairs << 16);
 #endif
 }
@@ -74,11 +75,13 @@ struct Stretch {
 
 template <int HALF, int ROWS, int COLUMNS>
 INLINE void add_products(Vec (&sums)[ROWS][COLUMNS], const Vec* a, const X* const (&b)[COLUMNS], int64_t k) {
+  Vec widened[COLUMNS];
 #pragma GCC unroll 16
   for (int p = 0; p < ROWS * COLUMNS; p++) {
     // The longer side goes on the outside, so that the shorter stays in registers.
     int row = ROWS >= COLUMNS ? p / COLUMNS : p % ROWS, column = ROWS >= COLUMNS ? p % COLUMNS : p / ROWS;
-    sums[row][column] = add_product(sums[row][column], load_half<HALF>(b[column] + k), a[HALF * ROWS + row]);
+    if (row == 0) widened[column] = load_half<HALF>(b[column] + k);
+    sums[row][column] = add_product(sums[row][column], widened[column], a[HALF * ROWS + row]);
   }
 }
 

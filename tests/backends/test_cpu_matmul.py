@@ -5,7 +5,7 @@ import torch
 
 from accel._dispatch._accuracy import maker
 from accel.backends.cpu.linear import multiply
-from helpers import on_demand
+from helpers import on_demand, run_python
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, on_demand(torch.float16)], ids=str)
 
@@ -47,3 +47,9 @@ def test_an_infinity_stays_in_its_row_and_column(dtype):
     a, b = torch.ones(5, 70, dtype=dtype), torch.ones(9, 70, dtype=dtype)
     a[1, 69], b[8, 1] = torch.inf, torch.inf
     assert torch.equal(product(a, b), (a.double() @ b.double().T).to(dtype))
+
+
+@pytest.mark.on_demand
+def test_without_avx():
+    code = f"import sys, pytest; sys.exit(pytest.main([{__file__!r}, '-k', 'not without_avx']))"
+    run_python(code, ATEN_CPU_CAPABILITY="default")
