@@ -23,6 +23,7 @@ _ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_s
 # `tolist` and `numpy` are no operators, but each begins with `resolve_conj`.
 _READERS = {"resolve_conj": "tolist() or numpy()", "_local_scalar_dense": "item()"}
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 _LIFT = torch.ops.aten.lift_fresh.default
 Call = Callable[[], object]
 
@@ -85,7 +86,7 @@ class _Recorder(TorchDispatchMode):
         kind, kwargs = _kind_of(op), kwargs or {}
         if kind is _Kind.VIEW:
             view = op(*args, **kwargs)
-            if not isinstance(view, Tensor) or torch._C._is_alias_of(view, args[0]):  # `to` and `reshape` may copy
+            if not isinstance(view, Tensor) or _is_alias_of(view, args[0]):  # `to` and `reshape` may copy
                 return view
         if kind is _Kind.COMPOSITE:
             with self:
@@ -155,7 +156,7 @@ def _refuse(subject: object, predicate: str) -> NoReturn:
 
 
 def _memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
