@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from accel._context import entered
+from accel._dispatch._conditions import CaptureOnCpu
 from accel._registry._discovery import registry
 from accel._registry._hooks import Capture
 from accel._report._refusal import Refusal
@@ -49,11 +51,13 @@ class Graph:
         inputs, outputs = inputs | self._tensors, []
 
         def launch() -> None:
-            with _StayOnDevice(device) if screen else contextlib.nullcontext():
+            with _watched(device, screen):
                 outputs.append(run(inputs))
 
         capture = graphs_for(device.type)
         assert capture
+        if device.type == "cpu":
+            _require_one_backend(capture)
         with _undisturbed():
             self._replay = capture(launch, device)
         self.output = outputs.pop()
@@ -66,6 +70,19 @@ class Graph:
         for name, tensor in self._tensors.items():
             tensor.copy_(inputs[name])
         self._replay()
+
+
+def _watched(device: torch.device, screen: bool) -> Any:
+    if device.type == "cpu":  # whose recorder does its own refusing, and has no stream that says it is capturing
+        return entered(CaptureOnCpu())
+    return _StayOnDevice(device) if screen else contextlib.nullcontext()
+
+
+def _require_one_backend(capture: Capture) -> None:
+    """No driver stands between a CPU kernel and its memory, so a backend can record only its own."""
+    for backend in registry().backends:
+        if backend.device_type == "cpu" and backend.graphs is not capture:
+            raise Unavailable(Refusal("unsupported", backend.name, "has CPU kernels that a graph cannot record"))
 
 
 def layout_of(inputs: Inputs) -> Inputs:

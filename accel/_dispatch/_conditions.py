@@ -113,12 +113,18 @@ def _has_tracing_mode() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
 
 
+class CaptureOnCpu:
+    """Entered while this thread's work on the CPU is recorded."""
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether launches on the device are being recorded into a graph instead of run.
 
     Args:
         device: That of a kernel's tensors.
     """
+    if device.type == "cpu" and current(CaptureOnCpu) is not None:
+        return True
     module = getattr(torch, device.type, None)
     return bool(getattr(module, "is_current_stream_capturing", bool)())
 

@@ -67,9 +67,10 @@ def test_accels_rows_come_from_its_steps(model_type):
     case = tiny_case(model_type)
     stock, ours = case.warm_up(STOCK), case.warm_up(ACCEL)
     assert _largest_error(ours.answers, stock.answers) < 1e-4
-    before = accel.status().decoding.eager_steps
+    before = accel.status().decoding
     case.turn(ACCEL)
-    assert accel.status().decoding.eager_steps == before + case.new_tokens - 1
+    after = accel.status().decoding
+    assert after.eager_steps - before.eager_steps + after.replayed_steps - before.replayed_steps == case.new_tokens - 1
 
 
 @pytest.mark.rig("ascend")

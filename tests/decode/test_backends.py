@@ -7,7 +7,7 @@ import torch
 import accel
 from accel._dispatch._accuracy import Error, relative_error
 from accel._models._families import FAMILIES
-from generation import REPLAYED, TOKENS, decoding, follow, generate
+from generation import REPLAYED, decoding, follow, generate
 from helpers import can_serve, fallbacks, kernel_calls, on_demand, slow_in_triton
 
 
@@ -34,8 +34,7 @@ def test_images_and_video_on_each_backend(target, model_type):
     with decoding() as totals, kernel_calls(target.backend) as calls:
         output = generate(model, batch, **follow(truth), disable_compile=True)
 
-    steps = (TOKENS - 1, 0, 0) if target.device == "cpu" else (3, 1, REPLAYED)
-    assert (totals.eager_steps, totals.captures, totals.replayed_steps) == steps, fallbacks()
+    assert (totals.eager_steps, totals.captures, totals.replayed_steps) == (3, 1, REPLAYED), fallbacks()
     attended = family_models.attention_layers(model) * (totals.eager_steps + totals.captures)
     assert calls["decode_attention"] >= attended * can_serve("decode_attention", target.device)
     exact, ours, theirs = (torch.cat(each.logits).cpu() for each in (truth, output, stock))

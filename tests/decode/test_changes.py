@@ -124,7 +124,7 @@ def test_a_change_between_two_tokens(target, patch_with_graphs, name):
     assert_same(output, stock)
     assert_close(states, stock_states, 1e-4)
     assert totals.eager_steps + totals.replayed_steps >= 6
-    assert bool(totals.replayed_steps) == (target.device != "cpu")
+    assert totals.replayed_steps
 
 
 def test_the_cache_is_the_callers_once_the_stream_has_ended():
@@ -142,7 +142,7 @@ def test_the_cache_is_the_callers_once_the_stream_has_ended():
     with decoding() as totals:
         generate(family_models.build("qwen3"), text_batch(), streamer=streamer, **passing(cache))
     assert list(map(id, states_of(cache))) == list(map(id, streamer.states))
-    assert totals.eager_steps == TOKENS - 1
+    assert totals.eager_steps + totals.replayed_steps == TOKENS - 1
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen3_vl"])

@@ -16,7 +16,18 @@ import accel
 from accel._models._families import FAMILIES
 from accel.patches.transformers.generate import cache as in_place
 from accel.patches.transformers.generate import decoder
-from generation import TOKENS, assert_same, at_token, cache_of, decoding, generate, passing, states_of, text_batch
+from generation import (
+    REPLAYED,
+    TOKENS,
+    assert_same,
+    at_token,
+    cache_of,
+    decoding,
+    generate,
+    passing,
+    states_of,
+    text_batch,
+)
 from helpers import assert_close, fallbacks, kernel_calls
 
 
@@ -61,7 +72,7 @@ def test_other_attention_implementations(model, attention, monkeypatch):
     switch = at_token(1, lambda: monkeypatch.setattr(config, "_attn_implementation_internal", attention))
     with decoding() as totals:
         assert_same(generate(model, text_batch(), **switch), stock)
-    assert totals.eager_steps == TOKENS - 1
+    assert totals.replayed_steps == REPLAYED
 
 
 @settings(max_examples=10)
@@ -79,7 +90,7 @@ def test_a_prompt_of_embeddings(model):
     embeds = model.get_input_embeddings()(text_batch()["input_ids"]).detach()
     stock, output = stock_and_ours(lambda: generate(model, {"inputs_embeds": embeds}))
     assert_same(output, stock)
-    assert accel.status().decoding.eager_steps == TOKENS - 1
+    assert accel.status().decoding.replayed_steps == REPLAYED
 
 
 def test_the_returned_cache_is_an_ordinary_one(model):
@@ -110,7 +121,7 @@ def test_a_cache_that_is_passed_in_is_cropped_and_continued(model, new):
         return second
 
     stock, output = stock_and_ours(run)
-    assert accel.status().decoding.eager_steps == 2 * (TOKENS - 1)
+    assert accel.status().decoding.replayed_steps == 2 * REPLAYED
     assert_same(output, stock)
     assert_close(states_of(cache_of(output)), states_of(cache_of(stock)))
 
@@ -152,7 +163,7 @@ def test_a_processor_that_calls_the_model_itself(model):
 
     stock, output = stock_and_ours(run)
     assert_same(output, stock)
-    assert accel.status().decoding.eager_steps == TOKENS - 1
+    assert accel.status().decoding.replayed_steps == REPLAYED
 
 
 def test_memory_follows_the_tokens_made(model, monkeypatch):

@@ -8,7 +8,6 @@ import accel
 from accel._models._building import transformers_release
 from generation import (
     REPLAYED,
-    TOKENS,
     assert_same,
     at_token,
     cache_of,
@@ -40,7 +39,7 @@ def test_a_compact_prefill_leaves_stocks_recurrent_state(model):
         output = generate(model, batch)
     assert_same(output, stock)
     assert_close(states_of(cache_of(output))[:2], states_of(cache_of(stock))[:2], 1e-4)
-    assert (totals.eager_steps, bool(accel.status().compact.shared_tokens)) == (TOKENS - 1, True)
+    assert (totals.replayed_steps, bool(accel.status().compact.shared_tokens)) == (REPLAYED, True)
 
 
 @pytest.mark.rig("cuda")

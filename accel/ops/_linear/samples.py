@@ -6,9 +6,10 @@ from collections.abc import Callable
 from torch import Tensor
 
 from accel._registry._op import Args, Make, Widths
-from accel.ops._linear.layout import FEW_ROWS, row_bucket
+from accel.ops._linear.layout import row_bucket
 
 _MANY_ROWS = 40
+_STREAMED_ROWS = 64  # up to here, the CPU's `linear` reads the weight as it lies
 # A few large products carry most of the error. Among 512, a right kernel's exceeds the bound for one input in 50.
 _ENOUGH_RESULTS = 2048
 
@@ -18,21 +19,21 @@ def _weight(make: Make, outputs: int, width: int) -> Tensor:
 
 
 def traits(x: Tensor, *_: object) -> Args:
-    return (bool(x.numel() <= FEW_ROWS * x.shape[-1]),)
+    return (bool(x.numel() <= _STREAMED_ROWS * x.shape[-1]),)
 
 
 def probe(make: Make, width: int, few_rows: bool) -> Args:
-    return make(3 if few_rows else FEW_ROWS + 5, width), _weight(make, 70, width), make(70)
+    return make(13 if few_rows else _STREAMED_ROWS + 5, width), _weight(make, 70, width), make(70)
 
 
 def usual(make: Make) -> dict[str, Args]:
     return {
-        "odd sizes": (make(2, 19, 300), _weight(make, 75, 300), make(75)),
+        "odd sizes": (make(2, 35, 300), _weight(make, 75, 300), make(75)),
         "one token": (make(1, 1, 2048), _weight(make, 130, 2048), None),
         "a few tokens": (make(7, 77), _weight(make, 203, 77), make(203)),
         "vector": (make(64), _weight(make, 256, 64), make(256)),
         "many rows": (make(1100, 24), _weight(make, 40, 24), None),
-        "many columns": (make(20, 24), _weight(make, 1100, 24), make(1100)),
+        "many columns": (make(66, 24), _weight(make, 1100, 24), make(1100)),
         "transposed": (make(96, 20).T, _weight(make, 96, 50).T, make(100)[::2]),
         "slices": (make(20, 3, 64)[:, 1], _weight(make, 48, 128)[:, ::2], None),
     }

@@ -76,6 +76,13 @@ class _Capture:
         return output
 
 
+class _CpuGenerator:
+    """What `torch.cpu` lacks of a device's module."""
+
+    get_rng_state = staticmethod(lambda device: torch.get_rng_state())
+    set_rng_state = staticmethod(lambda state, device: torch.set_rng_state(state))
+
+
 class Decoder:
     """Runs `model`, a text model, on the cache that it is moved to."""
 
@@ -115,7 +122,8 @@ class Decoder:
         if not (cache and capture and capture.is_trusted and cache.has_room() and capture.graph.takes(inputs)):
             return None
         # An eager step would overwrite the replay's keys and values, so the device need not wait for the comparison.
-        can_be_undone = not (cache.recurrent or capture.draws)
+        # The CPU would gain nothing by that, and would crash on memory that has been freed.
+        can_be_undone = not (cache.recurrent or capture.draws or self.device.type == "cpu")
         if not (can_be_undone or self._is_unchanged(cache, capture)):
             return None
         cache.prepare(attention_mask)
@@ -221,7 +229,7 @@ class Decoder:
 
     def _run_and_check(self, capture: _Capture, cache: InPlaceCache, inputs: Inputs) -> Any:
         """Comes one token after the capture, so that a length or an input that was baked in shows."""
-        api = getattr(torch, self.device.type)
+        api = _CpuGenerator if self.device.type == "cpu" else getattr(torch, self.device.type)
         with self._eagerly_after_a_failure("the first replay"):
             states = [each.clone() for each in cache.states]
         seed = api.get_rng_state(self.device)
@@ -256,7 +264,8 @@ class Decoder:
             raise_if_interruption(error)
             synchronize(self.device)  # raises if the device is lost, after which an NPU would drop launches silently
             self._go_on_eagerly(refusal := refusal_in(error, what))
-            warn_once(f"generate goes on without a graph on {self.device}, since {refusal}", every_rank=True)
+            if self.device.type != "cpu" or refusal.cause == "failed":  # on the CPU, eager steps lose far less
+                warn_once(f"generate goes on without a graph on {self.device}, since {refusal}", every_rank=True)
 
     def _go_on_eagerly(self, refusal: Refusal) -> None:
         self._drop_the_graph()

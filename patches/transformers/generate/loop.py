@@ -205,7 +205,7 @@ def _watch_the_stop_check(module: ModuleType) -> None:
 
 
 def _advice(status: Status) -> str:
-    has_graphs = any(graphs_for(model.device.partition(":")[0]) for model in status.models)
+    has_graphs = any(map(graphs_for, {model.device.partition(":")[0] for model in status.models} - {"cpu"}))
     for fallback in status.fallbacks:
         if has_graphs and fallback.name in ("generate", "decode_graph"):
             return f"A call of generate ran without a graph, since {fallback.reason}."
