@@ -49,6 +49,7 @@ def install():
     driver = importlib.import_module("rigs.cuda.driver")
     wrapt.register_post_import_hook(lambda _: importlib.import_module("rigs.cuda.aten"), "torch")
     wrapt.register_post_import_hook(lambda _: importlib.import_module("rigs.cuda.triton_kernels"), "triton")
+    wrapt.register_post_import_hook(lambda _: importlib.import_module("rigs.cuda.bitsandbytes_ops"), "bitsandbytes")
     if driver.DRY:  # there are no results for the first-use check or a benchmark to compare
         wrapt.register_post_import_hook(_finding_nothing("compare"), "accel._dispatch._verify")
         wrapt.register_post_import_hook(_finding_nothing("sample"), "accel.benchmarks.runner.turn")

@@ -31,7 +31,7 @@ def _cuda_kernels():
 
 
 @contextlib.contextmanager
-def _without_stderr():
+def without_stderr():
     """PyTorch's C++ warns that a kernel is being overridden."""
     with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(2), "w") as stderr:  # noqa: PTH123
         os.dup2(nowhere.fileno(), 2)
@@ -41,7 +41,7 @@ def _without_stderr():
             os.dup2(stderr.fileno(), 2)
 
 
-with _without_stderr():
+with without_stderr():
     for name in list(_cuda_kernels()):
         packet, _, variant = name.partition(".")
         if name in ON_THE_HOST:
@@ -49,4 +49,4 @@ with _without_stderr():
         elif packet not in LAUNCH_NOTHING:
             *_, tags = torch._C._get_operation_overload(f"aten::{packet}", variant)
             is_random = torch.Tag.nondeterministic_seeded in tags and "attention" not in name  # without dropout
-            operators.rig_give_values(packet.encode(), variant.encode(), ctypes.c_bool(is_random))
+            operators.rig_give_values(b"aten", packet.encode(), variant.encode(), ctypes.c_bool(is_random))

@@ -95,3 +95,17 @@ def cudnn_convolution(x, weight, padding, stride, dilation, groups, allow_tf32, 
 @formula("_conv_depthwise2d")
 def depthwise_convolution(x, weight, bias, stride, padding, dilation, **_):
     return aten.convolution(*map(widened, (x, weight, bias)), stride, padding, dilation, False, [0, 0], x.shape[1])
+
+
+@formula("_convert_weight_to_int4pack")
+def pack_int4(x, **_):
+    """Only the matmul below reads the result, so the bytes keep their order."""
+    return x.contiguous().view(torch.int32)
+
+
+@formula("_weight_int4pack_mm")
+def int4_matmul(x, mat2, qGroupSize, qScaleAndZeros):
+    scales, zeros = (each.t().repeat_interleave(qGroupSize, 1) for each in widened(qScaleAndZeros).unbind(-1))
+    pairs = mat2.view(torch.uint8).view(len(scales), -1)
+    weight = torch.stack([pairs >> 4, pairs & 15], -1).flatten(1).float()
+    return widened(x) @ ((weight - 8) * scales + zeros).t()

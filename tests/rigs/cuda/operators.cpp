@@ -203,10 +203,10 @@ extern "C" {
 
 Draw* rig_draw() { return &draw; }
 
-void rig_give_values(const char* name, const char* overload, bool is_random) {
-  static auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+void rig_give_values(const char* space, const char* name, const char* overload, bool is_random) {
+  auto& library = *new torch::Library(torch::Library::IMPL, space, c10::DispatchKey::CUDA, __FILE__, __LINE__);
   auto& dispatcher = c10::Dispatcher::singleton();
-  auto op = dispatcher.findSchemaOrThrow(("aten::" + std::string(name)).c_str(), overload);
+  auto op = dispatcher.findSchemaOrThrow((std::string(space) + "::" + name).c_str(), overload);
   auto formula = dispatcher.findSchema({"rig::" + std::string(name), overload}).value_or(op);
   auto real = op.getComputedKernelForDispatchKey(c10::DispatchKey::CUDA);
   auto kernel = std::make_unique<WithValues>(real, formula, is_random);
