@@ -27,6 +27,8 @@ def declare() -> None:
 
     wrappers = "FullyShardedDataParallel CheckpointWrapper OffloadWrapper"
     trust(*named("torch.distributed", wrappers), under=["reshape"])
+    # These weights only say where their values lie.
+    trust(*named("torch.distributed", "DTensor FlatParameter"), under=["reshape"])
     trust(
         *named("torch.distributed.fsdp", "FSDPState _register_group_forward_hooks _override_module_mixed_precision"),
         "torch.distributed.fsdp:_pre_backward_hook",
@@ -45,7 +47,6 @@ def declare() -> None:
     trust("torch.amp.autocast_mode:decorate_autocast", under=["repeat"], unwrap=_beneath_autocast)
 
     trust("kernels:_create_func_module", under=TOKEN_BY_TOKEN, unwrap=_beneath_hub_module)
-    trust("bitsandbytes.nn:Linear4bit", under=["reshape"])
     trust("fla.modules:FusedRMSNormGated", under=["reshape"])  # in Qwen3.5's delta nets, before transformers 5.15
 
 

@@ -16,7 +16,6 @@ def declare() -> None:
     trust(
         "transformers.modeling_layers:GradientCheckpointingLayer",  # for the `__call__` that some releases have
         *named("transformers.activations", "SiLUActivation GELUActivation GELUTanh QuickGELUActivation"),
-        *named("transformers.integrations.finegrained_fp8", "FP8Linear FP8Experts"),
         under=TOKEN_BY_TOKEN,
     )
     for family in FAMILIES:
