@@ -17,7 +17,6 @@ from accel._internal import Groundwork, warn_once
 from accel.patches.transformers.watching import if_possible
 from accel.plugin import Refusal, note_refusal, rewrite
 
-_NAME = "packed_weights"
 _FOR_COMPRESSED_TENSORS = (
     "To keep the weights packed, serve it with vLLM, or load the original model with bitsandbytes or torchao. "
     "FP8 stays packed with CompressedTensorsConfig(use_optimized_inference=True), from compute capability 8.9"
@@ -32,7 +31,7 @@ _unable: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the FP8 quantizers that h
 def _tell(subject: str, when: str, packed: int, expanded: int, remedy: str) -> None:
     growth = f"from {_size(packed)} " * bool(packed) + f"to about {_size(expanded)}"
     refusal = Refusal("quantised", subject, f"is expanded {when}, {growth}. {remedy}")
-    note_refusal(_NAME, refusal)
+    note_refusal("packed_weights", refusal)
     warn_once(str(refusal))
 
 
@@ -96,4 +95,4 @@ _WATCHERS = {
     "compressed_tensors.compressors.model_compressors.model_compressor": _watch_decompression,
     "transformers.quantizers.quantizer_finegrained_fp8": _watch_fp8,
 }
-PATCHES = [Groundwork(_NAME, module, partial(if_possible, watch)) for module, watch in _WATCHERS.items()]
+PATCHES = [Groundwork("status", module, partial(if_possible, watch)) for module, watch in _WATCHERS.items()]

@@ -90,6 +90,8 @@ def _bitsandbytes(layer: Any) -> Limits:
         return {"replay": _refusal("bitsandbytes", "hides its kernels from PyTorch before 0.46. Upgrade it")}
     if layer.weight.device.type not in ("cpu", "cuda"):
         return {"replay": _refusal("bitsandbytes", "is confirmed to stay on the device only on CUDA and the CPU")}
+    if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
+        return {"replay": _refusal("bitsandbytes' AVX-512 kernel", "reads a value of its code table in each call")}
     return {}
 
 
@@ -107,6 +109,12 @@ def _bitsandbytes_8bit(layer: Any) -> Limits:
             "fewer tokens": _refusal(subject, f"picks outlier columns from all tokens, padding included. {remedy}"),
         }
     return _bitsandbytes(layer)
+
+
+def _adapted_bitsandbytes(layer: Any) -> Limits:
+    if vars(layer).get("lora_variant") and layer.get_base_layer().weight.is_cpu:
+        return {"replay": _refusal("DoRA", "makes PEFT replace a bitsandbytes weight in each call on the CPU")}
+    return {}
 
 
 def _fp8_linear(layer: Any) -> Limits:
@@ -127,6 +135,8 @@ def _fp8_experts(layer: Any) -> Limits:
 _BY_CLASS = {
     ("bitsandbytes", "Linear4bit"): _bitsandbytes,
     ("bitsandbytes", "Linear8bitLt"): _bitsandbytes_8bit,
+    ("peft", "Linear4bit"): _adapted_bitsandbytes,
+    ("peft", "Linear8bitLt"): _adapted_bitsandbytes,
     ("transformers", "FP8Linear"): _fp8_linear,
     ("transformers", "FP8Experts"): _fp8_experts,
 }

@@ -9,7 +9,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from accel._models._building import transformers_release
-from accel._models.tiny_model import PAD
 
 _BITSANDBYTES = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
@@ -25,7 +24,10 @@ _TORCHAO = {
     "ao int8 by token": lambda ao: ao.Int8DynamicActivationInt8WeightConfig(),
     "ao int8 by tensor": lambda ao: ao.Int8DynamicActivationInt8WeightConfig(granularity=ao.PerTensor()),
     "ao intx by token": lambda ao: ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(16)),
-    "ao fp8 by token": lambda ao: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()),
+    # Without the bound, stock makes NaN of padding, which is all zeros.
+    "ao fp8 by token": lambda ao: ao.Float8DynamicActivationFloat8WeightConfig(
+        granularity=ao.PerRow(), activation_value_lb=1e-12
+    ),
     "ao fp8 by tensor": lambda ao: ao.Float8DynamicActivationFloat8WeightConfig(),
 }
 _INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 16}
@@ -64,7 +66,8 @@ class Checkpoints:
         elif name in _COMPRESSED_TENSORS:
             pytest.importorskip("compressed_tensors")
         options |= {"dtype": dtype, "device_map": device, "use_kernels": False}  # which would come from the Hub
-        return family_models.model_class(model_type).from_pretrained(self.saved(saved_as, model_type), **options)
+        model = family_models.model_class(model_type).from_pretrained(self.saved(saved_as, model_type), **options)
+        return as_without_avx512(model)
 
     def saved(self, name, model_type="qwen3"):
         folder = self.folder / f"{model_type} {name}"
@@ -79,15 +82,20 @@ class Checkpoints:
         return folder
 
 
+def as_without_avx512(model):
+    """With it, bitsandbytes repacks 4-bit weights and multiplies in bf16. The tests are to be the same on every CPU."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model
+
+
 def _built(model_type):
     config = family_models.config(model_type)
     if model_type == "qwen3":  # torchao takes a matrix of 128 by 128 for one that is scaled in blocks
         config.hidden_size, config.tie_word_embeddings = 64, True
     kind = family_models.model_class(model_type)
-    model = family_models.randomised(lambda: kind._from_config(config)).bfloat16()
-    embeddings = model.get_input_embeddings().weight.data
-    embeddings[PAD] = embeddings[1]  # torchao's FP8 makes NaN of a token that is all zeros
-    return model
+    return family_models.randomised(lambda: kind._from_config(config)).bfloat16()
 
 
 def _save_compressed(model, scheme, folder):

@@ -33,14 +33,14 @@ def test_weights_alone(checkpoints, name):
     assert (saved.padding_tokens, saved.shared_tokens, fallbacks("compact")) == (3, 21, set())
 
 
-@pytest.mark.parametrize("name", ["int8", "ao int8 by token", "ct fp8 by token", on_demand("ao intx by token")])
+@pytest.mark.parametrize("name", ["int8", "ao int8 by token", *map(on_demand, ["ct fp8 by token", "ao intx by token"])])
 def test_activations_that_are_scaled_by_token(checkpoints, name):
     # torchao puts each token's largest activation halfway between two levels.
     saved = like_stock(logits_of(checkpoints.load(name), PADDED), 5 * ROUNDS_ACTIVATIONS)
     assert (saved.padding_tokens, saved.shared_tokens, fallbacks("compact")) == (3, 21, set())
 
 
-@pytest.mark.parametrize("name", OVER_THE_BATCH)
+@pytest.mark.parametrize("name", ["int8 with outliers", "ao int8 by tensor", on_demand("ct fp8 by tensor")])
 def test_a_maximum_over_the_batch_lets_only_repeats_go(checkpoints, name):
     model = checkpoints.load(name)
     assert like_stock(logits_of(model, UNPADDED), ROUNDS_ACTIVATIONS).shared_tokens == 17
@@ -76,6 +76,7 @@ def test_with_the_kernels_for_a_gpu(checkpoints, name, refusals):
     assert fallbacks("compact") == refusals
 
 
+@pytest.mark.on_demand
 def test_offloaded_weights_of_compressed_tensors(checkpoints):
     model = checkpoints.load("ct int4")
     offload = pytest.importorskip("compressed_tensors.offload.module")
@@ -85,6 +86,7 @@ def test_offloaded_weights_of_compressed_tensors(checkpoints):
     assert fallbacks("compact") == {("sharded", "layers.0")}
 
 
+@pytest.mark.on_demand
 def test_equal_images_are_shared_even_then(checkpoints):
     model = checkpoints.load("int8 with outliers", model_type="qwen3_vl")
     saved = like_stock(logits_of(model, GROUP), 5 * ROUNDS_ACTIVATIONS)
@@ -94,8 +96,8 @@ def test_equal_images_are_shared_even_then(checkpoints):
 @pytest.mark.parametrize(
     ("name", "use_dora"),
     [
-        *[(name, False) for name in ("nf4", "int8", "ao int8")],
-        *[on_demand(name, False) for name in ("ao fp8", "ct int4")],
+        *[(name, False) for name in ("int8", "ao int8")],
+        *[on_demand(name, False) for name in ("nf4", "ao fp8", "ct int4")],
         *[on_demand(name, True) for name in ("nf4", "ao int8", "ct int4")],  # stock's DoRA fails on 8-bit layers
     ],
 )
@@ -109,6 +111,7 @@ def test_training_adapters(checkpoints, name, use_dora):
     assert (saved.padding_tokens, saved.shared_tokens, fallbacks("compact")) == (3, 21, set())
 
 
+@pytest.mark.on_demand
 def test_a_forward_in_between_is_no_change_to_the_model(checkpoints):
     """An 8-bit layer keeps the outlier columns of its latest call."""
     model, batch = with_lora(checkpoints.load("int8 with outliers")), batch_of(UNPADDED)
@@ -143,7 +146,7 @@ def test_a_replaced_matmul(checkpoints, monkeypatch):
     assert fallbacks("compact") == {("replaced", "matmul_4bit")}
 
 
-@pytest.mark.parametrize("name", ["nf4", "int8 with outliers", "ao int8", "ct int4"])
+@pytest.mark.parametrize("name", ["nf4", "ct int4", *map(on_demand, ["int8 with outliers", "ao int8"])])
 def test_the_fusions_around_the_layers_run(checkpoints, name):
     def calls():
         totals = dict.fromkeys(["norm_rotary_qk", "swiglu", "add_rms_norm"], 0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import accel
-from helpers import fallbacks
+from helpers import fallbacks, on_demand
 from shared_batches import GROUP, as_text, batch_of, like_stock, real_in
 
 BATCH = batch_of(as_text(GROUP))
@@ -23,7 +23,7 @@ def sizes_told(caplog):
     return [float(size) for size in re.findall(r"([\d.]+) MB", warning)]
 
 
-@pytest.mark.parametrize("name", ["ct int4", "ct fp8 by token"])
+@pytest.mark.parametrize("name", ["ct int4", on_demand("ct fp8 by token")])
 def test_compressed_tensors(checkpoints, caplog, name):
     model = checkpoints.load(name)
     accel.patch_all(strict=True)
@@ -34,6 +34,7 @@ def test_compressed_tensors(checkpoints, caplog, name):
     assert sizes_told(caplog) == pytest.approx([packed, megabytes(model)], abs=0.01)
 
 
+@pytest.mark.on_demand
 def test_the_first_forward_is_compact_too(checkpoints):
     run = torch.no_grad()(lambda: checkpoints.load("ct int4")(**BATCH).logits[real_in(BATCH)])
     assert like_stock(run).shared_tokens == 21
@@ -51,6 +52,7 @@ def test_fp8_without_a_gpu(checkpoints, caplog):
 
 @pytest.mark.parametrize(("name", "config"), [("fp8", "FineGrainedFP8Config"), ("ct int4", "CompressedTensorsConfig")])
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+@pytest.mark.on_demand
 def test_whoever_asks_for_it_is_not_told(checkpoints, name, config):
     transformers = pytest.importorskip("transformers", "5.27")
     if name != "fp8":

@@ -9,8 +9,10 @@ import torch
 import accel
 from accel._graph import graphs_for
 from accel.patches.transformers.generate.guards import why_not_replayable
+from accel.patches.transformers.snapshot import Snapshot
 from generation import assert_same, at_token, decoding, follow, generate, text_batch, with_lora
-from helpers import fallbacks, on_demand
+from helpers import assert_close, fallbacks, on_demand
+from quantised_models import as_without_avx512
 
 TOKENS = 16
 IN_BF16 = ("ao int4", "ao fp8 by token")  # which is all that they take
@@ -56,7 +58,8 @@ def assert_replayed(totals):
     "name",
     [
         pytest.param("nf4", marks=pytest.mark.cuda_ci),
-        *["int8", "ao int8", "ct int4"],
+        "ct int4",
+        *map(on_demand, ["int8", "ao int8"]),
         *map(on_demand, ["nested fp4", "ao fp8", "ao intx", "ao int4", "ao intx by token"]),
         *map(on_demand, ["ao fp8 by token", "ao fp8 by tensor"]),
     ],
@@ -70,7 +73,46 @@ def test_replay(checkpoints, device, name):
     [("nf4", False), on_demand("int8", False), on_demand("ao int8", False), on_demand("nf4", True)],
 )
 def test_adapters(checkpoints, device, name, use_dora):
-    assert_replayed(like_stock(lambda: with_lora(load(checkpoints, name, device), use_dora=use_dora)))
+    totals = like_stock(lambda: with_lora(load(checkpoints, name, device), use_dora=use_dora))
+    if use_dora and device == "cpu":
+        assert fallbacks("decode_graph") == {("quantised", "DoRA")}
+    else:
+        assert_replayed(totals)
+
+
+@pytest.mark.on_demand
+def test_qlora_with_enough_rows_to_expand_the_weights(checkpoints, device):
+    model, batch = with_lora(load(checkpoints, "nf4", device)), {"input_ids": torch.arange(64).view(32, 2).to(device)}
+    stock = generate(model, batch, TOKENS)
+    accel.patch_all(skip=["cuda"], strict=True)
+    with decoding() as totals:
+        assert_same(generate(model, batch, TOKENS), stock)
+    assert_replayed(totals)
+
+
+@pytest.mark.parametrize(("name", "leaves"), [("nf4", True), ("int8 with outliers", False)])
+def test_finished_rows_leave_a_step_unless_the_others_depend_on_them(checkpoints, name, leaves):
+    model, batch = checkpoints.load(name), {"input_ids": torch.arange(12).view(4, 3)}
+
+    def all_but_the_first_row(ids, scores):
+        return torch.arange(len(ids)) > 0
+
+    stock = generate(model, batch, TOKENS, stopping_criteria=[all_but_the_first_row])
+    accel.patch_all(compact=True, strict=True)
+    with decoding() as totals:
+        output = generate(model, batch, TOKENS, stopping_criteria=[all_but_the_first_row], **follow(stock))
+    assert_close(torch.stack(output.logits)[:, 0], torch.stack(stock.logits)[:, 0], 1e-2)
+    assert bool(totals.finished_row_steps) == leaves
+    assert fallbacks("compact") == (set() if leaves else {("quantised", "llm_int8_threshold")})
+
+
+def test_weights_that_are_repacked_for_avx512(checkpoints):
+    """bitsandbytes does that in a layer's first call, on a CPU that has the instructions."""
+    model, functional = checkpoints.load("nf4"), pytest.importorskip("bitsandbytes.functional")
+    weight, snapshot = model.model.layers[0].mlp.up_proj.weight, Snapshot(model, model.device)
+    weight.data, _ = functional._convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+    assert not snapshot.holds()
+    assert why_not_replayable(model.model)[:2] == ("quantised", "bitsandbytes' AVX-512 kernel")
 
 
 @pytest.mark.on_demand
@@ -79,7 +121,7 @@ def test_qlora_as_a_trainer_sets_it_up(checkpoints, device, tmp_path):
     peft = pytest.importorskip("peft")
     saved = checkpoints.load("nested fp4", device, torch.bfloat16, "qwen3_vl")
     saved.save_pretrained(tmp_path)
-    model = type(saved).from_pretrained(tmp_path, device_map=device, use_kernels=False)
+    model = as_without_avx512(type(saved).from_pretrained(tmp_path, device_map=device, use_kernels=False))
     model, batch = with_lora(peft.prepare_model_for_kbit_training(model)), family_models.batch("qwen3_vl", device)
     with torch.autocast(model.device.type, torch.bfloat16):
         stock = generate(model, batch, TOKENS)
@@ -94,7 +136,7 @@ def test_qlora_as_a_trainer_sets_it_up(checkpoints, device, tmp_path):
     ("name", "subject"),
     [
         ("int8 with outliers", "llm_int8_threshold"),
-        ("ao int8 by token", "torchao's int8 matmul"),
+        on_demand("ao int8 by token", "torchao's int8 matmul"),
         on_demand("ct fp8 by token", "compressed-tensors"),
     ],
 )
