@@ -3,6 +3,7 @@
 They would keep `compact`, graphs and some fusions out. This can go once it takes off those that do nothing.
 """
 
+from collections.abc import Collection
 from functools import partial
 from types import CodeType, MethodType, ModuleType
 from typing import Any
@@ -16,14 +17,15 @@ from accel.patches.transformers.watching import if_possible
 from accel.plugin import recognise, trust
 
 
-def _wrapper(module: ModuleType, maker: str, name: str) -> CodeType:
-    function = recognise(module, maker, FINGERPRINTS[f"compressed-tensors {maker}"])
+def _wrapper(module: ModuleType, maker: str, known: Collection[str], name: str) -> CodeType:
+    function = recognise(module, maker, known)
     return next(code for code in code_objects(function.__code__) if code.co_name == name)
 
 
 def _see_through_rounding(module: ModuleType) -> None:
     """The wrapper may round what goes in and out. `quantised.py` reads from the layer's scheme whether it does."""
-    wrapper = _wrapper(module, "set_forward_quantized", "quantized_forward")
+    known = FINGERPRINTS["compressed-tensors set_forward_quantized"]
+    wrapper = _wrapper(module, "set_forward_quantized", known, "quantized_forward")
     trust(wrapper, under=["replay", *BLIND_TO_SHAPES], cause="quantised", unwrap=_forward_of_the_class)
 
 
@@ -33,7 +35,8 @@ def _forward_of_the_class(wrapper: Any) -> object:
 
 def _see_through_offloading(module: ModuleType) -> None:
     """From 0.19, expanding a model sets each module up for offloading, even if all stay where they are."""
-    trust(_wrapper(module, "offload_module", "forward"), under=POLICIES, cause="sharded", unwrap=_if_nothing_moves)
+    wrapper = _wrapper(module, "offload_module", FINGERPRINTS["compressed-tensors offload_module"], "forward")
+    trust(wrapper, under=POLICIES, cause="sharded", unwrap=_if_nothing_moves)
 
 
 def _if_nothing_moves(wrapper: Any) -> object:

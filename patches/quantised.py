@@ -42,7 +42,8 @@ def declare() -> None:
 
 def why_not_its_settings(module: nn.Module, need: Need) -> Refusal | None:
     """For a module whose class and weights are trusted."""
-    if (of_the_class := _limits_for(type(module))) and (refusal := of_the_class(module).get(need)):
+    kind: type = type(module)
+    if (of_the_class := _limits_for(kind)) and (refusal := of_the_class(module).get(need)):
         return refusal
     if "quantization_scheme" in vars(module) and (refusal := _compressed_tensors(module).get(need)):
         return refusal
@@ -70,7 +71,8 @@ def holders_of_state(modules: Iterable[nn.Module]) -> list[object]:
             found |= {id(weight): weight for weight in weights}
             values += [value for holder in (module, *weights) for value in vars(holder).values()]
     for value in values:  # which grows
-        if _holds_state(type(value)) and id(value) not in found and hasattr(value, "__dict__"):
+        kind: type = type(value)
+        if _holds_state(kind) and id(value) not in found and hasattr(value, "__dict__"):
             found[id(value)] = value
             values += vars(value).values()
     return list(found.values())
