@@ -84,6 +84,13 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
         "9eca95da60fd": "peft 0.17.0 to 0.17.1",
         "ed38075d6a9d": "peft 0.18.0 to 0.22.0",
     },
+    "compressed-tensors set_forward_quantized": {
+        "17c859aac39e": "compressed-tensors 0.15.0 to 0.21.0",
+    },
+    "compressed-tensors offload_module": {
+        "bcd34bffe753": "compressed-tensors 0.15.0 to 0.19.0",
+        "14ede1fa87a2": "compressed-tensors 0.20.1 to 0.21.0",
+    },
     "ms-swift keep_device_forward": {
         "470410dd06a0": "ms-swift 4.4.2 to 4.6.0",
     },

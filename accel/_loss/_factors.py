@@ -53,7 +53,11 @@ def factors_of(head: Any, hidden: Tensor) -> Factors | Refusal:
     if head._modules:
         # The compiler's graph ends at the loss in any case.
         return (torch.compiler.disable(_of_wrapper) if is_dynamo_compiling() else _of_wrapper)(head, hidden)
-    return why_not_readable(head) or (Factors(hidden, head.weight) if head.bias is None else _HAS_A_BIAS)
+    if refusal := why_not_readable(head):
+        return refusal
+    if head.weight.device != hidden.device:  # a trusted wrapper may have been about to move the input
+        return Refusal("sharded", "the head", "is on another device than its input")
+    return Factors(hidden, head.weight) if head.bias is None else _HAS_A_BIAS
 
 
 def _of_wrapper(head: Any, hidden: Tensor) -> Factors | Refusal:

@@ -22,7 +22,6 @@ _MOST_HELD = 32 << 20
 _ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 # `tolist` and `numpy` are no operators, but each begins with `resolve_conj`.
 _READERS = {"resolve_conj": "tolist() or numpy()", "_local_scalar_dense": "item()"}
-_PLAIN = frozenset([Tensor, torch.nn.Parameter])
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 _LIFT = torch.ops.aten.lift_fresh.default
 Call = Callable[[], object]
@@ -78,8 +77,8 @@ class _Recorder(TorchDispatchMode):
         self._made: dict[int, Tensor] = {}  # by `_memory_of`
         self._held = 0
 
-    def __torch_dispatch__(self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
-        if not _PLAIN.issuperset(types):
+    def __torch_dispatch__(self, op: Any, types: Sequence[Any], args: Any = (), kwargs: Any = None) -> Any:
+        if any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
             return NotImplemented  # the subclass then calls operators on plain tensors
         if op is _LIFT:  # from `torch.tensor`, whose result may be changed in place
             op = torch.ops.aten.clone.default

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
 from accel._internal import is_container
+from accel.patches.quantised import SCRATCH, holders_of_state, stored
 from accel.patches.transformers.module_guards import one_of_each_class, why_not_stock_code
 from accel.plugin import why_not_tolerated
 
@@ -34,7 +35,9 @@ class Snapshot:
         self._owners: list[Any] = []
         self._keys: list[Any] = []
         for module in self._modules:
-            tables: list[Any] = [table for table in (module._parameters, module._buffers, module._modules) if table]
+            tables: list[Any] = [
+                stored(each) for each in (module._parameters, module._buffers, module._modules) if each
+            ]
             if not is_container(module):
                 own = {name: value for name, value in vars(module).items() if name not in _UNWATCHED}
                 self._watch(vars(module), own)
@@ -44,9 +47,13 @@ class Snapshot:
                 self._watch(table)
         for table in (all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks, vars(model.config)):
             self._watch(table)
+        self._holders = holders_of_state(self._modules)
+        self._held = list(map(vars, self._holders))  # `torch.utils.swap_tensors` exchanges these whole
+        for table in self._held:
+            self._watch(table, [key for key in table if key not in SCRATCH])
         self._sizes, self._items = list(map(len, self._tables)), list(self._current_items())
         self._tensors = [item for item in self._items if isinstance(item, Tensor)]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._addresses = self._current_addresses()
         self._memory = [t.untyped_storage() for t in self._tensors]  # for the replay that comes before the check
 
     def _watch(self, table: Any, keys: Collection[Any] | None = None) -> None:
@@ -59,6 +66,10 @@ class Snapshot:
 
     def _current_items(self) -> Iterator[Any]:
         return map(operator.getitem, self._owners, self._keys)
+
+    def _current_addresses(self) -> list[int]:
+        with torch._C.DisableTorchFunctionSubclass():  # or each quantised weight would run Python
+            return list(map(Tensor.data_ptr, self._tensors))
 
     def _current_replacements(self) -> list[object]:
         return [stock.code.replacements for stock, _ in self._code]
@@ -78,7 +89,8 @@ class Snapshot:
             return (
                 list(map(len, self._tables)) == self._sizes
                 and all(map(operator.is_, self._current_items(), self._items))
-                and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+                and all(map(operator.is_, map(vars, self._holders), self._held))
+                and self._current_addresses() == self._addresses
                 and list(map(type, self._modules)) == self._classes
                 and self._current_autocast() == self._autocast
                 and not why_not_stock_code(self._code)

@@ -142,7 +142,8 @@ def test_strict_raises_and_leaves_things_as_they_were(edited):
     accel.patch_all(only="text_mlp")
     with pytest.raises(RuntimeError, match=r"text_rotary.*rotate_half is not the code that accel knows"):
         accel.patch_all(strict=True)
-    assert {name for name, state in states().items() if state == "applied"} == {"text_mlp", "status", "closed_blocks"}
+    applied = {name for name, state in states().items() if state == "applied"}
+    assert applied - {"compressed_tensors"} == {"text_mlp", "status", "closed_blocks"}  # which another test may import
 
 
 @pytest.mark.parametrize(("damage", "cause"), [("delete", "unsupported"), ("upgrade", "replaced")])

@@ -64,7 +64,7 @@ def why_not_repeatable(model: nn.Module) -> Refusal | None:
 
 
 def why_not_the_tower(tower: Any) -> Refusal | None:
-    return why_any_dropout(tower) or why_not_known(tower, "reshape")
+    return why_any_dropout(tower) or why_not_known(tower, "reshape", drops_tokens=False)
 
 
 def why_not_the_pixels(tower: Any, pixels: Tensor, patches: int, options: Mapping[str, Any]) -> Refusal | None:
@@ -138,9 +138,9 @@ class TextGuard(TextModelGuard):
                 return Refusal("replaced", name, "has been replaced, and may need each image's own gradient")
         return None
 
-    def why_not_the_model(self, model: Any) -> Refusal | None:
+    def why_not_the_model(self, model: Any, drops_tokens: bool = True) -> Refusal | None:
         layers = list(map(_unwrapped, model.layers))
-        refusal = why_not_known(model, "reshape", but=model.get_input_embeddings())
+        refusal = why_not_known(model, "reshape", but=model.get_input_embeddings(), drops_tokens=drops_tokens)
         if refusal := refusal or self.why_not_layers(model, layers, self.kinds) or why_not_static_rope(model):
             return refusal
         names = [name for name, _ in model.named_parameters()] if self.recurrent else []

@@ -30,7 +30,7 @@ from accel.patches.transformers.compact.planning import Batch, lay_out, origins
 from accel.patches.transformers.compact.prefixes import Tokens
 from accel.patches.transformers.compact.watch import note_what_is_asked_for
 from accel.patches.transformers.modeling import Modeling, not_covered, per_family
-from accel.patches.transformers.module_guards import why_noisy
+from accel.patches.transformers.module_guards import why_every_token_counts, why_noisy
 from accel.patches.transformers.packing.attention import attend_by_sample
 from accel.patches.transformers.packing.delta_net import mix_by_sample
 from accel.patches.transformers.packing.split import Split, split_of
@@ -100,12 +100,16 @@ def _planned(
         return None
     if len(tokens) == 1 and batch.mask is None and not samples:
         return None
-    refusal = guard.why_not_the_model(model) or _why_not_the_hidden_states(model, inputs)
+    refusal = guard.why_not_the_model(model, drops_tokens=False) or _why_not_the_hidden_states(model, inputs)
     if note_refusal("compact", refusal or (why_not_the_embedding(model) if batch.has_ids else None)):
         return None
     layout = lay_out(guard, batch, samples, _tokens(guard, batch, model, inputs), model.config, split)
     if not isinstance(layout, Layout):
         note_refusal("compact", layout)
+        return None
+    # A rank's slice has other tokens than in stock, and a delta net's rows get padding of their own.
+    changes_the_tokens = layout.savings["padding_tokens"] or split or guard.recurrent
+    if changes_the_tokens and note_refusal("compact", why_every_token_counts(model)):
         return None
     features = [t for t in tree_leaves(encoded) if isinstance(t, Tensor) and t.requires_grad]
     mixes_them = torch.is_grad_enabled() and layout.savings["shared_tokens"]

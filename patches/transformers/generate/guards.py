@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel._internal import has_forward_of, transform, why_not_dense
+from accel._internal import has_forward_of, transform
 from accel.patches.transformers.attention_guards import TextModelGuard, why_not_static_rope
 from accel.patches.transformers.caches import (
     ATTENTION_OPTIONS,
@@ -17,7 +17,7 @@ from accel.patches.transformers.caches import (
     why_not_a_plain_cache,
 )
 from accel.patches.transformers.modeling import Modeling
-from accel.patches.transformers.module_guards import why_noisy, why_not_known
+from accel.patches.transformers.module_guards import why_noisy, why_not_a_known_tensor, why_not_known
 from accel.plugin import Bypassed, Refusal, is_plain, why_not_tolerated
 
 _LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
@@ -123,7 +123,7 @@ def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | Non
 def why_not_replayable(model: nn.Module) -> Refusal | None:
     """A replay skips every module, so each must be stock."""
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        if refusal := why_not_dense(name, tensor):
+        if refusal := why_not_a_known_tensor(name, tensor, "replay"):
             return refusal
     if refusal := why_not_known(model, "replay"):
         return refusal

@@ -242,7 +242,8 @@ def test_with_every_patch_skipped_stock_runs(stock_run):
     with kernel_calls("cpu") as calls:
         assert_identical(tiny_model.train(model, batch), stock)
     assert not calls
-    assert {patch.name for patch in _patching.applied()} == {"checkpointing", "closed_blocks", "status"}
+    applied = {patch.name for patch in _patching.applied()} - {"compressed_tensors"}  # which another test may import
+    assert applied == {"checkpointing", "closed_blocks", "status"}
 
 
 @pytest.fixture(scope="module")
