@@ -139,7 +139,7 @@ struct Task {
   int64_t first_row, rows, first_key, end_key;
   int64_t slot, last_slot_of_block;  // a row has a slot for the results of each of its splits, in their order
   int64_t count;
-  uint8_t offsets[SPLIT];  // of the `count` keys to read, from the first
+  uint8_t* offsets;  // of the `count` keys to read, from the first
 };
 
 // What the tasks give, by head of the keys, slot, row and query. So the queries of a task lie side by side.
@@ -214,16 +214,16 @@ static void append(const Call& call, const Task& task) {
 
 // Those that a row's mask leaves, or all of a prefix. One is repeated to fill the last four. They come from the four
 // quarters in turn, as the processor fetches four streams faster than one.
-static void list_keys(const Call& call, Task& task) {
+static void list_keys(const Call& call, Task& task, uint8_t* offsets) {
   static constexpr bool NONE_HIDDEN[SPLIT] = {};
   const bool* mask = task.is_prefix ? NONE_HIDDEN : mask_of(call, task, task.owner);
   int count = 0, size = task.end_key - task.first_key, quarter = count_of(size, 4);
   for (int i = 0; i < quarter; i++)
 #pragma GCC unroll 4
     for (int part = 0; part < 4; part++)
-      if (int offset = i + part * quarter; offset < size && !mask[offset]) task.offsets[count++] = offset;
-  for (int i = count; i % 4; i++) task.offsets[i] = task.offsets[count - 1];
-  task.count = count;
+      if (int offset = i + part * quarter; offset < size && !mask[offset]) offsets[count++] = offset;
+  for (int i = count; i % 4; i++) offsets[i] = offsets[count - 1];
+  task.count = count, task.offsets = offsets;
 }
 
 // Of the keys that are read, a query does not see later tokens, nor what its row's mask hides of a prefix.
@@ -255,7 +255,7 @@ static void score_tile(const Call& call, const Task& task, int64_t first, int64_
     if (query < queries) score<1>(q + query * head_dim, four, head_dim, scale, scores + query * room + i, room);
   }
   for (int64_t query = 0; query < queries; query++) {
-    hide(call, task, first + query, scores + query * room);
+    if (task.is_prefix || call.tokens > 1) hide(call, task, first + query, scores + query * room);
     results.highest[index + query] = highest_of(scores + query * room, count);
   }
 }
@@ -286,7 +286,8 @@ static void merge(const Call& call, const Results& results, int64_t kv_head, int
   const int64_t head_dim = call.head_dim;
   const float peak = results.highest[results.index(kv_head, results.slots - 1, query)];
   float total = 0;
-  memset(sums, 0, head_dim * sizeof(float));
+  bool is_blank = true;
+  auto so_far = [&](int64_t i, int n) ALWAYS_INLINE { return is_blank ? Vec{} : load(sums + i, n); };
   for (int64_t slot = 0; slot < results.slots; slot++) {
     const int64_t index = results.index(kv_head, slot, query);
     const Softmax part = results.softmax[index];
@@ -294,10 +295,11 @@ static void merge(const Call& call, const Results& results, int64_t kv_head, int
     const float* part_sums = results.numbers + index * results.room;
     Vec weight = weight_of(splat(part.peak), peak);
     total += weight[0] * part.total;
-    for_vectors(head_dim, [&](int64_t i, int n) ALWAYS_INLINE { store(sums + i, multiply_add(weight, load(part_sums + i, n), load(sums + i, n)), n); });
+    for_vectors(head_dim, [&](int64_t i, int n) ALWAYS_INLINE { store(sums + i, multiply_add(weight, load(part_sums + i, n), so_far(i, n)), n); });
+    is_blank = false;
   }
   Q* out = call.out + offset_of_query(call, kv_head, query, call.kv_heads * call.heads_per_key * head_dim);
-  for_vectors(head_dim, [&](int64_t i, int n) ALWAYS_INLINE { store(out + i, load(sums + i, n) / (total == 0 ? 1 : total), n); });
+  for_vectors(head_dim, [&](int64_t i, int n) ALWAYS_INLINE { store(out + i, so_far(i, n) / (total == 0 ? 1 : total), n); });
 }
 
 // Returns 0, or 1 for lack of memory, or 2 if a position, a length or a group's bound is outside its tensor.
@@ -314,12 +316,13 @@ extern "C" int forward(const Call& call) {
   const int64_t room = count_of(larger<int64_t>(SPLIT, call.head_dim), 16) * 16;
   const int64_t per_slot = call.rows * queries_per_row(call), entries = call.kv_heads * slots * per_slot;
   const int64_t floats = (threads * TILE + entries) * room + count_of(3 * entries, 16) * 16;
-  float* scratch = (float*)aligned_alloc(64, floats * sizeof(float) + count_of(task_count * sizeof(Task), 64) * 64);
+  float* scratch = (float*)aligned_alloc(64, floats * sizeof(float) + task_count * SPLIT + count_of(task_count * sizeof(Task), 64) * 64);
   if (!scratch) return 1;
   float *numbers = scratch + threads * TILE * room, *highest = numbers + entries * room;
   const Results results = {slots, per_slot, room, numbers, highest, (Softmax*)(highest + entries)};
   for (int64_t i = 0; i < entries; i++) highest[i] = LOWEST, results.softmax[i] = {};
-  Task *tasks = (Task*)(scratch + floats), *end = tasks;
+  uint8_t* offsets = (uint8_t*)(scratch + floats);
+  Task *tasks = (Task*)(offsets + task_count * SPLIT), *end = tasks;
   list_tasks(call, [&](const Task& task) ALWAYS_INLINE { *end++ = task; });
 
   auto for_each_task = [&](auto prepare, auto on_tile) {
@@ -334,7 +337,7 @@ extern "C" int forward(const Call& call) {
   };
   for_each_task([&](Task& task) {
     if (!task.is_prefix) append(call, task);
-    list_keys(call, task);
+    list_keys(call, task, offsets + (&task - tasks) * SPLIT);
   }, score_tile);
   for (int64_t kv_head = 0; kv_head < call.kv_heads; kv_head++)  // each becomes the highest so far
     for (int64_t i = results.index(kv_head, 1, 0); i < results.index(kv_head + 1, 0, 0); i++) highest[i] = larger(highest[i], highest[i - per_slot]);
