@@ -16,6 +16,7 @@ from accel.plugin import NoGain
 
 CROSS_ENTROPY_ROWS = 200_000
 _HEADS_ON_CHIP = 76  # 2560 bytes for each, and 2048 more, in a buffer of 192 KiB
+_POSITIONS_ON_CHIP = 24548  # 8 bytes for each, and 224 more, in the same buffer
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
@@ -154,18 +155,28 @@ def _fusion_attention(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     return _unsupported("npu_fusion_attention", q, k, v)
 
 
-def decode_attention(q: Tensor, k: Tensor, v: Tensor, key_cache: Tensor, *rest: Tensor) -> str | None:
-    if q.dim() == 4 or len(rest[-2]) > 1:
-        return "it takes one token at one position"
-    operator, (rows, heads, head_dim) = "npu_fused_infer_attention_score", q.shape
+def decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    key_padding_mask: Tensor,
+    starts: Tensor,
+    position: Tensor,
+    scale: float,
+) -> str | None:
+    operator, (rows, *_, heads, head_dim) = "npu_fused_infer_attention_score", q.shape
     if reason := _unsupported(operator, q, k, v):
         return reason
     if q.dtype == torch.float32:
         return f"{operator} takes bf16 and fp16"
-    if heads > 256 or heads > 64 * k.shape[1] or head_dim > 512 or head_dim % 16:
+    if heads > 256 or heads > 64 * k.shape[-2] or head_dim > 512 or head_dim % 16:
         return f"{operator} takes up to 256 heads in groups of up to 64, and of up to 512 in multiples of 16"
     if rows > 65536 or key_cache.shape[2] > 262144:
         return f"{operator} takes up to 65536 rows of 262144 keys"
+    if len(position) > _POSITIONS_ON_CHIP:
+        return f"scatter_update_ has room for the positions of {_POSITIONS_ON_CHIP} rows"
     return None
 
 

@@ -219,26 +219,35 @@ def npu_fused_infer_attention_score(query, key, value, **options):
         results = [(q @ k.mT * o.scale).softmax(-1) @ v for q, k, v in zip(*pieces, strict=True)]
         return torch.cat(results, 1).transpose(0, 1), ...
     modelled = {"atten_mask", "num_heads", "num_key_value_heads", "scale", "input_layout"}
-    require(options.keys() <= modelled and o.input_layout == "BNSD", "otherwise, only BNSD with a mask is modelled")
+    require(options.keys() <= modelled, "otherwise, only a mask is modelled")
+    require(o.input_layout == "BNSD" or (o.input_layout == "BNSD_BSND" and query.shape[2] > 1), "the layout")
     require(all(t.dim() == 4 and t.is_contiguous() for t in (query, key, value, o.atten_mask)), "4-D and contiguous")
     (batch, heads, tokens, width), (kv_heads, keys) = query.shape, key.shape[1:3]
-    require(tokens == 1 and key.shape == value.shape == (batch, kv_heads, keys, width), "one query, and v is like k")
+    require(key.shape == value.shape == (batch, kv_heads, keys, width), "k is like q, and v is like k")
     require((o.num_heads, o.num_key_value_heads or o.num_heads) == (heads, kv_heads), "the counts of heads")
     require(heads <= 256 and heads % kv_heads == 0 and heads // kv_heads <= 64, "heads")
-    require(batch <= 65536 and keys <= 262144 and width <= 512 and width % 16 == 0, "sizes")
-    require((o.atten_mask.dtype, o.atten_mask.shape) == (torch.bool, (batch, 1, 1, keys)), "a mask for each row")
-    require(not o.atten_mask.all(-1).any(), "a visible key in each row")
-    scores = query.float().view(batch, kv_heads, -1, width) @ key.float().mT * o.scale
-    return (scores.masked_fill(o.atten_mask, -1e12).softmax(-1) @ value.float()).view(query.shape), ...
+    require(batch <= 65536 and width <= 512 and width % 16 == 0, "sizes")
+    require(max(tokens, keys) <= (262144 if tokens == 1 else 20971520), "lengths")
+    require((o.atten_mask.dtype, o.atten_mask.shape) == (torch.bool, (batch, 1, tokens, keys)), "a mask for each query")
+    require(not o.atten_mask.all(-1).any(), "a visible key for each query")
+    scores = (query.float().view(batch, kv_heads, -1, width) @ key.float().mT * o.scale).view(
+        batch, heads, tokens, keys
+    )
+    weights = scores.masked_fill(o.atten_mask, -1e12).softmax(-1).view(batch, kv_heads, -1, keys)
+    out = (weights @ value.float()).view(query.shape)
+    return out if o.input_layout == "BNSD" else out.transpose(1, 2), ...
 
 
 def scatter_update_(data, indices, updates, axis):
     require_support({*CURRENT, "910A"}, data, updates)
     require(data.dim() == 4 and axis == -2 and data.is_contiguous(), "only a contiguous cache in BNSD is modelled")
-    require((updates.dtype, updates.shape) == (data.dtype, data[:, :, :1].shape), "one token, in the cache's dtype")
+    tokens = updates.shape[2]
+    require((updates.dtype, updates.shape) == (data.dtype, data[:, :, :tokens].shape), "tokens like the cache's")
     require(indices.dtype in (torch.int32, torch.int64) and indices.shape == data.shape[:1], "an index for each row")
-    require(0 <= indices.min() <= indices.max() < data.shape[2], "indices in bounds, which CANN does not check")
-    return data.scatter(2, indices.long().view(-1, 1, 1, 1).expand_as(updates), updates)
+    require(indices.nbytes + 224 <= 192 << 10, "indices that fit in the on-chip buffer")
+    positions = indices.long().view(-1, 1, 1, 1) + torch.arange(tokens).view(-1, 1)
+    require(0 <= positions.min() <= positions.max() < data.shape[2], "indices in bounds, which CANN does not check")
+    return data.scatter(2, positions.expand_as(updates), updates)
 
 
 def _require_cross_entropy(x, target, options):
