@@ -52,7 +52,7 @@ def _plan(
     keys = min(64, _TILE_BYTES // (columns * max(t.itemsize for t in (q, k, v))))
     # fp32 has no tensor cores, and wider heads leave no registers for so many.
     many = _FEW_QUERIES if q.dtype == torch.float32 else min(_MANY_QUERIES, _MANY_QUERIES * 128 // columns)
-    keys_for_many = min(keys, 32)
+    keys_for_many = min(keys, 32)  # more would spill
     queries, own_keys = (_FEW_QUERIES, keys) if tokens == 1 else (many, keys_for_many)
     programs = rows * kv_heads * tiles(tokens * heads_per_key, queries)
     splits = _count_splits(programs, tiles(capacity, own_keys), q.device)
@@ -62,7 +62,9 @@ def _plan(
         groups, _, longest, _ = prefix_keys.shape
         prefix_query_tiles = tiles(min(largest_group, rows) * tokens * heads_per_key, many)
         prefix_programs, splits = groups * kv_heads * prefix_query_tiles, min(splits, _MOST_SPLITS // 2)
-        prefix_splits = min(_count_splits(prefix_programs, tiles(longest, keys), q.device), _MOST_SPLITS - splits)
+        prefix_splits = min(
+            _count_splits(prefix_programs, tiles(longest, 2 * keys_for_many), q.device), _MOST_SPLITS - splits
+        )
 
     sizes = {"kv_heads": kv_heads, "heads_per_key": heads_per_key, "HEAD_DIM": head_dim, "COLUMNS": columns}
     split = Launcher(

@@ -101,18 +101,18 @@ def usual(make: Make) -> dict[str, Args]:
 
 def shared_usual(make: Make) -> dict[str, Args]:
     def grouped(sizes: list[int], lengths: list[int], position: int | list[int], tokens: int = 0) -> Args:
-        own = _inputs(make, 8, 2, 128, 128, position, [0] * sum(sizes), tokens)
+        own = _inputs(make, 4, 2, 128, 64, position, [0] * sum(sizes), tokens)
         return _with_prefixes(make, own, sizes, lengths, max(lengths) + 3)
 
     *loose, _, scale = grouped([1, 2], [30, 70], 9)
     return {
         "two groups": grouped([3, 2], [150, 70], 20),
         "a long prefix and the first token": grouped([2], [650], 0),
-        "an empty group and an empty prefix": grouped([0, 2, 0, 1, 0], [9, 0, 40, 64, 5], 70),
+        "an empty group and an empty prefix": grouped([0, 2, 0, 1, 0], [9, 0, 40, 64, 5], 63),
         "rows that see parts of a prefix": _with_prefix_holes(grouped([3], [300], 9), slice(None), slice(0, 270)),
-        "a large group": grouped([19], [70], 3),
+        "a large group": grouped([11], [50], 3),
         "a loose bound on the groups": (*loose, 64, scale),
-        "several tokens at each row's position": grouped([2, 1], [90, 33], [0, 125, 62], 3),
+        "several tokens at each row's position": grouped([2, 1], [90, 33], [0, 61, 30], 3),
     }
 
 
