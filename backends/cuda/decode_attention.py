@@ -37,6 +37,15 @@ def _count_splits(programs: int, key_tiles: int, device: torch.device) -> int:
     return max(1, min(2 * count // programs, key_tiles, _MOST_SPLITS))
 
 
+def _count_many_queries(columns: int, q: Tensor, k: Tensor, v: Tensor) -> int:
+    """As many as leave registers for the rest. In fp32 there are no tensor cores, so more would gain nothing."""
+    if q.dtype == torch.float32:
+        return _FEW_QUERIES
+    if columns <= 128:
+        return _MANY_QUERIES
+    return _FEW_QUERIES if torch.float32 in (k.dtype, v.dtype) else _MANY_QUERIES // 2
+
+
 def _plan(
     q: Tensor,
     k: Tensor,
@@ -50,8 +59,7 @@ def _plan(
     rows, kv_heads, capacity, head_dim = key_cache.shape
     tokens, heads_per_key, columns = count_tokens(q), q.shape[-2] // kv_heads, max(16, power_of_two(head_dim))
     keys = min(64, _TILE_BYTES // (columns * max(t.itemsize for t in (q, k, v))))
-    # fp32 has no tensor cores, and wider heads leave no registers for so many.
-    many = _FEW_QUERIES if q.dtype == torch.float32 else min(_MANY_QUERIES, _MANY_QUERIES * 128 // columns)
+    many = _count_many_queries(columns, q, k, v)
     keys_for_many = min(keys, 32)  # more would spill
     queries, own_keys = (_FEW_QUERIES, keys) if tokens == 1 else (many, keys_for_many)
     programs = rows * kv_heads * tiles(tokens * heads_per_key, queries)

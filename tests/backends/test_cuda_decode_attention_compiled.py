@@ -22,6 +22,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
         (BF16, BF16, 128),
         *(on_demand(BF16, BF16, head_dim) for head_dim in (64, 80, 256)),
         *(on_demand(*dtypes, 128) for dtypes in [(FP16, FP16), (FP32, FP32), (BF16, FP32)]),
+        on_demand(BF16, FP32, 256),
     ],
     ids=str,
 )

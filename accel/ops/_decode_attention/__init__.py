@@ -154,7 +154,7 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: floa
     tokens, group = q.shape[1], grouped.shape[3]
     visible = visible.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3)
     out = sdpa(grouped.transpose(1, 2).flatten(2, 3), keys, values, visible, scale, False)
-    return out.unflatten(2, (tokens, group)).transpose(1, 2).flatten(2, 3)
+    return _VF.unflatten(out, 2, (tokens, group)).transpose(1, 2).flatten(2, 3)
 
 
 DECODE_ATTENTION = register_op(

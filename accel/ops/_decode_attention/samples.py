@@ -150,7 +150,7 @@ def workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
 def shared_workloads(w: Widths) -> dict[str, Callable[[Make, int], Args]]:
     def rollout(make: Make, tokens: int) -> Args:
         """The tokens are the prompt's, and each answer has 64 so far."""
-        own = _inputs(make, w.heads, w.kv_heads, w.head, 64, 63, [0] * 32)
-        return _with_prefixes(make, own, [8] * 4, [tokens] * 4, tokens)
+        own = _inputs(make, w.heads, w.kv_heads, w.head, 64, 63, [0] * 16)
+        return _with_prefixes(make, own, [8, 8], [tokens] * 2, tokens)
 
-    return {f"{w.heads}+{w.kv_heads} heads of {w.head}, 4 groups of 8": rollout}
+    return {f"{w.heads}+{w.kv_heads} heads of {w.head}, 2 groups of 8": rollout}
