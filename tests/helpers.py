@@ -26,6 +26,7 @@ _ON_TENSOR_CORES = {
     "varlen_attention",
     "prefix_attention",
     "decode_attention",
+    "shared_decode_attention",
     "experts",
     "lora_down",
     "lora_down_grad",

@@ -58,6 +58,7 @@ def kernels() -> list[Kernel]:
         partial_rotary.KERNEL,
         *attention.kernels(),
         decode_attention.KERNEL,
+        decode_attention.SHARED_KERNEL,
         cross_entropy.KERNEL,
         routing_weights.KERNEL,
         experts_decode.KERNEL,

@@ -33,6 +33,7 @@ _SECONDS_PER_TURN = 0.02
 _CALLS_QUEUED = 10
 _ATTENTIONS = ("attention", "varlen_attention", "prefix_attention")
 _MOST_DECODED_ROWS = 32
+_LONGEST_SHARED_PROMPT = 4096  # the reference copies it for each row
 _CYCLES_PER_SECOND = 2e9  # of a GPU, at most
 _copy_step = functools.cache(new_copy)
 
@@ -64,6 +65,8 @@ def _occurs(op: Op, tokens: int, backward: bool) -> bool:
         return bool(op.differentiable) and tokens > 1  # nobody trains on one token
     if op.name == "decode_attention":
         return tokens > 1  # these are the cache's, which holds a prompt
+    if op.name == "shared_decode_attention":
+        return 1 < tokens <= _LONGEST_SHARED_PROMPT
     if op.name in ("dropout_mask", "lora_down", "lora_down_grad"):
         return tokens > 1  # these are for training
     return op.name != "linear_qkv" or tokens <= _MOST_DECODED_ROWS

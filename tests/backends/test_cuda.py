@@ -34,7 +34,7 @@ def test_one_launch_each_way(op):
     FUNCTIONS[op.name](*args)  # the first-use check launches too
     launches.clear()
     result = as_tuple(FUNCTIONS[op.name](*args))
-    assert launches.total() == (2 if op.name == "decode_attention" else 1)  # which splits, then joins
+    assert launches.total() == (2 if op.name.endswith("decode_attention") else 1)  # which splits, then joins
     if backward:
         torch.autograd.backward(result, [torch.ones_like(t) for t in result])
         assert launches.total() == 2

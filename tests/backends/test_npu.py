@@ -260,7 +260,7 @@ def test_a_release_that_is_wrong_beyond_512_keys_is_switched_off(add_plugin, mon
 # The NPU's kernel refuses to be compiled, or the op writes to an argument, or the NPU has no kernel for it.
 COMPILED_AS_REFERENCE = [
     *["add_layer_norm", "attention", "varlen_attention", "prefix_attention", "lora_linear"],
-    *["decode_attention", "linear_cross_entropy"],
+    *["decode_attention", "shared_decode_attention", "linear_cross_entropy"],
     *["dropout_mask", "linear", "linear_qkv", "linear_gelu", "lora_down", "lora_down_grad", "routing_weights"],
 ]
 

@@ -80,6 +80,8 @@ def test_the_ops_of_decoding_are_timed_forward_at_their_sizes(add_plugin):
     assert {(case.name, case.tokens) for case in cases} == {
         ("decode_attention forward", 32),
         ("decode_attention forward", 256),
+        ("shared_decode_attention forward", 32),
+        ("shared_decode_attention forward", 256),
         ("linear_qkv forward", 1),
         ("linear_qkv forward", 32),
     }

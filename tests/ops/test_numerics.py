@@ -32,12 +32,13 @@ from helpers import (
 
 _VARLEN = ("varlen_attention", "prefix_attention")
 ATTENTIONS = ("attention", *_VARLEN)
+_DECODE = ("decode_attention", "shared_decode_attention")
 _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk"}
 _EVERYWHERE |= {"cross_entropy", "experts", "lora_linear"}
 _QWEN3_5 = {"zero_centred_rms_norm", "add_zero_centred_rms_norm", "zero_centred_norm_rotary_qk", "gated_rms_norm"}
 KERNELS = {
-    "cpu": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear", "decode_attention", "dropout_mask", *ATTENTIONS},
-    "cuda": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear_qkv", "linear_swiglu", "decode_attention", *_VARLEN}
+    "cpu": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear", *_DECODE, "dropout_mask", *ATTENTIONS},
+    "cuda": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear_qkv", "linear_swiglu", *_DECODE, *_VARLEN}
     | {"dropout_mask", "lora_down", "lora_down_grad", "linear_gelu", "routing_weights"},
     "npu": {*_EVERYWHERE, "linear_swiglu", "linear_cross_entropy", "decode_attention", *ATTENTIONS},
 }

@@ -22,6 +22,16 @@ launches = collections.Counter()  # by kernel name
 class Launch:
     spans = ()  # of the tensor arguments
     stores = ()  # the addresses of each store
+    patched = frozenset()  # the modules for whose functions Triton's language has been patched
+
+
+@around(interpreter, "_patch_lang")
+def _(patch, function):
+    """For speed. The interpreter would do it again at each call of a helper, which is most of a launch's time."""
+    if function.__module__ in Launch.patched:
+        return None
+    Launch.patched |= {function.__module__}
+    return patch(function)
 
 
 @around(interpreter.GridExecutor, "_init_args_hst")
@@ -35,7 +45,7 @@ def _(to_host, executor, args, kwargs):
 @around(interpreter.GridExecutor, "__call__")
 def _(launch, executor, *args, **kwargs):
     launches[executor.fn.__name__] += 1
-    Launch.stores = [np.empty(0, np.uint64)]
+    Launch.stores, Launch.patched = [np.empty(0, np.uint64)], frozenset()
     with np.errstate(all="ignore"):  # a GPU does not warn of overflow
         launch(executor, *args, **kwargs)
     stored = np.concatenate(Launch.stores)
