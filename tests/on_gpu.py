@@ -1,8 +1,8 @@
 """Runs all that needs a GPU in under ten minutes, the most telling first. Exits with 1 unless every step succeeds.
 
 Each step writes its log and its results as it goes, and is interrupted when its time is up. The times are estimates
-for an H100 with 16 cores. It needs the `bench` extra, pytest, pytest-xdist and hypothesis, and takes Liger-Kernel if
-it is there.
+for an H100 with 16 cores. It needs the `bench` extra, pytest, pytest-xdist and hypothesis, and takes Liger-Kernel and
+bitsandbytes if they are there.
 
 With --rehearse it needs no GPU. The same steps run on the CUDA rig, one after another and without time limits, to show
 that each can run to its end. The benchmarks then have two layers, and compute no values.
@@ -45,12 +45,16 @@ def stages(folder, scratch):
     def bench(arguments, out):
         return ["accel", "bench", *arguments.split(), "--out", f"{out}.json"]
 
-    # One round has 255 steps. The limit is for stock, should cuDNN be slow to plan for each length of the cache.
+    # One round has 127 steps. The limit is for stock, should cuDNN be slow to plan for each length of the cache.
     # Each of these stages has time for stock to use it up at both batch sizes.
-    generate = "generate --tokens 1024 --rows 1,8 --rounds 1 --time-limit 25"
+    generate = "generate --tokens 1024 --rows 1,8 --new-tokens 128 --rounds 1 --time-limit 14"
     generate += " --baselines stock-no-cudnn,accel,accel-no-graph"
+    # The aim over stock is 6x.
+    rollout = "generate --model 2B --cases rollout --tokens 1024 --rounds 1 --time-limit 30"
+    rollout += " --baselines stock-no-cudnn,accel,accel-compact"
+    qlora = "generate --model 2B --cases qlora --tokens 1024 --rows 8 --new-tokens 48 --rounds 1 --baselines accel"
     # Compiling a whole model takes a minute or more, so there is time for one shape of the smallest.
-    compiled = "generate --model 2B --tokens 1024 --rows 1 --rounds 1 --baselines compiled,liger,accel"
+    compiled = "generate --model 2B --cases row --tokens 1024 --rows 1 --rounds 1 --baselines compiled,liger,accel"
     # The aims over stock are 3.5x for the group and 2x for the padded batch.
     compact = "compact --rounds 1 --baselines accel-fused,accel-compact"
     pytest = [
@@ -68,19 +72,24 @@ def stages(folder, scratch):
         bench("ops --tokens 4096 --rounds 1", scratch / "long"),
         bench("models --model 8B --layers 1 --rounds 1 --baselines compiled", scratch / "models"),
         bench("models --model 8B --layers 2 --rounds 1 --baselines liger-tuned,accel-fused", scratch / "lora"),
-        bench("generate --layers 1 --tokens 1024 --rows 1,8 --new-tokens 16 --baselines accel", scratch / "kernels"),
+        bench(f"{generate} --cases row --layers 1 --new-tokens 16 --baselines accel", scratch / "kernels"),
+        bench(f"{rollout} --cases rollout,qlora --rows 8 --layers 1 --time-limit 90", scratch / "rollout"),
         bench(f"{compact} --layers 1", scratch / "compact"),
         bench(compiled, scratch / "generate"),
     )
     # Its last cases are LoRA's, which aim at 1.6x stock and 1.3x Liger, with and without checkpointing.
-    models = "models --model 8B --rounds 2 --baselines compiled,liger-tuned,accel,accel-fused"
+    models = "models --model 8B --rounds 1 --baselines compiled,liger-tuned,accel,accel-fused"
     return [
         Stage(140, {"check": ["accel", "check"], "tests": pytest}, warm_ups),
-        Stage(222, {"generate-8b": bench(f"{generate} --model 8B", folder / "generate-8b")}),
-        Stage(294, {"generate-2b": bench(f"{generate} --model 2B", folder / "generate-2b")}),
-        Stage(339, {"compact": bench(f"{compact} --model 8B", folder / "compact")}),
-        Stage(490, {"models": bench(models, folder / "models")}),
-        Stage(530, {"ops": bench("ops --rounds 2", folder / "ops")}),
+        Stage(195, {"generate-8b": bench(f"{generate} --model 8B --cases row", folder / "generate-8b")}),
+        Stage(265, {"rollout": bench(rollout, folder / "rollout")}),
+        Stage(
+            320, {"generate-2b": bench(f"{generate} --model 2B --cases row,answer,sampling", folder / "generate-2b")}
+        ),
+        Stage(345, {"qlora": bench(qlora, folder / "qlora")}),
+        Stage(390, {"compact": bench(f"{compact} --model 8B", folder / "compact")}),
+        Stage(500, {"models": bench(models, folder / "models")}),
+        Stage(530, {"ops": bench("ops --rounds 1", folder / "ops")}),
         Stage(LIMIT, {"generate-compiled": bench(compiled, folder / "generate-compiled")}),
     ]
 

@@ -18,7 +18,7 @@ from accel.benchmarks.implementations.stock import STOCK
 from accel.benchmarks.runner import Implementation, Turn
 from accel.benchmarks.runner.implementation import needs
 from accel.benchmarks.runner.subject import Subject, fill
-from accel.benchmarks.suites.generate import WARM_UP_TOKENS, GenerateCase
+from accel.benchmarks.suites.generate.steps import WARM_UP_TOKENS, GenerateCase
 
 
 def _warm_up(case: GenerateCase) -> Turn:
@@ -105,7 +105,7 @@ def _checkpoint(subject: Subject) -> tempfile.TemporaryDirectory[str]:
 VLLM = Implementation(
     "vllm",
     "#f0e442",
-    joins=lambda suite, case: suite == "generate",
+    joins=lambda suite, case: type(case) is GenerateCase,
     why_absent=needs("vllm"),
     is_traceable=False,
     warm_up=_warm_up,

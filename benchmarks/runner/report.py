@@ -152,7 +152,7 @@ def _tables(results: Results) -> Iterator[Table]:
 def _columns(suite: Suite, cases: list[CaseRows]) -> Columns:
     columns = suite.columns
     for name, implementation in all_implementations().items():
-        if implementation.is_reference and name != STOCK and any(name in rows for rows in cases):
+        if implementation.is_reference and name != STOCK and any(name in rows and rows[name].seconds for rows in cases):
             columns = TIMES | speed_up_over(name) | columns
     metrics = {name for rows in cases for row in rows.values() for name in row.metrics}
     return columns | {heading: metric(name, show) for name, (heading, show) in _OPTIONAL.items() if name in metrics}

@@ -9,7 +9,7 @@ import torch
 
 from accel.benchmarks.runner.implementation import Implementation
 from accel.benchmarks.runner.memory import host_bytes, peak_memory
-from accel.benchmarks.runner.subject import Lora, Subject, fill
+from accel.benchmarks.runner.subject import Lora, Subject, fill, float_weights
 
 T = TypeVar("T")
 _kept: dict[Hashable, Any] = {}
@@ -62,7 +62,7 @@ class ResidentModel:
     def on_device(self) -> Iterator[None]:
         try:
             if not self._filled:
-                for parameter in self.model.parameters():
+                for parameter in float_weights(self.model).values():
                     if not parameter.untyped_storage().nbytes():
                         parameter.untyped_storage().resize_(parameter.nbytes)
                 fill(self.model)
@@ -71,7 +71,7 @@ class ResidentModel:
         finally:
             self.model.zero_grad()
             if self.device.type != "cpu":
-                for parameter in self.model.parameters():
+                for parameter in float_weights(self.model).values():
                     parameter.untyped_storage().resize_(0)
                 self._filled = False
                 torch.get_device_module(self.device).empty_cache()

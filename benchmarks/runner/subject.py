@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -31,6 +32,18 @@ USUAL_DROPOUT = 0.05  # of LoRA
 _TEXT = ["num_hidden_layers", "num_key_value_heads"]
 _DENSE, _EXPERTS = ["intermediate_size"], ["moe_intermediate_size", "num_experts_per_tok"]
 _VISION = ["depth", "num_heads", "intermediate_size"]
+SMOLLM2 = {
+    "model_type": "llama",
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "vocab_size": 49152,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
 
 
 def describe(name: str) -> Description:
@@ -130,6 +143,10 @@ class Subject:
     def description(self) -> Description:
         return dict(json.loads(self.config_json))
 
+    @property
+    def text_config(self) -> Description:
+        return dict(self.description["text_config"])
+
     def with_depth(self, layers: int, blocks: int) -> "Subject":
         """And without DeepStack, whose levels would come and go with the depth."""
         description = resized(self.description, layers=layers, blocks=blocks)
@@ -148,13 +165,13 @@ class Subject:
         return self.size_with(f"{self.tokens} tokens with {len(self.grids)} x {self.grids[0][1] ** 2} patches")
 
     def size_with(self, inputs: str) -> str:
-        text = self.description["text_config"]
+        text = self.text_config
         layers = f"{text['num_hidden_layers']}+{self.description['vision_config']['depth']} layers (text+vision)"
         return f"{self.label}, {layers}, vocabulary {text['vocab_size']}; {inputs}; {dtype_name(self.dtype)}"
 
     @property
     def cache_bytes_per_token(self) -> int:
-        text = self.description["text_config"]
+        text = self.text_config
         heads = 2 * text["num_hidden_layers"] * text["num_key_value_heads"]
         return int(heads * text.get("head_dim", 128) * self.dtype.itemsize)
 
@@ -162,11 +179,13 @@ class Subject:
         """The model without storage. Patches the whole process for `implementation`."""
         import_transformers()  # which fails on the meta device in torch 2.7
         implementation.patch_process(self.description["model_type"])
-        config = new_config(self.description)
+        auto_model, config = self._class_and_config()
         config.update(implementation.config)
-        auto_model = require("transformers").AutoModelForImageTextToText
         with torch.device("meta"):
             return auto_model.from_config(config, dtype=implementation.dtype or self.dtype)
+
+    def _class_and_config(self) -> tuple[Any, Any]:
+        return require("transformers").AutoModelForImageTextToText, new_config(self.description)
 
     def build(self, implementation: Implementation, device: torch.device) -> Any:
         """The weights are allocated and not touched."""
@@ -201,6 +220,29 @@ class Subject:
                 inputs[name] = torch.cat([pad(tensor[:, :n], (self.tokens - n, 0)) for n in self.row_lengths(rows)])
         return inputs
 
+    def text_batch(self, device: torch.device, rows: int) -> Batch:
+        """Different rows without images, padded on the left."""
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randint(self.text_config["vocab_size"] // 2, (rows, self.tokens), generator=generator)
+        is_real = torch.arange(self.tokens, 0, -1) <= torch.tensor(self.row_lengths(rows))[:, None]
+        return {"input_ids": ids.to(device), "attention_mask": is_real.long().to(device)}
+
+
+class TextSubject(Subject):
+    """A model without a vision encoder. Its only batch is `text_batch`."""
+
+    @property
+    def text_config(self) -> Description:
+        return self.description
+
+    def size_with(self, inputs: str) -> str:
+        layers, vocabulary = self.text_config["num_hidden_layers"], self.text_config["vocab_size"]
+        return f"{self.label}, {layers} layers, vocabulary {vocabulary}; {inputs}; {dtype_name(self.dtype)}"
+
+    def _class_and_config(self) -> tuple[Any, Any]:
+        transformers = require("transformers")
+        return transformers.AutoModelForCausalLM, transformers.AutoConfig.for_model(**self.description)
+
 
 def new_sample(config: Any, tokens: int, grids: list[list[int]], generator: torch.Generator) -> Batch:
     """An image for each grid, and then labelled text up to `tokens`."""
@@ -219,14 +261,14 @@ def new_sample(config: Any, tokens: int, grids: list[list[int]], generator: torc
     return {"input_ids": ids, "labels": ids.masked_fill(ids >= first_special, -100), **images}
 
 
-def padded(samples: list[Batch], config: Any) -> Batch:
-    """On the right and to the longest sample, as the processor pads."""
-    ids = pad_sequence([s["input_ids"] for s in samples], True)
+def padded(samples: list[Batch], config: Any, side: str = "right") -> Batch:
+    """To the longest sample, as the processor pads."""
+    ids = pad_sequence([s["input_ids"] for s in samples], True, 0, side)
     with_images = [s for s in samples if "pixel_values" in s]
     return {
         "input_ids": ids,
-        "attention_mask": pad_sequence([torch.ones_like(s["input_ids"]) for s in samples], True),
-        "labels": pad_sequence([s["labels"] for s in samples], True, -100),
+        "attention_mask": pad_sequence([torch.ones_like(s["input_ids"]) for s in samples], True, 0, side),
+        "labels": pad_sequence([s["labels"] for s in samples], True, -100, side),
         **{key: torch.cat([s[key] for s in with_images]) for key in ("pixel_values", "image_grid_thw") if with_images},
         **token_types(ids, config.image_token_id, config.video_token_id),
     }
@@ -240,9 +282,13 @@ class Lora:
     checkpointing: bool = False
     in_fp32: bool = True
     """PEFT's default, which trainers run under autocast. Otherwise the adapters have the model's dtype."""
+    in_4_bits: bool = False
+    """QLoRA: those projections are bitsandbytes' NF4."""
 
     def adapt(self, model: Any) -> Any:
         peft, targets = require("peft"), r".*language_model.*\.(q|k|v|o|gate|up|down)_proj"
+        if self.in_4_bits:
+            _quantise(model, targets)
         if self.checkpointing:
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
             enable({"use_reentrant": False})
@@ -252,6 +298,22 @@ class Lora:
     def autocast(self, model: Any) -> torch.autocast:
         is_half = model.dtype != torch.float32
         return torch.autocast(model.device.type, model.dtype if is_half else None, enabled=self.in_fp32 and is_half)
+
+
+def _quantise(model: Any, targets: str) -> None:
+    """As `BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")` does while it loads."""
+    if not find_spec("bitsandbytes"):
+        raise Unavailable("bitsandbytes is not installed")
+    layers = require("bitsandbytes.nn")
+    settings = {"quant_type": "nf4", "compress_statistics": False}
+    fill(model)
+    for name in [name for name, _ in model.named_modules() if re.fullmatch(targets, name)]:
+        plain = model.get_submodule(name)
+        packed = layers.Linear4bit(plain.in_features, plain.out_features, False, model.dtype, device="meta", **settings)
+        packed.weight = layers.Params4bit(plain.weight.data, module=packed, **settings).to(model.device)
+        packed.bias = plain.bias
+        model.set_submodule(name, packed)
+    model.is_loaded_in_4bit = True  # by which PEFT picks its layer
 
 
 def train_step(
@@ -275,12 +337,17 @@ def always_token_one(scores: Tensor) -> Tensor:
     return forced
 
 
+def float_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A quantised weight keeps the values that it was made with."""
+    return {name: weight for name, weight in model.named_parameters() if weight.is_floating_point()}
+
+
 @torch.no_grad()
 def fill(model: nn.Module) -> None:
     """The same weights in every process, at the speed of memory: one random block, repeated."""
     device = next(model.parameters()).device
     block = (torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) * 0.02).to(device)
-    for index, (name, parameter) in enumerate(sorted(model.named_parameters())):
+    for index, (name, parameter) in enumerate(sorted(float_weights(model).items())):
         values = block.roll(index * 7919) + ("norm" in name and name.endswith("weight"))
         flat, whole = parameter.view(-1), parameter.numel() // len(block) * len(block)
         flat[:whole].view(-1, len(block)).copy_(values)

@@ -34,6 +34,7 @@ def tiny_case(model_type="qwen3_vl", device=CPU):
 def bench(folder, options):
     (folder / "config.json").write_text(json.dumps(tiny_model.describe()))
     arguments = f"bench generate --device cpu --model {folder} --tokens 32 --rows 1,3 --new-tokens 5 --rounds 1"
+    arguments += " --cases row"
     assert main([*arguments.split(), *options.split(), "--out", str(folder / "run.json")]) == 0
     return {(row.case, row.implementation): row for row in result_file.load(folder / "run.json").rows}
 
@@ -120,7 +121,11 @@ def test_the_bytes_of_a_step_are_its_weights_and_its_cache(model, rows, gigabyte
 
 def test_the_default_cases():
     cases = generate.SUITE.cases(BenchmarkPlan(new_parser().parse_args(["bench", "--device", "cpu"])))
-    assert [(case.subject.tokens, case.rows) for case in cases] == [(n, r) for n in (32, 128) for r in (1, 8, 32)]
+    first, others = [case for case in cases if "row" in case.name], cases[6:]
+    assert [(case.subject.tokens, case.rows) for case in first] == [(n, r) for n in (32, 128) for r in (1, 8, 32)]
+    kinds = {case.name.replace(",", "").split()[0] for case in others}
+    assert kinds == {"answer", "rollout", "QLoRA", "sampling", "text", "SmolLM2"}
+    assert {case.subject.dtype for case in others if isinstance(case, generate.TextCase)} == {torch.bfloat16}
 
 
 def test_the_table():

@@ -1,7 +1,9 @@
-"""Whole calls of `generate`: the time to the first token, and that of each later step."""
+"""Greedy calls of `generate`: the time to the first token, and that of each later step."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,22 +14,25 @@ from accel._models._generation import Generation, timed_generation
 from accel._models._released import has_experts
 from accel._support._log import Unavailable
 from accel.benchmarks.implementations.copy import new_copy
-from accel.benchmarks.runner import BenchmarkPlan, Implementation, ModelCase, Suite, Turn, accel_at_work, sample, timed
-from accel.benchmarks.runner.columns import ERROR, FIRST_TOKEN, PEAK_MEMORY, TIMES, TOKENS_PER_SECOND, bandwidth
+from accel.benchmarks.runner import Implementation, ModelCase, Turn, accel_at_work, sample, timed
 from accel.benchmarks.runner.resident_model import ResidentModel
-from accel.benchmarks.runner.result_file import CaseRows, Row
-from accel.benchmarks.runner.subject import always_token_one
+from accel.benchmarks.runner.subject import Batch, Lora, always_token_one
 
 WARM_UP_TOKENS = 8  # enough to capture a graph and replay it
 _COPIES = 8  # in a turn
 
 
-def _cases(plan: BenchmarkPlan) -> list["GenerateCase"]:
-    rows = plan.options.rows or [1, 8, 32]
-    new_tokens = plan.options.new_tokens or plan.by_device(cpu=16, accelerator=256)
-    subjects = plan.subjects(usual_lengths=plan.by_device(cpu=[32, 128], accelerator=[1024, 4096]))
-    names = {n: "1 row" if n == 1 else f"{n} rows" for n in rows}
-    return [GenerateCase(names[n], each, plan.device, n, max(rows), new_tokens) for each in subjects for n in rows]
+@contextlib.contextmanager
+def graph_metrics(resident: ResidentModel, steps: int) -> Iterator[dict[str, float]]:
+    """Yields metrics, which on exit hold what accel's graphs cost and covered, if it has any."""
+    metrics: dict[str, float] = {}
+    implementation, before = resident.implementation, accel.status().decoding
+    yield metrics
+    has_graphs = implementation.is_accel and "decode_graph" not in implementation.options.get("skip", ())
+    if has_graphs and resident.device.type != "cpu":
+        after = accel.status().decoding
+        metrics["capture_seconds"] = after.capture_seconds - before.capture_seconds
+        metrics["replayed"] = (after.replayed_steps - before.replayed_steps) / steps
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class GenerateCase(ModelCase):
     rows: int
     most_rows: int  # among the cases that share a worker, and so an engine
     new_tokens: int
-    implementations = ("stock", "compiled", "liger", "liger-tuned", "accel", "copy")
+    implementations: ClassVar[tuple[str, ...]] = ("stock", "compiled", "liger", "liger-tuned", "accel", "copy")
+    lora: ClassVar[Lora | None] = None
 
     @property
     def size(self) -> str:
@@ -47,7 +53,7 @@ class GenerateCase(ModelCase):
     def work(self) -> dict[str, float]:
         """A step's metrics. On average it has to read its weights once, and each row's cache without the padding."""
         description = self.subject.description
-        text = description["text_config"]
+        text = description.get("text_config", description)
         if has_experts(description):  # those that some row picks, if the rows pick at random
             experts = text.get("num_experts") or text["num_local_experts"]
             unpicked = (1 - text["num_experts_per_tok"] / experts) ** self.rows
@@ -72,16 +78,12 @@ class GenerateCase(ModelCase):
     def turn(self, implementation: Implementation) -> Turn:
         resident, batch = self._prepared(implementation)
         # The rehearsal is needed for a compiled graph too, under which the weights have moved.
-        with resident.measuring(rehearsal=lambda: self._first_tokens(resident, batch)) as metrics:
-            before = accel.status().decoding
+        with (
+            resident.measuring(rehearsal=lambda: self._first_tokens(resident, batch)) as metrics,
+            graph_metrics(resident, self.new_tokens - 1) as of_graphs,
+        ):
             run = self._generate(resident, batch, keep_logits=False)
-        metrics["first_token_seconds"] = run.prefill_seconds
-        has_graphs = implementation.is_accel and "decode_graph" not in implementation.options.get("skip", ())
-        if has_graphs and self.device.type != "cpu":
-            after = accel.status().decoding
-            metrics["capture_seconds"] = after.capture_seconds - before.capture_seconds
-            metrics["replayed"] = (after.replayed_steps - before.replayed_steps) / (self.new_tokens - 1)
-        return Turn(run.seconds_per_token, metrics)
+        return Turn(run.seconds_per_token, metrics | of_graphs | {"first_token_seconds": run.prefill_seconds})
 
     def time_a_copy(self) -> Turn:
         copy = new_copy(self.device)
@@ -89,12 +91,15 @@ class GenerateCase(ModelCase):
         seconds, _ = timed(lambda: [copy() for _ in range(_COPIES)], self.device)
         return Turn(seconds / _COPIES)
 
-    def _prepared(self, implementation: Implementation) -> tuple[ResidentModel, dict[str, Tensor]]:
-        resident = self.resident(implementation, prepared=not implementation.generate_options())
-        resident.model.eval().generation_config.eos_token_id = None  # so that no row stops early
-        return resident, self.subject.padded_batch(resident.model.config, self.device, self.rows)
+    def batch(self, config: Any) -> Batch:
+        return self.subject.padded_batch(config, self.device, self.rows)
 
-    def _first_tokens(self, resident: ResidentModel, batch: dict[str, Tensor]) -> Generation:
+    def _prepared(self, implementation: Implementation) -> tuple[ResidentModel, Batch]:
+        resident = self.resident(implementation, lora=self.lora, prepared=not implementation.generate_options())
+        resident.model.eval().generation_config.eos_token_id = None  # so that no row stops early
+        return resident, self.batch(resident.model.config)
+
+    def _first_tokens(self, resident: ResidentModel, batch: Batch) -> Generation:
         """Stops early rather than asking for fewer tokens, so that a static cache has the size that will be timed."""
         length = batch["input_ids"].shape[1] + WARM_UP_TOKENS
 
@@ -103,34 +108,40 @@ class GenerateCase(ModelCase):
 
         return self._generate(resident, batch, steer=always_token_one, stopping_criteria=[is_done])
 
-    def _generate(self, resident: ResidentModel, batch: dict[str, Tensor], **options: Any) -> Generation:
+    def _generate(self, resident: ResidentModel, batch: Batch, **options: Any) -> Generation:
         options |= resident.implementation.generate_options()
-        return timed_generation(resident.model, batch, self.new_tokens, **options)
+        with self.lora.autocast(resident.model) if self.lora else contextlib.nullcontext():
+            return timed_generation(resident.model, batch, self.new_tokens, **options)
 
 
-def _ceiling(row: Row, rows: CaseRows) -> str:
-    """The tokens per second of a step that only read its bytes, as fast as the copy moved its own."""
-    copy = rows.get("copy")
-    if not (copy and copy.seconds and "bytes" in copy.metrics and row.metrics.get("bytes") and "tokens" in row.metrics):
-        return ""
-    return f"{row.metrics['tokens'] * copy.metrics['bytes'] / copy.median / row.metrics['bytes']:.1f}"
+@dataclass(frozen=True)
+class TextCase(GenerateCase):
+    """Without images, so that an engine for text can run it."""
+
+    implementations = ("stock", "accel", "copy")
+
+    @property
+    def size(self) -> str:
+        return f"{self.subject.size_with(f'{self.subject.tokens} tokens of text')}; {self.new_tokens} new tokens"
+
+    @property
+    def tolerance(self) -> float:
+        """By default its dtype is not the run's."""
+        return 1e-3 if self.subject.dtype == torch.float32 else 0.1
+
+    def batch(self, config: Any) -> Batch:
+        return self.subject.text_batch(self.device, self.rows)
 
 
-SUITE = Suite(
-    "generate",
-    "whole calls of generate",
-    _cases,
-    title="Generation, measured",
-    columns={
-        **TIMES,
-        "tokens/s": TOKENS_PER_SECOND,
-        "ceiling": _ceiling,
-        "of copy bandwidth": bandwidth,
-        "first token": FIRST_TOKEN,
-        "peak memory": PEAK_MEMORY,
-        "logits differ by": ERROR,
-    },
-    order=30,
-    rounds=3,
-    time_limit=600,
-)
+@dataclass(frozen=True)
+class QloraCase(GenerateCase):
+    implementations = ("stock", "accel")
+    lora = Lora(in_4_bits=True)
+
+    @property
+    def size(self) -> str:
+        return f"{super().size}; NF4 with LoRA"
+
+    @property
+    def work(self) -> dict[str, float]:
+        return {"tokens": self.rows}
