@@ -23,6 +23,13 @@ from accel.plugin import Patch, Refusal, is_plain, note_refusal, recognise, spli
 
 _LOOP = "GenerationMixin._sample"
 _TOP_K, _TOP_P, _MIN_P, _EPSILON = (f"{name}LogitsWarper" for name in ("TopK", "TopP", "MinP", "Epsilon"))
+_KNOWN = {
+    "LogitsProcessorList": FINGERPRINTS["LogitsProcessorList.__call__"],
+    _TOP_K: FINGERPRINTS["TopKLogitsWarper.__call__"],
+    _TOP_P: FINGERPRINTS["TopPLogitsWarper.__call__"],
+    _MIN_P: FINGERPRINTS["MinPLogitsWarper.__call__"],
+    _EPSILON: FINGERPRINTS["EpsilonLogitsWarper.__call__"],
+}
 # An estimate: with fewer sequences, an accelerator sorts in less time than the host needs for the further launches.
 FEWEST_ROWS = 4
 _FEW_ROWS = Refusal("no gain", "the batch", f"has fewer than {FEWEST_ROWS} sequences")
@@ -130,8 +137,8 @@ def _what_filters_read(scores: Tensor, k: int) -> Results:
 
 def _filter_the_best(module: ModuleType) -> None:
     processors = sys.modules["transformers.generation.logits_process"]
-    for name in ("LogitsProcessorList", _TOP_K, _TOP_P, _MIN_P, _EPSILON):
-        recognise(processors, f"{name}.__call__", FINGERPRINTS[f"{name}.__call__"])
+    for name, fingerprints in _KNOWN.items():
+        recognise(processors, f"{name}.__call__", fingerprints)
     filters = Filters(processors)
     splice(
         module,
