@@ -9,6 +9,7 @@ from accel.benchmarks.runner import BenchmarkPlan, ModelCase, Suite
 from accel.benchmarks.runner.columns import ERROR, FIRST_TOKEN, PEAK_MEMORY, TIMES, TOKENS_PER_SECOND, bandwidth
 from accel.benchmarks.runner.result_file import CaseRows, Row
 from accel.benchmarks.runner.subject import SMOLLM2, Subject, TextSubject
+from accel.benchmarks.runner.suite import Case
 from accel.benchmarks.suites.generate.calls import AnswerCase, RolloutCase
 from accel.benchmarks.suites.generate.sampling import SamplingCase, sampling_cases
 from accel.benchmarks.suites.generate.steps import GenerateCase, QloraCase, TextCase
@@ -16,7 +17,7 @@ from accel.benchmarks.suites.generate.steps import GenerateCase, QloraCase, Text
 __all__ = ["SUITE", "AnswerCase", "GenerateCase", "QloraCase", "RolloutCase", "SamplingCase", "TextCase"]
 
 
-def _cases(plan: BenchmarkPlan) -> list[ModelCase]:
+def _cases(plan: BenchmarkPlan) -> list[Case]:
     """Only the first kind has "row" in its names, so that `--cases` can pick it. It alone runs at every length."""
     device, rows = plan.device, plan.options.rows or [1, 8, 32]
     new_tokens = plan.options.new_tokens or plan.by_device(cpu=16, accelerator=256)
@@ -26,7 +27,7 @@ def _cases(plan: BenchmarkPlan) -> list[ModelCase]:
     def by_batch_size(kind: type[GenerateCase], name: str, subject: Subject) -> list[GenerateCase]:
         return [kind(f"{name}, batch size {n}", subject, device, n, max(rows), new_tokens) for n in rows]
 
-    cases: list[ModelCase] = [
+    cases: list[Case] = [
         *(GenerateCase(names[n], each, device, n, max(rows), new_tokens) for each in subjects for n in rows),
         *(AnswerCase(f"answer of {n} tokens", first, device, n) for n in (3, 4)),
         RolloutCase("rollout", first, device, new_tokens),
