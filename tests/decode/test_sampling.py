@@ -20,6 +20,7 @@ from accel.patches.transformers.generate import sampling, top_k
 from generation import generate
 from helpers import fallbacks, on_demand
 
+pytestmark = pytest.mark.on_demand(rig="triton")  # where they would only run on the CPU again
 QWEN = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
 WIDTH = 4099
 # Each takes normal draws.
@@ -258,6 +259,7 @@ def flipped(function):
     return replacement
 
 
+@pytest.mark.on_demand(rig="ascend")
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
