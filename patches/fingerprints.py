@@ -67,6 +67,22 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "fixed_cross_entropy": {
         "db1728f21917": "transformers 4.57.1 to 5.27.1",
     },
+    "LogitsProcessorList.__call__": {
+        "af93a39e994d": "transformers 4.57.1 to 5.27.1",
+    },
+    "TopKLogitsWarper.__call__": {
+        "4a70cf36d3dd": "transformers 4.57.1 to 5.27.1",
+    },
+    "TopPLogitsWarper.__call__": {
+        "8fd0dc452b4a": "transformers 4.57.1 to 5.27.1",
+    },
+    "MinPLogitsWarper.__call__": {
+        "e5a28d976dd7": "transformers 4.57.1 to 4.57.6",
+        "f8a44395f0d5": "transformers 5.0.0 to 5.27.1",
+    },
+    "EpsilonLogitsWarper.__call__": {
+        "6c4d814fb396": "transformers 4.57.1 to 5.27.1",
+    },
     "verl Ulysses attention": {
         "a3060d8a4a96": "verl 0.8.0 to 0.9.1",
     },

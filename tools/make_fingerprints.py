@@ -99,6 +99,8 @@ RECURRENT = ("qwen3_5", "qwen4")
 LAYERS, ROTARY = "model_executor.layers", "model_executor.layers.rotary_embedding"
 VLLM_TOWERS = [f"vllm.model_executor.models.{model}" for model in ("qwen3_vl", "qwen3_omni_moe_thinker")]
 ENCODER = "ops.mm_encoder_attention"
+FILTERS = [f"{name}LogitsWarper" for name in ("TopK", "TopP", "MinP", "Epsilon")]
+SAMPLING = [f"{name}.__call__" for name in ("LogitsProcessorList", *FILTERS)]
 ENTRIES = {
     "RMSNorm.forward": in_families("text_norm", "{norm}.forward", without=RECURRENT),
     "zero-centred RMSNorm.forward": in_families("text_norm", "{norm}.forward", only=RECURRENT),
@@ -117,6 +119,7 @@ ENTRIES = {
     "_default_apply_gate": in_transformers("integrations.moe", "_default_apply_gate"),
     "ForCausalLMLoss": in_transformers("loss.loss_utils", "ForCausalLMLoss"),
     "fixed_cross_entropy": in_transformers("loss.loss_utils", "fixed_cross_entropy"),
+    **{path: in_transformers("generation.logits_process", path) for path in SAMPLING},
     "verl Ulysses attention": in_verl_models("_ulysses_flash_attention_forward", "monkey_patch"),
     "verl Ulysses slicing": in_verl_models("patch_vlm_for_ulysses_input_slicing", "monkey_patch"),
     "verl position embeddings": in_verl_models("fast_pos_embed_interpolate", "qwen3_vl", "qwen3_5"),

@@ -185,7 +185,7 @@ class _Walk:
                 self.visit(callee)
         kind = self.class_of(function)
         for name in attributes:
-            if callable(getattr(Tensor, name, None)) and name not in _MOVES:
+            if callable(getattr(Tensor, name, None)) and name not in (*_MOVES, "__call__"):  # which is its metaclass's
                 self.confirm(Tensor, name)
             if kind and callable(getattr(kind, name, None)) and not hasattr(nn.Module, name):
                 self.methods[name] = getattr(kind, name)

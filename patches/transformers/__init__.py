@@ -2,7 +2,7 @@
 
 from accel.patches.transformers import checkpointing, loss, mixed_batches, trusted, watching
 from accel.patches.transformers.compact import text
-from accel.patches.transformers.generate import loop
+from accel.patches.transformers.generate import loop, sampling
 from accel.patches.transformers.layers import attention, blocks, experts, matmul, mlp, norms, residual, rotary
 from accel.patches.transformers.packing import flash, samples
 from accel.patches.transformers.vision import deepstack, grids, positions, tower
@@ -10,7 +10,7 @@ from accel.patches.transformers.vision import deepstack, grids, positions, tower
 # Advice is given in this order, which is that of the usual gain.
 _MODULES = [
     *[checkpointing, watching, blocks, norms, residual, mlp, rotary, attention, tower, grids, positions, deepstack],
-    *[matmul, experts, loop, samples, flash, mixed_batches, text, loss],
+    *[matmul, experts, loop, sampling, samples, flash, mixed_batches, text, loss],
 ]
 PATCHES = [patch for module in _MODULES for patch in module.PATCHES]
 trusted.declare()

@@ -412,6 +412,16 @@ def backward_in_another_thread(scene):
     scene.before_backward.append(differentiate)
 
 
+@habit("sample")
+def filters_tied_scores(scene):
+    """The tiny vocabularies have room for the top 2 alone. A processor makes ties, at which top-p then cuts."""
+
+    def coarsen(ids, scores):
+        return scores.argsort(stable=True).argsort().div(3, rounding_mode="floor").float()
+
+    scene.arguments |= {"top_k": 2, "top_p": 0.5, "min_p": 0.1, "logits_processor": [coarsen]}
+
+
 @habit(*GENERATING)
 def streamer_that_crops_the_cache(scene):
     class Cropping:

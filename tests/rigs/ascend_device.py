@@ -172,10 +172,12 @@ def _addmm_to_float32(total, a, b, out_dtype, *, out, **factors):
     return torch.addmm(total, a.to(out_dtype), b.to(out_dtype), out=out, **factors)
 
 
-# torch_npu has these where the CPU has none.
+# torch_npu has these where the CPU has none, or another.
 HOST_KERNELS = {
     aten.addmm.dtype_out: _addmm_to_float32,
     aten.matmul_backward.default: _matmul_backward,
+    # An assumption, which the patch `sampling` probes on the card: ties keep their order.
+    aten.sort.default: lambda *args, **kwargs: torch.sort(*args, **kwargs, stable=True),
     aten.histc.default: lambda x, *args, **kwargs: torch.histc(x.double(), *args, **kwargs).to(x.dtype),
 }
 

@@ -8,10 +8,12 @@ import os
 import torch
 from torch.utils._pytree import tree_map_only
 
-from rigs.cuda import attention, dropout, operator_formulas  # noqa: F401  (they define formulas)
+from rigs.cuda import attention, driver, dropout, operator_formulas  # noqa: F401  (they define formulas)
 from rigs.cuda.formula import operators, overload
 
 LAUNCH_NOTHING = {"resize_", "set_", "record_stream", "_local_scalar_dense", "_fused_sdp_choice"}
+if driver.DRY:
+    LAUNCH_NOTHING.add("_assert_async")  # by which `multinomial` would reject the values that were left out
 # Their host code reads what their own kernel wrote.
 ON_THE_HOST = ["equal", "nonzero", "_unique", "_unique2", "unique_consecutive", "unique_dim"]
 _overrides = torch.library.Library("aten", "IMPL")

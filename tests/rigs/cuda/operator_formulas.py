@@ -39,6 +39,12 @@ def addmm_activation(use_gelu, **arguments):
     return gelu(total, approximate="tanh") if use_gelu else total.relu()
 
 
+@formula("sort.stable", "sort.values_stable")
+def sort(x, dim, descending, **_):
+    """A GPU's merge and radix sorts keep ties in order, asked or not. The CPU's does not."""
+    return torch.sort(x, dim=dim, descending=descending, stable=True)
+
+
 @formula("_softmax")
 def softmax(x, dim, half_to_float):
     return widened(x).softmax(dim)

@@ -104,7 +104,7 @@ bool is_left_out(const Stack& arguments, const Stack& results) {
 void write_blanks(const std::string& op, const Stack& results) {
   for (auto& tensor : tensors_in(results)) {
     if (op == "aten::eq") tensor.fill_(true);
-    else if (tensor.nbytes() <= rig::DRY_BYTES) tensor.zero_();
+    else if (tensor.nbytes() <= rig::DRY_BYTES || tensor.scalar_type() == at::kLong) tensor.zero_();  // as indices
   }
 }
 
