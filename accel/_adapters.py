@@ -17,6 +17,7 @@ from accel._dispatch._select import is_offered
 from accel._guards._bare import why_not_dense, why_not_float, why_not_readable
 from accel._guards._edits import safe_to_save
 from accel._guards._gathering import gathered, is_partitioned, keeps_nothing_for_long
+from accel._registry._casts import cast
 from accel._registry._op import is_autocasting, matmul_dtype
 from accel._report._record import note_refusal, note_run
 from accel._report._refusal import Cause, Refusal
@@ -34,7 +35,7 @@ def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """
     if weight.dtype == dtype and weight.requires_grad and distributed.is_available() and distributed.is_initialized():
         return weight.view_as(weight)
-    return weight.to(dtype)
+    return cast(weight, dtype)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from accel._registry._casts import cast
+
 Args = tuple[Any, ...]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SCHEMA_TYPES = {
@@ -188,4 +190,4 @@ def autocast(*tensors: Any) -> Args:
     if not is_autocasting(tensors[0]):
         return tensors
     dtype = torch.get_autocast_dtype(tensors[0].device.type)
-    return tuple([t.to(dtype) if t is not None and t.dtype in FLOATS else t for t in tensors])
+    return tuple([cast(t, dtype) if t is not None and t.dtype in FLOATS else t for t in tensors])

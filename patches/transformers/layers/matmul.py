@@ -1,13 +1,15 @@
 """Matmuls where PyTorch's are slow and a backend offers a `linear`: in bf16, and of a few fp32 rows in inference.
 
-This can go once, on every processor, PyTorch's bf16 matmul keeps up with its fp32 one, and that with the memory.
+A layer also takes the cast of its weight from here, where `generate` keeps one. The rest can go once, on every
+processor, PyTorch's bf16 matmul keeps up with its fp32 one, and that with the memory.
 """
 
 from typing import Any
 
 from torch import Tensor, nn
+from torch._C import _nn
 
-from accel._internal import why_not_readable
+from accel._internal import KeptCasts, autocast, current, is_autocasting, kept_cast, matmul_dtype, why_not_readable
 from accel.ops._linear import linear
 from accel.ops._linear.matmul import is_few_fp32_rows, is_slow
 from accel.patches.transformers.modeling import Modeling, per_family
@@ -28,7 +30,15 @@ def call_layer(layer: Any, x: Tensor) -> Any:
         weight = layer._parameters.get("weight")  # which ZeRO-3 would gather if it were read as an attribute
         if weight is not None and is_few_fp32_rows(x, weight) and _is_readable("linear", layer):
             return linear(x, weight, layer.bias)
+    if _has_a_kept_cast(layer, x) and _is_readable("decode_casts", layer):
+        return _nn.linear(*autocast(x, layer.weight, layer.bias))
     return layer(x)
+
+
+def _has_a_kept_cast(layer: Any, x: Tensor) -> bool:
+    if current(KeptCasts) is None or type(layer) is not nn.Linear or not is_autocasting(x):
+        return False
+    return kept_cast(layer._parameters.get("weight"), matmul_dtype(x)) is not None
 
 
 def _is_readable(patch: str, layer: Any) -> bool:
