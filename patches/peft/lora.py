@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from accel._internal import (
+    FLOATS,
     ActiveAdapter,
     Layer,
     Status,
@@ -31,18 +32,39 @@ from accel._internal import (
     why_not_readable,
 )
 from accel.patches.fingerprints import FINGERPRINTS
+from accel.patches.transformers.layers.adapted import (
+    NO_ADAPTER,
+    Adapted,
+    decode_projections,
+    is_decoding,
+    is_known_base,
+    step_readers,
+)
 from accel.patches.transformers.layers.matmul import call_layer
-from accel.plugin import Bypassed, Patch, Refusal, Unavailable, note_refusal, reroute, rewrite, splice, why_not_bare
+from accel.plugin import (
+    Bypassed,
+    Patch,
+    Refusal,
+    Unavailable,
+    is_plain,
+    note_refusal,
+    reroute,
+    rewrite,
+    splice,
+    why_not_bare,
+)
 
 _PLAIN, _QUANTIZED = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
 _DROPOUT, _IDENTITY = Bypassed(nn.Dropout), Bypassed(nn.Identity)
 _ROWS_TO_DEQUANTIZE = 32  # for fewer, bitsandbytes multiplies by the packed weight
-_UNFUSED = "Embedding", "_ConvNd", "MultiheadAttention", "ParamWrapper", "Linear8bitLt"
+_UNFUSED = "Embedding", "_ConvNd", "MultiheadAttention", "ParamWrapper"
 Reader = Callable[[Any, Tensor], Layer | Refusal | None]
+StepReader = Callable[[Any, Tensor], Adapted | None]
 
 
 def _fuse_plain(module: ModuleType) -> None:
     _fuse(module, "Linear", FINGERPRINTS["LoRA Linear.forward"], _read_plain)
+    _list_the_others(module)
 
 
 def _fuse_4bit(module: ModuleType) -> None:
@@ -52,27 +74,42 @@ def _fuse_4bit(module: ModuleType) -> None:
     _fuse(module, "Linear4bit", FINGERPRINTS["LoRA Linear4bit.forward"], reader)
 
 
+def _fuse_8bit(module: ModuleType) -> None:
+    if not hasattr(module, "Linear8bitLt"):
+        raise Unavailable(Refusal("absent", "this bitsandbytes", "has no 8-bit layer"))
+    _fuse(module, "Linear8bitLt", FINGERPRINTS["LoRA Linear8bitLt.forward"], _read_8bit)
+
+
 def _fuse(module: ModuleType, name: str, known: Collection[str], reader: Reader) -> None:
-    kind = getattr(module, name)
+    kind, step_reader = getattr(module, name), partial(_read_for_decoding, module.__name__ == _QUANTIZED)
     splice(
         module,
         f"{name}.forward",
         fingerprint=known,
         guard="_layer := layer_to_fuse(self, x, args, kwargs)",
-        fused="return project_adapted(x, _layer)",
-        helpers={"layer_to_fuse": partial(_layer_to_fuse, reader), "project_adapted": project_adapted},
+        fused="return project(x, _layer)",
+        helpers={"layer_to_fuse": partial(_layer_to_fuse, reader, step_reader), "project": _project},
     )
-    assign(readers, kind, partial(_read, reader, Bypassed(kind)))
-    _list_the_others(module)
+    stock = Bypassed(kind)
+    assign(readers, kind, partial(_read, reader, stock))
+    assign(step_readers, kind.forward, lambda layer, x: None if why_not_bare(layer, stock) else step_reader(layer, x))
 
 
-def _layer_to_fuse(reader: Reader, module: Any, x: Tensor, args: object, kwargs: object) -> Layer | None:
+def _project(x: Tensor, layer: Layer | Adapted) -> Tensor:
+    return project_adapted(x, layer) if isinstance(layer, Layer) else decode_projections(x, [layer])[0]
+
+
+def _layer_to_fuse(
+    reader: Reader, step_reader: StepReader, module: Any, x: Tensor, args: object, kwargs: object
+) -> Layer | Adapted | None:
     if is_dynamo_compiling():
         note_refusal("lora", Refusal("compiling", "the compiler", "gets PEFT's own code, and fuses that by itself"))
         return None
     if args or kwargs:
         note_refusal("lora", Refusal("unsupported", "the call", "has further arguments, such as adapter_names"))
         return None
+    if is_decoding(x) and (adapted := step_reader(module, x)):
+        return None if adapted.term is NO_ADAPTER else adapted
     layer = _read(reader, None, module, x)
     if isinstance(layer, Layer) and not layer.adapters:
         return None
@@ -89,6 +126,27 @@ def _read(reader: Reader, stock: Bypassed | None, module: Any, x: Tensor) -> Lay
         if isinstance(module := lent(module), Refusal):
             return module
     return (stock and why_not_bare(module, stock)) or reader(module, x)
+
+
+def _read_for_decoding(is_quantized: bool, module: Any, x: Tensor) -> Adapted | None:
+    """All else takes the path of training, which says why if it falls back too."""
+    adapters = _active_adapters(module, x, casts_input=not (is_quantized and torch.is_autocast_enabled()))
+    base = module._modules.get("base_layer")
+    if not isinstance(adapters, list) or len(adapters) > 1 or not is_known_base(base):
+        return None
+    if not adapters:
+        return Adapted(base, NO_ADAPTER)
+    (adapter,) = adapters
+    a, b = adapter.a, adapter.b
+    if adapter.dropout or adapter.bias is not None or a.dtype != b.dtype or a.dtype not in FLOATS:
+        return None
+    if not (a.device == b.device == x.device and is_plain(a) and is_plain(b)):
+        return None
+    if is_autocasting(x):  # where PEFT sums two 16-bit dtypes in fp32, over a quantised base
+        fits = not is_quantized or x.dtype in (torch.float32, matmul_dtype(x))
+    else:
+        fits = adapter.dropout_dtype == a.dtype
+    return Adapted(base, (a, b, adapter.scale)) if fits else None
 
 
 def _read_plain(module: Any, x: Tensor) -> Layer | Refusal | None:
@@ -109,6 +167,12 @@ def _read_4bit(stock: Bypassed, module: Any, x: Tensor) -> Layer | Refusal | Non
     if not isinstance(adapters, list):
         return adapters
     return Layer(None, base.bias, adapters, partial(_dequantize, base, matmul_dtype(x))) if adapters else None
+
+
+def _read_8bit(module: Any, x: Tensor) -> Refusal | None:
+    if module.disable_adapters or module.merged:
+        return None
+    return Refusal("unsupported", f"{_QUANTIZED}.Linear8bitLt", "is fused only in decoding")
 
 
 def _why_not_dequantized(base: Any, x: Tensor) -> Refusal | None:
@@ -184,9 +248,10 @@ def _advice(status: Status) -> str:
     return ""
 
 
-_OPS = "lora_linear", "dropout_mask", "lora_down", "lora_down_grad"
+_OPS = "lora_linear", "dropout_mask", "lora_down", "lora_down_grad", "lora_add", "lora_add_swiglu", "lora_add_qkv"
 PATCHES = [
     Patch("lora", _PLAIN, _fuse_plain, ops=_OPS, label="LoRA", advice=_advice),
     Patch("lora", _QUANTIZED, _fuse_4bit, ops=_OPS),
+    Patch("lora", _QUANTIZED, _fuse_8bit, ops=_OPS),
     Patch("linear", _PLAIN, _reroute_the_base, ops=("linear",)),
 ]

@@ -10,6 +10,7 @@ from accel import ops
 from accel._internal import any_is_adapted, contains, gathered, project_gated, project_together, safe_to_save
 from accel.ops._linear import linear_swiglu
 from accel.patches.fingerprints import FINGERPRINTS
+from accel.patches.transformers.layers.adapted import decode_gated, is_decoding, read_for_decoding
 from accel.patches.transformers.layers.matmul import call_layer, only_multiply
 from accel.patches.transformers.modeling import Modeling, per_family
 from accel.plugin import Bypassed, is_offered, recognise, splice, why_not_bare
@@ -40,6 +41,8 @@ def _fuse(patch: str, model: Modeling, part: str) -> None:
 def gated_mlp(mlp: Any, x: Tensor, patch: str) -> Any:
     gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     if any_is_adapted(gate, up, down):
+        if is_decoding(x) and (layers := read_for_decoding(x, gate, up)):
+            return call_layer(down, decode_gated(x, layers))
         return _adapted_mlp(gate, up, down, x)
     if is_offered("linear_swiglu", x.device) and only_multiply(patch, gate, up):
         return call_layer(down, linear_swiglu(x, gate.weight, up.weight))

@@ -8,6 +8,7 @@ from torch import Tensor, is_grad_enabled
 
 from accel._internal import (
     SkippedCode,
+    any_is_adapted,
     current,
     gathered,
     project_together,
@@ -22,6 +23,7 @@ from accel.ops._rotary import rotary_qk
 from accel.ops._zero_centred import zero_centred_norm_rotary_qk
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.generate.step import Step
+from accel.patches.transformers.layers.adapted import decode_projections, is_decoding, read_for_decoding
 from accel.patches.transformers.layers.matmul import call_layer, only_multiply
 from accel.patches.transformers.layers.norms import epsilon, stock_norm, why_not_norm
 from accel.patches.transformers.modeling import Modeling, per_family
@@ -138,6 +140,8 @@ class _Replaced:
 
 def _project(attention: Any, x: Tensor) -> Sequence[Tensor]:
     q, k, v = attention.q_proj, attention.k_proj, attention.v_proj
+    if any_is_adapted(q, k, v) and is_decoding(x) and (layers := read_for_decoding(x, q, k, v)):
+        return decode_projections(x, layers)
     if current(Step) and is_offered("linear_qkv", x.device) and only_multiply("generate", q, k, v):
         return linear_qkv(x, q.weight, k.weight, v.weight)
     queries, keys, values = project_together(x, q, k, v) or (call_layer(q, x), call_layer(k, x), call_layer(v, x))
