@@ -6,6 +6,7 @@ from accel._adapters import (
     ActiveAdapter,
     Layer,
     any_is_adapted,
+    has_a_base,
     is_fusible,
     lent,
     project_adapted,
@@ -50,6 +51,7 @@ from accel._loss._scores import scores, why_not_scored
 from accel._models import _mrope as mrope
 from accel._models._blank import blank_image
 from accel._models._families import FAMILIES, Family
+from accel._registry._casts import KeptCasts, kept_cast
 from accel._registry._changes import assign
 from accel._registry._discovery import registry
 from accel._registry._hooks import Groundwork

@@ -100,6 +100,10 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
         "9eca95da60fd": "peft 0.17.0 to 0.17.1",
         "ed38075d6a9d": "peft 0.18.0 to 0.22.0",
     },
+    "LoRA Linear8bitLt.forward": {
+        "0af08425218c": "peft 0.17.0 to 0.17.1",
+        "d3d7c4676730": "peft 0.18.0 to 0.22.0",
+    },
     "compressed-tensors set_forward_quantized": {
         "17c859aac39e": "compressed-tensors 0.15.0 to 0.21.0",
     },

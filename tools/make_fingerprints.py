@@ -125,6 +125,7 @@ ENTRIES = {
     "verl position embeddings": in_verl_models("fast_pos_embed_interpolate", "qwen3_vl", "qwen3_5"),
     "LoRA Linear.forward": Entry("peft", [("peft.tuners.lora.layer", "Linear.forward")]),
     "LoRA Linear4bit.forward": Entry("peft", [("peft.tuners.lora.bnb", "Linear4bit.forward")]),
+    "LoRA Linear8bitLt.forward": Entry("peft", [("peft.tuners.lora.bnb", "Linear8bitLt.forward")]),
     "compressed-tensors set_forward_quantized": Entry(
         "compressed-tensors", [("compressed_tensors.quantization.lifecycle.forward", "set_forward_quantized")]
     ),

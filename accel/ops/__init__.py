@@ -22,6 +22,7 @@ from accel.ops import (  # noqa: F401
     _linear_cross_entropy,
     _linear_gelu,
     _lora,
+    _lora_add,
     _lora_down,
     _norm_rotary,
     _prefix_attention,

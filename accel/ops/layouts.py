@@ -5,6 +5,7 @@ from accel.ops._cross_entropy.kernels import cross_entropy_kernel
 from accel.ops._experts.layout import GroupedMatmul, Routing, has_few_expert_rows
 from accel.ops._linear.layout import row_bucket
 from accel.ops._lora.projections import LORA_KERNEL
+from accel.ops._lora_add.layout import AdaptedProjection, lora_add_kernels
 from accel.ops._norm.kernels import NormKernels
 from accel.ops._norm.layout import NormGradLayout, NormLayout
 from accel.ops._norm_rotary.kernels import norm_rotary_kernel
@@ -15,6 +16,7 @@ from accel.ops._rows import Rows, allocator
 
 __all__ = [
     "LORA_KERNEL",
+    "AdaptedProjection",
     "GroupedMatmul",
     "NormGradLayout",
     "NormKernels",
@@ -26,6 +28,7 @@ __all__ = [
     "allocator",
     "cross_entropy_kernel",
     "has_few_expert_rows",
+    "lora_add_kernels",
     "norm_rotary_kernel",
     "rotary_kernels",
     "row_bucket",

@@ -19,6 +19,7 @@ def _load() -> list[Kernel]:
         dropout_mask,
         experts,
         linear,
+        lora_add,
         norm,
         norm_rotary,
         rotary,
@@ -27,7 +28,7 @@ def _load() -> list[Kernel]:
 
     kernels = [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, *norm_rotary.KERNELS, cross_entropy.KERNEL]
     kernels += [experts.DECODING_KERNEL, experts.KERNEL, decode_attention.KERNEL, LORA_KERNEL, dropout_mask.KERNEL]
-    kernels += [decode_attention.SHARED_KERNEL]
+    kernels += [decode_attention.SHARED_KERNEL, *lora_add.KERNELS]
     if build.has_native_bf16():  # PyTorch's own bf16 matmul and attention are then the faster
         return [*kernels, linear.DECODING_KERNEL]
     return [*kernels, linear.KERNEL, *attention.KERNELS]

@@ -69,7 +69,7 @@ def _occurs(op: Op, tokens: int, backward: bool) -> bool:
         return 1 < tokens <= _LONGEST_SHARED_PROMPT
     if op.name in ("dropout_mask", "lora_down", "lora_down_grad"):
         return tokens > 1  # these are for training
-    return op.name != "linear_qkv" or tokens <= _MOST_DECODED_ROWS
+    return not op.name.startswith(("linear_qkv", "lora_add")) or tokens <= _MOST_DECODED_ROWS
 
 
 def _is_a_matmul_left_to_stock(case: "OpCase") -> bool:

@@ -512,6 +512,43 @@ for each in [
     HABITS[f"{each.__name__}_during_a_call"] = Habit(partial(during_a_call, each), GENERATING)
 
 
+def under_autocast(scene):
+    """Autocast keeps the casts of trained weights, so only a write to a frozen one shows."""
+
+    def call():
+        with torch.autocast(torch.device(scene.device).type, torch.bfloat16):
+            _, logits = scene.call()
+        return logits
+
+    scene.base.requires_grad_(False)
+    scene.arguments |= {"logits_processor": None, "sequence_bias": [[[7], 100.0]]}  # so that no tie decides a token
+    scene.calls = [call]
+
+
+def scale_the_head(scene):
+    scene.base.get_output_embeddings().weight.data.mul_(1.3)
+
+
+@habit("greedy", tolerance=5e-2)
+def autocast_with_a_write_between_calls(scene):
+    under_autocast(scene)
+    scene.calls += [partial(scale_the_head, scene), *scene.calls]
+
+
+@habit("greedy", tolerance=5e-2)
+def autocast_with_a_write_by_a_processor(scene):
+    under_autocast(scene)
+    del scene.arguments["logits_processor"]
+    scene.at_some_token(partial(scale_the_head, scene))
+
+
+@habit("greedy", tolerance=5e-2)
+def autocast_with_a_write_by_a_hook(scene):
+    under_autocast(scene)
+    module = scene.random.choice([scene.base, scene.base.get_output_embeddings(), scene.text.norm])
+    module.register_forward_pre_hook(lambda *_: scale_the_head(scene))
+
+
 @habit(*TRAINING)
 def optimizer_steps(scene):
     optimizer = torch.optim.SGD(scene.model.parameters(), 0.1)

@@ -72,6 +72,16 @@ def _switch_adapters(scene):
     scene.calls += [change, scene.call]
 
 
+def _change_during_a_call(scene):
+    def change():
+        layer = scene.pick(peft.tuners.lora.Linear)
+        layer.lora_B.default.weight.data.mul_(3)
+        layer.scale_layer(scene.random.choice([1, 2]))
+
+    _tune(peft.LoraConfig, {"target_modules": "all-linear"}, scene)
+    scene.at_some_token(change)
+
+
 if peft:
     for name, kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING.items():
         jobs = tuple(job for job in JOBS if job != "log-probs" or not issubclass(kind, peft.PromptLearningConfig))
@@ -81,3 +91,4 @@ if peft:
         set_up = partial(_tune, peft.LoraConfig, settings)
         HABITS[f"LoRA {name}"] = Habit(set_up, JOBS, without="compact" if name == "dropout" else "")
     HABITS["LoRA switched between calls"] = Habit(_switch_adapters, ("score", "greedy"))
+    HABITS["LoRA changed during a call"] = Habit(_change_during_a_call, ("greedy",))

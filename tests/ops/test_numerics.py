@@ -36,10 +36,11 @@ _DECODE = ("decode_attention", "shared_decode_attention")
 _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk"}
 _EVERYWHERE |= {"cross_entropy", "experts", "lora_linear"}
 _QWEN3_5 = {"zero_centred_rms_norm", "add_zero_centred_rms_norm", "zero_centred_norm_rotary_qk", "gated_rms_norm"}
+_ADAPTERS = {"lora_add", "lora_add_swiglu", "lora_add_qkv"}
 KERNELS = {
-    "cpu": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear", *_DECODE, "dropout_mask", *ATTENTIONS},
+    "cpu": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear", *_DECODE, "dropout_mask", *ATTENTIONS, *_ADAPTERS},
     "cuda": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear_qkv", "linear_swiglu", *_DECODE, *_VARLEN}
-    | {"dropout_mask", "lora_down", "lora_down_grad", "linear_gelu", "routing_weights"},
+    | {"dropout_mask", "lora_down", "lora_down_grad", "linear_gelu", "routing_weights", *_ADAPTERS},
     "npu": {*_EVERYWHERE, "linear_swiglu", "linear_cross_entropy", "decode_attention", *ATTENTIONS},
 }
 

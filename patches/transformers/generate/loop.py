@@ -30,6 +30,7 @@ from accel._internal import (
 from accel.patches.transformers.caches import cache_in, cached_length, why_not_a_plain_cache
 from accel.patches.transformers.calls import GENERATION
 from accel.patches.transformers.generate.call import Generation
+from accel.patches.transformers.generate.casts import keeping_casts
 from accel.patches.transformers.generate.decoder import Length
 from accel.patches.transformers.generate.guards import StepGuard, is_one_token, why_not_the_call
 from accel.patches.transformers.generate.step import Step
@@ -78,10 +79,11 @@ def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: An
         _new_caches.discard(cache)
         call.pads_finished_rows = any(hasattr(each, "eos_token_id") for each in criteria)
         call.streamer = options.get("streamer")
+    casts = keeping_casts(model, len(input_ids), dict(options))  # which looks at the caller's own streamer
     if call.streamer is not None:
         options["streamer"] = _Streamer(call.streamer, call)
     # To the very end, since a wait for the device would break another call's capture.
-    with using(model.device), entered(call):
+    with using(model.device), casts, entered(call):
         try:
             return loop(model, input_ids, **options)
         finally:
@@ -218,5 +220,6 @@ PATCHES = [
     Patch("decode_graph", GENERATION, _watch_calls),  # the decoder asks whether it is on
     Patch("generate", GENERATION, _watch_the_stop_check, ops=_OPS),
     Patch("stop_check", GENERATION, _watch_the_stop_check),  # and the call whether this is
+    Patch("decode_casts", GENERATION, _watch_calls),  # and `keeping_casts` whether this is
     *per_family("generate", _take_the_steps, ops=_OPS),
 ]
