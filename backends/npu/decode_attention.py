@@ -4,7 +4,7 @@ import torch_npu
 from torch import Tensor
 
 from accel.backends.npu import limits
-from accel.ops._decode_attention.layout import hidden_by_token
+from accel.ops.layouts import hidden_by_token
 from accel.plugin import Kernel
 
 

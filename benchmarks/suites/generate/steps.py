@@ -18,7 +18,7 @@ from accel.benchmarks.runner import Implementation, ModelCase, Turn, accel_at_wo
 from accel.benchmarks.runner.resident_model import ResidentModel
 from accel.benchmarks.runner.subject import Batch, Lora, always_token_one
 
-WARM_UP_TOKENS = 8  # enough to capture a graph and replay it
+WARM_UP_TOKENS = 10  # enough to capture a graph and replay it
 _COPIES = 8  # in a turn
 
 
@@ -28,8 +28,7 @@ def graph_metrics(resident: ResidentModel, steps: int) -> Iterator[dict[str, flo
     metrics: dict[str, float] = {}
     implementation, before = resident.implementation, accel.status().decoding
     yield metrics
-    has_graphs = implementation.is_accel and "decode_graph" not in implementation.options.get("skip", ())
-    if has_graphs and resident.device.type != "cpu":
+    if implementation.is_accel and "decode_graph" not in implementation.options.get("skip", ()):
         after = accel.status().decoding
         metrics["capture_seconds"] = after.capture_seconds - before.capture_seconds
         metrics["replayed"] = (after.replayed_steps - before.replayed_steps) / steps
