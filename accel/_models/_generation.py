@@ -19,6 +19,20 @@ class Generation:
     """All the rest of the call, a graph's capture included, over the tokens after the first."""
 
 
+@dataclass
+class _Clock:
+    """A logits processor. transformers inspects its `__call__` at each token, which is slow for a plain function."""
+
+    steer: Callable[[Tensor], Tensor] | None
+    prefill_end: float = 0.0
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if not self.prefill_end:  # a wait at every token would keep the host from running ahead of the device
+            synchronize(scores.device)
+            self.prefill_end = time.perf_counter()
+        return self.steer(scores) if self.steer else scores
+
+
 def timed_generation(
     model: Any,
     inputs: Any,
@@ -29,15 +43,7 @@ def timed_generation(
     **options: Any,
 ) -> Generation:
     """`steer` gets the scores of each step and returns those to choose by. The options are `generate`'s."""
-    prefill_end = 0.0
-
-    def clock(ids: Tensor, scores: Tensor) -> Tensor:
-        nonlocal prefill_end
-        if not prefill_end:  # a wait at every token would keep the host from running ahead of the device
-            synchronize(scores.device)
-            prefill_end = time.perf_counter()
-        return steer(scores) if steer else scores
-
+    clock = _Clock(steer)
     synchronize(model.device)
     start = time.perf_counter()
     output = model.generate(
@@ -50,8 +56,8 @@ def timed_generation(
         **options,
     )
     synchronize(model.device)
-    decode_seconds = time.perf_counter() - prefill_end
+    decode_seconds = time.perf_counter() - clock.prefill_end
     sequences, logits = (output.sequences, output.logits) if keep_logits else (output, ())
     tokens = sequences[0, inputs["input_ids"].shape[1] :].tolist()
     steps = len(tokens) - 1
-    return Generation(tokens, logits, prefill_end - start, decode_seconds / steps if steps else 0.0)
+    return Generation(tokens, logits, clock.prefill_end - start, decode_seconds / steps if steps else 0.0)

@@ -96,9 +96,13 @@ static __attribute__((noinline)) void dot(const Vec* a, const Stretch& s, int j,
   constexpr int LINE = 64 / sizeof(X), LINES = (UNIT + LINE - 1) / LINE;
   int64_t pace = UNIT / groups, ahead = s.length + s.length * group / groups;
   for (int64_t k = 0; k < s.length; k += UNIT, a += 4 * ROWS, ahead += pace) {
-    if (ROWS > 2 || groups > 1)  // one or two rows keep memory busy as it is
+    if (ROWS > 2 || groups > 1) {
 #pragma GCC unroll 32
       for (int p = 0; p < COLUMNS * LINES; p++) __builtin_prefetch(b[p / LINES] + ahead + p % LINES * LINE, 0, 2);
+    } else {  // one or two rows keep memory busy as it is, and gain only from the next few lines
+#pragma GCC unroll 32
+      for (int p = 0; p < COLUMNS * LINES; p++) __builtin_prefetch(b[p / LINES] + k + (5 + p % LINES) * LINE, 0, 3);
+    }
     add_products<0>(sums, a, b, k);
     add_products<1>(sums, a, b, k);
     add_products<0>(sums, a + 2 * ROWS, b, k + STEP);
