@@ -67,9 +67,10 @@ class Snapshot:
     def _current_items(self) -> Iterator[Any]:
         return map(operator.getitem, self._owners, self._keys)
 
-    def _current_addresses(self) -> list[int]:
+    def _current_addresses(self) -> list[object]:
+        """With the shapes and strides, since `.data` may be set to a view that begins where the tensor did."""
         with torch._C.DisableTorchFunctionSubclass():  # or each quantised weight would run Python
-            return list(map(Tensor.data_ptr, self._tensors))
+            return [list(map(read, self._tensors)) for read in (Tensor.data_ptr, Tensor.size, Tensor.stride)]
 
     def _current_replacements(self) -> list[object]:
         return [stock.code.replacements for stock, _ in self._code]

@@ -66,6 +66,13 @@ def new_method(model, cache, monkeypatch):
 
 
 @change
+def weights_pruned_by_views(model, cache, monkeypatch):
+    mlp = model.get_decoder().layers[0].mlp
+    for layer, axis in [(mlp.gate_proj, 0), (mlp.up_proj, 0), (mlp.down_proj, 1)]:
+        layer.weight.data = layer.weight.data.narrow(axis, 0, 32)
+
+
+@change
 def new_class(model, cache, monkeypatch):
     model.get_decoder().layers[0].mlp.act_fn.__class__ = torch.nn.Tanh
 

@@ -1,9 +1,12 @@
 """Under `compact`, finished rows leave the step and a group holds its prompt once. The caller sees stock's results."""
 
+import contextlib
 import copy
 import gc
 import pickle
+import string
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import family_models
 import pytest
@@ -16,9 +19,11 @@ from transformers import DynamicCache
 
 import accel
 from accel._context import current
+from accel._models import tiny_inputs
 from accel._models._families import FAMILIES
 from accel.patches.transformers.caches import attending
 from accel.patches.transformers.generate.call import Generation
+from accel.patches.transformers.generate.folded import Folded
 from accel.patches.transformers.generate.prompts import find_groups
 from accel.plugin import is_offered
 from generation import at_token, cache_of, decoding, ending_after, generate, passing, states_of, with_lora
@@ -93,16 +98,18 @@ def test_each_family(model_type):
     model = family_models.build(model_type)
     batch = left_padded([[1, 2, 3, 4, 5], [1, 2, 6]] * 3)
     batch = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    options = {"return_dict_in_generate": False}
     with kernel_calls("cpu") as calls:
-        stock, ours = stock_and_ours(lambda: roll_out(model, batch), skip="decode_graph")
-    assert_same_answers(ours, stock, batch)
+        stock, ours = stock_and_ours(lambda: roll_out(model, batch, **options), skip="decode_graph")
+    assert all(map(torch.equal, ours, stock))
     assert calls["shared_decode_attention"] == family_models.attention_layers(model) * (TOKENS - 1)
     totals = accel.status().decoding
-    # Each token of an answer is fed once, but for the last of the longest.
-    assert totals.row_steps == sum(min(length, TOKENS - 1) for length in LENGTHS)
+    assert totals.row_steps == sum(LENGTHS) - len(LENGTHS)  # each token of an answer but the last is fed
     assert totals.row_steps + totals.finished_row_steps == len(LENGTHS) * (TOKENS - 1)
     assert totals.shared_prompt_tokens == 2 * 4 + 2 * 2
     assert not fallbacks("compact") | fallbacks("generate")
+    stock, ours = stock_and_ours(lambda: roll_out(model, batch))
+    assert_same_answers(ours, stock, batch)
 
 
 @pytest.mark.cuda_ci
@@ -274,6 +281,57 @@ def test_dropout_keeps_all_rows_so_that_the_draws_are_stocks():
     assert (accel.status().decoding.finished_row_steps, fallbacks("compact")) == (0, {("unsupported", "dropout")})
 
 
+def test_dropout_in_the_head_gets_all_rows():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["lm_head"], lora_dropout=0.3, init_lora_weights=False)
+    model, batch = peft.get_peft_model(family_models.build("qwen3_vl"), config).train(), two_groups()
+    stock, ours = stock_and_ours(lambda: roll_out(model, batch))
+    assert_same_answers(ours, stock, batch)
+    assert accel.status().decoding.finished_row_steps
+
+
+def test_stop_strings(model):
+    tokenizer, batch = tiny_inputs.byte_level_processor(patch_size=4).tokenizer, two_groups()
+    options = {"stop_strings": list(string.ascii_letters), "tokenizer": tokenizer, "stopping_criteria": None}
+    options |= {"return_dict_in_generate": False}
+    stock, ours = stock_and_ours(lambda: roll_out(model, batch, **options)[0])
+    assert torch.equal(ours, stock)
+    assert accel.status().decoding.finished_row_steps
+    assert not fallbacks("generate")
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_an_error_while_rows_leave_loses_nothing(model, monkeypatch, error):
+    def indexed(folded, rows, stock=Folded._indexed):
+        if len(rows) == 4:
+            raise error
+        return stock(folded, rows)
+
+    batch, cache = two_groups(), DynamicCache()
+    stock, _ = roll_out(model, batch)
+    accel.patch_all(compact=True, strict=True)
+    monkeypatch.setattr(Folded, "_indexed", indexed)
+    with pytest.raises(error) if error is KeyboardInterrupt else contextlib.nullcontext():
+        assert torch.equal(roll_out(model, batch, **passing(cache))[0].sequences, stock.sequences)
+    expected = cache_of(stock)
+    if missing := expected.get_seq_length() - cache.get_seq_length():
+        expected.crop(-missing)
+    assert_same_keys(cache, expected, batch, LENGTHS)
+
+
+def test_another_thread_reads_the_cache_just_as_rows_are_to_leave(model, monkeypatch):
+    def keep(folded, *args, stock=Folded.keep):
+        with ThreadPoolExecutor(1) as pool:
+            assert len(pool.submit(lambda: cache.layers[0].keys).result()) == len(LENGTHS)
+        stock(folded, *args)
+
+    batch, cache = two_groups(), DynamicCache()
+    stock = roll_out(model, batch)
+    accel.patch_all(compact=True, strict=True)
+    monkeypatch.setattr(Folded, "keep", keep)
+    assert_same_answers(roll_out(model, batch, **passing(cache)), stock, batch)
+
+
 def test_where_the_kernel_is_off_each_row_keeps_a_copy(model):
     batch = two_groups()
     stock, ours = stock_and_ours(lambda: roll_out(model, batch), skip="shared_decode_attention")
@@ -301,7 +359,7 @@ def test_after_an_error_the_callers_cache_is_whole(model):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_recurrent_states_of_the_longest_rows_are_stocks(mode):
+def test_recurrent_states_that_the_caller_gets_are_stocks(mode):
     model, batch = family_models.build("qwen3_5"), two_groups()
     with mode():
         stock, ours = stock_and_ours(lambda: roll_out(model, batch))
@@ -309,4 +367,5 @@ def test_recurrent_states_of_the_longest_rows_are_stocks(mode):
     for mine, theirs in zip(*(states_of(cache_of(each[0])) for each in (ours, stock)), strict=True):
         assert mine.shape == theirs.shape
         if mine.shape[2] != batch["input_ids"].shape[1] + TOKENS - 1:  # the keys have padding
-            assert_close(mine[[1, 4]], theirs[[1, 4]], 1e-4)
+            assert_close(mine, theirs, 1e-4)
+    assert fallbacks("compact") == {("unsupported", "the returned cache")}

@@ -1,5 +1,6 @@
 """The next step is launched before the host waits for the stop check, and nobody can tell."""
 
+import functools
 from types import MethodType
 
 import family_models
@@ -106,6 +107,14 @@ def test_a_hook_around_the_text_model_sees_no_extra_forward(compare, model, even
     compare(model)
     assert (len(calls), "synchronize" in events) == (2 * LENGTH, False)
     assert {cause for cause, _ in fallbacks("stop_check")} == {"hooked"}
+
+
+@pytest.mark.parametrize("name", ["prepare_inputs_for_generation", "_update_model_kwargs_for_generation"])
+def test_a_wrapped_method_of_the_loop_sees_no_extra_call(compare, model, name):
+    calls, method = [], getattr(model, name)
+    setattr(model, name, functools.wraps(method)(lambda *args, **kwargs: (calls.append(0), method(*args, **kwargs))[1]))
+    compare(model)
+    assert (len(calls), fallbacks("stop_check")) == (2 * LENGTH, {("replaced", name)})
 
 
 def test_a_model_as_trl_prepares_it(compare, model, events):

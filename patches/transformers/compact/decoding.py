@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._internal import Superseded, current
+from accel._internal import Superseded, current, is_on
 from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.generate.call import Generation
 from accel.patches.transformers.generate.guards import why_not_the_callers
 from accel.patches.transformers.generate.prompts import Prompts, find_groups
 from accel.patches.transformers.modeling import Modeling
-from accel.patches.transformers.module_guards import why_not_known
+from accel.patches.transformers.module_guards import why_noisy, why_not_known
 from accel.plugin import Refusal, is_offered, note_refusal, rewrite
 
 _COPIES = Refusal("absent", "decoding attention", "cannot share a prompt on this device, so each row keeps a copy")
@@ -23,6 +23,8 @@ def share_prompts(model: Any, cache: Any, layout: Layout) -> bool:
     """After a compact prefill: whether the call of `generate` has taken over the cache with its compact tokens."""
     call, is_by_row = current(Generation), len(layout.lengths) == layout.shape[0]
     if call is None or call.refusal or cache is not call.cache or torch.is_grad_enabled() or not is_by_row:
+        return False
+    if not is_on("generate"):
         return False
     groups, device = find_groups(layout.lengths, layout.parents, layout.shared), layout.nodes.device
     if not any(group.saved for group in groups) or why_not_the_callers(model):  # whose steps are left to stock
@@ -40,7 +42,7 @@ def _running_rows(head: Any, hidden: Tensor) -> Tensor:
         return hidden
     states = call.output.last_hidden_state
     is_the_steps = hidden.shape == states.shape and hidden.data_ptr() == states.data_ptr()
-    if not is_the_steps or note_refusal("compact", why_not_known(head, "reshape")):
+    if not is_the_steps or note_refusal("compact", why_not_known(head, "reshape") or why_noisy(head)):
         return hidden
     call.scores_fewer_rows = True
     return call.folded.narrow(hidden)

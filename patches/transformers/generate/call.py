@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from accel._internal import is_on, record
-from accel.patches.transformers.caches import attending, cached_length
+from accel.patches.transformers.caches import attending, cached_length, is_recurrent
 from accel.patches.transformers.generate.decoder import Decoder, Inputs, Length
 from accel.patches.transformers.generate.folded import Folded
 from accel.patches.transformers.generate.guards import StepGuard, why_not_fewer_rows
@@ -18,6 +18,7 @@ from accel.plugin import Refusal, Unavailable, note_refusal
 _ENDED = Refusal("absent", "the call", "has ended")
 _UNFOLDED = Refusal("unsupported", "the cache", "was used outside the steps of generate, so each row has its own again")
 _UNPADDED = Refusal("unsupported", "finished rows", "go on generating, since there is no eos_token_id")
+_SHOWN_STATES = Refusal("unsupported", "the returned cache", "has recurrent states, which no mask can rid of padding")
 _NO_MEMORY = Refusal("failed", "the device", "has no memory to part the finished rows from the others")
 _PLAIN_STREAMERS = "transformers.generation.streamers"
 
@@ -62,6 +63,7 @@ class Generation:
     def step(self, guard: StepGuard, model: Any, inputs: Inputs) -> Any:
         """The text model's output for one token of each row. Raises `Unavailable` if that is left to stock."""
         mask = inputs.pop("attention_mask", None)
+        inputs.pop("tokenizer", None)  # which transformers lets through from `stop_strings`, and nothing reads
         self.decoder = self.decoder or Decoder(guard, model, self._device(), self.length)
         if inputs.get("position_ids") is None and inputs.get("cache_position") is None:  # as with PEFT's prompt tuning
             # The text model would take these from the cache's length, which a graph would keep.
@@ -128,7 +130,7 @@ class Generation:
             return
         if not self.folded and (refusal := decoder.guard.why_not(decoder.model, self.cache, inputs)):
             raise Unavailable(refusal)
-        if note_refusal("compact", self._why_not_other_rows(decoder) if self.pads_finished_rows else _UNPADDED):
+        if note_refusal("compact", self._why_they_stay() or self._why_not_other_rows(decoder)):
             self._may_fold = False
             return
         self.folded = self.folded or Folded(self.cache)
@@ -137,6 +139,12 @@ class Generation:
         except torch.OutOfMemoryError:
             note_refusal("compact", _NO_MEMORY)
             self._may_fold = False
+
+    def _why_they_stay(self) -> Refusal | None:
+        """Whether the caller could see what becomes of finished rows, other than as padding."""
+        if not self.pads_finished_rows:
+            return _UNPADDED
+        return _SHOWN_STATES if self.shows_the_cache and any(map(is_recurrent, self.cache.layers)) else None
 
     def check(self, stock: Decide, unfinished: Tensor, *tokens: Tensor) -> Any:
         """Takes the place of the loop's check whether all rows have finished. A streamer is given the `tokens`."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from accel._internal import KeptCasts, alone, author_of, current, entered, head_dim, is_on, note_run
+from accel.patches.transformers.generate.guards import LOOP_METHODS, why_not_its_own
 from accel.patches.transformers.generate.memory import free_memory
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.module_guards import why_not_known
@@ -27,12 +28,6 @@ _HOMES_OF_CALLBACKS = (
     "transformers.generation.stopping_criteria",
     "transformers.generation.streamers",
 )
-# The methods of a model that run between two steps, and whose code they may be.
-_BETWEEN_STEPS = (
-    *("_sample", "_has_unfinished_sequences", "_update_model_kwargs_for_generation"),
-    *("prepare_inputs_for_generation", "forward"),
-)
-_HOMES_OF_METHODS = ("transformers.", "peft.peft_model", "torch.utils._contextlib")
 
 
 @contextlib.contextmanager
@@ -98,21 +93,10 @@ def _why_not_a_known_model(model: Any) -> Refusal | None:
     parts = _parts(model)
     path = next((name for name, each in model.named_modules() if each is parts[0]), "").split(".")
     for caller in itertools.accumulate(path[:-1], getattr, initial=model):
-        if refusal := _why_not_a_known_caller(caller):
+        # The wrappers that this policy trusts, such as accelerate's autocast, change no state.
+        if refusal := why_not_its_own(caller, *LOOP_METHODS, "forward") or why_not_tolerated(caller, "repeat"):
             return refusal
     return next(filter(None, (why_not_known(part, "replay") for part in parts)), None)
-
-
-def _why_not_a_known_caller(module: Any) -> Refusal | None:
-    own = {name: value for name, value in vars(module).items() if name != "forward"}  # which is a matter of policy
-    tables = [own, *(vars(kind) for kind in type(module).__mro__ if kind is not nn.Module)]
-    for name, table in itertools.product(_BETWEEN_STEPS, tables):
-        method = table.get(name)
-        while method is not None:
-            if not author_of(method).startswith(_HOMES_OF_METHODS):
-                return Refusal("replaced", name, f"is code from {author_of(method)}, which may write to a weight")
-            method = getattr(method, "__wrapped__", None)
-    return why_not_tolerated(module, "repeat")  # whose wrappers, such as accelerate's autocast, change no state
 
 
 def _why_not_a_known_callback(callback: Any) -> Refusal | None:

@@ -36,7 +36,8 @@ class Folded:
         self._layers = dict(enumerate(map(weakref.ref, source.layers)))
         rows = [row for group in prompts.groups for row in group.rows] if prompts else list(range(len(keys)))
         self.batch_size = len(rows)
-        self._go_on_with(rows)
+        self.rows = rows
+        self._index, self._places, self.prefixes = self._indexed(rows)
         self.cache = copy.copy(source)
         """What the steps run on."""
         self.cache.layers = [self._taken_from(layer, index) for index, layer in enumerate(source.layers)]
@@ -53,11 +54,11 @@ class Folded:
         own.keys, own.values = self._prompts.take(index, layer.keys, layer.values, self._index)
         return own
 
-    def _go_on_with(self, rows: list[int]) -> None:
-        self.rows, self._index = rows, self._indices(rows)
+    def _indexed(self, rows: list[int]) -> tuple[Tensor, Tensor, Prefixes | None]:
+        """For a step on these rows: their index, the place among them of each row of the batch, and their prefixes."""
         places = {row: place for place, row in enumerate(rows)}
-        self._places = self._indices([places.get(row, 0) for row in range(self.batch_size)])
-        self.prefixes: Prefixes | None = self._prompts.prefixes_of(rows) if self._prompts else None
+        of_each_row = self._indices([places.get(row, 0) for row in range(self.batch_size)])
+        return self._indices(rows), of_each_row, self._prompts.prefixes_of(rows) if self._prompts else None
 
     def _indices(self, numbers: Sequence[int]) -> Tensor:
         return send(torch.tensor(numbers, device="cpu"), self.device)
@@ -73,15 +74,18 @@ class Folded:
 
     def keep(self, count: int, running: Sequence[bool]) -> None:
         """Leaves `count` rows in the step: all that are `running`, and finished ones to make up the number."""
-        places = sorted(range(len(self.rows)), key=lambda place: not running[self.rows[place]])
-        kept, gone = sorted(places[:count]), self._indices(places[count:])
-        index, layers = self._indices(kept), self.cache.layers
-        finished = [_with_rows(layer, gone) for layer in layers]
-        going_on = [_with_rows(layer, index) for layer in layers]
-        self._finished.append((self._index.index_select(0, gone), finished))
-        self.cache = copy.copy(self.cache)
-        self.cache.layers = going_on
-        self._go_on_with([self.rows[place] for place in kept])
+        order = sorted(range(len(self.rows)), key=lambda place: not running[self.rows[place]])
+        rows = [self.rows[place] for place in sorted(order[:count])]
+        kept, gone = self._indices(sorted(order[:count])), self._indices(order[count:])
+        with self.lock:
+            if not self.is_folded:
+                return
+            cache, layers = copy.copy(self.cache), self.cache.layers
+            cache.layers = [_with_rows(layer, kept) for layer in layers]
+            leaving = self._index.index_select(0, gone), [_with_rows(layer, gone) for layer in layers]
+            index, places, prefixes = self._indexed(rows)
+            new = {"cache": cache, "rows": rows, "_index": index, "_places": places, "prefixes": prefixes}
+            vars(self).update(new, _finished=[*self._finished, leaving])  # at once, so that no error leaves half
 
     def narrow(self, states: Tensor, axis: int = 0) -> Tensor:
         """From the rows of the batch to those of the step."""

@@ -1,11 +1,12 @@
 """When a call of `generate`, or a step of it, falls back to stock, and when a step is not replayed."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from accel._internal import has_forward_of, transform
+from accel._internal import author_of, has_forward_of, transform
 from accel.patches.transformers.attention_guards import TextModelGuard, why_not_static_rope
 from accel.patches.transformers.caches import (
     ATTENTION_OPTIONS,
@@ -22,6 +23,12 @@ from accel.plugin import Bypassed, Refusal, is_plain, why_not_tolerated
 
 _LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+# The methods of a model that run between two steps, and whose code they may be.
+LOOP_METHODS = (
+    *("_sample", "_has_unfinished_sequences"),
+    *("_update_model_kwargs_for_generation", "prepare_inputs_for_generation"),
+)
+_HOMES_OF_METHODS = ("transformers.", "peft.peft_model", "torch.utils._contextlib")
 
 
 def why_not_the_call(loop: Callable[..., Any], options: Mapping[str, Any]) -> Refusal | None:
@@ -70,6 +77,8 @@ class StepGuard(TextModelGuard):
 
     def why_not_an_extra_forward(self, owner: Any) -> Refusal | None:
         """Whoever has code around the text model, or in the LM head, would see one forward more than stock makes."""
+        if refusal := why_not_its_own(owner, *LOOP_METHODS):
+            return refusal
         for module, stock in zip((owner, owner.base_model), self._around, strict=False):
             if not has_forward_of(type(module), stock.kind):
                 return Refusal("replaced", type(module).__name__, "has a forward of its own")
@@ -77,6 +86,19 @@ class StepGuard(TextModelGuard):
                 return refusal
         parts = owner.get_input_embeddings(), owner.get_output_embeddings()
         return next(filter(None, (why_not_known(part, "replay") for part in parts)), None)
+
+
+def why_not_its_own(module: Any, *names: str) -> Refusal | None:
+    """Whether one of these methods is the caller's code. A wrapper of an instance's `forward` is left to a policy."""
+    own = {name: vars(module).get(name) for name in names if name != "forward"}
+    tables = [own, *(vars(kind) for kind in type(module).__mro__ if kind is not nn.Module)]
+    for name, table in itertools.product(names, tables):
+        method = table.get(name)
+        while method is not None:
+            if not author_of(method).startswith(_HOMES_OF_METHODS):
+                return Refusal("replaced", name, f"is code from {author_of(method)} that runs between the steps")
+            method = getattr(method, "__wrapped__", None)
+    return None
 
 
 def why_not_fewer_rows(model: nn.Module) -> Refusal | None:
