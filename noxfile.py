@@ -96,6 +96,7 @@ def quick(session: nox.Session) -> None:
 def cuda(session: nox.Session, sm: int) -> None:
     """On demand, all the tests for a GPU, on the CUDA rig."""
     install_in_main(session)
+    pip_install(session, "--no-deps", *requirements("quantisers"))
     pytest(session, "--rig=cuda", *session.posargs, RIG_SM=str(sm))
 
 
@@ -367,9 +368,11 @@ def run_linters(session: nox.Session) -> None:
 
 
 def run_main_tests(session: nox.Session) -> None:
-    pytest(session, *session.posargs)
+    pytest(session, "--ignore=quantised", *session.posargs)
     # test_check_passes repeats the numerical tests, slowly.
     pytest(session, "--rig=triton", "-k", "not test_check_passes", *session.posargs)
+    pip_install(session, "--no-deps", *requirements("quantisers"))
+    pytest(session, "quantised")
     pytest(session, "--rig=cuda", "-m", "rig or cuda_ci")  # one job of each kind
 
 

@@ -2,7 +2,7 @@
 
 from accel.ops._attention.sdpa_kernels import with_second_derivative
 from accel.ops._cross_entropy.kernels import cross_entropy_kernel
-from accel.ops._decode_attention.layout import hidden_by_token
+from accel.ops._decode_attention.layout import NewTokens
 from accel.ops._experts.layout import GroupedMatmul, Routing, has_few_expert_rows
 from accel.ops._linear.layout import row_bucket
 from accel.ops._lora.projections import LORA_KERNEL
@@ -19,6 +19,7 @@ __all__ = [
     "LORA_KERNEL",
     "AdaptedProjection",
     "GroupedMatmul",
+    "NewTokens",
     "NormGradLayout",
     "NormKernels",
     "NormLayout",
@@ -29,7 +30,6 @@ __all__ = [
     "allocator",
     "cross_entropy_kernel",
     "has_few_expert_rows",
-    "hidden_by_token",
     "lora_add_kernels",
     "norm_rotary_kernel",
     "rotary_kernels",

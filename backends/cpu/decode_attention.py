@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from accel.backends.cpu.launch import Launcher, Macros
-from accel.ops._decode_attention.layout import count_tokens, has_dense_tokens, token_stride
-from accel.ops.layouts import allocator
+from accel.ops.layouts import NewTokens, allocator
 from accel.plugin import Kernel, is_offered, planned
 
 
@@ -55,16 +54,16 @@ def _plan(
         macros,
         scale=scale,
         rows=rows,
-        tokens=count_tokens(q),
+        tokens=NewTokens.count(q),
         kv_heads=kv_heads,
         heads_per_key=q.shape[-2] // kv_heads,
         capacity=capacity,
         head_dim=head_dim,
         groups=groups,
         longest=longest,
-        q_stride=token_stride(q),
-        k_stride=token_stride(k),
-        v_stride=token_stride(v),
+        q_stride=NewTokens.stride(q),
+        k_stride=NewTokens.stride(k),
+        v_stride=NewTokens.stride(v),
         mask_stride=key_padding_mask.stride(0),
         prefix_mask_stride=0 if prefix_padding_mask is None else prefix_padding_mask.stride(0),
         position_stride=int(len(position) > 1),
@@ -78,9 +77,9 @@ def _has_dense_rows(x: Tensor) -> bool:
 
 _planned = planned(
     _plan,
-    q=has_dense_tokens,
-    k=has_dense_tokens,
-    v=has_dense_tokens,
+    q=NewTokens.are_dense,
+    k=NewTokens.are_dense,
+    v=NewTokens.are_dense,
     key_padding_mask=_has_dense_rows,
     prefix_padding_mask=_has_dense_rows,
 )

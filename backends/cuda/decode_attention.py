@@ -9,8 +9,7 @@ from torch import Tensor
 
 from accel.backends.cuda.decode_attention_kernels import decode_attention_join, decode_attention_split
 from accel.backends.cuda.launch import WARPS, Launcher, lacks_tensor_cores, power_of_two, processors, tiles
-from accel.ops._decode_attention.layout import count_tokens, has_dense_tokens, token_stride
-from accel.ops.layouts import allocator
+from accel.ops.layouts import NewTokens, allocator
 from accel.plugin import Kernel, planned
 
 _WIDEST = 256
@@ -57,7 +56,7 @@ def _plan(
     largest_group: int = 0,
 ) -> DecodePlan:
     rows, kv_heads, capacity, head_dim = key_cache.shape
-    tokens, heads_per_key, columns = count_tokens(q), q.shape[-2] // kv_heads, max(16, power_of_two(head_dim))
+    tokens, heads_per_key, columns = NewTokens.count(q), q.shape[-2] // kv_heads, max(16, power_of_two(head_dim))
     keys = min(64, _TILE_BYTES // (columns * max(t.itemsize for t in (q, k, v))))
     many = _count_many_queries(columns, q, k, v)
     keys_for_many = min(keys, 32)  # more would spill
@@ -88,9 +87,9 @@ def _plan(
         prefix_query_tiles=prefix_query_tiles,
         prefix_splits=prefix_splits,
         prefix_programs=prefix_programs * prefix_splits,
-        q_stride=token_stride(q),
-        k_stride=token_stride(k),
-        v_stride=token_stride(v),
+        q_stride=NewTokens.stride(q),
+        k_stride=NewTokens.stride(k),
+        v_stride=NewTokens.stride(v),
         ONE_TOKEN=tokens == 1,
         QUERIES=queries,
         KEYS=own_keys,
@@ -106,7 +105,7 @@ def _plan(
     return DecodePlan(split, join, partial(scratch, head_dim), partial(scratch, 2), allocator(q, q.dtype))
 
 
-_planned = planned(_plan, q=has_dense_tokens, k=has_dense_tokens, v=has_dense_tokens)
+_planned = planned(_plan, q=NewTokens.are_dense, k=NewTokens.are_dense, v=NewTokens.are_dense)
 
 
 @_planned

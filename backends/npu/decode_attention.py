@@ -4,7 +4,7 @@ import torch_npu
 from torch import Tensor
 
 from accel.backends.npu import limits
-from accel.ops.layouts import hidden_by_token
+from accel.ops.layouts import NewTokens
 from accel.plugin import Kernel
 
 
@@ -32,7 +32,7 @@ def fused_infer_attention(
 ) -> Tensor:
     _write(key_cache, _heads_first(k), position)
     _write(value_cache, _heads_first(v), position)
-    hidden = hidden_by_token(q, key_padding_mask, position)
+    hidden = NewTokens.hidden_keys(q, key_padding_mask, position)
     results: tuple[Tensor, Tensor] = torch_npu.npu_fused_infer_attention_score(
         _heads_first(q).contiguous(),
         key_cache.to(q.dtype),

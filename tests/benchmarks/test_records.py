@@ -113,7 +113,7 @@ def test_finding_the_records_imports_no_heavy_library():
     [
         ("models --dtype fp32", "stock compiled hub-kernels liger liger-tuned accel"),
         ("models --dtype bf16", "stock stock-fp32 compiled hub-kernels liger liger-tuned accel"),
-        ("generate", "stock compiled liger liger-tuned vllm accel copy"),
+        ("generate", "stock compiled liger liger-tuned vllm accel accel-no-graph copy"),
         ("experts", "stock stock-eager liger accel"),
         ("compact", "stock liger-tuned accel-fused accel-compact"),
     ],

@@ -55,11 +55,11 @@ def test_ops_and_models(folder, capsys, monkeypatch, names):
     op_cases = [f"{op} {direction}" for op in timed for direction in ("forward", "forward + backward")]
     absent = {f"{n} forward + backward" for n in timed if not OPS[n].differentiable}
     assert {case for case, _ in rows} == {*op_cases, *models.WORKLOADS} - absent
-    for (_, implementation), row in rows.items():
+    for (case, implementation), row in rows.items():
         assert (len(row.seconds), row.failure) == (
             (0, "Liger has no CPU kernels") if implementation == "liger" else (2, "")
         )
-        assert row.note == ""
+        assert bool(row.note) == ((case, implementation) == ("decode", "accel"))  # on the graph's capture
     assert ("rms_norm forward", "pytorch") in rows
     # Gate, up and the result; then their gradients, and gate and up again.
     assert [rows[case, "accel"].metrics["bytes"] for case in op_cases[2 * timed.index("swiglu") :][:2]] == [
@@ -82,8 +82,11 @@ def test_the_ops_of_decoding_are_timed_forward_at_their_sizes(add_plugin):
         ("decode_attention forward", 256),
         ("shared_decode_attention forward", 32),
         ("shared_decode_attention forward", 256),
-        ("linear_qkv forward", 1),
-        ("linear_qkv forward", 32),
+        *(
+            (f"{op} forward", n)
+            for op in ("linear_qkv", "lora_add", "lora_add_qkv", "lora_add_swiglu")
+            for n in (1, 32)
+        ),
     }
     for case in cases:
         assert _largest_error(case.warm_up(ACCEL).answers, case.warm_up(STOCK).answers) < 1e-4

@@ -90,6 +90,7 @@ def test_with_adapters(dropout):
 
 def test_as_accelerate_prepares_a_model():
     accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # which a trainer may have left
     model = accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(family_models.build("qwen3_vl"))
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accel.patch_all(strict=True)

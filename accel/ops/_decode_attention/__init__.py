@@ -9,7 +9,7 @@ from accel._dispatch._route import dispatch, register_op
 from accel._registry._op import Op, autocast
 from accel.ops._attention.sdpa_kernels import sdpa
 from accel.ops._decode_attention import samples, validation
-from accel.ops._decode_attention.layout import by_token, hidden_by_token
+from accel.ops._decode_attention.layout import NewTokens, by_token
 
 
 def decode_attention(
@@ -105,7 +105,7 @@ def _reference(
 ) -> Tensor:
     _write(key_cache, k, position)
     _write(value_cache, v, position)
-    return _attend(q, key_cache, value_cache, hidden_by_token(q, key_padding_mask, position), scale)
+    return _attend(q, key_cache, value_cache, NewTokens.hidden_keys(q, key_padding_mask, position), scale)
 
 
 def _shared_reference(
@@ -130,7 +130,7 @@ def _shared_reference(
     groups = (_VF.arange(len(q), device=q.device)[:, None] >= group_bounds[1:-1]).sum(1)
     keys = _VF.cat([prefix_keys.index_select(0, groups), key_cache], 2)
     values = _VF.cat([prefix_values.index_select(0, groups), value_cache], 2)
-    hidden = hidden_by_token(q, key_padding_mask, position)
+    hidden = NewTokens.hidden_keys(q, key_padding_mask, position)
     hidden = _VF.cat([prefix_padding_mask[:, None].expand(-1, hidden.shape[1], -1), hidden], 2)
     return _attend(q, keys, values, hidden, scale)
 

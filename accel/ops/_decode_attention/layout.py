@@ -8,25 +8,30 @@ def by_token(x: Tensor) -> Tensor:
     return x if x.dim() == 4 else x.unsqueeze(1)
 
 
-def count_tokens(q: Tensor) -> int:
-    """Of each row."""
-    return q.shape[1] if q.dim() == 4 else 1
+class NewTokens:
+    """The q, k and v of decoding attention."""
 
+    @staticmethod
+    def count(x: Tensor) -> int:
+        """In each row of `x`."""
+        return x.shape[1] if x.dim() == 4 else 1
 
-def token_stride(x: Tensor) -> int:
-    return x.stride(1 if count_tokens(x) > 1 else 0)
+    @staticmethod
+    def stride(x: Tensor) -> int:
+        """From one token of `x` to the next."""
+        return x.stride(1 if NewTokens.count(x) > 1 else 0)
 
+    @staticmethod
+    def are_dense(x: Tensor) -> bool:
+        """Whether each token of `x` is contiguous, and those of all rows lie one stride apart."""
+        evenly_spaced = len(x) == 1 or x.stride(0) == NewTokens.count(x) * NewTokens.stride(x)
+        return evenly_spaced and by_token(x)[0, 0].is_contiguous()
 
-def has_dense_tokens(x: Tensor) -> bool:
-    """Whether each token is contiguous, and the tokens of all rows lie `token_stride` apart."""
-    evenly_spaced = len(x) == 1 or x.stride(0) == count_tokens(x) * token_stride(x)
-    return evenly_spaced and by_token(x)[0, 0].is_contiguous()
-
-
-def hidden_by_token(q: Tensor, key_padding_mask: Tensor, position: Tensor) -> Tensor:
-    """[rows, tokens, capacity], and true where a token does not see a key."""
-    hidden, tokens = key_padding_mask[:, None], count_tokens(q)
-    if tokens == 1:
-        return hidden
-    keys = _VF.arange(hidden.shape[2], device=hidden.device)
-    return hidden | (keys > position[:, None, None] + keys[:tokens, None])
+    @staticmethod
+    def hidden_keys(q: Tensor, key_padding_mask: Tensor, position: Tensor) -> Tensor:
+        """[rows, tokens, capacity]: the `key_padding_mask` for each token of `q`, from `position` on."""
+        hidden, tokens = key_padding_mask[:, None], NewTokens.count(q)
+        if tokens == 1:
+            return hidden
+        keys = _VF.arange(hidden.shape[2], device=hidden.device)
+        return hidden | (keys > position[:, None, None] + keys[:tokens, None])

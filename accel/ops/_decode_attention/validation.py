@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from accel.ops._decode_attention.layout import count_tokens
+from accel.ops._decode_attention.layout import NewTokens
 
 
 def validate(
@@ -24,7 +24,7 @@ def validate(
         raise ValueError(f"{op}: q is {list(q.shape)}, {caches}")
     rows, kv_heads, capacity, head_dim = key_cache.shape
     fits = k.shape == v.shape == (*q.shape[:-2], kv_heads, head_dim) and (len(q), q.shape[-1]) == (rows, head_dim)
-    if not fits or q.shape[-2] % kv_heads or count_tokens(q) > capacity:
+    if not fits or q.shape[-2] % kv_heads or NewTokens.count(q) > capacity:
         new = f"q is {list(q.shape)}, k is {list(k.shape)}, v is {list(v.shape)}"
         raise ValueError(f"{op}: {new}, and the caches are {list(key_cache.shape)}")
     if (key_padding_mask.shape, starts.shape) != ((rows, capacity), (rows,)) or position.shape not in ((1,), (rows,)):

@@ -31,7 +31,7 @@ class Stopping:
 
     def defer(self, decide: Decide, *tensors: Tensor) -> None:
         device = tensors[0].device
-        copies = [torch.empty_like(t, device="cpu", pin_memory=True).copy_(t, non_blocking=True) for t in tensors]
+        copies = [torch.empty_like(t, device="cpu").pin_memory().copy_(t, non_blocking=True) for t in tensors]
         api = getattr(torch, device.type)
         copied = api.Event()
         copied.record(api.current_stream(device))
@@ -51,4 +51,6 @@ class Stopping:
 
 
 def can_defer_on(device: torch.device) -> bool:
-    return device.type != "cpu" and torch.accelerator.current_accelerator() == torch.device(device.type)
+    """It takes pinned memory, and events as CUDA has them, which a plugin's device may lack."""
+    is_the_accelerator = torch.accelerator.current_accelerator() == torch.device(device.type)
+    return device.type != "cpu" and is_the_accelerator and hasattr(getattr(torch, device.type), "Event")
