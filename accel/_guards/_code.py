@@ -223,8 +223,13 @@ class _Walk:
             return None
         # One model's `rotate_half` is not another's, though both are upstream's.
         code, key = _source.stock_code(value), (getattr(owner, "__name__", None) or "", name)
-        if package_of(value) not in table.ports and self.skipped._first_seen.setdefault(key, code) != code:
-            raise Unavailable(_source.replaced_by(label, value))
+        first = self.skipped._first_seen.get(key)
+        # A guard that is made on demand may have met another model's first. The module's own then ends that.
+        is_back = first and first.co_filename != code.co_filename and (home(value), value.__qualname__) == key
+        if package_of(value) not in table.ports:
+            if first and first != code and not is_back:
+                raise Unavailable(_source.replaced_by(label, value))
+            self.skipped._first_seen[key] = code
         return value
 
     def confirm_value(self, value: Any, place: str, label: str) -> FunctionType | None:

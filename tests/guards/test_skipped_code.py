@@ -320,6 +320,18 @@ def test_a_jit_trace_records_stock_even_as_the_first_call(monkeypatch, model_typ
     assert calls["swiglu"]
 
 
+def test_a_guard_that_first_met_another_models_function_takes_the_modules_own_back(monkeypatch):
+    from transformers.models.glm.modeling_glm import rotate_half
+    from transformers.models.qwen3 import modeling_qwen3
+
+    with monkeypatch.context() as patch:
+        patch.setattr(modeling_qwen3, "rotate_half", rotate_half)
+        guard = _code.SkippedCode("transformers", (modeling_qwen3, "apply_rotary_pos_emb"))
+    assert guard.why_not_stock() is None
+    monkeypatch.setattr(modeling_qwen3, "rotate_half", rotate_half)
+    assert guard.why_not_stock().subject == "rotate_half"
+
+
 def test_nothing_of_upstreams_own_is_taken_for_replaced(target):
     """torch_npu, for one, wraps some of PyTorch's functions."""
     for family in BY_TYPE.values():
