@@ -34,7 +34,8 @@ def test_one_launch_each_way(op):
     FUNCTIONS[op.name](*args)  # the first-use check launches too
     launches.clear()
     result = as_tuple(FUNCTIONS[op.name](*args))
-    assert launches.total() == (2 if op.name.endswith("decode_attention") else 1)  # which splits, then joins
+    # Attention splits and then joins, and adapters shrink and then expand.
+    assert launches.total() == (2 if "decode_attention" in op.name or "lora_add" in op.name else 1)
     if backward:
         torch.autograd.backward(result, [torch.ones_like(t) for t in result])
         assert launches.total() == 2

@@ -6,8 +6,9 @@ import torch
 
 import accel
 from accel._dispatch._accuracy import Error, relative_error
+from accel._graph import graphs_for
 from accel._models._families import FAMILIES
-from generation import REPLAYED, decoding, follow, generate
+from generation import REPLAYED, TOKENS, decoding, follow, generate
 from helpers import can_serve, fallbacks, kernel_calls, on_demand, slow_in_triton
 
 
@@ -34,7 +35,8 @@ def test_images_and_video_on_each_backend(target, model_type):
     with decoding() as totals, kernel_calls(target.backend) as calls:
         output = generate(model, batch, **follow(truth), disable_compile=True)
 
-    assert (totals.eager_steps, totals.captures, totals.replayed_steps) == (3, 1, REPLAYED), fallbacks()
+    steps = (3, 1, REPLAYED) if graphs_for(model.device.type) else (TOKENS - 1, 0, 0)  # Triton's interpreter has none
+    assert (totals.eager_steps, totals.captures, totals.replayed_steps) == steps, fallbacks()
     attended = family_models.attention_layers(model) * (totals.eager_steps + totals.captures)
     assert calls["decode_attention"] >= attended * can_serve("decode_attention", target.device)
     exact, ours, theirs = (torch.cat(each.logits).cpu() for each in (truth, output, stock))

@@ -22,10 +22,10 @@ def model():
 
 def assert_left_to_stock(model, fallback, options=dict, batch=None):
     batch = batch or text_batch()
-    stock = generate(model, batch, 4, **options())
+    stock = generate(model, batch, 4, min_new_tokens=None, **options())
     accel.patch_all()
     with decoding() as totals:
-        output = generate(model, batch, 4, **options())
+        output = generate(model, batch, 4, min_new_tokens=None, **options())
     assert_same(output, stock)
     assert totals.eager_steps == 0
     assert fallbacks("generate") == {fallback}

@@ -19,6 +19,8 @@ from transformers import DynamicCache
 
 import accel
 from accel._context import current
+from accel._dispatch._accuracy import full_fp32
+from accel._graph import graphs_for
 from accel._models import tiny_inputs
 from accel._models._families import FAMILIES
 from accel.patches.transformers.caches import attending
@@ -112,18 +114,28 @@ def test_each_family(model_type):
     assert_same_answers(ours, stock, batch)
 
 
-@pytest.mark.cuda_ci
 @slow_in_triton
 def test_a_rollout_with_images_and_lora_on_each_backend(target):
     model = with_lora(family_models.build("qwen3_vl")).to(target.device)
     batch, lengths = left_padded([CAT, DOG] * 5, target.device), [2, 3, 1, 2, 5, 4, 22, 9, 22, 7]
-    stock, ours = stock_and_ours(lambda: roll_out(model, batch, lengths, max_new_tokens=40))
+    with full_fp32(model.device):
+        stock, ours = stock_and_ours(lambda: roll_out(model, batch, lengths, max_new_tokens=40))
     assert_same_answers(ours, stock, batch, lengths)
     totals, shares = accel.status().decoding, is_offered("shared_decode_attention", torch.device(target.device))
     assert totals.finished_row_steps
-    assert totals.replayed_steps, fallbacks()
+    assert totals.replayed_steps or not graphs_for(model.device.type), fallbacks()
     assert bool(totals.shared_prompt_tokens) == shares
     assert fallbacks("compact") == (set() if shares else {("absent", "decoding attention")})
+
+
+@pytest.mark.rig("cuda")
+def test_on_a_gpu_rows_leave_by_powers_of_two_under_a_deferred_stop_check():
+    model, lengths = family_models.build("qwen3").cuda(), [2] * 2 + [12] * 8 + [24] * 7 + [30]
+    batch = {name: t.cuda() for name, t in batch_of([[1, 2, 3]] * 18).items() if name != "mm_token_type_ids"}
+    stock, ours = stock_and_ours(lambda: roll_out(model, batch, lengths, max_new_tokens=60), skip="cuda")
+    assert_same_answers(ours, stock, batch, lengths)
+    totals = accel.status().decoding
+    assert (totals.captures, totals.row_steps) == (2, 2 * 18 + 10 * 16 + 17 * 8)
 
 
 rows_of_a_tree = st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=6), min_size=2, max_size=5)
