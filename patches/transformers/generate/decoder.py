@@ -37,7 +37,7 @@ from accel.patches.transformers.snapshot import Snapshot
 from accel.plugin import Refusal, Unavailable, note_refusal
 
 _LEAST_ROOM = 256  # tokens
-_STEPS_BEFORE_CAPTURE = 6  # many answers are a word long. By then eager steps have saved what a capture costs
+_STEPS_BEFORE_CAPTURE = 6  # many answers are a word long
 _STEPS_TO_REPAY_CAPTURE = 8
 _LEAST_ROWS = 8  # on an accelerator, where fewer take about as long, since all are bound by reading the weights
 _CHANGED = Refusal("replaced", "the model", "was changed in the middle of the call")
