@@ -64,7 +64,9 @@ from accel._splicing._pattern import callee, callees, calls, nodes
 from accel._splicing._probe import Draws, Probe, Results
 from accel._splicing._reliance import require_confined, require_no_effects, require_statements
 from accel._splicing._verbs import contains
+from accel._store import HOST, Store, allowance, held, make_room, shrink
 from accel._support._log import rank, warn_once
+from accel._support._memory import free_memory
 from accel._support._runtime import send, synchronize
 from accel._support._signals import raise_if_interruption
 from accel.flops._count import head_dim, text_weights

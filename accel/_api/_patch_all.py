@@ -1,6 +1,7 @@
 import os
 from dataclasses import replace
 
+from accel import _store
 from accel._api import _vllm
 from accel._api._status import Status, snapshot
 from accel._api._summary import advice
@@ -21,6 +22,8 @@ def patch_all(
     strict: bool = False,
     compact: bool = False,
     keep_groups: bool = False,
+    reuse: bool = False,
+    uint8_pixels: bool = False,
     **options: bool,
 ) -> Status:
     """Make supported models call accel's ops: those already imported now, the others on import.
@@ -32,6 +35,8 @@ def patch_all(
     forward calls each tower equally often, so that ranks with unlike batches stay in step. With `compact`, padding
     is not computed and its outputs are zeros, and a prefix or an image that rows share is computed once. With
     `keep_groups`, TRL and verl keep the answers to a prompt in one optimiser step, which changes the run.
+    With `reuse`, processed images, image features, keys and values are kept between calls, within the budget of
+    `accel.reuse.set_budget`. With `uint8_pixels`, processors return bytes, which the model normalises on its device.
     Any other keyword turns on a plugin's opt-in patch of that name.
     """
     if strict:
@@ -39,17 +44,21 @@ def patch_all(
     if unknown := options.keys() - switches():
         raise TypeError(f"patch_all() has no option {min(unknown)!r}. Choose from only, skip, {', '.join(switches())}")
     options |= {"fused_loss": fused_loss, "mixed_batches": mixed_batches, "compact": compact}
-    options["keep_groups"] = keep_groups
+    options |= {"keep_groups": keep_groups, "reuse": reuse, "uint8_pixels": uint8_pixels}
     only, skip = listed(only), listed(skip)
     asked_for = {name: True for name, is_on in options.items() if is_on}
     off = resolve(only, skip, asked_for)
     _vllm.mode()  # raises if its variable is misspelt
+    budget = _store.budget_in_environment()
     variables = {name: value.strip().lower() for name, value in os.environ.items() if name.startswith("ACCEL_")}
     _patching.watch_imports()
     with _patching.lock:
         changed = _patching.request(_patching.Request(off.patches, strict, variables)) | _select.switch_off(off)
         if _patching.is_installed("vllm"):
             _vllm.hand_down({"only": only, "skip": skip, "strict": bool(strict), **asked_for})
+    _store.set_budget(budget)
+    if "reuse" in off.patches:
+        _store.clear()
     if changed:
         _compile.forget_graphs()
     return snapshot()
@@ -71,6 +80,7 @@ def restore_stock() -> None:
     with _patching.lock:
         changed = _patching.request(None) | _select.switch_off(None)
         _vllm.hand_down(None)
+    _store.clear()
     if changed:
         _compile.forget_graphs()
 

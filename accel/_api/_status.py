@@ -12,6 +12,7 @@ from accel._registry._op import OPS
 from accel._report._record import Model, record
 from accel._report._refusal import HARMLESS, Cause
 from accel._splicing import _patching
+from accel._store import HOST, held
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,35 @@ class Groups:
 
 
 @dataclass(frozen=True)
+class Reuse:
+    """Totals under `reuse=True`, in this process. Videos count as images."""
+
+    images_processed: int = 0
+    processor_hits: int = 0
+    """The images that the processor was given and did not have to process."""
+    images_encoded: int = 0
+    encoder_hits: int = 0
+    """Likewise for the vision encoder."""
+    tokens_prefilled: int = 0
+    token_hits: int = 0
+    """The prompt tokens whose keys and values came from an earlier call of `generate`."""
+    host_bytes: int = 0
+    device_bytes: int = 0
+    """What is held now, on all GPUs and NPUs together."""
+
+    def __str__(self) -> str:
+        kinds = {
+            "images in the processor": (self.processor_hits, self.images_processed),
+            "images in the vision encoder": (self.encoder_hits, self.images_encoded),
+            "prompt tokens": (self.token_hits, self.tokens_prefilled),
+        }
+        shares = [f"{hits} of {hits + misses} {kind}" for kind, (hits, misses) in kinds.items() if hits + misses]
+        memory = f"holds {self.host_bytes / 2**20:.0f} MiB on the host"
+        memory += f" and {self.device_bytes / 2**20:.0f} MiB on the device" if self.device_bytes else ""
+        return f"reused {', '.join(shares) or 'nothing'}; {memory}"
+
+
+@dataclass(frozen=True)
 class Status:
     """What `accel.status()` returns. docs/usage.md describes the fields."""
 
@@ -144,6 +174,7 @@ class Status:
     models: tuple[Model, ...] = ()
     advice: str = ""
     groups: Groups = field(default_factory=Groups)
+    reuse: Reuse = field(default_factory=Reuse)
 
     def __str__(self) -> str:
         return "\n".join([*summary(self), "print(accel.status().details()) lists every patch and kernel."])
@@ -161,6 +192,7 @@ class Status:
             "Decoding": [[str(self.decoding)]] if self.decoding.eager_steps else [],
             "Compact": [[str(self.compact)]] if self.compact.tokens else [],
             "Groups": [[str(self.groups)]] if self.groups.tokens else [],
+            "Reuse": [[str(self.reuse)]] if self.reuse != Reuse() else [],
             "Fallbacks": [(f.name, f.device, f.cause, f.reason) for f in self.fallbacks],
             "Broken plugins": [(plugin.name, plugin.reason) for plugin in self.broken_plugins],
         }
@@ -205,8 +237,14 @@ def snapshot() -> Status:
         decoding=Decoding(**record.counters["generate"]),
         compact=Compact(**record.counters["compact"]),
         groups=Groups(**record.counters["groups"]),
+        reuse=_reuse_status(),
         models=tuple(record.models),
     )
+
+
+def _reuse_status() -> Reuse:
+    sizes = held()
+    return Reuse(**record.counters["reuse"], host_bytes=sizes[HOST], device_bytes=sizes.total() - sizes[HOST])
 
 
 def _patch_status(parts: Sequence[Patch]) -> PatchStatus:

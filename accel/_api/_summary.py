@@ -31,6 +31,7 @@ def summary(status: "Status") -> list[str]:
         "Decoding": [str(status.decoding)] if status.decoding.eager_steps else [],
         "Compact": [str(status.compact)] if status.compact.tokens else [],
         "Groups": [str(status.groups)] if status.groups.tokens else [],
+        "Reuse": [str(status.reuse)] if any(vars(status.reuse).values()) else [],
         "Not fused": broken + _by_reason(entries, _FAULTS) + _by_reason(_asked_in_vain(status, in_use), ["absent"]),
         "Left as it is": _by_reason(entries, ["no gain", "switched off"]),
         "Not used yet": [", ".join(idle)] if (idle := _idle_options(status, in_use)) else [],

@@ -18,7 +18,7 @@ from transformers import (
 
 import accel
 from accel._report._record import record
-from accel.patches.transformers.generate import memory
+from accel._support import _memory as memory
 from generation import REPLAYED, TOKENS, decoding, generate, text_batch, with_lora
 from helpers import assert_close, fallbacks, on_demand, slow_in_triton
 

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel._internal import KeptCasts, alone, author_of, current, entered, head_dim, is_on, note_run
+from accel._internal import KeptCasts, alone, author_of, current, entered, free_memory, head_dim, is_on, note_run
 from accel.patches.transformers.generate.guards import LOOP_METHODS, why_not_its_own
-from accel.patches.transformers.generate.memory import free_memory
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.module_guards import why_not_known
 from accel.plugin import Refusal, is_capturing, is_plain, note_refusal, why_not_tolerated
