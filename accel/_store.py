@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,13 +47,14 @@ class Store:
         with _lock:
             _stores.add(self)
 
-    def get(self, key: Hashable) -> tuple[Sequence[Tensor], object] | None:
-        """The tensors and the note that were put."""
+    def get(self, key: Hashable, touch: bool = True) -> tuple[Sequence[Tensor], Any] | None:
+        """The tensors and the note that were put. With `touch`, the entry counts as used."""
         with _lock:
             for entries in self._entries.values():
                 if entry := entries.get(key):
-                    entries.move_to_end(key)
-                    entry.used = next(_clock)
+                    if touch:
+                        entries.move_to_end(key)
+                        entry.used = next(_clock)
                     return entry.tensors, entry.note
         return None
 
@@ -146,4 +148,5 @@ def _start_anew() -> None:
     clear()
 
 
-os.register_at_fork(after_in_child=_start_anew)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_anew)

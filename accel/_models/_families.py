@@ -105,7 +105,7 @@ class Family:
 
 
 _EVERY_FAMILY = ("text_norm", "text_mlp", "text_rotary", "attention", "linear", "loss", "fused_loss")
-_LLAMA = (*_EVERY_FAMILY, "text_add_norm", "generate", "flash_lengths", "compact")
+_LLAMA = (*_EVERY_FAMILY, "text_add_norm", "generate", "flash_lengths", "compact", "reuse")
 _QWEN3 = (*_LLAMA, "text_norm_rotary")
 _VISION = ("vision_patch_embed", "vision_rotary", "vision_attention", "vision_grids")
 _LAYER_NORM_VISION = (*_VISION, "vision_add_norm")

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from accel.patches.transformers.caches import CACHE_NAMES, cache_in
-from accel.patches.transformers.compact.decoding import share_prompts
+from accel.patches.transformers.compact.decoding import keep_prompts, share_prompts
 from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.compact.outputs import Name, Outputs
 from accel.patches.transformers.compact.returned import Returned
@@ -38,6 +38,7 @@ class Compacted:
             hidden = self.split.whole(output.last_hidden_state[0], 0)
             output.last_hidden_state = gather(hidden, self.split.mine(self.layout.shown, 0))[None]
             return output
+        keep_prompts(cache_in(self.inputs), self.layout)
         outputs = Outputs(output, with_the_cache=not share_prompts(self.model, cache_in(self.inputs), self.layout))
         if outputs.count_with_gradients() > 1:
             returned = returned or self._returned()

@@ -19,6 +19,14 @@ from accel.plugin import Refusal, is_offered, note_refusal, rewrite
 _COPIES = Refusal("absent", "decoding attention", "cannot share a prompt on this device, so each row keeps a copy")
 
 
+def keep_prompts(cache: Any, layout: Layout) -> None:
+    """After a compact prefill, for later calls under `reuse`."""
+    call = current(Generation)
+    if call and cache is call.cache and call.reusing and (prefill := call.reusing.prefill):
+        prefill.count(0)
+        prefill.keep(cache.layers, prefill.length, layout.nodes.view(layout.shape))
+
+
 def share_prompts(model: Any, cache: Any, layout: Layout) -> bool:
     """After a compact prefill: whether the call of `generate` has taken over the cache with its compact tokens."""
     call, is_by_row = current(Generation), len(layout.lengths) == layout.shape[0]

@@ -18,7 +18,7 @@ from accel.patches.transformers.module_guards import why_noisy, why_not_known
 from accel.patches.transformers.packing.delta_net import BOUNDS
 from accel.plugin import Refusal, why_not_tolerated
 
-_FOR_THE_TEXT = (
+FOR_THE_TEXT = (
     "num_items_in_batch",
     "shift_labels",
     "cache_position",
@@ -73,7 +73,7 @@ def why_not_the_pixels(tower: Any, pixels: Tensor, patches: int, options: Mappin
     if len(pixels) != patches:
         return Refusal("sharded", "the vision tower", "is given only a share of the pixels")
     for name, value in options.items():
-        if isinstance(value, Tensor) and name not in _FOR_THE_TEXT:
+        if isinstance(value, Tensor) and name not in FOR_THE_TEXT:
             return Refusal("unsupported", name, "is given to the vision tower, and holds for the whole batch")
     if is_set("output_attentions", tower.config, options):
         return Refusal("unsupported", "output_attentions", "is set")
@@ -115,7 +115,7 @@ class TextGuard(TextModelGuard):
             return Refusal("unsupported", "a batch of one row or token", "lets padding into the recurrent state")
         return (
             transform()
-            or _why_not_the_inputs(config, inputs)
+            or why_not_the_inputs(config, inputs)
             or (None if cache is None else self.why_not_the_cache(cache) or _why_not_new(cache))
             or (self._why_not_its_own_cache(config) if cache is None and is_set("use_cache", config, inputs) else None)
             or self.why_not_attention(config)
@@ -143,6 +143,9 @@ class TextGuard(TextModelGuard):
         refusal = why_not_known(model, "reshape", but=model.get_input_embeddings(), drops_tokens=drops_tokens)
         if refusal := refusal or self.why_not_layers(model, layers, self.kinds) or why_not_static_rope(model):
             return refusal
+        return self.why_padding_counts(model)
+
+    def why_padding_counts(self, model: Any) -> Refusal | None:
         names = [name for name, _ in model.named_parameters()] if self.recurrent else []
         if any(".linear_attn." in name and name.endswith(".bias") for name in names):
             return Refusal("unsupported", "the linear attention", "has a bias, through which padding reaches its state")
@@ -160,7 +163,7 @@ def _why_not_new(cache: Any) -> Refusal | None:
     return USED_CACHE if is_used else None
 
 
-def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | None:
+def why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | None:
     tokens, mask, positions = tokens_in(inputs), inputs.get("attention_mask"), inputs.get("position_ids")
     has_ids = inputs.get("input_ids") is not None
     if (has_ids and inputs.get("inputs_embeds") is not None) or tokens.dim() != (2 if has_ids else 3):

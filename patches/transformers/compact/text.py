@@ -13,7 +13,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
-from accel._internal import FAMILIES, Superseded, assign, callee, capture, current, definition, locate, note_run, record
+from accel._internal import (
+    FAMILIES,
+    Superseded,
+    assign,
+    callee,
+    capture,
+    current,
+    definition,
+    is_on,
+    locate,
+    note_run,
+    record,
+)
 from accel.patches.transformers.caches import cache_in, cached_length, is_set
 from accel.patches.transformers.calls import GENERATION, Sources, enter_the_forwards, mark_prepared_masks
 from accel.patches.transformers.compact import advice, decoding, tower
@@ -29,6 +41,7 @@ from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.compact.planning import Batch, lay_out, origins
 from accel.patches.transformers.compact.prefixes import Tokens
 from accel.patches.transformers.compact.watch import note_what_is_asked_for
+from accel.patches.transformers.generate.call import Generation
 from accel.patches.transformers.modeling import Modeling, not_covered, per_family
 from accel.patches.transformers.module_guards import why_every_token_counts, why_noisy
 from accel.patches.transformers.packing.attention import attend_by_sample
@@ -72,6 +85,14 @@ def _compacted(guard: TextGuard, encoded: Any, model: Any, /, **inputs: Any) -> 
         note_refusal("compact", USED_CACHE)
         return None
     if note_refusal("compact", guard.why_not_the_class(model)):
+        return None
+    generation = current(Generation)
+    if (
+        generation
+        and is_on("generate")
+        and (prefill := generation.resumable(model, inputs))
+        and prefill.beats_compact()
+    ):
         return None
     split = split_of(model.config)
     call = _planned_with_the_ranks(guard, model, inputs, split) if split else _planned(guard, encoded, model, inputs)

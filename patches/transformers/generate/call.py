@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from accel._internal import is_on, record
-from accel.patches.transformers.caches import attending, cached_length, is_recurrent
+from accel.patches.transformers.caches import attending, cache_in, cached_length, is_recurrent
 from accel.patches.transformers.generate.decoder import Decoder, Inputs, Length
 from accel.patches.transformers.generate.folded import Folded
 from accel.patches.transformers.generate.guards import StepGuard, why_not_fewer_rows
 from accel.patches.transformers.generate.prompts import Prompts
 from accel.patches.transformers.generate.stopping import Decide, Stopping, can_defer_on
+from accel.patches.transformers.reuse.call import Reusing
+from accel.patches.transformers.reuse.prefill import Prefill
 from accel.patches.transformers.snapshot import Snapshot
 from accel.plugin import Refusal, Unavailable, note_refusal
 
@@ -35,6 +37,7 @@ class Generation:
         """Whether the caller has passed it in, or will get it back."""
         self.pads_finished_rows = False
         self.streamer: Any = None
+        self.reusing: Reusing | None = None
         self.stopping = Stopping()
         self.decoder: Decoder | None = None
         self.folded: Folded | None = None
@@ -45,12 +48,18 @@ class Generation:
         self._may_fold, self._is_ahead = is_on("compact") and not refusal, False
         self._confirmed: Snapshot | None = None  # the text model, when it was found to take any rows
         self._shared_tokens = 0  # that are counted once a step has used them
+        self._has_unfolded = False  # so that finished rows end in zeros
         self._running: list[bool] | None = None
 
     def share_prompts(self, prompts: Prompts) -> None:
         """Takes over the cache that a compact prefill has just filled."""
         self.folded = Folded(self.cache, prompts)
         self._shared_tokens = sum(group.saved for group in prompts.groups)
+
+    def resumable(self, model: Any, inputs: Inputs) -> Prefill | None:
+        """For a call of a text model with an empty cache, if it is the prefill and `reuse` covers it."""
+        is_the_prefill = self.began_empty and cache_in(inputs) is self.cache and not cached_length(self.cache)
+        return self.reusing.plan(model, inputs) if self.reusing and is_the_prefill else None
 
     def rows(self) -> int:
         if self.folded and self.folded.is_folded:
@@ -116,7 +125,7 @@ class Generation:
         note_refusal("compact", refusal)
         if self.folded:
             self.folded.unfold()
-        self.folded, self._may_fold = None, False
+        self.folded, self._may_fold, self._has_unfolded = None, False, True
 
     def _leave_out_finished_rows(self, decoder: Decoder, inputs: Inputs) -> None:
         # A caller who goes on from the cache needs the keys and values of a row's last token too.
@@ -148,6 +157,8 @@ class Generation:
 
     def check(self, stock: Decide, unfinished: Tensor, *tokens: Tensor) -> Any:
         """Takes the place of the loop's check whether all rows have finished. A streamer is given the `tokens`."""
+        if self.reusing:
+            self.reusing.note_check(unfinished)
         if self._may_run_ahead(unfinished.device, streams_later=bool(tokens)):
             self.stopping.defer(stock, unfinished, *tokens)
             return False
@@ -170,10 +181,21 @@ class Generation:
             self._is_ahead = False
         return self.stopping.has_stopped
 
+    def keep_answers(self) -> None:
+        """Once the loop has come to its end without an error, and before `end`."""
+        if not (self.reusing and self.reusing.prefill) or self._has_unfolded:
+            return
+        if not self.folded:
+            self.reusing.keep_answers([(range(self.rows()), self.cache.layers, 0)])
+            return
+        with self.folded.lock:
+            if self.folded.is_folded:
+                self.reusing.keep_answers(self.folded.parts())
+
     def end(self) -> None:
         """From here on the cache is the caller's."""
         decoder, folded = self.decoder, self.folded
-        self.decoder = self.folded = self.output = self._confirmed = None
+        self.decoder = self.folded = self.output = self._confirmed = self.reusing = None
         self.refusal = _ENDED
         if decoder:
             decoder.close(take_back_a_step=self._is_ahead, drop_room=self.shows_the_cache and not folded)

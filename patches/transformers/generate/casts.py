@@ -12,21 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel._internal import KeptCasts, alone, author_of, current, entered, free_memory, head_dim, is_on, note_run
-from accel.patches.transformers.generate.guards import LOOP_METHODS, why_not_its_own
+from accel._internal import KeptCasts, alone, current, entered, free_memory, head_dim, is_on, note_run
+from accel.patches.transformers.generate.guards import LOOP_METHODS, why_callbacks_may_write, why_not_its_own
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.module_guards import why_not_known
 from accel.plugin import Refusal, is_capturing, is_plain, note_refusal, why_not_tolerated
 
 _NO_MEMORY = Refusal("unsupported", "the device", "has no memory for the weights' casts beside the longest cache")
 _SPARE = 1 << 30  # bytes, for logits, activations and graphs
-_CALLBACKS = ("logits_processor", "stopping_criteria", "streamer")
-# Unless they are given other code to call, the classes in these see only tokens and scores.
-_HOMES_OF_CALLBACKS = (
-    "transformers.generation.logits_process",
-    "transformers.generation.stopping_criteria",
-    "transformers.generation.streamers",
-)
 
 
 @contextlib.contextmanager
@@ -56,9 +49,8 @@ class _Copies:
         return copy if copy is not None and copy.dtype == dtype else None
 
     def _why_written(self, device: torch.device) -> Refusal | None:
-        for name in _CALLBACKS:
-            if refusal := _why_not_a_known_callback(self.options.get(name)):
-                return refusal
+        if refusal := why_callbacks_may_write(self.options):
+            return refusal
         with alone(device, rewinds=True) as company:  # for which even a waiting thread counts
             return company or _why_not_a_known_model(self.model)
 
@@ -96,21 +88,3 @@ def _why_not_a_known_model(model: Any) -> Refusal | None:
         if refusal := why_not_its_own(caller, *LOOP_METHODS, "forward") or why_not_tolerated(caller, "repeat"):
             return refusal
     return next(filter(None, (why_not_known(part, "replay") for part in parts)), None)
-
-
-def _why_not_a_known_callback(callback: Any) -> Refusal | None:
-    if callback is None:
-        return None
-    held = [*getattr(callback, "__dict__", {}).values(), *(callback if isinstance(callback, list) else ())]
-    kinds = [kind for kind in type(callback).__mro__ if kind.__module__ not in ("builtins", "abc")]
-    code = [*(kinds or [callback]), *(each for kind in kinds for each in vars(kind).values() if callable(each))]
-    if type(callback) is not list and not all(author_of(each).startswith(_HOMES_OF_CALLBACKS) for each in code):
-        name = getattr(callback, "__name__", type(callback).__name__)
-        return Refusal("hooked", name, "runs between the steps, and may write to a weight")
-    called = [each for each in held if (callable(each) and not _is_a_tokenizer(each)) or isinstance(each, list)]
-    return next(filter(None, map(_why_not_a_known_callback, called)), None)
-
-
-def _is_a_tokenizer(value: object) -> bool:
-    """Or a processor, which a streamer may have in its place."""
-    return author_of(value).startswith("transformers.") and hasattr(value, "batch_decode")

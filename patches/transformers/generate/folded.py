@@ -72,6 +72,11 @@ class Folded:
         """Of the caller's layer at `index`."""
         return int(self.cache.layers[index].keys.shape[2]) + self._left_out
 
+    def parts(self) -> list[tuple[list[int], list[Any], int]]:
+        """The rows that left together or are still running, their layers, and how many columns those leave out."""
+        pieces = [*self._finished, (self._index, self.cache.layers)]
+        return [(rows.tolist(), layers, self._left_out) for rows, layers in pieces]
+
     def keep(self, count: int, running: Sequence[bool]) -> None:
         """Leaves `count` rows in the step: all that are `running`, and finished ones to make up the number."""
         order = sorted(range(len(self.rows)), key=lambda place: not running[self.rows[place]])

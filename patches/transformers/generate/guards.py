@@ -29,6 +29,14 @@ LOOP_METHODS = (
     *("_update_model_kwargs_for_generation", "prepare_inputs_for_generation"),
 )
 _HOMES_OF_METHODS = ("transformers.", "peft.peft_model", "torch.utils._contextlib")
+_CALLBACKS = ("logits_processor", "stopping_criteria", "streamer")
+# Unless they are given other code to call, the classes in these see only tokens and scores.
+_HOMES_OF_CALLBACKS = (
+    "transformers.generation.logits_process",
+    "transformers.generation.stopping_criteria",
+    "transformers.generation.streamers",
+    "transformers.cli.serving.utils",
+)
 
 
 def why_not_the_call(loop: Callable[..., Any], options: Mapping[str, Any]) -> Refusal | None:
@@ -152,3 +160,26 @@ def why_not_replayable(model: nn.Module) -> Refusal | None:
     if len({t.device for t in (*model.parameters(), *model.buffers())}) > 1:
         return Refusal("sharded", "the weights", "are on several devices")
     return None
+
+
+def why_callbacks_may_write(options: Mapping[str, Any]) -> Refusal | None:
+    """`options` are the loop's."""
+    return next(filter(None, (_why_not_a_known_callback(options.get(name)) for name in _CALLBACKS)), None)
+
+
+def _why_not_a_known_callback(callback: Any) -> Refusal | None:
+    if callback is None:
+        return None
+    held = [*getattr(callback, "__dict__", {}).values(), *(callback if isinstance(callback, list) else ())]
+    kinds = [kind for kind in type(callback).__mro__ if kind.__module__ not in ("builtins", "abc")]
+    code = [*(kinds or [callback]), *(each for kind in kinds for each in vars(kind).values() if callable(each))]
+    if type(callback) is not list and not all(author_of(each).startswith(_HOMES_OF_CALLBACKS) for each in code):
+        name = getattr(callback, "__name__", type(callback).__name__)
+        return Refusal("hooked", name, "runs between the steps, and may write to a weight")
+    called = [each for each in held if (callable(each) and not _is_a_tokenizer(each)) or isinstance(each, list)]
+    return next(filter(None, map(_why_not_a_known_callback, called)), None)
+
+
+def _is_a_tokenizer(value: object) -> bool:
+    """Or a processor, which a streamer may have in its place."""
+    return author_of(value).startswith("transformers.") and hasattr(value, "batch_decode")

@@ -23,6 +23,7 @@ from accel._internal import (
     current,
     entered,
     graphs_for,
+    is_on,
     refusal_in,
     require_statements,
     using,
@@ -35,6 +36,8 @@ from accel.patches.transformers.generate.decoder import Length
 from accel.patches.transformers.generate.guards import StepGuard, is_one_token, why_not_the_call
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.modeling import Modeling, per_family
+from accel.patches.transformers.reuse.advice import note_prompts
+from accel.patches.transformers.reuse.call import Reusing
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, reroute, rewrite
 
 _GRADIENTS = Refusal("unsupported", "gradients", "are enabled, and autograd keeps each step's keys and values")
@@ -65,6 +68,7 @@ class _Streamer:
         return getattr(self._streamer, name)
 
     def end(self) -> Any:
+        self._call.keep_answers()
         self._call.end()
         return self._streamer.end()
 
@@ -79,13 +83,19 @@ def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: An
         _new_caches.discard(cache)
         call.pads_finished_rows = any(hasattr(each, "eos_token_id") for each in criteria)
         call.streamer = options.get("streamer")
+    if is_on("reuse"):
+        call.reusing = Reusing(model, options, call.refusal)
+    elif call.began_empty:
+        note_prompts(model, input_ids, options.get("attention_mask"))
     casts = keeping_casts(model, len(input_ids), dict(options))  # which looks at the caller's own streamer
     if call.streamer is not None:
         options["streamer"] = _Streamer(call.streamer, call)
     # To the very end, since a wait for the device would break another call's capture.
     with using(model.device), casts, entered(call):
         try:
-            return loop(model, input_ids, **options)
+            result = loop(model, input_ids, **options)
+            call.keep_answers()
+            return result
         finally:
             call.end()
 
@@ -112,7 +122,11 @@ def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
     cache = cache_in(inputs)
     if not call.is_prefilled:
         _note_prefill(call, cache)
+        if prefill := call.resumable(model, inputs):
+            return prefill.run(inputs)
     elif cache is call.cache:  # a logits processor may call a model too
+        if call.reusing:
+            call.reusing.note_step(model, inputs)
         refusal = _why_not_this_step(call, model)
         if not (refusal or call.refusal) and is_one_token(inputs, cache, call.rows):
             try:

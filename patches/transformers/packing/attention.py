@@ -16,7 +16,7 @@ from accel._internal import Entries, Name, as_in_forward, can_read
 from accel.patches.transformers.attention_guards import SdpaGuard, why_dropout
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.packing.cost import NOT_REPAID, packing_repays
-from accel.patches.transformers.packing.mask import Bounds, PackedMask, Tree, restored
+from accel.patches.transformers.packing.mask import Bounds, Continued, PackedMask, Sequences, Tree, restored
 from accel.patches.transformers.packing.split import is_flash
 from accel.plugin import Refusal, note_refusal, rewrite, splice, why_not_tolerated
 
@@ -141,7 +141,7 @@ def _by_sample(sdpa: SdpaGuard, interface: Any, layer: Any, mask: Any, options: 
         return interface
     original = restored(mask, options)
     bounds = original.bounds if type(original) is PackedMask else None
-    serves = isinstance(bounds, Tree)  # `compact` has confirmed the attention function already
+    serves = isinstance(bounds, Tree | Continued)  # whose makers have confirmed the attention function already
     if isinstance(bounds, Bounds) and original is mask:  # a spare one is the delta net's
         serves = bounds.dense is None and sdpa.is_plain("packed_attention", interface, options)
     bounds = as_in_forward("bounds", layer, bounds if serves else None)
@@ -149,7 +149,7 @@ def _by_sample(sdpa: SdpaGuard, interface: Any, layer: Any, mask: Any, options: 
 
 
 def _attend_within(
-    bounds: Bounds | Tree, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: Any
+    bounds: Sequences, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
     rows = len(q)
     q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (q, k, v))

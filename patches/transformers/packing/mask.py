@@ -1,4 +1,4 @@
-"""The mask of a packed or compact batch, built only if something other than accel's attention comes to use it."""
+"""The mask of a packed, compact or resumed batch, built only if other code than accel's attention uses it."""
 
 import copy
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from accel._internal import is_on
+from accel.ops._prefix_attention import prefix_attention
 from accel.ops._varlen_attention import varlen_attention
 from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.packing.split import Attend, Split
@@ -92,14 +93,39 @@ class Tree:
         return self.dense
 
 
+class Continued:
+    """Likewise for `rows` without padding, whose `width` new tokens are the last of their `keys`."""
+
+    def __init__(self, rows: int, width: int, keys: int, device: torch.device) -> None:
+        self.rows, self.width, self.keys, self.device = rows, width, keys, device
+        numbers = torch.arange(rows + 1, dtype=torch.int32, device=device)
+        self._totals = numbers * width, numbers * keys
+        self.dense: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Continued":
+        return Continued(self.rows, self.width, self.keys, device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        return prefix_attention(q, k, v, *self._totals, [self.width] * self.rows, [self.keys] * self.rows, scale)
+
+    def built(self) -> Tensor:
+        if self.dense is None:
+            everything = torch.ones(self.rows, 1, self.width, self.keys, dtype=torch.bool, device=self.device)
+            self.dense = everything.tril(self.keys - self.width)
+        return self.dense
+
+
+Sequences = Bounds | Tree | Continued
+
+
 class PackedMask(Tensor):
     """Has the shape, dtype and device of stock's mask, and hands whatever else it is asked to the real one."""
 
-    bounds: Bounds | Tree
+    bounds: Sequences
     _real: Tensor | None = None
 
-    def __new__(cls, bounds: Bounds | Tree) -> "PackedMask":
-        shape = bounds.rows, 1, bounds.width, bounds.width
+    def __new__(cls, bounds: Sequences) -> "PackedMask":
+        shape = bounds.rows, 1, bounds.width, bounds.keys if isinstance(bounds, Continued) else bounds.width
         mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=bounds.device)
         mask.bounds = bounds
         return mask

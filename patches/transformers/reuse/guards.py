@@ -1,0 +1,48 @@
+"""When `reuse` falls back. A hit skips every module, and a miss runs them on only a part of the batch."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel._internal import allowance, capture, transform, why_not_all_tolerated
+from accel.patches.transformers.attention_guards import why_any_dropout
+from accel.patches.transformers.module_guards import why_not_known
+from accel.plugin import Refusal, Unavailable
+
+_NO_BUDGET = Refusal("switched off", "the budget", "is 0, or no memory is free")
+_FOR_OTHERS = {"use_cache", "return_dict", "tokenizer", "logits_to_keep", "num_items_in_batch", "mm_token_type_ids"}
+_PER_TOKEN = ("output_attentions", "output_hidden_states")
+
+
+def why_not_now(device: torch.device) -> Refusal | None:
+    if refusal := transform() or capture(device):
+        return refusal
+    if device.type != "cpu":
+        api = getattr(torch, device.type, None)
+        if not all(hasattr(api, name) for name in ("default_stream", "mem_get_info")):
+            return Refusal("absent", "the device", "does not tell how much memory is free")
+        if api.current_stream(device) != api.default_stream(device):
+            return Refusal("unsupported", "the stream", "is not the default one, on which the entries are written")
+    return None if allowance(device) else _NO_BUDGET
+
+
+def why_not_reusable(model: nn.Module, but: object = None) -> Refusal | None:
+    """The first also finds FSDP and ZeRO-3, where a rank that skipped a layer would leave the others waiting."""
+    refusal = why_not_all_tolerated(model, "replay", but) or why_not_known(model, "reshape", but)
+    return refusal or why_any_dropout(model)
+
+
+def relevant_options(config: Any, options: Mapping[str, Any], handled: Collection[str]) -> dict[str, object]:
+    """The keywords of a call that an entry's key has to include. Raises `Unavailable` for one that it cannot."""
+    for name in _PER_TOKEN:
+        asked_for = getattr(config, name, None) if options.get(name) is None else options[name]
+        if asked_for is not None and asked_for is not False:  # it may be the index of a layer
+            raise Unavailable(Refusal("unsupported", name, "is set"))
+    ignored = {*_FOR_OTHERS, *_PER_TOKEN, "output_router_logits", *handled}
+    given = {name: value for name, value in options.items() if value is not None and name not in ignored}
+    for name, value in given.items():
+        if not isinstance(value, bool | int | float | str):
+            raise Unavailable(Refusal("unsupported", name, "is given to the model, and may hold for the whole batch"))
+    return given

@@ -1,0 +1,34 @@
+"""The patches of `reuse`. Those of `generate` call into it, and the processors have their own."""
+
+import ast
+from typing import Any
+
+from accel._internal import FAMILIES, assign, calls, definition, locate
+from accel.patches.transformers.modeling import Modeling, not_covered, per_family
+from accel.patches.transformers.packing.attention import attend_by_sample
+from accel.patches.transformers.reuse import advice, call, features, memory
+from accel.plugin import Refusal, Unavailable
+
+
+def _resume_prefills(model: Modeling) -> None:
+    if model.family.recurrent:
+        _require_continuing_states(model)
+    attend_by_sample(model)
+    assign(call.guards, model.kind("text_model"), call.PrefixGuard(model))
+
+
+def _require_continuing_states(model: Modeling) -> None:
+    """In early releases, a delta net starts anew whenever it is given several tokens."""
+    path = model.forward("delta_net")
+    keywords = [keyword for each in calls(definition(locate(model.module, path))) for keyword in each.keywords]
+    states = [keyword.value for keyword in keywords if keyword.arg == "initial_state"]
+    if not states or any(isinstance(state, ast.Constant) for state in states):
+        raise Unavailable(Refusal("absent", path, "cannot go on from a state with several tokens in this release"))
+
+
+_SETTINGS: dict[str, Any] = {"opt_in": True, "advice": advice.advise}
+PATCHES = [
+    *per_family("reuse", features.encode_only_new_images, parts=["tower"], **_SETTINGS),
+    *per_family("reuse", _resume_prefills, memory.make_room_on_entry, **_SETTINGS),
+    *not_covered("reuse", FAMILIES),
+]

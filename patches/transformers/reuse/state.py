@@ -1,0 +1,174 @@
+"""All that a module's results depend on besides its inputs: its weights and buffers, its settings, and PyTorch's.
+
+Optimisers and weight syncs write through `.data`, which leaves no trace, so each call reads all the weights again.
+The state goes by content and not by identity. So a reference model shares the entries of an equal, frozen encoder.
+"""
+
+import enum
+import functools
+import hashlib
+import io
+import pickle
+import threading
+import weakref
+from collections.abc import Mapping
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel._internal import PLAIN_TYPES, Store, is_trusted, package_of
+from accel.ops._digest import digest_each
+from accel.patches.quantised import SCRATCH, stored
+from accel.patches.transformers.module_guards import one_of_each_class
+from accel.plugin import Refusal, Unavailable, is_plain
+
+# The guards have seen to hooks, wrappers and dropout. The others matter only to a backward, or to loading.
+_IGNORED = {
+    *vars(nn.Module()),
+    *("forward", "_old_forward", "_hf_hook", "_is_hf_initialized", "_require_grads_hook", "_require_grads_hooks"),
+    *("gradient_checkpointing", "_gradient_checkpointing_func", "_output_capturing_hooks_installed"),
+}
+# Their objects are their attributes, and their functions depend only on their arguments.
+_LIBRARIES = {"transformers", "peft", "bitsandbytes", "torchao", "compressed_tensors"}
+_HOMES_OF_FUNCTIONS = {*_LIBRARIES, "torch", "fla", "causal_conv1d", "builtins"}
+_lock = threading.Lock()
+_by_weights: weakref.WeakValueDictionary[bytes, Store] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()
+
+
+class State:
+    """Of `module`, which has passed the guards, for a call on `device` with these `options`.
+
+    Raises `Unavailable` if the module holds something that cannot be compared.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device, options: Mapping[str, object]) -> None:
+        self._module, self._call = module, (device, dict(options))
+        self.settings, self._tensors = _describe(module, *self._call)
+        """Every key of an entry must include them."""
+
+    def digests(self) -> Tensor:
+        """Of the weights, on the device. The caller brings them to the host along with its own."""
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for tensor in self._tensors:
+            by_device.setdefault(tensor.device, []).append(tensor)
+        return torch.cat([digest_each(tensors).to(self._call[0]) for tensors in by_device.values()])
+
+    def store(self, digests: Tensor, spills: bool = False) -> Store:
+        """That of these weights. It lives until no module that is alive was last called with them."""
+        with _lock:
+            store = _in_use[self._module] = _by_weights.setdefault(hashed(digests), Store(spills))
+        return store
+
+    def holds(self) -> bool:
+        """Whether the settings are still the same. Another thread may switch adapters in the middle of a call."""
+        try:
+            return _describe(self._module, *self._call)[0] == self.settings
+        except Unavailable:
+            return False
+
+
+def hashed(values: Tensor) -> bytes:
+    return hashlib.sha256(values.numpy().tobytes()).digest()
+
+
+def _describe(model: nn.Module, device: torch.device, options: Mapping[str, object]) -> tuple[bytes, list[Tensor]]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    code = [str(stock.code.replacements) for stock, _ in one_of_each_class(model, "replay")]
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    call = sorted(options.items()), code, device, autocast, _matmul_precision()
+    description = _Description(modules)
+    description.dump([call, [_holdings(*each) for each in modules.items()]])
+    if description.unknown:  # which is harmless if another library has only attached it
+        relevant = _Description(modules)
+        relevant.dump([_holdings(*each, only_read=True) for each in modules.items()])
+        if relevant.unknown:
+            name = type(relevant.unknown[0]).__name__
+            raise Unavailable(Refusal("unsupported", name, "is held by the model, and a change in it would not show"))
+    return hashlib.sha256(description.file.getbuffer()).digest(), description.tensors
+
+
+def _matmul_precision() -> object:
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn]
+    if hasattr(torch.backends, "fp32_precision"):  # since PyTorch 2.9, whose older getters may raise
+        return backends[0].fp32_precision, backends[1].matmul.fp32_precision
+    return torch.get_float32_matmul_precision()
+
+
+def _holdings(path: str, module: nn.Module, only_read: bool = False) -> object:
+    kind: type = type(module)
+    own = {name: value for name, value in vars(module).items() if name not in _IGNORED}
+    if only_read:
+        own = {name: own[name] for name in own.keys() & _names_in(kind)}
+    return path, kind.__module__, kind.__name__, own, dict(stored(module._parameters)), dict(stored(module._buffers))
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in(kind: type) -> set[str]:
+    members = [member for base in kind.__mro__ for member in vars(base).values()]
+    functions = [getattr(each, "fget", each) for each in members]
+    for function in functions:  # which grows
+        functions += (
+            [function.__wrapped__] if type(function) is FunctionType and "__wrapped__" in vars(function) else []
+        )
+    return {name for each in functions if type(each) is FunctionType for name in each.__code__.co_names}
+
+
+class _Description(pickle.Pickler):
+    """Bytes that are equal for equal settings. Pickle walks the plain ones in C, and nothing ever loads the result."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file)
+        self.fast = True  # or the bytes would depend on which equal strings are one object
+        self.tensors: list[Tensor] = []
+        self.unknown: list[object] = []
+        self._seen: dict[int, tuple[object, object]] = {id(each): (path, each) for path, each in modules.items()}
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is slice:
+            return NotImplemented
+        if id(value) in self._seen:
+            return slice, (self._seen[id(value)][0],)
+        self._seen[id(value)] = len(self._seen), value
+        return slice, (type(value).__name__, self._parts_of(value))
+
+    def _parts_of(self, value: Any) -> object:
+        kind = type(value)
+        if isinstance(value, Tensor):
+            return self._parts_of_tensor(value)
+        if isinstance(value, type | enum.Enum | torch.dtype | torch.device | torch.Size | range):
+            return repr(value)
+        if isinstance(value, dict | list | tuple):  # a subclass
+            return list(value.items() if isinstance(value, dict) else value)
+        if kind is functools.partial:
+            return value.func, value.args, value.keywords
+        if kind is MethodType:
+            return value.__func__, value.__self__
+        if kind in (FunctionType, BuiltinFunctionType) and package_of(value) in _HOMES_OF_FUNCTIONS:
+            return value.__module__, value.__qualname__
+        if package_of(kind) in _LIBRARIES and hasattr(value, "__dict__") and not isinstance(value, nn.Module):
+            return _attributes(value)
+        self.unknown.append(value)
+        return None
+
+    def _parts_of_tensor(self, tensor: Tensor) -> object:
+        attributes = None
+        if type(tensor) not in PLAIN_TYPES:
+            if not is_trusted(type(tensor), "replay"):
+                raise Unavailable(Refusal("sharded", "a weight", f"is a {type(tensor).__name__}"))
+            attributes = _attributes(tensor)  # a quantised weight's scales
+            if hasattr(tensor, "__tensor_flatten__"):  # and its values too
+                return str(tensor.dtype), tuple(tensor.shape), attributes
+            with torch._C.DisableTorchFunctionSubclass():
+                tensor = Tensor.detach(tensor)
+        if tensor.is_meta or not is_plain(tensor) or "ds_id" in vars(tensor):
+            raise Unavailable(Refusal("sharded", "a weight", "is offloaded, or partitioned among the ranks"))
+        self.tensors.append(tensor)
+        return str(tensor.dtype), tuple(tensor.shape), attributes
+
+
+def _attributes(holder: object) -> dict[str, object]:
+    return {name: value for name, value in vars(holder).items() if name not in SCRATCH}
