@@ -11,23 +11,41 @@ given inputs of one size share a digest by a chance of at most 2^-63. Zeros at t
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import _VF, Tensor  # type: ignore[attr-defined]
+from torch import _VF, Tensor
 
-from accel._dispatch._route import dispatch, register_op
+from accel._dispatch._conditions import is_plain
+from accel._dispatch._route import candidate_for, dispatch, register_op
 from accel._registry._op import Op
 from accel.ops._digest import samples
 from accel.ops._digest.keys import keys_for
 from accel.ops._digest.layout import BLOCK, INNER_SHAPE, OUTER_SHAPE, SUMS, blocks_in
+from accel.ops._digest.spans import DigestOfSpans
 
 # The most bytes that are copied or widened at once. The reference needs five times as much.
 _CHUNK = 1024 * BLOCK
+# Before a kernel gets a list, it is checked on rows of this width. They are aligned or not, and have an odd end.
+_CHECKED_WIDTH = BLOCK + 3
 
 
 def digest_each(tensors: Sequence[Tensor]) -> Tensor:
     """A row of int64 for each of the plain `tensors`, which are on one device. Only values and their order count."""
     if not tensors:
-        return torch.empty(0, SUMS, dtype=torch.int64, device="cpu")
-    return _VF.cat([_digest_of(tensor.detach()) for tensor in tensors])
+        return _VF.empty(0, SUMS, dtype=torch.int64, device="cpu")
+    device = tensors[0].device
+    if any(tensor.device != device for tensor in tensors):
+        raise ValueError("digest_each: the tensors must be on one device")
+    sizes = [tensor.nbytes if _is_one_span(tensor) else 0 for tensor in tensors]
+    inner, outer = keys_for(max(sizes), device)
+    candidate = candidate_for("digest", (inner.new_empty(1, _CHECKED_WIDTH, dtype=torch.uint8), inner, outer))
+    if not (candidate and isinstance(forward := candidate.kernel.forward, DigestOfSpans)):
+        return _VF.cat([_digest_of(tensor.detach()) for tensor in tensors])
+    candidate.calls += 1
+    addresses = [size and tensor.data_ptr() for tensor, size in zip(tensors, sizes, strict=True)]
+    out = forward.at(addresses, sizes, inner, outer)
+    for row, size in enumerate(sizes):
+        if not size and tensors[row].numel():
+            out[row : row + 1] = _digest_of(tensors[row].detach())
+    return out
 
 
 def digest_rows(x: Tensor) -> Tensor:
@@ -43,6 +61,14 @@ def digest_rows(x: Tensor) -> Tensor:
     if size > _CHUNK:
         return digest_each(x.unbind())
     return _VF.cat([dispatch(DIGEST, _flat(rows).view(-1, size), *keys) for rows in x.split(_CHUNK // size)])
+
+
+def _is_one_span(x: Tensor) -> bool:
+    """Whether the values are the bytes at the tensor's address."""
+    # FSDP frees the memory of a tensor and leaves its shape. To read that would end the process.
+    if not is_plain(x) or (not x.untyped_storage().nbytes() and x.numel()):
+        raise ValueError(f"digest_each: a {type(x).__name__} is no plain tensor, or its memory was freed")
+    return x.is_contiguous() and not x.is_conj()
 
 
 def _digest_of(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import math
 import os
 
 import torch
-from torch import Tensor
+from torch import _VF, Tensor
 
 from accel.ops._digest.layout import INNER_SHAPE, OUTER_SHAPE, blocks_in
 
@@ -29,5 +29,5 @@ def expand(seed: bytes, blocks: int) -> tuple[Tensor, Tensor]:
     """On the host. A longer outer key begins with every shorter one."""
     sizes = [math.prod(INNER_SHAPE), blocks * math.prod(OUTER_SHAPE)]
     stream = bytearray(hashlib.shake_128(seed).digest(4 * sum(sizes)))
-    inner, outer = torch.frombuffer(stream, dtype=torch.int32).split(sizes)
+    inner, outer = _VF.frombuffer(stream, dtype=torch.int32).split(sizes)
     return inner.view(INNER_SHAPE), outer.view(blocks, *OUTER_SHAPE)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from accel._registry._op import Args, Make, Widths
 from accel.ops._digest.keys import expand
-from accel.ops._digest.layout import BLOCK, blocks_in
+from accel.ops._digest.layout import BLOCK, PIECE, blocks_in
 
 
 def _bytes(make: Make, rows: int, width: int) -> Tensor:
@@ -19,7 +19,8 @@ def _with_keys(x: Tensor) -> Args:
 
 
 def probe(make: Make, width: int) -> Args:
-    return _with_keys(_bytes(make, 5, width))
+    """Rows of several blocks stand for all longer ones, so they get a second piece."""
+    return _with_keys(_bytes(make, 3, width + PIECE * (width > BLOCK)))
 
 
 def usual(make: Make) -> dict[str, Args]:
