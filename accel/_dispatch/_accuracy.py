@@ -103,6 +103,8 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
     errors = []
     for (name, value), stock, truth in zip(values.items(), stocks.values(), truths.values(), strict=True):
         _require_same_kind(name, value, stock)
+        if not value.is_floating_point() and not torch.equal(value.cpu(), truth):
+            raise Disagreement(f"the {name} is not exact")
         errors.append(Error(name, relative_error(value, truth), relative_error(stock, truth), _margin(op, name)))
         errors[-1].require_no_worse()
     return errors

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from accel._dispatch import _compile
 from accel._dispatch._conditions import Key, is_plain, layout_key, remember, transform
 from accel._dispatch._select import Route, routes, select, validate
+from accel._dispatch._verify import Candidate
 from accel._registry._op import OPS, Args, Op
 from accel._report._record import note_refusal
 from accel._report._refusal import Refusal
@@ -67,9 +68,13 @@ def find_op(name: str) -> Op:
 
 def has_kernel(name: str, args: Args) -> bool:
     """Whether a kernel would serve this call, for callers that have something better than the reference."""
+    return candidate_for(name, args) is not None
+
+
+def candidate_for(name: str, args: Args) -> Candidate | None:
+    """The checked kernel that would serve this call."""
     key = layout_key((OPS[name], is_grad_enabled(), transform()), args)
-    route = routes.get(key) or _new_route(OPS[name], args, key)
-    return route.candidate is not None
+    return (routes.get(key) or _new_route(OPS[name], args, key)).candidate
 
 
 def _new_route(op: Op, args: Args, key: Key) -> Route:

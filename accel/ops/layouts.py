@@ -3,6 +3,7 @@
 from accel.ops._attention.sdpa_kernels import with_second_derivative
 from accel.ops._cross_entropy.kernels import cross_entropy_kernel
 from accel.ops._decode_attention.layout import NewTokens
+from accel.ops._digest.spans import DigestOfSpans
 from accel.ops._experts.layout import GroupedMatmul, Routing, has_few_expert_rows
 from accel.ops._linear.layout import row_bucket
 from accel.ops._lora.projections import LORA_KERNEL
@@ -18,6 +19,7 @@ from accel.ops._rows import Rows, allocator
 __all__ = [
     "LORA_KERNEL",
     "AdaptedProjection",
+    "DigestOfSpans",
     "GroupedMatmul",
     "NewTokens",
     "NormGradLayout",

@@ -76,7 +76,7 @@ def test_the_ops_of_decoding_are_timed_forward_at_their_sizes(add_plugin):
     kernels = [accel.Kernel(name, OPS[name].reference) for name in ("decode_attention", "linear_qkv")]
     add_plugin(accel.Backend("new", "cpu", lambda: kernels))
     cases = ops.cases([tiny_model.describe()], [1, 32, 256], torch.device("cpu"), torch.float32)
-    cases = [case for case in cases if not OPS[case.op].differentiable and case.op != "dropout_mask"]
+    cases = [case for case in cases if not OPS[case.op].differentiable and case.op not in ("dropout_mask", "digest")]
     assert {(case.name, case.tokens) for case in cases} == {
         ("decode_attention forward", 32),
         ("decode_attention forward", 256),

@@ -75,7 +75,7 @@ def test_float64_is_exact(op):
         assert torch.autograd.gradcheck(FUNCTIONS[op.name], args, fast_mode=True, atol=1e-7, rtol=1e-6)
     else:
         assert_close(*(with_own_buffers(op, run)(*args) for run in (FUNCTIONS[op.name], op.reference)), 1e-12)
-    assert fallbacks(op.name) == {("dtype", "the input")}
+    assert fallbacks(op.name) == (set() if op.tensors == op.indices else {("dtype", "the input")})
 
 
 def test_wrong_types_are_named(x):

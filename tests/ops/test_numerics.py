@@ -37,10 +37,12 @@ _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_m
 _EVERYWHERE |= {"cross_entropy", "experts", "lora_linear"}
 _QWEN3_5 = {"zero_centred_rms_norm", "add_zero_centred_rms_norm", "zero_centred_norm_rotary_qk", "gated_rms_norm"}
 _ADAPTERS = {"lora_add", "lora_add_swiglu", "lora_add_qkv"}
+OF_FLOATS = [name for name, op in OPS.items() if op.tensors != op.indices]
 KERNELS = {
-    "cpu": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear", *_DECODE, "dropout_mask", *ATTENTIONS, *_ADAPTERS},
+    "cpu": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear", *_DECODE, "dropout_mask", *ATTENTIONS, *_ADAPTERS}
+    | {"digest"},
     "cuda": {*_EVERYWHERE, *_QWEN3_5, "rotary_qk", "linear_qkv", "linear_swiglu", *_DECODE, *_VARLEN}
-    | {"dropout_mask", "lora_down", "lora_down_grad", "linear_gelu", "routing_weights", *_ADAPTERS},
+    | {"dropout_mask", "lora_down", "lora_down_grad", "linear_gelu", "routing_weights", "digest", *_ADAPTERS},
     "npu": {*_EVERYWHERE, "linear_swiglu", "linear_cross_entropy", "decode_attention", *ATTENTIONS},
 }
 
@@ -392,7 +394,7 @@ def test_result_can_be_changed_in_place(op, args, tolerance):
     assert_close(*(gradients(op, doubled(run), args) for run in (FUNCTIONS[op.name], op.reference)), tolerance)
 
 
-@each_op
+@ops_named(*OF_FLOATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, on_demand(torch.float16)], ids=str)
 def test_nan_and_infinity_spread_as_in_stock(target, op, dtype):
     """Loss scaling relies on seeing them."""
@@ -409,7 +411,7 @@ def test_nan_and_infinity_spread_as_in_stock(target, op, dtype):
         assert torch.equal(value.cpu().isinf(), stock.cpu().isinf())
 
 
-@ops_named(*(name for name in OPS if name not in DIFFERENTIABLE and not OPS[name].random))
+@ops_named(*(name for name in OF_FLOATS if name not in DIFFERENTIABLE and not OPS[name].random))
 def test_an_op_for_inference_gets_gradients_from_the_reference(target, op, args):
     args[0].requires_grad_()
     with kernel_calls(target.backend) as calls:
