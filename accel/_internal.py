@@ -33,6 +33,7 @@ from accel._guards._recompute import as_in_forward, keeping_answers
 from accel._guards._replacements import know
 from accel._guards._source import (
     Superseded,
+    as_function,
     code_objects,
     definition,
     helpers_of,

@@ -61,6 +61,13 @@ class Scene:
             batch.pop("mm_token_type_ids", None)
         self.batch = batch
 
+    def leave_entries(self):
+        """For `reuse`: an earlier call of the same kind, before the habit changes anything."""
+        if self.family.vision and self.job in TRAINING:
+            next(each.visual for each in self.base.modules() if hasattr(each, "visual")).requires_grad_(False)
+        self.call()
+        self.model.zero_grad()
+
     def pick(self, *kinds, within=None):
         """A module that runs, from the text model's layers or else from `within`."""
         modules = (within or self.text.layers).modules()

@@ -20,13 +20,14 @@ from accel._dispatch._accuracy import full_fp32
 from accel._models._families import FAMILIES
 from helpers import assert_close, kernel_calls, slow_in_triton
 
-OPTIONS = ("fused_loss", "compact", "mixed_batches")
+OPTIONS = ("fused_loss", "compact", "mixed_batches", "reuse")
 
 
 def options_for(family, job, habit):
     """None, each that has an effect, and all of those."""
     names = [name for name in OPTIONS if name in family.patches]
     has_no_effect = {"fused_loss": job != "train", "mixed_batches": job not in TRAINING}
+    has_no_effect["reuse"] = not family.vision and job not in GENERATING
     names = tuple(name for name in names if not has_no_effect.get(name) and name != habit.without)
     return list(dict.fromkeys([(), *zip(names), names]))
 
@@ -51,10 +52,12 @@ def pytest_generate_tests(metafunc):
 
 
 def play(case, device):
-    name, model_type, job, _ = case
+    name, model_type, job, options = case
     with warnings.catch_warnings(), full_fp32(torch.device(device)):
         warnings.simplefilter("ignore")
         scene = Scene(model_type, job, device, seed=str(case))
+        if "reuse" in options:
+            scene.leave_entries()
         HABITS[name].set_up(scene)
         return tree_leaves(scene.play())
 
@@ -84,4 +87,6 @@ def test_like_stock(target, case, pytestconfig):
     if name == "nothing":
         status, family = accel.status(), next(each for each in FAMILIES if each.model_type == case[1])
         assert bool(status.compact.shared_tokens) == ("compact" in options)
+        has_hits = "reuse" in options and bool(family.vision or job in GENERATING)
+        assert bool(status.reuse.encoder_hits or status.reuse.token_hits) == has_hits
         assert bool(status.decoding.eager_steps) == (job in GENERATING and "generate" in family.patches)

@@ -35,7 +35,7 @@ def strings_of(splice):
 
 
 def assert_plain(package):
-    accel.patch_all(fused_loss=True, mixed_batches=True, compact=True, strict=True)
+    accel.patch_all(fused_loss=True, mixed_batches=True, compact=True, reuse=True, strict=True)
     splices = [each for patch in _patching.applied() for each in _patching._splices_of(patch) if each.template]
     assert any(each.module.__name__.startswith(package) for each in splices)
     assert [text for each in splices for text in strings_of(each) if faults(text, each.names.keys() - {"site"})] == []

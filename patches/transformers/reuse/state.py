@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel._internal import PLAIN_TYPES, Store, is_trusted, package_of
+from accel._internal import PLAIN_TYPES, Store, as_function, is_trusted, package_of
 from accel.ops._digest import digest_each
 from accel.patches.quantised import SCRATCH, stored
 from accel.patches.transformers.module_guards import one_of_each_class
@@ -145,6 +145,8 @@ class _Description(pickle.Pickler):
             return list(value.items() if isinstance(value, dict) else value)
         if kind is functools.partial:
             return value.func, value.args, value.keywords
+        if (function := as_function(value)) is not value:
+            return function, vars(value).get("forward")
         if kind is MethodType:
             return value.__func__, value.__self__
         if kind in (FunctionType, BuiltinFunctionType) and package_of(value) in _HOMES_OF_FUNCTIONS:
