@@ -5,7 +5,8 @@ random rows of words: the inner key. The words of all those sums are reduced in 
 
 If two inputs differ in a word, by d, then d times the key's word there is another value modulo 2^64 for each of that
 word's 2^32 values. So a dot product agrees by a chance of at most 2^-32, and both by 2^-64. Over the two levels, two
-given inputs of one size share a digest by a chance of at most 2^-63. Zeros at the end do not count, so compare sizes too.
+given inputs of one size share a digest by a chance of at most 2^-63. Zeros at the end do not count, so
+compare the sizes too.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,10 +20,10 @@ from accel._registry._op import Op
 from accel.ops._digest import samples
 from accel.ops._digest.keys import keys_for
 from accel.ops._digest.layout import BLOCK, INNER_SHAPE, OUTER_SHAPE, SUMS, blocks_in
+from accel.ops._digest.reference import digest_by_pytorch, require_exact
 from accel.ops._digest.spans import DigestOfSpans
 
-# The most bytes that are copied or widened at once. The reference needs five times as much.
-_CHUNK = 1024 * BLOCK
+_CHUNK = 1024 * BLOCK  # the most bytes that are copied at once
 # Before a kernel gets a list, it is checked on rows of this width. They are aligned or not, and have an odd end.
 _CHECKED_WIDTH = BLOCK + 3
 
@@ -55,6 +56,7 @@ def digest_rows(x: Tensor) -> Tensor:
     x, size = x.detach(), x.shape[1] * x.itemsize
     if not x.numel():
         return x.new_zeros(len(x), SUMS, dtype=torch.int64)
+    require_exact(x.device)
     keys = keys_for(size, x.device)
     if x.stride(1) == 1:
         return dispatch(DIGEST, _as_bytes(x), *keys)  # type: ignore[no-any-return]
@@ -75,6 +77,7 @@ def _digest_of(x: Tensor) -> Tensor:
     """One row. A tensor that is not contiguous is copied chunk by chunk, and the digests of its blocks add up."""
     if x.is_contiguous() or x.nbytes <= _CHUNK:
         return digest_rows(_flat(x)[None])
+    require_exact(x.device)
     inner, outer = keys_for(x.nbytes, x.device)
     total, held = x.new_zeros(1, SUMS, dtype=torch.int64), x.new_empty(0, dtype=torch.uint8)
     for chunk in _chunks(x):
@@ -102,36 +105,6 @@ def _as_bytes(x: Tensor) -> Tensor:
     return x.resolve_conj().resolve_neg().view(torch.uint8)
 
 
-def _reference(x: Tensor, inner: Tensor, outer: Tensor) -> Tensor:
-    total = x.new_zeros(len(x), SUMS, dtype=torch.int64)
-    height = max(1, _CHUNK // max(1, x.shape[1]))
-    for row in range(0, len(x), height):
-        for start in range(0, x.shape[1], _CHUNK):
-            words = _words(x[row : row + height, start : start + _CHUNK])
-            sums = _dots(words, inner[:, : words.shape[-1]])
-            first = start // BLOCK
-            total[row : row + height] += _dots(sums.view(torch.int32), outer[first : first + sums.shape[1]]).sum(1)
-    return total
-
-
-def _words(x: Tensor) -> Tensor:
-    """[rows, blocks, words]. Zeros fill the last block, or the last word if there is only one block."""
-    rows, size = x.shape
-    blocks = blocks_in(size)
-    whole = blocks * BLOCK if blocks > 1 else size + -size % 4
-    if whole > size or x.stride(1) != 1 or x.stride(0) % 4 or x.storage_offset() % 4:
-        padded = x.new_zeros(rows, whole)
-        padded[:, :size] = x
-        x = padded
-    return x.view(torch.int32).unflatten(1, (blocks, -1))
-
-
-def _dots(words: Tensor, key: Tensor) -> Tensor:
-    """Not by a matmul, which only the CPU has for int64."""
-    wide = words.long()
-    return _VF.stack([(wide * row).sum(-1) for row in key.long().unbind(-2)], -1)
-
-
 def _validate(x: Tensor, inner: Tensor, outer: Tensor) -> None:
     if x.dim() != 2 or x.dtype != torch.uint8:
         raise ValueError(f"digest: x must be a matrix of uint8, and is {list(x.shape)} of {x.dtype}")
@@ -145,7 +118,7 @@ def _validate(x: Tensor, inner: Tensor, outer: Tensor) -> None:
 DIGEST = register_op(
     Op(
         name="digest",
-        reference=_reference,
+        reference=digest_by_pytorch,
         validate=_validate,
         differentiable=(),
         indices=("x", "inner", "outer"),
