@@ -39,6 +39,9 @@ def _(to_host, executor, args, kwargs):
     args, kwargs = to_host(executor, args, kwargs)
     tensors = [t for t in (*args, *kwargs.values()) if isinstance(t, torch.Tensor) and t.numel()]
     Launch.spans = [(t.data_ptr(), t[(-1,) * t.dim()].data_ptr()) for t in tensors]
+    if "spans_ptr" in executor.arg_names:  # a table of addresses and sizes
+        addresses, sizes, *_ = args[executor.arg_names.index("spans_ptr")].tolist()
+        Launch.spans += [(address, address + size - 1) for address, size in zip(addresses, sizes, strict=True)]
     return args, kwargs
 
 

@@ -37,7 +37,7 @@ def _words(x: Tensor) -> Tensor:
         padded = x.new_zeros(rows, whole)
         padded[:, :size] = x
         x = padded
-    return x.view(torch.int32).unflatten(1, (blocks, -1))
+    return x.view(torch.int32).view(rows, blocks, -1)
 
 
 @functools.cache

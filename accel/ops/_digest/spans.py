@@ -34,7 +34,14 @@ class DigestOfSpans:
         return self._run(spans, inner, outer, len(x) * pieces)
 
     def at(self, addresses: list[int], sizes: list[int], inner: Tensor, outer: Tensor) -> Tensor:
-        """A digest for each span of the keys' device."""
+        """A digest for each span of memory on the keys' device.
+
+        Args:
+            addresses: Where each span begins.
+            sizes: In bytes.
+            inner: The op's inner key.
+            outer: Its outer key, which is long enough for the largest span.
+        """
         *earlier, pieces = itertools.accumulate([-(-size // PIECE) for size in sizes], initial=0)
         spans = _VF.frombuffer(array.array("q", addresses + sizes + earlier), dtype=torch.int64).view(3, -1)
         return self._run(send(spans, inner.device), inner, outer, pieces)

@@ -18,7 +18,7 @@ from triton.compiler import compiler
 from triton.runtime import JITFunction, interpreter
 
 from rigs.cuda import driver
-from rigs.triton_arithmetic import Handle, around
+from rigs.triton_arithmetic import Builder, Handle, around
 
 SLOT = 8  # bytes, in which the driver hands over each argument
 SCRATCH_POINTERS = [8, 8]  # which Triton adds to every kernel's parameters
@@ -49,6 +49,12 @@ def _(load, kernel):
     _sources[kernel.function] = kernel.src
     sizes = (ctypes.c_int * len(passed))(*passed)
     driver.library.rig_declare_triton_kernel(ctypes.c_void_p(kernel.function), len(sizes), sizes)
+
+
+@around(Builder, "create_int_to_ptr")
+def _(cast, builder, addresses, kind):
+    """An address from a table is the device's, as a pointer among the arguments is."""
+    return cast(builder, Handle(addresses.data + driver.TO_HOST, addresses.dtype), kind)
 
 
 def _constant(source, index):
