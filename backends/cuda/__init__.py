@@ -36,6 +36,7 @@ def kernels() -> list[Kernel]:
         attention,
         cross_entropy,
         decode_attention,
+        digest,
         dropout_mask,
         experts,
         experts_decode,
@@ -70,4 +71,5 @@ def kernels() -> list[Kernel]:
         *dropout_mask.KERNELS,
         *linear_choice.KERNELS,
         linear_gelu.KERNEL,
+        digest.KERNEL,
     ]
