@@ -37,7 +37,9 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("module", ["", ".ops", ".flops", ".batching", ".parallel", ".plugin", ".ops.layouts"])
+@pytest.mark.parametrize(
+    "module", ["", ".ops", ".flops", ".batching", ".parallel", ".reuse", ".plugin", ".ops.layouts"]
+)
 def test_the_reference_lists_each_public_name(module):
     section = (DOCS / "reference.md").read_text().split(f"\n## accel{module}\n")[1].split("\n## ")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE)))

@@ -21,7 +21,7 @@ def test_nothing_heavy_is_imported_and_no_driver_is_touched():
         packages = {name.partition(".")[0] for name in added} - sys.stdlib_module_names
         assert packages <= {"accel", "pluggy", "wrapt"}, packages
         waiting = {part.name for part in status.patches + status.backends if part.state != "pending"}
-        assert waiting == {"fused_loss", "mixed_batches", "compact", "keep_groups"}  # for their options
+        assert waiting == {"fused_loss", "mixed_batches", "compact", "keep_groups", "reuse", "uint8_pixels"}
         assert threading.active_count() == 1
         accel.unpatch_all()
         assert environment == dict(os.environ)

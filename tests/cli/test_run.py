@@ -200,7 +200,7 @@ def test_options_from_the_environment(tmp_path, start_with):
 def test_an_unknown_option_in_the_environment_lists_the_known(monkeypatch, capsys):
     monkeypatch.setenv("ACCEL_OPTIONS", "compakt")
     monkeypatch.delitem(sys.modules, "accel.auto", raising=False)
-    message = r"did you mean compact\?\). Choose from options: compact, fused_loss, keep_groups, mixed_batches, strict"
+    message = r"did you mean compact\?\). Choose from options: compact, fused_loss, keep_groups, mixed_batches, reuse"
     with pytest.raises(ValueError, match=message):
         importlib.import_module("accel.auto")
     assert main(["run", "-m", "job"]) == 2

@@ -8,11 +8,11 @@ import transformers
 from clients.test_trainers import load
 from groups import trl_jobs
 from PIL import Image
+from reusing import like_stock
 
 import accel
 from generation import SPECIAL
 from helpers import assert_close, fallbacks, on_demand
-from reusing import like_stock
 
 GREEDY = {"do_sample": False, "max_new_tokens": 4, "min_new_tokens": 4, "suppress_tokens": SPECIAL}
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from reusing import ask, like_stock
 
 from helpers import fallbacks, on_demand
-from reusing import ask, like_stock
 
 STORY = list(range(20, 40))
 SCALES = {

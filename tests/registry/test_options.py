@@ -51,7 +51,7 @@ def test_status_says_what_is_switched_off(forward, monkeypatch):
     assert forward() == {"add_rms_norm": 2, "add_layer_norm": 4, "norm_rotary_qk": 2}
     off = {p.name for p in status.patches if p.cause == "switched off"}
     assert off == {"text_norm", "vision_rotary", "text_mlp", "vision_mlp", "vllm_mlp"}
-    opt_in = {"fused_loss", "mixed_batches", "compact", "keep_groups"}
+    opt_in = {"fused_loss", "mixed_batches", "compact", "keep_groups", "reuse", "uint8_pixels"}
     assert {p.name for p in status.patches if p.cause == "not asked for"} == opt_in
     assert [b.name for b in status.backends if b.state == "skipped"] == ["cuda"]
 

@@ -42,6 +42,7 @@ from accel.plugin import Patch, Refusal, Unavailable, note_refusal, reroute, rew
 
 _GRADIENTS = Refusal("unsupported", "gradients", "are enabled, and autograd keeps each step's keys and values")
 _OTHER_MODEL = Refusal("replaced", "the text model", "is not the one that took the first step")
+_SKIPPED = Refusal("switched off", "the patch generate", "is off, and only it keeps keys and values")
 _guards: dict[str, StepGuard] = {}  # by the module of each family whose attention is patched
 _new_caches: weakref.WeakSet[Any] = weakref.WeakSet()  # from when `generate` makes one until its loop begins
 _CHOICES_OF_ATTENTION = [
@@ -84,7 +85,7 @@ def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: An
         call.pads_finished_rows = any(hasattr(each, "eos_token_id") for each in criteria)
         call.streamer = options.get("streamer")
     if is_on("reuse"):
-        call.reusing = Reusing(model, options, call.refusal)
+        call.reusing = Reusing(model, options, call.refusal if is_on("generate") else _SKIPPED)
     elif call.began_empty:
         note_prompts(model, input_ids, options.get("attention_mask"))
     casts = keeping_casts(model, len(input_ids), dict(options))  # which looks at the caller's own streamer

@@ -26,7 +26,7 @@ def _require_continuing_states(model: Modeling) -> None:
         raise Unavailable(Refusal("absent", path, "cannot go on from a state with several tokens in this release"))
 
 
-_SETTINGS: dict[str, Any] = {"opt_in": True, "advice": advice.advise}
+_SETTINGS: dict[str, Any] = {"ops": ("digest", "prefix_attention"), "opt_in": True, "advice": advice.advise}
 PATCHES = [
     *per_family("reuse", features.encode_only_new_images, parts=["tower"], **_SETTINGS),
     *per_family("reuse", _resume_prefills, memory.make_room_on_entry, **_SETTINGS),
