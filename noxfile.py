@@ -305,6 +305,13 @@ def write(session: nox.Session, name: str, lines: list[str]) -> str:
 def install(session: nox.Session, group: str) -> None:
     install_locked(session, group)
     install_accel(session)
+    collect_less_often(session)
+
+
+def collect_less_often(session: nox.Session) -> None:
+    """As tests/conftest.py does, for the processes that tests start. They import PyTorch about a tenth sooner."""
+    for folder in Path(session.virtualenv.location).glob("lib/python*/site-packages"):
+        (folder / "gc_threshold.pth").write_text("import gc; gc.set_threshold(50_000)\n")
 
 
 def install_in_main(session: nox.Session) -> None:
@@ -377,7 +384,8 @@ def run_main_tests(session: nox.Session) -> None:
 
 
 def run_vllm_tests(session: nox.Session, *arguments: str) -> None:
-    pytest(session, "--rig=vllm", "--dist=loadfile", *arguments)  # an engine is too slow to start in every worker
+    # An engine is too slow to start in every worker. The files with few tests take longest, and must not come last.
+    pytest(session, "--rig=vllm", "--dist=loadfile", "--no-loadscope-reorder", *arguments)
 
 
 def pytest(session: nox.Session, *arguments: str, **variables: str) -> None:

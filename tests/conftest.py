@@ -1,5 +1,6 @@
 """Tests that take `target` run on the CPU backend and on any GPU or NPU, or on the rig named by --rig."""
 
+import gc
 import os
 import sys
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(50_000)  # at Python's own, imports and patching keep setting off collections of the whole heap
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -116,6 +118,16 @@ def _private_cache(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Hides from the collector the million objects that are older than a file's tests, at half a second a pass.
+
+    A test that needs to see or free one of them, such as an upstream class, calls `gc.unfreeze()`.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
