@@ -269,15 +269,16 @@ class _Walk:
         may_be_pythons = is_function or isinstance(value, type) or type(value) is functools._lru_cache_wrapper
         if not (package in self.packages or (may_be_pythons and package in sys.stdlib_module_names)):
             return False
-        return not is_function or package in table.ports or _is_named_for(value, name)
+        return not is_function or package in table.ports or _is_named_for(home(value), value.__name__, name)
 
 
-def _is_named_for(function: Any, name: str) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _is_named_for(module: str, own_name: str, name: str) -> bool:
     """So that `F.silu = F.relu` shows. Upstream's own aliases only add words to a name, or drop some."""
-    if name == f"_{home(function).rpartition('.')[2]}_{function.__name__}":  # a private alias that names the module
+    if name == f"_{module.rpartition('.')[2]}_{own_name}":  # a private alias that names the module
         return True
-    namespace = home(function).partition("torch._C._")[2]  # `torch.linalg.norm` is named `linalg_norm`
-    own_words = function.__name__.removeprefix(f"{namespace}_").strip("_").split("_")
+    namespace = module.partition("torch._C._")[2]  # `torch.linalg.norm` is named `linalg_norm`
+    own_words = own_name.removeprefix(f"{namespace}_").strip("_").split("_")
     return all(own == word for own, word in zip(own_words, name.strip("_").split("_"), strict=False))
 
 
@@ -291,7 +292,7 @@ def _has_foreign_code(function: FunctionType) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> tuple[list[list[str]], list[str]]:
+def _names_in(code: CodeType) -> tuple[list[tuple[str, ...]], list[str]]:
     """Each global name that the code loads, with the attributes that it then takes; and all other attributes."""
     paths: list[list[str]] = []
     attributes: list[str] = []
@@ -305,4 +306,4 @@ def _names_in(code: CodeType) -> tuple[list[list[str]], list[str]]:
                 (paths[-1] if in_path else attributes).append(instruction.argval)
             elif instruction.opname != "EXTENDED_ARG":
                 in_path = False
-    return paths, attributes
+    return list(dict.fromkeys(map(tuple, paths))), list(dict.fromkeys(attributes))

@@ -181,17 +181,24 @@ def _place(module: ModuleType, name: str, helper: object, user: object) -> str:
 
 
 def _require_well_formed(
-    function: FunctionType, patterns: Sequence[str], template: str, helpers: Mapping[str, object]
+    function: FunctionType, patterns: tuple[str, ...], template: str, helpers: Mapping[str, object]
 ) -> None:
     """A mistake would otherwise show only in the model's forward."""
+    wanted = _global_names(_source.stock_code(function), patterns, template)
+    scopes = helpers, function.__globals__, vars(builtins)
+    if unknown := [name for name in wanted if not any(name in scope for scope in scopes)]:
+        raise NameError(f"{min(unknown)} is not in the helpers, in the pattern or in {function.__qualname__}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(stock: CodeType, patterns: tuple[str, ...], template: str) -> frozenset[str]:
+    """Those that the template uses, and that neither it, the patterns nor the function bind."""
     names = [node for tree in _pattern.parse(template) for node in ast.walk(tree) if isinstance(node, ast.Name)]
-    known = {*helpers, *function.__globals__, *vars(builtins), *re.findall(r"\w+", " ".join(patterns))}
-    stock = _source.stock_code(function)
+    known = set(re.findall(r"\w+", " ".join(patterns)))
     for code in (stock, *_source.code_objects(stock)):  # the statements may be in a function that this one defines
         known.update(code.co_varnames, code.co_cellvars, code.co_freevars)
     known.update(name.id for name in names if isinstance(name.ctx, ast.Store) and not name.id.isupper())
-    if unknown := {name.id for name in names} - known:
-        raise NameError(f"{min(unknown)} is not in the helpers, in the pattern or in {function.__qualname__}")
+    return frozenset(name.id for name in names) - known
 
 
 def _as_function(function: FunctionType, patterns: tuple[str, ...]) -> FunctionType:
