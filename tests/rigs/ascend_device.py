@@ -7,6 +7,7 @@ is the vendor's own, and so are graphs (see `ascend_capture`).
 
 import collections
 import ctypes
+import functools
 import os
 import subprocess
 import sys
@@ -18,7 +19,6 @@ from pathlib import Path
 import torch
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
@@ -88,17 +88,17 @@ class Device(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        leaves = tree_leaves((args, kwargs))
+        leaves = _leaves((args, kwargs))
         if FakeTensor in types:  # from which a DTensor learns the shape of a result
             return func(*args, **kwargs)
         if set(types) - {torch.Tensor, torch.nn.Parameter}:
             return NotImplemented  # the compiler's stand-ins
         if not any(map(_is_npu, leaves)):
             return func(*args, **kwargs)
-        if func.namespace == "accel" and not func._can_decompose():  # what a compiled graph calls: a kernel of ours
+        if func.namespace == "accel" and not _can_decompose(func):  # what a compiled graph calls: a kernel of ours
             with self:
                 return func._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-        if func.namespace != "npu" and func._can_decompose():  # reaches a mode only under inference_mode
+        if func.namespace != "npu" and _can_decompose(func):  # reaches a mode only under inference_mode
             with self:
                 return func.decompose(*args, **kwargs)
         if func.is_view or func.overloadpacket in NO_VALUES or torch.Tag.inplace_view in func.tags:
@@ -124,20 +124,20 @@ def _captured(func, args, kwargs):
     if func.overloadpacket in READ_THEIR_SHAPE:
         torch.npu.current_stream().synchronize()
     outputs = func(*args, **kwargs)
-    host_args, host_kwargs, host_outputs = tree_map(_on_host, (args, kwargs, outputs))
+    host_args, host_kwargs, host_outputs = _mapped(_on_host, (args, kwargs, outputs))
     ascend_capture.record(lambda: _fill(func, host_outputs, _host_kernel(func)(*host_args, **host_kwargs)))
     return outputs
 
 
 def _vendor_operator(func, args, kwargs):
-    values = _host_kernel(func)(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+    values = _host_kernel(func)(*_mapped(_on_host, args), **_mapped(_on_host, kwargs))
     outputs = func(*args, **kwargs)
     _fill(func, outputs, values)
     return outputs
 
 
 def _fill(func, outputs, values):
-    for output, value in zip(tree_leaves(outputs), tree_leaves(values), strict=True):
+    for output, value in zip(_leaves(outputs), _leaves(values), strict=True):
         if value is ...:  # the rest are not modelled
             break
         if output is None:  # a gradient that is not needed
@@ -147,14 +147,14 @@ def _fill(func, outputs, values):
 
 
 def _aten_operator(func, args, kwargs):
-    host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
+    host_args, host_kwargs = _mapped(_on_host, (args, kwargs))
     result = _host_kernel(func)(*host_args, **host_kwargs)
     if kwargs.get("device") is not None and not _is_npu(kwargs["device"]):
         return result
     # An operator that works in place returns its argument.
-    given = zip(tree_leaves((host_args, host_kwargs)), tree_leaves((args, kwargs)), strict=True)
+    given = zip(_leaves((host_args, host_kwargs)), _leaves((args, kwargs)), strict=True)
     originals = {id(view): tensor for view, tensor in given}
-    return tree_map(
+    return _mapped(
         lambda t: (originals[id(t)] if id(t) in originals else _on_npu(t)) if isinstance(t, torch.Tensor) else t,
         result,
     )
@@ -180,6 +180,27 @@ HOST_KERNELS = {
     aten.sort.default: lambda *args, **kwargs: torch.sort(*args, **kwargs, stable=True),
     aten.histc.default: lambda x, *args, **kwargs: torch.histc(x.double(), *args, **kwargs).to(x.dtype),
 }
+
+
+# PyTorch's pytree would take a third of the time of each operator.
+def _leaves(tree):
+    if isinstance(tree, (tuple, list, dict)):
+        return [leaf for branch in (tree.values() if isinstance(tree, dict) else tree) for leaf in _leaves(branch)]
+    return [tree]
+
+
+def _mapped(function, tree):
+    if isinstance(tree, dict):
+        return {name: _mapped(function, branch) for name, branch in tree.items()}
+    if isinstance(tree, (tuple, list)):
+        branches = [_mapped(function, branch) for branch in tree]
+        return branches if isinstance(tree, list) else tuple(branches)
+    return function(tree)
+
+
+@functools.cache
+def _can_decompose(func):
+    return func._can_decompose()
 
 
 def _is_npu(value):

@@ -27,6 +27,17 @@ def around(owner, name):
     return replace
 
 
+_numpy_dtypes = {}
+
+
+@around(interpreter, "_get_np_dtype")
+def _(look_up, dtype):
+    """For speed. The interpreter would build its table again for each operation."""
+    if (name := dtype.scalar.name) not in _numpy_dtypes:
+        _numpy_dtypes[name] = look_up(dtype)
+    return _numpy_dtypes[name]
+
+
 def is_bf16(handle):
     return handle.dtype.scalar == tl.bfloat16
 
