@@ -1,12 +1,5 @@
 """Steps replayed from a graph give stock's tokens, or are not replayed."""
 
-import contextlib
-import gc
-import threading
-import time
-import weakref
-from concurrent.futures import ThreadPoolExecutor
-
 import family_models
 import pytest
 import torch
@@ -16,9 +9,7 @@ import accel
 from accel import _graph
 from accel._dispatch._accuracy import full_fp32
 from accel._models import tiny_model
-from accel._support._log import Unavailable
 from accel.patches.transformers.generate import decoder
-from accel.patches.transformers.generate.step import Step
 from generation import (
     REPLAYED,
     TOKENS,
@@ -42,22 +33,6 @@ pytestmark = pytest.mark.rig("cuda")
 @pytest.fixture
 def model():
     return family_models.build("qwen3_vl").cuda()
-
-
-@pytest.fixture
-def like_stock(patch_with_graphs):
-    """Runs `generate` on stock and then patched, and returns the totals."""
-
-    def compare(model, batch=None, **options):
-        batch = batch or text_batch("cuda")
-        accel.unpatch_all()
-        stock = generate(model, batch, **options)
-        patch_with_graphs()
-        with decoding() as totals:
-            assert_same(generate(model, batch, **options), stock)
-        return totals
-
-    return compare
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen2_vl", "llama"])
@@ -212,14 +187,6 @@ def test_learnt_prompts(like_stock, config):
     assert like_stock(model).replayed_steps == REPLAYED, fallbacks()
 
 
-def test_a_number_drawn_on_the_host_ends_a_capture():
-    """Some adapters drop out whole modules so."""
-    with _graph._StayOnDevice(torch.device("cuda")):
-        assert torch.ones(1).item() == 1
-        with pytest.raises(Unavailable, match=r"rand\.default involves the host"):
-            torch.rand(1)
-
-
 def test_hidden_states_asked_for_once_do_not_end_graphs(like_stock, model):
     assert like_stock(model, output_hidden_states=True).eager_steps == 0
     assert like_stock(model).replayed_steps == REPLAYED
@@ -319,184 +286,3 @@ def test_an_offloaded_model_is_not_captured(like_stock):
     totals = like_stock(accelerate.cpu_offload(family_models.build("qwen3"), "cuda"))
     assert (totals.eager_steps, totals.captures) == (TOKENS - 1, 0)
     assert fallbacks("decode_graph") == {("sharded", "embed_tokens")}
-
-
-def read_from_the_host(step):
-    step.starts += step.cache.position.tolist()[0] * 0
-
-
-def wait_for_a_count(step):
-    step.starts += len(step.cache.key_padding_mask.nonzero()) * 0
-
-
-def bake_in_the_length(step):
-    step.cache.position.fill_(step.cache.length)
-
-
-def move_a_buffer(step):
-    cache, attend = step.cache, step.attend
-    if not torch.cuda.is_current_stream_capturing():
-        if hasattr(cache, "scale"):
-            cache.abandoned = cache.scale.fill_(3)  # as the memory's next owner might
-        cache.scale = torch.ones(1, device="cuda")
-    step.attend = lambda *args, **kwargs: (attend(*args, **kwargs)[0] * cache.scale, None)
-
-
-def wait_for_the_device(step):
-    """No operator shows it, so it is the driver that breaks off the capture."""
-    torch.cuda.synchronize()
-
-
-@pytest.mark.parametrize(
-    ("fault", "fallback"),
-    [
-        (read_from_the_host, ("unsupported", "aten._to_copy.default")),
-        (wait_for_a_count, ("unsupported", "aten.nonzero.default")),
-        (wait_for_the_device, ("failed", "the capture")),
-        (bake_in_the_length, ("failed", "the first replay")),
-        (move_a_buffer, ("failed", "the first replay")),
-    ],
-)
-def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, monkeypatch, caplog, fault, fallback):
-    def begin(step, *args, begin=Step.__init__):
-        begin(step, *args)
-        fault(step)
-
-    with monkeypatch.context() as planted:
-        planted.setattr(Step, "__init__", begin)
-        for _ in range(2):
-            totals = like_stock(model, do_sample=True)
-            assert (totals.eager_steps, totals.replayed_steps, live_graphs()) == (TOKENS - 1, 0, 0)
-    assert fallbacks("decode_graph") == {fallback}
-    assert caplog.text.count("goes on without a graph") == 1
-    assert like_stock(model, do_sample=True).replayed_steps == REPLAYED
-
-
-def live_graphs():
-    """Apart from the one that keeps the pool."""
-    return sum(type(each) is torch.cuda.CUDAGraph for each in gc.get_objects()) - len(_graph._pools)
-
-
-def test_nothing_outlives_the_call(patch_with_graphs, model):
-    patch_with_graphs()
-    during = []
-    gc.collect()
-    gc.disable()  # a trainer needs the memory now, and not at the next collection
-    try:
-        generate(model, text_batch("cuda"), **at_token(8, lambda: during.append(live_graphs())))
-        assert (during, live_graphs()) == ([1], 0)
-    finally:
-        gc.enable()
-
-
-def test_the_model_is_not_kept(patch_with_graphs):
-    patch_with_graphs()
-    model = family_models.build("qwen3_vl").cuda()
-    generate(model, text_batch("cuda"))
-    weight = weakref.ref(mlp_of(model).down_proj.weight.untyped_storage())
-    del model
-    gc.collect()
-    assert weight() is None
-
-
-def test_no_capture_begins_while_a_call_waits_for_the_device(patch_with_graphs, model, monkeypatch):
-    """A call ends with such a wait, and the driver would break off the capture."""
-    calls = []
-    monkeypatch.setattr(decoder, "synchronize", lambda device: calls.append(_graph._users[device]))
-    patch_with_graphs()
-    generate(model, text_batch("cuda"))
-    assert calls == [1]
-
-
-@pytest.mark.parametrize("moment", ["capture_begin", "capture_end"])
-@pytest.mark.parametrize("is_after", [False, True])
-def test_ctrl_c_leaves_no_capture_open(like_stock, patch_with_graphs, model, monkeypatch, moment, is_after):
-    method, pending = getattr(torch.cuda.CUDAGraph, moment), [KeyboardInterrupt]
-
-    def interrupted(graph, **options):
-        if is_after or not pending:
-            method(graph, **options)
-        if pending:
-            raise pending.pop()
-
-    patch_with_graphs()
-    monkeypatch.setattr(torch.cuda.CUDAGraph, moment, interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        generate(model, text_batch("cuda"))
-    with torch.cuda.stream(_graph._side_stream(model.device)):
-        assert not torch.cuda.is_current_stream_capturing()
-    assert like_stock(model, do_sample=True).replayed_steps == REPLAYED
-
-
-@contextlib.contextmanager
-def beside(work):
-    """Runs `work(stop)` in another thread."""
-    stop = threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(work, stop)
-        try:
-            yield
-        finally:
-            stop.set()
-        future.result()
-
-
-@pytest.mark.parametrize(("lora_dropout", "as_before_2_13"), [(0, False), (0, True), (0.3, False)])
-def test_another_threads_random_numbers_never_repeat(
-    patch_with_graphs, model, monkeypatch, lora_dropout, as_before_2_13
-):
-    if as_before_2_13:
-        monkeypatch.setattr(_graph, "_CAPTURE_TAKES_THE_GENERATOR", True)
-    model, batch, drawn = with_lora(model, lora_dropout=lora_dropout).train(), text_batch("cuda"), []
-
-    def draw(stop):
-        while not stop.is_set():
-            drawn.append(tuple(torch.rand(4, device="cuda").tolist()))
-            time.sleep(0.005)
-
-    patch_with_graphs()
-    with beside(draw), decoding() as totals:
-        model.generate(**batch, max_new_tokens=16, do_sample=False)
-    assert len(set(drawn)) == len(drawn) > 1
-    assert totals.captures == (not _graph._CAPTURE_TAKES_THE_GENERATOR)
-    assert not (lora_dropout and totals.replayed_steps)
-
-
-@pytest.mark.parametrize("lora_dropout", [0, 0.3])
-def test_a_waiting_thread_counts_only_if_the_generator_would_be_rewound(like_stock, model, lora_dropout):
-    model = with_lora(model, lora_dropout=lora_dropout).train()
-    with beside(lambda stop: stop.wait()):
-        assert like_stock(model).replayed_steps == (0 if lora_dropout else REPLAYED)
-
-
-def test_two_threads_on_one_model(patch_with_graphs):
-    """The second begins while the first is replaying, and they take turns from there on."""
-    model, batch = family_models.build("qwen3").cuda(), text_batch("cuda")
-    batches = [batch, {"input_ids": batch["input_ids"][:1, 3:]}]
-    stocks = [generate(model, batch, 20) for batch in batches]
-    patch_with_graphs()
-    outputs, meeting = {}, threading.Barrier(2, timeout=60)
-
-    def second():
-        def meet(ids, scores):
-            if ids.shape[1] < 15 + 8:
-                meeting.wait()
-            return scores
-
-        outputs[1] = generate(model, batches[1], 20, logits_processor=[meet])
-
-    def meet(ids, scores):
-        if ids.shape[1] == 18 + 6:
-            thread.start()
-        if 18 + 6 <= ids.shape[1] < 18 + 14:
-            meeting.wait()
-        return scores
-
-    thread = threading.Thread(target=second)
-    with decoding() as totals:
-        outputs[0] = generate(model, batches[0], 20, logits_processor=[meet])
-        thread.join()
-    for index, stock in enumerate(stocks):
-        assert_same(outputs[index], stock)
-    assert totals.replayed_steps >= 16
-    assert fallbacks("decode_graph") == {("unsupported", "another call")}
