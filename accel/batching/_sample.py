@@ -106,6 +106,7 @@ def _read_media(name: str, inputs: Batch) -> dict[str, Tensor]:
         found |= {key: value for key in _MEDIA if key not in found and (value := numbers(inputs, key)) is not None}
         integers(found, "feature_attention_mask")  # checked only, since it keeps the processor's dtype
     media = {key: torch.atleast_1d(value) for key, value in found.items() if value.numel()}
+    media |= {key: _narrowed(media[key]) for key in PIXELS.values() if key in media}
     for key, dimensions in zip(ITEMS["audio"], (3, 2), strict=True):
         if key in media and media[key].dim() < dimensions:
             media[key] = media[key][None]
@@ -115,6 +116,14 @@ def _read_media(name: str, inputs: Batch) -> dict[str, Tensor]:
     if clips != masks:  # without its clip, a placeholder would be read as text
         raise ValueError(f"{name} has {clips} clips in input_features, but {masks} in feature_attention_mask")
     return media
+
+
+def _narrowed(pixels: Tensor) -> Tensor:
+    """A data set gives bytes back as int64."""
+    if pixels.is_floating_point() or pixels.dtype == torch.uint8:
+        return pixels
+    as_bytes = pixels.to(torch.uint8)
+    return as_bytes if (as_bytes == pixels).all() else pixels
 
 
 def _row(name: str, inputs: Batch, key: str) -> Tensor | None:

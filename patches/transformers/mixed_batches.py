@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel._internal import FAMILIES, blank_image, is_on, why_skipped
 from accel.patches.transformers.modeling import Modeling, not_covered, per_family
+from accel.patches.transformers.vision.pixels import normalised
 from accel.plugin import Refusal, reroute, rewrite
 
 _BLANK_FRAMES = 8  # of mel features, which make one token
@@ -83,7 +84,8 @@ def _encode_once(encode: Any, pixels: Any, grids: Tensor, **options: Any) -> Any
     if pixels.video_features is not None:
         return pixels.video_features
     tower = pixels.tower
-    joined = _VF.cat([pixels.images.to(tower.dtype), pixels.videos.to(tower.dtype)])
+    # As bytes, the rows of the two differ in width.
+    joined = _VF.cat([normalised(tower, each).to(tower.dtype) for each in (pixels.images, pixels.videos)])
     # Indices that the caller worked out beforehand hold for one kind alone.
     options = {name: value for name, value in options.items() if not name.startswith(("image_", "video_"))}
     features = encode(joined, torch.cat([grids, pixels.video_grids]), **options)
