@@ -1,5 +1,6 @@
 """The bytes stand for stock's bits, through all that is done to them on the way, or else they raise."""
 
+import importlib.util
 import pickle
 
 import pytest
@@ -41,9 +42,10 @@ def decoded(pixels, dtype=torch.float32):
 
 
 def test_each_row_names_its_own_normalisation(target):
+    ways = [by_torchvision, by_pil] if importlib.util.find_spec("torchvision") else [by_pil]
     rows, expected = [], []
     for name in ("IMAGENET_STANDARD", "OPENAI_CLIP", "IMAGENET_DEFAULT"):
-        for normalise in (by_torchvision, by_pil):
+        for normalise in ways:
             stock = normalise(EVERY_BYTE, getattr(image_utils, f"{name}_MEAN"), getattr(image_utils, f"{name}_STD"))
             rows.append(encode_pixels(EVERY_BYTE[None, :, None], stock.flatten(1)))
             expected.append(stock[:, None].expand(-1, 2, -1, -1).flatten())

@@ -73,6 +73,16 @@ def test_compact_finds_the_equal_images(model):
     assert not fallbacks("compact")
 
 
+def test_reuse_finds_the_images_by_their_bytes(model):
+    expected = logits(model, FLOATS)
+    accel.patch_all(strict=True, uint8_pixels=True, reuse=True)
+    for _ in range(2):
+        assert_close(logits(model, BYTES), expected)
+    assert accel.status().reuse.encoder_hits == accel.status().reuse.images_encoded > 0
+    with pytest.raises(ValueError, match="uint8_pixels"):
+        logits(model, changed(BYTES, lambda pixels: pixels + 1))
+
+
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
 def test_a_cast_rounds_as_it_does_in_stock(model, weights):
     casts = [lambda pixels, dtype=dtype: pixels.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)]

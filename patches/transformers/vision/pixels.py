@@ -3,6 +3,7 @@
 This can go once transformers normalises on the device itself.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -54,7 +55,11 @@ def _for_the_tower(tower: Any, pixels: Tensor) -> Tensor:
     return normalised(tower, pixels) if why_not_tolerated(tower, "reshape") else pixels
 
 
-_SPLICERS = [_normalise_before_embedding, partial(_keep_the_bytes, "image"), partial(_keep_the_bytes, "video")]
+_SPLICERS: list[Callable[[Modeling], None]] = [
+    _normalise_before_embedding,
+    partial(_keep_the_bytes, "image"),
+    partial(_keep_the_bytes, "video"),
+]
 PATCHES = [
     Patch("uint8_pixels", family.module, for_family(family, splicer), opt_in=True)
     for family in FAMILIES
