@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from accel._internal import Draws, Probe, Results, locate, require_confined, scores, why_not_scored
+from accel._internal import Draws, Probe, Results, know, locate, require_confined, scores, why_not_scored
 from accel.patches.trainers.releases import LLAMA_FACTORY
 from accel.patches.trainers.stand_ins import VOCAB, Bigrams, plain_scores
 from accel.plugin import Patch, Refusal, splice
@@ -88,6 +88,13 @@ def _both(module: ModuleType, draws: Draws, ld_alpha: float | None) -> tuple[Res
     theirs = module.get_batch_logps(logits=model(input_ids=ids).logits, labels=labels, ld_alpha=ld_alpha)
     names = "a log-prob", "a length"
     return dict(zip(names, ours, strict=True)), dict(zip(names, theirs, strict=True))
+
+
+def declare() -> None:
+    """It wraps a check for packages, which the processors' code reaches. Whatever that answers, it changes no pixel."""
+    stock, theirs = "transformers.utils.import_utils:_is_package_available", "llamafactory.extras.packages"
+    know(f"{theirs}:_patched_is_package_available", None, stands_for=[stock], under=["bypass"])
+    know(stock, None, stands_for=[f"{theirs}:_orig_is_package_available"], under=["bypass"])
 
 
 PATCHES = [
