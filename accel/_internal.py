@@ -52,6 +52,7 @@ from accel._loss._scores import scores, why_not_scored
 from accel._models import _mrope as mrope
 from accel._models._blank import blank_image
 from accel._models._families import FAMILIES, Family
+from accel._pixels import StockPixels, decode_pixels, encode_pixels, has_encoded_width, why_not_bytes
 from accel._registry._casts import KeptCasts, kept_cast
 from accel._registry._changes import assign
 from accel._registry._discovery import registry
