@@ -582,3 +582,12 @@ def cache_kept_during_a_call(scene):
 @habit(*GENERATING)
 def hidden_states_of_each_step(scene):
     scene.arguments["output_hidden_states"] = True
+
+
+@habit()
+def pixels_changed_in_place_between_calls(scene):
+    def swap_two_patches():
+        if (pixels := scene.batch.get("pixel_values")) is not None:
+            pixels.data[[0, 1]] = pixels.data[[1, 0]]
+
+    scene.calls = [scene.call, swap_two_patches, scene.call]

@@ -13,6 +13,7 @@ import pytest
 import torch
 from crossing.habits import HABITS
 from crossing.scene import GENERATING, TRAINING, Scene
+from pixels.forms import both_forms
 from torch.utils._pytree import tree_leaves
 
 import accel
@@ -20,12 +21,12 @@ from accel._dispatch._accuracy import full_fp32
 from accel._models._families import FAMILIES
 from helpers import assert_close, kernel_calls, slow_in_triton
 
-OPTIONS = ("fused_loss", "compact", "mixed_batches", "reuse")
+OPTIONS = ("fused_loss", "compact", "mixed_batches", "reuse", "uint8_pixels")
 
 
 def options_for(family, job, habit):
     """None, each that has an effect, and all of those."""
-    names = [name for name in OPTIONS if name in family.patches]
+    names = [name for name in OPTIONS if name in family.patches or (name == "uint8_pixels" and family.vision)]
     has_no_effect = {"fused_loss": job != "train", "mixed_batches": job not in TRAINING}
     has_no_effect["reuse"] = not family.vision and job not in GENERATING
     names = tuple(name for name in names if not has_no_effect.get(name) and name != habit.without)
@@ -51,11 +52,14 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("case", cases, ids=lambda case: "-".join([*case[:-1], *case[-1]]))
 
 
-def play(case, device):
+def play(case, device, is_patched=False):
     name, model_type, job, options = case
     with warnings.catch_warnings(), full_fp32(torch.device(device)):
         warnings.simplefilter("ignore")
         scene = Scene(model_type, job, device, seed=str(case))
+        if "uint8_pixels" in options:
+            floats, as_bytes = both_forms(scene.batch)
+            scene.batch = as_bytes if is_patched else floats
         if "reuse" in options:
             scene.leave_entries()
         HABITS[name].set_up(scene)
@@ -76,7 +80,7 @@ def test_like_stock(target, case, pytestconfig):
 
     accel.patch_all(strict=True, **dict.fromkeys(options, True))
     with kernel_calls(target.backend) as calls:
-        results = play(case, target.device)
+        results = play(case, target.device, is_patched=True)
     for result, expected in zip(results, stock, strict=True):
         if torch.is_tensor(expected) and expected.is_floating_point():
             assert_close(result, expected, HABITS[name].tolerance)

@@ -41,7 +41,8 @@ _CARRIES = "The linear attention would carry each into the next"
 
 
 def _layout(layer: Any, mask: PackedMask) -> Layout:
-    return mask.bounds.apart(layer.conv_kernel_size) if isinstance(mask.bounds, Bounds) else mask.bounds.layout
+    bounds: Any = mask.bounds  # a resumed prefill gives a delta net stock's mask
+    return bounds.apart(layer.conv_kernel_size) if isinstance(bounds, Bounds) else bounds.layout
 
 
 def _unless_packed(hide_padding: Any, x: Tensor, mask: Any) -> Any:
