@@ -5,13 +5,15 @@ from accel.patches.transformers.compact import text
 from accel.patches.transformers.generate import loop, sampling
 from accel.patches.transformers.layers import attention, blocks, experts, matmul, mlp, norms, residual, rotary
 from accel.patches.transformers.packing import flash, samples
+from accel.patches.transformers.processing import processors
 from accel.patches.transformers.reuse import patches as reuse
 from accel.patches.transformers.vision import deepstack, grids, pixels, positions, tower
 
 # Advice is given in this order, which is that of the usual gain.
 _MODULES = [
     *[checkpointing, watching, blocks, norms, residual, mlp, rotary, attention, tower, grids, positions, deepstack],
-    *[matmul, experts, loop, sampling, samples, flash, mixed_batches, text, reuse, loss, pixels],
+    *[matmul, experts, loop, sampling, samples, flash, mixed_batches, text, reuse, loss],
+    *[processors, pixels],
 ]
 PATCHES = [patch for module in _MODULES for patch in module.PATCHES]
 trusted.declare()

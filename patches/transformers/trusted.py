@@ -9,7 +9,7 @@ _NO_LAYERS = ("body", "head", "rotary")
 
 
 def declare() -> None:
-    declare_dependencies("transformers", "kernels")
+    declare_dependencies("transformers", "kernels", "torchvision", "PIL", "packaging")
     # These stay behind for good, and do nothing unless outputs or gradients are asked for.
     idle_hooks = named("transformers", "output_capturing_hook make_inputs_require_grads")
     trust(*idle_hooks, under=["replay", *BLIND_TO_SHAPES])
