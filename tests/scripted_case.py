@@ -35,7 +35,8 @@ class ScriptedCase:
         elif name == "stuck":
             time.sleep(3600)
         factor = {"wrong": 1.01, "nan": torch.nan}.get(name, 1)
-        return Turn(answers=sample(torch.arange(9.0 - (name == "short")) * factor))
+        seconds = 7 if name == "wrong" else None  # a time that must go with the wrong result
+        return Turn(seconds, answers=sample(torch.arange(9.0 - (name == "short")) * factor))
 
     def turn(self, implementation):
         """Takes as many seconds as there have been turns in this worker."""

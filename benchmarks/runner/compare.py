@@ -13,6 +13,7 @@ _NOISE = 1.1
 # The most that each may grow by. Counts are exact.
 _GROWTH = {"peak_bytes": _NOISE, "bytes_moved": 1.001, "bytes_saved": 1.001, "cache_bytes_copied": 1.001}
 _GROWTH |= {"launches": 1.0, "host_syncs": 1.0, "syncs_in_model": 1.0}
+_GROWTH |= {"images_processed": 1.0, "images_encoded": 1.0, "tokens_prefilled": 1.0, "pixel_bytes": 1.0}
 
 
 def compare(old: Results, new: Results) -> tuple[str, bool]:

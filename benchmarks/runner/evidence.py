@@ -14,12 +14,17 @@ from accel.benchmarks.runner.turn import Turn
 
 @contextlib.contextmanager
 def accel_at_work(
-    implementation: Implementation, *, generating: bool = False, adapted: bool = False, compacted: bool = False
+    implementation: Implementation,
+    *,
+    generating: bool = False,
+    adapted: bool = False,
+    compacted: bool = False,
+    patch: str = "",
 ) -> Iterator[Turn]:
     """Yields a turn to fill. For accel it raises unless a kernel ran inside, and notes what fell back or was saved.
 
     When `generating`, the steps have to be accel's too, and when `adapted`, the LoRA layers. When `compacted`,
-    `compact=True` has to have saved tokens.
+    `compact=True` has to have saved tokens. Work that needs no kernel names the `patch` that has to have run.
     """
     evidence, before = Turn(), snapshot()
     yield evidence
@@ -30,12 +35,17 @@ def accel_at_work(
         reasons += [f"{p.name}: {p.reason}" for p in skipped]
         reasons += [f"{name}={os.environ[name]}" for name in ("ACCEL_SKIP", "ACCEL_DISABLE") if os.environ.get(name)]
         evidence.note = "; ".join(dict.fromkeys(reasons))
-        if sum(k.calls for k in after.kernels) == sum(k.calls for k in before.kernels):
+        if patch and not any(p.has_run for p in after.patches if p.name == patch):
+            raise Unavailable(f"the patch {patch} did not run ({evidence.note or 'see accel doctor'})")
+        if not patch and sum(k.calls for k in after.kernels) == sum(k.calls for k in before.kernels):
             raise Unavailable(f"no kernel ran ({evidence.note or 'see accel doctor'})")
         if adapted and _lora_calls(after) == _lora_calls(before):
             raise Unavailable(f"the adapters ran stock's code ({evidence.note or 'see accel doctor'})")
         if generating and after.decoding == before.decoding:
             raise Unavailable(f"generate ran stock's steps ({evidence.note or 'see accel doctor'})")
+        is_idle = after.reuse.tokens_prefilled == before.reuse.tokens_prefilled
+        if generating and implementation.options.get("reuse") and is_idle:  # its cost would then seem to be nothing
+            raise Unavailable(f"reuse kept no keys and values ({evidence.note or 'see accel doctor'})")
         if implementation.options.get("compact"):
             saved = Compact(**{name: n - getattr(before.compact, name) for name, n in vars(after.compact).items()})
             if compacted and not saved.tokens_saved:

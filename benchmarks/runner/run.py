@@ -82,7 +82,8 @@ def _rows_of(
         with ThreadPoolExecutor() as pool:  # side by side, since importing takes longer than many a row
             pool.map(partial(_import_ahead, suite.import_ahead), set(workers.values()))
     tolerance = getattr(case, "tolerance", 1e-3 if plan.dtype == torch.float32 else suite.tolerance_in_half_precision)
-    race(case, rows, workers, suite.rounds_in(plan), plan.options.time_limit or suite.time_limit, tolerance)
+    rounds = getattr(case, "rounds", suite.rounds_in(plan))
+    race(case, rows, workers, rounds, plan.options.time_limit or suite.time_limit, tolerance)
     if machine.is_stand_in(plan.device):
         for row in rows.values():
             row.forget_times()
@@ -148,13 +149,14 @@ def race(
 
     answers = {implementation: ask(implementation, first=True).answers for implementation in workers}
     expected = next((answers[each] for each in workers if each.is_reference and answers[each]), None)
-    answered = [implementation for implementation in time_left if answers[implementation]]
+    answered = [implementation for implementation in workers if answers[implementation]]
     for implementation in answered:
         if not expected:
             rows[implementation].note = "unchecked, since stock could not run"
         elif not (error := _largest_error(answers[implementation], expected)) <= tolerance:
             rows[implementation].failure, rows[implementation].metrics = f"wrong result: {error:.1e} from stock's", {}
-            del time_left[implementation]
+            rows[implementation].seconds = []  # of a warm-up that was timed
+            time_left.pop(implementation, None)
         elif answers[implementation] is not expected:
             rows[implementation].metrics["error"] = float(f"{error:.2g}")
     for round_ in range(rounds):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from accel.flops._count import head_dim
 
 Batch = dict[str, Tensor]
 USUAL_DROPOUT = 0.05  # of LoRA
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
 # What the suites read beyond what `flops.count` does, or need to be above 0.
 _TEXT = ["num_hidden_layers", "num_key_value_heads"]
 _DENSE, _EXPERTS = ["intermediate_size"], ["moe_intermediate_size", "num_experts_per_tok"]
@@ -128,6 +130,12 @@ def import_transformers() -> None:
     require("transformers.modeling_utils")
 
 
+def import_offline() -> None:
+    """For a suite that runs a trainer, which would report to the hub."""
+    os.environ.update(OFFLINE)  # which the hub's client reads as it is imported
+    import_transformers()
+
+
 @dataclass(frozen=True)
 class Subject:
     label: str
@@ -193,6 +201,9 @@ class Subject:
         model.to_empty(device=device).tie_weights()
         for frequencies in model.buffers():
             frequencies.copy_(torch.logspace(0, -4, frequencies.numel()).view_as(frequencies))
+        for module in model.modules():
+            if "original_inv_freq" in vars(module):  # no buffer in transformers 4, so it is still without storage
+                module.original_inv_freq = module.inv_freq
         return model
 
     def varied(self, step: int) -> tuple[int, list[list[int]]]:

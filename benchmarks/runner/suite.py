@@ -58,7 +58,7 @@ class Suite:
     counts: Mapping[str, str] = field(default_factory=dict)  # if it only counts: the metrics to chart, and their labels
     order: int = 100
     is_default: bool = False
-    rounds: int = 5  # 0 if it times nothing, so that the warm-up is the only turn
+    rounds: int = 5  # 0 if it times nothing, so that the warm-up is the only turn; a case's own `rounds` come first
     rounds_on_a_cpu: int | None = None
     time_limit: float = 90  # seconds for each row
     # Loose enough for another order of rounding through a whole model, and far below what a fault gives.

@@ -15,10 +15,8 @@ from accel._splicing._patching import is_installed
 from accel._support._log import Unavailable
 from accel.benchmarks.runner import BenchmarkPlan, Implementation, Suite, Turn, accel_at_work
 from accel.benchmarks.runner.columns import ERROR, PEAK_MEMORY, TIMES, metric
-from accel.benchmarks.runner.subject import import_transformers
+from accel.benchmarks.runner.subject import OFFLINE, import_offline
 from accel.benchmarks.suites.trainers._workload import SIZE, Job, Workload
-
-_ALONE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 def _cases(plan: BenchmarkPlan) -> list["TrainerCase"]:
@@ -30,11 +28,6 @@ def _cases(plan: BenchmarkPlan) -> list["TrainerCase"]:
     if not jobs:
         raise Unavailable(f"none of {', '.join(module.PACKAGE for module in modules)} is installed")
     return [TrainerCase(name, job, SUITE.rounds_in(plan)) for name, job in jobs]
-
-
-def _import_offline() -> None:
-    os.environ.update(_ALONE)  # which the hub's client reads as it is imported
-    import_transformers()
 
 
 @dataclass(frozen=True)
@@ -60,7 +53,7 @@ def _run(case: TrainerCase, implementation: Implementation) -> tuple[Turn, list[
     torch.set_num_threads(1)
     implementation.patch_process("qwen3_vl")
     with tempfile.TemporaryDirectory(prefix="accel-") as folder, Path(folder, "log").open("w") as log:
-        os.environ.update(_ALONE, HF_DATASETS_CACHE=folder)
+        os.environ.update(OFFLINE, HF_DATASETS_CACHE=folder)
         with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log), accel_at_work(implementation) as turn:
             workload = Workload(Path(folder), steps=case.rounds + 1)
             figures = case.job(workload)
@@ -83,5 +76,5 @@ SUITE = Suite(
     rounds=3,
     time_limit=600,
     worker_key=lambda case: case.name,  # each leaves state and memory behind
-    import_ahead=_import_offline,
+    import_ahead=import_offline,
 )
