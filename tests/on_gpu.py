@@ -57,6 +57,8 @@ def stages(folder, scratch):
     compiled = "generate --model 2B --cases row --tokens 1024 --rows 1 --rounds 1 --baselines compiled,liger,accel"
     # The aims over stock are 3.5x for the group and 2x for the padded batch.
     compact = "compact --rounds 1 --baselines accel-fused,accel-compact"
+    # Short answers, since cuDNN plans for each length of stock's cache. The GRPO step needs TRL and more time.
+    jobs = "jobs --model 2B --cases jpeg,agent --new-tokens 8 --rounds 1 --baselines accel,accel-reuse-uint8"
     pytest = [
         "pytest",
         "--quiet",
@@ -75,6 +77,7 @@ def stages(folder, scratch):
         bench(f"{generate} --cases row --layers 1 --new-tokens 16 --baselines accel", scratch / "kernels"),
         bench(f"{rollout} --cases rollout,qlora --rows 8 --layers 1 --time-limit 90", scratch / "rollout"),
         bench(f"{compact} --layers 1", scratch / "compact"),
+        bench(f"{jobs} --cases agent --layers 1 --baselines accel-reuse-uint8", scratch / "jobs"),
         bench(compiled, scratch / "generate"),
     )
     # Its last cases are LoRA's, which aim at 1.6x stock and 1.3x Liger, with and without checkpointing.
@@ -87,9 +90,10 @@ def stages(folder, scratch):
             320, {"generate-2b": bench(f"{generate} --model 2B --cases row,answer,sampling", folder / "generate-2b")}
         ),
         Stage(345, {"qlora": bench(qlora, folder / "qlora")}),
-        Stage(390, {"compact": bench(f"{compact} --model 8B", folder / "compact")}),
-        Stage(500, {"models": bench(models, folder / "models")}),
-        Stage(530, {"ops": bench("ops --rounds 1", folder / "ops")}),
+        Stage(385, {"jobs": bench(jobs, folder / "jobs")}),
+        Stage(425, {"compact": bench(f"{compact} --model 8B", folder / "compact")}),
+        Stage(515, {"models": bench(models, folder / "models")}),
+        Stage(540, {"ops": bench("ops --rounds 1", folder / "ops")}),
         Stage(LIMIT, {"generate-compiled": bench(compiled, folder / "generate-compiled")}),
     ]
 

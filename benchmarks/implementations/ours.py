@@ -11,6 +11,9 @@ _accel = partial(Implementation, is_accel=True, op=lambda name: functions[name])
 ACCEL = _accel("accel", "#009e73", order=60)
 ACCEL_FUSED = _accel("accel-fused", "#004d38", order=70, options={"fused_loss": True})
 ACCEL_COMPACT = _accel("accel-compact", "#66a61e", order=80, options={"fused_loss": True, "compact": True})
+ACCEL_REUSE = _accel("accel-reuse", "#0072b2", order=81, options={"reuse": True})
+ACCEL_UINT8 = _accel("accel-uint8", "#e6ab02", order=82, options={"uint8_pixels": True})
+ACCEL_REUSE_UINT8 = _accel("accel-reuse-uint8", "#7570b3", order=83, options={"reuse": True, "uint8_pixels": True})
 ACCEL_NO_GRAPH = _accel(
     "accel-no-graph",
     "#80cfb9",
