@@ -1,8 +1,9 @@
-"""Time generation, a GRPO group and a LoRA step beside stock, or have a checkpoint answer about an image."""
+"""Time generation, a chat, a GRPO group and a LoRA step beside stock, or have a checkpoint answer about an image."""
 
 import argparse
 import statistics
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -56,7 +57,8 @@ def run(options: argparse.Namespace) -> int:
     if options.model:
         differences = {"the first token's logits": _answer(model, processor, inputs, new_tokens)}
     else:
-        differences = _show_jobs(model, prepare, new_tokens)
+        chat = partial(demo_jobs.chat, model, processor, image, options.prompt, new_tokens)
+        differences = _show_jobs(model, demo_jobs.jobs(model, prepare, chat, new_tokens))
     if model.dtype != torch.float32:  # stock then differs from itself by more, from one batch size to the next
         return 0
     wrong = {what: difference for what, difference in differences.items() if not difference <= _MOST_DIFFERENCE}
@@ -73,11 +75,11 @@ def _usual_new_tokens(device: torch.device, random_weights: bool) -> int:
     return 32 if device.type == "cpu" and random_weights else 128
 
 
-def _show_jobs(model: Any, prepare: demo_jobs.Prepare, new_tokens: int) -> dict[str, float]:
+def _show_jobs(model: Any, jobs: Iterable[demo_jobs.Job]) -> dict[str, float]:
     """Returns the differences from stock, by what was compared."""
     rows, differences = [["", "stock", "accel", "speed-up", "peak MB", "difference", "options"]], {}
-    for job in demo_jobs.jobs(model, prepare, new_tokens):
-        print(f"[{len(rows)}/3] {job.name} ...", flush=True)
+    for job in jobs:
+        print(f"[{len(rows)}/{demo_jobs.JOBS}] {job.name} ...", flush=True)
         row, difference = demo_jobs.row(job, *demo_jobs.measure(job, model.device, model.dtype))
         rows.append(row)
         differences[f'the {job.compared} of "{job.name}"'] = difference

@@ -1,4 +1,4 @@
-"""The jobs that people have, each timed beside stock: generating for a batch, a GRPO group and a LoRA step."""
+"""The jobs that people have, each timed beside stock: generating for a batch, a chat, a GRPO group and a LoRA step."""
 
 import ctypes
 import statistics
@@ -16,10 +16,13 @@ from accel._api._patch_all import restore_stock
 from accel._dispatch._accuracy import full_fp32, relative_error
 from accel._support._runtime import require, synchronize
 from accel.benchmarks.runner.memory import host_bytes, peak_memory
+from accel.benchmarks.suites.jobs.chats import Assistant, message
 
 T = TypeVar("T")
 ROWS = 4
+JOBS = 4
 _ANSWERS = ["A fractal.", "Gold on navy blue.", "It is a black beetle.", "The Mandelbrot set."]
+_IN_A_CHAT = (256, 192)  # the image's size, since stock encodes it ten times
 _MOST_ROUNDS, _SECONDS_OF_TIMING = 5, 2
 Prepare = Callable[[list[str], str], Any]  # a batch, from what follows the prompt in each row and the side to pad
 
@@ -31,7 +34,7 @@ class Job:
     compared: str
     """What `run` returns."""
     run: Callable[[int], Tensor]
-    """On so many rows."""
+    """On so many rows, or for so many turns."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,12 @@ class Side:
     result: Tensor
 
 
-def jobs(model: Any, prepare: Prepare, new_tokens: int) -> Iterator[Job]:
+def jobs(model: Any, prepare: Prepare, chat: Callable[[int], Tensor], new_tokens: int) -> Iterator[Job]:
     """LoRA comes last, so the adapters never have to come off."""
     yield Job(
         f"generate, {ROWS} rows of {new_tokens} tokens", {}, "logits", partial(_generate, model, prepare, new_tokens)
     )
+    yield Job(f"chat, {ROWS} turns with images", {"reuse": True}, "logits", chat)
     model.train().model.visual.requires_grad_(False)
     options = {"fused_loss": True, "compact": True}
     yield Job(f"GRPO group, {ROWS} answers", options, "gradients", partial(_step, model, prepare))
@@ -69,6 +73,14 @@ def _generate(model: Any, prepare: Prepare, new_tokens: int, rows: int) -> Tenso
         return_dict_in_generate=True,
     )
     return torch.stack(output.logits)
+
+
+def chat(model: Any, processor: Any, image: Any, prompt: str, new_tokens: int, turns: int) -> Tensor:
+    """Each turn shows the image at another angle, and has a short answer. No run finds what an earlier one kept."""
+    accel.reuse.clear()
+    assistant = Assistant(model, processor, max(1, new_tokens // turns) if turns == ROWS else min(new_tokens, 3))
+    assistant.converse(message("system", prompt), [image.resize(_IN_A_CHAT).rotate(10 * turn) for turn in range(turns)])
+    return torch.cat(assistant.logits)
 
 
 def _step(model: Any, prepare: Prepare, rows: int) -> Tensor:

@@ -47,11 +47,10 @@ def test_there_is_no_profile(stand_in, capsys):
 
 
 @pytest.mark.cuda_ci
-def test_the_demo_shows_no_time(stand_in, monkeypatch, capsys):
+def test_the_demo_shows_no_time(stand_in, capsys):
     job = demo_jobs.Job("a job", {}, "ones", lambda rows: torch.ones(rows, device=stand_in))
-    monkeypatch.setattr(demo_jobs, "jobs", lambda *_: [job])
     record.counters["generate"].update(eager_steps=3, captures=1, capture_seconds=0.5)
-    demo._show_jobs(SimpleNamespace(device=torch.device(stand_in), dtype=torch.float32), None, 1)
+    demo._show_jobs(SimpleNamespace(device=torch.device(stand_in), dtype=torch.float32), [job])
     out = capsys.readouterr().out
     title, header, row = out.splitlines()[-3:]
     assert "replayed from 1 graphs\n" in out

@@ -5,6 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
+import accel
 from accel._cli import demo_inputs, demo_jobs, main
 from accel._models import tiny_inputs, tiny_model
 from accel._models._released import MODEL_TYPES
@@ -39,10 +40,12 @@ def test_with_no_checkpoint(capsys, monkeypatch, real_widths):
     out = capsys.readouterr().out
     assert set(calls) >= {"add_rms_norm", "add_layer_norm", "swiglu", "decode_attention", "lora_linear"}
     assert saved.shared_tokens > saved.tokens / 2
+    assert accel.status().reuse.encoder_hits >= 1 + 2 + 3
     assert "RANDOM weights" in out
-    assert re.findall(r"\[(\d)/3\]", out) == ["1", "2", "3"]
+    assert re.findall(r"\[(\d)/4\]", out) == ["1", "2", "3", "4"]
     rows = re.findall(r"^  (\w+).*? [\d.]+ s +[\d.]+ s +[\d.]+x .* (\S+) in (\w+)", out, re.MULTILINE)
-    assert [(job, of) for job, _, of in rows] == [("generate", "logits"), ("GRPO", "gradients"), ("LoRA", "gradients")]
+    compared = [("generate", "logits"), ("chat", "logits"), ("GRPO", "gradients"), ("LoRA", "gradients")]
+    assert [(job, of) for job, _, of in rows] == compared
     assert all(0 < float(difference) < 1e-4 for _, difference, _ in rows)
 
 
