@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel._internal import allowance, capture, transform, why_not_all_tolerated
+from accel._internal import allowance, capture, is_container, transform, trusted_base, why_not_all_tolerated
 from accel.patches.transformers.attention_guards import why_any_dropout
 from accel.patches.transformers.module_guards import why_not_known
 from accel.plugin import Refusal, Unavailable
@@ -32,6 +32,15 @@ def why_not_reusable(model: nn.Module, but: object = None) -> Refusal | None:
     """The first also finds FSDP and ZeRO-3, where a rank that skipped a layer would leave the others waiting."""
     refusal = why_not_all_tolerated(model, "replay", but) or why_not_known(model, "reshape", but)
     return refusal or why_any_dropout(model)
+
+
+def why_not_reusable_with_a_blank(tower: nn.Module) -> Refusal | None:
+    """Each module is then still called once, so hooks that only fetch its weights may stay, as may checkpointing."""
+    for module in tower.modules():
+        only_wraps = is_container(module) or "_checkpoint_wrapped_module" in module._modules
+        if not (only_wraps or trusted_base(type(module), "replay")):
+            return Refusal("unsupported", type(module).__name__, "is a class that accel has not confirmed")
+    return why_not_known(tower, "reshape", tower) or why_any_dropout(tower)
 
 
 def relevant_options(config: Any, options: Mapping[str, Any], handled: Collection[str]) -> dict[str, object]:

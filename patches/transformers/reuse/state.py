@@ -35,17 +35,21 @@ _LIBRARIES = {"transformers", "peft", "bitsandbytes", "torchao", "compressed_ten
 _HOMES_OF_FUNCTIONS = {*_LIBRARIES, "torch", "fla", "causal_conv1d", "builtins"}
 _lock = threading.Lock()
 _by_weights: weakref.WeakValueDictionary[bytes, Store] = weakref.WeakValueDictionary()
-_in_use: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()
+_in_use: weakref.WeakKeyDictionary[nn.Module, dict[bool, Store]] = weakref.WeakKeyDictionary()
+Weights = Mapping[nn.Module, Mapping[str, Tensor]]
 
 
 class State:
     """Of `module`, which has passed the guards, for a call on `device` with these `options`.
 
-    Raises `Unavailable` if the module holds something that cannot be compared.
+    Raises `Unavailable` if the module holds something that cannot be compared. `instead` has tensors to read in the
+    place of some parameters.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device, options: Mapping[str, object]) -> None:
-        self._module, self._call = module, (device, dict(options))
+    def __init__(
+        self, module: nn.Module, device: torch.device, options: Mapping[str, object], instead: Weights | None = None
+    ) -> None:
+        self._module, self._call = module, (device, dict(options), instead or {})
         self.settings, self._tensors = _describe(module, *self._call)
         """Every key of an entry must include them."""
 
@@ -56,10 +60,18 @@ class State:
             by_device.setdefault(tensor.device, []).append(tensor)
         return torch.cat([digest_each(tensors).to(self._call[0]) for tensors in by_device.values()])
 
-    def store(self, digests: Tensor, spills: bool = False) -> Store:
-        """That of these weights. It lives until no module that is alive was last called with them."""
+    def needs_gradients(self) -> bool:
+        """Also for a weight that is no parameter, such as the views that FSDP1 sets."""
+        return any(tensor.requires_grad for tensor in self._tensors)
+
+    def store(self, digests: Tensor, spills: bool = False, of_shards: bool = False) -> Store:
+        """That of these weights. It lives until no module that is alive was last called with them.
+
+        A module keeps two, since FSDP2 may leave its weights gathered in one call and sharded in the next.
+        """
         with _lock:
-            store = _in_use[self._module] = _by_weights.setdefault(hashed(digests), Store(spills))
+            store = _by_weights.setdefault(hashed(digests), Store(spills))
+            _in_use.setdefault(self._module, {})[of_shards] = store
         return store
 
     def holds(self) -> bool:
@@ -74,16 +86,18 @@ def hashed(values: Tensor) -> bytes:
     return hashlib.sha256(values.numpy().tobytes()).digest()
 
 
-def _describe(model: nn.Module, device: torch.device, options: Mapping[str, object]) -> tuple[bytes, list[Tensor]]:
+def _describe(
+    model: nn.Module, device: torch.device, options: Mapping[str, object], instead: Weights
+) -> tuple[bytes, list[Tensor]]:
     modules = dict(model.named_modules(remove_duplicate=False))
     code = [str(stock.code.replacements) for stock, _ in one_of_each_class(model, "replay")]
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     call = sorted(options.items()), code, device, autocast, _matmul_precision()
     description = _Description(modules)
-    description.dump([call, [_holdings(*each) for each in modules.items()]])
+    description.dump([call, [_holdings(*each, instead) for each in modules.items()]])
     if description.unknown:  # which is harmless if another library has only attached it
         relevant = _Description(modules)
-        relevant.dump([_holdings(*each, only_read=True) for each in modules.items()])
+        relevant.dump([_holdings(*each, instead, only_read=True) for each in modules.items()])
         if relevant.unknown:
             name = type(relevant.unknown[0]).__name__
             raise Unavailable(Refusal("unsupported", name, "is held by the model, and a change in it would not show"))
@@ -97,12 +111,15 @@ def _matmul_precision() -> object:
     return torch.get_float32_matmul_precision()
 
 
-def _holdings(path: str, module: nn.Module, only_read: bool = False) -> object:
+def _holdings(path: str, module: nn.Module, instead: Weights, only_read: bool = False) -> object:
     kind: type = type(module)
     own = {name: value for name, value in vars(module).items() if name not in _IGNORED}
     if only_read:
         own = {name: own[name] for name in own.keys() & _names_in(kind)}
-    return path, kind.__module__, kind.__name__, own, dict(stored(module._parameters)), dict(stored(module._buffers))
+    parameters = dict(stored(module._parameters))
+    if module in instead:
+        parameters.update(instead[module])
+    return path, kind.__module__, kind.__name__, own, parameters, dict(stored(module._buffers))
 
 
 @functools.lru_cache(maxsize=256)
