@@ -20,7 +20,7 @@ def why_not_now(device: torch.device) -> Refusal | None:
     if refusal := transform() or capture(device):
         return refusal
     if device.type != "cpu":
-        api = getattr(torch, device.type, None)
+        api: Any = getattr(torch, device.type, None)
         if not all(hasattr(api, name) for name in ("default_stream", "mem_get_info")):
             return Refusal("absent", "the device", "does not tell how much memory is free")
         if api.current_stream(device) != api.default_stream(device):

@@ -90,7 +90,8 @@ def _describe(
     model: nn.Module, device: torch.device, options: Mapping[str, object], instead: Weights
 ) -> tuple[bytes, list[Tensor]]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    code = [str(stock.code.replacements) for stock, _ in one_of_each_class(model, "replay")]
+    # Under the policy by which the guards have just brought these up to date.
+    code = [str(stock.code.replacements) for stock, _ in one_of_each_class(model, "reshape")]
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     call = sorted(options.items()), code, device, autocast, _matmul_precision()
     description = _Description(modules)
@@ -127,9 +128,8 @@ def _names_in(kind: type) -> set[str]:
     members = [member for base in kind.__mro__ for member in vars(base).values()]
     functions = [getattr(each, "fget", each) for each in members]
     for function in functions:  # which grows
-        functions += (
-            [function.__wrapped__] if type(function) is FunctionType and "__wrapped__" in vars(function) else []
-        )
+        if type(function) is FunctionType and "__wrapped__" in vars(function):
+            functions.append(vars(function)["__wrapped__"])
     return {name for each in functions if type(each) is FunctionType for name in each.__code__.co_names}
 
 
@@ -162,7 +162,8 @@ class _Description(pickle.Pickler):
             return list(value.items() if isinstance(value, dict) else value)
         if kind is functools.partial:
             return value.func, value.args, value.keywords
-        if (function := as_function(value)) is not value:
+        function: Any = as_function(value)
+        if function is not value:
             return function, vars(value).get("forward")
         if kind is MethodType:
             return value.__func__, value.__self__
