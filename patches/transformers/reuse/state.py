@@ -29,6 +29,7 @@ _IGNORED = {
     *vars(nn.Module()),
     *("forward", "_old_forward", "_hf_hook", "_is_hf_initialized", "_require_grads_hook", "_require_grads_hooks"),
     *("gradient_checkpointing", "_gradient_checkpointing_func", "_output_capturing_hooks_installed"),
+    "get_input_embeddings",  # which ms-swift sets. The guards see to any method that a forward calls.
 }
 # Their objects are their attributes, and their functions depend only on their arguments.
 _LIBRARIES = {"transformers", "peft", "bitsandbytes", "torchao", "compressed_tensors"}
