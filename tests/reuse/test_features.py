@@ -102,6 +102,7 @@ def test_saliency():
 
 def test_features_have_a_gradient_where_stock_gives_them_one():
     model = frozen(tiny_model.build())
+    model.model.visual.get_input_embeddings = lambda: model.model.visual.patch_embed  # as ms-swift sets it
     model.enable_input_require_grads()
     totals = like_stock(lambda: [t.requires_grad for _ in range(2) for t in tree_leaves(features(model, "cat"))])
     assert totals.encoder_hits == 1
