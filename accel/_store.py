@@ -18,10 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._report._record import note_refusal
+from accel._report._refusal import Refusal
 from accel._support._memory import free_memory
 
 HOST = torch.device("cpu")
 budget = {"host": 4 << 30, "device": 4 << 30}  # bytes
+_TOO_LARGE = Refusal("no gain", "an entry", "is larger than the budget, or than the free memory allows")
 _lock = threading.RLock()
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 _clock = itertools.count()
@@ -65,6 +68,7 @@ class Store:
             for each in self._entries:
                 self._remove(each, key)
             if size > (limit := allowance(device)):
+                note_refusal("reuse", _TOO_LARGE)
                 return False
             shrink(device, limit - size)
             entries = self._entries.setdefault(device, collections.OrderedDict())
@@ -73,8 +77,9 @@ class Store:
             return True
 
     def _remove(self, device: torch.device, key: Hashable) -> None:
-        if entry := self._entries[device].pop(key, None):
-            self._held[device] -= entry.size
+        if entry := self._entries[device].get(key):
+            self._held[device] -= entry.size  # first, since Ctrl-C is likeliest while the tensors are freed
+            del self._entries[device][key]
 
     def _oldest(self, device: torch.device) -> tuple[Hashable, _Entry]:
         return next(iter(self._entries[device].items()))
@@ -103,9 +108,9 @@ def shrink(device: torch.device, size: int) -> None:
     """Evicts the least recently used entries on the device, until at most `size` bytes are left."""
     with _lock:
         while held()[device] > max(size, 0):
-            stores = [store for store in _stores if store._entries.get(device)]
-            if stores:  # or a garbage collection has just freed the last
-                min(stores, key=lambda store: store._oldest(device)[1].used)._evict(device)
+            if not (stores := [store for store in _stores if store._entries.get(device)]):
+                break
+            min(stores, key=lambda store: store._oldest(device)[1].used)._evict(device)
 
 
 def make_room(device: torch.device, size: int) -> None:
@@ -136,8 +141,8 @@ def in_bytes(name: str, gib: float | str) -> int:
 def clear() -> None:
     with _lock:
         for store in _stores:
-            store._entries.clear()
             store._held.clear()
+            store._entries.clear()
 
 
 def _start_anew() -> None:

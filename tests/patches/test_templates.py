@@ -19,6 +19,7 @@ STRINGS = ("guard", "refuses", "fused", "template")
 
 def faults(text, helpers):
     text = re.sub(r"^if (\w+\(\)): break$", r"\1", text, flags=re.MULTILINE)  # no helper can leave a loop
+    text = re.sub(r"^if (\w+) := (.*): return \1.run\(\)$", r"\2", text, flags=re.MULTILINE)  # or a function
     nodes = list(ast.walk(ast.parse(textwrap.dedent(text))))
     calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).partition(".")[0] in helpers]
     return ";" in text or len(calls) > 1 or any(isinstance(node, BRANCHES) for node in nodes)
@@ -35,7 +36,7 @@ def strings_of(splice):
 
 
 def assert_plain(package):
-    accel.patch_all(fused_loss=True, mixed_batches=True, compact=True, reuse=True, strict=True)
+    accel.patch_all(fused_loss=True, mixed_batches=True, compact=True, reuse=True, uint8_pixels=True, strict=True)
     splices = [each for patch in _patching.applied() for each in _patching._splices_of(patch) if each.template]
     assert any(each.module.__name__.startswith(package) for each in splices)
     assert [text for each in splices for text in strings_of(each) if faults(text, each.names.keys() - {"site"})] == []

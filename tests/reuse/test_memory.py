@@ -125,13 +125,28 @@ def test_entries_make_room_for_a_call(call, monkeypatch):
     assert other.get("ballast") is None
 
 
-def test_running_out_of_memory_for_an_entry_is_no_error(monkeypatch):
-    def put(*args):
+@pytest.mark.parametrize("where", ["Store.put", "tokens._lines", "prefill.Prefill._gathered", "call.read_answers"])
+def test_running_out_of_memory_for_its_own_work_is_no_error(where, monkeypatch):
+    def run_out(*args):
         raise torch.OutOfMemoryError
 
     model = family_models.build("qwen3_vl")
-    monkeypatch.setattr(_store.Store, "put", put)
-    assert like_stock(lambda: chat(model, [1, "cat", 2], [3])).token_hits == 0
+    monkeypatch.setattr(f"accel.{'_store' if 'Store' in where else 'patches.transformers.reuse'}.{where}", run_out)
+    like_stock(lambda: chat(model, [1, "cat", 2], [3]))
+    assert fallbacks("reuse") == {("failed", "the device")}
+
+
+def test_an_answer_of_many_steps():
+    model = family_models.build("qwen3")
+    assert like_stock(lambda: chat(model, [1, 2], [3], tokens=66)).token_hits == 2 + 65
+
+
+def test_an_eviction_ends_though_an_interruption_has_left_the_count_too_high():
+    store = _store.Store()
+    store._held[_store.HOST] = 1
+    accel.reuse.set_budget(host_gib=0)
+    accel.reuse.clear()
+    assert held() == 0
 
 
 @slow_in_triton

@@ -12,7 +12,7 @@ from accel._models import tiny_model
 from accel._models._families import BY_TYPE
 from generation import TOKENS, at_token, cache_of, generate, passing, states_of
 from helpers import can_serve, fallbacks, kernel_calls, slow_in_triton
-from shared_batches import as_text
+from shared_batches import as_text, batch_of
 
 TURNS = [[1, 2, "cat", 3, 4], [5, "dog", 6], [7, 8, "clip", 9]]
 LENGTHS = [10, 8, 9]
@@ -200,6 +200,7 @@ def test_a_streamer_leaves_the_answer_kept():
 @pytest.mark.parametrize(
     ("options", "fallback"),
     [
+        ({"prefill_chunk_size": 7}, ("unsupported", "prefill_chunk_size")),
         ({"num_beams": 2}, ("unsupported", "beam search")),
         ({"output_hidden_states": True}, ("unsupported", "output_hidden_states")),
         ({"cache_implementation": "static", "disable_compile": True}, ("unsupported", "the cache")),
@@ -233,9 +234,29 @@ def test_a_hook_around_the_text_model_sees_every_position():
     assert like_stock(program).token_hits == 0
 
 
-def test_a_prefill_in_chunks():
+def test_a_delta_net_keeps_no_state_that_padding_may_have_reached():
+    model = build("qwen3_5")
+    model.get_input_embeddings().weight.data[tiny_model.PAD] = 1
+
+    def program():
+        first = generate(model, batch_of([STORY], [2]), 2)
+        return first.logits, ask(model, [*STORY, 1, 2])
+
+    assert like_stock(program).token_hits == 0
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_vl"])
+def test_a_batch_whose_every_row_is_padded(model_type):
+    model = family_models.build(model_type)
+    batch = {name: batch_of([STORY, STORY[:9]], [8, 19])[name] for name in ("input_ids", "attention_mask")}
+    assert like_stock(lambda: [generate(model, batch, 2).logits for _ in range(2)]).token_hits == 19 + 8
+
+
+def test_a_model_that_has_lost_a_layer():
     model = family_models.build("qwen3")
-    assert like_stock(lambda: chat(model, STORY, [1, 2], [3], prefill_chunk_size=19)).token_hits
+    del model.model.layers[1]
+    assert like_stock(lambda: chat(model, STORY, [1])).token_hits == 0
+    assert fallbacks("reuse") == {("unsupported", "the cache")}
 
 
 pieces = st.lists(st.sampled_from([[1, 2, 3], [4], ["cat"], ["dog"], STORY[:6]]), min_size=1, max_size=3)

@@ -6,11 +6,14 @@ import threading
 import family_models
 import pytest
 import torch
-from reusing import ask, like_stock, reusing
+from reusing import ask, like_stock, prompts, reusing
 from torch import nn
 
 import accel
-from helpers import causes, fallbacks
+from accel.patches.transformers.reuse.call import Reusing
+from accel.patches.transformers.reuse.prefill import Prefill
+from generation import generate
+from helpers import assert_close, causes, fallbacks
 
 PROMPT = [*range(20, 30), "cat", 1, 2]
 
@@ -184,6 +187,53 @@ def test_adapters_that_take_turns_each_have_their_entries():
 def test_dropout_draws_as_in_stock():
     assert hits_around(lambda: adapted(lora_dropout=0.5), lambda model: model.train() and None) == (0, 0)
     assert ("unsupported", "dropout") in fallbacks("reuse")
+
+
+@pytest.mark.parametrize("token", [0, 2, 8], ids=["prefill", "eager step", "replayed step"])
+def test_another_thread_switches_adapters_for_a_moment(token, monkeypatch):
+    """That spoils the call in progress, in stock too. It must not spoil a later one."""
+    model, calls = adapted(), []
+    story = PROMPT[:10]
+    expected = generate(model, prompts(model, [story]), 12).sequences[0].tolist()
+    stock = ask(model, [*expected, 1])
+    accel.patch_all(reuse=True, strict=True)
+    switch = model.disable_adapter()
+
+    def meanwhile(action):
+        thread = threading.Thread(target=action)
+        thread.start()
+        thread.join()
+
+    def begin():
+        switch.__enter__()
+        model(input_ids=torch.tensor([[1, 2]])) if token == 0 else None
+
+    def at_the_prefill(prefill, inputs, run=Prefill.run):
+        keep = prefill.keep
+        meanwhile(begin)
+        prefill.keep = lambda *args: (meanwhile(lambda: switch.__exit__(None, None, None)), keep(*args))
+        return run(prefill, inputs)
+
+    def at_a_step(reusing, *args, note=Reusing.note_step, **options):
+        calls.append(None)
+        meanwhile({token: begin, token + 1: lambda: switch.__exit__(None, None, None)}.get(len(calls), list))
+        note(reusing, *args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading, "active_count", lambda: 2)
+        patch.setattr(*((Reusing, "note_step", at_a_step) if token else (Prefill, "run", at_the_prefill)))
+        generate(model, prompts(model, [story]), 12)
+    with reusing() as grown:
+        assert_close(ask(model, [*expected, 1])[1], stock[1], 1e-4)
+    assert grown.token_hits == (len(story) if token else 0)
+
+
+def test_an_attribute_that_contains_itself():
+    model = qwen3_vl()
+    model.get_decoder().notes = notes = {}
+    notes["all"] = notes
+    assert like_stock(lambda: [ask(model, PROMPT) for _ in range(2)]).token_hits == 0
+    assert fallbacks("reuse") == {("unsupported", "an attribute")}
 
 
 class Knob:

@@ -103,8 +103,8 @@ def _note_batch(guard: TextGuard, model: Any, options: Mapping[str, Any], /, **i
     if not can_read(tokens) or tokens.dim() < 2 or tokens.shape[1] < 2 or is_on("compact"):
         return
     sources = current(Sources) if guard.has_tower else Sources(model, inputs["input_ids"], ())
-    if sources is None:
-        return
+    if sources is None or (sources.input_ids is not None and sources.input_ids.shape != tokens.shape[:2]):
+        return  # as for a part of a prefill
     calls = record.kept.setdefault("compact", collections.deque(maxlen=_BATCHES))
     earlier = [call.watched for call in list(calls) if call.watched.model() is model]
     is_as_before = earlier and earlier[-1].was_training == model.training

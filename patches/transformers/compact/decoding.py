@@ -24,7 +24,7 @@ def keep_prompts(cache: Any, layout: Layout) -> None:
     call = current(Generation)
     if call and cache is call.cache and call.reusing and (prefill := call.reusing.prefill):
         prefill.count(0)
-        prefill.keep(cache.layers, prefill.length, layout.nodes.view(layout.shape))
+        prefill.keep(cache, prefill.length, layout.nodes.view(layout.shape))
 
 
 def share_prompts(model: Any, cache: Any, layout: Layout) -> bool:

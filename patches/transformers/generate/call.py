@@ -22,6 +22,7 @@ _UNFOLDED = Refusal("unsupported", "the cache", "was used outside the steps of g
 _UNPADDED = Refusal("unsupported", "finished rows", "go on generating, since there is no eos_token_id")
 _SHOWN_STATES = Refusal("unsupported", "the returned cache", "has recurrent states, which no mask can rid of padding")
 _NO_MEMORY = Refusal("failed", "the device", "has no memory to part the finished rows from the others")
+_FILLED = Refusal("unsupported", "the cache", "was filled by other code before the prefill")
 _PLAIN_STREAMERS = "transformers.generation.streamers"
 
 
@@ -58,8 +59,12 @@ class Generation:
 
     def resumable(self, model: Any, inputs: Inputs) -> Prefill | None:
         """For a call of a text model with an empty cache, if it is the prefill and `reuse` covers it."""
-        is_the_prefill = self.began_empty and cache_in(inputs) is self.cache and not cached_length(self.cache)
-        return self.reusing.plan(model, inputs) if self.reusing and is_the_prefill else None
+        if not (self.reusing and self.began_empty and cache_in(inputs) is self.cache):
+            return None
+        if cached_length(self.cache):  # as by PEFT's prefix tuning
+            note_refusal("reuse", _FILLED)
+            return None
+        return self.reusing.plan(model, inputs)
 
     def rows(self) -> int:
         if self.folded and self.folded.is_folded:
@@ -183,7 +188,8 @@ class Generation:
 
     def keep_answers(self) -> None:
         """Once the loop has come to its end without an error, and before `end`."""
-        if not (self.reusing and self.reusing.prefill) or self._has_unfolded:
+        is_doubtful = self._has_unfolded or self.refusal or (self.decoder and self.decoder.has_seen_a_change)
+        if is_doubtful or not (self.reusing and self.reusing.prefill):
             return
         if not self.folded:
             self.reusing.keep_answers([(range(self.rows()), self.cache.layers, 0)])

@@ -96,6 +96,7 @@ class Decoder:
         self.no_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
         self.cache: InPlaceCache | None = None
         self.capture: _Capture | None = None
+        self.has_seen_a_change = False
 
     def move_to(self, source: Any, prefixes: Prefixes | None = None) -> None:
         if source is not self.source:
@@ -139,6 +140,7 @@ class Decoder:
         if refusal := self.guard.why_not(self.model, self.source, inputs):
             raise Unavailable(refusal)
         if self.capture and not self.capture.model.holds():
+            self.has_seen_a_change = True
             self._go_on_eagerly(_CHANGED)
         if self.capture and not (self._has_room() and self.capture.graph.takes(inputs)):
             if not self.capture.is_trusted:  # the next would fare no better, and each costs a step

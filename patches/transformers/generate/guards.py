@@ -76,7 +76,7 @@ class StepGuard(TextModelGuard):
             or _why_not_the_inputs(model.config, inputs)
             or why_not_the_callers(model)
             or self.why_not_layers(model, list(model.layers), ["text_model", "layer", "attention"])
-            or _why_not_the_states(cache, len(model.layers))
+            or why_not_the_states(cache, len(model.layers))
         )
 
     def why_not_the_code(self, model: Any, cache: Any) -> Refusal | None:
@@ -126,7 +126,7 @@ def why_not_the_callers(model: Any) -> Refusal | None:
     return None
 
 
-def _why_not_the_states(cache: Any, layers: int) -> Refusal | None:
+def why_not_the_states(cache: Any, layers: int) -> Refusal | None:
     tensors = [states for layer in attending(cache.layers) for states in (layer.keys, layer.values)]
     if len(cache.layers) != layers or not all(isinstance(t, Tensor) and is_plain(t) for t in tensors):
         return Refusal("unsupported", "the cache", "does not have plain keys and values for each layer")

@@ -127,7 +127,7 @@ def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
             return prefill.run(inputs)
     elif cache is call.cache:  # a logits processor may call a model too
         if call.reusing:
-            call.reusing.note_step(model, inputs)
+            call.reusing.note_step(model, inputs, has_a_graph=bool(call.decoder and call.decoder.capture))
         refusal = _why_not_this_step(call, model)
         if not (refusal or call.refusal) and is_one_token(inputs, cache, call.rows):
             try:

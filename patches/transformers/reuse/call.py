@@ -1,6 +1,7 @@
 """What `reuse` does in one call of `generate`: it resumes the prefill, and at the end keeps the answers."""
 
 import functools
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,16 +16,17 @@ from accel.patches.transformers.generate.guards import StepGuard, why_callbacks_
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.reuse.guards import relevant_options, why_not_now, why_not_reusable
 from accel.patches.transformers.reuse.memory import leave_the_device, make_room_to_decode
-from accel.patches.transformers.reuse.prefill import Prefill, by_column
+from accel.patches.transformers.reuse.prefill import NO_MEMORY, Prefill, by_column
 from accel.patches.transformers.reuse.state import State
 from accel.patches.transformers.reuse.tokens import read_answers
+from accel.patches.transformers.snapshot import Snapshot
 from accel.plugin import Refusal, Unavailable, note_refusal
 
 _BY_TOKEN = (
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position"),
     *("visual_pos_masks", "deepstack_visual_embeds", *CACHE_NAMES),
 )
-_STEPS_BETWEEN_ROOM = 64
+_STEPS_AT_ONCE = 64
 _STEPS_AHEAD = 512  # more than the cache's buffers grow by at once, beside half the answer's length
 guards: dict[type, "PrefixGuard"] = {}  # by the class of text model
 
@@ -61,6 +63,8 @@ class Reusing:
         self._owner, self._is_decided = owner, False
         if isinstance(options.get("logits_to_keep"), Tensor):
             refusal = refusal or Refusal("unsupported", "logits_to_keep", "names positions of the prompt")
+        if options["generation_config"].prefill_chunk_size:
+            refusal = refusal or Refusal("unsupported", "prefill_chunk_size", "is set")
         if note_refusal("reuse", refusal):
             self._is_decided = True
             leave_the_device(owner.device)
@@ -68,6 +72,8 @@ class Reusing:
         self._callbacks = why_callbacks_may_write(options)
         self.prefill: Prefill | None = None
         self._steps: list[tuple[Tensor, Tensor]] = []
+        self._answers: list[Tensor] = []  # the digests of earlier steps
+        self._snapshot: Snapshot | None = None
         self._unfinished: list[Tensor] = []
         self._keeps_answers, self._count = False, 0
 
@@ -87,21 +93,36 @@ class Reusing:
         except Unavailable as error:
             note_refusal("reuse", refusal_in(error, "the text model"))
             return None
+        except torch.OutOfMemoryError:
+            note_refusal("reuse", NO_MEMORY)
+            return None
         note_run("reuse", guard.text.module.__name__)
         self._keeps_answers = not note_refusal("reuse", self._callbacks)
+        if self._keeps_answers and threading.active_count() > 1:  # another may switch adapters for a few steps
+            self._snapshot = Snapshot(model, self.prefill.device)
         return self.prefill
 
-    def note_step(self, model: Any, inputs: Mapping[str, Any]) -> None:
-        """Before each later call of the text model. This launches nothing."""
+    def note_step(self, model: Any, inputs: Mapping[str, Any], has_a_graph: bool) -> None:
+        """Before each later call of the text model. A graph has its own watch on the model."""
         tokens, positions = tokens_in(inputs), inputs.get("position_ids")
-        if self._count % _STEPS_BETWEEN_ROOM == 0:
+        if self._count % _STEPS_AT_ONCE == 0:
             length = cached_length(cache_in(inputs)) + _STEPS_AHEAD + self._count // 2
             make_room_to_decode(model, tokens.device, len(tokens), int(length))
         self._count += 1
         is_text = tokens.shape[1] == 1 and inputs.get("visual_pos_masks") is None  # and no chunk of a prefill
         self._keeps_answers &= is_text and positions is not None
+        self._keeps_answers &= has_a_graph or not self._snapshot or self._snapshot.holds()
         if self._keeps_answers:
             self._steps.append((tokens, positions))  # type: ignore[arg-type]
+            if len(self._steps) == _STEPS_AT_ONCE:
+                self._digest_the_steps()
+
+    def _digest_the_steps(self) -> None:
+        steps, self._steps = self._steps, []
+        try:
+            self._answers += [read_answers(steps)] if steps else []
+        except torch.OutOfMemoryError:
+            self._keeps_answers = not note_refusal("reuse", NO_MEMORY)
 
     def note_check(self, unfinished: Tensor) -> None:
         if self._keeps_answers:
@@ -109,12 +130,14 @@ class Reusing:
 
     def keep_answers(self, parts: Iterable[tuple[Sequence[int], Sequence[Any], int]]) -> None:
         """Each part has some rows of the batch, their layers of the cache, and how many columns those leave out."""
-        prefill, has_answers = self.prefill, self._keeps_answers and self._steps and self._unfinished
+        self._digest_the_steps()
+        prefill, has_answers = self.prefill, self._keeps_answers and self._answers and self._unfinished
         self._keeps_answers = False
         if not (prefill and has_answers and prefill.state.holds()):
             return
         # A row's padding begins after its last token.
-        answers, lengths = read_answers(self._steps), (torch.stack(self._unfinished).sum(0) + 1).tolist()
+        lengths = (torch.stack(self._unfinished).sum(0) + 1).tolist()
+        answers = torch.cat([each.cpu() for each in self._answers], 1)
         for rows, layers, left_out in parts:
             steps = attending(layers)[0].keys.shape[2] + left_out - prefill.length
             for place, row in enumerate(rows):

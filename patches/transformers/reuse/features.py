@@ -28,7 +28,7 @@ from accel.patches.transformers.reuse.guards import (
 )
 from accel.patches.transformers.reuse.memory import make_room_to_encode
 from accel.patches.transformers.reuse.sharded import Shards, units_in
-from accel.patches.transformers.reuse.state import State
+from accel.patches.transformers.reuse.state import State, look_at_other_threads
 from accel.patches.transformers.vision.grids import on_host, send_with_host_copy
 from accel.plugin import Refusal, Unavailable, note_refusal, rewrite
 
@@ -164,6 +164,7 @@ def _planned_alone(
     if not (can_read(pixels) and can_read(grids)) or grids.shape[1:] != (3,):
         return None
     make_room_to_encode(tower, pixels)
+    look_at_other_threads()
     refusal = why_not_now(pixels.device) or _why_gradients(tower, pixels)
     refusal = refusal or (why_not_reusable_with_a_blank(tower) if shards else why_not_reusable(tower, tower))
     if note_refusal("reuse", refusal):

@@ -1,12 +1,14 @@
 """When `reuse` falls back. A hit skips every module, and a miss runs them on only a part of the batch."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from accel._internal import allowance, capture, is_container, transform, trusted_base, why_not_all_tolerated
+from accel._internal import allowance, capture, is_container, refusal_in, transform, trusted_base, why_not_all_tolerated
+from accel.ops._digest import digest_rows
 from accel.patches.transformers.attention_guards import why_any_dropout
 from accel.patches.transformers.module_guards import why_not_known
 from accel.plugin import Refusal, Unavailable
@@ -25,7 +27,16 @@ def why_not_now(device: torch.device) -> Refusal | None:
             return Refusal("absent", "the device", "does not tell how much memory is free")
         if api.current_stream(device) != api.default_stream(device):
             return Refusal("unsupported", "the stream", "is not the default one, on which the entries are written")
-    return None if allowance(device) else _NO_BUDGET
+    return _why_no_digest(device) if allowance(device) else _NO_BUDGET
+
+
+@functools.cache
+def _why_no_digest(device: torch.device) -> Refusal | None:
+    try:
+        digest_rows(torch.zeros(1, 4, device=device))
+    except Unavailable as error:
+        return refusal_in(error, "the digest")
+    return None
 
 
 def why_not_reusable(model: nn.Module, but: object = None) -> Refusal | None:

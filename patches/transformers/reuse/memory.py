@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._internal import HOST, can_read, current, head_dim, held, make_room, shrink
+from accel._internal import HOST, current, head_dim, held, make_room, shrink
 from accel.patches.transformers.calls import Generating
-from accel.patches.transformers.modeling import Modeling
-from accel.plugin import is_capturing, rewrite
+from accel.plugin import is_capturing
 
 _SPARE = 1 << 30  # bytes, for workspaces, graphs and fragmentation
 _WIDTHS_IN_A_LAYER = 32  # how many hidden states' worth a layer holds at once, its MLP included
@@ -36,10 +35,8 @@ def make_room_to_decode(model: Any, device: torch.device, rows: int, length: int
     _make_room(device, rows * (2 * length * _cached_values(model.config) + 8 * model.config.vocab_size), 1)
 
 
-def _make_room_for_text(model: Any, input_ids: Any, inputs_embeds: Any) -> None:
-    tokens = input_ids if inputs_embeds is None else inputs_embeds
-    if not can_read(tokens) or tokens.dim() < 2 or (tokens.shape[1] == 1 and current(Generating)):
-        return
+def make_room_for_text(model: Any, tokens: Tensor) -> None:
+    """`tokens` are ids or embeddings."""
     config, (rows, length) = model.config, tokens.shape[:2]
     scores = 3 * length * (config.num_attention_heads if config._attn_implementation == "eager" else 1)
     logits = 0 if current(Generating) else 3 * config.vocab_size
@@ -59,8 +56,3 @@ def _make_room(device: torch.device, values: int, layers: int, more: int = 0) ->
         leave_the_device(device)
         values *= layers
     make_room(device, (values + more) * _FP32 + _SPARE)
-
-
-def make_room_on_entry(model: Modeling) -> None:
-    template = "make_room(self, input_ids, inputs_embeds)\n..."
-    rewrite(model.module, model.forward("text_model"), template=template, helpers={"make_room": _make_room_for_text})

@@ -3,11 +3,13 @@
 import ast
 from typing import Any
 
-from accel._internal import FAMILIES, assign, calls, definition, locate
+from accel._internal import FAMILIES, assign, calls, can_read, current, definition, locate
+from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.modeling import Modeling, not_covered, per_family
 from accel.patches.transformers.packing.attention import attend_by_sample
 from accel.patches.transformers.reuse import advice, call, features, memory
-from accel.plugin import Refusal, Unavailable
+from accel.patches.transformers.reuse.state import look_at_other_threads
+from accel.plugin import Refusal, Unavailable, rewrite
 
 
 def _resume_prefills(model: Modeling) -> None:
@@ -26,9 +28,21 @@ def _require_continuing_states(model: Modeling) -> None:
         raise Unavailable(Refusal("absent", path, "cannot go on from a state with several tokens in this release"))
 
 
+def _on_entry(model: Any, input_ids: Any, inputs_embeds: Any) -> None:
+    tokens = input_ids if inputs_embeds is None else inputs_embeds
+    if can_read(tokens) and tokens.dim() > 1 and current(Step) is None:
+        look_at_other_threads()
+        memory.make_room_for_text(model, tokens)
+
+
+def _watch_the_text_model(model: Modeling) -> None:
+    template = "on_entry(self, input_ids, inputs_embeds)\n..."
+    rewrite(model.module, model.forward("text_model"), template=template, helpers={"on_entry": _on_entry})
+
+
 _SETTINGS: dict[str, Any] = {"ops": ("digest", "prefix_attention"), "opt_in": True, "advice": advice.advise}
 PATCHES = [
     *per_family("reuse", features.encode_only_new_images, parts=["tower"], **_SETTINGS),
-    *per_family("reuse", _resume_prefills, memory.make_room_on_entry, **_SETTINGS),
+    *per_family("reuse", _resume_prefills, _watch_the_text_model, **_SETTINGS),
     *not_covered("reuse", FAMILIES),
 ]

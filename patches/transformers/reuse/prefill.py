@@ -11,15 +11,22 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from accel._internal import allowance, record
+from accel._internal import allowance, record, shrink
 from accel.patches.transformers.caches import attending, cache_in, is_recurrent
 from accel.patches.transformers.compact.guards import TextGuard, tokens_in
+from accel.patches.transformers.generate.guards import why_not_the_states
 from accel.patches.transformers.packing.mask import Continued, PackedMask
 from accel.patches.transformers.reuse.prefixes import Match, Prefixes
 from accel.patches.transformers.reuse.state import State
 from accel.patches.transformers.reuse.tokens import read_prompts
+from accel.plugin import Refusal, Unavailable, note_refusal
 
 _LEAST_SHARE = 0.1  # of the prompt's length, for which it pays to copy a prefix, or to part a prefill in two
+_PADDED_ALONE = Refusal(
+    "unsupported", "a batch of one row", "lets its padding into the recurrent state in some releases"
+)
+NO_MEMORY = Refusal("failed", "the device", "has no memory for a copy of the keys and values")
+_TOO_LONG = Refusal("no gain", "a prompt", "has more keys and values than the budget holds")
 Pick = Callable[[Tensor, int, int], Tensor]  # from a layer's keys or values, those of a row's tokens in a range
 
 
@@ -32,15 +39,17 @@ class Prefill:
         tokens = tokens_in(inputs)
         self.prefixes = Prefixes(state.store(weights), (state.settings, tokens.dtype))
         self.device, self.length = tokens.device, self.prompts.length
-        self._matches = list(map(self.prefixes.find, self.prompts.rows))
         self._paddings = self.prompts.paddings
+        if self.is_recurrent and len(self._paddings) == 1 and self._paddings[0]:
+            raise Unavailable(_PADDED_ALONE)
+        self._matches = list(map(self.prefixes.find, self.prompts.rows))
         # The last token has to run, for its logits.
         ends = [padding + match.length for padding, match in zip(self._paddings, self._matches, strict=True)]
         self._known = min(*ends, self.length - 1)
         self._states: list[Sequence[Tensor]] = []
         self.start = self._latest_state() if self.is_recurrent else self._known
         """The first column that is computed."""
-        if self.start < _LEAST_SHARE * self.length:
+        if self.start - min(self._paddings) < _LEAST_SHARE * max(map(len, self.prompts.rows)):
             self.start = 0
 
     def _latest_state(self) -> int:
@@ -59,16 +68,17 @@ class Prefill:
         return bool(self.start) and len(self._matches) * (self.length - self.start) < self.prompts.distinct_tokens()
 
     def run(self, inputs: Mapping[str, Any]) -> Any:
-        cache, start, stop = cache_in(inputs), self.start, self._place_for_a_state()
-        self.count(start)
-        if start:
+        cache = cache_in(inputs)
+        if self.start:
             self._fill(cache)
+        start, stop = self.start, self._place_for_a_state()
+        self.count(start)
         self._matches, self._states = [], []  # which would keep evicted entries alive
         if stop:
             self.model(**self._columns(inputs, start, stop))
-            self.keep(cache.layers, stop)
+            self.keep(cache, stop)
         output = self.model(**(self._columns(inputs, stop or start, self.length) if stop or start else inputs))
-        self.keep(cache.layers, self.length)
+        self.keep(cache, self.length)
         return output
 
     def count(self, start: int) -> None:
@@ -86,7 +96,13 @@ class Prefill:
 
     def _fill(self, cache: Any) -> None:
         pieces = [piece for match in self._matches for piece in match.pieces]
-        keys, values = (self._gathered(like, which) for which, like in enumerate(pieces[0].keys_and_values))
+        try:
+            keys, values = (self._gathered(like, which) for which, like in enumerate(pieces[0].keys_and_values))
+        except torch.OutOfMemoryError:
+            note_refusal("reuse", NO_MEMORY)
+            shrink(self.device, 0)
+            self.start = 0
+            return
         keys_and_values = zip(keys, values, strict=True)
         states = (torch.stack(each) for each in zip(*self._states, strict=True))
         for index, layer in enumerate(cache.layers or keys):  # a cache made without a config has no layers yet
@@ -129,8 +145,10 @@ class Prefill:
             part["attention_mask"] = PackedMask(Continued(len(self._paddings), stop - start, stop, self.device))
         return part
 
-    def keep(self, layers: Sequence[Any], stop: int, compact_tokens: Tensor | None = None) -> None:
-        """The prompts up to the column `stop`. After a compact prefill, the layers have the `compact_tokens`."""
+    def keep(self, cache: Any, stop: int, compact_tokens: Tensor | None = None) -> None:
+        """The prompts up to the column `stop`. After a compact prefill, the cache has the `compact_tokens`."""
+        if note_refusal("reuse", why_not_the_states(cache, len(self.model.layers))):
+            self.state.has_changed = True  # so that no answer is kept either
         if not self.state.holds():
             return
         for row, (padding, tokens) in enumerate(zip(self._paddings, self.prompts.rows, strict=True)):
@@ -138,7 +156,7 @@ class Prefill:
                 pick = functools.partial(by_column, row, padding)
             else:
                 pick = functools.partial(_by_token, compact_tokens[row, padding:])
-            self.keep_row(tokens[: stop - padding], layers, row, pick)
+            self.keep_row(tokens[: stop - padding], cache.layers, row, pick)
 
     def keep_row(
         self, tokens: Tensor, layers: Sequence[Any], row: int, pick: Pick, first: int = 0, with_states: bool = True
@@ -147,12 +165,13 @@ class Prefill:
         both = [[getattr(layer, name) for layer in attending(layers)] for name in ("keys", "values")]
         size = sum(states[0, :, 0].nbytes for each in both for states in each)
         fitting = tokens[: allowance(self.device) // size]  # or its end would evict its beginning
+        note_refusal("reuse", _TOO_LONG if len(fitting) < len(tokens) else None)
         try:
             self.prefixes.add(fitting, lambda *span: [torch.stack([pick(t, *span) for t in e]) for e in both], first)
             if self.is_recurrent and with_states:
                 self.prefixes.add_states(tokens, lambda: [states[row].clone() for states in _states_in(layers)])
         except torch.OutOfMemoryError:
-            return
+            note_refusal("reuse", NO_MEMORY)
 
 
 def by_column(row: int, offset: int, states: Tensor, start: int, end: int) -> Tensor:

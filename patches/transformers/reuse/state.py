@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel._internal import PLAIN_TYPES, Store, as_function, is_trusted, package_of
+from accel._internal import PLAIN_TYPES, Store, as_function, is_trusted, package_of, why_not_all_tolerated
 from accel.ops._digest import digest_each
 from accel.patches.quantised import SCRATCH, stored
 from accel.patches.transformers.module_guards import one_of_each_class
@@ -37,6 +37,7 @@ _HOMES_OF_FUNCTIONS = {*_LIBRARIES, "torch", "fla", "causal_conv1d", "builtins"}
 _lock = threading.Lock()
 _by_weights: weakref.WeakValueDictionary[bytes, Store] = weakref.WeakValueDictionary()
 _in_use: weakref.WeakKeyDictionary[nn.Module, dict[bool, Store]] = weakref.WeakKeyDictionary()
+_in_progress: "weakref.WeakSet[State]" = weakref.WeakSet()
 Weights = Mapping[nn.Module, Mapping[str, Tensor]]
 
 
@@ -50,16 +51,21 @@ class State:
     def __init__(
         self, module: nn.Module, device: torch.device, options: Mapping[str, object], instead: Weights | None = None
     ) -> None:
-        self._module, self._call = module, (device, dict(options), instead or {})
-        self.settings, self._tensors = _describe(module, *self._call)
+        self._module, self._device, self._instead = module, device, instead or {}
+        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        self._call = sorted(options.items()), device, autocast, _matmul_precision()
+        self.settings, self._tensors = _describe(module, self._call, self._instead)
         """Every key of an entry must include them."""
+        self.has_changed, self._thread = False, threading.get_ident()
+        with _lock:
+            _in_progress.add(self)
 
     def digests(self) -> Tensor:
         """Of the weights, on the device. The caller brings them to the host along with its own."""
         by_device: dict[torch.device, list[Tensor]] = {}
         for tensor in self._tensors:
             by_device.setdefault(tensor.device, []).append(tensor)
-        return torch.cat([digest_each(tensors).to(self._call[0]) for tensors in by_device.values()])
+        return torch.cat([digest_each(tensors).to(self._device) for tensors in by_device.values()])
 
     def needs_gradients(self) -> bool:
         """Also for a weight that is no parameter, such as the views that FSDP1 sets."""
@@ -76,27 +82,38 @@ class State:
         return store
 
     def holds(self) -> bool:
-        """Whether the settings are still the same. Another thread may switch adapters in the middle of a call."""
+        """Whether the settings have been the same whenever anyone looked, and still are."""
         try:
-            return _describe(self._module, *self._call)[0] == self.settings
-        except Unavailable:
-            return False
+            self.has_changed = (
+                self.has_changed or _describe(self._module, self._call, self._instead)[0] != self.settings
+            )
+        except (Unavailable, RuntimeError):  # the second if a table grows meanwhile
+            self.has_changed = True
+        return not self.has_changed
+
+
+def look_at_other_threads() -> None:
+    """When a thread calls a model. It may have switched adapters for that, and switch back before their calls end."""
+    with _lock:
+        states = [state for state in _in_progress if state._thread != threading.get_ident()]
+    for state in states:
+        if state.holds() and why_not_all_tolerated(state._module, "reshape", state._module):
+            state.has_changed = True
 
 
 def hashed(values: Tensor) -> bytes:
     return hashlib.sha256(values.numpy().tobytes()).digest()
 
 
-def _describe(
-    model: nn.Module, device: torch.device, options: Mapping[str, object], instead: Weights
-) -> tuple[bytes, list[Tensor]]:
+def _describe(model: nn.Module, call: object, instead: Weights) -> tuple[bytes, list[Tensor]]:
     modules = dict(model.named_modules(remove_duplicate=False))
     # Under the policy by which the guards have just brought these up to date.
     code = [str(stock.code.replacements) for stock, _ in one_of_each_class(model, "reshape")]
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    call = sorted(options.items()), code, device, autocast, _matmul_precision()
     description = _Description(modules)
-    description.dump([call, [_holdings(*each, instead) for each in modules.items()]])
+    try:
+        description.dump([call, code, [_holdings(*each, instead) for each in modules.items()]])
+    except (ValueError, RecursionError) as error:
+        raise Unavailable(Refusal("unsupported", "an attribute", "of the model contains itself")) from error
     if description.unknown:  # which is harmless if another library has only attached it
         relevant = _Description(modules)
         relevant.dump([_holdings(*each, instead, only_read=True) for each in modules.items()])
@@ -185,7 +202,8 @@ class _Description(pickle.Pickler):
                 return str(tensor.dtype), tuple(tensor.shape), attributes
             with torch._C.DisableTorchFunctionSubclass():
                 tensor = Tensor.detach(tensor)
-        if tensor.is_meta or not is_plain(tensor) or "ds_id" in vars(tensor):
+        is_there = is_plain(tensor) and not tensor.is_meta and (tensor.untyped_storage().nbytes() or not tensor.numel())
+        if not is_there or "ds_id" in vars(tensor):
             raise Unavailable(Refusal("sharded", "a weight", "is offloaded, or partitioned among the ranks"))
         self.tensors.append(tensor)
         return str(tensor.dtype), tuple(tensor.shape), attributes

@@ -81,9 +81,9 @@ def read_prompts(guard: TextGuard, model: Any, inputs: Mapping[str, Any], more: 
 
 
 def read_answers(steps: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    """[rows, steps, width] on the host, from the ids or embeddings and the position ids of each step."""
+    """[rows, steps, width] on the device, from the ids or embeddings and the position ids of each step."""
     tokens, positions = zip(*steps, strict=True)
-    return _lines(torch.cat(tokens, 1), torch.cat(positions, -1), None, ()).cpu()
+    return _lines(torch.cat(tokens, 1), torch.cat(positions, -1), None, ())
 
 
 def _lines(tokens: Tensor, positions: Tensor, visual: Tensor | None, levels: Sequence[Tensor]) -> Tensor:
