@@ -88,6 +88,28 @@ class Decoding:
 
 
 @dataclass(frozen=True)
+class Speculation:
+    """Totals over accel's speculative calls of `generate`. A round counts once for each unfinished sequence."""
+
+    rounds: int = 0
+    """Those that checked a draft."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    plain_rounds: int = 0
+    """Those without one, since there was none or recent ones had failed."""
+
+    @property
+    def tokens_per_round(self) -> float:
+        """The accepted ones and the model's own next token, in the rounds that checked a draft."""
+        return (self.accepted_tokens + self.rounds) / max(1, self.rounds)
+
+    def __str__(self) -> str:
+        accepted = f"{self.accepted_tokens} of {self.drafted_tokens} drafted tokens were accepted"
+        rounds = f"{self.tokens_per_round:.2f} tokens a round in {self.rounds} rounds"
+        return f"{accepted}, which made {rounds}; {self.plain_rounds} rounds had no draft"
+
+
+@dataclass(frozen=True)
 class Compact:
     """Totals over the forwards under `compact=True`, but for those that continue a cache."""
 
@@ -175,6 +197,7 @@ class Status:
     advice: str = ""
     groups: Groups = field(default_factory=Groups)
     reuse: Reuse = field(default_factory=Reuse)
+    speculation: Speculation = field(default_factory=Speculation)
 
     def __str__(self) -> str:
         return "\n".join([*summary(self), "print(accel.status().details()) lists every patch and kernel."])
@@ -190,6 +213,7 @@ class Status:
                 for k in self.kernels
             ],
             "Decoding": [[str(self.decoding)]] if self.decoding.eager_steps else [],
+            "Speculation": [[str(self.speculation)]] if self.speculation != Speculation() else [],
             "Compact": [[str(self.compact)]] if self.compact.tokens else [],
             "Groups": [[str(self.groups)]] if self.groups.tokens else [],
             "Reuse": [[str(self.reuse)]] if self.reuse != Reuse() else [],
@@ -237,6 +261,7 @@ def snapshot() -> Status:
         decoding=Decoding(**record.counters["generate"]),
         compact=Compact(**record.counters["compact"]),
         groups=Groups(**record.counters["groups"]),
+        speculation=Speculation(**record.counters["speculation"]),
         reuse=_reuse_status(),
         models=tuple(record.models),
     )

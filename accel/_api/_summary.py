@@ -29,6 +29,7 @@ def summary(status: "Status") -> list[str]:
         "Model": [", ".join(map(_described, status.models)) or _why_no_model(status)],
         "Fused": list(_fused(status)),
         "Decoding": [str(status.decoding)] if status.decoding.eager_steps else [],
+        "Speculation": [str(status.speculation)] if any(vars(status.speculation).values()) else [],
         "Compact": [str(status.compact)] if status.compact.tokens else [],
         "Groups": [str(status.groups)] if status.groups.tokens else [],
         "Reuse": [str(status.reuse)] if any(vars(status.reuse).values()) else [],

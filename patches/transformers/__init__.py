@@ -7,12 +7,13 @@ from accel.patches.transformers.layers import attention, blocks, experts, matmul
 from accel.patches.transformers.packing import flash, samples
 from accel.patches.transformers.processing import processors
 from accel.patches.transformers.reuse import patches as reusing
+from accel.patches.transformers.speculation import planning
 from accel.patches.transformers.vision import deepstack, grids, pixels, positions, tower
 
 # Advice is given in this order, which is that of the usual gain.
 _MODULES = [
     *[checkpointing, watching, blocks, norms, residual, mlp, rotary, attention, tower, grids, positions, deepstack],
-    *[matmul, experts, loop, sampling, samples, flash, mixed_batches, text, reusing, loss],
+    *[matmul, experts, loop, sampling, planning, samples, flash, mixed_batches, text, reusing, loss],
     *[processors, pixels],
 ]
 PATCHES = [patch for module in _MODULES for patch in module.PATCHES]

@@ -47,11 +47,13 @@ from accel.patches.transformers.module_guards import why_every_token_counts, why
 from accel.patches.transformers.packing.attention import attend_by_sample
 from accel.patches.transformers.packing.delta_net import mix_by_sample
 from accel.patches.transformers.packing.split import Split, split_of
+from accel.patches.transformers.speculation.runner import Runner
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, splice
 
 _COMPILING = Refusal("compiling", "torch.compile", "is tracing the model, and a compact length would keep changing")
 _ANOTHER_RANK = Refusal("sharded", "another rank", "of the sequence parallel group has fallen back")
 _NO_WHOLE_ROW = Refusal("sharded", "sequence parallelism", "is given more than one row of ids and position ids")
+_SPECULATING = Refusal("no gain", "speculative decoding", "keeps every row whole")
 _PER_TOKEN = "output_hidden_states", "output_router_logits", "use_cache"
 _guards: dict[type, TextGuard] = {}  # for each class of text model whose layers take a compact row
 
@@ -78,6 +80,9 @@ def _compacted(guard: TextGuard, encoded: Any, model: Any, /, **inputs: Any) -> 
         return None
     tokens, cache = tokens_in(inputs), cache_in(inputs)
     if not isinstance(tokens, Tensor) or tokens.is_meta or tokens.dim() < 2:
+        return None
+    if current(Runner):
+        note_refusal("compact", _SPECULATING)
         return None
     if cache is not None and tokens.shape[1] == 1:  # a decoded token has nothing to save
         return None

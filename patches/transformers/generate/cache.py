@@ -90,6 +90,8 @@ class InPlaceCache:
         self.capacity = -(-(self.length + room) // _ALIGNMENT) * _ALIGNMENT
         self.key_padding_mask = attending(self._layers)[0].keys.new_ones(self.rows, self.capacity, dtype=torch.bool)
         self.position = self.key_padding_mask.new_zeros(1, dtype=torch.int64)
+        # transformers builds no mask where it is given one of four dimensions.
+        self.no_mask = self.key_padding_mask.new_ones(1, 1, 1, 1)
         indices = [index for index, layer in enumerate(self._layers) if not is_recurrent(layer)]
         # Each frees its old tensors before the next is copied.
         self.buffers = [LayerBuffers(source, index, self.capacity) for index in indices]

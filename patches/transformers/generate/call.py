@@ -7,10 +7,11 @@ from torch import Tensor
 
 from accel._internal import is_on, record
 from accel.patches.transformers.caches import attending, cache_in, cached_length, is_recurrent
-from accel.patches.transformers.generate.decoder import Decoder, Inputs, Length
+from accel.patches.transformers.generate.decoder import Decoder, Length
 from accel.patches.transformers.generate.folded import Folded
 from accel.patches.transformers.generate.guards import StepGuard, why_not_fewer_rows
 from accel.patches.transformers.generate.prompts import Prompts
+from accel.patches.transformers.generate.replays import Inputs
 from accel.patches.transformers.generate.stopping import Decide, Stopping, can_defer_on
 from accel.patches.transformers.reuse.call import Reusing
 from accel.patches.transformers.reuse.prefill import Prefill
@@ -188,7 +189,7 @@ class Generation:
 
     def keep_answers(self) -> None:
         """Once the loop has come to its end without an error, and before `end`."""
-        is_doubtful = self._has_unfolded or self.refusal or (self.decoder and self.decoder.has_seen_a_change)
+        is_doubtful = self._has_unfolded or self.refusal or (self.decoder and self.decoder.replays.has_seen_a_change)
         if is_doubtful or not (self.reusing and self.reusing.prefill):
             return
         if not self.folded:

@@ -22,7 +22,7 @@ from accel.patches.transformers.module_guards import why_noisy, why_not_a_known_
 from accel.plugin import Bypassed, Refusal, is_plain, why_not_tolerated
 
 _LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
-_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 # The methods of a model that run between two steps, and whose code they may be.
 LOOP_METHODS = (
     *("_sample", "_has_unfinished_sequences"),
@@ -68,16 +68,20 @@ class StepGuard(TextModelGuard):
     def __init__(self, model: Modeling) -> None:
         super().__init__(model)
         parts = [part for part in ("head", "body") if part in model.family.parts]
+        self.cache_name = next(name for name in CACHE_NAMES if name in model.variables(model.forward("text_model")))
         self._around = [Bypassed(model.kind(part), policy="replay") for part in parts]
 
     def why_not(self, model: Any, cache: Any, inputs: Mapping[str, Any]) -> Refusal | None:
         return (
             self.why_not_the_code(model, cache)
             or _why_not_the_inputs(model.config, inputs)
-            or why_not_the_callers(model)
-            or self.why_not_layers(model, list(model.layers), ["text_model", "layer", "attention"])
+            or self.why_not_the_model(model)
             or why_not_the_states(cache, len(model.layers))
         )
+
+    def why_not_the_model(self, model: Any) -> Refusal | None:
+        parts = ["text_model", "layer", "attention"]
+        return why_not_the_callers(model) or self.why_not_layers(model, list(model.layers), parts)
 
     def why_not_the_code(self, model: Any, cache: Any) -> Refusal | None:
         """What can be replaced outside the model, and a graph would not notice."""
@@ -85,15 +89,29 @@ class StepGuard(TextModelGuard):
 
     def why_not_an_extra_forward(self, owner: Any) -> Refusal | None:
         """Whoever has code around the text model, or in the LM head, would see one forward more than stock makes."""
-        if refusal := why_not_its_own(owner, *LOOP_METHODS):
+        if refusal := self.why_not_the_forwards(owner):
+            return refusal
+        parts = owner.get_input_embeddings(), owner.get_output_embeddings()
+        return next(filter(None, (why_not_known(part, "replay") for part in parts)), None)
+
+    def why_not_the_forwards(self, owner: Any, *methods: str) -> Refusal | None:
+        """Those around the text model, the loop's methods, and any further ones."""
+        if refusal := why_not_its_own(owner, *LOOP_METHODS, *methods):
             return refusal
         for module, stock in zip((owner, owner.base_model), self._around, strict=False):
             if not has_forward_of(type(module), stock.kind):
                 return Refusal("replaced", type(module).__name__, "has a forward of its own")
             if refusal := why_not_tolerated(module, "repeat") or stock.code.why_not_stock(module):
                 return refusal
-        parts = owner.get_input_embeddings(), owner.get_output_embeddings()
-        return next(filter(None, (why_not_known(part, "replay") for part in parts)), None)
+        return None
+
+
+step_guards: dict[str, StepGuard] = {}  # by the module of each family whose attention is patched
+
+
+def guard_of(model: Any) -> StepGuard | None:
+    """For a text model."""
+    return next((each for each in step_guards.values() if isinstance(model, each.kinds["text_model"].kind)), None)
 
 
 def why_not_its_own(module: Any, *names: str) -> Refusal | None:
@@ -138,7 +156,7 @@ def why_not_the_states(cache: Any, layers: int) -> Refusal | None:
 
 
 def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | None:
-    for name in _OUTPUTS:
+    for name in OUTPUTS:
         if is_set(name, config, inputs):
             return Refusal("unsupported", name, "is set")
     if not inputs.get("return_dict", config.return_dict):

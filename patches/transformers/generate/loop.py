@@ -6,7 +6,7 @@ so does all that wraps the model. This can go once transformers decodes images a
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -33,17 +33,18 @@ from accel.patches.transformers.calls import GENERATION
 from accel.patches.transformers.generate.call import Generation
 from accel.patches.transformers.generate.casts import keeping_casts
 from accel.patches.transformers.generate.decoder import Length
-from accel.patches.transformers.generate.guards import StepGuard, is_one_token, why_not_the_call
+from accel.patches.transformers.generate.guards import StepGuard, is_one_token, step_guards, why_not_the_call
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.modeling import Modeling, per_family
 from accel.patches.transformers.reuse.advice import note_prompts
 from accel.patches.transformers.reuse.call import Reusing
+from accel.patches.transformers.speculation.planning import plan_speculation
+from accel.patches.transformers.speculation.runner import Runner
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, reroute, rewrite
 
 _GRADIENTS = Refusal("unsupported", "gradients", "are enabled, and autograd keeps each step's keys and values")
 _OTHER_MODEL = Refusal("replaced", "the text model", "is not the one that took the first step")
 _SKIPPED = Refusal("switched off", "the patch generate", "is off, and only it keeps keys and values")
-_guards: dict[str, StepGuard] = {}  # by the module of each family whose attention is patched
 _new_caches: weakref.WeakSet[Any] = weakref.WeakSet()  # from when `generate` makes one until its loop begins
 _CHOICES_OF_ATTENTION = [
     """
@@ -77,6 +78,8 @@ class _Streamer:
 def _loop(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options: Any) -> Any:
     if is_dynamo_compiling():
         return loop(model, input_ids, **options)
+    if speculation := plan_speculation(loop, model, options):
+        return speculation.run(_loop, input_ids)
     cache, config, criteria = cache_in(options), options["generation_config"], options["stopping_criteria"]
     call = Generation(model, cache, Length.of(config, criteria, input_ids.shape[1]), why_not_the_call(loop, options))
     if not call.refusal:
@@ -115,6 +118,13 @@ def _watch_calls(module: ModuleType) -> None:
 
 
 def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
+    runner = current(Runner)
+    if runner and cache_in(inputs) is runner.cache:
+        return runner.call_text_model(model, inputs, partial(_prefill_or_step, guard, model))
+    return _prefill_or_step(guard, model, inputs)
+
+
+def _prefill_or_step(guard: StepGuard, model: Any, inputs: Mapping[str, Any]) -> Any:
     call = current(Generation)
     if call is None or current(Step) is not None:  # a hook may call any model
         return model(**inputs)
@@ -127,7 +137,7 @@ def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
             return prefill.run(inputs)
     elif cache is call.cache:  # a logits processor may call a model too
         if call.reusing:
-            call.reusing.note_step(model, inputs, has_a_graph=bool(call.decoder and call.decoder.capture))
+            call.reusing.note_step(model, inputs, has_a_graph=bool(call.decoder and call.decoder.replays.capture))
         refusal = _why_not_this_step(call, model)
         if not (refusal or call.refusal) and is_one_token(inputs, cache, call.rows):
             try:
@@ -141,7 +151,7 @@ def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
 
 def text_model_of(family_module: str, model: Any, **inputs: Any) -> Any:
     """For a call of the text model in another library's forward."""
-    guard = _guards.get(family_module)
+    guard = step_guards.get(family_module)
     return _text_model(guard, model, **inputs) if guard else model(**inputs)
 
 
@@ -184,7 +194,7 @@ def _take_the_steps(model: Modeling) -> None:
     )
     path, text_model = model.text_model_call()
     guard = StepGuard(model)
-    assign(_guards, model.family.module, guard)
+    assign(step_guards, model.family.module, guard)
     with contextlib.suppress(Superseded):  # by a forward that gets `text_model_of`
         reroute(model.module, path, {text_model: partial(_text_model, guard)})
 

@@ -15,7 +15,7 @@ import torch
 from torch import _VF, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._internal import Draws, Probe, Results, SkippedCode, can_read
+from accel._internal import Draws, Probe, Results, SkippedCode, assign, can_read
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.calls import GENERATION
 from accel.patches.transformers.generate import top_k
@@ -32,6 +32,7 @@ _KNOWN = {
 }
 # An estimate: with fewer sequences, an accelerator sorts in less time than the host needs for the further launches.
 FEWEST_ROWS = 4
+_in_force: dict[str, Any] = {}  # for a loop of accel's own
 _FEW_ROWS = Refusal("no gain", "the batch", f"has fewer than {FEWEST_ROWS} sequences")
 _ODD_SCORES = Refusal("unsupported", "the scores", "are not a plain, contiguous fp32 matrix without gradients")
 
@@ -140,6 +141,7 @@ def _filter_the_best(module: ModuleType) -> None:
     for name, fingerprints in _KNOWN.items():
         recognise(processors, f"{name}.__call__", fingerprints)
     filters = Filters(processors)
+    assign(_in_force, "filters", filters)
     splice(
         module,
         _LOOP,
@@ -184,6 +186,7 @@ def _both_draws(draws: Draws) -> tuple[Results, Results]:
 
 def _draw_on_a_cpu(module: ModuleType) -> None:
     probe = Probe("torch.multinomial", _both_draws)
+    assign(_in_force, "probe", probe)
     splice(
         module,
         _LOOP,
@@ -196,6 +199,21 @@ def _draw_on_a_cpu(module: ModuleType) -> None:
             "draw": draw,
         },
     )
+
+
+def process(processors: Any, input_ids: Tensor, scores: Tensor) -> Any:
+    """Calls a list of logits processors as the patched loop does."""
+    filters = _in_force.get("filters")
+    is_fused = filters and filters.has_top_k(processors)
+    return filters(processors, input_ids, scores) if is_fused else processors(input_ids, scores)
+
+
+def sample(scores: Tensor) -> Tensor:
+    """A token for each row, as the patched loop draws it."""
+    probs, probe = scores.softmax(-1), _in_force.get("probe")
+    if probe and probs.is_cpu and not (_why_not_the_scores(probs) or probe.why_not(probs.device, None)):
+        return draw(probs)
+    return torch.multinomial(probs, num_samples=1).squeeze(1)
 
 
 PATCHES = [Patch("sampling", GENERATION, each) for each in (_filter_the_best, _draw_on_a_cpu)]

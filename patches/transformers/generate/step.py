@@ -1,13 +1,15 @@
-"""What the layers of a text model need to know during a one-token step."""
+"""What the layers of a text model need to know during a step, which has one token for each row or a few."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
 
+from accel._internal import entered
 from accel.ops._decode_attention import decode_attention, shared_decode_attention
 from accel.patches.transformers.generate.cache import InPlaceCache
+from accel.plugin import Refusal, Unavailable
 
 
 class Step:
@@ -27,15 +29,29 @@ class Step:
     def attend(
         self, attention: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, scaling: float, **__: object
     ) -> tuple[Tensor, None]:
-        """Stands in for the cache's `update` and for the attention function. Tensors are [rows, heads, 1, head_dim]."""
+        """Stands in for the cache's `update` and the attention function. Tensors are [rows, heads, tokens, width]."""
         buffers, cache, self.owes_an_update = self.waiting.pop(attention), self.cache, False
         buffers.take_back()
         keys, values = buffers.keys, buffers.values
-        new = q.squeeze(2), k.squeeze(2).to(keys.dtype), v.squeeze(2).to(values.dtype)
-        own = *new, keys, values, cache.key_padding_mask, self.starts, cache.position
+        tokens = q.shape[2]
+        q, k, v = (t.squeeze(2) if tokens == 1 else t.transpose(1, 2) for t in (q, k, v))
+        own = q, k.to(keys.dtype), v.to(values.dtype), keys, values, cache.key_padding_mask, self.starts, cache.position
         if cache.prefixes:
             out = shared_decode_attention(*own, *cache.prefixes.of_layer(buffers.index), scaling)
         else:
             out = decode_attention(*own, scaling)
-        buffers.show(cache.length + 1)
-        return out.unsqueeze(1), None
+        buffers.show(cache.length + tokens)
+        return out.unsqueeze(1) if tokens == 1 else out, None
+
+
+def run_step(model: Any, cache: InPlaceCache, inputs: Mapping[str, Any]) -> Any:
+    """An eager call of a text model. Raises `Unavailable` if stock has to take the step again."""
+    step = Step(model.layers, cache)
+    with entered(step):
+        output = model(**inputs, attention_mask=cache.no_mask)
+    if step.waiting and cache.recurrent:  # whose states have moved on, so that stock cannot take the step again
+        raise RuntimeError("accel: a layer did not call accel's attention. Use patch_all(skip='generate')")
+    if step.waiting:
+        cache.show(cache.length)  # which takes back what stock's `update` has appended
+        raise Unavailable(Refusal("replaced", "a layer", "did not call accel's attention"))
+    return output

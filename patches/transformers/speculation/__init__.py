@@ -1,0 +1,1 @@
+"""Speculative decoding: a drafter guesses the next few tokens of each row, and one step of the model checks them."""
