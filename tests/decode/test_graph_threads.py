@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from accel import _graph
-from accel.patches.transformers.generate import decoder
+from accel.patches.transformers.generate import replays
 from generation import (
     REPLAYED,
     assert_same,
@@ -32,7 +32,7 @@ def model():
 def test_no_capture_begins_while_a_call_waits_for_the_device(patch_with_graphs, model, monkeypatch):
     """A call ends with such a wait, and the driver would break off the capture."""
     calls = []
-    monkeypatch.setattr(decoder, "synchronize", lambda device: calls.append(_graph._users[device]))
+    monkeypatch.setattr(replays, "synchronize", lambda device: calls.append(_graph._users[device]))
     patch_with_graphs()
     generate(model, text_batch("cuda"))
     assert calls == [1]
