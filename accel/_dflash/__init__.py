@@ -1,0 +1,1 @@
+"""DFlash drafts in their published format. The patch `speculation` runs them."""
