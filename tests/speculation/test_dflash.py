@@ -27,7 +27,9 @@ def qwen3():
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5", on_demand("qwen3_vl_moe")])
 def test_drafts_with_images_and_video_after_rejections_and_pauses(model_type, tmp_path, monkeypatch):
     """Qwen3-VL adds DeepStack features behind the first layer, whose hidden states the draft reads."""
-    model, batch = family_models.build(model_type), family_models.batch(model_type)
+    # Drafts do not read the last layer, which transformers 4.57 reports before or after the norm, by who is asked.
+    model = family_models.build(model_type) if model_type == "qwen3_5" else tiny_model.build(model_type, layers=3)
+    batch = family_models.batch(model_type)
     totals = check_each_draft(model, batch, write(tmp_path, model), by_definition(tmp_path), monkeypatch, **ASKED)
     assert 0 < totals.accepted_tokens < totals.drafted_tokens
     assert totals.plain_rounds >= 2 * 4
@@ -111,7 +113,7 @@ def test_a_draft_does_not_wait_for_the_device(qwen3, tmp_path):
 
 @pytest.mark.parametrize("case", ["uneven ends", "samples", on_demand("autocast"), on_demand("a bf16 draft")])
 def test_plain_tokens(case, tmp_path):
-    model, batch = tiny_model.build(), tiny_model.batch()
+    model, batch = tiny_model.build(), family_models.without_video(tiny_model.batch())
     draft = load_dflash(write(tmp_path, model, **SLIDING), model)
     draft = draft.bfloat16() if case == "a bf16 draft" else draft
     options = {"uneven ends": ending_after(batch, [3, 8]), "autocast": {"tolerance": 3e-2}}
