@@ -22,7 +22,7 @@ LOCKS = Path("locks").absolute()
 FROM_PYTHON_3_10 = ["venv", "lint", "oldest"]
 FROM_PYTHON_3_11 = [
     *["main", "ascend", "vllm-0-36", "vllm-0-35", "vllm-0-23", "vllm-ascend"],
-    *["older-triton", "releases", "verl", "verl-ascend", "llamafactory", "ms-swift", "deepspeed"],
+    *["older-triton", "releases", "verl", "verl-ascend", "llamafactory", "ms-swift", "deepspeed", "dflash"],
 ]
 # A group's pins of these hold, whatever its other packages ask for.
 OVERRIDING = ["torch", "torchvision", "triton", "transformers"]
@@ -203,6 +203,15 @@ def deepspeed(session: nox.Session) -> None:
         install(session, group)
         pip_install(session, "--no-deps", f"--constraint={lock_of('deepspeed')}", *added)
         pytest(session, "--on-demand", "--numprocesses=0", f"zero/test_trainers.py::test_{group.replace('-', '_')}")
+
+
+@nox.session
+def dflash(session: nox.Session) -> None:
+    """On demand, DFlash drafts beside z-lab's and Model-Optimizer's, and the example that trains one."""
+    install(session, "dflash")
+    pip_install(session, "--no-deps", *requirements("dflash-source"))
+    pytest(session, "--on-demand", "--numprocesses=0", "speculation", "-k", "dflash", *session.posargs)
+    session.run("python", "examples/dflash.py", env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session

@@ -3,7 +3,7 @@
 from accel._support import _import_torch  # noqa: F401  (must come before anything imports torch)
 
 # isort: split
-from accel import batching, flops, ops, parallel, plugin, reuse
+from accel import batching, flops, ops, parallel, plugin, reuse, speculation
 from accel._api._patch_all import patch_all, reset_status, status, unpatch_all
 from accel._api._status import Status
 from accel._loss._logprobs import token_logprobs
@@ -27,6 +27,7 @@ __all__ = [
     "plugin",
     "reset_status",
     "reuse",
+    "speculation",
     "status",
     "token_logprobs",
     "unpatch_all",

@@ -19,6 +19,7 @@ from accel._api import _vllm as vllm_workers
 from accel._api._patch_all import status
 from accel._api._status import Status
 from accel._context import current, entered, note_on, with_note
+from accel._dflash._draft import DFlashDraft, require_fit
 from accel._dispatch._compile import source_digest, why_no_graph_break
 from accel._dispatch._conditions import PLAIN_TYPES, can_read, capture, transform
 from accel._dispatch._route import has_kernel

@@ -38,7 +38,7 @@ def test_links(page):
 
 
 @pytest.mark.parametrize(
-    "module", ["", ".ops", ".flops", ".batching", ".parallel", ".reuse", ".plugin", ".ops.layouts"]
+    "module", ["", ".ops", ".flops", ".batching", ".parallel", ".reuse", ".speculation", ".plugin", ".ops.layouts"]
 )
 def test_the_reference_lists_each_public_name(module):
     section = (DOCS / "reference.md").read_text().split(f"\n## accel{module}\n")[1].split("\n## ")[0]

@@ -18,6 +18,7 @@ from accel.patches.transformers.caches import cache_in, cached_length, why_not_a
 from accel.patches.transformers.calls import GENERATION
 from accel.patches.transformers.generate.guards import OUTPUTS, guard_of
 from accel.patches.transformers.speculation.assistant import Assistant
+from accel.patches.transformers.speculation.dflash import DFlash, is_dflash
 from accel.patches.transformers.speculation.drafter import Drafter
 from accel.patches.transformers.speculation.lookup import LONGEST_MATCH, Lookup
 from accel.patches.transformers.speculation.rounds import Speculation
@@ -65,7 +66,9 @@ def plan_speculation(loop: Callable[..., Any], owner: Any, options: Mapping[str,
                 raise Unavailable(refusal)
             return Speculation(owner, _drafter(owner, options, request.given), options)
         except Unavailable as error:
-            note_refusal("speculation", refusal_in(error, "the drafter"))
+            note_refusal("speculation", refusal := refusal_in(error, "the drafter"))
+            if is_dflash(options.get("assistant_model")):  # which stock cannot run
+                raise ValueError(f"accel cannot use the DFlash draft, since {refusal}") from error
     if objection:
         raise objection
     return None
@@ -102,11 +105,13 @@ def _drafter(owner: Any, options: Mapping[str, Any], given: Mapping[str, Any]) -
         if min(most, longest_match) < 1:
             raise ValueError("prompt_lookup_num_tokens and max_matching_ngram_size must be at least 1")
         return Lookup(most, longest_match)
-    if cached_length(cache_in(options)):
-        raise Unavailable(Refusal("unsupported", "the cache", "has tokens that the drafter has not seen"))
     configs = config, getattr(assistant, "generation_config", None)
     lengths = [getattr(each, "num_assistant_tokens", None) for each in configs]
     asked_for = next((max(int(length), 1) for length in lengths if length not in (None, _STOCKS_DRAFT)), None)
+    if not getattr(config, "use_mtp", None) and is_dflash(assistant):
+        return DFlash(assistant, owner, asked_for)
+    if cached_length(cache_in(options)):
+        raise Unavailable(Refusal("unsupported", "the cache", "has tokens that the drafter has not seen"))
     if getattr(config, "use_mtp", None):
         raise Unavailable(Refusal("unsupported", "use_mtp", "is set"))
     if getattr(config, "speculation_type", None):
