@@ -11,6 +11,8 @@ from accel.ops._decode_attention import decode_attention, shared_decode_attentio
 from accel.patches.transformers.generate.cache import InPlaceCache
 from accel.plugin import Refusal, Unavailable
 
+_NO_SLOTS = "accel: speculation cannot go on, since {}. Use skip='speculation'"
+
 
 class Step:
     """It is entered in the context around the text model."""
@@ -20,6 +22,8 @@ class Step:
         attentions = [layer.self_attn for layer in layers if hasattr(layer, "self_attn")]
         self.waiting = dict(zip(attentions, cache.buffers, strict=True))
         """The attention modules that have yet to run, each with its keys and values."""
+        self.unserved = set(cache.slots)
+        """The indices of the recurrent layers that have yet to take their slots of states."""
         self.starts = cache.key_padding_mask.float().argmin(1)
         self.normed: dict[tuple[object, int], Tensor] = {}
         """By a norm and the id of its input: the result, which the layer before made with its residual sum."""
@@ -43,12 +47,21 @@ class Step:
         buffers.show(cache.length + tokens)
         return out.unsqueeze(1) if tokens == 1 else out, None
 
+    def take_slots(self, delta_net: Any, refusal: Refusal | None) -> tuple[Any, ...]:
+        """Its slots, and where each row starts. Stock cannot take over, since it would start from other states."""
+        if refusal or delta_net.layer_idx not in self.unserved:
+            raise RuntimeError(_NO_SLOTS.format(refusal or "a delta net ran twice in one step"))
+        self.unserved.remove(delta_net.layer_idx)
+        return *self.cache.slots[delta_net.layer_idx], self.cache.last
+
 
 def run_step(model: Any, cache: InPlaceCache, inputs: Mapping[str, Any]) -> Any:
     """An eager call of a text model. Raises `Unavailable` if stock has to take the step again."""
     step = Step(model.layers, cache)
     with entered(step):
         output = model(**inputs, attention_mask=cache.no_mask)
+    if step.unserved:
+        raise RuntimeError(_NO_SLOTS.format("a delta net did not take accel's step"))
     if step.waiting and cache.recurrent:  # whose states have moved on, so that stock cannot take the step again
         raise RuntimeError("accel: a layer did not call accel's attention. Use patch_all(skip='generate')")
     if step.waiting:
