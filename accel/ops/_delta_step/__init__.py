@@ -81,18 +81,23 @@ def _delta_rule_reference(
     queries, keys = (t[:, :, :, None, :, None] for t in (_unit_length(q) * q.shape[3] ** -0.5, _unit_length(k)))
     decay, strength = (t.unflatten(2, by_key_head)[..., None, None] for t in (log_decay.exp(), b.sigmoid()))
     values, slots = v.unflatten(2, by_key_head).unsqueeze(4), states.unflatten(2, by_key_head)
-    stored, outputs = _chosen_slots(slots, last), []
+    # What does not depend on the state stays outside the loop, which is all that grows with the tokens.
+    readers, values = keys * (decay * strength), values.to(wide) * strength
+    stored, history = _chosen_slots(slots, last), []
     for token in range(q.shape[1]):
-        state = stored.to(wide) * decay[:, token]
-        update = (values[:, token] - (state * keys[:, token]).sum(3, keepdim=True)) * strength[:, token]
-        state = state + keys[:, token] * update
-        outputs.append((state * queries[:, token]).sum(3))
-        stored = slots[:, token].copy_(state)
-    return _VF.stack(outputs, 1).flatten(2, 3).to(q.dtype)
+        update = values[:, token] - (stored * readers[:, token]).sum(3, keepdim=True)
+        history.append(_VF.addcmul(stored * decay[:, token], keys[:, token], update))
+        stored = history[-1].to(states.dtype)
+    after = _VF.stack(history, 1)
+    slots[:, : q.shape[1]] = after
+    return (after * queries).sum(4).flatten(2, 3).to(q.dtype)
 
 
 def _chosen_slots(states: Tensor, last: Tensor | None) -> Tensor:
-    return states[:, 0] if last is None else states[_VF.arange(len(states), device=states.device), last]
+    if last is None:
+        return states[:, 0]
+    rows, slots = states.shape[:2]
+    return states.flatten(0, 1).index_select(0, _VF.arange(0, rows * slots, slots, device=last.device) + last)
 
 
 def _unit_length(x: Tensor) -> Tensor:

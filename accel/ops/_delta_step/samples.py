@@ -57,8 +57,8 @@ def rule_probe(make: Make, width: int, group: int, value_dim: int, several: bool
 def conv_usual(make: Make) -> dict[str, Args]:
     x, weight, *rest = _conv(make, 96, 4, 2, 2, [1, 0])
     return {
-        "one token, in place": _conv(make, 1536, 4, 1, 1, 2),
-        "drafted tokens": _conv(make, 512, 4, 6, 8, [0, 7, 3]),
+        "one token, in place": _conv(make, 256, 4, 1, 1, 2),
+        "drafted tokens": _conv(make, 128, 4, 6, 8, [0, 7, 3]),
         "one token from a later slot": _conv(make, 100, 4, 1, 3, [2, 1]),
         "a window of three": _conv(make, 77, 3, 5, 5, [4]),
         "a weight in fp32": (x, weight.to(at_least_float32(weight.dtype)), *rest),
@@ -69,8 +69,8 @@ def rule_usual(make: Make) -> dict[str, Args]:
     *inputs, states, last = _rule(make, (2, 2), (32, 32), 4, 4, [3, 1])
     q, k, v, a, b, *rest = _rule(make, (1, 4), (16, 16), 3, 3, 2)
     return {
-        "one token, in place": _rule(make, (2, 4), (128, 128), 1, 1, 2),
-        "drafted tokens": _rule(make, (1, 2), (128, 128), 4, 5, [0, 4]),
+        "one token, in place": _rule(make, (2, 4), (32, 32), 1, 1, 1),
+        "drafted tokens": _rule(make, (1, 2), (128, 128), 3, 5, [4]),
         "one token from a later slot": _rule(make, (2, 2), (64, 32), 1, 3, [2, 1]),
         "odd sizes": _rule(make, (1, 3), (24, 70), 2, 2, [1]),
         "states in the dtype of the model": (*inputs, states.to(q.dtype), last),

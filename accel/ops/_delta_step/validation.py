@@ -6,7 +6,7 @@ from torch import Tensor
 
 def validate_conv(x: Tensor, weight: Tensor, states: Tensor, last: Tensor | None) -> None:
     if x.dim() != 3 or weight.dim() != 2 or weight.shape[0] != x.shape[2] or not weight.shape[1]:
-        raise ValueError(f"conv_step: x {list(x.shape)} and weight {list(weight.shape)} do not fit together")
+        raise ValueError(f"conv_step: x is {list(x.shape)}, but the weight is {list(weight.shape)}")
     _validate_states("conv_step", x, states, weight.shape, last)
 
 
@@ -23,10 +23,9 @@ def validate_rule(
 ) -> None:
     is_grouped = q.dim() == v.dim() == 4 and q.shape[:2] == v.shape[:2] and q.shape[2] and not v.shape[2] % q.shape[2]
     if not is_grouped or k.shape != q.shape:
-        shapes = f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
-        raise ValueError(f"delta_rule_step: {shapes} do not fit together")
+        raise ValueError(f"delta_rule_step: q is {list(q.shape)}, but k is {list(k.shape)} and v is {list(v.shape)}")
     if not (a.shape == b.shape == v.shape[:3] and a_log.shape == dt_bias.shape == v.shape[2:3]):
-        raise ValueError(f"delta_rule_step: a, b, a_log and dt_bias need a value for each head of v {list(v.shape)}")
+        raise ValueError(f"delta_rule_step: each gate and its weight needs a value for each head of v {list(v.shape)}")
     _validate_states("delta_rule_step", q, states, (v.shape[2], q.shape[3], v.shape[3]), last)
 
 
@@ -35,6 +34,6 @@ def _validate_states(op: str, x: Tensor, states: Tensor, shape: tuple[int, ...],
     if states.shape[:1] != (rows,) or states.shape[2:] != shape or not states.is_contiguous():
         raise ValueError(f"{op}: the states {list(states.shape)} must be a contiguous [{rows}, slots, *{list(shape)}]")
     if not 0 < tokens <= states.shape[1]:
-        raise ValueError(f"{op}: it takes from 1 token to as many as the {states.shape[1]} slots, not {tokens}")
+        raise ValueError(f"{op}: the number of tokens must be from 1 to the {states.shape[1]} slots, not {tokens}")
     if last is not None and (last.shape != (rows,) or last.dtype != torch.int64):
         raise ValueError(f"{op}: last must be [{rows}] in int64, not {list(last.shape)} in {last.dtype}")
