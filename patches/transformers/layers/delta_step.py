@@ -131,10 +131,11 @@ def _states(guard: _Guard, net: Any, cache: Any, qkv: Tensor) -> tuple[Any, ...]
     if step.cache.slots:
         return step.take_slots(net, refusal)
     layer = cache.layers[net.layer_idx]
-    if note_refusal("generate", refusal) or qkv.shape[2] != 1 or not _is_decoding(layer):
+    # Under the op's name, since the step still runs in place, and may be replayed.
+    if note_refusal("delta_rule_step", refusal) or qkv.shape[2] != 1 or not _is_decoding(layer):
         return None
     windows, states = _first(layer.conv_states), _first(layer.recurrent_states)
-    if note_refusal("generate", _why_not_in_place(net, windows, states)):
+    if note_refusal("delta_rule_step", _why_not_in_place(net, windows, states)):
         return None
     if hasattr(layer, "increase_count"):
         layer.increase_count(0)
