@@ -60,10 +60,7 @@ _RECURRENCES = [
 _STORE = "if CACHE is not None:\n    CACHE.update_recurrent_state(NEW, self.layer_idx)"
 # Each part of the statements with its forms, in one release or another. Some releases lack a part.
 _PARTS = [_CONVOLUTIONS, [_HEADS_AND_GATES], [_REPEAT, ""], [_FETCH, ""], _RECURRENCES, [_STORE]]
-_CALLEES = (
-    *("causal_conv1d_forward", "causal_conv1d_update", "torch_causal_conv1d_update"),
-    *("torch_recurrent_gated_delta_rule", "l2norm"),
-)
+_CALLEES = ("causal_conv1d_forward", "causal_conv1d_update", "recurrent_gated_delta_rule", "l2norm")
 _HELD = ("causal_conv1d_update", "recurrent_gated_delta_rule")  # by each instance, until 5.15
 _CACHE_METHODS = ("update_recurrent_state", "get_conv_state", "get_recurrent_state", "increase_count")
 
@@ -73,7 +70,9 @@ class _Guard:
 
     def __init__(self, model: Modeling) -> None:
         self.module, self.kind = model.module, model.kind("delta_net")
-        callees = [name for name in _CALLEES if hasattr(model.module, name)]
+        # Where a release has both names, the shorter is for another package's kernel.
+        callees = [f"torch_{name}" if hasattr(model.module, f"torch_{name}") else name for name in _CALLEES]
+        callees = [name for name in callees if hasattr(model.module, name)]
         for name in callees:
             recognise(model.module, name, FINGERPRINTS[name])
         activations, caches = sys.modules["transformers.activations"], sys.modules["transformers.cache_utils"]
