@@ -21,17 +21,17 @@ struct Forward {
   STATES* states;
   const int64_t* last;
   X* out;
-  int64_t rows, tokens, slots, channels, window, threads;
+  int64_t rows, tokens, slots, channels, window, channel_stride, tap_stride, threads;
 };
 
 static void convolve(const Forward& call, int64_t row, int64_t channel) {
   const int64_t window = call.window, slot_size = call.channels * window;
   const int n = least(LANES, call.channels - channel);
-  STATES* slots = call.states + row * call.slots * slot_size + channel * window;
+  STATES* slots = call.states + row * call.slots * slot_size + channel * call.channel_stride;
   const STATES* start = slots + (call.last ? call.last[row] : 0) * slot_size;
   Vec inputs[WIDEST + 1], weights[WIDEST];
   for (int j = 0; j < window; j++) {
-    inputs[j] = load_apart(start + j, window, n);
+    inputs[j] = load_apart(start + j * call.tap_stride, call.channel_stride, n);
     weights[j] = load_apart(call.weight + channel * window + j, window, n);
   }
   for (int64_t token = 0; token < call.tokens; token++) {
@@ -41,7 +41,7 @@ static void convolve(const Forward& call, int64_t row, int64_t channel) {
     for (int j = 0; j < window; j++) {
       inputs[j] = inputs[j + 1];
       sum = add_product(sum, inputs[j], weights[j]);
-      store_apart(slots + token * slot_size + j, window, inputs[j], n);
+      store_apart(slots + token * slot_size + j * call.tap_stride, call.channel_stride, inputs[j], n);
     }
     sum = round_to<WEIGHT>(sum);
     store(call.out + at, round_to<WEIGHT>(sum / inverse_sigmoid(sum)), n);

@@ -26,6 +26,8 @@ def conv_step_kernel(
     tokens: tl.tensor,
     slots: tl.tensor,
     channels: tl.tensor,
+    channel_stride: tl.tensor,
+    tap_stride: tl.tensor,
     WINDOW: tl.constexpr,
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -34,20 +36,21 @@ def conv_step_kernel(
     row = (tl.program_id(0) // across).to(tl.int64)
     channel = tl.program_id(0) % across * CHANNELS + tl.arange(0, CHANNELS)
     tap = tl.arange(0, TAPS)[None, :]
-    inside, start = (channel[:, None] < channels) & (tap < WINDOW), channel[:, None] * WINDOW
+    inside, slot_size = (channel[:, None] < channels) & (tap < WINDOW), channels * WINDOW
+    windows, weights = states_ptr + channel[:, None] * channel_stride, weight_ptr + channel[:, None] * WINDOW
     slot = row * slots
     if last_ptr is not None:
         slot += tl.load(last_ptr + row)
     # A ring, in which each token takes the place of the oldest.
-    ring = tl.load(states_ptr + slot * channels * WINDOW + start + tap, inside, 0).to(tl.float32)
+    ring = tl.load(windows + slot * slot_size + tap * tap_stride, inside, 0).to(tl.float32)
     tl.debug_barrier()  # another thread will overwrite what this one has read
     for token in range(tokens):
         at = (row * tokens + token) * channels + channel
         x = tl.load(x_ptr + at, channel < channels, 0).to(tl.float32)
         ring = tl.where(tap == token % WINDOW, x[:, None], ring)
-        in_order = start + (tap + WINDOW - 1 - token % WINDOW) % WINDOW
-        tl.store(states_ptr + (row * slots + token) * channels * WINDOW + in_order, ring, inside)
-        total = tl.sum(ring * tl.load(weight_ptr + in_order, inside, 0).to(tl.float32), 1)
+        in_order = (tap + WINDOW - 1 - token % WINDOW) % WINDOW
+        tl.store(windows + (row * slots + token) * slot_size + in_order * tap_stride, ring, inside)
+        total = tl.sum(ring * tl.load(weights + in_order, inside, 0).to(tl.float32), 1)
         total = total.to(weight_ptr.dtype.element_ty).to(tl.float32)  # stock rounds here, and after the SiLU
         silu = (total / (1 + tl.exp(-total))).to(weight_ptr.dtype.element_ty)
         tl.store(out_ptr + at, silu.to(tl.float32), channel < channels)

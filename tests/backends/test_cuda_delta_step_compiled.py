@@ -17,7 +17,7 @@ from rigs.triton_compiler import compiling_for, inspect
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.op)
 def test_one_lean_binary_serves_drafts_of_any_length(arch, dtype, kernel):
     make = maker("cpu", dtype)
-    usual = (1024, 4) if kernel.op == "conv_step" else (128, 2, 128)
+    usual = (1024, 4, True) if kernel.op == "conv_step" else (128, 2, 128)
     args = OPS[kernel.op].probe(make, *usual, True)
     with compiling_for(arch) as compiled:
         for tokens in (3, 2, 1):

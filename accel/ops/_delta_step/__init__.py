@@ -19,7 +19,8 @@ def conv_step(x: Tensor, weight: Tensor, states: Tensor, last: Tensor | None) ->
     Args:
         x: [rows, tokens, channels], and so is the result.
         weight: [channels, window].
-        states: [rows, slots, channels, window], contiguous: the latest inputs. Slot n gets those up to token n.
+        states: [rows, slots, channels, window]: the latest inputs. Slot n gets those up to token n. It is contiguous,
+            or would be with its last two axes swapped, as some releases of transformers leave it.
         last: [rows], in int64: the slot from which each row starts. None stands for the first.
     """
     result: Tensor = dispatch(CONV_STEP, x, weight, states, last)

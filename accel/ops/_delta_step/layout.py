@@ -23,13 +23,14 @@ def delta_step_kernels(plan_conv: Planner, plan_rule: Planner) -> list[Kernel]:
 
     Args:
         plan_conv: Takes the dtypes of the tensors and the sizes, both by name. It returns an object whose `launch`
-            takes the op's tensors and `out` by name. All of those are contiguous.
-        plan_rule: Likewise, but the tokens of q, k and v lie a stride apart. Those three have one dtype, as do a and b.
+            takes the op's tensors and `out` by name. All but the states are contiguous.
+        plan_rule: Likewise, and all but q, k and v are contiguous. Those three have one dtype, as do a and b.
     """
 
     def conv_plan(x: Tensor, weight: Tensor, states: Tensor) -> Plan:
         rows, slots, channels, window = states.shape
         sizes = {"rows": rows, "tokens": x.shape[1], "slots": slots, "channels": channels, "window": window}
+        sizes |= {"channel_stride": states.stride(2), "tap_stride": states.stride(3)}
         return plan_conv({"x": x.dtype, "weight": weight.dtype, "states": states.dtype}, sizes), allocator(x, x.dtype)
 
     def rule_plan(q: Tensor, k: Tensor, v: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, states: Tensor) -> Plan:
@@ -41,9 +42,13 @@ def delta_step_kernels(plan_conv: Planner, plan_rule: Planner) -> list[Kernel]:
         return plan_rule(dtypes, sizes | {"scale": key_dim**-0.5, "eps": L2_EPS}), allocator(v, q.dtype)
 
     return [
-        Kernel("conv_step", planned(conv_plan)(conv_step_forward), refuses=_why_not_conv),
+        Kernel("conv_step", planned(conv_plan, states=are_dense_windows)(conv_step_forward), refuses=_why_not_conv),
         Kernel("delta_rule_step", planned(rule_plan, **_DENSE)(delta_rule_step_forward), refuses=_why_not_rule),
     ]
+
+
+def are_dense_windows(states: Tensor) -> bool:
+    return states.is_contiguous() or states.mT.is_contiguous()
 
 
 def conv_step_forward(plan: Plan, x: Tensor, weight: Tensor, states: Tensor, last: Tensor | None) -> Tensor:

@@ -26,6 +26,10 @@ def _conv(make: Make, channels: int, window: int, tokens: int, slots: int, last:
     return x, make(channels, window), make(_rows(last), slots, channels, window), _indices(last, x)
 
 
+def _channels_last(x: Tensor, weight: Tensor, states: Tensor, last: Tensor | None) -> Args:
+    return x, weight, states.mT.contiguous().mT, last
+
+
 def _rule(make: Make, heads: tuple[int, int], dims: tuple[int, int], tokens: int, slots: int, last: Last) -> Args:
     """`heads` and `dims` are those of the keys, then of the values. The memory is long, so that every slot tells."""
     rows, sizes = _rows(last), [(heads[0], dims[0])] * 2 + [(heads[1], dims[1])]
@@ -38,16 +42,17 @@ def _rule(make: Make, heads: tuple[int, int], dims: tuple[int, int], tokens: int
     return q, k, v, *gates, states, _indices(last, q)
 
 
-def conv_traits(x: Tensor, weight: Tensor, *rest: Any) -> Args:
-    return weight.shape[1], x.shape[1] > 1
+def conv_traits(x: Tensor, weight: Tensor, states: Tensor, last: Tensor | None) -> Args:
+    return weight.shape[1], x.shape[1] > 1, states.is_contiguous()
 
 
 def rule_traits(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Args:
     return v.shape[2] // q.shape[2], v.shape[3], q.shape[1] > 1
 
 
-def conv_probe(make: Make, width: int, window: int, several: bool) -> Args:
-    return _conv(make, width, window, 5 if several else 1, 6, [2, 5, 0])
+def conv_probe(make: Make, width: int, window: int, several: bool, contiguous: bool) -> Args:
+    args = _conv(make, width, window, 5 if several else 1, 6, [2, 5])
+    return args if contiguous else _channels_last(*args)
 
 
 def rule_probe(make: Make, width: int, group: int, value_dim: int, several: bool) -> Args:
@@ -60,6 +65,7 @@ def conv_usual(make: Make) -> dict[str, Args]:
         "one token, in place": _conv(make, 256, 4, 1, 1, 2),
         "drafted tokens": _conv(make, 128, 4, 6, 8, [0, 7, 3]),
         "one token from a later slot": _conv(make, 100, 4, 1, 3, [2, 1]),
+        "states with the channels last": _channels_last(*_conv(make, 72, 4, 2, 3, [2, 0])),
         "a window of three": _conv(make, 77, 3, 5, 5, [4]),
         "a weight in fp32": (x, weight.to(at_least_float32(weight.dtype)), *rest),
     }

@@ -3,11 +3,15 @@
 import torch
 from torch import Tensor
 
+from accel.ops._delta_step.layout import are_dense_windows
+
 
 def validate_conv(x: Tensor, weight: Tensor, states: Tensor, last: Tensor | None) -> None:
     if x.dim() != 3 or weight.dim() != 2 or weight.shape[0] != x.shape[2] or not weight.shape[1]:
         raise ValueError(f"conv_step: x is {list(x.shape)}, but the weight is {list(weight.shape)}")
     _validate_states("conv_step", x, states, weight.shape, last)
+    if not are_dense_windows(states):
+        raise ValueError("conv_step: the states must be contiguous, but for the order of their last two axes")
 
 
 def validate_rule(
@@ -27,12 +31,14 @@ def validate_rule(
     if not (a.shape == b.shape == v.shape[:3] and a_log.shape == dt_bias.shape == v.shape[2:3]):
         raise ValueError(f"delta_rule_step: each gate and its weight needs a value for each head of v {list(v.shape)}")
     _validate_states("delta_rule_step", q, states, (v.shape[2], q.shape[3], v.shape[3]), last)
+    if not states.is_contiguous():
+        raise ValueError("delta_rule_step: the states must be contiguous")
 
 
 def _validate_states(op: str, x: Tensor, states: Tensor, shape: tuple[int, ...], last: Tensor | None) -> None:
     rows, tokens = x.shape[:2]
-    if states.shape[:1] != (rows,) or states.shape[2:] != shape or not states.is_contiguous():
-        raise ValueError(f"{op}: the states {list(states.shape)} must be a contiguous [{rows}, slots, *{list(shape)}]")
+    if states.shape[:1] != (rows,) or states.shape[2:] != shape:
+        raise ValueError(f"{op}: the states must be [{rows}, slots, *{list(shape)}], not {list(states.shape)}")
     if not 0 < tokens <= states.shape[1]:
         raise ValueError(f"{op}: the number of tokens must be from 1 to the {states.shape[1]} slots, not {tokens}")
     if last is not None and (last.shape != (rows,) or last.dtype != torch.int64):

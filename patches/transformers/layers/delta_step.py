@@ -23,6 +23,7 @@ from accel._internal import (
     why_not_plain_float,
 )
 from accel.ops._delta_step import conv_step, delta_rule_step
+from accel.ops._delta_step.layout import are_dense_windows
 from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.layers.mlp import stock_silus
@@ -152,7 +153,7 @@ def _first(value: Any) -> Any:
 
 
 def _why_not_in_place(net: Any, windows: Tensor, states: Tensor) -> Refusal | None:
-    if windows.is_contiguous() and states.is_contiguous() and windows.shape[2] == net.conv1d.weight.shape[2]:
+    if are_dense_windows(windows) and states.is_contiguous() and windows.shape[2] == net.conv_kernel_size:
         return None
     return Refusal("unsupported", "the states of a delta net", "are not laid out as its prefill leaves them")
 
