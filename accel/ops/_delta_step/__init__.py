@@ -78,20 +78,22 @@ def _delta_rule_reference(
 ) -> Tensor:
     wide, by_key_head = at_least_float32(q.dtype), (q.shape[2], -1)
     log_decay = -a_log.to(wide).exp() * softplus(a.to(wide) + dt_bias)
+    # An NPU runs this as it stands, so it is written for few launches, above all in the loop.
+    both = _VF.stack([q, k]).to(wide)
+    both = both * ((both * both).sum(4, keepdim=True) + L2_EPS).rsqrt()
     # Each of these broadcasts to [rows, tokens, key_heads, group, key_dim, value_dim].
-    queries, keys = (t[:, :, :, None, :, None] for t in (_unit_length(q) * q.shape[3] ** -0.5, _unit_length(k)))
+    queries, keys = both[..., None, :, None]
     decay, strength = (t.unflatten(2, by_key_head)[..., None, None] for t in (log_decay.exp(), b.sigmoid()))
     values, slots = v.unflatten(2, by_key_head).unsqueeze(4), states.unflatten(2, by_key_head)
-    # What does not depend on the state stays outside the loop, which is all that grows with the tokens.
-    readers, values = keys * (decay * strength), values.to(wide) * strength
-    stored, history = _chosen_slots(slots, last), []
+    stored, history, scaled_keys = _chosen_slots(slots, last), [], keys * strength
     for token in range(q.shape[1]):
-        update = values[:, token] - (stored * readers[:, token]).sum(3, keepdim=True)
-        history.append(_VF.addcmul(stored * decay[:, token], keys[:, token], update))
+        state = stored * decay[:, token]
+        residual = values[:, token] - (state * keys[:, token]).sum(3, keepdim=True)
+        history.append(_VF.addcmul(state, scaled_keys[:, token], residual))
         stored = history[-1].to(states.dtype)
     after = _VF.stack(history, 1)
     slots[:, : q.shape[1]] = after
-    return (after * queries).sum(4).flatten(2, 3).to(q.dtype)
+    return (after * (queries * q.shape[3] ** -0.5)).sum(4).flatten(2, 3).to(q.dtype)
 
 
 def _chosen_slots(states: Tensor, last: Tensor | None) -> Tensor:
@@ -99,11 +101,6 @@ def _chosen_slots(states: Tensor, last: Tensor | None) -> Tensor:
         return states[:, 0]
     rows, slots = states.shape[:2]
     return states.flatten(0, 1).index_select(0, _VF.arange(0, rows * slots, slots, device=last.device) + last)
-
-
-def _unit_length(x: Tensor) -> Tensor:
-    x = x.to(at_least_float32(x.dtype))
-    return x * ((x * x).sum(-1, keepdim=True) + L2_EPS).rsqrt()
 
 
 CONV_STEP = register_op(
