@@ -93,7 +93,8 @@ def _delta_rule_reference(
         stored = history[-1].to(states.dtype)
     after = _VF.stack(history, 1)
     slots[:, : q.shape[1]] = after
-    return (after * (queries * q.shape[3] ** -0.5)).sum(4).flatten(2, 3).to(q.dtype)
+    out: Tensor = (after * (queries * q.shape[3] ** -0.5)).sum(4)
+    return out.flatten(2, 3).to(q.dtype)
 
 
 def _chosen_slots(states: Tensor, last: Tensor | None) -> Tensor:

@@ -75,7 +75,7 @@ class _Guard:
         callees = [f"torch_{name}" if hasattr(model.module, f"torch_{name}") else name for name in _CALLEES]
         callees = [name for name in callees if hasattr(model.module, name)]
         for name in callees:
-            recognise(model.module, name, FINGERPRINTS[name])
+            recognise(model.module, name, FINGERPRINTS["delta net's step"])
         activations, caches = sys.modules["transformers.activations"], sys.modules["transformers.cache_utils"]
         names = [(self.kind, "forward"), *((model.module, name) for name in callees)]
         names += [(Entries(activations.ACT2FN), "silu"), (stock_silus()[0].kind, "forward")]
