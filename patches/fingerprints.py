@@ -31,6 +31,17 @@ FINGERPRINTS: dict[str, dict[str, str]] = {
     "apply_rotary_pos_emb_vision": {
         "d583e2414ef5": "transformers 4.57.1 to 5.27.1",
     },
+    "delta net's step": {
+        "ee51a4301830": "transformers 5.2.0 to 5.14.1",
+        "43c148ed309e": "transformers 5.2.0 to 5.6.2",
+        "ea8e1003525b": "transformers 5.2.0 to 5.27.1",
+        "52ea97557886": "transformers 5.7.0 to 5.14.1",
+        "47ecb89113ae": "transformers 5.15.0 to 5.27.1",
+        "73a1d24e6929": "transformers 5.15.0 to 5.16.1",
+        "8a79134d6fe2": "transformers 5.17.0 to 5.22.2",
+        "ee6fcffa91bb": "transformers 5.23.0 to 5.27.1",
+        "d8afb5bd1da4": "transformers 5.25.0 to 5.27.1",
+    },
     "get_rope_index": {
         "dd5aa93b1e50": "transformers 4.57.1 to 5.1.0",
         "a3a260bfef95": "transformers 5.2.0",

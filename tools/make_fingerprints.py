@@ -96,6 +96,10 @@ def in_liger(*places):
 
 OMNI, TIMED = "qwen3_omni", "Qwen3OmniMoePreTrainedModelForConditionalGeneration"
 RECURRENT = ("qwen3_5", "qwen4")
+DELTA_STEP = [
+    *["causal_conv1d_forward", "causal_conv1d_update", "torch_causal_conv1d_update"],
+    *["torch_recurrent_gated_delta_rule", "l2norm"],
+]
 LAYERS, ROTARY = "model_executor.layers", "model_executor.layers.rotary_embedding"
 VLLM_TOWERS = [f"vllm.model_executor.models.{model}" for model in ("qwen3_vl", "qwen3_omni_moe_thinker")]
 ENCODER = "ops.mm_encoder_attention"
@@ -110,6 +114,9 @@ ENTRIES = {
     "apply_rotary_pos_emb": in_families("text_norm_rotary", "apply_rotary_pos_emb", without=RECURRENT),
     "partial apply_rotary_pos_emb": in_families("text_norm_rotary", "apply_rotary_pos_emb", only=RECURRENT),
     "apply_rotary_pos_emb_vision": in_families("vision_rotary", "apply_rotary_pos_emb_vision"),
+    "delta net's step": Entry(
+        "transformers", [place for path in DELTA_STEP for place in in_families("generate", path, only=RECURRENT).places]
+    ),
     "get_rope_index": in_families("position_ids", "{body}.get_rope_index", without=OMNI),
     "get_vision_position_ids": in_families("position_ids", "{body}.get_vision_position_ids", without=OMNI),
     "timed get_rope_index": in_families("position_ids", f"{TIMED}.get_rope_index", only=OMNI),

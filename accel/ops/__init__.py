@@ -15,6 +15,7 @@ from accel.ops._swiglu import swiglu
 from accel.ops import (  # noqa: F401
     _cross_entropy,
     _decode_attention,
+    _delta_step,
     _digest,
     _dropout_mask,
     _experts,

@@ -3,6 +3,7 @@
 from accel.ops._attention.sdpa_kernels import with_second_derivative
 from accel.ops._cross_entropy.kernels import cross_entropy_kernel
 from accel.ops._decode_attention.layout import NewTokens
+from accel.ops._delta_step.layout import delta_step_kernels
 from accel.ops._digest.spans import DigestOfSpans
 from accel.ops._experts.layout import GroupedMatmul, Routing, has_few_expert_rows
 from accel.ops._linear.layout import row_bucket
@@ -31,6 +32,7 @@ __all__ = [
     "Rows",
     "allocator",
     "cross_entropy_kernel",
+    "delta_step_kernels",
     "has_few_expert_rows",
     "lora_add_kernels",
     "norm_rotary_kernel",

@@ -16,6 +16,7 @@ def _load() -> list[Kernel]:
         build,
         cross_entropy,
         decode_attention,
+        delta_step,
         digest,
         dropout_mask,
         experts,
@@ -29,7 +30,7 @@ def _load() -> list[Kernel]:
 
     kernels = [*norm.KERNELS, swiglu.KERNEL, *rotary.KERNELS, *norm_rotary.KERNELS, cross_entropy.KERNEL]
     kernels += [experts.DECODING_KERNEL, experts.KERNEL, decode_attention.KERNEL, LORA_KERNEL, dropout_mask.KERNEL]
-    kernels += [decode_attention.SHARED_KERNEL, *lora_add.KERNELS, digest.KERNEL]
+    kernels += [decode_attention.SHARED_KERNEL, *delta_step.KERNELS, *lora_add.KERNELS, digest.KERNEL]
     if build.has_native_bf16():  # PyTorch's own bf16 matmul and attention are then the faster
         return [*kernels, linear.DECODING_KERNEL]
     return [*kernels, linear.KERNEL, *attention.KERNELS]

@@ -67,6 +67,8 @@ def _occurs(op: Op, tokens: int, backward: bool) -> bool:
         return tokens > 1  # these are the cache's, which holds a prompt
     if op.name == "shared_decode_attention":
         return 1 < tokens <= _LONGEST_SHARED_PROMPT
+    if op.name in ("conv_step", "delta_rule_step"):
+        return tokens == 1  # their workloads have their own counts
     if op.name in ("dropout_mask", "lora_down", "lora_down_grad"):
         return tokens > 1  # these are for training
     return not op.name.startswith(("linear_qkv", "lora_add")) or tokens <= _MOST_DECODED_ROWS

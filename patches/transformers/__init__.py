@@ -3,7 +3,17 @@
 from accel.patches.transformers import checkpointing, loss, mixed_batches, trusted, watching
 from accel.patches.transformers.compact import text
 from accel.patches.transformers.generate import loop, sampling
-from accel.patches.transformers.layers import attention, blocks, experts, matmul, mlp, norms, residual, rotary
+from accel.patches.transformers.layers import (
+    attention,
+    blocks,
+    delta_step,
+    experts,
+    matmul,
+    mlp,
+    norms,
+    residual,
+    rotary,
+)
 from accel.patches.transformers.packing import flash, samples
 from accel.patches.transformers.processing import processors
 from accel.patches.transformers.reuse import patches as reusing
@@ -13,7 +23,7 @@ from accel.patches.transformers.vision import deepstack, grids, pixels, position
 # Advice is given in this order, which is that of the usual gain.
 _MODULES = [
     *[checkpointing, watching, blocks, norms, residual, mlp, rotary, attention, tower, grids, positions, deepstack],
-    *[matmul, experts, loop, sampling, planning, samples, flash, mixed_batches, text, reusing, loss],
+    *[matmul, experts, loop, delta_step, sampling, planning, samples, flash, mixed_batches, text, reusing, loss],
     *[processors, pixels],
 ]
 PATCHES = [patch for module in _MODULES for patch in module.PATCHES]

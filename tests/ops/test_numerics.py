@@ -36,6 +36,7 @@ _DECODE = ("decode_attention", "shared_decode_attention")
 _EVERYWHERE = {"rms_norm", "add_rms_norm", "add_layer_norm", "swiglu", "rotary_mul", "norm_rotary_qk"}
 _EVERYWHERE |= {"cross_entropy", "experts", "lora_linear"}
 _QWEN3_5 = {"zero_centred_rms_norm", "add_zero_centred_rms_norm", "zero_centred_norm_rotary_qk", "gated_rms_norm"}
+_QWEN3_5 |= {"conv_step", "delta_rule_step"}
 _ADAPTERS = {"lora_add", "lora_add_swiglu", "lora_add_qkv"}
 OF_FLOATS = [name for name, op in OPS.items() if op.tensors != op.indices]
 KERNELS = {

@@ -132,7 +132,7 @@ def test_the_returned_cache_ends_with_the_answer(model_type, rows, monkeypatch):
     _, output, plain = like_plain(build(model_type), batch, scripted(monkeypatch, now_and_then), **options)
     real = slice(5, None)  # after the second row's padding
     for states, expected in zip(*(states_of(cache_of(each)) for each in (output, plain)), strict=True):
-        assert states.is_contiguous()
+        assert states.is_contiguous() or not expected.is_contiguous()
         is_by_token = states.shape[2] == plain.sequences.shape[1] - 1
         assert_close(*(t[:, :, real] if is_by_token else t for t in (states, expected)), 1e-4)
     assert cache_of(output).get_seq_length() == cache_of(plain).get_seq_length()

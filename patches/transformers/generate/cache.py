@@ -2,7 +2,7 @@
 
 The cache stays transformers' own, and holds views of the buffers. So it is right at every moment, and whoever crops,
 reorders or replaces a part of it only makes the next step start from new buffers. Recurrent layers are left alone,
-since stock writes their states in place.
+since their states are written in place anyway.
 """
 
 import contextlib
@@ -82,6 +82,9 @@ class InPlaceCache:
     def __init__(self, source: Any, room: int, prefixes: Prefixes | None) -> None:
         self.source, self.prefixes, self._layers = source, prefixes, list(source.layers)
         self.recurrent = list(filter(is_recurrent, self._layers))
+        self.slots: dict[int, list[Tensor]] = {}
+        self.last: Tensor | None = None
+        """These two are for a cache that can take tokens back."""
         self._held = self._held_by_recurrent()
         self.states = [each for each in self._held if isinstance(each, Tensor)]
         self._addresses = list(map(Tensor.data_ptr, self.states))

@@ -63,7 +63,7 @@ def is_one_token(inputs: Mapping[str, Any], cache: Any, count_rows: Callable[[],
 
 
 class StepGuard(TextModelGuard):
-    """A step also goes around the cache's `update`. A recurrent layer takes its step as ever."""
+    """A step also goes around the cache's `update`. A recurrent layer has a guard of its own."""
 
     def __init__(self, model: Modeling) -> None:
         super().__init__(model)

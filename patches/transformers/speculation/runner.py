@@ -14,6 +14,7 @@ from accel._internal import entered
 from accel.patches.transformers.attention_guards import why_not_static_rope
 from accel.patches.transformers.caches import cached_length, is_set
 from accel.patches.transformers.generate.guards import OUTPUTS, guard_of
+from accel.patches.transformers.layers.delta_step import why_not_all_served
 from accel.patches.transformers.module_guards import why_every_token_counts
 from accel.patches.transformers.speculation.ragged import RaggedDecoder
 from accel.plugin import Refusal
@@ -35,7 +36,7 @@ def why_not_ragged(model: Any, cache: Any, options: Mapping[str, Any]) -> Refusa
         return Refusal("sharded", "the weights", "are on several devices")
     if any(each.training and getattr(each, "gradient_checkpointing", False) for each in (model, *model.layers)):
         return Refusal("unsupported", "gradient checkpointing", "is on in training mode, where it drops the cache")
-    refusal = guard.why_not_the_code(model, cache) or guard.why_not_the_model(model)
+    refusal = guard.why_not_the_code(model, cache) or guard.why_not_the_model(model) or why_not_all_served(model, cache)
     return refusal or why_not_static_rope(model) or why_every_token_counts(model)
 
 
