@@ -11,7 +11,7 @@ from accel.backends.cpu.launch import Launcher, Macros
 from accel.ops.layouts import Rows, allocator
 from accel.plugin import Gradients, Kernel, Needs, NoGain, planned, saves
 
-_FEW_ROWS = 16  # beyond which PyTorch's fp32 matmul catches up
+_FEW_ROWS = 16  # where the CPU has bf16 instructions, on which more have not been measured
 
 
 def _launcher(a: Tensor, b: Tensor, out_dtype: torch.dtype, *, accumulate: bool = False) -> Launcher:

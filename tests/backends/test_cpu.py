@@ -18,7 +18,7 @@ from accel._registry._op import FLOATS, OPS
 from accel.backends import cpu
 from accel.backends.cpu import build
 from accel.backends.cpu.launch import Launcher
-from accel.ops._linear.matmul import is_slow
+from accel.ops._linear.matmul import is_few_fp32_rows, is_slow
 from helpers import (
     FUNCTIONS,
     assert_close,
@@ -307,10 +307,10 @@ def test_models_call_linear_in_fp32_only_to_decode(monkeypatch, add_plugin, nati
         kernels = cpu.accel_backends()[0].load()
     add_plugin(accel.Backend("reloaded", "cpu", lambda: kernels))
     wide, narrow = (
-        modeling.Qwen3MLP(modeling.Qwen3Config(hidden_size=1024, intermediate_size=size)).eval() for size in (1024, 64)
+        modeling.Qwen3MLP(modeling.Qwen3Config(hidden_size=1024, intermediate_size=size)).eval() for size in (1024, 32)
     )
-    x = maker("cpu", torch.float32)(17, 1, 1024)
-    stock = wide(x[:16])
+    x = maker("cpu", torch.float32)(65, 1, 1024)
+    stock = wide(x[:64])
     accel.patch_all(only="linear", skip="cpu", strict=True)
 
     def calls_in(mlp, x, grad=False):
@@ -319,8 +319,9 @@ def test_models_call_linear_in_fp32_only_to_decode(monkeypatch, add_plugin, nati
         return calls["linear"]
 
     with torch.no_grad():
-        assert_close(wide(x[:16]), stock)
+        assert_close(wide(x[:64]), stock)
     assert calls_in(wide, x[:1]) == calls_in(wide, x[:16]) == 3
+    assert calls_in(wide, x[:17]) == calls_in(wide, x[:64]) == (0 if native else 3)
     assert calls_in(wide, x) == calls_in(narrow, x[:2]) == calls_in(wide, x[:2], grad=True) == 0
     wide.up_proj.register_forward_hook(lambda *_: None)
     assert calls_in(wide, x[:2]) == 2
@@ -328,6 +329,13 @@ def test_models_call_linear_in_fp32_only_to_decode(monkeypatch, add_plugin, nati
     assert is_slow(x.bfloat16()) != native
     assert calls_in(narrow.bfloat16(), x[:2].bfloat16(), grad=True) == (0 if native else 3)
     assert not [subject for _, subject in fallbacks("linear") if "reloaded" in subject]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("width", "most_rows"), [(16, 0), (64, 16), (128, 32), (576, 64)])
+def test_a_narrow_input_takes_linear_on_fewer_rows(width, most_rows):
+    weight = torch.empty(4096, width)
+    assert [n for n in range(1, 70) if is_few_fp32_rows(torch.empty(n, width), weight)] == [*range(1, most_rows + 1)]
 
 
 def test_linear_leaves_fp32_to_pytorch_without_fused_multiply_add(monkeypatch):

@@ -17,8 +17,9 @@ from accel._report._refusal import Refusal
 from accel.ops._linear import linear
 
 _SLICE = 4096
-_MOST_ROWS = 16  # beyond which PyTorch's fp32 matmul catches up
-_LEAST_WEIGHT = 1 << 20  # elements; on a smaller one the call costs what the kernel saves
+_MOST_ROWS = 64  # beyond which PyTorch's fp32 matmul catches up
+_LEAST_WEIGHT = 1 << 16  # elements; on a smaller one the call costs what the kernel saves
+_LEAST_WIDTH = 64  # of x. On a narrow one, as between LoRA's two matrices, the kernel's sums across lanes take the time
 
 
 def is_slow(x: Tensor) -> bool:
@@ -29,12 +30,13 @@ def is_slow(x: Tensor) -> bool:
 
 
 def is_few_fp32_rows(x: Tensor, weight: Tensor) -> bool:
-    """Whether `x` is as in decoding, where PyTorch reads a large weight well below the speed of memory."""
+    """Whether `x` is as in decoding, where PyTorch reads a weight well below the speed of memory."""
     if torch.is_grad_enabled() or is_dynamo_compiling() or _is_tracing() or not isinstance(x, Tensor):
         return False
     if not (is_offered("linear", x.device) and weight.numel() >= _LEAST_WEIGHT and weight.is_contiguous()):
         return False
-    return matmul_dtype(x) == torch.float32 and x.shape[:-1].numel() <= _MOST_ROWS
+    width, rows = weight.shape[-1], x.shape[:-1].numel()
+    return matmul_dtype(x) == torch.float32 and width >= _LEAST_WIDTH and rows <= min(_MOST_ROWS, width // 4)
 
 
 def _is_offered_in_bf16(device: torch.device) -> bool:
