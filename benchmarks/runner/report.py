@@ -5,6 +5,7 @@ import os
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -154,6 +155,8 @@ def _columns(suite: Suite, cases: list[CaseRows]) -> Columns:
     for name, implementation in all_implementations().items():
         if implementation.is_reference and name != STOCK and any(name in rows and rows[name].seconds for rows in cases):
             columns = TIMES | speed_up_over(name) | columns
+    every_row = [(row, rows) for rows in cases for row in rows.values()]
+    columns = columns | {name: cell for name, cell in suite.optional_columns.items() if any(starmap(cell, every_row))}
     metrics = {name for rows in cases for row in rows.values() for name in row.metrics}
     return columns | {heading: metric(name, show) for name, (heading, show) in _OPTIONAL.items() if name in metrics}
 

@@ -54,6 +54,7 @@ class Suite:
     cases: Callable[[BenchmarkPlan], Iterable[Case]]
     title: str  # of its tables
     columns: Columns = field(default_factory=TIMES.copy)
+    optional_columns: Columns = field(default_factory=dict)  # a table has those in which it has a figure
     in_one_table: bool = False  # otherwise each size has its own, since a model's size is too long for a column
     counts: Mapping[str, str] = field(default_factory=dict)  # if it only counts: the metrics to chart, and their labels
     order: int = 100

@@ -19,6 +19,20 @@ _QUESTION = "Why is the sky blue by day and red at sunset?"
 _NEW_TOKENS, _SCORED_TOKENS, _STEPS, _STEP_TOKENS = 48, 512, 30, 32
 
 
+def load(name: str, dtype: torch.dtype, implementation: Implementation) -> tuple[Any, Any]:
+    """The model and its tokenizer. Patches the whole process for `implementation`."""
+    transformers = require("transformers")
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        implementation.patch_process(config.model_type)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise Unavailable(f"cannot load the model {name}: {describe(error)[:200]}") from error
+    return model, tokenizer
+
+
 def _prose(tokenizer: Any, tokens: int, device: torch.device) -> Tensor:
     """From the language reference that comes with Python."""
     ids: Tensor = tokenizer(" ".join(topics["execmodel"].split()), return_tensors="pt").input_ids
@@ -86,17 +100,7 @@ class TrainedCase:
         return Path(self.model).name
 
     def turn(self, implementation: Implementation) -> Turn:
-        transformers = require("transformers")
-        transformers.logging.disable_progress_bar()
-        try:
-            config = transformers.AutoConfig.from_pretrained(self.model, trust_remote_code=False)
-            implementation.patch_process(config.model_type)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.model, trust_remote_code=False)
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                self.model, dtype=self.dtype, trust_remote_code=False
-            )
-        except (OSError, ValueError) as error:
-            raise Unavailable(f"cannot load the model {self.model}: {describe(error)[:200]}") from error
+        model, tokenizer = load(self.model, self.dtype, implementation)
         with accel_at_work(implementation) as evidence:
             turn = self.task(model.to(self.device), tokenizer)
         return replace(turn, note="; ".join(filter(None, [turn.note, evidence.note])))

@@ -124,7 +124,7 @@ def test_the_default_cases():
     first, others = [case for case in cases if "row" in case.name], cases[6:]
     assert [(case.subject.tokens, case.rows) for case in first] == [(n, r) for n in (32, 128) for r in (1, 8, 32)]
     kinds = {case.name.replace(",", "").split()[0] for case in others}
-    assert kinds == {"answer", "rollout", "QLoRA", "sampling", "text", "SmolLM2"}
+    assert kinds == {"answer", "rollout", "QLoRA", "sampling", "text", "SmolLM2", "speculation"}
     assert {case.subject.dtype for case in others if isinstance(case, generate.TextCase)} == {torch.bfloat16}
 
 

@@ -1,17 +1,29 @@
-"""Calls of `generate`: their steps, whole rollouts and short answers, and sampling alone."""
+"""Calls of `generate`: their steps, whole rollouts and short answers, sampling alone, and speculation."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import cast
 
 import torch
 
 from accel.benchmarks.runner import BenchmarkPlan, ModelCase, Suite
-from accel.benchmarks.runner.columns import ERROR, FIRST_TOKEN, PEAK_MEMORY, TIMES, TOKENS_PER_SECOND, bandwidth
+from accel.benchmarks.runner.columns import (
+    ERROR,
+    FIRST_TOKEN,
+    PEAK_MEMORY,
+    TIMES,
+    TOKENS_PER_SECOND,
+    bandwidth,
+    metric,
+    speed_up_over,
+)
 from accel.benchmarks.runner.result_file import CaseRows, Row
 from accel.benchmarks.runner.subject import SMOLLM2, Subject, TextSubject
 from accel.benchmarks.runner.suite import Case
 from accel.benchmarks.suites.generate.calls import AnswerCase, RolloutCase
+from accel.benchmarks.suites.generate.rounds import RoundCase, round_cases
 from accel.benchmarks.suites.generate.sampling import SamplingCase, sampling_cases
+from accel.benchmarks.suites.generate.speculation import ArrangedCase, trained_cases
 from accel.benchmarks.suites.generate.steps import GenerateCase, QloraCase, TextCase
 
 __all__ = ["SUITE", "AnswerCase", "GenerateCase", "QloraCase", "RolloutCase", "SamplingCase", "TextCase"]
@@ -33,6 +45,7 @@ def _cases(plan: BenchmarkPlan) -> list[Case]:
         RolloutCase("rollout", first, device, new_tokens),
         *by_batch_size(QloraCase, "QLoRA", first),
         *sampling_cases(plan, first),
+        ArrangedCase("speculation, arranged", first, device, new_tokens),
     ]
     if device.type == "cpu":  # beside llama.cpp, whose 16-bit types need a 16-bit stock to be compared with
         in_16_bits = first if plan.options.dtype else replace(first, dtype=torch.bfloat16)
@@ -40,7 +53,19 @@ def _cases(plan: BenchmarkPlan) -> list[Case]:
         cases += by_batch_size(
             TextCase, "SmolLM2", TextSubject.of("SmolLM2-135M", SMOLLM2, first.tokens, in_16_bits.dtype)
         )
+        cases += trained_cases(plan)
+    else:
+        cases += round_cases(first, device)
     return cases
+
+
+def _worker_key(case: Case) -> Hashable:
+    """A worker keeps one model, but every vLLM engine. Counting leaves its kernels unchecked."""
+    return cast(ModelCase, case).subject.tokens, isinstance(case, RoundCase)
+
+
+def _over_plain(row: Row, rows: CaseRows) -> str:
+    return speed_up_over("accel")["over accel"](row, rows) if "accel-drafts" in rows else ""
 
 
 def _ceiling(row: Row, rows: CaseRows) -> str:
@@ -65,8 +90,16 @@ SUITE = Suite(
         "peak memory": PEAK_MEMORY,
         "logits differ by": ERROR,
     },
+    optional_columns={
+        "over accel": _over_plain,
+        "tokens a round": metric("tokens_per_round", "{:.2f}".format),
+        "rounds with a draft": metric("drafted_rounds", "{:.0%}".format),
+        "launches": metric("launches", "{:.0f}".format),
+        "the drafter's": metric("drafter_launches", "{:.0f}".format),
+        "host syncs": metric("host_syncs", "{:.0f}".format),
+    },
     order=30,
     rounds=3,
     time_limit=600,
-    worker_key=lambda case: cast(ModelCase, case).subject.tokens,  # a worker keeps one model, but every vLLM engine
+    worker_key=_worker_key,
 )
