@@ -26,12 +26,17 @@ _A_ROUND = 3  # tokens, where that is arranged
 
 def trained_cases(plan: BenchmarkPlan) -> list["_TrainedCase"]:
     subject = TextSubject.of(trained.MODEL, SMOLLM2, 0, torch.float32)
-    alike = subject, plan.device, plan.options.new_tokens or 128
+    new_tokens = plan.options.new_tokens or 128
+
+    def case(kind: type[_TrainedCase], name: str, rows: int, draft: int) -> _TrainedCase:
+        return kind(f"speculation, {name}, drafts of {draft}", subject, plan.device, new_tokens, rows, draft)
+
+    # From about 8 tokens in all, a CPU's step is bound by arithmetic. So a batch gains nothing from long drafts.
     return [
-        CopyingCase("speculation, copying, batch size 1", *alike, rows=1, draft=11),
-        CopyingCase("speculation, copying, batch size 4", *alike, rows=4, draft=3),  # bound by arithmetic
-        RejectedLookupCase("speculation, rejected lookups", *alike, rows=1, draft=11),
-        RejectedAssistantCase("speculation, rejected assistant", *alike, rows=1, draft=4),
+        case(_TrainedCase, "copying, batch size 1", rows=1, draft=11),
+        case(_TrainedCase, "copying, batch size 4", rows=4, draft=3),
+        case(_RejectedLookupCase, "rejected lookups", rows=1, draft=11),
+        case(_RejectedAssistantCase, "rejected assistant", rows=1, draft=4),
     ]
 
 
@@ -108,7 +113,7 @@ class _TrainedCase(_DraftCase):
 
     @property
     def size(self) -> str:
-        return f"{Path(self.subject.label).name}, trained; fp32; drafts of {self.draft}; {self.new_tokens} new tokens"
+        return f"{Path(self.subject.label).name}, trained; fp32; {self.new_tokens} new tokens"
 
     @contextlib.contextmanager
     def prepared(self, implementation: Implementation) -> Iterator[tuple[Any, Batch]]:
@@ -125,25 +130,21 @@ class _TrainedCase(_DraftCase):
         return {"prompt_lookup_num_tokens": self.draft}
 
 
-class CopyingCase(_TrainedCase):
-    pass
-
-
 class _RejectedCase(_TrainedCase):
     implementations = ("stock", "accel", "accel-drafts")
 
     def turn(self, implementation: Implementation) -> Turn:
         """Stock only gives the tokens. Its time would be that of the copying case again."""
-        return super().turn(implementation) if implementation.is_accel else Turn()
+        return super().turn(implementation) if implementation.is_accel else Turn(note="not timed")
 
 
-class RejectedLookupCase(_RejectedCase):
+class _RejectedLookupCase(_RejectedCase):
     """A lookup proposes a token that has followed the latest one before, which is just what this option forbids."""
 
     options: ClassVar[dict[str, Any]] = {"no_repeat_ngram_size": 2}
 
 
-class RejectedAssistantCase(_RejectedCase):
+class _RejectedAssistantCase(_RejectedCase):
     def drafting(self, model: Any) -> dict[str, Any]:
         torch.manual_seed(0)
         config = type(model.config)(**SMOLLM2 | _ASSISTANT | {"vocab_size": model.config.vocab_size})
@@ -196,4 +197,4 @@ def _make_it_count(model: Any, tokens: int) -> None:
     """These embeddings outweigh all that the layers add, and the LM head has each in the row of the next token."""
     embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     signs = embeddings[:tokens].sign()
-    embeddings[:tokens], head[1 : tokens + 1] = 64 * signs, 0.02 * signs
+    embeddings[:tokens], head[1 : tokens + 1] = 64 * signs, signs / 16
