@@ -49,6 +49,9 @@ def stages(folder, scratch):
     # Each of these stages has time for stock to use it up at both batch sizes.
     generate = "generate --tokens 1024 --rows 1,8 --new-tokens 128 --rounds 1 --time-limit 14"
     generate += " --baselines stock-no-cudnn,accel,accel-no-graph"
+    # The aim for accel-drafts is 300 tokens a second.
+    drafts = "generate --model 8B --cases arranged --tokens 1024 --rounds 1 --time-limit 14"
+    drafts += " --baselines accel,accel-drafts"
     # The aim over stock is 6x.
     rollout = "generate --model 2B --cases rollout --tokens 1024 --rounds 1 --time-limit 30"
     rollout += " --baselines stock-no-cudnn,accel,accel-compact"
@@ -75,6 +78,7 @@ def stages(folder, scratch):
         bench("models --model 8B --layers 1 --rounds 1 --baselines compiled", scratch / "models"),
         bench("models --model 8B --layers 2 --rounds 1 --baselines liger-tuned,accel-fused", scratch / "lora"),
         bench(f"{generate} --cases row --layers 1 --new-tokens 16 --baselines accel", scratch / "kernels"),
+        bench(f"{drafts} --layers 1 --new-tokens 32 --time-limit 90", scratch / "speculation"),
         bench(f"{rollout} --cases rollout,qlora --rows 8 --layers 1 --time-limit 90", scratch / "rollout"),
         bench(f"{compact} --layers 1", scratch / "compact"),
         bench(f"{jobs} --cases agent --layers 1 --baselines accel-reuse-uint8", scratch / "jobs"),
@@ -85,12 +89,13 @@ def stages(folder, scratch):
     return [
         Stage(140, {"check": ["accel", "check"], "tests": pytest}, warm_ups),
         Stage(195, {"generate-8b": bench(f"{generate} --model 8B --cases row", folder / "generate-8b")}),
-        Stage(265, {"rollout": bench(rollout, folder / "rollout")}),
+        Stage(225, {"speculation": bench(drafts, folder / "speculation")}),
+        Stage(285, {"rollout": bench(rollout, folder / "rollout")}),
         Stage(
-            320, {"generate-2b": bench(f"{generate} --model 2B --cases row,answer,sampling", folder / "generate-2b")}
+            335, {"generate-2b": bench(f"{generate} --model 2B --cases row,answer,sampling", folder / "generate-2b")}
         ),
-        Stage(345, {"qlora": bench(qlora, folder / "qlora")}),
-        Stage(385, {"jobs": bench(jobs, folder / "jobs")}),
+        Stage(355, {"qlora": bench(qlora, folder / "qlora")}),
+        Stage(390, {"jobs": bench(jobs, folder / "jobs")}),
         Stage(425, {"compact": bench(f"{compact} --model 8B", folder / "compact")}),
         Stage(515, {"models": bench(models, folder / "models")}),
         Stage(540, {"ops": bench("ops --rounds 1", folder / "ops")}),
