@@ -19,7 +19,8 @@ STRINGS = ("guard", "refuses", "fused", "template")
 
 def faults(text, helpers):
     text = re.sub(r"^if (\w+\(\)): break$", r"\1", text, flags=re.MULTILINE)  # no helper can leave a loop
-    text = re.sub(r"^if (\w+) := (.*): return \1.run\(\)$", r"\2", text, flags=re.MULTILINE)  # or a function
+    if guarded := re.fullmatch(r"if \w+ := (.*?\)): (.*)\n(else: )?\.\.\.", text):  # where a splice cannot serve
+        return any(faults(part, helpers) for part in guarded.groups()[:2])
     nodes = list(ast.walk(ast.parse(textwrap.dedent(text))))
     calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).partition(".")[0] in helpers]
     return ";" in text or len(calls) > 1 or any(isinstance(node, BRANCHES) for node in nodes)

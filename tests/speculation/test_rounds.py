@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from speculating import LOOKUP, like_plain, scripted
+from speculating import LOOKUP, Scripted, like_plain, scripted
 
 import accel
 from accel._models import tiny_model
@@ -177,6 +177,15 @@ def test_drafts_that_fail_become_short_and_rare(monkeypatch):
     like_plain(build("qwen3"), text_batch(), drafting, tokens=160)
     assert made[0].counts[:9] == [7, 2, 2, 2, 2, 2, 2, 2, 7]
     assert "Speculation" in str(accel.status())
+
+
+def test_a_free_drafter_ends_the_pause_once_its_guesses_come_true(monkeypatch):
+    made = []
+    monkeypatch.setattr(Scripted, "is_free", True)
+    drafting = scripted(monkeypatch, lambda row, index: index < 40, most=7, made=made)
+    totals, *_ = like_plain(build("qwen3"), text_batch(), drafting, tokens=59)
+    assert made[0].counts[-3:] == [1, 7, 7]
+    assert totals.accepted_tokens == 2 * 14
 
 
 @pytest.mark.parametrize("drafter", ["bad", "good"])

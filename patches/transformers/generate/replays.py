@@ -30,6 +30,7 @@ from accel.patches.transformers.generate.screening import Screening
 from accel.patches.transformers.snapshot import Snapshot
 from accel.plugin import Refusal, Unavailable, note_refusal
 
+_STEPS_BEFORE_CAPTURE = 3  # for `take`
 _CHANGED = Refusal("replaced", "the model", "was changed in the middle of the call")
 _UNSTEADY = Refusal("unsupported", "the cache or the shape of an input", "changes from step to step")
 Inputs = dict[str, Any]
@@ -78,7 +79,7 @@ class Replays:
         self.model, self.device = model, device
         self.use_graphs = is_on("decode_graph") and graphs_for(device.type) is not None
         self.capture: Capture | None = None
-        self.has_seen_a_change = False
+        self.has_seen_a_change, self._steps = False, 0
 
     def trusted_with(self, inputs: Inputs) -> Capture | None:
         capture = self.capture
@@ -102,6 +103,17 @@ class Replays:
         if self.use_graphs and is_worth_capturing:
             self._capture(step, inputs, shares=bool(buffers.prefixes))
         return output
+
+    def take(self, step: Run, inputs: Inputs, buffers: Buffers, may_change: bool, may_capture: bool = True) -> Any:
+        """A step on the same buffers and shapes, replayed if it can be. The model is watched if it `may_change`."""
+        capture = self.trusted_with(inputs)
+        self._steps += 1
+        if capture and (not may_change or capture.model.holds()):
+            record.counters["generate"]["replayed_steps"] += 1
+            return capture.replay(inputs)
+        record.counters["generate"]["eager_steps"] += 1
+        self.drop_if_outdated(inputs, lambda: True)
+        return self.run(step, inputs, buffers, may_capture and self._steps >= _STEPS_BEFORE_CAPTURE)
 
     def _capture(self, step: Run, inputs: Inputs, shares: bool) -> None:
         """Comes right after an eager step of the same shapes, which has compiled and checked every kernel."""

@@ -19,7 +19,6 @@ from accel.patches.transformers.speculation.dflash_context import Context
 from accel.patches.transformers.speculation.drafter import Accepted, Drafter, Prompt, in_chunks
 
 _LEAST_ROOM, _ALIGNMENT = 256, 64  # tokens
-_STEPS_BEFORE_CAPTURE = 3
 _LOADED_BY_OTHERS = "accel cannot run a DFlash draft that was loaded as {}. Load it with accel.speculation.load_dflash"
 
 
@@ -40,7 +39,7 @@ class DFlash(Drafter):
         self.hidden_layers = [index + 1 for index in draft.settings.target_layer_ids]  # after the embeddings
         self._embedding, self._head = target.get_input_embeddings(), target.get_output_embeddings()
         self._weight = draft.fc.weight
-        self._replays, self._steps = Replays(draft, self._weight.device), 0
+        self._replays = Replays(draft, self._weight.device)
         self._context: Context | None = None
 
     def start(self, prompt: Prompt) -> None:
@@ -65,7 +64,9 @@ class DFlash(Drafter):
         hidden = torch.nn.functional.pad(latest.hidden, (0, 0, 0, width - latest.hidden.shape[1]))
         context, columns = self._advance(latest.counts, width, self._block_size)
         inputs = {"hidden": hidden.to(self._weight), "embeds": embeds.to(self._weight), "columns": columns}
-        states = self._step(context, inputs).last_hidden_state[:, 1 : count + 1]
+        record.counters["generate"].update(row_steps=len(blocks))
+        step = partial(_fill_block, self._draft, context)
+        states = self._replays.take(step, inputs, context, self._may_change).last_hidden_state[:, 1 : count + 1]
         drafts: Tensor = call_layer(self._head, states.to(latest.hidden).contiguous()).argmax(-1)
         return drafts
 
@@ -97,19 +98,6 @@ class DFlash(Drafter):
         features, angles = _features(self._draft, context, hidden, columns)
         for index, layer in enumerate(self._draft.layers):
             context.write(index, columns, *_keys_and_values(layer.self_attn, features, angles))
-
-    def _step(self, context: Context, inputs: Inputs) -> Any:
-        replays, totals = self._replays, record.counters["generate"]
-        self._steps += 1
-        totals.update(row_steps=len(self._lengths))
-        capture = replays.trusted_with(inputs)
-        if capture and (not self._may_change or capture.model.holds()):
-            totals.update(replayed_steps=1)
-            return capture.replay(inputs)
-        totals.update(eager_steps=1)
-        replays.drop_if_outdated(inputs, lambda: True)
-        step = partial(_fill_block, self._draft, context)
-        return replays.run(step, inputs, context, self._steps >= _STEPS_BEFORE_CAPTURE)
 
 
 def _fill_block(draft: Any, context: Context, inputs: Inputs) -> Any:

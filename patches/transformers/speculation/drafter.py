@@ -48,6 +48,8 @@ class Drafter(abc.ABC):
     """The tokens of a whole draft."""
     hidden_layers: Sequence[int] = ()
     """The indices of those that it reads among the model's hidden states."""
+    is_free = False
+    """Whether it costs nothing to ask, so that its guesses can be followed during a pause."""
 
     @abc.abstractmethod
     def start(self, prompt: Prompt) -> None:

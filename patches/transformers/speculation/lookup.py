@@ -13,6 +13,8 @@ LONGEST_MATCH = 8  # tokens, unless the caller sets it
 class Lookup(Drafter):
     """Each row is kept as a string with a character for each token, which Python searches in C."""
 
+    is_free = True
+
     def __init__(self, most: int, longest_match: int) -> None:
         self.most, self._longest_match = most, longest_match
 

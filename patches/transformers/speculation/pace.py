@@ -6,12 +6,13 @@ _SHORT = 2  # tokens. There are only two lengths, since each needs graphs of its
 _MEMORY = 0.6  # of the running mean
 _WORTH_A_WHOLE_DRAFT, _WORTH_A_SHORT_ONE = 0.75, 0.25  # accepted tokens in a round
 _FIRST_PAUSE, _LONGEST_PAUSE = 4, 64  # rounds
+_GUESSES_TO_END_A_PAUSE = 3  # right ones in a row
 
 
 class Pace:
     def __init__(self, most: int) -> None:
         self._most, self._mean = most, 1.0
-        self._rounds_to_wait, self._pause = 0, _FIRST_PAUSE
+        self._rounds_to_wait, self._pause, self._right_guesses = 0, _FIRST_PAUSE, 0
 
     def next_length(self) -> int:
         if self._rounds_to_wait:
@@ -29,3 +30,9 @@ class Pace:
             self._pause = _FIRST_PAUSE
         elif self._mean < _WORTH_A_SHORT_ONE:
             self._rounds_to_wait, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+
+    def note_a_guess(self, is_right: bool) -> None:
+        """One that was made during a pause, and only compared with the token that came."""
+        self._right_guesses = (self._right_guesses + 1) * is_right
+        if self._right_guesses == _GUESSES_TO_END_A_PAUSE:
+            self._mean, self._rounds_to_wait, self._right_guesses = _WORTH_A_WHOLE_DRAFT, 0, 0

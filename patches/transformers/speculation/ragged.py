@@ -19,7 +19,6 @@ from accel.patches.transformers.generate.step import run_step
 from accel.plugin import Unavailable
 
 _LEAST_ROOM = 256  # tokens
-_STEPS_BEFORE_CAPTURE = 3  # of one width
 Slots = dict[int, list[Tensor]]
 
 
@@ -89,7 +88,8 @@ class RaggedDecoder:
         self._slots = {index: [_slotted(t, widest) for t in states] for index, states in self._own_states().items()}
         self._cache: RaggedCache | None = None
         self._replays: dict[int, Replays] = collections.defaultdict(partial(Replays, model, self.device))
-        self._steps = collections.Counter[int]()
+        self.is_near_the_end = False
+        """Whether too few steps can follow to repay a capture."""
 
     def _own_states(self) -> Slots:
         layers = {index: layer for index, layer in enumerate(self.source.layers) if is_recurrent(layer)}
@@ -105,24 +105,17 @@ class RaggedDecoder:
         cache, replays = self._cache_with_room(width), self._replays[width]
         cache.length = max(self.lengths)
         inputs = inputs | {"places": send(torch.tensor([self.lengths, self._last], device="cpu"), self.device)}
-        capture = replays.trusted_with(inputs)
-        is_replayed = capture and (not self._may_change or capture.model.holds())
-        self._steps[width] += 1
-        record.counters["generate"].update({"replayed_steps" if is_replayed else "eager_steps": 1})
         record.counters["generate"].update(row_steps=len(tokens))
-        if capture and is_replayed:
-            return capture.replay(inputs)
         try:
-            if self._may_change and (refusal := self.guard.why_not(self.model, self.source, {})):
-                raise Unavailable(refusal)
-            replays.drop_if_outdated(inputs, lambda: True)
             step = partial(self._run, cache, width, hidden_layers)
-            return replays.run(step, inputs, cache, self._steps[width] >= _STEPS_BEFORE_CAPTURE)
+            return replays.take(step, inputs, cache, self._may_change, not self.is_near_the_end)
         except Unavailable as error:  # stock cannot take over rows of several lengths
             reason = refusal_in(error, "the step")
             raise RuntimeError(f"accel: speculation cannot go on, since {reason}. Use skip='speculation'") from error
 
     def _run(self, cache: RaggedCache, width: int, hidden_layers: Sequence[int], inputs: Inputs) -> Any:
+        if self._may_change and (refusal := self.guard.why_not(self.model, self.source, {})):
+            raise Unavailable(refusal)
         inputs = dict(inputs)
         lengths, last = inputs.pop("places")
         cache.locate(lengths, last, width)

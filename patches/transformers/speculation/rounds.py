@@ -22,6 +22,7 @@ from accel.patches.transformers.speculation.drafter import Accepted, Drafter, Pr
 from accel.patches.transformers.speculation.pace import Pace
 from accel.patches.transformers.speculation.runner import Runner
 
+_TOKENS_TO_REPAY_A_CAPTURE = 8
 _NOT_FOR_THE_PREFILL = ("inputs_tensor", "assistant_model", "assistant_tokenizer", "streamer")
 
 
@@ -80,7 +81,11 @@ class Speculation:
     def _round(self) -> None:
         answers, decoder = self._answers, self._runner.decoder
         before, running = answers.lengths, [row for row, goes_on in enumerate(answers.is_running) if goes_on]
-        drafts = self._draft()
+        to_go = answers.tokens_to_go()
+        decoder.is_near_the_end = to_go <= _TOKENS_TO_REPAY_A_CAPTURE
+        count = self._pace.next_length() if to_go > 1 else 0
+        guesses = self._draft(count or 1) if count or self._drafter.is_free else None
+        drafts = None if guesses is None or not count else _moved(guesses, decoder.device)
         input_ids = send(torch.tensor([row[-1:] for row in answers.tokens], device="cpu"), decoder.device)
         if drafts is not None:
             input_ids = torch.cat([input_ids, drafts], 1)
@@ -94,23 +99,20 @@ class Speculation:
                 decoder.save_states(row)
         if drafts is None:
             record.counters["speculation"].update(plain_rounds=len(running))
+            if guesses is not None:
+                firsts = guesses.tolist()
+                self._pace.note_a_guess(2 * sum(new.tokens[row] == firsts[row] for row in running) >= len(running))
             return
         accepted = [max(new.counts[row] - 1, 0) for row in running]
         self._pace.note(drafts.shape[1], accepted)
         totals = {"rounds": len(running), "drafted_tokens": len(running) * drafts.shape[1]}
         record.counters["speculation"].update(totals, accepted_tokens=sum(accepted))
 
-    def _draft(self) -> Tensor | None:
-        count = self._pace.next_length() if self._answers.tokens_to_go() > 1 else 0
-        if not count:
-            return None
+    def _draft(self, count: int) -> Tensor | None:
         if self._prompt:
             self._drafter.start(self._prompt)
         news, self._news, self._prompt = self._news, [], None
-        drafts, device = self._drafter.draft(news, count), self._runner.decoder.device
-        if drafts is None:
-            return None
-        return send(drafts, device) if drafts.is_cpu else drafts.to(device)
+        return self._drafter.draft(news, count)
 
     def _choose(self, logits: Tensor, drafts: Tensor | None) -> None:
         """Extends the answers from the logits of [rows, 1 + drafted tokens, vocabulary]."""
@@ -149,3 +151,7 @@ class Speculation:
         starts = send(torch.tensor(lengths, device="cpu"), drafts.device)
         columns = starts[:, None] + torch.arange(drafts.shape[1], device=drafts.device)
         return input_ids.scatter(1, columns, drafts.to(input_ids.dtype))
+
+
+def _moved(ids: Tensor, device: torch.device) -> Tensor:
+    return send(ids, device) if ids.is_cpu else ids.to(device)

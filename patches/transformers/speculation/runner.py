@@ -32,6 +32,8 @@ def why_not_ragged(model: Any, cache: Any, options: Mapping[str, Any]) -> Refusa
     for name in OUTPUTS:
         if is_set(name, model.config, options):
             return Refusal("unsupported", name, "is set")
+    if len(cache.layers) not in (0, len(model.layers)):
+        return Refusal("unsupported", "the cache", "has another number of layers than the model")
     if len({weight.device for weight in model.parameters()}) > 1:
         return Refusal("sharded", "the weights", "are on several devices")
     if any(each.training and getattr(each, "gradient_checkpointing", False) for each in (model, *model.layers)):
