@@ -3,12 +3,16 @@
 import copy
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from accel._models._families import FAMILIES, Family, find_family
+from accel._models._mtp_checkpoint import PREFIX, declared_layers, kept_tensors, mtp_family, unquantised
+from accel._models._mtp_head import blank_head, place_of
+from accel._support._log import Unavailable, warn_once
 from accel._support._runtime import require
 
 Weights = Iterator[tuple[str, Tensor]]
@@ -32,7 +36,8 @@ def vllm_weights(model: nn.Module) -> Weights:
     """The model's weights, by the names and in the layouts of its released checkpoints, which is how vLLM loads them.
 
     LoRA adapters are merged into copies, and shards are gathered, as each tensor is asked for. The model does not
-    change. Any other tensor shares its memory, so use it before the optimiser's next step.
+    change. Any other tensor shares its memory, so use it before the optimiser's next step. Qwen3.5's MTP head comes
+    last, from the model's checkpoint unless it is being trained.
 
     Args:
         model: Qwen3-VL or Qwen3.5, dense or MoE, or Qwen3-Omni or its thinker, or any module that holds one of them.
@@ -46,17 +51,33 @@ def vllm_weights(model: nn.Module) -> Weights:
     _require_readable(model)
     body, family = _the_model_in(model)
     expected = _checkpoint_shapes(body.config, family)
+    if mtp_family(body) and "mtp" in body._modules:
+        expected = expected | {PREFIX + name: t.shape for name, t in blank_head(body).state_dict().items()}
     # A trainer may add other parts, such as a value head.
     wanted = {name.partition(".")[0] for name in expected}
     parts = {name: module for name, module in _children(body) if name in wanted}
     _require_complete(parts, expected)
     if _is_tied(body, expected):
         del parts["lm_head"]
-    return (
+    own = (
         (_checkpoint_name(name, family), tensor.contiguous())
         for part, module in parts.items()
         for name, tensor in _weights_of(module, family, f"{part}.")
     )
+    return chain(own, _kept_head(body) if mtp_family(body) and "mtp" not in parts else ())
+
+
+def _kept_head(model: Any) -> Weights:
+    try:
+        tensors = unquantised(kept_tensors(model))
+    except Unavailable as error:
+        if declared_layers(model):
+            warn_once(f"vllm_weights leaves out the MTP head that the config declares, since {error}")
+        tensors = {}
+    device, dtype = place_of(model)
+    if mesh := getattr(model.get_decoder().norm.weight, "device_mesh", None):  # as for the shards in `_whole`
+        device = torch.device(mesh.device_type)
+    return ((name, tensor.to(device, dtype)) for name, tensor in tensors.items())
 
 
 def _the_model_in(wrapper: nn.Module) -> tuple[Any, Family]:
@@ -106,7 +127,7 @@ def _require_complete(parts: dict[str, nn.Module], expected: Shapes) -> None:
 
 def _shapes_of(module: nn.Module, prefix: str) -> Iterator[tuple[str, torch.Size]]:
     """What `_weights_of` will read, with nothing merged or gathered."""
-    module = _chosen(module)
+    module = chosen(module)
     while _is_a(module, "BaseTunerLayer"):
         module = _unwrapped(module.base_layer)
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -169,7 +190,7 @@ def _is_tied(model: Any, expected: Shapes) -> bool:
 
 def _at(module: Any, path: str) -> Any:
     for name in path.split("."):
-        module = _chosen(module)._modules[name]
+        module = chosen(module)._modules[name]
     return module
 
 
@@ -218,7 +239,7 @@ def _is_a(module: nn.Module, name: str) -> bool:
 
 def _as_it_runs(module: Any) -> nn.Module:
     """The plain module that computes what this one does, with the adapters that are active now."""
-    module = _chosen(module)
+    module = chosen(module)
     if not _is_a(module, "BaseTunerLayer"):
         return module  # type: ignore[no-any-return]
     # By PEFT's own merge, which knows each variant of LoRA. Undoing it in place would not restore the rounded weights.
@@ -233,9 +254,10 @@ def _as_it_runs(module: Any) -> nn.Module:
     return layer  # type: ignore[no-any-return]
 
 
-def _chosen(module: nn.Module) -> Any:
+def chosen(module: nn.Module) -> Any:
+    """Beneath wrappers that change no result. Of the copies that PEFT trains, it is the active one."""
     module = _unwrapped(module)
-    return _chosen(_chosen_copy(module)) if _is_a(module, "AuxiliaryTrainingWrapper") else module
+    return chosen(_chosen_copy(module)) if _is_a(module, "AuxiliaryTrainingWrapper") else module
 
 
 def _chosen_copy(wrapper: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Training Qwen3.5's head for multi-token prediction."""

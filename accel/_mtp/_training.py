@@ -1,0 +1,136 @@
+"""The public way to train the head, and what it adds to the model's forward."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel._context import current, entered
+from accel._loss._logprobs import is_fsdp_unit, owner_of_head
+from accel._models._mtp_checkpoint import mtp_family
+from accel._models._mtp_head import loaded_head, new_head
+from accel._models._vllm_weights import chosen
+from accel._mtp._loss import head_loss
+from accel._mtp._tokens import IGNORED, Tokens, joined, tokens_of
+from accel._splicing._patching import is_on
+from accel._support._log import Unavailable
+
+_USUAL_WEIGHT = 0.1
+IS_TARGET = "accel_trains_mtp"  # an attribute of the text model
+
+
+def train_mtp(
+    model: nn.Module, *, depths: int = 3, weight: float | None = None, alone: bool = False, new: bool = False
+) -> None:
+    """Makes Qwen3.5's MTP head a part of the model, as `model.mtp`. A forward with labels then returns its loss too.
+
+    Call it after `patch_all()`, and before PEFT, FSDP or a trainer is given the model.
+
+    Args:
+        model: Qwen3.5, dense or MoE.
+        depths: How many tokens in a row the head learns to draft.
+        weight: Of the head's loss. The default is 0.1, or 1 if it is trained alone.
+        alone: Freezes the rest of the model, and leaves out the main loss.
+        new: Starts from random weights, whether or not the checkpoint has a head.
+    """
+    weight = (1.0 if alone else _USUAL_WEIGHT) if weight is None else weight
+    if type(depths) is not int or depths < 1:
+        raise ValueError(f"depths must be a positive integer, not {depths!r}")
+    if not 0 <= weight < math.inf:
+        raise ValueError(f"weight must be finite and not negative, not {weight}")
+    if not is_on("mtp"):
+        raise RuntimeError("train_mtp needs accel.patch_all() to come first, with the patch mtp")
+    target: Any = owner_of_head(model)
+    family = target and mtp_family(target)
+    if not family or family.head not in [kind.__name__ for kind in type(target).__mro__]:
+        raise TypeError(f"train_mtp takes Qwen3.5's classes for conditional generation, not {type(model).__name__}")
+    if new or attached_head(target) is None:
+        _attach(model, target, new)
+    head = attached_head(target)
+    head.accel_loss = {"depths": depths, "weight": float(weight), "alone": bool(alone)}
+    setattr(target.get_decoder(), IS_TARGET, True)
+    if alone:
+        for name, part in target.named_children():
+            if name != "mtp":
+                part.requires_grad_(False)
+
+
+def _attach(model: nn.Module, target: Any, new: bool) -> None:
+    is_sharded = any(is_fsdp_unit(each) or hasattr(each, "_is_fsdp_managed_module") for each in target.modules())
+    if model is not target or is_sharded or hasattr(target, "peft_config"):
+        raise ValueError(
+            "train_mtp has to come before PEFT, FSDP or any other wrapper, which would not save or shard the head"
+        )
+    try:
+        head = new_head(target) if new else loaded_head(target)
+    except Unavailable as error:
+        raise ValueError(f"train_mtp found no MTP head, since {error}. new=True makes one") from error
+    target.mtp = head.train(target.training)
+    target.config.get_text_config().mtp_num_hidden_layers = 1
+
+
+def attached_head(model: Any) -> Any:
+    """The one that `train_mtp` has added, or PEFT's copy of it. None if there is none."""
+    head = model._modules.get("mtp")
+    return None if head is None else chosen(head)
+
+
+def is_trained_alone(model: Any) -> bool:
+    return bool(attached_head(model).accel_loss["alone"])
+
+
+@dataclass
+class _MicroBatches:
+    """Entered around their forwards. The last runs the head, since DDP and FSDP2 need that to be inside one."""
+
+    count: int
+    tokens: list[Tokens] = field(default_factory=list)
+
+
+def mtp_loss(
+    model: nn.Module, micro_batches: Sequence[Mapping[str, Any]], num_items_in_batch: Tensor | int | None = None
+) -> Tensor:
+    """The loss of several micro-batches, after `train_mtp`. The model runs on each in turn, and the head once on all.
+
+    Args:
+        model: It may be wrapped or sharded.
+        micro_batches: The keywords of each forward, with labels.
+        num_items_in_batch: What the summed losses are divided by. The default is the number of their labels.
+    """
+    if not micro_batches or any(batch.get("labels") is None for batch in micro_batches):
+        raise ValueError("mtp_loss takes one micro-batch or more, each with labels")
+    if num_items_in_batch is None:
+        counts = [
+            (batch.get("shift_labels", batch["labels"][:, 1:]) != batch.get("ignore_index", IGNORED)).sum()
+            for batch in micro_batches
+        ]
+        num_items_in_batch = torch.stack(counts).sum().clamp(min=1)
+    together, losses = _MicroBatches(len(micro_batches)), []
+    for done, batch in enumerate(micro_batches, 1):
+        with entered(together):
+            losses.append(model(**{**batch, "num_items_in_batch": num_items_in_batch, "return_dict": True}).loss)
+        if len(together.tokens) != done:
+            raise RuntimeError("mtp_loss needs patch_all(), train_mtp(model), and transformers' own forward")
+    return torch.stack(losses).sum()
+
+
+def with_head_loss(model: Any, loss: Any, hidden: Tensor, *inputs: Any) -> Tensor:
+    """What the model's forward returns in place of its own `loss`. `inputs` are those of `tokens_of`."""
+    head, options = attached_head(model), inputs[-1]
+    if is_fsdp_unit(head):
+        raise ValueError("the MTP head cannot be one unit of FSDP2. Shard model.mtp.layers[0], and leave the rest")
+    settings, together = head.accel_loss, current(_MicroBatches) or _MicroBatches(1)
+    if settings["alone"]:  # activation checkpointing has the frozen model's embeddings require gradients
+        hidden, loss = hidden.detach(), hidden.new_zeros((), dtype=torch.float32)
+    together.tokens.append(tokens_of(hidden, *inputs))
+    if len(together.tokens) < together.count:
+        return loss  # type: ignore[no-any-return]
+    tokens = joined(together.tokens)
+    total, count = head_loss(model, head, tokens, settings["depths"]), options.get("num_items_in_batch")
+    # By the main loss's count at every depth, which is the one that a trainer knows for all its micro-batches.
+    count = (tokens.targets != IGNORED).sum().clamp(min=1) if count is None else count
+    share = total / (count.to(total.device) if isinstance(count, Tensor) else count)
+    return loss + settings["weight"] * share.to(loss.device)  # type: ignore[no-any-return]
