@@ -19,7 +19,7 @@ from accel._support._runtime import require
 
 PREFIX = "mtp."
 Tensors = dict[str, Tensor]
-MTP_FAMILIES = [family for family in FAMILIES if "mtp" in family.patches]
+_FAMILIES = [family for family in FAMILIES if "mtp" in family.patches]
 _kept: weakref.WeakKeyDictionary[Any, Tensors] = weakref.WeakKeyDictionary()
 _in_memory: weakref.WeakSet[Any] = weakref.WeakSet()  # the others' tensors are mapped from their files
 
@@ -27,7 +27,7 @@ _in_memory: weakref.WeakSet[Any] = weakref.WeakSet()  # the others' tensors are 
 def mtp_family(model: Any) -> Family | None:
     """None unless it is a whole language model of a family that has the head."""
     homes = {kind.__module__ for kind in type(model).__mro__}
-    return next((family for family in MTP_FAMILIES if family.module in homes and "lm_head" in model._modules), None)
+    return next((family for family in _FAMILIES if family.module in homes and "lm_head" in model._modules), None)
 
 
 def declared_layers(model: Any) -> int | None:
@@ -83,10 +83,9 @@ def _found_by_name(model: Any) -> Tensors:
         raise Unavailable(Refusal("absent", "the model", "was not loaded from a checkpoint"))
 
     def find(name: str) -> Path:
-        revision = getattr(model.config, "_commit_hash", None)
-        return Path(sys.modules["transformers.utils.hub"].cached_file(source, name, revision=revision, **local))
+        options = {"revision": getattr(model.config, "_commit_hash", None), "local_files_only": True}
+        return Path(sys.modules["transformers.utils.hub"].cached_file(source, name, **options))
 
-    local = {"local_files_only": True}
     try:
         try:
             return _mapped([find("model.safetensors")])
@@ -101,5 +100,6 @@ def _mapped(files: Iterable[Path]) -> Tensors:
     tensors = {}
     for file in files:
         with require("safetensors").safe_open(file, "pt", device="cpu") as opened:
-            tensors |= {name: opened.get_tensor(name) for name in opened.keys() if name.startswith(PREFIX)}  # noqa: SIM118
+            names = opened.keys()
+            tensors |= {name: opened.get_tensor(name) for name in names if name.startswith(PREFIX)}
     return tensors

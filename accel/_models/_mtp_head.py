@@ -25,7 +25,7 @@ def head_input(head: Any, embeds: Tensor, hidden: Tensor, call: Callable[..., Te
     """From the hidden state of a token and the embedding of the next. The output then predicts the one after that."""
     device = head.norm.weight.device
     normed = head.pre_fc_norm_embedding(embeds.to(device)), head.pre_fc_norm_hidden(hidden.to(device))
-    return call(head.fc, torch.cat(normed, -1).to(head.norm.weight.dtype))
+    return call(head.fc, torch.cat(normed, -1))
 
 
 def place_of(model: Any) -> tuple[torch.device, torch.dtype]:

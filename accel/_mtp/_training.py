@@ -19,7 +19,7 @@ from accel._splicing._patching import is_on
 from accel._support._log import Unavailable
 
 _USUAL_WEIGHT = 0.1
-IS_TARGET = "accel_trains_mtp"  # an attribute of the text model
+SETTINGS = "accel_mtp_loss"  # an attribute of the model and of its text model, which copies and pickles keep
 
 
 def train_mtp(
@@ -49,9 +49,8 @@ def train_mtp(
         raise TypeError(f"train_mtp takes Qwen3.5's classes for conditional generation, not {type(model).__name__}")
     if new or attached_head(target) is None:
         _attach(model, target, new)
-    head = attached_head(target)
-    head.accel_loss = {"depths": depths, "weight": float(weight), "alone": bool(alone)}
-    setattr(target.get_decoder(), IS_TARGET, True)
+    for each in (target, target.get_decoder()):
+        setattr(each, SETTINGS, {"depths": depths, "weight": float(weight), "alone": bool(alone)})
     if alone:
         for name, part in target.named_children():
             if name != "mtp":
@@ -64,6 +63,8 @@ def _attach(model: nn.Module, target: Any, new: bool) -> None:
         raise ValueError(
             "train_mtp has to come before PEFT, FSDP or any other wrapper, which would not save or shard the head"
         )
+    if hasattr(target, "mtp") and not hasattr(target, SETTINGS):
+        raise ValueError("train_mtp found a module that another library has put in model.mtp")
     try:
         head = new_head(target) if new else loaded_head(target)
     except Unavailable as error:
@@ -74,12 +75,7 @@ def _attach(model: nn.Module, target: Any, new: bool) -> None:
 
 def attached_head(model: Any) -> Any:
     """The one that `train_mtp` has added, or PEFT's copy of it. None if there is none."""
-    head = model._modules.get("mtp")
-    return None if head is None else chosen(head)
-
-
-def is_trained_alone(model: Any) -> bool:
-    return bool(attached_head(model).accel_loss["alone"])
+    return chosen(model.mtp) if hasattr(model, SETTINGS) else None
 
 
 @dataclass
@@ -122,7 +118,7 @@ def with_head_loss(model: Any, loss: Any, hidden: Tensor, *inputs: Any) -> Tenso
     head, options = attached_head(model), inputs[-1]
     if is_fsdp_unit(head):
         raise ValueError("the MTP head cannot be one unit of FSDP2. Shard model.mtp.layers[0], and leave the rest")
-    settings, together = head.accel_loss, current(_MicroBatches) or _MicroBatches(1)
+    settings, together = getattr(model, SETTINGS), current(_MicroBatches) or _MicroBatches(1)
     if settings["alone"]:  # activation checkpointing has the frozen model's embeddings require gradients
         hidden, loss = hidden.detach(), hidden.new_zeros((), dtype=torch.float32)
     together.tokens.append(tokens_of(hidden, *inputs))

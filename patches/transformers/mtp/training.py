@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._internal import IS_TARGET, current, entered, is_trained_alone, warn_once, with_head_loss
+from accel._internal import SETTINGS, current, entered, warn_once, with_head_loss
 from accel.patches.transformers.loss import head_and_loss
 from accel.patches.transformers.modeling import Modeling, per_family
 from accel.plugin import Refusal, note_refusal, rewrite
@@ -32,7 +32,7 @@ class _Scoring:
 
 
 def _is_scored(model: Any, labels: Tensor | None) -> bool:
-    return labels is not None and "mtp" in model._modules
+    return labels is not None and SETTINGS in model.__dict__
 
 
 def _scoring(model: Any, labels: Tensor | None) -> AbstractContextManager[None]:
@@ -49,7 +49,7 @@ def _positions(model: Any, labels: Any, given: Any, ids: Any, mask: Any, media: 
 
 
 def _needs_no_logits(model: Any, labels: Tensor | None) -> bool:
-    return _is_scored(model, labels) and model.training and is_trained_alone(model)
+    return _is_scored(model, labels) and model.training and getattr(model, SETTINGS)["alone"]
 
 
 def _with_head_loss(model: Any, loss: Any, hidden: Tensor, ids: Any, labels: Any, *inputs: Any) -> Any:
@@ -71,11 +71,13 @@ def _add_the_loss(model: Modeling) -> None:
 
 
 def _note_unscored(text_model: Any) -> None:
-    if is_dynamo_compiling() or not (text_model.training and IS_TARGET in vars(text_model)):
+    if is_dynamo_compiling() or not (text_model.training and SETTINGS in text_model.__dict__):
         return
     if torch.is_grad_enabled() and current(_Scoring) is None:
         note_refusal("mtp", _UNSCORED)
-        warn_once(f"the MTP head was not trained in a forward, since {_UNSCORED}, as TRL's trainers and Liger's loss do")
+        warn_once(
+            f"the MTP head was not trained in a forward, since {_UNSCORED}, as TRL's trainers and Liger's loss do"
+        )
 
 
 def _watch_the_text_model(model: Modeling) -> None:
