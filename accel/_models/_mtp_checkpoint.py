@@ -97,7 +97,7 @@ def _found_by_name(model: Any) -> Tensors:
 
 
 def _mapped(files: Iterable[Path]) -> Tensors:
-    tensors = {}
+    tensors: Tensors = {}
     for file in files:
         with require("safetensors").safe_open(file, "pt", device="cpu") as opened:
             names = opened.keys()

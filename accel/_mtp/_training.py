@@ -70,7 +70,8 @@ def _attach(model: nn.Module, target: Any, new: bool) -> None:
     except Unavailable as error:
         raise ValueError(f"train_mtp found no MTP head, since {error}. new=True makes one") from error
     target.mtp = head.train(target.training)
-    target.config.get_text_config().mtp_num_hidden_layers = 1
+    config: Any = target.config
+    config.get_text_config().mtp_num_hidden_layers = 1
 
 
 def attached_head(model: Any) -> Any:
@@ -113,8 +114,11 @@ def mtp_loss(
     return torch.stack(losses).sum()
 
 
-def with_head_loss(model: Any, loss: Any, hidden: Tensor, *inputs: Any) -> Tensor:
-    """What the model's forward returns in place of its own `loss`. `inputs` are those of `tokens_of`."""
+def with_head_loss(model: Any, loss: Any, hidden: Tensor, *inputs: Any, is_a_mean: bool) -> Tensor:
+    """What the model's forward returns in place of its own `loss`. `inputs` are those of `tokens_of`.
+
+    In older releases that loss `is_a_mean` over the batch, whatever `num_items_in_batch` is.
+    """
     head, options = attached_head(model), inputs[-1]
     if is_fsdp_unit(head):
         raise ValueError("the MTP head cannot be one unit of FSDP2. Shard model.mtp.layers[0], and leave the rest")
@@ -122,11 +126,20 @@ def with_head_loss(model: Any, loss: Any, hidden: Tensor, *inputs: Any) -> Tenso
     if settings["alone"]:  # activation checkpointing has the frozen model's embeddings require gradients
         hidden, loss = hidden.detach(), hidden.new_zeros((), dtype=torch.float32)
     together.tokens.append(tokens_of(hidden, *inputs))
+    if (count := options.get("num_items_in_batch")) is not None and is_a_mean:
+        loss = _divided(loss * _labels_in(together.tokens[-1]).to(loss.device), count)
     if len(together.tokens) < together.count:
         return loss  # type: ignore[no-any-return]
     tokens = joined(together.tokens)
-    total, count = head_loss(model, head, tokens, settings["depths"]), options.get("num_items_in_batch")
+    total = head_loss(model, head, tokens, settings["depths"])
     # By the main loss's count at every depth, which is the one that a trainer knows for all its micro-batches.
-    count = (tokens.targets != IGNORED).sum().clamp(min=1) if count is None else count
-    share = total / (count.to(total.device) if isinstance(count, Tensor) else count)
+    share = _divided(total, _labels_in(tokens).clamp(min=1) if count is None else count)
     return loss + settings["weight"] * share.to(loss.device)  # type: ignore[no-any-return]
+
+
+def _labels_in(tokens: Tokens) -> Tensor:
+    return (tokens.targets != IGNORED).sum()
+
+
+def _divided(total: Tensor, count: Tensor | int) -> Tensor:
+    return total / (count.to(total.device) if isinstance(count, Tensor) else count)

@@ -88,7 +88,6 @@ def test_drafts_with_images_and_video_in_a_padded_batch(released, drafts, target
 
 
 @slow_in_triton
-@pytest.mark.cuda_ci
 def test_drafts_after_rounds_of_several_tokens(released, drafts, target):
     """The model is made to repeat one token, and the loop gets other drafts than the head's, which are watched."""
     model = load(released()).to(target.device)

@@ -19,6 +19,7 @@ from mtp_models import (
 import accel
 from accel._dispatch._accuracy import full_fp32
 from accel._loss import _head
+from accel._models import tiny_inputs
 from accel._models._building import transformers_release
 from accel.speculation import mtp_loss, train_mtp
 from helpers import assert_close, fallbacks, kernel_calls, on_demand, slow_in_triton
@@ -55,6 +56,8 @@ def results(model, loss):
         ("qwen3_5_moe", "packed", {"fused_loss": True}, {}),
         ("qwen3_5", "packed", {}, {"alone": True, "weight": 1}),
         on_demand("qwen3_5", "padded", {"compact": True, "fused_loss": True}, {}),
+        on_demand("qwen3_5_moe", "padded", {"fused_loss": True}, {"alone": True, "weight": 1}),
+        on_demand("qwen3_5", "padded", {"only": "mtp"}, {"alone": True, "weight": 1}),
         on_demand("qwen3_5", "packed", {"compact": True}, {"depths": 1}),
         on_demand("qwen3_5_moe", "padded", {"only": "mtp"}, {"depths": 5}),
     ],
@@ -165,7 +168,7 @@ def test_trainer_trains_saves_and_resumes_the_head(released, tmp_path, model_typ
     assert_close(resumed.mtp.state_dict(), expected.mtp.state_dict())
 
 
-@pytest.mark.parametrize("whole", [False, True], ids=["adapters", "modules_to_save"])
+@pytest.mark.parametrize("whole", [False, on_demand(True)], ids=["adapters", "modules_to_save"])
 def test_with_lora(released, tmp_path, whole):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules="all-linear", modules_to_save=["mtp"] if whole else None)
@@ -208,6 +211,17 @@ def test_a_forward_that_does_not_train_the_head_is_reported(released):
     assert fallbacks("mtp") == {("unsupported", "the model")}
 
 
+@pytest.mark.on_demand
+def test_trl_goes_around_the_head_s_loss_and_is_reported(released, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    options = {"max_steps": 1, "report_to": [], "use_cpu": True, "bf16": False, "disable_tqdm": True}
+    texts = datasets.Dataset.from_dict({"text": ["Some words"] * 8})
+    tokenizer = tiny_inputs.byte_level_processor(patch_size=4).tokenizer
+    trl.SFTTrainer(trainable(released()), trl.SFTConfig(tmp_path, **options), None, texts, None, tokenizer).train()
+    assert fallbacks("mtp") == {("unsupported", "the model")}
+    assert_equal(saved(tmp_path / "checkpoint-1"), saved(released()))
+
+
 def test_another_library_s_head_is_left_alone(released):
     model = load(released())
     model.mtp = torch.nn.Linear(2, 2)
@@ -240,6 +254,15 @@ def test_mistakes_raise(released):
         model(input_ids=ids, labels=ids, attention_mask=torch.ones(1, 1, 3, 3).tril().bool())
     with pytest.raises(ValueError, match="labels"):
         mtp_loss(model, [{"input_ids": ids}])
+
+
+@pytest.mark.on_demand
+def test_a_model_whose_head_is_only_kept_compiles_to_one_graph(released):
+    model, ids = load(released()).train(), torch.tensor([[1, 2, 3]])
+    expected = model(input_ids=ids, labels=ids, use_cache=False).loss
+    accel.patch_all(strict=True)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_close(compiled(input_ids=ids, labels=ids, use_cache=False).loss, expected)
 
 
 @pytest.mark.on_demand

@@ -3,8 +3,9 @@
 This can go once transformers trains the head.
 """
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +19,10 @@ from accel.plugin import Refusal, note_refusal, rewrite
 
 _MEDIA = "image_grid_thw", "video_grid_thw", "mm_token_type_ids"
 _LOSS = """
-    if needs_no_logits(self, labels):
-        logits = loss = None
-    else:
-        ...
-    loss = with_head_loss(self, loss, outputs[0], input_ids, labels, attention_mask, position_ids, kwargs)
+    _loss = new_loss(self, outputs[0], input_ids, labels, attention_mask, position_ids, kwargs)
+    hidden_states, labels, kwargs = _loss.of_the_model(hidden_states, labels, kwargs)
+    ...
+    logits, loss = _loss.with_the_head(logits, loss)
 """
 _UNSCORED = Refusal("unsupported", "the model", "was given no labels, or ran a forward other than transformers' own")
 
@@ -35,39 +35,52 @@ def _is_scored(model: Any, labels: Tensor | None) -> bool:
     return labels is not None and SETTINGS in model.__dict__
 
 
-def _scoring(model: Any, labels: Tensor | None) -> AbstractContextManager[None]:
-    return entered(_Scoring()) if _is_scored(model, labels) and not is_dynamo_compiling() else nullcontext()
-
-
-def _positions(model: Any, labels: Any, given: Any, ids: Any, mask: Any, media: Mapping[str, Any]) -> Any:
-    """Those that the model is about to compute, since the head needs them too."""
-    if given is not None or ids is None or not _is_scored(model, labels):
-        return given
-    if media["image_grid_thw"] is None and media["video_grid_thw"] is None:
-        return None
-    return model.model.compute_3d_position_ids(input_ids=ids, inputs_embeds=None, attention_mask=mask, **media)
-
-
-def _needs_no_logits(model: Any, labels: Tensor | None) -> bool:
-    return _is_scored(model, labels) and model.training and getattr(model, SETTINGS)["alone"]
-
-
-def _with_head_loss(model: Any, loss: Any, hidden: Tensor, ids: Any, labels: Any, *inputs: Any) -> Any:
+def _scoring(
+    model: Any, labels: Tensor | None, positions: Any, ids: Any, mask: Any, **media: Any
+) -> AbstractContextManager[Any]:
+    """Gives the position ids, which the model would otherwise compute where the head cannot get them."""
     if not _is_scored(model, labels):
-        return loss
-    # How many tokens there are depends on the data, so the compiler's graph ends here.
-    run = torch.compiler.disable(with_head_loss) if is_dynamo_compiling() else with_head_loss
-    return run(model, loss, hidden, ids, labels, *inputs)
+        return nullcontext(positions)
+    has_media = media["image_grid_thw"] is not None or media["video_grid_thw"] is not None
+    if positions is None and ids is not None and has_media:
+        positions = model.model.compute_3d_position_ids(input_ids=ids, inputs_embeds=None, attention_mask=mask, **media)
+    return nullcontext(positions) if is_dynamo_compiling() else _entering(positions)
+
+
+@contextmanager
+def _entering(positions: Any) -> Iterator[Any]:
+    with entered(_Scoring()):
+        yield positions
+
+
+class _Loss:
+    """Of one forward. It changes nothing before `train_mtp`, or without labels."""
+
+    def __init__(self, is_a_mean: bool, model: Any, hidden: Tensor, ids: Any, labels: Any, *more: Any) -> None:
+        self._is_a_mean, self._model, self._inputs = is_a_mean, model, (hidden, ids, labels, *more)
+        self._is_scored = _is_scored(model, labels)
+        self._needs_no_logits = self._is_scored and model.training and getattr(model, SETTINGS)["alone"]
+
+    def of_the_model(self, hidden: Tensor, labels: Any, options: Any) -> tuple[Tensor, Any, Any]:
+        """The inputs of its own loss, which gets no token if the head is trained alone."""
+        return (hidden[:, :0].detach(), labels[:, :0], {}) if self._needs_no_logits else (hidden, labels, options)
+
+    def with_the_head(self, logits: Any, loss: Any) -> tuple[Any, Any]:
+        if not self._is_scored:
+            return logits, loss
+        # How many tokens there are depends on the data, so the compiler's graph ends here.
+        run = torch.compiler.disable(with_head_loss) if is_dynamo_compiling() else with_head_loss
+        loss = run(self._model, loss, *self._inputs, is_a_mean=self._is_a_mean)
+        return None if self._needs_no_logits else logits, loss
 
 
 def _add_the_loss(model: Modeling) -> None:
-    path = model.forward("head")
-    media = ", ".join(f"{name!r}: {name}" for name in _MEDIA if name in model.variables(path))
-    positions = f"position_ids = positions(self, labels, position_ids, input_ids, attention_mask, {{{media}}})"
-    helpers = {"positions": _positions, "scoring": _scoring}
-    rewrite(model.module, path, template=f"{positions}\nwith scoring(self, labels): ...", helpers=helpers)
-    helpers = {"needs_no_logits": _needs_no_logits, "with_head_loss": _with_head_loss}
-    rewrite(model.module, path, pattern=head_and_loss(model), template=_LOSS, helpers=helpers)
+    path, pattern = model.forward("head"), head_and_loss(model)
+    media = ", ".join(f"{name}={name}" for name in _MEDIA if name in model.variables(path))
+    template = f"with scoring(self, labels, position_ids, input_ids, attention_mask, {media}) as position_ids: ..."
+    rewrite(model.module, path, template=template, helpers={"scoring": _scoring})
+    new_loss = partial(_Loss, "**kwargs" not in pattern)
+    rewrite(model.module, path, pattern=pattern, template=_LOSS, helpers={"new_loss": new_loss})
 
 
 def _note_unscored(text_model: Any) -> None:
