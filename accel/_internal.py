@@ -53,6 +53,9 @@ from accel._loss._scores import scores, why_not_scored
 from accel._models import _mrope as mrope
 from accel._models._blank import blank_image
 from accel._models._families import FAMILIES, Family
+from accel._models._mtp_checkpoint import declared_layers, keep, kept_tensors, mtp_family, unquantised
+from accel._models._mtp_head import head_input, loaded_head, place_of
+from accel._mtp._training import SETTINGS, attached_head, with_head_loss
 from accel._pixels import StockPixels, decode_pixels, encode_pixels, has_encoded_width, why_not_bytes
 from accel._registry._casts import KeptCasts, kept_cast
 from accel._registry._changes import assign

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from unittest import mock
 
+import mtp_models
 import pytest
 import torch
 
@@ -35,6 +36,8 @@ def run_snippets(page, folder):
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
         rollout.save_checkpoint("Qwen3-VL-8B-Instruct")
+        if any("Qwen3.5-9B" in code for code in programs):
+            mtp_models.release(folder / "Qwen3.5-9B")
         for code in programs:
             exec(compile(code, page.name, "exec"), namespace)
     return namespace

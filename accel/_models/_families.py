@@ -112,7 +112,7 @@ _LAYER_NORM_VISION = (*_VISION, "vision_add_norm")
 _RMS_NORM_VISION = (*_VISION, "vision_add_rms_norm", "vision_mlp")
 _TRAINING = ("packed_attention", "mixed_batches")
 _QWEN3_VL = (*_QWEN3, *_LAYER_NORM_VISION, "deepstack", "position_ids", *_TRAINING)
-_QWEN3_5 = (*_QWEN3, *_LAYER_NORM_VISION, "position_ids", *_TRAINING)
+_QWEN3_5 = (*_QWEN3, *_LAYER_NORM_VISION, "position_ids", *_TRAINING, "mtp")
 _QWEN4 = (
     *(name for name in _EVERY_FAMILY if name not in ("text_rotary", "attention")),
     *("text_norm_rotary", *_LAYER_NORM_VISION, "position_ids", "mixed_batches"),

@@ -14,6 +14,7 @@ from accel.patches.transformers.layers import (
     residual,
     rotary,
 )
+from accel.patches.transformers.mtp import saving, training
 from accel.patches.transformers.packing import flash, samples
 from accel.patches.transformers.processing import processors
 from accel.patches.transformers.reuse import patches as reusing
@@ -24,7 +25,7 @@ from accel.patches.transformers.vision import deepstack, grids, pixels, position
 _MODULES = [
     *[checkpointing, watching, blocks, norms, residual, mlp, rotary, attention, tower, grids, positions, deepstack],
     *[matmul, experts, loop, delta_step, sampling, planning, samples, flash, mixed_batches, text, reusing, loss],
-    *[processors, pixels],
+    *[processors, pixels, saving, training],
 ]
 PATCHES = [patch for module in _MODULES for patch in module.PATCHES]
 trusted.declare()

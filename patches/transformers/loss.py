@@ -144,6 +144,17 @@ def _unbuilt(head: Any, hidden: Tensor) -> Any:
     return head(hidden)
 
 
+def head_and_loss(model: Modeling) -> str:
+    """The pattern of the statements that make the logits and the loss."""
+    module, path = model.module, model.forward("head")
+    return f"""
+        logits = self.lm_head({_arguments(module, path, "self.lm_head")})
+        loss = None
+        if labels is not None:
+            loss = self.loss_function({_arguments(module, path, "self.loss_function")})
+    """
+
+
 def _without_logits(model: Modeling) -> None:
     module, path = model.module, model.forward("head")
     hidden = _arguments(module, path, "self.lm_head")
@@ -155,12 +166,7 @@ def _without_logits(model: Modeling) -> None:
     splice(
         module,
         path,
-        pattern=f"""
-            logits = self.lm_head({hidden})
-            loss = None
-            if labels is not None:
-                loss = self.loss_function({arguments})
-        """,
+        pattern=head_and_loss(model),
         guard="has_a_loss_to_train(self, labels)",
         refuses="causal_loss.why_not(self)",
         fused=f"logits, loss = causal_loss.without_logits(self.lm_head, {hidden}, {after_logits})",

@@ -21,6 +21,7 @@ from accel.patches.transformers.speculation.assistant import Assistant
 from accel.patches.transformers.speculation.dflash import DFlash, is_dflash
 from accel.patches.transformers.speculation.drafter import Drafter
 from accel.patches.transformers.speculation.lookup import LONGEST_MATCH, Lookup
+from accel.patches.transformers.speculation.mtp import Mtp
 from accel.patches.transformers.speculation.rounds import Speculation
 from accel.patches.transformers.speculation.runner import why_not_ragged
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, reroute, rewrite
@@ -113,7 +114,7 @@ def _drafter(owner: Any, options: Mapping[str, Any], given: Mapping[str, Any]) -
     if cached_length(cache_in(options)):
         raise Unavailable(Refusal("unsupported", "the cache", "has tokens that the drafter has not seen"))
     if getattr(config, "use_mtp", None):
-        raise Unavailable(Refusal("unsupported", "use_mtp", "is set"))
+        return Mtp(owner, asked_for)
     if getattr(config, "speculation_type", None):
         raise Unavailable(Refusal("unsupported", "speculation_type", "is set"))
     return Assistant(assistant, owner, asked_for or _USUAL_DRAFT, given, config.num_return_sequences or 1)

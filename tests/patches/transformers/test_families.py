@@ -26,7 +26,7 @@ from accel._registry._op import OPS
 from helpers import TESTS, assert_close, can_serve, fallbacks, kernel_calls, on_demand
 
 each_family = pytest.mark.parametrize("model_type", BY_TYPE)
-PROVED = patch_names() - {"generate", "compact", "flash_lengths", "reuse"}  # which have tests of their own
+PROVED = patch_names() - {"generate", "compact", "flash_lengths", "reuse", "mtp"}  # which have tests of their own
 ROWS = [(family.model_type, name) for family in FAMILIES for name in family.patches if name in PROVED]
 ATTENTIONS = ("attention", "vision_attention", "packed_attention")
 OPTIONS = ("fused_loss", "mixed_batches")
