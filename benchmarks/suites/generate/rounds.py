@@ -86,8 +86,8 @@ def _count_a_round(model: Any, arguments: dict[str, Any]) -> dict[str, int]:
         run(speculation)
         rounds.append({name: totals[name] - before[name] for name in ("launches", "drafter_launches", "host_syncs")})
 
-    def draft_apart(speculation: Speculation) -> Tensor | None:
-        before, drafts = totals["launches"], draft(speculation)
+    def draft_apart(speculation: Speculation, count: int) -> Tensor | None:
+        before, drafts = totals["launches"], draft(speculation, count)
         if drafts is None and len(rounds) < 2:
             raise Unavailable("the drafter had no guess")
         totals["drafter_launches"] += totals["launches"] - before

@@ -6,7 +6,7 @@ so does all that wraps the model. This can go once transformers decodes images a
 
 import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -124,7 +124,7 @@ def _text_model(guard: StepGuard, model: Any, **inputs: Any) -> Any:
     return _prefill_or_step(guard, model, inputs)
 
 
-def _prefill_or_step(guard: StepGuard, model: Any, inputs: Mapping[str, Any]) -> Any:
+def _prefill_or_step(guard: StepGuard, model: Any, inputs: dict[str, Any]) -> Any:
     call = current(Generation)
     if call is None or current(Step) is not None:  # a hook may call any model
         return model(**inputs)

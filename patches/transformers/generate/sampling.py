@@ -204,8 +204,9 @@ def _draw_on_a_cpu(module: ModuleType) -> None:
 def process(processors: Any, input_ids: Tensor, scores: Tensor) -> Any:
     """Calls a list of logits processors as the patched loop does."""
     filters = _in_force.get("filters")
-    is_fused = filters and filters.has_top_k(processors)
-    return filters(processors, input_ids, scores) if is_fused else processors(input_ids, scores)
+    if filters and filters.has_top_k(processors):
+        return filters(processors, input_ids, scores)
+    return processors(input_ids, scores)
 
 
 def sample(scores: Tensor) -> Tensor:
