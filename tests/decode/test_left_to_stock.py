@@ -23,7 +23,7 @@ def model():
 def assert_left_to_stock(model, fallback, options=dict, batch=None):
     batch = batch or text_batch()
     stock = generate(model, batch, 4, min_new_tokens=None, **options())
-    accel.patch_all()
+    accel.patch_all(skip="speculation")
     with decoding() as totals:
         output = generate(model, batch, 4, min_new_tokens=None, **options())
     assert_same(output, stock)

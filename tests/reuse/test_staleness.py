@@ -111,6 +111,17 @@ def test_a_change_to_the_model(part, change):
     assert token_hits in ((11, 17) if part == "tower" else (0,))
 
 
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_vl"])
+def test_a_change_to_one_tokens_embedding(model_type):
+    def program():
+        model = family_models.build(model_type)
+        first = ask(model, PROMPT[:10])
+        model.get_input_embeddings().weight.data[PROMPT[6]] *= -1
+        return first, ask(model, PROMPT[:10])
+
+    assert like_stock(program).token_hits == (6 if model_type == "qwen3_vl" else 0)
+
+
 def test_another_dtype():
     def narrow(model):
         model.bfloat16()

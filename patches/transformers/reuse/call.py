@@ -88,7 +88,8 @@ class Reusing:
         if note_refusal("reuse", guard.why_not(self._owner, model, inputs)):
             return None
         try:
-            state = State(model, tokens_in(inputs).device, relevant_options(model.config, inputs, _BY_TOKEN))
+            options = relevant_options(model.config, inputs, _BY_TOKEN)
+            state = State(model, tokens_in(inputs).device, options, _unread_weights(model, inputs))
             self.prefill = Prefill(guard.text, model, inputs, state)
         except Unavailable as error:
             note_refusal("reuse", refusal_in(error, "the text model"))
@@ -145,3 +146,9 @@ class Reusing:
                 pick = functools.partial(by_column, place, prefill.length - left_out - len(prompt))
                 tokens = torch.cat([prompt, answers[row, :count]])
                 prefill.keep_row(tokens, layers, place, pick, len(prompt), with_states=count == steps)
+
+
+def _unread_weights(model: Any, inputs: Mapping[str, Any]) -> dict[Any, Any]:
+    """Given embeddings, a text model does not read its table of them, which is a fifth of a small model."""
+    parts = () if inputs.get("inputs_embeds") is None else model.get_input_embeddings().modules()
+    return {part: dict.fromkeys(part._parameters) for part in parts}

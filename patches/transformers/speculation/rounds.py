@@ -41,15 +41,16 @@ class Speculation:
         """`plain_loop` takes a loop of transformers', and that one's arguments."""
         note_run("speculation", GENERATION)
         runner, self._prompt_length = self._runner, input_ids.shape[1]
+        self._device = input_ids.device  # where the logits processors are, which may be the host
         self._answers = answers = Answers(input_ids, self._options)
         logits = runner.prefill(partial(self._prefill, plain_loop, input_ids))
-        self._choose(logits[:, None].to(input_ids.device), None)
+        self._choose(logits[:, None], None)
         if any(answers.is_running):
             may_change = bool(why_callbacks_may_write(self._options))
             self._prompt: Prompt | None = Prompt(input_ids, runner.mask, runner.positions, runner.hidden, may_change)
             hidden = None if runner.hidden is None else runner.hidden[:, -1:].clone()
             self._news.append(Accepted(copy.deepcopy(answers.tokens), hidden))
-            with using(input_ids.device), keeping_casts(self._owner, len(input_ids), self._options):
+            with using(runner.positions.device), keeping_casts(self._owner, len(input_ids), self._options):
                 self._decode(may_change)
         if (streamer := self._options.get("streamer")) is not None:
             streamer.end()
@@ -89,7 +90,7 @@ class Speculation:
         input_ids = send(torch.tensor([row[-1:] for row in answers.tokens], device="cpu"), decoder.device)
         if drafts is not None:
             input_ids = torch.cat([input_ids, drafts], 1)
-        self._choose(self._runner.logits(input_ids).float(), drafts)
+        self._choose(self._runner.logits(input_ids), drafts)
 
         new = Accepted([row[length:] for row, length in zip(answers.tokens, before, strict=True)], self._runner.hidden)
         decoder.accept(new.counts)
@@ -116,8 +117,8 @@ class Speculation:
 
     def _choose(self, logits: Tensor, drafts: Tensor | None) -> None:
         """Extends the answers from the logits of [rows, 1 + drafted tokens, vocabulary]."""
-        answers = self._answers
-        drafts = logits.new_zeros(len(logits), 0, dtype=torch.long) if drafts is None else drafts
+        answers, logits = self._answers, logits.to(self._device, torch.float32)
+        drafts = logits.new_zeros(len(logits), 0, dtype=torch.long) if drafts is None else drafts.to(self._device)
         if self._goes_in_lockstep():
             self._choose_in_lockstep(logits, drafts)
             return
@@ -147,7 +148,7 @@ class Speculation:
                 return
 
     def _with_drafts(self, lengths: list[int], drafts: Tensor) -> Tensor:
-        input_ids = self._answers.sequences(max(self._answers.lengths) + drafts.shape[1]).to(drafts.device)
+        input_ids = self._answers.sequences(max(self._answers.lengths) + drafts.shape[1])
         starts = send(torch.tensor(lengths, device="cpu"), drafts.device)
         columns = starts[:, None] + torch.arange(drafts.shape[1], device=drafts.device)
         return input_ids.scatter(1, columns, drafts.to(input_ids.dtype))

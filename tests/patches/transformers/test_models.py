@@ -238,7 +238,7 @@ def test_each_patch_can_be_skipped_and_the_others_are_right_without_it(stock_run
 
 def test_with_every_patch_skipped_stock_runs(stock_run):
     model, batch, stock = stock_run
-    others = {"decode_graph", "stop_check", "decode_casts", "lora", "sampling", "processor"}
+    others = {"decode_graph", "stop_check", "decode_casts", "lora", "sampling", "processor", "speculation"}
     accel.patch_all(skip=patch_names() | others)
     with kernel_calls("cpu") as calls:
         assert_identical(tiny_model.train(model, batch), stock)
