@@ -4,6 +4,7 @@ They are kept beside the model, so that its modules, its state dict and its pick
 """
 
 import json
+import os
 import sys
 import weakref
 from collections.abc import Iterable
@@ -21,7 +22,32 @@ PREFIX = "mtp."
 Tensors = dict[str, Tensor]
 _FAMILIES = [family for family in FAMILIES if "mtp" in family.patches]
 _kept: weakref.WeakKeyDictionary[Any, Tensors] = weakref.WeakKeyDictionary()
-_in_memory: weakref.WeakSet[Any] = weakref.WeakSet()  # the others' tensors are mapped from their files
+
+
+class _Mapped(Tensors):
+    """Tensors that are still their files' pages. To read one after its file was written over could end the process."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._versions: dict[int, object] = {}  # by descriptor, which outlasts a file's removal
+        for file in files:
+            with require("safetensors").safe_open(file, "pt", device="cpu") as opened:
+                names = [name for name in opened.keys() if name.startswith(PREFIX)]  # noqa: SIM118
+                self.update({name: opened.get_tensor(name) for name in names})
+            if names:
+                descriptor = os.open(file, os.O_RDONLY)
+                weakref.finalize(self, os.close, descriptor)
+                self._versions[descriptor] = _version_of(descriptor)
+
+    def is_intact(self) -> bool:
+        return all(_version_of(descriptor) == version for descriptor, version in self._versions.items())
+
+
+def _version_of(descriptor: int) -> object:
+    try:
+        found = os.fstat(descriptor)
+    except OSError:  # as when another host has removed it
+        return None
+    return found.st_size, found.st_mtime_ns
 
 
 def mtp_family(model: Any) -> Family | None:
@@ -36,7 +62,7 @@ def declared_layers(model: Any) -> int | None:
 
 def keep(model: Any, files: Iterable[str]) -> None:
     """From the files that the model is loaded from. That reads only their headers, and outlasts their removal."""
-    _kept[model] = _mapped(Path(file) for file in files if str(file).endswith(".safetensors"))
+    _kept[model] = _Mapped(Path(file) for file in files if str(file).endswith(".safetensors"))
 
 
 def kept_tensors(model: Any) -> Tensors:
@@ -50,9 +76,10 @@ def kept_tensors(model: Any) -> Tensors:
         raise Unavailable(Refusal("absent", "the checkpoint", f"{source} has no mtp.* tensors in safetensors files"))
     if getattr(tensors.get(f"{PREFIX}norm.weight"), "shape", None) != (model.config.get_text_config().hidden_size,):
         raise Unavailable(Refusal("unsupported", "the checkpoint", f"{source} has a head of another size or format"))
-    if model not in _in_memory:  # a save may write over those files
+    if isinstance(tensors, _Mapped):  # and a save may write over those files
+        if not tensors.is_intact():
+            raise Unavailable(Refusal("failed", "the checkpoint", f"{source} was written over after it was loaded"))
         tensors = _kept[model] = {name: tensor.clone() for name, tensor in tensors.items()}
-        _in_memory.add(model)
     return tensors
 
 
@@ -88,18 +115,9 @@ def _found_by_name(model: Any) -> Tensors:
 
     try:
         try:
-            return _mapped([find("model.safetensors")])
+            return _Mapped([find("model.safetensors")])
         except OSError:
             files = json.loads(find("model.safetensors.index.json").read_text())["weight_map"]
-        return _mapped(map(find, sorted({file for name, file in files.items() if name.startswith(PREFIX)})))
+        return _Mapped(map(find, sorted({file for name, file in files.items() if name.startswith(PREFIX)})))
     except Exception as error:
         raise Unavailable(Refusal("failed", "the checkpoint", f"{source} cannot be read: {describe(error)}")) from error
-
-
-def _mapped(files: Iterable[Path]) -> Tensors:
-    tensors: Tensors = {}
-    for file in files:
-        with require("safetensors").safe_open(file, "pt", device="cpu") as opened:
-            names = opened.keys()
-            tensors |= {name: opened.get_tensor(name) for name in names if name.startswith(PREFIX)}
-    return tensors

@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 import accel
 from accel._graph import graphs_for
 from accel.patches.transformers.speculation import mtp, planning
-from generation import generate
+from generation import cache_of, generate, passing
 from helpers import assert_close, fallbacks, on_demand, slow_in_triton
 
 MTP = {"use_mtp": True}
@@ -201,3 +201,21 @@ def test_another_family_runs_stock():
     with pytest.raises(ValueError, match="num_mtp_layers"):
         generate(family_models.build("qwen3_vl"), {"input_ids": torch.tensor([[1, 2, 3]])}, 3, **MTP)
     assert fallbacks("speculation") == {("unsupported", "use_mtp")}
+
+
+@pytest.mark.parametrize("new", [[], [7, 8, 9]], ids=["one token", "several"])
+def test_a_second_turn_from_a_passed_cache(released, new):
+    model = load(released())
+
+    def two_turns(**options):
+        first = generate(model, {"input_ids": torch.tensor([[1, 2, 3, 4]])}, 4, **options)
+        ids = torch.tensor([first.sequences[0].tolist() + new])
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        return generate(model, inputs, 4, **passing(cache_of(first)), **options).sequences.tolist()
+
+    plain = two_turns()
+    accel.patch_all(strict=True)
+    assert two_turns(**MTP) == plain
+    model.get_decoder().layers[0].mlp.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="cannot use the MTP head"):
+        two_turns(**MTP)

@@ -144,3 +144,15 @@ def test_an_fp8_head_is_expanded_for_a_model_that_is_not_quantised(tmp_path):
     load(tmp_path / "a").save_pretrained(tmp_path / "b")
     weight, _ = head[name].bfloat16(), head.pop(f"{name}_scale_inv")
     assert_equal(saved(tmp_path / "b"), head | {name: torch.cat([weight[:128] * 2, weight[128:] / 4])})
+
+
+@pytest.mark.parametrize("size", [8, None], ids=["shorter", "as long"])
+def test_a_source_that_is_written_over_in_place_costs_only_the_head(tmp_path, size):
+    release(folder := tmp_path / "source")
+    accel.patch_all(strict=True)
+    model = load(folder).double()  # so that its own weights are no longer the file's pages
+    file = folder / "model.safetensors"
+    file.write_bytes(bytes(size or file.stat().st_size))
+    model.save_pretrained(tmp_path / "tuned")
+    assert not any(name.startswith("mtp.") for name in saved(tmp_path / "tuned"))
+    assert fallbacks("mtp") == {("failed", "the checkpoint")}

@@ -80,12 +80,13 @@ def test_adapters_on_the_projections_and_autocast(monkeypatch):
     assert all(calls[name] for name in OPS)
 
 
-def test_a_hook_on_the_convolution_runs_as_in_plain_decoding(monkeypatch):
-    """That is in no step."""
+def test_a_hook_on_the_convolution_leaves_the_call_to_stock():
     model = build()
     nets_of(model)[0].conv1d.register_forward_hook(lambda *call: call[2] * 2)
-    totals, *_ = like_plain(model, text_batch(), scripted(monkeypatch, now_and_then))
-    assert totals.accepted_tokens == 18
+    accel.patch_all(strict=True)
+    with pytest.raises(ValueError, match=r"batch_size = 1|stateful"):
+        generate(model, text_batch(), prompt_lookup_num_tokens=3)
+    assert fallbacks("speculation") == {("hooked", "layers.0.linear_attn.conv1d")}
 
 
 def replace_the_norm_of_keys(net, monkeypatch):

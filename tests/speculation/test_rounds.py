@@ -138,7 +138,63 @@ def test_the_returned_cache_ends_with_the_answer(model_type, rows, monkeypatch):
     assert cache_of(output).get_seq_length() == cache_of(plain).get_seq_length()
 
 
-def test_a_second_turn_from_a_passed_cache():
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5"])
+def test_the_cache_has_the_last_token_of_a_row_that_ends_early(model_type, monkeypatch):
+    """That row ends in the last round, on a token that was not drafted."""
+    model, batch = build(model_type), text_batch()
+    drafting = scripted(monkeypatch, lambda row, index: (row, index) == (0, 2))
+    _, output, plain = like_plain(model, batch, drafting, 4, **ending_after(batch, [3, 4]))
+    for states, expected in zip(*(states_of(cache_of(each)) for each in (output, plain)), strict=True):
+        assert_close(states[0], expected[0], 1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5"])
+def test_after_ctrl_c_the_passed_cache_is_the_prompts(model_type):
+    from transformers import DynamicCache
+
+    model, batch = build(model_type), {"input_ids": torch.tensor([[1, 2, 3] * 4])}
+    expected, cache = cache_of(generate(model, batch, 1)), DynamicCache(config=model.get_decoder().config)
+
+    class Interrupted(Streamer):
+        def put(self, tokens):
+            super().put(tokens)
+            if len(self.calls) == 9:
+                raise KeyboardInterrupt
+
+    accel.patch_all(strict=True)
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, batch, streamer=Interrupted(), **passing(cache), **LOOKUP)
+    assert_close(states_of(cache), states_of(expected), 1e-4)
+
+
+def test_a_wrong_draft_may_lead_where_no_token_is_allowed():
+    model, batch = build("qwen3"), {"input_ids": torch.tensor([[5, 5, 9, 9, 5]])}
+    options = {"do_sample": True, "suppress_tokens": [each for each in range(tiny_model.VIDEO + 1) if each != 5]}
+    accel.patch_all(strict=True)
+    output = generate(model, batch, 4, bad_words_ids=[[9, 5]], **options, **LOOKUP)
+    assert output.sequences[0, 5:].tolist() == [5] * 4
+    assert accel.status().speculation.accepted_tokens < accel.status().speculation.drafted_tokens
+    with pytest.raises(RuntimeError, match="no token to sample"):
+        generate(model, batch, 4, bad_words_ids=[[5, 5, 5]], **options, **LOOKUP)
+
+
+@pytest.mark.parametrize("case", ["compiled", "hook", "right padding"])
+def test_models_and_batches_that_are_left_to_stock(case):
+    model, batch = build("qwen3"), {"input_ids": torch.tensor([[1, 2, 3] * 3])}
+    if case == "compiled":
+        model._compiled_call_impl = model._call_impl  # as `model.compile()` sets it, without the wait
+    if case == "hook":
+        model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    if case == "right padding":
+        batch["attention_mask"] = (torch.arange(9) < 7).long()[None]
+    stock = generate(model, batch, 4, **LOOKUP)
+    accel.patch_all(strict=True)
+    assert generate(model, batch, 4, **LOOKUP).sequences.tolist() == stock.sequences.tolist()
+    assert fallbacks("speculation")
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "assistant"])
+def test_a_second_turn_from_a_passed_cache(drafter):
     model, batch = build("qwen3"), {"input_ids": torch.tensor([[1, 2, 3] * 4])}
 
     def two_turns(**options):
@@ -149,7 +205,8 @@ def test_a_second_turn_from_a_passed_cache():
 
     plain = two_turns()
     accel.patch_all(strict=True)
-    assert two_turns(**LOOKUP) == plain
+    assert two_turns(**(LOOKUP if drafter == "lookup" else {"assistant_model": build("llama")})) == plain
+    assert not fallbacks("speculation")
     assert accel.status().speculation.rounds
 
 

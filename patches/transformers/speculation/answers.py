@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from accel._internal import send
-from accel.patches.transformers.speculation.choosing import is_stock
+from accel.patches.transformers.speculation.choosing import NO_TOKEN, is_stock
 
 
 class Answers:
@@ -58,6 +58,8 @@ class Answers:
             for depth, token in enumerate(tokens):
                 if not self.is_running[row]:
                     break
+                if token == NO_TOKEN:
+                    raise RuntimeError("the logits processors have left no token to sample")
                 self.tokens[row].append(token)
                 self.is_running[row] = token not in self._ends and len(self.tokens[row]) < self._most
                 for name, rows in self._by_row.items():
@@ -94,5 +96,5 @@ class Answers:
         """The prompts and so many columns of the answers, or else those that are shown."""
         columns = self.columns if columns is None else columns
         rows = [row[:columns] + [self._pad] * (columns - len(row)) for row in self.tokens]
-        answers = torch.tensor(rows, dtype=self._prompts.dtype, device="cpu")
+        answers = torch.tensor(rows, dtype=torch.long, device="cpu")
         return torch.cat([self._prompts, send(answers, self._prompts.device)], 1)

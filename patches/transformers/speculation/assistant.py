@@ -9,7 +9,7 @@ from torch import Tensor
 
 from accel.patches.transformers.generate.guards import guard_of
 from accel.patches.transformers.speculation.drafter import Autoregressive, Prompt
-from accel.patches.transformers.speculation.runner import Runner, why_not_ragged
+from accel.patches.transformers.speculation.runner import Runner, why_not_a_runner
 from accel.plugin import Refusal, Unavailable
 
 _MEDIA = (
@@ -22,7 +22,7 @@ _ONE_GREEDY_TOKEN |= {"use_cache": True, "cache_implementation": None, "prompt_l
 
 
 class Assistant(Autoregressive):
-    """`given` has the keywords of the call of `generate`. Raises `Unavailable` for a model that is not covered."""
+    """`given` has the call's keywords, with its pixels. Raises `Unavailable` for a model that is not covered."""
 
     def __init__(self, assistant: Any, target: Any, most: int, given: Mapping[str, Any], copies: int) -> None:
         self.most, self._copies = most, copies
@@ -30,7 +30,7 @@ class Assistant(Autoregressive):
         if text.config.vocab_size != target.config.get_text_config().vocab_size:
             raise Unavailable(Refusal("unsupported", "the assistant", "has another vocabulary"))
         cache = sys.modules["transformers.cache_utils"].DynamicCache(config=text.config)
-        if refusal := why_not_ragged(text, cache, {}):
+        if refusal := why_not_a_runner(assistant, cache, {}):
             raise Unavailable(refusal._replace(predicate=f"{refusal.predicate}, in the assistant"))
         self._runner = Runner(assistant, cache)
         forward = getattr(assistant, "get_base_model", lambda: assistant)().forward
@@ -39,7 +39,8 @@ class Assistant(Autoregressive):
 
     def start(self, prompt: Prompt) -> None:
         runner, assistant = self._runner, self._runner.owner
-        rows = {"input_ids": prompt.input_ids, "attention_mask": prompt.mask}
+        mask = None if prompt.mask is None else prompt.mask[:, -prompt.input_ids.shape[1] :]
+        rows = {"input_ids": prompt.input_ids, "attention_mask": mask}
         inputs = {name: value[:: self._copies] for name, value in rows.items() if value is not None} | self._media
         inputs = {name: t.to(assistant.device) if isinstance(t, Tensor) else t for name, t in inputs.items()}
         guard = guard_of(assistant.get_decoder())

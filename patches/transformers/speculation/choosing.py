@@ -15,6 +15,7 @@ from torch import Tensor
 from accel._internal import author_of, send
 from accel.patches.transformers.generate import sampling
 
+NO_TOKEN = -1
 _WARPERS = "Temperature TopK TopP TopH MinP Typical Epsilon Eta"
 _READ_ONLY_SCORES = {f"{name}LogitsWarper" for name in _WARPERS.split()}
 _READ_ONLY_SCORES |= {"SuppressTokensLogitsProcessor", "InfNanRemoveLogitsProcessor", "LogitNormalization"}
@@ -53,15 +54,22 @@ class Chooser:
         self, with_drafts: Callable[[], Tensor], lengths: Sequence[int], logits: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Likewise for several. Each row has its own length in `with_drafts()`, and then its drafted tokens."""
-        scores = logits
+        scores, may_be_stuck = logits, False
         for reads_rows, run in groupby(self._processors, lambda each: type(each).__name__ in _READ_A_ROW):
             processors = type(self._processors)(run)
             if reads_rows:
                 scores = _row_by_row(processors, with_drafts(), lengths, scores)
+                may_be_stuck = self._do_sample
             else:
                 flat = scores.flatten(0, 1)
                 scores = sampling.process(processors, flat.new_zeros(len(flat), 0).long(), flat).reshape_as(logits)
-        return self._tokens(scores.flatten(0, 1)).view(logits.shape[:2]), scores
+        flat = scores.flatten(0, 1)
+        if not may_be_stuck:
+            return self._tokens(flat).view(logits.shape[:2]), scores
+        # A wrong draft may lead where every token is banned, and a draw there would raise.
+        is_stuck = ~flat.amax(-1).isfinite()
+        tokens = self._tokens(flat.masked_fill(is_stuck[:, None], 0)).masked_fill(is_stuck, NO_TOKEN)
+        return tokens.view(logits.shape[:2]), scores
 
     def _tokens(self, scores: Tensor) -> Tensor:
         return sampling.sample(scores) if self._do_sample else scores.argmax(-1)

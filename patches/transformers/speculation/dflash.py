@@ -64,9 +64,7 @@ class DFlash(Drafter):
         hidden = torch.nn.functional.pad(latest.hidden, (0, 0, 0, width - latest.hidden.shape[1]))
         context, columns = self._advance(latest.counts, width, self._block_size)
         inputs = {"hidden": hidden.to(self._weight), "embeds": embeds.to(self._weight), "columns": columns}
-        record.counters["generate"].update(row_steps=len(blocks))
-        step = partial(_fill_block, self._draft, context)
-        states = self._replays.take(step, inputs, context, self._may_change).last_hidden_state[:, 1 : count + 1]
+        states = self._step(context, inputs).last_hidden_state[:, 1 : count + 1]
         drafts: Tensor = call_layer(self._head, states.to(latest.hidden).contiguous()).argmax(-1)
         return drafts
 
@@ -98,6 +96,10 @@ class DFlash(Drafter):
         features, angles = _features(self._draft, context, hidden, columns)
         for index, layer in enumerate(self._draft.layers):
             context.write(index, columns, *_keys_and_values(layer.self_attn, features, angles))
+
+    def _step(self, context: Context, inputs: Inputs) -> Any:
+        record.counters["generate"].update(row_steps=len(self._lengths))
+        return self._replays.take(partial(_fill_block, self._draft, context), inputs, context, self._may_change)
 
 
 def _fill_block(draft: Any, context: Context, inputs: Inputs) -> Any:

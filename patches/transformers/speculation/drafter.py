@@ -108,7 +108,7 @@ class Autoregressive(Drafter):
 
     def close(self) -> None:
         if hasattr(self, "decoder"):
-            self.decoder.close(0)
+            self.decoder.close()
 
 
 def _widened(hidden: Tensor | None, width: int) -> Tensor | None:

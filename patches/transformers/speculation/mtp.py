@@ -35,10 +35,12 @@ class Mtp(Autoregressive):
     def start(self, prompt: Prompt) -> None:
         """Each hidden state goes with the next token, and that token's position, as in transformers' `MtpModel`."""
         assert prompt.hidden is not None
-        hidden, ids, positions = prompt.hidden[:, :-1], prompt.input_ids[:, 1:], prompt.positions[..., 1:]
-        mask = None if prompt.mask is None else prompt.mask[:, :-1] * prompt.mask[:, 1:]
+        length = min(prompt.hidden.shape[1], prompt.input_ids.shape[1])  # without the tokens in the caller's cache
+        hidden, ids = prompt.hidden[:, -length:-1], prompt.input_ids[:, -length:][:, 1:]
+        positions, mask = prompt.positions[..., -length:][..., 1:], prompt.mask
+        mask = None if mask is None else mask[:, -length:-1] * mask[:, -length:][:, 1:]
         if not ids.shape[1]:  # a cache cannot be empty, so it begins with padding
-            hidden, ids, positions = prompt.hidden, prompt.input_ids, prompt.positions
+            hidden, ids, positions = prompt.hidden[:, -1:], prompt.input_ids[:, -1:], prompt.positions[..., -1:]
             mask = torch.zeros_like(ids)
         head, guard = self._head, guard_of(self._head)
         assert guard

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from accel._internal import current, entered, is_on, refusal_in
-from accel.patches.transformers.caches import cache_in, cached_length, why_not_a_plain_cache
+from accel._internal import current, entered, is_on, mtp_family, refusal_in
+from accel.patches.transformers.caches import cache_in, cached_length
 from accel.patches.transformers.calls import GENERATION
-from accel.patches.transformers.generate.guards import OUTPUTS, guard_of
+from accel.patches.transformers.generate.guards import OUTPUTS
 from accel.patches.transformers.speculation.assistant import Assistant
 from accel.patches.transformers.speculation.dflash import DFlash, is_dflash
 from accel.patches.transformers.speculation.drafter import Drafter
 from accel.patches.transformers.speculation.lookup import LONGEST_MATCH, Lookup
 from accel.patches.transformers.speculation.mtp import Mtp
 from accel.patches.transformers.speculation.rounds import Speculation
-from accel.patches.transformers.speculation.runner import why_not_ragged
+from accel.patches.transformers.speculation.runner import why_not_a_runner
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, reroute, rewrite
 
 _USUAL_DRAFT = 4  # tokens
@@ -65,14 +65,26 @@ def plan_speculation(loop: Callable[..., Any], owner: Any, options: Mapping[str,
         try:
             if refusal := _why_not(owner, options):
                 raise Unavailable(refusal)
-            return Speculation(owner, _drafter(owner, options, request.given), options)
+            drafter = _drafter(owner, options, request.given)
+            return Speculation(owner, drafter, options, is_given=cache_in(request.given) is not None)
         except Unavailable as error:
             note_refusal("speculation", refusal := refusal_in(error, "the drafter"))
             if is_dflash(options.get("assistant_model")):  # which stock cannot run
                 raise ValueError(f"accel cannot use the DFlash draft, since {refusal}") from error
+            if _asks_for_mtp(options["generation_config"]) and _has_only_our_head(owner):
+                raise ValueError(f"accel cannot use the MTP head, since {refusal}") from error
     if objection:
         raise objection
     return None
+
+
+def _has_only_our_head(owner: Any) -> bool:
+    return bool(mtp_family(owner)) and getattr(owner.config.get_text_config(), "num_mtp_layers", None) is None
+
+
+def _asks_for_mtp(config: Any) -> bool:
+    """Prompt lookup comes first."""
+    return bool(getattr(config, "use_mtp", None)) and config.prompt_lookup_num_tokens is None
 
 
 def _why_not(owner: Any, options: Mapping[str, Any]) -> Refusal | None:
@@ -89,13 +101,10 @@ def _why_not(owner: Any, options: Mapping[str, Any]) -> Refusal | None:
         return Refusal("unsupported", "gradients", "are enabled")
     if isinstance(options.get("logits_to_keep"), Tensor):
         return Refusal("unsupported", "logits_to_keep", "names positions of the prompt")
-    model = owner.get_decoder()
-    refusal = why_not_a_plain_cache(cache) or why_not_ragged(model, cache, options)
-    # The steps give the model's forward nothing but ids, and call none of the loop's methods.
-    guard = guard_of(model)
-    if refusal or not guard:
+    if refusal := why_not_a_runner(owner, cache, options):
         return refusal
-    return guard.why_not_the_forwards(owner, "_assisted_decoding", "_get_candidate_generator")
+    mask = options.get("attention_mask")  # from which some releases work out the positions after padding
+    return None if mask is None or mask[:, -1].all() else Refusal("unsupported", "a row", "is padded on the right")
 
 
 def _drafter(owner: Any, options: Mapping[str, Any], given: Mapping[str, Any]) -> Drafter:
@@ -111,12 +120,11 @@ def _drafter(owner: Any, options: Mapping[str, Any], given: Mapping[str, Any]) -
     asked_for = next((max(int(length), 1) for length in lengths if length not in (None, _STOCKS_DRAFT)), None)
     if not getattr(config, "use_mtp", None) and is_dflash(assistant):
         return DFlash(assistant, owner, asked_for)
-    if cached_length(cache_in(options)):
-        raise Unavailable(Refusal("unsupported", "the cache", "has tokens that the drafter has not seen"))
     if getattr(config, "use_mtp", None):
         return Mtp(owner, asked_for)
     if getattr(config, "speculation_type", None):
         raise Unavailable(Refusal("unsupported", "speculation_type", "is set"))
+    given = {} if cached_length(cache_in(options)) else given  # whose pixels may be those of the new tokens alone
     return Assistant(assistant, owner, asked_for or _USUAL_DRAFT, given, config.num_return_sequences or 1)
 
 

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +21,7 @@ from accel.patches.transformers.generate.step import run_step
 from accel.plugin import Unavailable
 
 _LEAST_ROOM = 256  # tokens
+_recording = threading.Lock()
 Slots = dict[int, list[Tensor]]
 
 
@@ -86,6 +89,7 @@ class RaggedDecoder:
         """What is added to a column to give its position ids."""
         self.lengths, self._last = [self._start] * rows, [0] * rows
         self._slots = {index: [_slotted(t, widest) for t in states] for index, states in self._own_states().items()}
+        self._saved: dict[int, list[Tensor]] = {}
         self._cache: RaggedCache | None = None
         self._replays: dict[int, Replays] = collections.defaultdict(partial(Replays, model, self.device))
         self.is_near_the_end = False
@@ -121,10 +125,7 @@ class RaggedDecoder:
         cache.locate(lengths, last, width)
         inputs["position_ids"] = self.offsets + (lengths[:, None] + torch.arange(width, device=self.device))
         inputs[self.guard.cache_name] = self.source
-        output = run_step(self.model, cache, inputs | ({"output_hidden_states": True} if hidden_layers else {}))
-        if hidden_layers:
-            output.hidden_states = tuple(output.hidden_states[index] for index in hidden_layers)
-        return output
+        return recording(partial(run_step, self.model, cache), inputs, hidden_layers)
 
     def _cache_with_room(self, width: int) -> RaggedCache:
         longest = max(self.lengths)
@@ -152,16 +153,25 @@ class RaggedDecoder:
         self.lengths, self._last = lengths, [0] * len(lengths)
 
     def save_states(self, row: int) -> None:
-        """Gives the caller's cache the recurrent states of a row that has just finished."""
-        for own, slots in zip(tree_leaves(self._own_states()), tree_leaves(self._slots), strict=True):
-            own[row] = slots[row, self._last[row]]
+        """Sets aside the recurrent states after a row's accepted tokens, since later steps write over its slots."""
+        self._saved[row] = [slots[row, self._last[row]].clone() for slots in tree_leaves(self._slots)]
 
-    def close(self, length: int) -> None:
-        """Leaves an ordinary cache of that `length`."""
+    def restore_states(self) -> None:
+        """The next step begins from those that are set aside."""
+        for row, saved in self._saved.items():
+            _copy([slots[row, 0] for slots in tree_leaves(self._slots)], saved)
+            self._last[row] = 0
+
+    def close(self, length: int | None = None) -> None:
+        """Leaves an ordinary cache of that `length`, with the states that are set aside. Or else the prefill's."""
         cache = self._cache
-        self._leave_the_buffers(length)
+        self._leave_the_buffers(length or self._start)
         if cache:
             cache.drop_room()
+        if length is None:
+            return
+        for row, saved in self._saved.items():
+            _copy([own[row] for own in tree_leaves(self._own_states())], saved)
         for layer in filter(is_recurrent, self.source.layers):
             if hasattr(layer, "cumulative_length_linear"):
                 layer.cumulative_length_linear.fill_(length)
@@ -178,3 +188,14 @@ def _slotted(states: Tensor, count: int) -> Tensor:
     slots = states.new_zeros(len(states), count, *states.shape[1:])
     slots[:, 0] = states
     return slots
+
+
+def recording(run: Callable[[Inputs], Any], inputs: Inputs, hidden_layers: Sequence[int]) -> Any:
+    """The output of a text model, whose `hidden_states` are those at these indices."""
+    if not hidden_layers:
+        return run(inputs)
+    # transformers 4 records them by wrapping the layers, so two threads would get each other's.
+    with _recording if sys.modules["transformers"].__version__.startswith("4.") else contextlib.nullcontext():
+        output = run(inputs | {"output_hidden_states": True})
+    output.hidden_states = tuple(output.hidden_states[index] for index in hidden_layers)
+    return output

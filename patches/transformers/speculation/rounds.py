@@ -1,6 +1,5 @@
 """The loop of a speculative call. In a round the drafter guesses, one step checks, and the host waits once."""
 
-import contextlib
 import copy
 import sys
 from collections.abc import Callable, Mapping
@@ -27,15 +26,16 @@ _NOT_FOR_THE_PREFILL = ("inputs_tensor", "assistant_model", "assistant_tokenizer
 
 
 class Speculation:
-    """One call of `owner.generate`. `options` are those of its loop."""
+    """One call of `owner.generate`. `options` are those of its loop, whose cache `is_given` by the caller or not."""
 
-    def __init__(self, owner: Any, drafter: Drafter, options: Mapping[str, Any]) -> None:
+    def __init__(self, owner: Any, drafter: Drafter, options: Mapping[str, Any], is_given: bool) -> None:
         self._owner, self._drafter, self._options = owner, drafter, options
         self._config = options["generation_config"]
         self._runner = Runner(owner, cache_in(options), drafter.hidden_layers)
         self._chooser = Chooser(options["logits_processor"], self._config.do_sample)
         self._pace = Pace(drafter.most)
         self._news: list[Accepted] = []
+        self._shows_the_cache = bool(self._config.return_dict_in_generate) or is_given
 
     def run(self, plain_loop: Callable[..., Any], input_ids: Tensor) -> Any:
         """`plain_loop` takes a loop of transformers', and that one's arguments."""
@@ -72,12 +72,30 @@ class Speculation:
     def _decode(self, may_change: bool) -> None:
         runner, answers = self._runner, self._answers
         runner.begin_steps(self._drafter.most + 1, may_change)
-        start = runner.decoder.lengths[0]
-        with contextlib.ExitStack() as stack:
-            stack.callback(lambda: runner.decoder.close(start + answers.columns - 1))
-            stack.callback(self._drafter.close)
+        self._start, length = runner.decoder.lengths[0], None
+        try:
             while any(answers.is_running):
                 self._round()
+            if self._shows_the_cache:
+                self._feed_the_last_tokens()
+            length = self._start + answers.columns - 1
+        finally:  # after an error the rows are at no common length, so the cache is the prefill's again
+            self._drafter.close()
+            runner.decoder.close(length)
+
+    def _feed_the_last_tokens(self) -> None:
+        """In plain decoding, the last token of a row that ends before another is in the cache too."""
+        answers, decoder = self._answers, self._runner.decoder
+        if shorter := [row for row, length in enumerate(answers.lengths) if length < answers.columns]:
+            decoder.restore_states()
+            decoder.lengths = [self._start + length - 1 for length in answers.lengths]
+            self._runner.logits(self._last_tokens())
+            for row in shorter:
+                decoder.save_states(row)
+
+    def _last_tokens(self) -> Tensor:
+        tokens = torch.tensor([row[-1:] for row in self._answers.tokens], device="cpu")
+        return send(tokens, self._runner.decoder.device)
 
     def _round(self) -> None:
         answers, decoder = self._answers, self._runner.decoder
@@ -87,7 +105,7 @@ class Speculation:
         count = self._pace.next_length() if to_go > 1 else 0
         guesses = self._draft(count or 1) if count or self._drafter.is_free else None
         drafts = None if guesses is None or not count else _moved(guesses, decoder.device)
-        input_ids = send(torch.tensor([row[-1:] for row in answers.tokens], device="cpu"), decoder.device)
+        input_ids = self._last_tokens()
         if drafts is not None:
             input_ids = torch.cat([input_ids, drafts], 1)
         self._choose(self._runner.logits(input_ids), drafts)
@@ -96,7 +114,7 @@ class Speculation:
         decoder.accept(new.counts)
         self._news.append(new)
         for row in running:
-            if not answers.is_running[row]:
+            if self._shows_the_cache and not answers.is_running[row]:
                 decoder.save_states(row)
         if drafts is None:
             record.counters["speculation"].update(plain_rounds=len(running))
@@ -133,8 +151,9 @@ class Speculation:
     def _goes_in_lockstep(self) -> bool:
         """A row that has run past a criterion's end could not get its recurrent states back."""
         has_states = any(map(is_recurrent, self._runner.cache.layers)) and len(self._answers.tokens) > 1
-        is_shown = self._config.return_dict_in_generate or getattr(self._runner.cache, "_is_user_defined", False)
-        return self._chooser.needs_lockstep or bool(has_states and is_shown and self._answers.has_other_criteria)
+        return self._chooser.needs_lockstep or bool(
+            has_states and self._shows_the_cache and self._answers.has_other_criteria
+        )
 
     def _choose_in_lockstep(self, logits: Tensor, drafts: Tensor) -> None:
         """All rows accept the same number."""

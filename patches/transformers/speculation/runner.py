@@ -10,18 +10,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from accel._internal import entered
+from accel._internal import entered, why_not_all_tolerated
 from accel.patches.transformers.attention_guards import why_not_static_rope
-from accel.patches.transformers.caches import cached_length, is_set
+from accel.patches.transformers.caches import cached_length, is_set, why_not_a_plain_cache
 from accel.patches.transformers.generate.guards import OUTPUTS, guard_of
 from accel.patches.transformers.layers.delta_step import why_not_all_served
 from accel.patches.transformers.module_guards import why_every_token_counts
-from accel.patches.transformers.speculation.ragged import RaggedDecoder
+from accel.patches.transformers.speculation.ragged import RaggedDecoder, recording
 from accel.plugin import Refusal
 
 T = TypeVar("T")
 LAST = (-1,)  # as `hidden_layers`: the text model's output, after its final norm
-_NOT_REACHED = "accel: speculation cannot go on, since the model's forward has been replaced. Use skip='speculation'"
+_NOT_REACHED = (
+    "accel: speculation cannot go on, since the model has swapped its cache for another, as prefix tuning does"
+)
 
 
 def why_not_ragged(model: Any, cache: Any, options: Mapping[str, Any]) -> Refusal | None:
@@ -39,11 +41,25 @@ def why_not_ragged(model: Any, cache: Any, options: Mapping[str, Any]) -> Refusa
     if any(each.training and getattr(each, "gradient_checkpointing", False) for each in (model, *model.layers)):
         return Refusal("unsupported", "gradient checkpointing", "is on in training mode, where it drops the cache")
     refusal = guard.why_not_the_code(model, cache) or guard.why_not_the_model(model) or why_not_all_served(model, cache)
+    # A hook on any part may treat the last position apart, as aLoRA does.
+    refusal = refusal or why_not_all_tolerated(model, "reshape")
     return refusal or why_not_static_rope(model) or why_every_token_counts(model)
 
 
+def why_not_a_runner(owner: Any, cache: Any, options: Mapping[str, Any]) -> Refusal | None:
+    """Its steps give the model's forward nothing but ids, and call none of the loop's methods."""
+    model = owner.get_decoder()
+    refusal, guard = why_not_a_plain_cache(cache) or why_not_ragged(model, cache, options), guard_of(model)
+    if refusal or not guard:
+        return refusal
+    owner = getattr(owner, "get_base_model", lambda: owner)()  # beneath PEFT
+    if any(each._compiled_call_impl is not None for each in (owner, owner.base_model)):
+        return Refusal("compiling", type(owner).__name__, "is compiled")
+    return guard.why_not_the_forwards(owner, "_assisted_decoding", "_get_candidate_generator")
+
+
 class Runner:
-    """Of `owner`, whose text model has passed `why_not_ragged`. It is entered in the context around each forward.
+    """Of `owner`, which has passed `why_not_a_runner`. It is entered in the context around each forward.
 
     With `hidden_layers`, `hidden` has the hidden states at those indices side by side, for the latest call's tokens.
     """
@@ -94,7 +110,7 @@ class Runner:
             return self._prefill(model, inputs, as_usual)
         names = "input_ids", "inputs_embeds", "use_cache"
         output = self.decoder.step({name: inputs.get(name) for name in names}, self._recorded)
-        self.hidden = self._take_hidden(output, output.hidden_states)
+        self.hidden = self._take_hidden(output)
         return output
 
     def _prefill(self, model: Any, inputs: dict[str, Any], as_usual: Callable[[dict[str, Any]], Any]) -> Any:
@@ -110,12 +126,12 @@ class Runner:
         if not self._hidden_layers:
             return as_usual(inputs)
         # A drafter needs them for every position, so no prefix is reused.
-        output = model(**inputs | ({"output_hidden_states": True} if self._recorded else {}))
-        hidden = self._take_hidden(output, [output.hidden_states[index] for index in self._recorded])
+        output = recording(lambda given: model(**given), inputs, self._recorded)
+        hidden = self._take_hidden(output)
         self.hidden = hidden if is_first else torch.cat([self.hidden, hidden], 1)  # type: ignore[list-item]
         return output
 
-    def _take_hidden(self, output: Any, recorded: Sequence[Tensor]) -> Tensor | None:
+    def _take_hidden(self, output: Any) -> Tensor | None:
         if self._recorded:
-            return torch.cat(list(recorded), -1)
+            return torch.cat(output.hidden_states, -1)
         return output.last_hidden_state if self._hidden_layers else None
