@@ -78,6 +78,8 @@ def test_the_ops_of_decoding_are_timed_forward_at_their_sizes(add_plugin):
     cases = ops.cases([tiny_model.describe()], [1, 32, 256], torch.device("cpu"), torch.float32)
     cases = [case for case in cases if not OPS[case.op].differentiable and case.op not in ("dropout_mask", "digest")]
     assert {(case.name, case.tokens) for case in cases} == {
+        ("conv_step forward", 1),
+        ("delta_rule_step forward", 1),
         ("decode_attention forward", 32),
         ("decode_attention forward", 256),
         ("shared_decode_attention forward", 32),

@@ -17,6 +17,7 @@ def forward():
     def run():
         with kernel_calls("cpu") as calls, torch.no_grad():
             model.model(**{name: value for name, value in batch.items() if name != "labels"})
+        del calls["linear"]  # whether that serves these rows depends on the CPU
         return calls
 
     return run

@@ -169,10 +169,12 @@ def test_from_the_hubs_cache_without_running_its_code(qwen3, tmp_path, monkeypat
     repository, commit = tmp_path / "models--someone--draft", "0" * 40
     (folder := repository / "snapshots" / commit).mkdir(parents=True)
     write(folder, qwen3, auto_map={"AutoModel": "dflash.DFlashDraftModel"})
+    (repository / "refs").mkdir()
+    (repository / "refs/tuned").write_text(commit)
     (folder / "dflash.py").write_text("raise SystemExit")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    draft = load_dflash("someone/draft", family_models.build("qwen3").bfloat16(), revision=commit)
+    draft = load_dflash("someone/draft", family_models.build("qwen3").bfloat16(), revision="tuned")
     assert {weight.dtype for weight in draft.parameters()} == {torch.bfloat16}
     assert draft.rotary_emb.inv_freq.dtype == torch.float32
 

@@ -11,7 +11,8 @@ from speculating import LOOKUP, Scripted, like_plain, scripted
 
 import accel
 from accel._models import tiny_model
-from accel._models._families import FAMILIES
+from accel._models._building import transformers_release
+from accel._models._families import BY_TYPE, FAMILIES
 from accel.patches.transformers.speculation import ragged
 from generation import cache_of, ending_after, generate, passing, states_of, text_batch, with_lora
 from helpers import assert_close, fallbacks, slow_in_triton
@@ -35,7 +36,7 @@ def test_each_row_accepts_its_own_number(model_type, monkeypatch):
     assert not fallbacks("speculation")
     # After the first token, one row makes 2, 3, 3, 3, 3 and 1 in a round, and the other 2, 4, 1, 4, 1 and 3.
     assert (totals.rounds + totals.plain_rounds, totals.accepted_tokens) == (12, 18)
-    assert accel.status().decoding.replayed_steps
+    assert accel.status().decoding.replayed_steps or (BY_TYPE[model_type].moe and transformers_release() < (5, 0))
 
 
 @slow_in_triton

@@ -49,6 +49,7 @@ def why_not_ragged(model: Any, cache: Any, options: Mapping[str, Any]) -> Refusa
 def why_not_a_runner(owner: Any, cache: Any, options: Mapping[str, Any]) -> Refusal | None:
     """Its steps give the model's forward nothing but ids, and call none of the loop's methods."""
     model = owner.get_decoder()
+    model = getattr(owner, "model", owner) if model is owner else model  # Omni's thinker, in some releases
     refusal, guard = why_not_a_plain_cache(cache) or why_not_ragged(model, cache, options), guard_of(model)
     if refusal or not guard:
         return refusal
