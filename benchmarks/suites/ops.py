@@ -45,11 +45,14 @@ def _planned_cases(plan: BenchmarkPlan) -> Iterator["OpCase"]:
     return cases(list(map(describe, names)), tokens, plan.device, plan.dtype)
 
 
+_NOT_ON_EVERY_BACKEND = ("digest", "conv_step", "delta_rule_step")  # where their reference runs
+
+
 def cases(
     models: Sequence[Description], tokens: Sequence[int], device: torch.device, dtype: torch.dtype
 ) -> Iterator["OpCase"]:
     for op in OPS.values():
-        if op.optional and not is_offered(op.name, device):
+        if (op.optional or op.name in _NOT_ON_EVERY_BACKEND) and not is_offered(op.name, device):
             continue
         if device.type == "cpu" and op.name in _ATTENTIONS and dtype != torch.bfloat16:
             continue  # the CPU's kernels are for bf16 alone

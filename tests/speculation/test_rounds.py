@@ -15,7 +15,7 @@ from accel._models._building import transformers_release
 from accel._models._families import BY_TYPE, FAMILIES
 from accel.patches.transformers.speculation import ragged
 from generation import cache_of, ending_after, generate, passing, states_of, text_batch, with_lora
-from helpers import assert_close, fallbacks, slow_in_triton
+from helpers import assert_close, can_serve, fallbacks, kernel_calls, slow_in_triton
 
 COVERED = [family.model_type for family in FAMILIES if "generate" in family.patches]
 
@@ -45,8 +45,19 @@ def test_on_each_device_from_a_graph(target, monkeypatch):
     model, batch = tiny_model.build().to(target.device), tiny_model.batch(target.device)
     totals, *_ = like_plain(model, batch, scripted(monkeypatch, now_and_then))
     assert totals.accepted_tokens == 18
-    assert [each.calls for each in accel.status().kernels if each.op == "decode_attention" and each.calls]
     assert accel.status().decoding.replayed_steps or target.rig == "triton"
+
+
+@slow_in_triton
+def test_the_devices_kernel_checks_the_drafts_in_bf16(target, monkeypatch):
+    model, batch = tiny_model.build().to(target.device, torch.bfloat16), text_batch(target.device)
+    options = {"sequence_bias": [[[5], 50.0]]}  # since two tokens can tie
+    plain = generate(model, batch, 5, **options)
+    accel.patch_all(strict=True)
+    with kernel_calls(target.backend) as calls:
+        output = generate(model, batch, 5, **options, **scripted(monkeypatch)(plain))
+    assert calls["decode_attention"] == 2 * can_serve("decode_attention", target.device)  # one round of two layers
+    assert_close(output.logits, plain.logits, 0.03)
 
 
 def test_a_cache_that_outgrows_its_buffers(monkeypatch):
