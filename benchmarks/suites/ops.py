@@ -33,6 +33,7 @@ _SECONDS_PER_TURN = 0.02
 _CALLS_QUEUED = 10
 _ATTENTIONS = ("attention", "varlen_attention", "prefix_attention")
 _MOST_DECODED_ROWS = 32
+_NOT_ON_EVERY_BACKEND = ("digest", "conv_step", "delta_rule_step")  # where their reference runs
 _LONGEST_SHARED_PROMPT = 4096  # the reference copies it for each row
 _CYCLES_PER_SECOND = 2e9  # of a GPU, at most
 _copy_step = functools.cache(new_copy)
@@ -43,9 +44,6 @@ def _planned_cases(plan: BenchmarkPlan) -> Iterator["OpCase"]:
     names = list(RELEASED) if options.full and not options.model else [options.model or plan.usual_model]
     tokens = options.tokens or (_ALL_TOKENS if options.full else [1, 4096])
     return cases(list(map(describe, names)), tokens, plan.device, plan.dtype)
-
-
-_NOT_ON_EVERY_BACKEND = ("digest", "conv_step", "delta_rule_step")  # where their reference runs
 
 
 def cases(

@@ -151,11 +151,12 @@ def test_the_returned_cache_ends_with_the_answer(model_type, rows, monkeypatch):
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5"])
-def test_the_cache_has_the_last_token_of_a_row_that_ends_early(model_type, monkeypatch):
-    """That row ends in the last round, on a token that was not drafted."""
+@pytest.mark.parametrize("length", [1, 3])
+def test_the_cache_has_the_last_token_of_a_row_that_ends_early(model_type, length, monkeypatch):
+    """That row ends with the prefill, or in the last round on a token that was not drafted."""
     model, batch = build(model_type), text_batch()
     drafting = scripted(monkeypatch, lambda row, index: (row, index) == (0, 2))
-    _, output, plain = like_plain(model, batch, drafting, 4, **ending_after(batch, [3, 4]))
+    _, output, plain = like_plain(model, batch, drafting, 4, **ending_after(batch, [length, length + 1]))
     for states, expected in zip(*(states_of(cache_of(each)) for each in (output, plain)), strict=True):
         assert_close(states[0], expected[0], 1e-4)
 

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -74,6 +74,7 @@ class Speculation:
         runner.begin_steps(self._drafter.most + 1, may_change)
         self._start, length = runner.decoder.lengths[0], None
         try:
+            self._save_states_of_finished(range(len(answers.tokens)))
             while any(answers.is_running):
                 self._round()
             if self._shows_the_cache:
@@ -82,6 +83,11 @@ class Speculation:
         finally:  # after an error the rows are at no common length, so the cache is the prefill's again
             self._drafter.close()
             runner.decoder.close(length)
+
+    def _save_states_of_finished(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            if self._shows_the_cache and not self._answers.is_running[row]:
+                self._runner.decoder.save_states(row)
 
     def _feed_the_last_tokens(self) -> None:
         """In plain decoding, the last token of a row that ends before another is in the cache too."""
@@ -113,9 +119,7 @@ class Speculation:
         new = Accepted([row[length:] for row, length in zip(answers.tokens, before, strict=True)], self._runner.hidden)
         decoder.accept(new.counts)
         self._news.append(new)
-        for row in running:
-            if self._shows_the_cache and not answers.is_running[row]:
-                decoder.save_states(row)
+        self._save_states_of_finished(running)
         if drafts is None:
             record.counters["speculation"].update(plain_rounds=len(running))
             if guesses is not None:
@@ -151,9 +155,8 @@ class Speculation:
     def _goes_in_lockstep(self) -> bool:
         """A row that has run past a criterion's end could not get its recurrent states back."""
         has_states = any(map(is_recurrent, self._runner.cache.layers)) and len(self._answers.tokens) > 1
-        return self._chooser.needs_lockstep or bool(
-            has_states and self._shows_the_cache and self._answers.has_other_criteria
-        )
+        may_overrun = has_states and self._shows_the_cache and self._answers.has_other_criteria
+        return self._chooser.needs_lockstep or may_overrun
 
     def _choose_in_lockstep(self, logits: Tensor, drafts: Tensor) -> None:
         """All rows accept the same number."""
