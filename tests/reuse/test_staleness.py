@@ -149,6 +149,25 @@ def test_a_replaced_function(monkeypatch):
     assert "replaced" in causes("reuse")
 
 
+@pytest.mark.parametrize("where", ["PyTorch", "the registry"])
+def test_a_replaced_attention_function(where, monkeypatch):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    sdpa, interface = nn.functional.scaled_dot_product_attention, ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    @contextlib.contextmanager
+    def replace(model):
+        with monkeypatch.context() as patch:
+            if where == "PyTorch":
+                patch.setattr(nn.functional, "scaled_dot_product_attention", lambda *a, **k: 2 * sdpa(*a, **k))
+            else:
+                doubled = lambda *a, **k: (2 * interface(*a, **k)[0], None)  # noqa: E731
+                patch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", doubled)
+            yield
+
+    assert hits_around(qwen3_vl, replace) == (0, 0)
+
+
 def adapted(**options):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)

@@ -16,8 +16,9 @@ from torch import _VF, Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from accel._internal import Store, can_read, current, entered, locate, note_run, record, refusal_in
+from accel._internal import Store, assign, can_read, current, entered, locate, note_run, record, refusal_in
 from accel.ops._digest import digest_each
+from accel.patches.transformers.attention_guards import TextModelGuard
 from accel.patches.transformers.compact.guards import FOR_THE_TEXT
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.reuse.guards import (
@@ -38,6 +39,7 @@ _OTHER_RANK = Refusal(
     "sharded", "another rank", "fell back, and the ranks gather the vision encoder's weights together"
 )
 _MAY_GATHER = Refusal("sharded", "the backward", "passes the vision encoder, whose weights FSDP2 has left gathered")
+_guards: dict[str, TextModelGuard] = {}  # by the module of each family
 Features = tuple[Sequence[Tensor], Any]  # of one image: the tensors of the output, and how it holds them
 
 
@@ -166,6 +168,7 @@ def _planned_alone(
     make_room_to_encode(tower, pixels)
     look_at_other_threads()
     refusal = why_not_now(pixels.device) or _why_gradients(tower, pixels)
+    refusal = refusal or _why_not_attention(forward, tower)
     refusal = refusal or (why_not_reusable_with_a_blank(tower) if shards else why_not_reusable(tower, tower))
     if note_refusal("reuse", refusal):
         return None
@@ -185,6 +188,12 @@ def _planned_alone(
     return _Encoding(forward, tower, pixels.split(patches), grids, sizes, options, state, shards)
 
 
+def _why_not_attention(forward: Callable[..., Any], tower: Any) -> Refusal | None:
+    """The blocks look their attention function up as they run, so the guard of their code does not reach it."""
+    guard = _guards.get(forward.__module__)
+    return guard.why_not_attention(tower.config) if guard else Refusal("switched off", "reuse", "was undone")
+
+
 def _why_gradients(tower: Any, pixels: Tensor) -> Refusal | None:
     if not torch.is_grad_enabled():
         return None
@@ -196,6 +205,7 @@ def _why_gradients(tower: Any, pixels: Tensor) -> Refusal | None:
 def encode_only_new_images(model: Modeling, _: str) -> None:
     path = model.forward("tower")
     forward = locate(model.module, path)
+    assign(_guards, forward.__module__, TextModelGuard(model))
     # No splice, whose own check could turn one rank away while the others wait. The guards confirm all of the body.
     template = "if _encoding := planned(self, hidden_states, grid_thw, kwargs): return _encoding.run()\n..."
     rewrite(model.module, path, template=template, helpers={"planned": partial(_planned, forward)})
