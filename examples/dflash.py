@@ -5,18 +5,15 @@ python examples/dflash.py
 """
 
 import copy
-import sys
 import tempfile
 
 import modelopt.torch.speculative as speculative
 import reading
-import torch
 from torch.nn.functional import pad
 
 import accel
 
 BLOCK_SIZE = 8
-GOAL = 2.5  # tokens in a round
 
 
 def with_new_draft(model, **options):
@@ -54,18 +51,7 @@ def main():
         train_draft(model, folder)
         draft = accel.speculation.load_dflash(folder, model)
 
-    codes = reading.held_out(32)
-    plain = reading.read(model, codes)
-    accel.reset_status()
-    drafted = reading.read(model, codes, assistant_model=draft, speculation_type="dflash")
-    totals = accel.status().speculation
-    print(reading.processor.decode(drafted[0]))
-    print(f"{int((drafted == reading.answers(codes)).all(1).sum())} of {len(codes)} held-out images were read right.")
-    print(f"{totals.tokens_per_round:.2f} tokens a round, of at most {BLOCK_SIZE}.")
-    if not torch.equal(drafted, plain):
-        sys.exit("The answers differ from those of plain decoding.")
-    if not totals.tokens_per_round > GOAL:
-        sys.exit(f"That is not over {GOAL}.")
+    reading.report(model, BLOCK_SIZE, assistant_model=draft, speculation_type="dflash")
 
 
 if __name__ == "__main__":

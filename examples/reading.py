@@ -1,6 +1,7 @@
 """A task that a tiny model learns in seconds: to read out the digits that the colours of an image stand for."""
 
 import random
+import sys
 from itertools import product
 
 import torch
@@ -18,6 +19,7 @@ COLOURS = list(product((0, 255), (0, 128, 255), (0, 255)))[:10]
 PATCH = 4  # pixels; a digit is a square of 2 by 2 patches, and so one token
 
 processor = tiny_inputs.byte_level_processor(PATCH)
+GOAL = 2.5  # tokens a round
 
 
 def codes(count, draw):
@@ -107,3 +109,19 @@ def read(model, codes, **options):
     inputs = questions(codes)
     sequences = model.generate(**inputs, max_new_tokens=ANSWER_LENGTH, do_sample=False, **options)
     return sequences[:, inputs.input_ids.shape[1] :]
+
+
+def report(model, most, **drafting):
+    """Reads held-out images with a drafter. Exits unless that gives plain decoding's answers, at over GOAL a round."""
+    codes = held_out(32)
+    plain = read(model, codes)
+    accel.reset_status()
+    drafted = read(model, codes, **drafting)
+    totals = accel.status().speculation
+    print(processor.decode(drafted[0]))
+    print(f"{int((drafted == answers(codes)).all(1).sum())} of {len(codes)} held-out images were read right.")
+    print(f"{totals.tokens_per_round:.2f} tokens a round, of at most {most}.")
+    if not torch.equal(drafted, plain):
+        sys.exit("The answers differ from those of plain decoding.")
+    if not totals.tokens_per_round > GOAL:
+        sys.exit(f"That is not over {GOAL}.")

@@ -101,6 +101,12 @@ def why_not_static_rope(model: Any) -> Refusal | None:
     return None
 
 
+def why_no_cache_is_filled(model: Any) -> Refusal | None:
+    if any(each.training and getattr(each, "gradient_checkpointing", False) for each in (model, *model.layers)):
+        return Refusal("unsupported", "gradient checkpointing", "is on in training mode, where it drops the cache")
+    return None
+
+
 def why_dropout(attention: Any) -> Refusal | None:
     has_dropout = attention.training and getattr(attention, "attention_dropout", 0)
     return Refusal("unsupported", "attention", "has dropout") if has_dropout else None

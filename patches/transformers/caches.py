@@ -4,6 +4,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 from accel.plugin import Refusal
 
 CACHE_NAMES = ("cache", "past_key_values")
@@ -12,6 +14,11 @@ ATTENTION_OPTIONS = ("softcap", "position_bias", "head_mask", "s_aux", "sliding_
 
 def cache_in(keywords: Mapping[str, Any]) -> Any:
     return next((keywords[name] for name in CACHE_NAMES if keywords.get(name) is not None), None)
+
+
+def tokens_in(inputs: Mapping[str, Any]) -> Any:
+    """What a text model is given: embeddings if a vision encoder comes before it, and else usually ids."""
+    return inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
 
 
 def is_set(option: str, config: Any, keywords: Mapping[str, Any]) -> bool:
@@ -32,6 +39,18 @@ def cached_length(cache: Any) -> Any:
     """Asks a layer with keys, since a recurrent one keeps its count on the device."""
     layers = getattr(cache, "layers", ())
     return cache.get_seq_length(next((i for i, layer in enumerate(layers) if not is_recurrent(layer)), 0))
+
+
+def states_of(layer: Any) -> list[Any]:
+    """A recurrent layer's: the convolution's, and the recurrence's."""
+    return tree_leaves([layer.conv_states, layer.recurrent_states])
+
+
+def set_recurrent_length(cache: Any, length: int) -> None:
+    """In the releases whose recurrent layers count their tokens."""
+    for layer in cache.layers:
+        if hasattr(layer, "cumulative_length_linear"):
+            layer.cumulative_length_linear.fill_(length)
 
 
 def why_not_a_plain_cache(cache: Any) -> Refusal | None:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from accel._internal import HARMLESS, Status, can_read, current, is_on, record
-from accel.patches.transformers.caches import CACHE_NAMES
+from accel.patches.transformers.caches import CACHE_NAMES, tokens_in
 from accel.patches.transformers.calls import Sources, enter_the_forwards
-from accel.patches.transformers.compact.guards import TextGuard, tokens_in, why_not_the_embedding, why_not_the_tower
+from accel.patches.transformers.compact.guards import TextGuard, why_not_the_embedding, why_not_the_tower
 from accel.patches.transformers.compact.images import Media, first_equals, rows_among_distinct
 from accel.patches.transformers.compact.layout import Layout
 from accel.patches.transformers.compact.planning import Batch, lay_out, origins

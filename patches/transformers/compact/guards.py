@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 from accel._internal import contains, head_dim, is_container, matmul_dtype, transform, why_not_dense
 from accel.ops._attention.sdpa_kernels import kernel_of_sdpa
 from accel.patches.transformers.attention_guards import TextModelGuard, why_any_dropout, why_not_static_rope
-from accel.patches.transformers.caches import ATTENTION_OPTIONS, attending, cache_in, is_set
+from accel.patches.transformers.caches import ATTENTION_OPTIONS, attending, cache_in, is_set, tokens_in
 from accel.patches.transformers.compact.samples import MARKS
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.module_guards import why_noisy, why_not_known
@@ -29,11 +29,6 @@ FOR_THE_TEXT = (
 _SEE_THE_FEATURES = ("get_image_features", "get_video_features", "get_placeholder_mask")
 _EXPANDS_TO_FOUR_AXES = "position_ids = position_ids[None, ...].expand(4, position_ids.shape[0], -1)"
 USED_CACHE = Refusal("unsupported", "the cache", "is not empty")
-
-
-def tokens_in(inputs: Mapping[str, Any]) -> Any:
-    """What a text model is given: embeddings if a vision encoder comes before it, and else usually ids."""
-    return inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
 
 
 def attends_to_nothing_at_a_lead(config: Any, like: Tensor, shape: tuple[int, int]) -> bool:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from accel._internal import Labels, current, send
-from accel.patches.transformers.caches import cache_in, is_set
+from accel.patches.transformers.caches import cache_in, is_set, tokens_in
 from accel.patches.transformers.calls import is_generating
-from accel.patches.transformers.compact.guards import TextGuard, attends_to_nothing_at_a_lead, tokens_in
+from accel.patches.transformers.compact.guards import TextGuard, attends_to_nothing_at_a_lead
 from accel.patches.transformers.compact.layout import Layout, leads_of
 from accel.patches.transformers.compact.prefixes import Tokens, find_prefixes
 from accel.patches.transformers.compact.rows import numbered, running_total

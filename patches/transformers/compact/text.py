@@ -26,14 +26,13 @@ from accel._internal import (
     note_run,
     record,
 )
-from accel.patches.transformers.caches import cache_in, cached_length, is_set
+from accel.patches.transformers.caches import cache_in, cached_length, is_set, tokens_in
 from accel.patches.transformers.calls import GENERATION, Sources, enter_the_forwards, mark_prepared_masks
 from accel.patches.transformers.compact import advice, decoding, tower
 from accel.patches.transformers.compact.call import Compacted
 from accel.patches.transformers.compact.guards import (
     USED_CACHE,
     TextGuard,
-    tokens_in,
     why_not_repeatable,
     why_not_the_embedding,
 )

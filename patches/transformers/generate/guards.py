@@ -15,6 +15,7 @@ from accel.patches.transformers.caches import (
     cache_in,
     cached_length,
     is_set,
+    tokens_in,
     why_not_a_plain_cache,
 )
 from accel.patches.transformers.modeling import Modeling
@@ -54,7 +55,7 @@ def why_not_the_call(loop: Callable[..., Any], options: Mapping[str, Any]) -> Re
 
 def is_one_token(inputs: Mapping[str, Any], cache: Any, count_rows: Callable[[], int]) -> bool:
     """Whether the text model gets one token of text for each row of the cache. A chunk of a prefill may have more."""
-    new = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+    new = tokens_in(inputs)
     if new is None or not cached_length(cache) or inputs.get("visual_pos_masks") is not None:
         return False
     rows, length = count_rows(), cached_length(cache)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from accel._internal import note_run, refusal_in
-from accel.patches.transformers.attention_guards import why_not_static_rope
-from accel.patches.transformers.caches import CACHE_NAMES, attending, cache_in, cached_length, is_set
-from accel.patches.transformers.compact.guards import TextGuard, tokens_in, why_not_the_inputs
+from accel.patches.transformers.attention_guards import why_no_cache_is_filled, why_not_static_rope
+from accel.patches.transformers.caches import CACHE_NAMES, attending, cache_in, cached_length, is_set, tokens_in
+from accel.patches.transformers.compact.guards import TextGuard, why_not_the_inputs
 from accel.patches.transformers.generate.guards import StepGuard, why_callbacks_may_write
 from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.reuse.guards import relevant_options, why_not_now, why_not_reusable
@@ -40,8 +40,8 @@ class PrefixGuard:
             return Refusal("unsupported", "gradients", "are enabled")
         if is_set("output_router_logits", model.config, inputs):
             return Refusal("unsupported", "output_router_logits", "is set")
-        if any(each.training and getattr(each, "gradient_checkpointing", False) for each in (model, *model.layers)):
-            return Refusal("unsupported", "gradient checkpointing", "is on in training mode, where it drops the cache")
+        if refusal := why_no_cache_is_filled(model):
+            return refusal
         tokens, mask = tokens_in(inputs), inputs.get("attention_mask")
         return (
             why_not_the_inputs(model.config, inputs)

@@ -9,14 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from accel._internal import allowance, record, shrink
-from accel.patches.transformers.caches import attending, cache_in, is_recurrent
-from accel.patches.transformers.compact.guards import TextGuard, tokens_in
+from accel.patches.transformers.caches import (
+    attending,
+    cache_in,
+    is_recurrent,
+    set_recurrent_length,
+    states_of,
+    tokens_in,
+)
+from accel.patches.transformers.compact.guards import TextGuard
 from accel.patches.transformers.generate.guards import why_not_the_states
 from accel.patches.transformers.packing.mask import Continued, PackedMask
-from accel.patches.transformers.reuse.prefixes import Match, Prefixes
+from accel.patches.transformers.reuse.prefixes import Prefixes
 from accel.patches.transformers.reuse.state import State
 from accel.patches.transformers.reuse.tokens import read_prompts
 from accel.plugin import Refusal, Unavailable, note_refusal
@@ -111,15 +117,13 @@ class Prefill:
                 continue
             cache.update_conv_state(next(states), index)
             cache.update_recurrent_state(next(states), index)
-            if hasattr(layer, "cumulative_length_linear"):
-                layer.cumulative_length_linear.fill_(self.start)
+        set_recurrent_length(cache, self.start)
 
     def _gathered(self, like: Tensor, which: int) -> Tensor:
         """[layers, rows, heads, columns, head_dim], with zeros at padding."""
         layers, heads, _, width = like.shape
         new = like.new_zeros if any(self._paddings) else like.new_empty
         whole = new(layers, len(self._matches), heads, self.start, width)
-        match: Match
         for row, (padding, match) in enumerate(zip(self._paddings, self._matches, strict=True)):
             for piece in match.pieces:
                 target = whole[:, row, :, padding + piece.start : padding + piece.end]
@@ -183,4 +187,4 @@ def _by_token(compact_tokens: Tensor, states: Tensor, start: int, end: int) -> T
 
 
 def _states_in(layers: Sequence[Any]) -> list[Tensor]:
-    return tree_leaves([(layer.conv_states, layer.recurrent_states) for layer in layers if is_recurrent(layer)])
+    return [states for layer in layers if is_recurrent(layer) for states in states_of(layer)]

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from accel.ops._digest import digest_rows
-from accel.patches.transformers.compact.guards import TextGuard, tokens_in
+from accel.patches.transformers.caches import tokens_in
+from accel.patches.transformers.compact.guards import TextGuard
 from accel.patches.transformers.compact.planning import Batch
 from accel.patches.transformers.packing.split import is_flash
 from accel.plugin import Refusal, Unavailable

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from accel._internal import record, refusal_in, send
-from accel.patches.transformers.caches import cached_length, is_recurrent
+from accel.patches.transformers.caches import cached_length, is_recurrent, set_recurrent_length, states_of, tokens_in
 from accel.patches.transformers.generate.cache import InPlaceCache
 from accel.patches.transformers.generate.guards import StepGuard
 from accel.patches.transformers.generate.replays import Inputs, Replays
@@ -96,15 +96,14 @@ class RaggedDecoder:
         """Whether too few steps can follow to repay a capture."""
 
     def _own_states(self) -> Slots:
-        layers = {index: layer for index, layer in enumerate(self.source.layers) if is_recurrent(layer)}
-        return {index: tree_leaves([layer.conv_states, layer.recurrent_states]) for index, layer in layers.items()}
+        return {index: states_of(layer) for index, layer in enumerate(self.source.layers) if is_recurrent(layer)}
 
     def step(self, inputs: Inputs, hidden_layers: Sequence[int] = ()) -> Any:
         """The model's output for the ids or embeddings in `inputs`, which follow each row's accepted tokens.
 
         Its `hidden_states` are those at the indices `hidden_layers`. No token counts until it is accepted.
         """
-        tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        tokens = tokens_in(inputs)
         width = tokens.shape[1]
         cache, replays = self._cache_with_room(width), self._replays[width]
         cache.length = max(self.lengths)
@@ -172,9 +171,7 @@ class RaggedDecoder:
             return
         for row, saved in self._saved.items():
             _copy([own[row] for own in tree_leaves(self._own_states())], saved)
-        for layer in filter(is_recurrent, self.source.layers):
-            if hasattr(layer, "cumulative_length_linear"):
-                layer.cumulative_length_linear.fill_(length)
+        set_recurrent_length(self.source, length)
 
     def _leave_the_buffers(self, length: int) -> None:
         for replays in self._replays.values():

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from accel._internal import entered, why_not_all_tolerated
-from accel.patches.transformers.attention_guards import why_not_static_rope
-from accel.patches.transformers.caches import cached_length, is_set, why_not_a_plain_cache
+from accel.patches.transformers.attention_guards import why_no_cache_is_filled, why_not_static_rope
+from accel.patches.transformers.caches import cached_length, is_set, tokens_in, why_not_a_plain_cache
 from accel.patches.transformers.generate.guards import OUTPUTS, guard_of
 from accel.patches.transformers.layers.delta_step import why_not_all_served
 from accel.patches.transformers.module_guards import why_every_token_counts
@@ -38,8 +38,8 @@ def why_not_ragged(model: Any, cache: Any, options: Mapping[str, Any]) -> Refusa
         return Refusal("unsupported", "the cache", "has another number of layers than the model")
     if len({weight.device for weight in model.parameters()}) > 1:
         return Refusal("sharded", "the weights", "are on several devices")
-    if any(each.training and getattr(each, "gradient_checkpointing", False) for each in (model, *model.layers)):
-        return Refusal("unsupported", "gradient checkpointing", "is on in training mode, where it drops the cache")
+    if refusal := why_no_cache_is_filled(model):
+        return refusal
     refusal = guard.why_not_the_code(model, cache) or guard.why_not_the_model(model) or why_not_all_served(model, cache)
     # A hook on any part may treat the last position apart, as aLoRA does.
     refusal = refusal or why_not_all_tolerated(model, "reshape")
@@ -116,7 +116,7 @@ class Runner:
 
     def _prefill(self, model: Any, inputs: dict[str, Any], as_usual: Callable[[dict[str, Any]], Any]) -> Any:
         """Or one chunk of it."""
-        tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        tokens = tokens_in(inputs)
         positions = inputs.get("position_ids")
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None] + cached_length(self.cache)
