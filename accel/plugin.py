@@ -1,4 +1,4 @@
-"""All that a backend or a patch needs. docs/backends.md is the manual, and each name documents its parameters."""
+"""All that a backend or a patch needs. docs/internals/plugins.md is the manual, and each name documents its parameters."""
 
 from accel._dispatch._composite import differentiable_backward, matmul_into, refuse_second_derivative, sample_by_sample
 from accel._dispatch._conditions import is_capturing, is_checking, is_plain

@@ -1,4 +1,4 @@
-"""Runs the command of a page in docs/trainers/ as it stands there, and again without accel."""
+"""Runs the command of a page in docs/guides/ as it stands there, and again without accel."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def take_results(folder):
 
 def stock_and_patched(page, folder, *arguments, read=take_results, **environment):
     """What `read` finds in the folder after each run, and the status of the patched one."""
-    text = (TESTS.parent / "docs/trainers" / page).read_text()
+    text = (TESTS.parent / "docs/guides" / page).read_text()
     accel, run, *words = shlex.split(re.search(r"^accel run .*", text, re.MULTILINE)[0])
     program = [word for word in words if word not in ("--fused-loss", "--compact")]
     program[0] = shutil.which(program[0]) or program[0]  # a package's command is a Python script

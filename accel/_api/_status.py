@@ -184,7 +184,7 @@ class Reuse:
 
 @dataclass(frozen=True)
 class Status:
-    """What `accel.status()` returns. docs/usage.md describes the fields."""
+    """What `accel.status()` returns. docs/reference/status.md describes the fields."""
 
     patches: tuple[PatchStatus, ...]
     backends: tuple[BackendStatus, ...]

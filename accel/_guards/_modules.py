@@ -104,7 +104,7 @@ def why_not_tolerated(module: nn.Module, policy: Policy, name: str = "") -> Refu
 
     Args:
         module: Only this one is inspected, and not its submodules.
-        policy: Such as "bypass" or "replay". docs/backends.md lists them, and says what each one tolerates.
+        policy: Such as "bypass" or "replay". docs/internals/plugins.md lists them, and says what each one tolerates.
         name: The refusal's subject, if not the module's class.
     """
     minds = MINDS.get(policy) or no_such_policy(policy)

@@ -1,7 +1,7 @@
 """The one table of model families, for the patches, FLOPs, batching, the commands, the tiny models and the docs.
 
 A row lists only the patches that tests/patches/transformers/test_families.py proves on it,
-and the tables in docs/models.md are made from the rows.
+and the tables in docs/reference/models.md are made from the rows.
 """
 
 from collections.abc import Mapping

@@ -27,7 +27,7 @@ class Refusal(NamedTuple):
     """Why a fast path does not run. A guard returns one or None, and a patch raises `Unavailable(refusal)`.
 
     Args:
-        cause: What programs go by. docs/usage.md lists the causes.
+        cause: What programs go by. docs/start/troubleshooting.md lists the causes.
         subject: What the cause lies in, such as "the input" or a module's name.
         predicate: The rest of the sentence, such as "has a forward hook". It names that one cause.
     """

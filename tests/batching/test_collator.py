@@ -215,7 +215,7 @@ _ON_A_RANK = """
 def test_the_documented_trainer_on_two_ranks_and_after_resuming(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    code = _ON_A_RANK.format(page=str(TESTS.parent / "docs/batching.md"), folder=str(tmp_path))
+    code = _ON_A_RANK.format(page=str(TESTS.parent / "docs/guides/packing.md"), folder=str(tmp_path))
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": 2}
     ranks = [start_python(code, RANK=rank, LOCAL_RANK=rank, LOCAL_WORLD_SIZE=2, **group) for rank in range(2)]
     for rank, (out, _) in enumerate(list(map(finish, ranks))):

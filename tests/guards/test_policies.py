@@ -114,7 +114,7 @@ def test_the_matrix(attached):
 
 
 def test_the_docs_name_each_policy():
-    page = (TESTS.parent / "docs/backends.md").read_text()
+    page = (TESTS.parent / "docs/internals/plugins.md").read_text()
     assert tuple(re.findall(r'^\| `"([a-z ]+)"` \|', page, re.MULTILINE)) == POLICIES
 
 

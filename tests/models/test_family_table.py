@@ -65,5 +65,5 @@ def coverage_table():
 
 
 def test_the_docs_show_what_covers_each_family():
-    page = (TESTS.parent / "docs/models.md").read_text()
-    assert f"\n\n{coverage_table()}\n" in page, f"put this in docs/models.md:\n\n{coverage_table()}"
+    page = (TESTS.parent / "docs/reference/models.md").read_text()
+    assert f"\n\n{coverage_table()}\n" in page, f"put this in docs/reference/models.md:\n\n{coverage_table()}"

@@ -1,4 +1,4 @@
-"""The commands of docs/trainers/ms-swift.md, through ms-swift's command line, stock and patched."""
+"""The commands of docs/guides/ms-swift.md, through ms-swift's command line, stock and patched."""
 
 import collections
 import importlib.util
@@ -53,7 +53,7 @@ class Run(NamedTuple):
 
 def recipe(heading):
     """The options of `accel run`, and the command that it runs."""
-    page = (TESTS.parent / "docs/trainers/ms-swift.md").read_text()
+    page = (TESTS.parent / "docs/guides/ms-swift.md").read_text()
     command = re.search(rf"## {heading}\n\n```sh\naccel run (.*?)```", page, re.DOTALL)[1].replace("\\\n", "")
     options, swift, arguments = command.partition("swift ")
     return options, swift + arguments

@@ -13,7 +13,7 @@ def test_the_recipe(tmp_path):
     pytest.importorskip("peft")
     tiny_model.build().save_pretrained(tmp_path / "model")
     shutil.copy(SCRIPTS / "with_peft.py", tmp_path / "train.py")
-    stock, patched, status = stock_and_patched("peft.md", tmp_path)
+    stock, patched, status = stock_and_patched("fine-tuning.md", tmp_path)
     assert list(patched) == ["all-linear", "adapted head", "saved head"]
     for job, found in patched.items():
         assert_same_logs(found["logs"], stock[job]["logs"])

@@ -58,7 +58,7 @@ def test_the_recipe(tmp_path):
     (tmp_path / "scripts").mkdir()
     launch = shlex.join([sys.executable, str(SCRIPTS / "with_qwen_scripts.py")])
     (tmp_path / "scripts/sft_qwen3_4b.sh").write_text(f"#!/bin/bash\n{launch}\n")
-    stock, patched, status = stock_and_patched("qwen.md", tmp_path, GLOO_SOCKET_IFNAME="lo")
+    stock, patched, status = stock_and_patched("qwen-scripts.md", tmp_path, GLOO_SOCKET_IFNAME="lo")
     print({job: found["counts"] for job, found in patched.items()}, status["fallbacks"])
     assert list(patched) == ["padded", "LoRA", "flattened"]
     for job, found in patched.items():

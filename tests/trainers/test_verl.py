@@ -138,7 +138,7 @@ def train(folder, **variables):
 def test_the_recipe(tmp_path):
     from hydra import compose, initialize_config_dir
 
-    (override,) = shlex.split(re.search(r"\+ray_kwargs\S+", (TESTS.parent / "docs/trainers/verl.md").read_text())[0])
+    (override,) = shlex.split(re.search(r"\+ray_kwargs\S+", (TESTS.parent / "docs/guides/verl.md").read_text())[0])
     configs = Path(importlib.util.find_spec("verl").origin).parent / "trainer/config"
     with initialize_config_dir(str(configs), version_base=None):
         for_the_workers = compose("ppo_trainer", [override]).ray_kwargs.ray_init.runtime_env.env_vars

@@ -252,8 +252,8 @@ def support_table():
 
 
 def test_the_docs_have_the_table():
-    page = (TESTS.parent / "docs/models.md").read_text()
-    assert f"\n\n{support_table()}\n" in page, f"put this in docs/models.md:\n\n{support_table()}"
+    page = (TESTS.parent / "docs/reference/models.md").read_text()
+    assert f"\n\n{support_table()}\n" in page, f"put this in docs/reference/models.md:\n\n{support_table()}"
 
 
 def test_mixed_batches_stops_several_ranks_on_a_family_that_it_does_not_cover(caplog, monkeypatch):
