@@ -8,6 +8,7 @@ from unittest import mock
 import mtp_models
 import pytest
 import torch
+from PIL import Image
 
 import rollout
 from accel._cli import host_settings, new_parser
@@ -20,11 +21,11 @@ def snippets(page):
 
 def with_its_rig(page):
     needs_vllm = any("from vllm" in code for _, code in snippets(page))
-    return pytest.param(page, marks=[pytest.mark.rig("vllm")] * needs_vllm, id=page.name)
+    return pytest.param(page, marks=[pytest.mark.rig("vllm")] * needs_vllm, id=f"{page.parent.name}/{page.name}")
 
 
 def run_snippets(page, folder):
-    """Its Python, as one program, in a folder with a tiny checkpoint. Returns the program's globals."""
+    """Its Python, as one program, in a folder with a tiny checkpoint and two images. Returns the program's globals."""
     programs = [code for language, code in snippets(page) if language == "python"]
     if any("from vllm" in code for code in programs) and rollout.is_vllm_0_23():
         pytest.skip("it starts with the largest image, through Triton's interpreter")
@@ -36,6 +37,8 @@ def run_snippets(page, folder):
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
         rollout.save_checkpoint("Qwen3-VL-8B-Instruct")
+        Image.radial_gradient("L").resize((96, 64)).convert("RGB").save("photo.jpg")
+        Image.linear_gradient("L").resize((64, 64)).convert("RGB").save("chart.png")
         if any("Qwen3.5-9B" in code for code in programs):
             mtp_models.release(folder / "Qwen3.5-9B")
         for code in programs:
