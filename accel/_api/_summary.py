@@ -34,9 +34,9 @@ def summary(status: "Status") -> list[str]:
         "Groups": [str(status.groups)] if status.groups.tokens else [],
         "Reuse": [str(status.reuse)] if any(vars(status.reuse).values()) else [],
         "Not fused": broken + _by_reason(entries, _FAULTS) + _by_reason(_asked_in_vain(status, in_use), ["absent"]),
-        "Left as it is": _by_reason(entries, ["no gain", "switched off"]),
+        "Unchanged": _by_reason(entries, ["no gain", "switched off"]),
         "Not used yet": [", ".join(idle)] if (idle := _idle_options(status, in_use)) else [],
-        "To gain most": [status.advice] if status.advice else [],
+        "Advice": [status.advice] if status.advice else [],
     }
     lines = []
     for label, texts in sections.items():

@@ -62,7 +62,7 @@ def test_a_healthy_run_shows_nothing_that_reads_as_a_fault(model_type, dtype):
     accel.patch_all(fused_loss=True)
     model.train()(**batch, labels=batch["input_ids"]).loss.backward()
     model.eval().generate(**batch, min_new_tokens=3, max_new_tokens=3)
-    assert lines().keys() - {"To gain most"} == {"Model", "Fused", "Decoding"}, accel.status()
+    assert lines().keys() - {"Advice"} == {"Model", "Fused", "Decoding"}, accel.status()
 
 
 def test_an_applied_patch_that_has_not_run(model):
