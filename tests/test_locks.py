@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -34,3 +35,9 @@ def test_it_meets_its_group(lock):
         releases = [release for name, release in pins if name == canonicalize_name(wanted.name)]
         assert releases, f"{wanted.name} is not locked"
         assert all(release in wanted.specifier for release in releases), f"{wanted} is locked at {releases}"
+
+
+def test_pre_commit_runs_the_locked_ruff():
+    (repository,) = yaml.safe_load((TESTS.parent / ".pre-commit-config.yaml").read_text())["repos"]
+    (ruff,) = {pin for hook in repository["hooks"] for pin in hook["additional_dependencies"]}
+    assert ruff in (TESTS.parent / "locks/lint.txt").read_text().splitlines()
