@@ -57,9 +57,10 @@ QUICK = [
 
 @nox.session
 def main(session: nox.Session) -> None:
-    """Lint; the tests on the CPU and on any GPU; the CUDA kernels in Triton's interpreter; the CUDA rig; and vLLM."""
+    """The linters, the docs site, and the tests on the CPU, on any GPU, on the rigs for CUDA and under vLLM."""
     install(session, "main")
     run_linters(session)
+    build_site(session)
     run_main_tests(session)
     install(session, "vllm-0-36")
     run_vllm_tests(session)
@@ -82,6 +83,13 @@ def lint(session: nox.Session) -> None:
     """ruff, mypy and import-linter, in seconds once mypy has its cache."""
     install_locked(session, "lint")
     run_linters(session)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """The docs site, in build/site."""
+    install_in_main(session)
+    build_site(session)
 
 
 @nox.session
@@ -381,6 +389,11 @@ def run_linters(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports", "--no-cache")
+
+
+def build_site(session: nox.Session) -> None:
+    options = "--quiet", "--fail-on-warning", "--fresh-env", "--conf-dir=docs", "--doctree-dir=build/doctrees"
+    session.run("sphinx-build", *options, ".", "build/site")
 
 
 def run_main_tests(session: nox.Session) -> None:

@@ -16,7 +16,7 @@ from accel._registry._op import OPS
 
 
 def snippets(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```(\S*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def with_its_rig(page):

@@ -6,12 +6,13 @@ import re
 import pytest
 import yaml
 
+from accel._report._refusal import CAUSES
 from helpers import TESTS, each_op
 from snippets import parse_shell, run_snippets, snippets, with_its_rig
 
 DOCS = TESTS.parent / "docs"
 PAGES = [*sorted(TESTS.parent.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
 
 
 @pytest.mark.parametrize("page", list(map(with_its_rig, PAGES)))
@@ -23,7 +24,7 @@ def test_python_runs(page, tmp_path):
 def test_the_rest_parses(page):
     parsers = {"sh": parse_shell, "yaml": yaml.safe_load, "toml": pytest.importorskip("tomllib").loads}
     for language, code in snippets(page):
-        if language not in ("python", "text"):
+        if language not in ("python", "text", "{toctree}", "{eval-rst}"):  # Sphinx checks the last two
             parsers[language](code)
 
 
@@ -40,14 +41,20 @@ def test_links(page):
 @pytest.mark.parametrize(
     "module", ["", ".ops", ".flops", ".batching", ".parallel", ".reuse", ".speculation", ".plugin", ".ops.layouts"]
 )
-def test_the_reference_lists_each_public_name(module):
-    section = (DOCS / "reference.md").read_text().split(f"\n## accel{module}\n")[1].split("\n## ")[0]
-    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE)))
-    assert sorted(listed) == sorted(importlib.import_module(f"accel{module}").__all__)
+def test_the_reference_documents_each_public_name(module):
+    pages = (DOCS / "reference/api.md").read_text() + (DOCS / "internals/plugin-api.md").read_text()
+    section = pages.split(f"\n## accel{module}\n")[1].split("\n#")[0]
+    assert f".. automodule:: accel{module}\n" in section
+    assert set(re.findall(r"`(\w+)`", section)) == set(importlib.import_module(f"accel{module}").__all__)
+
+
+def test_troubleshooting_has_a_section_for_each_cause():
+    causes = (DOCS / "start/troubleshooting.md").read_text().split("\n## Causes\n")[1].split("\n## ")[0]
+    assert re.findall(r"^### (.*)", causes, re.MULTILINE) == list(CAUSES)
 
 
 @each_op
 def test_the_table_of_ops(op):
     groups = [op.name], op.parameters, op.outputs, op.differentiable, op.differentiable and op.least_saved
     row = "| " + " | ".join(f"`{', '.join(names)}`" if names else "none" for names in groups) + " |"
-    assert row in (DOCS / "backends.md").read_text().splitlines(), row
+    assert row in (DOCS / "internals/plugins.md").read_text().splitlines(), row
