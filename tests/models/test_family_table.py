@@ -54,13 +54,10 @@ def test_the_table_needs_only_the_standard_library():
 
 
 def coverage_table():
-    covered = {
-        "`accel.flops`": [family.flops for family in FAMILIES],
-        "`accel.batching`": [family.batching for family in FAMILIES],
-        "`accel demo`, `check`, `bench`": [family.commands for family in FAMILIES],
-    }
-    rows = [["Beside the patches", *(f"`{family.model_type}`" for family in FAMILIES)], ["---"] * (1 + len(FAMILIES))]
-    rows += [[name, *("yes" if cell else "-" for cell in cells)] for name, cells in covered.items()]
+    rows = [["`model_type`", "`accel.flops`", "`accel.batching`", "`accel.vllm_weights`", "Commands"], ["---"] * 5]
+    for family in FAMILIES:
+        cells = family.flops, family.batching, family.vllm_weights, family.commands
+        rows.append([f"`{family.model_type}`", *("yes" if cell else "-" for cell in cells)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

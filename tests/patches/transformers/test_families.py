@@ -245,9 +245,14 @@ def test_all_together_in_bf16_are_no_worse_than_stock(model_type):
 
 
 def support_table():
-    names = dict.fromkeys(name for family in FAMILIES for name in family.patches)
-    rows = [["Patch", *(f"`{family.model_type}`" for family in FAMILIES)], ["---"] * (1 + len(FAMILIES))]
-    rows += [[f"`{name}`", *("yes" if name in family.patches else "-" for family in FAMILIES)] for name in names]
+    """One row for the patches that the same families get. If most do, it names the others."""
+    patches = {}
+    for name in dict.fromkeys(name for family in FAMILIES for name in family.patches):
+        given = [f"`{family.model_type}`" for family in FAMILIES if name in family.patches]
+        others = [f"`{family.model_type}`" for family in FAMILIES if name not in family.patches]
+        everyone = f"All except {', '.join(others)}" if others else "All"
+        patches.setdefault(everyone if len(others) <= 4 else ", ".join(given), []).append(f"`{name}`")
+    rows = [["Patches", "Families"], ["---"] * 2, *([", ".join(names), who] for who, names in patches.items())]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
