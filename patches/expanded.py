@@ -18,8 +18,9 @@ from accel.patches.transformers.watching import if_possible
 from accel.plugin import Refusal, note_refusal, rewrite
 
 _FOR_COMPRESSED_TENSORS = (
-    "To keep the weights packed, serve it with vLLM, or load the original model with bitsandbytes or torchao. "
-    "FP8 stays packed with CompressedTensorsConfig(use_optimized_inference=True), from compute capability 8.9"
+    "To keep the weights packed, serve the checkpoint with vLLM, or load the original model with bitsandbytes or "
+    "torchao. On a GPU of compute capability 8.9 or more, an FP8 checkpoint stays packed if you load it with "
+    "CompressedTensorsConfig(use_optimized_inference=True)"
 )
 _FOR_FP8 = (
     "FP8 needs a GPU of compute capability 8.9 or more. "
@@ -52,7 +53,9 @@ def _note_decompression(model: Any) -> None:
             held = [weight for name, weight in layer.named_parameters() if name in ("weight", "weight_packed")]
             expanded += count * model.dtype.itemsize - _bytes(held)
     if expanded > packed:
-        _tell("the compressed-tensors checkpoint", "in its first forward", packed, expanded, _FOR_COMPRESSED_TENSORS)
+        _tell(
+            "the compressed-tensors checkpoint", "in its first forward pass", packed, expanded, _FOR_COMPRESSED_TENSORS
+        )
 
 
 def _weights_in(layer: nn.Module) -> int:

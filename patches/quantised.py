@@ -89,11 +89,17 @@ def _refusal(subject: str, predicate: str) -> Refusal:
 
 def _bitsandbytes(layer: Any) -> Limits:
     if "bitsandbytes._ops" not in sys.modules:
-        return {"replay": _refusal("bitsandbytes", "hides its kernels from PyTorch before 0.46. Upgrade it")}
+        return {
+            "replay": _refusal(
+                "bitsandbytes", "is older than 0.46, so PyTorch cannot see its kernels (upgrade bitsandbytes)"
+            )
+        }
     if layer.weight.device.type not in ("cpu", "cuda"):
-        return {"replay": _refusal("bitsandbytes", "is confirmed to stay on the device only on CUDA and the CPU")}
+        return {"replay": _refusal("bitsandbytes", "is known to avoid host-device syncs only on CUDA and the CPU")}
     if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
-        return {"replay": _refusal("bitsandbytes' AVX-512 kernel", "reads a value of its code table in each call")}
+        return {
+            "replay": _refusal("bitsandbytes' AVX-512 kernel", "reads its quantisation table on the host in every call")
+        }
     return {}
 
 
@@ -101,28 +107,36 @@ def _bitsandbytes_8bit(layer: Any) -> Limits:
     if layer.state.has_fp16_weights:
         subject = "llm_int8_has_fp16_weight"
         return {
-            "replay": _refusal(subject, "lets a call quantise the weights anew. Set it to False"),
-            "reshape": _refusal(subject, "quantises the weights' gradients over the whole batch. Set it to False"),
+            "replay": _refusal(subject, "lets any call quantise the weights again (set it to False)"),
+            "reshape": _refusal(
+                subject, "makes bitsandbytes quantise the weight gradients over the whole batch (set it to False)"
+            ),
         }
     if layer.state.threshold > 0:
-        subject, remedy = "llm_int8_threshold", "Set it to 0, or load the model in 4 bits"
+        subject, remedy = "llm_int8_threshold", "set it to 0, or load the model in 4 bits"
         return {
-            "replay": _refusal(subject, f"makes each layer read its outlier columns on the host. {remedy}"),
-            "fewer tokens": _refusal(subject, f"picks outlier columns from all tokens, padding included. {remedy}"),
+            "replay": _refusal(subject, f"is above 0, which causes a host-device sync in every layer ({remedy})"),
+            "fewer tokens": _refusal(
+                subject, f"is above 0, so each token's result depends on all other tokens, padding included ({remedy})"
+            ),
         }
     return _bitsandbytes(layer)
 
 
 def _adapted_bitsandbytes(layer: Any) -> Limits:
     if vars(layer).get("lora_variant") and layer.get_base_layer().weight.is_cpu:
-        return {"replay": _refusal("DoRA", "makes PEFT replace a bitsandbytes weight in each call on the CPU")}
+        return {"replay": _refusal("DoRA", "makes PEFT replace the bitsandbytes weight in every call on the CPU")}
     return {}
 
 
 def _fp8_linear(layer: Any) -> Limits:
     """Its kernels scale each token apart, or all by a stored scale."""
     if "synchronize" in stock_code(type(layer).forward).co_names:
-        return {"replay": _refusal("FP8Linear", "has a host-device sync in this release. Upgrade transformers")}
+        return {
+            "replay": _refusal(
+                "FP8Linear", "has a host-device sync in this release of transformers (upgrade transformers)"
+            )
+        }
     return {}
 
 
@@ -130,7 +144,7 @@ def _fp8_experts(layer: Any) -> Limits:
     chosen = getattr(getattr(layer, "config", None), "_experts_implementation", None) or "eager"
     if chosen in ("auto", "batched_mm", "grouped_mm", "deepgemm"):
         return {}
-    predicate = f"is {chosen!r}, with which FP8 experts involve the host. Set it to 'grouped_mm'"
+    predicate = f"is {chosen!r}, which causes a host-device sync in FP8 experts (set it to 'grouped_mm')"
     return {"replay": _refusal("experts_implementation", predicate)}
 
 
@@ -152,24 +166,26 @@ def _limits_for(kind: type) -> Callable[[Any], Limits] | None:
 def _torchao(module: nn.Module, weight: Any) -> Limits:
     kind = type(weight).__name__
     if kind not in _TORCHAO_WEIGHTS.split() or not isinstance(module, nn.Linear | nn.Embedding):
-        unknown = _refusal(kind, f"is not confirmed as a weight of {type(module).__name__}")
+        unknown = _refusal(kind, f"is a tensor type that accel does not support as a weight of {type(module).__name__}")
         return {"replay": unknown, "reshape": unknown}
     activations = vars(weight).get("act_quant_kwargs")
     if activations is None:  # they stay as they are, or else the class always scales each token apart
         return {}
     limits = _torchao_scales(activations.granularity, vars(weight).get("act_quant_scale"))
     if kind == "Int8Tensor" and not weight.qdata.is_cpu:  # `safe_int_mm` takes the `repr` of its input
-        predicate = "copies int8 activations to the host. Use Int8WeightOnlyConfig, or FP8 activations"
+        predicate = "copies int8 activations to the host (use Int8WeightOnlyConfig, or FP8 activations)"
         limits["replay"] = _refusal("torchao's int8 matmul", predicate)
     if getattr(activations, "hp_value_ub", None) is not None and "mslk" in sys.modules:
-        limits["replay"] = _refusal("activation_value_ub", "is copied from the host for MSLK's kernel. Leave it unset")
+        limits["replay"] = _refusal(
+            "activation_value_ub", "is copied from the host in every call of MSLK's kernel (leave it unset)"
+        )
     return limits
 
 
 def _torchao_scales(granularity: Any, stored: torch.Tensor | None) -> Limits:
     name = type(granularity).__name__
     if name == "PerTensor":
-        predicate = "is PerTensor, so all tokens set one activation scale, padding included. Use PerRow"
+        predicate = "is PerTensor, so one activation scale depends on all tokens, padding included (use PerRow)"
         return {} if stored is not None else {"fewer tokens": _refusal("granularity", predicate)}
     is_by_token = (
         name in ("PerToken", "PerGroup")
@@ -178,7 +194,7 @@ def _torchao_scales(granularity: Any, stored: torch.Tensor | None) -> Limits:
     )
     if is_by_token and stored is None:
         return {}
-    return {"reshape": _refusal("granularity", "ties the activation scales to the shape of the batch")}
+    return {"reshape": _refusal("granularity", "makes the activation scales depend on the shape of the batch")}
 
 
 def _compressed_tensors(layer: Any) -> Limits:
@@ -189,15 +205,23 @@ def _compressed_tensors(layer: Any) -> Limits:
     limits: Limits = {}
     activations = [each for each in (scheme.input_activations, scheme.output_activations) if each]
     if activations or status.value not in _PACKED_STATES:
-        predicate = "simulates quantisation in each call, which may copy constants from the host. Load with "
-        limits["replay"] = _refusal("compressed-tensors", predicate + "CompressedTensorsConfig(dequantize=True)")
+        predicate = (
+            "simulates quantisation in every call, which may copy constants from the host (load the model with "
+            "CompressedTensorsConfig(dequantize=True))"
+        )
+        limits["replay"] = _refusal("compressed-tensors", predicate)
     for each in activations:
         if each.strategy == "tensor" and not each.dynamic:
             continue
         if not each.dynamic or each.strategy not in ("tensor", "token", "group", "tensor_group"):
-            limits["reshape"] = _refusal("compressed-tensors", "ties the activation scales to the shape of the batch")
+            limits["reshape"] = _refusal(
+                "compressed-tensors", "makes the activation scales depend on the shape of the batch"
+            )
         elif each.strategy == "tensor" or (each.strategy == "token" and _pools_flat_inputs()):
-            predicate = "lets all tokens set one activation scale, padding included. Scale by token, with 0.21 or later"
+            predicate = (
+                "computes one activation scale from all tokens, padding included (use per-token scales with "
+                "compressed-tensors 0.21 or later)"
+            )
             limits["fewer tokens"] = _refusal("compressed-tensors", predicate)
     return limits
 

@@ -103,10 +103,15 @@ def _layer_to_fuse(
     reader: Reader, step_reader: StepReader, module: Any, x: Tensor, args: object, kwargs: object
 ) -> Layer | Adapted | None:
     if is_dynamo_compiling():
-        note_refusal("lora", Refusal("compiling", "the compiler", "gets PEFT's own code, and fuses that by itself"))
+        note_refusal(
+            "lora",
+            Refusal("compiling", "the compiler", "is tracing the layer, so accel leaves PEFT's code for it to fuse"),
+        )
         return None
     if args or kwargs:
-        note_refusal("lora", Refusal("unsupported", "the call", "has further arguments, such as adapter_names"))
+        note_refusal(
+            "lora", Refusal("unsupported", "the call", "to a LoRA layer has extra arguments, such as adapter_names")
+        )
         return None
     if is_decoding(x) and (adapted := step_reader(module, x)):
         return None if adapted.term is NO_ADAPTER else adapted
@@ -172,21 +177,25 @@ def _read_4bit(stock: Bypassed, module: Any, x: Tensor) -> Layer | Refusal | Non
 def _read_8bit(module: Any, x: Tensor) -> Refusal | None:
     if module.disable_adapters or module.merged:
         return None
-    return Refusal("unsupported", f"{_QUANTIZED}.Linear8bitLt", "is fused only in decoding")
+    return Refusal("unsupported", f"{_QUANTIZED}.Linear8bitLt", "is fused only during decoding")
 
 
 def _why_not_dequantized(base: Any, x: Tensor) -> Refusal | None:
     state = getattr(base.weight, "quant_state", None)
     if state is None:
-        return Refusal("sharded", "the 4-bit weight", "has been parted from its quantisation state")
+        return Refusal("sharded", "the 4-bit weight", "has no quant_state, as happens when it is sharded")
     if getattr(state, "packing_format_for_cpu", False):
-        return Refusal("quantised", "the 4-bit weight", "is packed for inference")
+        return Refusal("quantised", "the 4-bit weight", "has been repacked by bitsandbytes for inference on the CPU")
     # The base layer may choose its dtype in its first call.
     if not as_in_forward("compute_dtype", base, base.compute_type_is_set and base.compute_dtype == matmul_dtype(x)):
-        return Refusal("dtype", "bnb_4bit_compute_dtype", "is not the dtype of the adapters' matmuls")
+        return Refusal(
+            "dtype",
+            "bnb_4bit_compute_dtype",
+            "differs from the dtype in which the adapters compute (set it to that dtype)",
+        )
     casts_its_bias = base.bias is not None and base.bias.requires_grad and base.bias.dtype != base.compute_dtype
     if as_in_forward("bias", base, casts_its_bias):
-        return Refusal("dtype", "the 4-bit base layer", "changes the dtype of its trained bias in its first call")
+        return Refusal("dtype", "the 4-bit base layer", "casts its trainable bias to another dtype in its first call")
     return None
 
 
@@ -210,7 +219,11 @@ def _active_adapters(module: Any, x: Tensor, *, casts_input: bool) -> list[Activ
             return refusal
         p = dropout.p * dropout.training if isinstance(dropout, nn.Dropout) else 0.0
         if a.bias is not None or not isinstance(scale, int | float) or p >= 1 or getattr(dropout, "inplace", False):
-            return Refusal("unsupported", "an adapter", "is not as PEFT makes them")
+            return Refusal(
+                "unsupported",
+                "an adapter",
+                "has a bias in lora_A, a scaling that is not a number, or a dropout that is in-place or has p=1",
+            )
         if casts_input and getattr(module, "cast_input_dtype_enabled", True):
             dtype = a.weight.dtype
         adapters.append(ActiveAdapter(a.weight, b.weight, b.bias, float(scale), float(p), dtype))
@@ -242,8 +255,8 @@ def _reroute_the_base(module: ModuleType) -> None:
 def _advice(status: Status) -> str:
     if any((f.name, f.cause, f.subject) == ("lora", "dtype", "an adapter") for f in status.fallbacks):
         return (
-            "LoRA is fused under autocast, such as a trainer's bf16=True without DeepSpeed, "
-            "or with adapters in the model's dtype."
+            "To fuse LoRA, train under autocast (for example, with a trainer's bf16=True and without DeepSpeed), or "
+            "cast the adapters to the model's dtype."
         )
     return ""
 

@@ -44,9 +44,9 @@ def _why_not_weights(layer: Any, x: Tensor, gate_up: Tensor, down: Tensor) -> Re
         if refusal := why_not_plain_float(subject, tensor):
             return refusal
     if vars(layer).get("_is_expert_parallel") or len(down) != layer.num_experts:
-        return Refusal("sharded", "the experts", "are shared among ranks")
+        return Refusal("sharded", "the experts", "are split across ranks by expert parallelism")
     is_alike = x.dtype == gate_up.dtype == down.dtype
-    return None if is_alike else Refusal("dtype", "the experts' weights", "have another dtype than their input")
+    return None if is_alike else Refusal("dtype", "the experts' weights", "have a different dtype from their input")
 
 
 def fuse_experts(theirs: Theirs) -> None:

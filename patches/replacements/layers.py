@@ -18,20 +18,22 @@ from accel.patches.transformers.layers.mlp import gated_mlp
 from accel.patches.transformers.layers.rotary import why_not_alike
 from accel.plugin import Refusal, is_offered
 
-_NO_KERNEL = Refusal("no gain", "a replaced norm", "runs its own kernel, since accel has none for this device")
+_NO_KERNEL = Refusal(
+    "no gain", "a replaced norm", "runs its own kernel, because accel has no norm kernel for this device"
+)
 
 
 def why_not_stored(kind: Any, *names: str) -> Refusal | None:
     """Their functions serve any class. A guard may not read a weight that the class computes on access."""
     if kind.__getattr__ is not nn.Module.__getattr__ or any(hasattr(kind, name) for name in names):
-        return Refusal("unsupported", kind.__name__, "computes its weights on access")
+        return Refusal("unsupported", kind.__name__, "computes its weights each time they are read")
     return None
 
 
 def why_no_kernel(op: str, norm: Any) -> Refusal | None:
     weight = norm._parameters.get("weight", norm.__dict__.get("weight"))  # FSDP sets a view as a plain attribute
     if weight is None:
-        return Refusal("unsupported", type(norm).__name__, "stores no weight")
+        return Refusal("unsupported", type(norm).__name__, "has no stored weight")
     return None if is_offered(op, weight.device) else _NO_KERNEL
 
 

@@ -27,7 +27,11 @@ def _why_not_settings(op: str, norm: Any, **settings: object) -> Refusal | None:
     own = norm.__dict__
     eps = own.get("variance_epsilon")
     if eps is None or own.get("eps", eps) != eps or [own.get(name) for name in settings] != list(settings.values()):
-        return Refusal("unsupported", type(norm).__name__, "has other settings of Liger's than the model's own norm")
+        return Refusal(
+            "unsupported",
+            type(norm).__name__,
+            "has Liger settings (such as the offset, casting mode or epsilon) that differ from the model's own norm",
+        )
     return layers.why_no_kernel(op, norm)
 
 

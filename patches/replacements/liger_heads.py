@@ -21,7 +21,7 @@ _FORWARDS = {  # by model type, which is also the name of Liger's file
     "qwen3_5": "lce_forward_for_multimodal",
     "qwen3_5_moe": "lce_forward_conditional_generation",
 }
-_OWN_LOSS = Refusal("absent", "the model's forward", "is Liger's, which fuses the loss itself")
+_OWN_LOSS = Refusal("absent", "the model's forward", "has been replaced by Liger's, which has its own fused loss")
 
 
 def _reroute_the_call(family: Family, path: str, module: ModuleType) -> None:

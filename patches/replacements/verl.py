@@ -52,7 +52,10 @@ def _transposed(
     silus: Sequence[Bypassed], layer: Any, x: Tensor, routing_weights: Tensor, topk_ids: Tensor
 ) -> tuple[Tensor, ...] | None:
     if not x.dtype == matmul_dtype(x) == routing_weights.dtype:
-        note_refusal("experts", Refusal("dtype", "the experts' input", "has another dtype than the matmuls"))
+        note_refusal(
+            "experts",
+            Refusal("dtype", "the experts' input", "has a different dtype from autocast or from the routing weights"),
+        )
         return None
     if not layer.training and note_refusal("experts", why_not_bare(layer.act_fn, *silus)):
         return None

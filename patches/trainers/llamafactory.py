@@ -59,7 +59,7 @@ def _why_not(
     kind: type, reader: object, probe: Probe, trainer: Any, model: Any, device: torch.device, ld_alpha: float | None
 ) -> Refusal | None:
     if getattr(trainer.get_batch_loss_metrics, "__func__", None) is not reader or type(trainer) is not kind:
-        return Refusal("replaced", "the DPO trainer", "has been extended, and may read more than the mean logit")
+        return Refusal("replaced", "the DPO trainer", "has been subclassed or changed, so it may need the full logits")
     return why_not_scored(model) or probe.why_not(device, ld_alpha, ld_alpha)
 
 

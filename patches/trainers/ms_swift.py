@@ -164,6 +164,6 @@ def _mask_of(trainer: Any, batch: Any) -> Tensor:
 
 _patch = partial(Patch, "fused_loss", ops=("cross_entropy",), tested_with=MS_SWIFT)
 PATCHES = [
-    _patch(DPO, _fuse_dpo, without="DPO builds all its logits at once, those of the padding too"),
-    _patch(GRPO, _fuse_grpo, without="GRPO builds all its logits at once, those of the padding too"),
+    _patch(DPO, _fuse_dpo, without="DPO builds the logits of all tokens at once, padding included"),
+    _patch(GRPO, _fuse_grpo, without="GRPO builds the logits of all completion tokens at once, padding included"),
 ]

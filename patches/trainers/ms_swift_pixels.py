@@ -29,5 +29,7 @@ _PLACES = {  # by module: the function, and its name for the vision encoder
     "swift.template.base": ("Template._get_inputs_embeds_hf", "visual"),
     "swift.model.models.qwen": ("_forward_qwen3_vl_or_qwen3_omni", "self.visual"),
 }
-_patch = partial(Patch, "uint8_pixels", tested_with=MS_SWIFT, without="a batch with both images and videos raises")
+_patch = partial(
+    Patch, "uint8_pixels", tested_with=MS_SWIFT, without="a batch with both images and videos raises an error"
+)
 PATCHES = [_patch(module, partial(_normalise_before_joining, *place)) for module, place in _PLACES.items()]

@@ -90,6 +90,8 @@ def _patches(module: str, apply: Callable[[ModuleType], None], *names: str) -> l
 PATCHES = [
     *_patches(ADAPTERS, _see_through_adapters, "lora", "compact", "decode_graph"),
     *_patches(QWEN, _see_through_qwen3_vl, "compact", "generate"),
-    Patch("compact", QWEN, _compact_under_deepspeed, tested_with=MS_SWIFT, without="nothing is shared under DeepSpeed"),
+    Patch(
+        "compact", QWEN, _compact_under_deepspeed, tested_with=MS_SWIFT, without="compact has no effect under DeepSpeed"
+    ),
     *_patches(PATCHER, _see_through_frozen_tower, "compact"),
 ]

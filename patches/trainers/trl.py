@@ -62,7 +62,7 @@ def _fuse(module: ModuleType) -> None:
     That forward is a closure made for each model, so a splice would miss the trainers that exist already.
     """
     if not hasattr(module, _ADD_HEAD):
-        raise Unavailable(Refusal("absent", "this TRL", "has no fused head"))
+        raise Unavailable(Refusal("absent", "this TRL", "has no fused LM head for accel to patch"))
     for name in _GLOBALS:
         if package_of(getattr(module, name)) != "trl":
             raise Unavailable(replaced_by(name, getattr(module, name)))
@@ -129,9 +129,9 @@ class _Head:
     def _why_not(self, given: dict[str, Any]) -> Refusal | None:
         hidden, weight = given["hidden"], given["weight"]
         if self.use_triton(hidden.device):
-            return Refusal("no gain", "TRL's own kernels", "score only the labelled rows on this device")
+            return Refusal("no gain", "TRL's own kernels", "already score only the labelled tokens on this device")
         if hidden.device.type not in self.device_types:
-            return Refusal("absent", "no backend", "serves this device, so TRL scores every row")
+            return Refusal("absent", "no backend", "supports this device, so TRL scores every token")
         if (self.stock.forward, self.stock.backward) != self.methods:
             return Refusal("replaced", "TRL's ChunkedLogProbFunction", "has been changed")
         for name, value in given.items():
@@ -139,7 +139,12 @@ class _Head:
             if name in _READ | _IGNORED or (name == "vocab_size" and value == len(weight)):
                 continue
             if isinstance(value, Tensor) or value != (None if default is inspect.Parameter.empty else default):
-                return Refusal("unsupported", "the head", f"is given {name}, so TRL's code scores the labelled rows")
+                return Refusal(
+                    "unsupported",
+                    "the head",
+                    f"is called with {name}, which accel does not support, so TRL's own code scores the labelled "
+                    "tokens",
+                )
         return _why_not_multiplied(hidden, weight)
 
 
@@ -149,7 +154,7 @@ def _why_not_multiplied(hidden: Tensor, weight: Tensor) -> Refusal | None:
         if refusal := why_not_plain_float(subject, tensor):
             return refusal
     if hidden.dtype != weight.dtype and not is_autocasting(hidden):
-        return Refusal("dtype", "the head's weight", "has another dtype than its input, outside autocast")
+        return Refusal("dtype", "the head's weight", "has a different dtype from its input, and autocast is off")
     return None
 
 
@@ -183,7 +188,7 @@ def _plain_token_losses(factors: Factors, labels: Tensor, temperature: float, en
 def _enter_the_labels(module: ModuleType) -> None:
     """The fused forward keeps the labels from the model. This reaches the trainers that are made from now on."""
     if not hasattr(module, _ADD_HEAD):  # an older TRL calls the model's own forward
-        raise Unavailable(Refusal("absent", "this TRL", "has no fused head"))
+        raise Unavailable(Refusal("absent", "this TRL", "has no fused LM head for accel to patch"))
     add_head = locate(module, _ADD_HEAD)
     probe = Probe(_ADD_HEAD, lambda draws: trl_forward.with_and_without_labels(draws, add_head))
     rewrite(
@@ -230,13 +235,13 @@ PATCHES = [
         _fuse,
         ops=("cross_entropy",),
         tested_with=TRL,
-        without="the LM head scores prompts and padding too, on NPUs and CPUs",
+        without="the LM head also scores prompts and padding on NPUs and CPUs",
     ),
     Patch(
         "compact",
         _MODULE,
         _enter_the_labels,
         tested_with=TRL,
-        without="compact cannot fall back in time for a label that is predicted from padding",
+        without="compact cannot check before the forward pass whether a label is predicted from padding",
     ),
 ]

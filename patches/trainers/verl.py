@@ -83,15 +83,19 @@ def _temperatures(batch: Any) -> Tensor:
 def _why_not(prepare: object, probe: Probe, engine: Any, batch: Any) -> Refusal | None:
     if getattr(engine.prepare_model_inputs, "__func__", None) is not prepare:
         return Refusal(
-            "replaced", "prepare_model_inputs", "has been replaced, and may lay the tokens out in another way"
+            "replaced", "prepare_model_inputs", "has been replaced, so accel cannot rely on the order of the tokens"
         )
     if _setting(batch, "use_fused_kernels"):
-        return Refusal("unsupported", "use_fused_kernels", "is on in verl, and scores the prompts too")
+        return Refusal(
+            "unsupported",
+            "use_fused_kernels",
+            "is on, so verl runs its own fused loss, which also scores the prompts (turn it off to use accel's)",
+        )
     for name in _NEED_LOGITS:
         if _setting(batch, name):
-            return Refusal("unsupported", name, "is on in verl, and needs the logits")
+            return Refusal("unsupported", name, "is on in verl, and needs the full logits")
     if len(temperatures := _temperatures(batch)) > 1:
-        return Refusal("unsupported", "the rows", "have different temperatures")
+        return Refusal("unsupported", "the rows", "of a micro-batch have different temperatures")
     variant = temperatures.item() == 1, repr(engine.engine_config), _switches(batch)
     return why_not_scored(engine.module) or probe.why_not(batch["input_ids"].device, variant, engine, batch)
 
@@ -210,7 +214,10 @@ def _places_read(batch: Any, loss_function: Any) -> Tensor:
             numbers = torch.arange(len(tokens) + 1, device=tokens.device)
             picked = sys.modules["verl.workers.utils.padding"].no_padding_2_padding(numbers[1:], batch)
             return torch.zeros_like(numbers).index_fill(0, picked.flatten(), 1)[1:].bool()
-    note_refusal("fused_loss", Refusal("unsupported", "the caller", "may read any log-prob, so prompts are scored too"))
+    note_refusal(
+        "fused_loss",
+        Refusal("unsupported", "the caller", "may read the log-prob of any token, so the prompts are scored too"),
+    )
     return torch.ones_like(tokens, dtype=torch.bool)
 
 
@@ -251,7 +258,7 @@ def _confirm_sft_loss(module: ModuleType) -> None:
 
 _patch = functools.partial(Patch, "fused_loss", ops=("cross_entropy",), tested_with=VERL)
 PATCHES = [
-    _patch(_MODULE, _fuse, without="verl builds the logits of every token, those of the prompts too"),
-    _patch(_LOSSES, _confirm_ppo_loss, without="the LM head scores the prompts too in the policy's update"),
-    _patch(_LOSSES, _confirm_sft_loss, without="the LM head scores the prompts too in SFT"),
+    _patch(_MODULE, _fuse, without="verl builds the logits of every token, prompts included"),
+    _patch(_LOSSES, _confirm_ppo_loss, without="the LM head also scores the prompts in the policy update"),
+    _patch(_LOSSES, _confirm_sft_loss, without="the LM head also scores the prompts in SFT"),
 ]

@@ -87,7 +87,11 @@ def _beneath_the_exchanges(module: Any) -> tuple[object, Split | None]:
 def _why_not_sliced(model: Any) -> Refusal | None:
     if sys.modules[_MONKEY_PATCH].get_ulysses_sequence_parallel_world_size() == 1 or is_flash(model.config):
         return None
-    return Refusal("sharded", "the text model", "takes a slice of the row, and only FlashAttention exchanges it")
+    return Refusal(
+        "sharded",
+        "the text model",
+        "runs under Ulysses sequence parallelism, which accel supports only with FlashAttention",
+    )
 
 
 def _places(model_types: Collection[str], part: str, method: str = "forward") -> list[str]:
@@ -115,7 +119,7 @@ def declare() -> None:
     )
 
 
-_compact = partial(Patch, "compact", tested_with=VERL, without="the samples of a micro-batch share nothing")
+_compact = partial(Patch, "compact", tested_with=VERL, without="compact does not share prompts within a micro-batch")
 PATCHES = [
     *(
         _compact(f"{_MODELS}.{name}", partial(_compact_with_images, name))
@@ -123,5 +127,7 @@ PATCHES = [
     ),
     _compact(f"{_MODELS}.dense_common", _compact_text),
     _compact(_MONKEY_PATCH, _know_ulysses),
-    Patch("flash_lengths", _MONKEY_PATCH, _know_ulysses, tested_with=VERL, without="each layer syncs with the host"),
+    Patch(
+        "flash_lengths", _MONKEY_PATCH, _know_ulysses, tested_with=VERL, without="every layer has a host-device sync"
+    ),
 ]

@@ -63,7 +63,11 @@ class TextModelGuard:
         else:
             flash = importlib.import_module("transformers.integrations.flash_attention")
             if attend is not flash.flash_attention_forward:
-                return Refusal("unsupported", f"the attention implementation {name!r}", "is not one that accel knows")
+                return Refusal(
+                    "unsupported",
+                    f"the attention implementation {name!r}",
+                    "is not supported (use sdpa, eager or FlashAttention)",
+                )
             # Libraries for sequence parallelism replace the second.
             packages = set(map(package_of, [attend, flash_call()[0], build_mask]))
             is_stock = build_mask is masks.flash_attention_mask and packages == {"transformers"}
@@ -89,7 +93,7 @@ class TextModelGuard:
 
 def _why_not_plain_attention(attention: Any, config: Any) -> Refusal | None:
     if attention.config is not config:
-        return Refusal("unsupported", "an attention module", "has a config of its own")
+        return Refusal("unsupported", "an attention module", "has a different config object from the text model")
     if getattr(attention, "sliding_window", None):
         return Refusal("unsupported", "attention", "has a sliding window")
     return why_dropout(attention)
@@ -97,19 +101,31 @@ def _why_not_plain_attention(attention: Any, config: Any) -> Refusal | None:
 
 def why_not_static_rope(model: Any) -> Refusal | None:
     if any(kind in getattr(model.rotary_emb, "rope_type", "") for kind in ("dynamic", "longrope")):
-        return Refusal("unsupported", "RoPE", "scales with the batch's largest position, which may be padding's")
+        return Refusal(
+            "unsupported",
+            "RoPE",
+            "is of type dynamic or longrope, so it depends on the largest position in the whole batch",
+        )
     return None
 
 
 def why_no_cache_is_filled(model: Any) -> Refusal | None:
     if any(each.training and getattr(each, "gradient_checkpointing", False) for each in (model, *model.layers)):
-        return Refusal("unsupported", "gradient checkpointing", "is on in training mode, where it drops the cache")
+        return Refusal(
+            "unsupported",
+            "gradient checkpointing",
+            "turns off the KV cache while the model is in training mode (call model.eval() before you generate)",
+        )
     return None
 
 
 def why_dropout(attention: Any) -> Refusal | None:
     has_dropout = attention.training and getattr(attention, "attention_dropout", 0)
-    return Refusal("unsupported", "attention", "has dropout") if has_dropout else None
+    return (
+        Refusal("unsupported", "attention", "has dropout in training mode (set attention_dropout to 0)")
+        if has_dropout
+        else None
+    )
 
 
 def why_any_dropout(model: Any) -> Refusal | None:

@@ -56,14 +56,14 @@ def set_recurrent_length(cache: Any, length: int) -> None:
 def why_not_a_plain_cache(cache: Any) -> Refusal | None:
     caches = sys.modules["transformers.cache_utils"]
     if type(cache) is not caches.DynamicCache:
-        return Refusal("unsupported", "the cache", f"is a {type(cache).__name__}")
+        return Refusal("unsupported", "the cache", f"is a {type(cache).__name__}, and accel supports only DynamicCache")
     if cache.offloading:
         return Refusal("sharded", "the cache", "is offloaded")
     for layer in cache.layers:
         if type(layer) not in (caches.DynamicLayer, getattr(caches, "LinearAttentionLayer", None)):
-            return Refusal("unsupported", "the cache", f"has a {type(layer).__name__}")
+            return Refusal("unsupported", "the cache", f"has a {type(layer).__name__}, which accel does not support")
         if getattr(layer, "record_past", False):
-            return Refusal("unsupported", "the cache", "records its past states")
+            return Refusal("unsupported", "the cache", "keeps its past states (record_past is set)")
     if cache.layers and not attending(cache.layers):
         return Refusal("unsupported", "the cache", "has no layer with keys and values")
     return None

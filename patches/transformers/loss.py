@@ -102,8 +102,12 @@ def _why_not_logits(logits: Tensor, labels: Tensor, vocab_size: int) -> Refusal 
     if refusal := why_not_plain_float("the head's output", logits):
         return refusal
     if logits.shape[-1] != vocab_size or labels.numel() * vocab_size != logits.numel():
-        return Refusal("unsupported", "the labels", "do not fit the logits")
-    return _why_traced() if labels.dtype == torch.int64 else Refusal("dtype", "the labels", f"are in {labels.dtype}")
+        return Refusal("unsupported", "the labels", "do not match the shape of the logits")
+    return (
+        _why_traced()
+        if labels.dtype == torch.int64
+        else Refusal("dtype", "the labels", f"have dtype {labels.dtype}, not torch.int64")
+    )
 
 
 def _arguments(module: ModuleType, path: str, callee: str) -> str:
@@ -131,7 +135,14 @@ def _without_copies(model: Modeling) -> None:
 def _has_a_loss_to_train(model: Any, labels: Tensor | None) -> bool:
     is_unscored = labels is None and not is_dynamo_compiling() and current(Labels) is None
     if model.training and is_unscored and torch.is_grad_enabled():
-        note_refusal("fused_loss", Refusal("unsupported", "the model", "was given no labels, so it built the logits"))
+        note_refusal(
+            "fused_loss",
+            Refusal(
+                "unsupported",
+                "the model",
+                "was called without labels, so it built the full logits (pass labels, or use accel.token_logprobs)",
+            ),
+        )
     return model.training and labels is not None
 
 
@@ -162,7 +173,9 @@ def _without_logits(model: Modeling) -> None:
     first, _, after_logits = arguments.partition(", ")
     uses = [node for node in ast.walk(definition(locate(module, path))) if getattr(node, "id", None) == "logits"]
     if len(uses) != 3 or first not in ("logits", "logits=logits"):
-        raise Unavailable(Refusal("replaced", path, "does more with the logits than take their loss and return them"))
+        raise Unavailable(
+            Refusal("replaced", path, "uses the logits for more than computing the loss and returning them")
+        )
     splice(
         module,
         path,
@@ -177,7 +190,10 @@ def _without_logits(model: Modeling) -> None:
 def _advice(status: Status) -> str:
     is_unasked = any(patch.name == "fused_loss" and patch.cause == "not asked for" for patch in status.patches)
     if is_unasked and record.counters["loss"]["could_be_fused"] and not any(f.name == "loss" for f in status.fallbacks):
-        return "The loss was taken from the full logits. fused_loss=True builds those of the labelled tokens alone."
+        return (
+            "The loss was computed from the full logits. fused_loss=True would compute logits only for the labelled "
+            "tokens."
+        )
     return ""
 
 

@@ -176,8 +176,8 @@ def require_in_force(module: str, model: nn.Module | None, unknown_models: Itera
             refusals.append(Refusal("absent", "this option", f"does not cover {type(outer).__name__}"))
     if refusal := next(filter(None, refusals), None):
         raise RuntimeError(
-            f"accel: mixed_batches=True cannot keep the ranks in step, since {refusal}. "
-            "Leave the option out, and give every rank the same kinds of media"
+            f"accel: mixed_batches=True cannot keep the ranks in step, since {refusal}. Leave the option out, and "
+            "give every rank the same kinds of media in each batch"
         )
 
 

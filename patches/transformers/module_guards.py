@@ -24,7 +24,11 @@ _bypassed = functools.cache(Bypassed)
 def why_noisy(model: nn.Module) -> Refusal | None:
     """Then equal inputs do not give equal outputs."""
     if any(isinstance(each, nn.modules.dropout._DropoutNd) and each.training and each.p for each in model.modules()):
-        return Refusal("unsupported", "dropout", "gives each row its own noise")
+        return Refusal(
+            "unsupported",
+            "dropout",
+            "is active, so equal tokens give different results (set it to 0, or call model.eval())",
+        )
     return None
 
 
@@ -72,9 +76,9 @@ def _why_not_its_holdings(module: Any, policy: Policy) -> Refusal | None:
     own = vars(module)
     for variant in own.get("lora_variant", {}).values():  # PEFT's layer leaves its arithmetic to this
         if not is_trusted(type(variant), policy):
-            return Refusal("unsupported", type(variant).__name__, "is a variant of LoRA that accel has not confirmed")
+            return Refusal("unsupported", type(variant).__name__, "is a variant of LoRA that accel does not support")
     if "act_fn" in own:  # so it is no module
-        return Refusal("replaced", "act_fn", f"is a function from {author_of(own['act_fn'])}")
+        return Refusal("replaced", "act_fn", f"has been replaced by a function from {author_of(own['act_fn'])}")
     for name, weight in module._parameters.items():
         if weight is not None and type(weight) not in PLAIN_TYPES and not is_trusted(type(weight), policy):
             return why_not_dense(f"{type(module).__name__}.{name}", weight)

@@ -54,7 +54,9 @@ def _reach_rotary(module: ModuleType) -> None:
         helpers={"left_to_the_kernel": partial(_left_to_the_kernel, fused_for)},
     )
     if fused_for and not forces_vllm():
-        note_refusal("q/k norm and mRoPE", Refusal("no gain", f"vllm_ascend's {_KERNEL}", "serves them"))
+        note_refusal(
+            "q/k norm and mRoPE", Refusal("no gain", f"vllm_ascend's {_KERNEL}", "already fuses the q/k norm and mRoPE")
+        )
 
 
 def _left_to_the_kernel(fused_for: tuple[type, ...]) -> tuple[type, ...]:
@@ -86,7 +88,7 @@ def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> 
     if not (is_fused(cu_seqlens) and layer.enable_pad):
         return []
     if not forces_vllm():
-        left = Refusal("no gain", "vllm_ascend's npu_fused_infer_attention_score", "serves it")
+        left = Refusal("no gain", "vllm_ascend's npu_fused_infer_attention_score", "already runs the vision attention")
         note_refusal("vision attention", left)
         return []
     memo = memo_of(cu_seqlens, None, q)

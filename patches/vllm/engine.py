@@ -51,7 +51,13 @@ def vllm_patch(name: str, module: str, apply: Callable[[ModuleType], object], *o
 
     def once_in_the_cache_key(loaded: ModuleType) -> object:
         if vllm_workers.OPTIONS not in getattr(sys.modules.get("vllm.envs"), "environment_variables", ()):
-            raise Unavailable(Refusal("unsupported", "vLLM's compile cache", "does not have accel in its key"))
+            raise Unavailable(
+                Refusal(
+                    "unsupported",
+                    "vLLM's compile cache",
+                    "does not include accel's options in its key, so it could run stale code",
+                )
+            )
         return apply(loaded)
 
     return Patch(name, module, once_in_the_cache_key, ops=ops, label=label)
@@ -72,7 +78,9 @@ def _join_cache_key(envs: ModuleType) -> None:
     for name in _VARIABLES:
         assign(envs.environment_variables, name, _cache_key)
     if "accel" not in os.environ.get("VLLM_PLUGINS", "accel").split(","):
-        warn_once("VLLM_PLUGINS does not list accel, so the workers that vLLM spawns will run unpatched")
+        warn_once(
+            "VLLM_PLUGINS does not list accel, so the workers that vLLM spawns will run unpatched. Add accel to it"
+        )
 
 
 def _cache_key() -> str:
@@ -125,11 +133,17 @@ def _why_left(kind: str, method: Callable[..., Any], config: Any) -> Refusal | N
     if is_batch_invariant():
         return BATCH_INVARIANT
     if kind == "RMSNorm" and package == "vllm" and providers[0] != "native":
-        return Refusal("no gain", f"vllm's provider {providers[0]}", "serves it")
+        return Refusal("no gain", f"vllm's provider {providers[0]}", "already has a kernel for this layer")
     if not name.endswith(("forward_native", "forward_cpu")):
-        return Refusal("no gain", f"{package}'s {name}", "serves it, unless that falls back to plain PyTorch")
+        return Refusal(
+            "no gain", f"{package}'s {name}", "already runs this layer, unless it falls back to plain PyTorch"
+        )
     is_compiled = _engine.has_inductor and config.compilation_config.mode
-    return Refusal("no gain", "Inductor", "fuses it, wherever it compiles") if is_compiled else None
+    return (
+        Refusal("no gain", "Inductor", "already fuses this layer wherever the model is compiled")
+        if is_compiled
+        else None
+    )
 
 
 def _allow_force(module: ModuleType) -> None:

@@ -75,9 +75,11 @@ def _open_omni_memo(module: ModuleType) -> None:
 
 def _mark_if_fused(tower: Any, cu_seqlens: Tensor, for_a_graph: bool) -> Tensor:
     if is_dynamo_compiling() or not all(getattr(block, "do_not_compile", True) for block in tower.blocks):
-        refusal = Refusal("no gain", "the compiler", "fuses the tower")
+        refusal = Refusal("no gain", "the compiler", "already fuses the vision encoder")
     elif for_a_graph or is_capturing(tower.device):
-        refusal = Refusal("no gain", "the encoder's graph", "replays the tower")
+        refusal = Refusal(
+            "no gain", "the encoder's graph", "already replays the vision encoder without launch overhead"
+        )
     elif is_batch_invariant():
         refusal = BATCH_INVARIANT
     else:
@@ -126,7 +128,7 @@ def _why_not_rotation(stock: Bypassed, static: Callable[..., Any], rotation: Any
     if refusal := why_not_bare(rotation, stock):
         return refusal
     if not rotates_halves(rotation, static):
-        return Refusal("unsupported", "the rotary layer", "does not rotate halves in their own dtype")
+        return Refusal("unsupported", "the rotary layer", "is not NeoX-style, computes in fp32, or has been changed")
     method = getattr(rotation._forward_method, "__func__", None)
     if method not in _rotations:
         return Refusal("replaced", "the rotary layer", "runs a kernel that accel does not know")
@@ -186,7 +188,11 @@ def _add_and_norm(stock: Bypassed, norm: Any, x: Tensor, residual: Tensor) -> tu
 def _why_not_alike(norm: Any, x: Tensor, residual: Tensor) -> Refusal | None:
     """A hook on the attention can return anything."""
     if norm.bias is None or norm.weight.shape != x.shape[-1:] or x.shape != residual.shape:
-        return Refusal("unsupported", "the second norm", "does not have the shapes of the block's input")
+        return Refusal(
+            "unsupported",
+            "the second norm",
+            "of a vision block has no bias, or does not match the shape of the block's input",
+        )
     is_alike = x.dtype == residual.dtype == norm.weight.dtype == norm.bias.dtype
     return None if is_alike else Refusal("dtype", "the second norm and its inputs", "differ in dtype")
 
@@ -212,13 +218,17 @@ class _MlpGuard:
         if mlp.act_fn.approximate != "tanh":
             return Refusal("unsupported", "the MLP's GELU", "is not the tanh approximation")
         if type(method) is not self.unquantised:
-            return Refusal("quantised", "the MLP", f"is multiplied by {type(method).__name__}")
+            return Refusal("quantised", "the MLP", f"of the vision encoder is quantised with {type(method).__name__}")
         if "apply" in vars(method):
             return Refusal("replaced", "the MLP's matmul", "has been replaced")
         if fc1.weight.dim() != 2:
             return Refusal("no gain", "the MLP's weight", "is packed for vLLM's own CPU kernel")
         if fc1.bias is None or fc1.skip_bias_add or fc1.gather_output or fc1.return_bias:
-            return Refusal("unsupported", "the MLP's first layer", "does not simply add a bias to its product")
+            return Refusal(
+                "unsupported",
+                "the MLP's first layer",
+                "has no bias, or has skip_bias_add, gather_output or return_bias set",
+            )
         return self.matmul.why_not_stock(method)
 
 

@@ -82,7 +82,7 @@ def test_a_planted_fault_ends_in_eager_steps_and_one_warning(like_stock, model, 
             totals = like_stock(model, do_sample=True)
             assert (totals.eager_steps, totals.replayed_steps, live_graphs()) == (TOKENS - 1, 0, 0)
     assert fallbacks("decode_graph") == {fallback}
-    assert caplog.text.count("goes on without a graph") == 1
+    assert caplog.text.count("continues without a graph") == 1
     assert like_stock(model, do_sample=True).replayed_steps == REPLAYED
 
 

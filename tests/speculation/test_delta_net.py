@@ -155,7 +155,7 @@ def run_the_net_twice(net, monkeypatch):
 def test_a_change_in_the_middle_of_speculation_raises(change, monkeypatch):
     model = build()
     accel.patch_all(strict=True)
-    with pytest.raises(RuntimeError, match="speculation cannot go on"):
+    with pytest.raises(RuntimeError, match="speculative decoding cannot continue"):
         generate(model, text_batch(), 24, **at_token(2, lambda: change(nets_of(model)[0], monkeypatch)), **LOOKUP)
 
 

@@ -304,5 +304,5 @@ def test_a_hook_that_comes_in_the_middle_raises():
         return scores
 
     accel.patch_all(strict=True)
-    with pytest.raises(RuntimeError, match="speculation cannot go on"):
+    with pytest.raises(RuntimeError, match="speculative decoding cannot continue"):
         generate(model, text_batch(), 24, logits_processor=[hook_a_layer], **LOOKUP)

@@ -21,11 +21,13 @@ def would_pay() -> bool:
 
 def advise(status: Status) -> str:
     if is_on("keep_groups") and not is_on("compact"):
-        return "keep_groups=True saves nothing by itself. With compact=True, a group computes its prompt once."
+        return (
+            "keep_groups=True saves nothing by itself. Add compact=True, so that each group computes its prompt once."
+        )
     if not would_pay():
         return ""
     share = status.groups.lost_between_steps / status.groups.tokens
     return (
-        f"The trainer scatters groups over optimiser steps. keep_groups=True would save another {share:.0%} of the "
-        "tokens, and changes which rows share a step."
+        "The trainer spreads the completions of one prompt over several optimiser steps. keep_groups=True would save "
+        f"another {share:.0%} of the tokens, but it changes which sequences are in each step."
     )

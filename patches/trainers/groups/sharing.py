@@ -13,14 +13,18 @@ from accel.plugin import Refusal
 
 # Of a micro-batch's tokens. A prompt's last token, and a prefix that is not worth sharing, may be computed again.
 _LEEWAY = 0.05
-UNPROVEN = Refusal("absent", "no pass", "has shown yet that prompts are shared")  # as at the start of every run
+UNPROVEN = Refusal(
+    "absent", "no pass", "through the model has confirmed yet that compact shares prompts"
+)  # as at the start of every run
 
 
 def why_no_sharing(model: nn.Module) -> Refusal | None:
     """What can be told before a forward. With dropout, another order would also give each row other noise."""
     modules = {base.__module__ for kind in set(map(type, model.modules())) for base in kind.__mro__}
     if not any(family.module in modules and "compact" in family.patches for family in FAMILIES):
-        return Refusal("absent", "the model", "is of no family that shares prompts, so its rows keep their order")
+        return Refusal(
+            "absent", "the model", "is not one that compact covers, so accel does not group sequences by prompt"
+        )
     return why_any_dropout(model)
 
 
@@ -65,11 +69,11 @@ def expecting(model: nn.Module, tokens: int, shared: int) -> Iterator[None]:
 
 def why_not_larger(model: nn.Module, scorer: str) -> Refusal | None:
     """Why a token budget must count a shared token each time. `scorer` is the module in which `fused_loss` runs."""
-    evidence, so = _evidence(model), "so the token budget counts a shared token each time"
+    evidence, so = _evidence(model), "so the token budget counts a shared prompt once for every sequence"
     if not is_on("fused_loss"):
-        return Refusal("not asked for", "fused_loss", f"is off and every row has logits, {so}")
+        return Refusal("not asked for", "fused_loss", f"is off and every sequence needs its own logits, {so}")
     if evidence.has_failed:
-        return Refusal("unsupported", "a micro-batch", f"has shared less than its rows have in common, {so}")
+        return Refusal("unsupported", "a micro-batch", f"shared fewer tokens than its sequences have in common, {so}")
     if evidence.faults != _faults("compact"):
         return UNPROVEN
     if ("fused_loss", scorer) not in record.runs or _faults("fused_loss"):

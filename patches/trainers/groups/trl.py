@@ -29,7 +29,10 @@ _SPLIT = [
 _SERVE = "INPUTS = self._buffered_inputs[self._step % self.args.steps_per_generation]"
 _ROWS = "accel_rows"  # a column of the batch, from the shuffle to the split
 _MIXED = Refusal(
-    "unsupported", "some rows", "have no image, and a micro-batch of those alone needs mixed_batches on several ranks"
+    "unsupported",
+    "some rows",
+    "of the batch have no image, so grouping by prompt could give one rank a text-only micro-batch (pass "
+    "mixed_batches=True)",
 )
 # For each trainer: the optimiser step of its latest micro-batch, and its count of micro-batches as that step began.
 _latest: weakref.WeakKeyDictionary[Any, tuple[tuple[int, int], int]] = weakref.WeakKeyDictionary()
@@ -125,8 +128,18 @@ def _permuted(batch: Batch, order: Part) -> Batch:
     return {name: permute(column) for name, column in batch.items()}
 
 
-_compact = partial(Patch, "compact", tested_with=TRL, without="TRL's shuffle scatters a group, which shares less")
-_keep = partial(Patch, "keep_groups", tested_with=TRL, without="TRL scatters a group over optimiser steps")
+_compact = partial(
+    Patch,
+    "compact",
+    tested_with=TRL,
+    without="TRL spreads the completions of one prompt over micro-batches, so compact saves less",
+)
+_keep = partial(
+    Patch,
+    "keep_groups",
+    tested_with=TRL,
+    without="TRL spreads the completions of one prompt over several optimiser steps",
+)
 PATCHES = [
     *(_compact(module, _follow_the_rows) for module in _TRAINERS),
     *(_keep(module, _keep_groups, opt_in=True, advice=account.advise) for module in _TRAINERS),

@@ -35,7 +35,11 @@ def why_not_any_order(probe: Probe, trainer: Any) -> Refusal | None:
     }
     for setting, is_set in of_the_micro_batch.items():
         if is_set:
-            return Refusal("unsupported", setting, "makes the loss depend on the micro-batch, so groups stay shuffled")
+            return Refusal(
+                "unsupported",
+                setting,
+                "makes the loss depend on which sequences share a micro-batch, so accel does not group them by prompt",
+            )
     return probe.why_not(HOST, (id(trainer), kind), trainer)
 
 

@@ -30,8 +30,17 @@ QUESTION, ANSWER = "accel_steps", "accel_order"
 NO_SHARING, SHARES, ANY_ORDER = range(3)
 # The pixels, the embeddings and the last hidden states still have every row.
 _MOST_BUDGETS = 3
-_FORCED = Refusal("unsupported", "force_group_size", "binds rows together, so they keep their order")
-_MIXED = Refusal("unsupported", "the rows", "mix images and videos, and the ranks must call the tower equally often")
+_FORCED = Refusal(
+    "unsupported",
+    "force_group_size",
+    "keeps neighbouring sequences together, so accel does not group sequences by prompt",
+)
+_MIXED = Refusal(
+    "unsupported",
+    "the rows",
+    "of the batch mix images and videos, so grouping by prompt could make the ranks call the vision encoder a "
+    "different number of times",
+)
 
 
 @dataclass
@@ -148,5 +157,5 @@ def _collect(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return output
 
 
-_WITHOUT = "a group is scattered over micro-batches, and shares less"
+_WITHOUT = "verl spreads the completions of one prompt over micro-batches, so compact saves less"
 PATCHES = [Patch("compact", _MODULE, _regroup, tested_with=VERL, without=_WITHOUT)]

@@ -14,7 +14,7 @@ from accel.plugin import Refusal
 
 _BY_ROW = ("vanilla", "gspo", "sapo", "cispo", "gpg", "dro", "dppo_tv", "dppo_kl")
 _SUMS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean")
-_SO = "so the rows keep their order"
+_SO = "so accel does not group sequences by prompt"
 
 
 def new_probe() -> Probe:
@@ -30,12 +30,20 @@ def why_not_any_order(probe: Probe, loss: Any, batch: Any) -> Refusal | None:
     config = loss.keywords["config"]
     mode, total = config.policy_loss.get("loss_mode", "vanilla"), config.loss_agg_mode
     if mode not in _BY_ROW:
-        return Refusal("unsupported", "loss_mode", f"is {mode}, which may depend on the micro-batch, {_SO}")
+        return Refusal(
+            "unsupported", "loss_mode", f"is {mode}, which may depend on how micro-batches are formed, {_SO}"
+        )
     # Without a factor, this one divides by the micro-batch's width.
     if total not in _SUMS and not (total == "seq-mean-token-sum-norm" and config.loss_scale_factor):
-        return Refusal("unsupported", "loss_agg_mode", f"is {total}, which depends on the micro-batch, {_SO}")
+        return Refusal(
+            "unsupported", "loss_agg_mode", f"is {total}, which depends on how micro-batches are formed, {_SO}"
+        )
     if setting(batch, "global_batch_size") is None:
-        return Refusal("unsupported", "global_batch_size", f"is not set and a micro-batch may stand in for it, {_SO}")
+        return Refusal(
+            "unsupported",
+            "global_batch_size",
+            f"is not set and the loss may use the size of the micro-batch instead, {_SO}",
+        )
     policy = sys.modules["verl.trainer.ppo.core_algos"].get_policy_loss_fn(mode)
     for name, function in [("ppo_loss", stock), (mode, policy)]:
         if package_of(function) != "verl":

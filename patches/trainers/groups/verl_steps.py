@@ -22,7 +22,7 @@ from accel.plugin import Patch, Refusal, note_refusal, reroute, rewrite
 _WORKERS = "verl.workers.engine_workers"
 _ORDER = "[ROW for PART in PARTS for ROW in PART]"
 _REORDER = [f"BATCH.reorder({_ORDER})", f"ORDER = torch.tensor({_ORDER})\nBATCH.reorder(ORDER)"]
-_NO_PROMPTS = Refusal("unsupported", "the batch", "does not tell prompts from answers")
+_NO_PROMPTS = Refusal("unsupported", "the batch", "does not mark where each prompt ends and its completion begins")
 
 
 def _balance_groups(module: ModuleType) -> None:
@@ -76,5 +76,10 @@ class _ShuffledGroups:
             yield from groups[index]
 
 
-_keep = partial(Patch, "keep_groups", tested_with=VERL, without="verl scatters a group over optimiser steps")
+_keep = partial(
+    Patch,
+    "keep_groups",
+    tested_with=VERL,
+    without="verl spreads the completions of one prompt over several optimiser steps",
+)
 PATCHES = [*(_keep(module, _balance_groups) for module in TRAINERS), _keep(_WORKERS, _shuffle_groups)]

@@ -19,8 +19,14 @@ from accel.patches.trainers.releases import VERL
 from accel.plugin import Patch, Refusal, note_refusal, reroute, rewrite
 
 TRAINERS = {"verl.trainer.ppo.v1.trainer_base": "PPOTrainer", "verl.trainer.ppo.ray_trainer": "RayPPOTrainer"}
-_SHUFFLED = Refusal("unsupported", "actor.shuffle", "picks each step's rows on each rank, so they stay on their ranks")
-_UNCONFIRMED = Refusal("absent", "the workers", "have not confirmed that rows may change ranks within a step")
+_SHUFFLED = Refusal(
+    "unsupported",
+    "actor.shuffle",
+    "makes each rank choose its own sequences for a step, so accel cannot move them between ranks",
+)
+_UNCONFIRMED = Refusal(
+    "absent", "the workers", "have not confirmed that sequences can move between ranks without changing the loss"
+)
 _answers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the workers' latest, by trainer
 
 
@@ -122,8 +128,11 @@ def _count(rows: Rows, chosen: list[list[Part]], ours: list[list[Part]]) -> None
     at_best = rows.shared(*rows.deal(rows.all, len(ours) * len(ours[0])))
     account.count(rows.tokens(rows.all), shared, within_steps, at_best)
     if account.would_pay():  # under Ray, nobody prints this process's status
-        warn_once("verl scatters groups over optimiser steps, so compact shares little. keep_groups keeps them whole")
+        warn_once(
+            "verl spreads the completions of one prompt over several optimiser steps, so compact saves little. Turn "
+            "on keep_groups to keep them in one step"
+        )
 
 
-_WITHOUT = "a group is scattered over the ranks, and shares little"
+_WITHOUT = "verl spreads the completions of one prompt over the ranks, so compact saves little"
 PATCHES = [Patch("compact", module, _regroup, tested_with=VERL, without=_WITHOUT) for module in TRAINERS]

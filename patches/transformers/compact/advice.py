@@ -135,10 +135,13 @@ def advise(status: Status) -> str:
     modules = {module for module in modules if not causes.get(("status", module))}
     calls = [call for call in list(record.kept.get("compact", ())) if call.watched.guard.module.__name__ in modules]
     if shares := _shares(calls, if_equal=False):
-        return f"In the latest batches {shares}. compact=True skips them."
+        return f"In the latest batches, {shares}. compact=True would skip those tokens."
     are_pixels_gone = any(pixels() is None for call in calls for pixels, _ in call.media)
     if are_pixels_gone and (shares := _shares(calls, if_equal=True)):
-        return f"If rows that begin alike have the same images, as in GRPO, {shares}. compact=True would skip them."
+        return (
+            f"If sequences with the same prefix also have the same images, as in GRPO, then {shares}. compact=True "
+            "would skip those tokens."
+        )
     return ""
 
 
@@ -151,6 +154,6 @@ def _shares(calls: list[_Call], if_equal: bool) -> str:
     tokens = max(1, sum(call.tokens for call in calls))
     if saved.total() / tokens < _WORTH_IT:
         return ""
-    kinds = {"padding_tokens": "were padding", "shared_tokens": "repeated another row's beginning"}
+    kinds = {"padding_tokens": "were padding", "shared_tokens": "repeated the prefix of another sequence"}
     shares = {what: saved[kind] / tokens for kind, what in kinds.items()}
     return " and ".join(f"{share:.0%} of the tokens {what}" for what, share in shares.items() if share >= 0.005)

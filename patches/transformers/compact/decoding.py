@@ -16,7 +16,11 @@ from accel.patches.transformers.modeling import Modeling
 from accel.patches.transformers.module_guards import why_noisy, why_not_known
 from accel.plugin import Refusal, is_offered, note_refusal, rewrite
 
-_COPIES = Refusal("absent", "decoding attention", "cannot share a prompt on this device, so each row keeps a copy")
+_COPIES = Refusal(
+    "absent",
+    "decoding attention",
+    "has no kernel for shared prompts on this device, so each sequence keeps its own copy in the KV cache",
+)
 
 
 def keep_prompts(cache: Any, layout: Layout) -> None:

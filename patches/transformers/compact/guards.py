@@ -54,7 +54,7 @@ def why_not_repeatable(model: nn.Module) -> Refusal | None:
         is_reentrant = getattr(checkpoint, "keywords", {}).get("use_reentrant", True)
         is_reentrant = checkpoint and is_reentrant and part.training and part.gradient_checkpointing
         if is_reentrant or getattr(vars(part).get("checkpoint_impl"), "name", "") == "REENTRANT":
-            return Refusal("unsupported", "gradient checkpointing", "is of the reentrant kind")
+            return Refusal("unsupported", "gradient checkpointing", "is reentrant (pass use_reentrant=False)")
     return why_noisy(model)
 
 
@@ -64,12 +64,14 @@ def why_not_the_tower(tower: Any) -> Refusal | None:
 
 def why_not_the_pixels(tower: Any, pixels: Tensor, patches: int, options: Mapping[str, Any]) -> Refusal | None:
     if pixels.requires_grad and torch.is_grad_enabled():
-        return Refusal("unsupported", "each image", "needs a gradient of its own")
+        return Refusal("unsupported", "each image", "needs its own gradient, because the pixels require gradients")
     if len(pixels) != patches:
-        return Refusal("sharded", "the vision tower", "is given only a share of the pixels")
+        return Refusal("sharded", "the vision tower", "receives only part of the pixels on this rank")
     for name, value in options.items():
         if isinstance(value, Tensor) and name not in FOR_THE_TEXT:
-            return Refusal("unsupported", name, "is given to the vision tower, and holds for the whole batch")
+            return Refusal(
+                "unsupported", name, "is passed to the vision encoder as a tensor that describes the whole batch"
+            )
     if is_set("output_attentions", tower.config, options):
         return Refusal("unsupported", "output_attentions", "is set")
     return None
@@ -79,7 +81,11 @@ def why_not_the_embedding(owner: Any) -> Refusal | None:
     """Whoever hooks it may want the gradient of each row's own embeddings."""
     parts = list(owner.get_input_embeddings().modules())
     if any(getattr(part, "scale_grad_by_freq", False) for part in parts):
-        return Refusal("unsupported", "the embedding", "scales its gradients by how often a token occurs")
+        return Refusal(
+            "unsupported",
+            "the embedding",
+            "has scale_grad_by_freq set, so its gradients depend on how often a token occurs",
+        )
     return next(filter(None, (why_not_tolerated(part, "reshape") for part in parts)), None)
 
 
@@ -107,7 +113,11 @@ class TextGuard(TextModelGuard):
         is_packed = inputs.get("attention_mask") is None and len(tokens_in(inputs)) == 1
         if self.recurrent and 1 in tokens_in(inputs).shape[:2] and not is_packed:
             # The delta nets must see zeros at padding.
-            return Refusal("unsupported", "a batch of one row or token", "lets padding into the recurrent state")
+            return Refusal(
+                "unsupported",
+                "a batch of one row or token",
+                "may let padding into the recurrent state of the linear attention",
+            )
         return (
             transform()
             or why_not_the_inputs(config, inputs)
@@ -123,14 +133,16 @@ class TextGuard(TextModelGuard):
     def why_not_the_class(self, model: Any) -> Refusal | None:
         if isinstance(model, self.kinds["text_model"].kind):
             return None
-        unknown = Refusal("unsupported", type(model).__name__, "is not the text model that accel knows")
+        unknown = Refusal("unsupported", type(model).__name__, "is not a text model that accel supports")
         return why_not_tolerated(model, "reshape") or unknown
 
     def why_not_the_features(self, owner: Any) -> Refusal | None:
         """Whoever handles them between the tower and the text model may want each image's own gradient."""
         for name, stock in self.feature_methods.items():
             if getattr(getattr(owner, name), "__func__", None) is not stock:
-                return Refusal("replaced", name, "has been replaced, and may need each image's own gradient")
+                return Refusal(
+                    "replaced", name, "has been replaced by code that may need a separate gradient for each image"
+                )
         return None
 
     def why_not_the_model(self, model: Any, drops_tokens: bool = True) -> Refusal | None:
@@ -143,7 +155,7 @@ class TextGuard(TextModelGuard):
     def why_padding_counts(self, model: Any) -> Refusal | None:
         names = [name for name, _ in model.named_parameters()] if self.recurrent else []
         if any(".linear_attn." in name and name.endswith(".bias") for name in names):
-            return Refusal("unsupported", "the linear attention", "has a bias, through which padding reaches its state")
+            return Refusal("unsupported", "the linear attention", "has a bias, so padding affects its recurrent state")
         return None
 
 
@@ -162,15 +174,19 @@ def why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | None
     tokens, mask, positions = tokens_in(inputs), inputs.get("attention_mask"), inputs.get("position_ids")
     has_ids = inputs.get("input_ids") is not None
     if (has_ids and inputs.get("inputs_embeds") is not None) or tokens.dim() != (2 if has_ids else 3):
-        return Refusal("unsupported", "the input", "is neither ids nor embeddings of [batch, length]")
+        return Refusal(
+            "unsupported",
+            "the input",
+            "is neither input_ids of shape [batch, length] nor inputs_embeds of shape [batch, length, width]",
+        )
     if refusal := why_not_dense("input_ids" if has_ids else "inputs_embeds", tokens):
         return refusal
     if mask is not None and getattr(mask, "shape", None) != tokens.shape[:2]:
-        return Refusal("unsupported", "the attention mask", "is not of [batch, length]")
+        return Refusal("unsupported", "the attention mask", "does not have the shape [batch, length]")
     if positions is not None and positions.dim() not in (2, 3):
-        return Refusal("unsupported", "the position ids", "have an unusual shape")
+        return Refusal("unsupported", "the position ids", "have neither two nor three dimensions")
     if positions is None and inputs.get("cache_position") is not None:
-        return Refusal("unsupported", "cache_position", "is given in the place of the position ids")
+        return Refusal("unsupported", "cache_position", "is passed without position_ids")
     if is_set("output_attentions", config, inputs):
         return Refusal("unsupported", "output_attentions", "is set")
     if not is_set("return_dict", config, inputs):
@@ -179,5 +195,7 @@ def why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | None
         return Refusal("unsupported", "attention", "is not causal")
     for name in ATTENTION_OPTIONS:
         if inputs.get(name) is not None and (name not in BOUNDS or mask is not None):
-            return Refusal("unsupported", name, "is given to the text model")
+            return Refusal(
+                "unsupported", name, "is passed to the text model, and compact does not support it in this call"
+            )
     return None

@@ -197,8 +197,9 @@ def _check_later(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     def check() -> None:
         if has_gradient:
             raise RuntimeError(
-                "accel: the loss reads an output at a padded position, which compact=True does not compute. These "
-                "gradients are wrong. Mask each label that is predicted from padding, or leave out compact=True"
+                "accel: the loss reads an output at a padded position, which compact=True does not compute, so the "
+                "gradients of this backward pass are wrong. Mask each label that is predicted from padding, or leave "
+                "out compact=True"
             )
 
     after_the_backward(check)  # so that the host waits for the device only once all is launched

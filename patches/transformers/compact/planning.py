@@ -24,19 +24,30 @@ from accel.patches.transformers.packing.split import Split
 from accel.plugin import Refusal, is_plain
 
 _BEYOND_ANY_VOCABULARY = 1 << 30
-_NOT_A_MASK = Refusal("unsupported", "the attention mask", "holds more than 0 and 1")
+_NOT_A_MASK = Refusal("unsupported", "the attention mask", "has values other than 0 and 1")
 _INNER_PADDING = Refusal(
-    "unsupported", "a row", "has padding between its tokens, over which the recurrent state decays"
+    "unsupported",
+    "a row",
+    "of the batch has padding between its tokens, which changes the recurrent state of the linear attention",
 )
-_SCORED_PADDING = Refusal("unsupported", "a label", "is predicted from padding")
+_SCORED_PADDING = Refusal("unsupported", "a label", "is predicted from a padding token (set such labels to -100)")
 _UNCHECKED_PADDING = Refusal(
-    "unsupported", "the text model", "is frozen, so a loss could read padding unnoticed. Use no_grad if nothing learns"
+    "unsupported",
+    "the text model",
+    "is frozen while gradients are enabled, so accel cannot check whether a loss reads padding (use torch.no_grad() "
+    "if nothing is being trained)",
 )
 _MOST_PADDED = 2  # a delta net has each sample in a row of its own, and those may be this many times the packed row
 _UNEVEN = Refusal("no gain", "the packed samples", "differ so much in length that the linear attention would be slower")
-_ONE_AXIS = Refusal("unsupported", "the packed samples", "need position ids of four axes in this model")
-_ONLY_NUMBERED = Refusal("unsupported", "seq_idx", "is given for rows that the attention takes for one sample each")
-_LAST_PADDING = Refusal("unsupported", "a row", "ends in padding, from which generate predicts. Pad on the left")
+_ONE_AXIS = Refusal(
+    "unsupported", "the packed samples", "need position ids with four axes (text, time, height and width) in this model"
+)
+_ONLY_NUMBERED = Refusal(
+    "unsupported", "seq_idx", "is passed, but attention treats each sequence of this batch as a single sample"
+)
+_LAST_PADDING = Refusal(
+    "unsupported", "a row", "of the batch ends in padding, so generate predicts from a padding token (pad on the left)"
+)
 
 
 @dataclass(frozen=True)

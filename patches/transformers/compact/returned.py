@@ -23,10 +23,15 @@ from accel.plugin import Refusal, is_plain, note_refusal
 
 Spread = Callable[[Name, Tensor], Tensor]
 Repeat = Callable[..., dict[Name, Tensor]]
-_CHANGED = Refusal("replaced", "the model or its input", "has changed since the forward")
+_CHANGED = Refusal("replaced", "the model or its input", "has changed since the forward pass")
 _FREED = Refusal("unsupported", "the forward's inputs", "have been freed")
-_BATCHED = Refusal("unsupported", "the gradients", "are batched")
-_WATCHED = Refusal("hooked", "a returned tensor", "had its gradient watched, so stock's forward was repeated for that")
+_BATCHED = Refusal("unsupported", "the gradients", "are batched, as under vmap or is_grads_batched=True")
+_WATCHED = Refusal(
+    "hooked",
+    "a returned tensor",
+    "needed its own gradient for a hook, retain_grad or autograd.grad, so the forward pass was repeated without "
+    "compact",
+)
 _SECOND_ORDER = Refusal("unsupported", "this", "is a second derivative")
 
 
@@ -235,6 +240,6 @@ class _Backward:
 
 def _refuse(refusal: Refusal) -> NoReturn:
     raise RuntimeError(
-        "accel: the gradient of a tensor that the model returned is asked for. compact=True finds it by repeating "
-        f"the forward, and cannot, since {refusal}. Leave out compact=True for this batch"
+        "accel: your code asks for the gradient of a tensor that the model returned. compact=True has to repeat the "
+        f"forward pass to compute that gradient, but it cannot, since {refusal}. Leave out compact=True for this batch"
     )

@@ -18,12 +18,20 @@ from accel.plugin import Refusal
 
 MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _UNCLEAR = Refusal(
-    "unsupported", "the packed samples", "do not each count their positions from 0, within bounds that agree"
+    "unsupported",
+    "the packed samples",
+    "have position ids that do not start at 0 in every sample, or that disagree with cu_seq_lens_q or cu_seq_lens_k",
 )
 _MAY_MIX = Refusal(
-    "unsupported", "the packed samples", "may see each other. Pass one row, no attention mask and use_cache=False"
+    "unsupported",
+    "the packed samples",
+    "may attend to each other (pass one packed row with position_ids and use_cache=False, and no attention mask)",
 )
-_CARRIED_OVER = Refusal("unsupported", "the packed samples", "lack cu_seq_lens_q or seq_idx for the linear attention")
+_CARRIED_OVER = Refusal(
+    "unsupported",
+    "the packed samples",
+    "lack a matching cu_seq_lens_q and seq_idx, which the linear attention needs to keep them apart",
+)
 
 
 @dataclass(frozen=True)

@@ -49,10 +49,16 @@ from accel.patches.transformers.packing.split import Split, split_of
 from accel.patches.transformers.speculation.runner import Runner
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, splice
 
-_COMPILING = Refusal("compiling", "torch.compile", "is tracing the model, and a compact length would keep changing")
+_COMPILING = Refusal(
+    "compiling", "torch.compile", "is tracing the model, and compact would change the input length with every batch"
+)
 _ANOTHER_RANK = Refusal("sharded", "another rank", "of the sequence parallel group has fallen back")
-_NO_WHOLE_ROW = Refusal("sharded", "sequence parallelism", "is given more than one row of ids and position ids")
-_SPECULATING = Refusal("no gain", "speculative decoding", "keeps every row whole")
+_NO_WHOLE_ROW = Refusal(
+    "sharded",
+    "sequence parallelism",
+    "works with compact only on one packed row that has input ids and position ids, and no attention mask",
+)
+_SPECULATING = Refusal("no gain", "speculative decoding", "runs on the full batch, without compact")
 _PER_TOKEN = "output_hidden_states", "output_router_logits", "use_cache"
 _guards: dict[type, TextGuard] = {}  # for each class of text model whose layers take a compact row
 
@@ -161,10 +167,18 @@ def _planned_with_the_ranks(guard: TextGuard, model: Any, inputs: dict[str, Any]
 
 def _why_not_split(guard: TextGuard, config: Any, inputs: dict[str, Any]) -> Refusal | None:
     if guard.recurrent:
-        return Refusal("sharded", "the linear attention", "would have only this rank's slice of the row")
+        return Refusal(
+            "sharded",
+            "the linear attention",
+            "would see only this rank's part of the sequence under sequence parallelism",
+        )
     has_cache = cache_in(inputs) is not None
     asked_for = [name for name in _PER_TOKEN if is_set(name, config, inputs)] + ["a cache"] * has_cache
-    return Refusal("sharded", asked_for[0], "is asked for under sequence parallelism") if asked_for else None
+    return (
+        Refusal("sharded", asked_for[0], "is requested, which compact does not support under sequence parallelism")
+        if asked_for
+        else None
+    )
 
 
 def _why_not_the_hidden_states(model: Any, inputs: dict[str, Any]) -> Refusal | None:
@@ -191,7 +205,15 @@ def _tokens(guard: TextGuard, batch: Batch, model: Any, inputs: dict[str, Any]) 
 def _origins(guard: TextGuard) -> Tensor | None:
     sources = current(Sources)
     if sources is None or sources.input_ids is None:
-        note_refusal("compact", Refusal("unsupported", "inputs_embeds", "may need each row's own gradient"))
+        note_refusal(
+            "compact",
+            Refusal(
+                "unsupported",
+                "inputs_embeds",
+                "is passed, and each sequence may need its own gradient for it, so prefixes are not shared (pass "
+                "input_ids instead)",
+            ),
+        )
         return None
     if note_refusal("compact", why_not_the_embedding(sources.owner)):
         return None

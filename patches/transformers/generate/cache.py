@@ -49,7 +49,10 @@ class LayerBuffers:
             return
         layer = self._source.layers[self.index]
         if not layer.keys.shape == layer.values.shape == self._shape:
-            raise RuntimeError("accel: the cache changed its shape within a step. Use patch_all(skip='generate')")
+            raise RuntimeError(
+                "accel: other code changed the shape of the KV cache during a decoding step. Use "
+                "patch_all(skip='generate')"
+            )
         for buffer, states in [(self.keys, layer.keys.clone()), (self.values, layer.values.clone())]:
             buffer.narrow(2, 0, self._shape[2]).copy_(states)
 

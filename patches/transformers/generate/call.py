@@ -18,11 +18,17 @@ from accel.patches.transformers.reuse.prefill import Prefill
 from accel.patches.transformers.snapshot import Snapshot
 from accel.plugin import Refusal, Unavailable, note_refusal
 
-_ENDED = Refusal("absent", "the call", "has ended")
-_UNFOLDED = Refusal("unsupported", "the cache", "was used outside the steps of generate, so each row has its own again")
-_UNPADDED = Refusal("unsupported", "finished rows", "go on generating, since there is no eos_token_id")
-_SHOWN_STATES = Refusal("unsupported", "the returned cache", "has recurrent states, which no mask can rid of padding")
-_NO_MEMORY = Refusal("failed", "the device", "has no memory to part the finished rows from the others")
+_ENDED = Refusal("absent", "the call", "of generate has already ended")
+_UNFOLDED = Refusal(
+    "unsupported",
+    "the cache",
+    "was used by other code between decoding steps, so every sequence has its own full copy again",
+)
+_UNPADDED = Refusal("unsupported", "finished rows", "stay in the batch, because no eos_token_id is set")
+_SHOWN_STATES = Refusal(
+    "unsupported", "the returned cache", "has recurrent states, so finished sequences have to stay in the batch"
+)
+_NO_MEMORY = Refusal("failed", "the device", "has too little free memory to remove finished sequences from the batch")
 _FILLED = Refusal("unsupported", "the cache", "was filled by other code before the prefill")
 _PLAIN_STREAMERS = "transformers.generation.streamers"
 

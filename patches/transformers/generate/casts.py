@@ -18,7 +18,11 @@ from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.module_guards import why_not_known
 from accel.plugin import Refusal, is_capturing, is_plain, note_refusal, why_not_tolerated
 
-_NO_MEMORY = Refusal("unsupported", "the device", "has no memory for the weights' casts beside the longest cache")
+_NO_MEMORY = Refusal(
+    "unsupported",
+    "the device",
+    "has too little free memory for both the KV cache and a copy of the weights in the autocast dtype",
+)
 _SPARE = 1 << 30  # bytes, for logits, activations and graphs
 
 

@@ -129,7 +129,9 @@ class Decoder:
         try:
             self.cache = InPlaceCache(self.source, room, self.prefixes)
         except torch.OutOfMemoryError:
-            raise Unavailable(Refusal("failed", "the device", "has no memory for room in the cache")) from None
+            raise Unavailable(
+                Refusal("failed", "the device", "has too little free memory to preallocate the KV cache")
+            ) from None
         return self.cache
 
     def _is_worth_capturing(self, cache: InPlaceCache) -> bool:

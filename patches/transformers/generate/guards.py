@@ -43,13 +43,15 @@ _HOMES_OF_CALLBACKS = (
 def why_not_the_call(loop: Callable[..., Any], options: Mapping[str, Any]) -> Refusal | None:
     name = "_assisted_decoding" if options["generation_config"].is_assistant else getattr(loop, "__name__", "")
     if name != "_sample":
-        return Refusal("unsupported", _LOOPS.get(name, "a custom loop"), "may change the cache between steps")
+        return Refusal(
+            "unsupported", _LOOPS.get(name, "a custom loop"), "may change the KV cache between decoding steps"
+        )
     if options.get("synced_gpus"):
         return Refusal("sharded", "synced_gpus", "is set")
     if not options.get("use_cache", True):
         return Refusal("unsupported", "use_cache", "is off")
     if cache_in(options) is None:
-        return Refusal("unsupported", "the model", "makes its own cache")
+        return Refusal("unsupported", "the model", "creates its own KV cache instead of using one from generate")
     return why_not_a_plain_cache(cache_in(options))
 
 
@@ -101,7 +103,7 @@ class StepGuard(TextModelGuard):
             return refusal
         for module, stock in zip((owner, owner.base_model), self._around, strict=False):
             if not has_forward_of(type(module), stock.kind):
-                return Refusal("replaced", type(module).__name__, "has a forward of its own")
+                return Refusal("replaced", type(module).__name__, "overrides the forward that accel knows")
             if refusal := why_not_tolerated(module, "repeat") or stock.code.why_not_stock(module):
                 return refusal
         return None
@@ -123,7 +125,11 @@ def why_not_its_own(module: Any, *names: str) -> Refusal | None:
         method = table.get(name)
         while method is not None:
             if not author_of(method).startswith(_HOMES_OF_METHODS):
-                return Refusal("replaced", name, f"is code from {author_of(method)} that runs between the steps")
+                return Refusal(
+                    "replaced",
+                    name,
+                    f"has been replaced by code from {author_of(method)}, which runs between decoding steps",
+                )
             method = getattr(method, "__wrapped__", None)
     return None
 
@@ -141,14 +147,16 @@ def why_not_the_callers(model: Any) -> Refusal | None:
         if refusal := why_not_tolerated(layer, "replay") or (attention and why_not_tolerated(attention, "replay")):
             return refusal
         if getattr(attention, "layer_idx", index) != index:
-            return Refusal("unsupported", "the layers", "are not in the order of the cache")
+            return Refusal(
+                "unsupported", "the layers", "have layer_idx values that do not match their order in the model"
+            )
     return None
 
 
 def why_not_the_states(cache: Any, layers: int) -> Refusal | None:
     tensors = [states for layer in attending(cache.layers) for states in (layer.keys, layer.values)]
     if len(cache.layers) != layers or not all(isinstance(t, Tensor) and is_plain(t) for t in tensors):
-        return Refusal("unsupported", "the cache", "does not have plain keys and values for each layer")
+        return Refusal("unsupported", "the cache", "does not hold plain tensors of keys and values for every layer")
     if len({t.device for t in tensors}) > 1:
         return Refusal("sharded", "the cache", "is on several devices")
     if len({t.shape for t in tensors}) > 1:
@@ -165,7 +173,9 @@ def _why_not_the_inputs(config: Any, inputs: Mapping[str, Any]) -> Refusal | Non
     for name, value in inputs.items():
         is_simple = name in CACHE_NAMES or isinstance(value, Tensor | bool | int | float)
         if value is not None and (name in ATTENTION_OPTIONS or not is_simple):
-            return Refusal("unsupported", name, "is given to the text model")
+            return Refusal(
+                "unsupported", name, "is passed to the text model, and accel's decoding step does not support it"
+            )
     return None
 
 
@@ -194,7 +204,7 @@ def _why_not_a_known_callback(callback: Any) -> Refusal | None:
     code = [*(kinds or [callback]), *(each for kind in kinds for each in vars(kind).values() if callable(each))]
     if type(callback) is not list and not all(author_of(each).startswith(_HOMES_OF_CALLBACKS) for each in code):
         name = getattr(callback, "__name__", type(callback).__name__)
-        return Refusal("hooked", name, "runs between the steps, and may write to a weight")
+        return Refusal("hooked", name, "is custom code that runs between decoding steps and could change the weights")
     called = [each for each in held if (callable(each) and not _is_a_tokenizer(each)) or isinstance(each, list)]
     return next(filter(None, map(_why_not_a_known_callback, called)), None)
 

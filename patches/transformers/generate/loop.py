@@ -42,9 +42,11 @@ from accel.patches.transformers.speculation.planning import plan_speculation
 from accel.patches.transformers.speculation.runner import Runner
 from accel.plugin import Patch, Refusal, Unavailable, note_refusal, reroute, rewrite
 
-_GRADIENTS = Refusal("unsupported", "gradients", "are enabled, and autograd keeps each step's keys and values")
-_OTHER_MODEL = Refusal("replaced", "the text model", "is not the one that took the first step")
-_SKIPPED = Refusal("switched off", "the patch generate", "is off, and only it keeps keys and values")
+_GRADIENTS = Refusal("unsupported", "gradients", "are enabled, so the KV cache cannot be written in place")
+_OTHER_MODEL = Refusal("replaced", "the text model", "was swapped for another one after the first decoding step")
+_SKIPPED = Refusal(
+    "switched off", "the patch generate", "is off, and reuse needs it to keep the KV cache between calls"
+)
 _new_caches: weakref.WeakSet[Any] = weakref.WeakSet()  # from when `generate` makes one until its loop begins
 _CHOICES_OF_ATTENTION = [
     """

@@ -31,8 +31,8 @@ from accel.patches.transformers.snapshot import Snapshot
 from accel.plugin import Refusal, Unavailable, note_refusal
 
 _STEPS_BEFORE_CAPTURE = 3  # for `take`
-_CHANGED = Refusal("replaced", "the model", "was changed in the middle of the call")
-_UNSTEADY = Refusal("unsupported", "the cache or the shape of an input", "changes from step to step")
+_CHANGED = Refusal("replaced", "the model", "was changed during a call of generate")
+_UNSTEADY = Refusal("unsupported", "the cache or the shape of an input", "changes from one decoding step to the next")
 Inputs = dict[str, Any]
 Run = Callable[[Inputs], Any]  # whose output has a `last_hidden_state`
 
@@ -157,7 +157,11 @@ class Replays:
                 distance = distance_of(capture.replay)
                 # The kernels are the same, so the results may differ only as much as two eager steps do.
                 if distance and not distance <= 2 * distance_of(step):
-                    raise Unavailable(Refusal("failed", "the first replay", "disagreed with the eager step"))
+                    raise Unavailable(
+                        Refusal(
+                            "failed", "the first replay", "of the graph gave a different result from the eager step"
+                        )
+                    )
                 capture.is_trusted, capture.draws = True, draws
                 capture.screening.passed()
         return output
@@ -171,7 +175,7 @@ class Replays:
             synchronize(self.device)  # raises if the device is lost, after which an NPU would drop launches silently
             self._go_on_eagerly(refusal := refusal_in(error, what))
             if self.device.type != "cpu" or refusal.cause == "failed":  # on the CPU, eager steps lose far less
-                warn_once(f"generate goes on without a graph on {self.device}, since {refusal}", every_rank=True)
+                warn_once(f"generate continues without a graph on {self.device}, since {refusal}", every_rank=True)
 
     def _go_on_eagerly(self, refusal: Refusal) -> None:
         self.drop()

@@ -101,7 +101,13 @@ class Filters:
             is_usual = is_usual and processor.min_tokens_to_keep == 1
             is_usual = is_usual and (kind is not self._min_p or processor.min_p <= 1)
         return (
-            None if is_usual else Refusal("unsupported", kind.__name__, "has settings that generate does not give it")
+            None
+            if is_usual
+            else Refusal(
+                "unsupported",
+                kind.__name__,
+                "has unusual settings, such as a custom filter_value or min_tokens_to_keep",
+            )
         )
 
     def _filter(self, filters: Sequence[Any], input_ids: Any, scores: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from accel.ops._decode_attention import decode_attention, shared_decode_attentio
 from accel.patches.transformers.generate.cache import InPlaceCache
 from accel.plugin import Refusal, Unavailable
 
-_NO_SLOTS = "accel: speculation cannot go on, since {}. Use skip='speculation'"
+_NO_SLOTS = "accel: speculative decoding cannot continue, since {}. Use patch_all(skip='speculation')"
 
 
 class Step:
@@ -50,7 +50,7 @@ class Step:
     def take_slots(self, delta_net: Any, refusal: Refusal | None) -> tuple[Any, ...]:
         """Its slots, and where each row starts. Stock cannot take over, since it would start from other states."""
         if refusal or delta_net.layer_idx not in self.unserved:
-            raise RuntimeError(_NO_SLOTS.format(refusal or "a delta net ran twice in one step"))
+            raise RuntimeError(_NO_SLOTS.format(refusal or "a linear attention layer ran twice in one step"))
         self.unserved.remove(delta_net.layer_idx)
         return *self.cache.slots[delta_net.layer_idx], self.cache.last
 
@@ -61,9 +61,12 @@ def run_step(model: Any, cache: InPlaceCache, inputs: Mapping[str, Any]) -> Any:
     with entered(step):
         output = model(**inputs, attention_mask=cache.no_mask)
     if step.unserved:
-        raise RuntimeError(_NO_SLOTS.format("a delta net did not take accel's step"))
+        raise RuntimeError(_NO_SLOTS.format("a linear attention layer did not run accel's decoding step"))
     if step.waiting and cache.recurrent:  # whose states have moved on, so that stock cannot take the step again
-        raise RuntimeError("accel: a layer did not call accel's attention. Use patch_all(skip='generate')")
+        raise RuntimeError(
+            "accel: a decoder layer did not call accel's attention during a decoding step. Use "
+            "patch_all(skip='generate')"
+        )
     if step.waiting:
         cache.show(cache.length)  # which takes back what stock's `update` has appended
         raise Unavailable(Refusal("replaced", "a layer", "did not call accel's attention"))

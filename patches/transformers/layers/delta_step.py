@@ -90,7 +90,7 @@ class _Guard:
             if not vars(each).keys().isdisjoint(_CACHE_METHODS):
                 return Refusal("replaced", "a method of the cache", "has been replaced")
         if net.activation != "silu" or net.conv1d.bias is not None:
-            return Refusal("unsupported", "a delta net's convolution", "has a bias, or another activation than SiLU")
+            return Refusal("unsupported", "a delta net's convolution", "has a bias, or an activation other than SiLU")
         weights = net.conv1d.weight, net.A_log, net.dt_bias
         return next(filter(None, (why_not_plain_float("a weight of a delta net", t) for t in weights)), None)
 
@@ -113,9 +113,11 @@ def why_not_all_served(model: Any, cache: Any) -> Refusal | None:
             continue
         guard = next((each for each in _guards.values() if has_forward_of(type(net), each.kind)), None)
         if guard is None:
-            return Refusal("replaced", type(net).__name__, "does not run a forward that accel has patched")
+            return Refusal("replaced", type(net).__name__, "does not run the forward that accel has patched")
         if net.layer_idx != index:
-            return Refusal("unsupported", "the layers", "are not in the order of the cache")
+            return Refusal(
+                "unsupported", "the layers", "have layer_idx values that do not match their order in the model"
+            )
         # A hook could call it again, or look for its states in the cache.
         if refusal := why_not_tolerated(net, "replay") or guard.why_not(net, cache):
             return refusal
@@ -155,7 +157,9 @@ def _first(value: Any) -> Any:
 def _why_not_in_place(net: Any, windows: Tensor, states: Tensor) -> Refusal | None:
     if are_dense_windows(windows) and states.is_contiguous() and windows.shape[2] == net.conv_kernel_size:
         return None
-    return Refusal("unsupported", "the states of a delta net", "are not laid out as its prefill leaves them")
+    return Refusal(
+        "unsupported", "the states of a delta net", "do not have the memory layout that the prefill gives them"
+    )
 
 
 def _advance(net: Any, qkv: Tensor, a: Tensor, b: Tensor, windows: Tensor, states: Tensor, last: Any) -> Tensor:
@@ -168,7 +172,13 @@ def _advance(net: Any, qkv: Tensor, a: Tensor, b: Tensor, windows: Tensor, state
 
 def _take_the_steps(model: Modeling) -> None:
     if hasattr(model.module, f"{model.family.text}DynamicCache"):
-        raise Unavailable(Refusal("absent", "this release", "has a cache of its own for the delta nets, until 5.5"))
+        raise Unavailable(
+            Refusal(
+                "absent",
+                "this release",
+                "of transformers has a separate cache class for linear attention (upgrade to 5.5 or later)",
+            )
+        )
     path = model.forward("delta_net")
     forms = [
         next((form for form in part if not form or contains(model.module, path, form)), part[0]) for part in _PARTS

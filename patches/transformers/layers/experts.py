@@ -59,7 +59,13 @@ _DIVIDED_IF_SET = f"if self.norm_topk_prob: {_ALWAYS_DIVIDED}"
 def _has_registry(model: Modeling) -> bool:
     """Raises if no part of the patch is for this family."""
     if not hasattr(model.module, model.name("experts")):
-        raise Unavailable(Refusal("absent", "this release", "has a module for each expert"))
+        raise Unavailable(
+            Refusal(
+                "absent",
+                "this release",
+                "of transformers has a separate module for each expert, which accel does not fuse",
+            )
+        )
     return _REGISTRY in sys.modules
 
 
@@ -193,13 +199,13 @@ def _why_not_layout(layer: Any, gate: object, down: Tensor) -> Refusal | None:
     """The layout comes from the flags that the class declares, never from shapes."""
     flags = vars(layer)
     if flags.get("_is_expert_parallel") or len(down) != layer.config.num_experts:  # tokens may be another rank's
-        return Refusal("sharded", "the experts", "are shared among ranks")
+        return Refusal("sharded", "the experts", "are split across ranks by expert parallelism")
     unusual = [f"{name}=True" for name in _UNUSUAL if flags.get(name)]
     unusual += [f"{name}=False" for name in ("has_gate", "is_concatenated") if not flags.get(name, True)]
     if unusual:
-        return Refusal("unsupported", "the experts", f"have {unusual[0]}")
+        return Refusal("unsupported", "the experts", f"have {unusual[0]}, which accel does not support")
     if getattr(layer._apply_gate, "__func__", None) is not gate:
-        return Refusal("replaced", "the experts", "have a gate of their own")
+        return Refusal("replaced", "the experts", "have a custom _apply_gate")
     return None
 
 

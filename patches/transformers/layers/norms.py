@@ -26,7 +26,7 @@ from accel.patches.transformers.modeling import Modeling, per_family
 from accel.plugin import Bypassed, Refusal, recognise, splice
 
 _QWEN2 = "transformers.models.qwen2.modeling_qwen2"
-OTHER_DTYPE = Refusal("dtype", "a replaced norm", "has another dtype than its input")
+OTHER_DTYPE = Refusal("dtype", "a replaced norm", "has a different dtype from its input")
 
 
 def _home(norm: str, module: ModuleType) -> ModuleType:
@@ -49,7 +49,9 @@ def why_not_norm(stock: Bypassed, norm: Any, width: int) -> Refusal | None:
     if refusal := why_not_readable(norm, stock):
         return refusal
     if norm.weight.shape != (width,) or norm.__dict__.get("group_size"):
-        return Refusal("unsupported", type(norm).__name__, "does not span the width of its input")
+        return Refusal(
+            "unsupported", type(norm).__name__, "does not normalise over the whole last dimension of its input"
+        )
     return None
 
 
@@ -72,9 +74,9 @@ def why_not_input(kind: type, norm: Any, x: Tensor, gate: Tensor | None = None) 
         return why_not_float("the input", x)
     weight = norm.weight
     if weight.dim() != 1 or weight.shape[0] != x.shape[-1]:
-        return Refusal("unsupported", "a norm's weight", "is not a vector of its input's width")
+        return Refusal("unsupported", "a norm's weight", "is not a vector as long as the last dimension of the input")
     if gate is not None and gate.shape != x.shape:
-        return Refusal("unsupported", "a norm's gate", "has another shape than its input")
+        return Refusal("unsupported", "a norm's gate", "has a different shape from the input")
     return None
 
 

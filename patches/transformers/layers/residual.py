@@ -35,7 +35,7 @@ def dtype_of_sum(x: Tensor, residual: Tensor) -> torch.dtype:
 
 def why_not_sum(stock: Bypassed, norm: Any, x: Tensor, residual: Tensor) -> Refusal | None:
     if x.shape != residual.shape:
-        return Refusal("unsupported", "the residual", "has another shape than what is added to it")
+        return Refusal("unsupported", "the residual", "has a different shape from the tensor that is added to it")
     if x.dtype not in FLOATS or residual.dtype not in FLOATS:
         return why_not_float("the input", x) or why_not_float("the residual", residual)
     return why_not_norm(stock, norm, x.shape[-1]) or why_not_its_dtype(stock, norm, dtype_of_sum(x, residual))

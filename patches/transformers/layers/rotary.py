@@ -42,8 +42,12 @@ _GATED_Q = """
     GATE = GATE.reshape(*TOKENS, -1)
     Q = self.q_norm(Q.view(SHAPE)).transpose(1, 2)"""
 Tables = tuple[Tensor, Tensor]
-_UNLIKE = Refusal("dtype", "a replaced norm or rotary", "is given tensors of several dtypes")
-_LEARNT = Refusal("unsupported", "a replaced rotary", "has its own rule for the gradients of cos and sin")
+_UNLIKE = Refusal("dtype", "a replaced norm or rotary", "receives tensors of different dtypes")
+_LEARNT = Refusal(
+    "unsupported",
+    "a replaced rotary",
+    "receives cos and sin that require gradients, which it may compute differently from accel",
+)
 
 
 def recognise_rotate_half(model: Modeling) -> None:
@@ -107,7 +111,7 @@ def _why_not_heads(stock: Bypassed, q_norm: Any, k_norm: Any, eps_of: Any, x: Te
     if eps_of(q_norm) != eps_of(k_norm):
         return Refusal("unsupported", "the q and k norms", "have different epsilons")
     if x.dim() != 3:
-        return Refusal("unsupported", "the input", "is not of [batch, length, width]")
+        return Refusal("unsupported", "the input", "does not have the shape [batch, length, width]")
     return why_not_float("the input", x)
 
 

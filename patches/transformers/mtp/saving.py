@@ -58,8 +58,8 @@ def _note_the_loss(model: Any, folder: object, refusal: Refusal) -> None:
     if declared_layers(model):
         note_refusal("mtp", refusal._replace(cause="failed"))
         warn_once(
-            f"{folder} is saved without the MTP head that its config declares, since {refusal}. "
-            "To declare none, set mtp_num_hidden_layers to 0 in the text model's config"
+            f"{folder} is saved without the MTP head that its config declares, since {refusal}. To make the config "
+            "match, set mtp_num_hidden_layers to 0 in the text model's config"
         )
 
 

@@ -24,7 +24,9 @@ _LOSS = """
     ...
     logits, loss = _loss.with_the_head(logits, loss)
 """
-_UNSCORED = Refusal("unsupported", "the model", "was given no labels, or ran a forward other than transformers' own")
+_UNSCORED = Refusal(
+    "unsupported", "the model", "was called without labels, or ran a forward other than transformers' own"
+)
 
 
 class _Scoring:
@@ -89,7 +91,8 @@ def _note_unscored(text_model: Any) -> None:
     if torch.is_grad_enabled() and current(_Scoring) is None:
         note_refusal("mtp", _UNSCORED)
         warn_once(
-            f"the MTP head was not trained in a forward, since {_UNSCORED}, as TRL's trainers and Liger's loss do"
+            f"the MTP head was not trained in a forward pass, since {_UNSCORED}. This happens with TRL's trainers and "
+            "with Liger's loss"
         )
 
 

@@ -76,8 +76,10 @@ def require_apart(model: Any, mask: Any, cache: Any, options: Mapping[str, Any])
         return
     is_mixed = cache is not None if mask is None else isinstance(mask, Tensor) and mask.dim() == 2
     if is_mixed and can_read(samples) and samples.gt(samples[:, :1].clamp(min=0)).any():  # -1 is padding
-        cause, remedy = ("a cache", "pass use_cache=False") if mask is None else ("an attention mask", "pass none")
-        raise ValueError(f"with {cause}, the packed sequences of this batch would attend to each other: {remedy}")
+        cause, remedy = (
+            ("a cache", "Pass use_cache=False") if mask is None else ("an attention mask", "Leave the mask out")
+        )
+        raise ValueError(f"with {cause}, the packed sequences of this batch would attend to each other. {remedy}")
 
 
 def sdpa_mask_builder() -> Name:

@@ -10,7 +10,11 @@ from accel.ops._attention.speed import causal_pairs, fastest, speed_of, speed_of
 from accel.patches.transformers.compact.layout import Layout
 from accel.plugin import Refusal
 
-NOT_REPAID = Refusal("no gain", "the model's own attention kernel", "is so much faster, by an estimate, that it wins")
+NOT_REPAID = Refusal(
+    "no gain",
+    "the model's own attention kernel",
+    "is estimated to be faster on this batch, even though it computes more",
+)
 # With its backward, attention costs 3.5 forwards, and a matmul 3, or 2 if its weight is frozen. This takes the latter.
 _WEIGHT_OF_ATTENTION_IN_TRAINING = 3.5 / 2
 

@@ -36,8 +36,8 @@ from accel.plugin import Refusal, Unavailable, note_refusal, reroute, rewrite, s
 
 BOUNDS = ("cu_seq_lens_q", "seq_idx")  # from which flash-linear-attention and causal-conv1d keep samples apart
 _WIPE = -1e4  # a log of the decay whose exponential is exactly zero
-_RESTARTS = "the position ids mark several samples in a row"
-_CARRIES = "The linear attention would carry each into the next"
+_RESTARTS = "the position ids mark several samples in one packed row"
+_CARRIES = "The linear attention would carry its state from each sample into the next"
 
 
 def _layout(layer: Any, mask: PackedMask) -> Layout:
@@ -128,10 +128,16 @@ def _takes_keywords(model: Modeling) -> bool:
 def mix_by_sample(model: Modeling) -> None:
     """Has the layer take a `PackedMask`, and the text model a dict of them."""
     if hasattr(model.module, f"{model.family.text}DynamicCache"):
-        raise Unavailable(Refusal("absent", "this release", "has a cache of its own for the delta nets, until 5.5"))
+        raise Unavailable(
+            Refusal(
+                "absent",
+                "this release",
+                "of transformers has a separate cache class for linear attention (upgrade to 5.5 or later)",
+            )
+        )
     path = model.forward("delta_net")
     if not contains(model.module, path, _HIDE_PADDING):
-        raise Unavailable(Refusal("replaced", path, "does not hide the padding in the way that accel knows"))
+        raise Unavailable(Refusal("replaced", path, "does not mask the padding in the way that accel knows"))
     reroute(model.module, path, {"apply_mask_to_padding_states": _unless_packed})
     helpers = {"spread": _spread, "wipe_at_gaps": _wipe_at_gaps, "gather": _gather}
     for pattern, template in _STEPS.items():
@@ -223,12 +229,15 @@ def _packed_masks(
     if given is not None or cache is not None:
         require_apart(model, given, cache, options)
         if not has_bounds and _only_flash_attention_finds_samples(model, inputs):
-            warn_once(f"{_RESTARTS}, which FlashAttention keeps apart. {_CARRIES}: pass use_cache=False and no mask")
+            warn_once(
+                f"{_RESTARTS}, and only FlashAttention keeps them apart. {_CARRIES}. Pass use_cache=False and no "
+                "attention mask"
+            )
         return None
     if is_dynamo_compiling() and positions is not None and not has_bounds:
         # The gaps would differ from batch to batch, so a graph cannot have them.
         never_restarts = (positions[:, 1:] > positions[:, :1]).all()
-        torch._assert_async(never_restarts, f"{_RESTARTS}. {_CARRIES}: do not compile the text model")
+        torch._assert_async(never_restarts, f"{_RESTARTS}. {_CARRIES}. Do not compile the text model")
     if not can_read(positions) or (mask := packed_mask(on_host := positions.cpu(), embeds)) is None:
         return None
     takes_bounds = guard.takes_bounds(model, positions, options) and repays(model, embeds, mask)
@@ -238,8 +247,9 @@ def _packed_masks(
         return {"full_attention": full, "linear_attention": None}
     if not has_bounds:
         warn_once(
-            f"the position ids of this {model.config.model_type} batch restart within a row. Stock transformers would "
-            "carry each sample into the next through the linear attention, and accel keeps them apart"
+            f"the position ids of this {model.config.model_type} batch restart within a row, so accel keeps the "
+            "packed samples apart. The results differ from stock transformers, whose linear attention carries its "
+            "state from each sample into the next"
         )
     options.update(spare(samples))
     return {"full_attention": full, "linear_attention": samples}

@@ -63,7 +63,10 @@ class Bounds:
     def built(self) -> Tensor:
         """Stock's mask. It is kept, since whoever asked for it may change it in place."""
         if self.dense is None:
-            note_refusal("packed_attention", Refusal("unsupported", "other code", "has read the mask, so it was built"))
+            note_refusal(
+                "packed_attention",
+                Refusal("unsupported", "other code", "has read the attention mask, so the dense mask had to be built"),
+            )
             tokens = torch.arange(self.rows * self.width, dtype=torch.int32, device=self.cu_seqlens.device)
             starts = self.cu_seqlens[torch.searchsorted(self.cu_seqlens, tokens, right=True) - 1]
             queries, keys = tokens.view(self.rows, 1, -1, 1), tokens.view(self.rows, 1, 1, -1)
@@ -85,9 +88,15 @@ class Tree:
 
     def built(self) -> Tensor:
         if not is_on("compact"):  # a checkpoint's recomputation would then attend by stock's code, to other tokens
-            raise RuntimeError("accel: compact=True was turned off between a checkpointed forward and its backward")
+            raise RuntimeError(
+                "accel: compact=True was turned off between a checkpointed forward pass and its backward pass. Keep "
+                "it on until the backward pass has finished"
+            )
         if self.split:
-            raise RuntimeError("accel: other code reads the attention mask, which compact=True splits among the ranks")
+            raise RuntimeError(
+                "accel: other code reads the attention mask, which compact=True cannot build under sequence "
+                "parallelism. Leave out compact=True"
+            )
         if self.dense is None:
             self.dense = self.layout.dense_mask().to(self.device)[None, None]
         return self.dense

@@ -50,7 +50,11 @@ class Call:
     def why_not_the_settings(self) -> Refusal | None:
         settings = self.settings
         if str((self.conversion or {}).get("device") or "cpu") != "cpu" or not torch.empty(0).is_cpu:
-            return Refusal("no gain", self.subject, "is processed on a device")
+            return Refusal(
+                "no gain",
+                self.subject,
+                "is processed on an accelerator, and accel speeds up processing only on the CPU",
+            )
         for name in "patch_size", "merge_size", "temporal_patch_size":
             if type(settings.get(name)) is not int or settings[name] < 1:
                 return Refusal("unsupported", name, "is not a positive integer")
@@ -63,7 +67,7 @@ class Call:
             if not all(isinstance(value, int | float | None) for value in values):
                 return Refusal("unsupported", name, "is not made of plain numbers")
         if self.conversion is None and not (settings.get("do_rescale") or settings.get("do_normalize")):
-            return Refusal("no gain", self.subject, "stays in bytes anyway")
+            return Refusal("no gain", self.subject, "is neither rescaled nor normalised, so it already stays in uint8")
         return None
 
     def outputs(self, items: Sequence[Any]) -> tuple[Tensor, Tensor] | Refusal:
@@ -95,16 +99,20 @@ class Call:
         if tensor.dim() != 3 + is_video or tensor.shape[-3] != _CHANNELS or not tensor.numel():
             return Refusal("unsupported", self.subject, f"is empty, or does not have {_CHANNELS} channels")
         if is_video and self.frames > 2 and len(tensor) % self.frames:  # which releases fill in different ways
-            return Refusal("unsupported", self.subject, "has frames left over")
+            return Refusal(
+                "unsupported", self.subject, "has a number of frames that is not a multiple of temporal_patch_size"
+            )
         try:
             self.processor._preprocess([tensor], **self.settings, **{_RESIZE_ONLY: True})
         except _Resized as stop:
             resized = stop.args[0]
         else:
-            return Refusal("switched off", "the patch", "was undone during a call")
+            return Refusal("switched off", "the patch", "was removed during a call of the processor")
         side, merged = self.settings["patch_size"], self.settings["merge_size"]
         if any(size % (side * merged) for size in resized.shape[-2:]):
-            return Refusal("unsupported", self.subject, "is not a whole number of patches")
+            return Refusal(
+                "unsupported", self.subject, "has a height or width that is not a multiple of patch_size * merge_size"
+            )
         return cut(resized, side, merged, self.frames) if is_video else cut(resized[None], side, merged, 1)
 
     def widened(self, parts: Sequence[Patches], order: Sequence[int]) -> Tensor:
@@ -140,7 +148,12 @@ class Call:
         values = [(given[name], getattr(self.processor, name, None)) for name in names]
         for name, pair in zip(names, values, strict=True):
             if not _is_plain(pair):
-                note_refusal("reuse", Refusal("unsupported", name, "is not a plain value"))
+                note_refusal(
+                    "reuse",
+                    Refusal(
+                        "unsupported", name, "is a processor setting whose value accel cannot compare between calls"
+                    ),
+                )
                 return None
         return self.module, repr([names, values])
 

@@ -24,13 +24,17 @@ def why_no_content(item: Any, subject: str) -> Refusal | None:
     if isinstance(item, Image) and author_of(item.convert) == "PIL.Image":
         return None
     if type(item) not in (np.ndarray, Tensor):
-        return Refusal("unsupported", subject, f"is a {type(item).__name__}")
+        return Refusal(
+            "unsupported",
+            subject,
+            f"is a {type(item).__name__}, and accel supports only plain PIL images, NumPy arrays and tensors",
+        )
     if isinstance(item, Tensor) and not item.is_cpu:
-        return Refusal("no gain", subject, "is on a device already")
+        return Refusal("no gain", subject, "is already on an accelerator")
     if not str(item.dtype).endswith("uint8"):
         return Refusal("dtype", subject, f"is {item.dtype}, not uint8")
     if item.ndim < 2 or min(np.asarray(item).strides) < 0:
-        return Refusal("unsupported", subject, "has a shape or strides that the processor does not take")
+        return Refusal("unsupported", subject, "has fewer than two dimensions, or negative strides")
     return None
 
 

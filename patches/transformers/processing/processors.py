@@ -176,7 +176,13 @@ def _patch_videos(name: str, module: ModuleType) -> None:
 def _patch_images(name: str, module: ModuleType) -> None:
     kind = vars(module).get(name)
     if not (kind and kind.__module__ == module.__name__ and hasattr(kind, "rescale_and_normalize")):
-        raise Unavailable(Refusal("absent", "the image processor on torchvision", "is in another module"))
+        raise Unavailable(
+            Refusal(
+                "absent",
+                "the image processor on torchvision",
+                "is defined in another module in this release of transformers",
+            )
+        )
     _cover(module, kind, is_video=False)
     where, prepare = _place_of(kind, "_preprocess_image_like_inputs"), f"self.{_PREPARE}"
     if name.endswith("Fast"):

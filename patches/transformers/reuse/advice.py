@@ -32,7 +32,7 @@ def advise(status: Status) -> str:
         found.append(f"{repeats / images:.0%} of the images had been processed before")
     repeated, tokens = _repeated_tokens(have_images_repeated)
     if repeated >= max(_LEAST_TOKENS, _WORTH_IT * tokens):
-        found.append(f"{repeated / tokens:.0%} of the latest prompts' tokens repeated the beginning of an earlier call")
+        found.append(f"{repeated / tokens:.0%} of the latest prompt tokens repeated the prefix of an earlier call")
     return f"{' and '.join(found)}. reuse=True would keep that work between calls." if found else ""
 
 

@@ -62,7 +62,9 @@ class Reusing:
     def __init__(self, owner: Any, options: Mapping[str, Any], refusal: Refusal | None) -> None:
         self._owner, self._is_decided = owner, False
         if isinstance(options.get("logits_to_keep"), Tensor):
-            refusal = refusal or Refusal("unsupported", "logits_to_keep", "names positions of the prompt")
+            refusal = refusal or Refusal(
+                "unsupported", "logits_to_keep", "is a tensor of positions instead of a number"
+            )
         if options["generation_config"].prefill_chunk_size:
             refusal = refusal or Refusal("unsupported", "prefill_chunk_size", "is set")
         if note_refusal("reuse", refusal):

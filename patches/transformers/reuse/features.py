@@ -33,12 +33,16 @@ from accel.patches.transformers.reuse.state import State, look_at_other_threads
 from accel.patches.transformers.vision.grids import on_host, send_with_host_copy
 from accel.plugin import Refusal, Unavailable, note_refusal, rewrite
 
-_TRAINED = Refusal("unsupported", "the vision encoder", "is being trained. Freeze it to reuse its features in training")
-_SALIENCY = Refusal("unsupported", "the pixels", "need a gradient")
-_OTHER_RANK = Refusal(
-    "sharded", "another rank", "fell back, and the ranks gather the vision encoder's weights together"
+_TRAINED = Refusal(
+    "unsupported", "the vision encoder", "is being trained (freeze it to reuse its features in training)"
 )
-_MAY_GATHER = Refusal("sharded", "the backward", "passes the vision encoder, whose weights FSDP2 has left gathered")
+_SALIENCY = Refusal("unsupported", "the pixels", "require gradients")
+_OTHER_RANK = Refusal(
+    "sharded", "another rank", "fell back, and all ranks have to gather the vision encoder's weights together"
+)
+_MAY_GATHER = Refusal(
+    "sharded", "the backward", "runs through the vision encoder while FSDP2 has left its weights gathered"
+)
 _guards: dict[str, TextModelGuard] = {}  # by the module of each family
 Features = tuple[Sequence[Tensor], Any]  # of one image: the tensors of the output, and how it holds them
 
@@ -191,7 +195,11 @@ def _planned_alone(
 def _why_not_attention(forward: Callable[..., Any], tower: Any) -> Refusal | None:
     """The blocks look their attention function up as they run, so the guard of their code does not reach it."""
     guard = _guards.get(forward.__module__)
-    return guard.why_not_attention(tower.config) if guard else Refusal("switched off", "reuse", "was undone")
+    return (
+        guard.why_not_attention(tower.config)
+        if guard
+        else Refusal("switched off", "reuse", "was turned off during the call")
+    )
 
 
 def _why_gradients(tower: Any, pixels: Tensor) -> Refusal | None:

@@ -13,7 +13,7 @@ from accel.patches.transformers.attention_guards import why_any_dropout
 from accel.patches.transformers.module_guards import why_not_known
 from accel.plugin import Refusal, Unavailable
 
-_NO_BUDGET = Refusal("switched off", "the budget", "is 0, or no memory is free")
+_NO_BUDGET = Refusal("switched off", "the budget", "for reuse is 0, or the device has no free memory")
 _FOR_OTHERS = {"use_cache", "return_dict", "tokenizer", "logits_to_keep", "num_items_in_batch", "mm_token_type_ids"}
 _PER_TOKEN = ("output_attentions", "output_hidden_states")
 
@@ -24,9 +24,11 @@ def why_not_now(device: torch.device) -> Refusal | None:
     if device.type != "cpu":
         api: Any = getattr(torch, device.type, None)
         if not all(hasattr(api, name) for name in ("default_stream", "mem_get_info")):
-            return Refusal("absent", "the device", "does not tell how much memory is free")
+            return Refusal("absent", "the device", "does not report how much memory is free")
         if api.current_stream(device) != api.default_stream(device):
-            return Refusal("unsupported", "the stream", "is not the default one, on which the entries are written")
+            return Refusal(
+                "unsupported", "the stream", "in use is not the default stream, on which reuse stores its results"
+            )
     return _why_no_digest(device) if allowance(device) else _NO_BUDGET
 
 
@@ -50,7 +52,7 @@ def why_not_reusable_with_a_blank(tower: nn.Module) -> Refusal | None:
     for module in tower.modules():
         only_wraps = is_container(module) or "_checkpoint_wrapped_module" in module._modules
         if not (only_wraps or trusted_base(type(module), "replay")):
-            return Refusal("unsupported", type(module).__name__, "is a class that accel has not confirmed")
+            return Refusal("unsupported", type(module).__name__, "is a module class that accel does not support")
     return why_not_known(tower, "reshape", tower) or why_any_dropout(tower)
 
 
@@ -64,5 +66,11 @@ def relevant_options(config: Any, options: Mapping[str, Any], handled: Collectio
     given = {name: value for name, value in options.items() if value is not None and name not in ignored}
     for name, value in given.items():
         if not isinstance(value, bool | int | float | str):
-            raise Unavailable(Refusal("unsupported", name, "is given to the model, and may hold for the whole batch"))
+            raise Unavailable(
+                Refusal(
+                    "unsupported",
+                    name,
+                    "is passed to the model, and accel cannot tell how it affects each sequence or image",
+                )
+            )
     return given

@@ -25,7 +25,11 @@ def _require_continuing_states(model: Modeling) -> None:
     keywords = [keyword for each in calls(definition(locate(model.module, path))) for keyword in each.keywords]
     states = [keyword.value for keyword in keywords if keyword.arg == "initial_state"]
     if not states or any(isinstance(state, ast.Constant) for state in states):
-        raise Unavailable(Refusal("absent", path, "cannot go on from a state with several tokens in this release"))
+        raise Unavailable(
+            Refusal(
+                "absent", path, "cannot continue from a cached state with more than one token (upgrade transformers)"
+            )
+        )
 
 
 def _on_entry(model: Any, input_ids: Any, inputs_embeds: Any) -> None:

@@ -29,10 +29,14 @@ from accel.plugin import Refusal, Unavailable, note_refusal
 
 _LEAST_SHARE = 0.1  # of the prompt's length, for which it pays to copy a prefix, or to part a prefill in two
 _PADDED_ALONE = Refusal(
-    "unsupported", "a batch of one row", "lets its padding into the recurrent state in some releases"
+    "unsupported",
+    "a batch of one row",
+    "has padding, which some releases of transformers let into the recurrent state (remove the padding)",
 )
-NO_MEMORY = Refusal("failed", "the device", "has no memory for a copy of the keys and values")
-_TOO_LONG = Refusal("no gain", "a prompt", "has more keys and values than the budget holds")
+NO_MEMORY = Refusal("failed", "the device", "has too little free memory for a copy of the KV cache")
+_TOO_LONG = Refusal(
+    "no gain", "a prompt", "needs more KV cache than the budget for reuse holds, so only its beginning is kept"
+)
 Pick = Callable[[Tensor, int, int], Tensor]  # from a layer's keys or values, those of a row's tokens in a range
 
 

@@ -33,19 +33,19 @@ class Shards:
             for unit in units:
                 self._add(unit._get_fsdp_state())
         except AttributeError as error:
-            raise _unknown("is of a kind, or from a release of PyTorch, that accel has not confirmed") from error
+            raise _unknown("is sharded by a kind or release of FSDP2 that accel does not support") from error
         if len({tuple(distributed.get_process_group_ranks(group)) for group in self._gathers}) > 1:
-            raise _unknown("is sharded over other ranks than the rest of it")
+            raise _unknown("is sharded over different ranks from the other FSDP2 units")
 
     def _add(self, state: Any) -> None:
         if state._is_root is None or len(state._modules) > 1:
-            raise _unknown("has several modules, or is called before FSDP2's root")
+            raise _unknown("groups several modules under FSDP2, or is called before the FSDP2 root module")
         self.settings.append(repr(state._mp_policy))
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         for group in filter(None, groups):
             group.wait_for_unshard()  # a prefetch has read the shards as they were then
             if group.is_sharded_post_forward:
-                raise _unknown("has been resharded to fewer ranks")
+                raise _unknown("has been resharded to fewer ranks (reshard_after_forward is a number)")
             if group.is_sharded:
                 self._gathers[group.mesh_info.shard_process_group] = group.device
             for each in group.fsdp_params:

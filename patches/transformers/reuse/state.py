@@ -119,7 +119,11 @@ def _describe(model: nn.Module, call: object, instead: Weights) -> tuple[bytes, 
         relevant.dump([_holdings(*each, instead, only_read=True) for each in modules.items()])
         if relevant.unknown:
             name = type(relevant.unknown[0]).__name__
-            raise Unavailable(Refusal("unsupported", name, "is held by the model, and a change in it would not show"))
+            raise Unavailable(
+                Refusal(
+                    "unsupported", name, "is the type of an attribute of the model in which accel cannot detect changes"
+                )
+            )
     return hashlib.sha256(description.file.getbuffer()).digest(), description.tensors
 
 
@@ -196,7 +200,11 @@ class _Description(pickle.Pickler):
         attributes = None
         if type(tensor) not in PLAIN_TYPES:
             if not is_trusted(type(tensor), "replay"):
-                raise Unavailable(Refusal("sharded", "a weight", f"is a {type(tensor).__name__}"))
+                raise Unavailable(
+                    Refusal(
+                        "sharded", "a weight", f"is a {type(tensor).__name__}, in which accel cannot detect changes"
+                    )
+                )
             attributes = _attributes(tensor)  # a quantised weight's scales
             if hasattr(tensor, "__tensor_flatten__"):  # and its values too
                 return str(tensor.dtype), tuple(tensor.shape), attributes

@@ -19,8 +19,14 @@ from accel.patches.transformers.compact.planning import Batch
 from accel.patches.transformers.packing.split import is_flash
 from accel.plugin import Refusal, Unavailable
 
-_NOT_LEFT_PADDED = Refusal("unsupported", "the attention mask", "is not one of rows that are padded on the left")
-_PACKED = Refusal("unsupported", "the position ids", "do not go up by one, so FlashAttention would part the row")
+_NOT_LEFT_PADDED = Refusal(
+    "unsupported", "the attention mask", "is not a mask of 0 and 1 with all padding on the left (pad on the left)"
+)
+_PACKED = Refusal(
+    "unsupported",
+    "the position ids",
+    "do not increase in steps of 1, so FlashAttention would treat the sequence as packed",
+)
 _AXES = 3
 
 

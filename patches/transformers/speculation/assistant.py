@@ -28,10 +28,12 @@ class Assistant(Autoregressive):
         self.most, self._copies = most, copies
         text = assistant.get_decoder()
         if text.config.vocab_size != target.config.get_text_config().vocab_size:
-            raise Unavailable(Refusal("unsupported", "the assistant", "has another vocabulary"))
+            raise Unavailable(
+                Refusal("unsupported", "the assistant", "has a different vocabulary size from the main model")
+            )
         cache = sys.modules["transformers.cache_utils"].DynamicCache(config=text.config)
         if refusal := why_not_a_runner(assistant, cache, {}):
-            raise Unavailable(refusal._replace(predicate=f"{refusal.predicate}, in the assistant"))
+            raise Unavailable(refusal._replace(predicate=f"{refusal.predicate}, in the assistant model"))
         self._runner = Runner(assistant, cache)
         forward = getattr(assistant, "get_base_model", lambda: assistant)().forward
         names = inspect.signature(forward).parameters.keys() & _MEDIA

@@ -94,17 +94,21 @@ def _why_not(owner: Any, options: Mapping[str, Any]) -> Refusal | None:
             return Refusal("unsupported", name, "is set")
     for name in ("synced_gpus", "assistant_tokenizer", "inputs_embeds"):
         if options.get(name) is not None and options[name] is not False:
-            return Refusal("sharded" if name == "synced_gpus" else "unsupported", name, "is given")
+            return Refusal("sharded" if name == "synced_gpus" else "unsupported", name, "is passed")
     if cache is None or not options.get("use_cache", True):
         return Refusal("unsupported", "use_cache", "is off")
     if torch.is_grad_enabled():
         return Refusal("unsupported", "gradients", "are enabled")
     if isinstance(options.get("logits_to_keep"), Tensor):
-        return Refusal("unsupported", "logits_to_keep", "names positions of the prompt")
+        return Refusal("unsupported", "logits_to_keep", "is a tensor of positions instead of a number")
     if refusal := why_not_a_runner(owner, cache, options):
         return refusal
     mask = options.get("attention_mask")  # from which some releases work out the positions after padding
-    return None if mask is None or mask[:, -1].all() else Refusal("unsupported", "a row", "is padded on the right")
+    return (
+        None
+        if mask is None or mask[:, -1].all()
+        else Refusal("unsupported", "a row", "of the batch is padded on the right (pad on the left)")
+    )
 
 
 def _drafter(owner: Any, options: Mapping[str, Any], given: Mapping[str, Any]) -> Drafter:

@@ -114,7 +114,9 @@ class RaggedDecoder:
             return replays.take(step, inputs, cache, self._may_change, not self.is_near_the_end)
         except Unavailable as error:  # stock cannot take over rows of several lengths
             reason = refusal_in(error, "the step")
-            raise RuntimeError(f"accel: speculation cannot go on, since {reason}. Use skip='speculation'") from error
+            raise RuntimeError(
+                f"accel: speculative decoding cannot continue, since {reason}. Use patch_all(skip='speculation')"
+            ) from error
 
     def _run(self, cache: RaggedCache, width: int, hidden_layers: Sequence[int], inputs: Inputs) -> Any:
         if self._may_change and (refusal := self.guard.why_not(self.model, self.source, {})):

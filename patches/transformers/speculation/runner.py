@@ -22,7 +22,7 @@ from accel.plugin import Refusal
 T = TypeVar("T")
 LAST = (-1,)  # as `hidden_layers`: the text model's output, after its final norm
 _NOT_REACHED = (
-    "accel: speculation cannot go on, since the model has swapped its cache for another, as prefix tuning does"
+    "accel: speculative decoding cannot continue, since the model has replaced its KV cache, as prefix tuning does"
 )
 
 
@@ -30,12 +30,12 @@ def why_not_ragged(model: Any, cache: Any, options: Mapping[str, Any]) -> Refusa
     """For a text model, before its prefill."""
     guard = guard_of(model)
     if guard is None:
-        return Refusal("unsupported", type(model).__name__, "is not a text model whose steps accel takes")
+        return Refusal("unsupported", type(model).__name__, "is not a text model that accel's decoding supports")
     for name in OUTPUTS:
         if is_set(name, model.config, options):
             return Refusal("unsupported", name, "is set")
     if len(cache.layers) not in (0, len(model.layers)):
-        return Refusal("unsupported", "the cache", "has another number of layers than the model")
+        return Refusal("unsupported", "the cache", "has a different number of layers from the model")
     if len({weight.device for weight in model.parameters()}) > 1:
         return Refusal("sharded", "the weights", "are on several devices")
     if refusal := why_no_cache_is_filled(model):

@@ -16,7 +16,7 @@ from accel.plugin import Refusal, note_refusal, recognise, rewrite, splice
 
 _TIMED = "Qwen3OmniMoePreTrainedModelForConditionalGeneration"
 _NAME = "position_ids"
-_UNPAIRED = Refusal("unsupported", "the placeholders and the grids", "do not pair off")
+_UNPAIRED = Refusal("unsupported", "the placeholders and the grids", "of the images and videos do not match")
 _HALVES = (torch.bfloat16, torch.float16)
 # What tells the releases apart, among those whose code is known.
 _PADS_WITH_ONES = """
@@ -89,7 +89,8 @@ def _refuse_rounded(ids: Tensor) -> None:
     if ids.dtype in _HALVES:
         raise ValueError(
             f"accel: position_ids arrived as {ids.dtype}, which has rounded them. FSDP2 and DeepSpeed cast every "
-            "float input: take the ids from accel.batching, whose ids are exempt, or set cast_forward_inputs=False"
+            "floating-point input. Use the position ids from accel.batching, which are not cast, or set "
+            "cast_forward_inputs=False in FSDP2"
         )
 
 
@@ -113,8 +114,8 @@ def _by_time(
         return counted.expand(3, -1, -1).as_subclass(mrope.Unrounded), deltas
     if getattr(seconds, "dtype", None) in _HALVES:  # not an error, as casting all the inputs is common practice
         warn_once(
-            f"video_second_per_grid arrived as {seconds.dtype}, which may have rounded the videos' positions. "
-            "Keep it in fp32, or under FSDP2 pass the ids of accel.batching.position_ids"
+            f"video_second_per_grid arrived as {seconds.dtype}, which may have rounded the positions of the videos. "
+            "Keep it in fp32, or under FSDP2 pass the position ids from accel.batching.position_ids"
         )
 
     config = model.config
@@ -124,10 +125,12 @@ def _by_time(
     image_grids, video_grids, seconds_per_grid = _as_list(images), _as_list(videos), _as_list(seconds)
     with_sound = len(video_grids) if audio_in_video else 0
     if not real.any(1).all():
-        note_refusal(_NAME, Refusal("unsupported", "a row of the batch", "is empty"))
+        note_refusal(_NAME, Refusal("unsupported", "a row of the batch", "contains only padding"))
         return None
     if has_sound.sum() != with_sound or len(seconds_per_grid) != len(video_grids):
-        note_refusal(_NAME, Refusal("unsupported", "the videos", "disagree with the arguments that describe them"))
+        note_refusal(
+            _NAME, Refusal("unsupported", "the videos", "do not match use_audio_in_video or video_second_per_grid")
+        )
         return None
     audios = []
     if frames is not None:

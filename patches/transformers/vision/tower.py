@@ -59,11 +59,17 @@ def _embed_by_matmul(model: Modeling) -> None:
 
 def _why_not_one_window(conv: Any, stock: Bypassed, x: Tensor) -> Refusal | None:
     if type(conv) is not nn.Conv3d:
-        return Refusal("unsupported", "the patch embedding", f"is a {type(conv).__name__}")
+        return Refusal("unsupported", "the patch embedding", f"is a {type(conv).__name__}, not a plain Conv3d")
     if refusal := why_not_readable(conv, stock):
         return refusal
     is_one_window = conv.weight.shape[1:] == x.shape[1:] and conv.padding == (0, 0, 0) and conv.dilation == (1, 1, 1)
-    return None if is_one_window else Refusal("unsupported", "the patch embedding", "has several windows")
+    return (
+        None
+        if is_one_window
+        else Refusal(
+            "unsupported", "the patch embedding", "has a convolution whose kernel does not cover exactly one patch"
+        )
+    )
 
 
 def _embed(conv: nn.Conv3d, patches: Tensor) -> Tensor:

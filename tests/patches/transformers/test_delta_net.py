@@ -66,7 +66,7 @@ def test_packed_samples_give_what_they_give_alone(model, caplog):
         assert_close(run(model, batch), separate, 2e-4)
 
     check()
-    assert caplog.text.count("Stock transformers would carry each sample into the next") == 1
+    assert caplog.text.count("carries its state from each sample into the next") == 1
 
 
 @pytest.mark.skipif(transformers_release() >= (5, 9), reason="this release hands the bounds to the kernels")
@@ -137,7 +137,7 @@ def test_pack_with_images_and_video(model, attention, caplog):
     separate = run(model, *map(media.for_stock, samples))
     accel.patch_all(strict=True)
     assert_close(run(model, pack(samples, model.config)), separate, 2e-4)
-    assert "would carry each sample" not in caplog.text
+    assert "carries its state from each sample" not in caplog.text
 
 
 @packs
@@ -169,7 +169,7 @@ def test_a_compiled_model_refuses_packed_samples_and_takes_others(model):
     with torch.no_grad():
         for single in (rows_of([15]), counted(*range(9), *range(20, 26))):
             assert_close(compiled(**single, use_cache=False).logits, model(**single, use_cache=False).logits, 2e-4)
-        with pytest.raises(RuntimeError, match="would carry each into the next: do not compile"):
+        with pytest.raises(RuntimeError, match=r"from each sample into the next\. Do not compile"):
             compiled(**rows_of([9, 6]), use_cache=False)
 
 
@@ -182,7 +182,7 @@ def test_a_row_that_only_flash_attention_takes_for_packed_is_warned_of(model, ca
     text.layers, text.config._attn_implementation_internal = text.layers[:1], "flash_attention_2"  # a delta net alone
     accel.patch_all(strict=True)
     text(**batch, **options)
-    assert ("pass use_cache=False and no mask" in caplog.text) == warns
+    assert ("Pass use_cache=False and no attention mask" in caplog.text) == warns
 
 
 def test_pack_refuses_a_release_that_would_mix_samples_silently(model, monkeypatch):
