@@ -1,1 +1,1 @@
-"""The suites behind `accel bench`. docs/reference/benchmark-method.md gives the method and the format of the results."""
+"""The benchmarks of `accel bench`. docs/reference/benchmark-method.md describes how they measure."""

@@ -44,9 +44,9 @@ def train_draft(model, folder, steps=200):
 
 def main():
     accel.patch_all()
-    print("Teaching the model to read")
+    print("Training a tiny model to read digits from images")
     model = reading.teach(reading.new_model())
-    print("Training the draft")
+    print("Training the DFlash draft model")
     with tempfile.TemporaryDirectory() as folder:
         train_draft(model, folder)
         draft = accel.speculation.load_dflash(folder, model)

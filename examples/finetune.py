@@ -1,4 +1,6 @@
-"""Fine-tune Qwen3-VL under FSDP2, on packed batches of text, images and video.
+"""Fine-tune Qwen3-VL with FSDP2, on packed batches of text, images and video.
+
+Start this script with torchrun. Without options, it trains a tiny random model on generated chats.
 
 torchrun --nproc-per-node 2 examples/finetune.py
 torchrun --nproc-per-node 8 examples/finetune.py --model Qwen3-VL-8B-Instruct --data chats.jsonl --budget 16384
@@ -27,20 +29,30 @@ from accel.parallel import share_vision
 
 def parse(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", help="a checkpoint's folder or name (default: a tiny one with random weights)")
-    parser.add_argument("--data", type=Path, help='lines of JSON, each with its "messages" (default: generated)')
-    parser.add_argument("--output", type=Path, help="a new folder to save the result in")
-    parser.add_argument("--budget", type=int, default=1024, help="tokens in a rank's batch (default: %(default)s)")
-    parser.add_argument("--epochs", type=int, default=3, help="default: %(default)s")
-    parser.add_argument("--learning-rate", type=float, help="default: 1e-5, or 1e-3 for the tiny model")
-    parser.add_argument("--share", type=int, default=1, help="ranks that share a batch's vision work (default: 1)")
+    add = parser.add_argument
+    add("--model", help="Fine-tune this checkpoint, from a folder or the Hub (default: a tiny random model).")
+    add(
+        "--data",
+        type=Path,
+        help='Train on this file, where each line is a JSON object with "messages" (default: generated chats).',
+    )
+    add("--output", type=Path, help="Save the trained model in this new folder (default: do not save it).")
+    add("--budget", type=int, default=1024, help="Fill each batch of a rank up to this many tokens (default: 1024).")
+    add("--epochs", type=int, default=3, help="Train for this many passes over the data (default: 3).")
+    add("--learning-rate", type=float, help="Use this learning rate (default: 1e-5, or 1e-3 for the tiny model).")
+    add(
+        "--share",
+        type=int,
+        default=1,
+        help="Give each batch to this many ranks, which split its images and videos between them (default: 1).",
+    )
     options = parser.parse_args(arguments)
     if "WORLD_SIZE" not in os.environ:
-        parser.error("start this with torchrun")
+        parser.error("start this script with torchrun, as in `torchrun --nproc-per-node 2 examples/finetune.py`")
     if options.share < 1 or int(os.environ["WORLD_SIZE"]) % options.share:
         parser.error(f"--share must divide the number of ranks, which is {os.environ['WORLD_SIZE']}")
     if options.output and options.output.exists():
-        parser.error(f"{options.output} exists already")
+        parser.error(f"{options.output} exists already. Choose a new folder for --output")
     return options
 
 

@@ -18,9 +18,9 @@ def train_head(model, steps=200):
 
 def main():
     accel.patch_all()
-    print("Teaching the model to read")
+    print("Training a tiny model to read digits from images")
     model = reading.teach(reading.new_model("qwen3_5"))
-    print("Training the head")
+    print("Training the multi-token prediction (MTP) head")
     train_head(model)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)

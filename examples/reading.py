@@ -118,10 +118,10 @@ def report(model, most, **drafting):
     accel.reset_status()
     drafted = read(model, codes, **drafting)
     totals = accel.status().speculation
-    print(processor.decode(drafted[0]))
-    print(f"{int((drafted == answers(codes)).all(1).sum())} of {len(codes)} held-out images were read right.")
-    print(f"{totals.tokens_per_round:.2f} tokens a round, of at most {most}.")
+    print(f"The answer for the first held-out image is: {processor.decode(drafted[0])}")
+    print(f"{int((drafted == answers(codes)).all(1).sum())} of {len(codes)} held-out images were read correctly.")
+    print(f"Speculative decoding produced {totals.tokens_per_round:.2f} tokens a round. The maximum is {most}.")
     if not torch.equal(drafted, plain):
-        sys.exit("The answers differ from those of plain decoding.")
+        sys.exit("Speculative decoding gave different answers from plain decoding.")
     if not totals.tokens_per_round > GOAL:
-        sys.exit(f"That is not over {GOAL}.")
+        sys.exit(f"Too few draft tokens were accepted: this example expects more than {GOAL} tokens a round.")

@@ -21,7 +21,8 @@ def read(path):
             if line.strip():
                 chats[place] = chat(json.loads(line))
         except json.JSONDecodeError as error:
-            raise BadData(f"{place}: not one whole JSON object ({error.msg}, at character {error.pos + 1})") from None
+            where = f"{error.msg}, at character {error.pos + 1}"
+            raise BadData(f"{place}: the line is not one whole JSON object ({where})") from None
         except ValueError as error:
             raise BadData(f"{place}: {error}") from None
     if not chats:
@@ -37,7 +38,7 @@ def text_of(path):
         raise BadData(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
-        raise BadData(f"{path}, line {number}: not {error.encoding} text. Save the file as UTF-8") from None
+        raise BadData(f"{path}, line {number}: the text is not valid {error.encoding}. Save it as UTF-8") from None
 
 
 def chat(record):
@@ -48,7 +49,7 @@ def chat(record):
         require(not record.get(key), f'"{key}" must be given as parts of a message\'s content', record.get(key))
     messages = [message(each, f"message {number}") for number, each in enumerate(messages, 1)]
     if not any(each["role"] == "assistant" for each in messages):
-        raise ValueError("there is no assistant's message to learn from")
+        raise ValueError("the chat has no assistant message to learn from")
     tools = record.get("tools", [])
     require(isinstance(tools, list), '"tools" must be a list', tools)
     return {"conversation": messages} | ({"tools": [fields(tool, "a tool") for tool in tools]} if tools else {})
@@ -93,4 +94,4 @@ def fields(value, name):
 
 def require(holds, rule, value):
     if not holds:
-        raise ValueError(f"{rule}, and is {'null or missing' if value is None else reprlib.repr(value)}")
+        raise ValueError(f"{rule}, but it is {'null or missing' if value is None else reprlib.repr(value)}")

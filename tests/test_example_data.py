@@ -80,7 +80,7 @@ def test_a_tool_call_needs_no_content(texts_of):
         (asking({"type": "image", "image": None}), "image"),
         (asking({"type": "image", "image": "absent.png"}), "absent.png"),
         (asking({"type": "text", "text": "long" * 99}), "budget"),
-        (json.dumps({"messages": [QUESTION]}), "no assistant's message"),
+        (json.dumps({"messages": [QUESTION]}), "no assistant message"),
         (json.dumps({"messages": [QUESTION, ANSWER], "images": ["cat.png"]}), '"images" must be given as parts'),
         (json.dumps({"conversations": []}), '"messages" must be a list'),
         (f"[{GOOD}]", "a record must be an object"),
@@ -93,7 +93,7 @@ def test_a_bad_record_is_named_by_its_line(texts_of, line, message):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b"\n", "has no records"), (b'\n{"caf\xe9": 1}', "line 2: not utf-8")]
+    ("content", "message"), [(b"\n", "has no records"), (b'\n{"caf\xe9": 1}', "line 2: the text is not valid utf-8")]
 )
 def test_a_bad_file(texts_of, content, message):
     with pytest.raises(ValueError, match=message):

@@ -308,8 +308,17 @@ def update(file, found, *, accept):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--accept", action="store_true", help="take new code into the table, once you have read it")
-    parser.add_argument("--cache", type=Path, default=match_releases.CACHE, help="where the releases are kept")
+    parser.add_argument(
+        "--accept",
+        action="store_true",
+        help="Add the fingerprints of new code to the table. Read the diffs first (default: off).",
+    )
+    parser.add_argument(
+        "--cache",
+        type=Path,
+        default=match_releases.CACHE,
+        help="Keep the downloaded releases in this folder (default: %(default)s).",
+    )
     options = parser.parse_args()
     found = {"transformers": {}}
     for release in sorted(match_releases.published(), key=match_releases.number):

@@ -1,7 +1,9 @@
-"""Match every patch against each transformers release, and print the table. Exits with 1 on an unexpected refusal.
+"""Check which patches apply to each release of transformers, and print a table.
 
     python tools/match_releases.py                 # all since 4.57.1
     python tools/match_releases.py 5.3.0 5.17.0
+
+The exit status is 1 if a patch does not apply to a release that has the code which the patch is for.
 
 No model runs. A release is imported in a fork of one process that already holds torch, and without the other
 models, whose files take most of an import. Reading its text alone would miss decorators and registries.
@@ -120,7 +122,9 @@ def report(results):
             for name, (cause, reason) in refused.items():
                 title = "Absent, as expected" if is_expected(name, cause) else "Refused"
                 refusals[title].append([span, model, name, cause, reason])
-    applied = table(f"Patches that apply, in {len(results)} releases (-: the release lacks the family)", rows)
+    applied = table(
+        f"Patches that apply in {len(results)} releases (a dash means that the release lacks the model)", rows
+    )
     return "\n\n".join([applied, *(table(title, lines) for title, lines in refusals.items() if lines)])
 
 
@@ -130,8 +134,10 @@ def _cell(family, refused):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("releases", nargs="*", help=f"by default, all since {OLDEST}")
-    parser.add_argument("--cache", type=Path, default=CACHE, help="where the releases are kept")
+    parser.add_argument("releases", nargs="*", help=f"Check these releases (default: all since {OLDEST}).")
+    parser.add_argument(
+        "--cache", type=Path, default=CACHE, help="Keep the downloaded releases in this folder (default: %(default)s)."
+    )
     options = parser.parse_args()
     for variable in ("ACCEL_DISABLE", "ACCEL_SKIP"):
         os.environ.pop(variable, None)  # each would switch patches off
@@ -139,7 +145,7 @@ def main():
         importlib.import_module(module)
     results = {}
     for release in sorted(options.releases or published(), key=number):
-        print(f"transformers {release}", file=sys.stderr)
+        print(f"Checking transformers {release}", file=sys.stderr)
         with multiprocessing.get_context("fork").Pool(1) as child:
             results[release] = child.apply(match, [fetch(release, options.cache)])
     print(report(results))

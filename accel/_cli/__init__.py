@@ -3,6 +3,7 @@
 import argparse
 import shlex
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from accel._api import _vllm
@@ -12,17 +13,34 @@ from accel._support._log import Unavailable
 from accel._support._text import printable
 from accel._version import VERSION
 
+_DESCRIPTION = """accel speeds up Qwen3-VL and related models with fused kernels, on CPUs, CUDA GPUs and Ascend NPUs.
+
+Start with `accel demo`. In the output of these commands, "stock" means the code that runs without accel."""
+_EPILOG = """`accel COMMAND --help` describes a command and its options. Every command exits with status 2 if an
+argument or an ACCEL_* environment variable is invalid."""
+
 
 def new_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("accel", description="Fused kernels for Qwen3-VL on Ascend NPU, CUDA and CPU.")
-    parser.add_argument("--version", action="version", version=f"accel {VERSION}")
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "accel", description=_wrapped(_DESCRIPTION), epilog=_wrapped(_EPILOG), formatter_class=layout
+    )
+    parser.add_argument("--version", action="version", version=f"accel {VERSION}", help="Print the version and exit.")
     commands = parser.add_subparsers(required=True, title="commands", dest="command")
     for module in (demo, doctor, check, bench, run, convert_experts):
         name = module.__name__.rpartition(".")[2].replace("_", "-")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        description = _wrapped(module.DESCRIPTION)
+        command = commands.add_parser(
+            name, help=module.__doc__, description=description, formatter_class=layout, allow_abbrev=False
+        )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
+
+
+def _wrapped(text: str) -> str:
+    """argparse's own wrapping would join the paragraphs."""
+    return "\n\n".join(textwrap.fill(paragraph, 78, break_on_hyphens=False) for paragraph in text.split("\n\n"))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Test every kernel against float64, forward and backward, and a tiny model against stock."""
+"""Test that the kernels give correct results on this device."""
 
 import argparse
 import collections
@@ -21,22 +21,38 @@ from accel._models._released import MODEL_TYPES
 from accel._registry._op import FLOATS, OPS
 from accel._support._log import Unavailable, describe
 
+DESCRIPTION = """Test that accel's kernels give correct results on this device.
+
+The command runs every kernel in fp32, bf16 and fp16, forward and backward, and compares the results with a reference
+computed in float64. It then trains and generates with tiny models, with and without accel, and compares those results.
+
+It exits with status 1 if a test fails, or if no kernel can run. Include its output when you report a bug."""
+
+_TITLE = """Checks
+  Each kernel is listed by backend, op and dtype. Its error is the relative L2 distance from a float64 reference.
+  To pass, that error must be close to the error shown after it. "Stock" is the code that runs without accel.
+"""
+
 Row = tuple[str, str, str]  # verdict, subject, detail
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="npu, cuda:1, cpu and so on (default: the first accelerator, or the CPU)")
+    parser.add_argument(
+        "--device",
+        help="Test this device, such as cpu, cuda:1 or npu (default: the first GPU or NPU, or else the CPU).",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
     device = machine.choose_device(options.device)
-    print(machine.report([device]), "\nChecks (errors are relative L2)", sep="\n", flush=True)
+    print(machine.report([device]), _TITLE, sep="\n\n", flush=True)
     verdicts = []
     for verdict, subject, detail in _rows(device):
         print(f"  {verdict:7}  {subject:32}  {detail}", flush=True)
         verdicts.append(verdict)
     print(f"\n{dataclasses.replace(accel.status(), kernels=()).details()}\n")
-    print(f"{verdicts.count('ok')} ok, {verdicts.count('FAILED')} failed, {verdicts.count('skipped')} skipped")
+    passed, failed, skipped = map(verdicts.count, ("ok", "FAILED", "skipped"))
+    print(f"Checks: {passed} passed, {failed} failed, {skipped} skipped.")
     return int("FAILED" in verdicts)
 
 
@@ -52,7 +68,7 @@ def _rows(device: torch.device) -> Iterator[Row]:
                 row = _check_kernel(f"{candidate.backend} {name} {machine.dtype_name(dtype)}", candidate, dtype)
             yield row
     if not any(candidate.passed or candidate.failure for candidate in candidates):
-        yield "FAILED", "kernels", f"none can run on {device}; the reasons follow"
+        yield "FAILED", "kernels", f"no kernel can run on {device}; the tables below give the reasons"
         return
     for model_type in MODEL_TYPES:
         subject = f"tiny {model_type}"
@@ -70,24 +86,24 @@ def _check_kernel(subject: str, candidate: Candidate, dtype: torch.dtype) -> Row
     try:
         samples = op.samples(maker(candidate.device, dtype))
     except RuntimeError as error:
-        return "skipped", subject, f"the device cannot make the inputs: {describe(error)}"
+        return "skipped", subject, f"the test inputs cannot be created on this device: {describe(error)}"
     try:
         for name, args in samples.items():  # noqa: B007  (the handler names the sample)
             backward = bool(op.differentiable) and not candidate.objection(op.needing_gradients(args), backward=True)
             if not backward and (reason := candidate.objection(args, backward=False)):
                 if candidate.failure:
-                    return "FAILED", subject, f"switched off: {reason}"
+                    return "FAILED", subject, f"accel switched this kernel off, since {reason}"
                 refusals.append(reason)
                 continue
             errors += compare(op, functools.partial(candidate.run, backward=backward), args, backward=backward)
             directions.add("forward and backward" if backward else "forward")
     except Exception as error:
-        return "FAILED", subject, f"{name}: {describe(error)}"
+        return "FAILED", subject, f"on the test input {name!r}: {describe(error)}"
     if not errors:
         return "skipped", subject, refusals[0]
     worst = max(errors, key=lambda error: error.ours / error.allowed)
     served = f"{len(samples) - len(refusals)} of {len(samples)} inputs, {min(directions)}"
-    return "ok", subject, f"{served}; error {worst.ours:.2e}, {worst.beside}"
+    return "ok", subject, f"{served}; error {worst.ours:.2e}, against {worst.beside}"
 
 
 def _check_model(subject: str, model_type: str, device: torch.device) -> Row:
@@ -97,15 +113,15 @@ def _check_model(subject: str, model_type: str, device: torch.device) -> Row:
         try:
             stock = tiny_model.train_and_generate(model, batch)
         except Exception as error:
-            raise Unavailable(f"the stock model cannot run here: {describe(error)}") from error
+            raise Unavailable(f"the model cannot run on this device even without accel: {describe(error)}") from error
         calls = sum(kernel.calls for kernel in accel.patch_all(strict=True).kernels)
         patched = tiny_model.train_and_generate(model, batch)
     calls = sum(kernel.calls for kernel in accel.status().kernels) - calls
     if not calls:
-        raise Unavailable("it ran on no kernel")
+        raise Unavailable("the model called none of accel's kernels")
     differences = {name: relative_error(patched[name], value) for name, value in stock.items()}
     for name, difference in differences.items():
         if not difference <= 1e-4:
-            raise Disagreement(f"{name} differs from stock's by {difference:.1e}")
-    detail = f"fp32 loss, gradients and generation within {max(differences.values()):.1e} of stock"
-    return "ok", subject, f"{detail}; {calls} kernel calls"
+            raise Disagreement(f"{name} differs from stock by {difference:.1e}")
+    detail = f"the loss, gradients and generation in fp32 are within {max(differences.values()):.1e} of stock"
+    return "ok", subject, f"{detail} ({calls} kernel calls)"

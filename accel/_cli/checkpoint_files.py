@@ -55,13 +55,13 @@ class Checkpoint:
         self._shard_of: dict[str, Path] = {}
         self.largest_shard = max(map(self._read_header, self.shards))
         if absent := sorted(self.index.get("weight_map", {}).keys() - self.weights.keys()):
-            raise Unavailable(f"{path / _INDEX} lists {absent[0]}, which is in none of its shards")
+            raise Unavailable(f"{path / _INDEX} lists the tensor {absent[0]}, which is in none of the shards")
 
     def _find_shards(self) -> list[Path]:
         path = self.path
         if not self.is_folder:
             if path.name == _INDEX or _shard_count(path) > 1:
-                raise Unavailable(f"{path} is one part of a checkpoint: give its folder")
+                raise Unavailable(f"{path} is only one part of a checkpoint. Pass the checkpoint's folder instead")
             return [path]
         if self.index:
             return _listed_shards(path, self.index)
@@ -71,7 +71,7 @@ class Checkpoint:
             raise Unavailable(f"{path} has no safetensors files{hint}")
         if any(_shard_count(shard) != len(found) for shard in found):
             raise Unavailable(
-                f"{path} has no index, and these are not one whole set: {', '.join(f.name for f in found)}"
+                f"{path} has no index, and its shards are not one complete set: {', '.join(f.name for f in found)}"
             )
         return found
 
@@ -81,7 +81,7 @@ class Checkpoint:
             self.metadata |= file.metadata() or {}
             for name in (names := file.keys()):
                 if name in self.weights:
-                    raise Unavailable(f"{name} is in {shard} and in another shard too")
+                    raise Unavailable(f"the tensor {name} is both in {shard} and in another shard")
                 view = file.get_slice(name)
                 self.weights[name] = _weight(name, tuple(view.get_shape()), view.get_dtype())
                 self._shard_of[name] = shard
@@ -103,7 +103,7 @@ class Checkpoint:
                 if entry.name in _BOOKKEEPING or entry in rewritten:
                     continue
                 if not (entry.is_dir() or entry.is_file()):
-                    raise Unavailable(f"{entry} is a broken link, or no regular file")
+                    raise Unavailable(f"{entry} is a broken link, or is not a regular file")
                 yield from walk(entry) if entry.is_dir() else [entry]
 
         return list(walk(self.path)) if self.is_folder else []
@@ -111,31 +111,33 @@ class Checkpoint:
 
 def _json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content := read_json(path), dict):
-        raise Unavailable(f"{path} holds no JSON object")
+        raise Unavailable(f"{path} does not contain a JSON object")
     return content
 
 
 def _listed_shards(folder: Path, index: dict[str, Any]) -> list[Path]:
     file, listed = folder / _INDEX, index.get("weight_map")
     if not (isinstance(listed, dict) and listed and all(isinstance(name, str) for name in listed.values())):
-        raise Unavailable(f"{file} has no weight_map from tensors to files")
+        raise Unavailable(f"{file} has no weight_map that maps tensor names to files")
     if not isinstance(index.get("metadata") or {}, dict):
-        raise Unavailable(f"the metadata in {file} is no JSON object")
+        raise Unavailable(f"the metadata in {file} is not a JSON object")
     names = sorted(set(map(Path, set(listed.values()))))
     for name in names:
         if name.is_absolute() or ".." in name.parts:
-            raise Unavailable(f"{file} lists {name}, which is no file in its folder")
+            raise Unavailable(f"{file} lists {name}, which is outside the checkpoint's folder")
     if (folder / _WHOLE).exists() and Path(_WHOLE) not in names:
-        raise Unavailable(f"{folder} has both {_WHOLE} and an index of other files: move the stale one away")
+        raise Unavailable(f"{folder} has both {_WHOLE} and an index of other files. Remove the outdated one")
     shards = [folder / name for name in names]
     # A shard that the index has lost would keep its old layout, or go missing without a trace.
     sets = set(map(_set_of, shards))
     for other in sorted(set(folder.iterdir()) - set(shards)):
         if _set_of(other) in sets:
-            raise Unavailable(f"{file} lists nothing of {other.name}: repair it, or remove it to read every shard")
+            raise Unavailable(
+                f"{file} does not list the shard {other.name}. Repair the index, or remove it to have every shard read"
+            )
     for wanted, count in collections.Counter(map(_shard_count, shards)).items():
         if count < wanted:
-            raise Unavailable(f"{file} lists only {count} of the {wanted} shards that the files' names count")
+            raise Unavailable(f"{file} lists only {count} of the {wanted} shards that the file names call for")
     return shards
 
 
@@ -154,12 +156,12 @@ def _open(shard: Path) -> Any:
     try:
         with shard.open("rb") as file:
             if file.read(23) == b"version https://git-lfs":
-                raise Unavailable(f"{shard} is a Git LFS pointer: run git lfs pull")
+                raise Unavailable(f"{shard} is only a Git LFS pointer. Run `git lfs pull` to download the weights")
         return safetensors.safe_open(shard, "pt")
     except (OSError, ValueError) as error:  # ValueError: a name that no file can have
         raise Unavailable(f"cannot read {shard}: {getattr(error, 'strerror', None) or error}") from error
     except safetensors.SafetensorError as error:
-        raise Unavailable(f"{shard} is cut short, damaged or not safetensors: {error}") from error
+        raise Unavailable(f"{shard} is truncated, damaged or not a safetensors file: {error}") from error
 
 
 def _weight(name: str, shape: tuple[int, ...], dtype: str) -> Weight:
@@ -172,7 +174,7 @@ def write(
 ) -> None:
     """A checkpoint like `source` with other weights. `path` appears only once all of it is on the disk."""
     if source.is_folder and path.resolve().is_relative_to(source.path.resolve()):
-        raise Unavailable(f"{path} is inside {source.path}, which must not change: choose a place outside it")
+        raise Unavailable(f"{path} is inside {source.path}. Choose a destination outside the source folder")
     safetensors, metadata = require("safetensors"), {"format": "pt", **source.metadata, **metadata}
     try:
         others = source.other_files()
@@ -191,7 +193,7 @@ def write(
             for file in others:
                 copy = draft / file.relative_to(source.path)
                 if copy.exists():
-                    raise Unavailable(f"{file} is not in the index, and a new shard needs its name: move it away")
+                    raise Unavailable(f"{file} is not in the index, but has the name of a new shard. Move it elsewhere")
                 say(f"Copying {copy.relative_to(draft)}")
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy)
@@ -241,7 +243,7 @@ def _draft_of(path: Path) -> Iterator[Path]:
 
     def require_vacant() -> None:
         if os.path.lexists(path):
-            raise Unavailable(f"{path} exists: remove it, or choose another name")
+            raise Unavailable(f"{path} exists already. Remove it, or choose another name")
 
     require_vacant()
     filelock, workshop = require("filelock"), path.with_name(f".{path.name}.partial")

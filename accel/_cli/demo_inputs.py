@@ -33,13 +33,13 @@ def checkpoint(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
     try:
         model_type = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
         if model_type not in MODEL_TYPES:
-            raise Unavailable(f"it is a {model_type} model, not {' or '.join(MODEL_TYPES)}")
+            raise Unavailable(f"its model type is {model_type}, and the demo needs {' or '.join(MODEL_TYPES)}")
         processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
         model, loading = transformers.AutoModelForImageTextToText.from_pretrained(
             source, dtype=dtype or "auto", output_loading_info=True
         )
         if missing := sorted(loading["missing_keys"]):  # transformers would go on with random ones
-            raise Unavailable(f"{len(missing)} weights are missing, such as {missing[0]}")
+            raise Unavailable(f"{len(missing)} weights are missing from the checkpoint, such as {missing[0]}")
     except Exception as error:
         raise Unavailable(f"cannot load the model {name}: {describe(error)}") from error
     return model.eval(), processor
@@ -71,6 +71,6 @@ def _eight_bit_grey(image: Any) -> Any:
             grey[values == image.info.get("transparency", -1)] = 255
             return grey
     raise ValueError(
-        f"its values run from {darkest:g} to {brightest:g}, so it is not clear what white is. "
-        "Scale them from 0 to 1, 255 or 65535"
+        f"its pixel values run from {darkest:g} to {brightest:g}, so the value of white is unclear. "
+        "Scale them so that black is 0 and white is 1, 255 or 65535"
     )

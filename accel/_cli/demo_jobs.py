@@ -47,17 +47,17 @@ class Side:
 def jobs(model: Any, prepare: Prepare, chat: Callable[[int], Tensor], new_tokens: int) -> Iterator[Job]:
     """LoRA comes last, so the adapters never have to come off."""
     yield Job(
-        f"generate, {ROWS} rows of {new_tokens} tokens", {}, "logits", partial(_generate, model, prepare, new_tokens)
+        f"generate {new_tokens} tokens, batch size {ROWS}", {}, "logits", partial(_generate, model, prepare, new_tokens)
     )
-    yield Job(f"chat, {ROWS} turns with images", {"reuse": True}, "logits", chat)
+    yield Job(f"chat of {ROWS} turns with images", {"reuse": True}, "logits", chat)
     model.train().model.visual.requires_grad_(False)
     options = {"fused_loss": True, "compact": True}
-    yield Job(f"GRPO group, {ROWS} answers", options, "gradients", partial(_step, model, prepare))
+    yield Job(f"GRPO step on {ROWS} answers", options, "gradients", partial(_step, model, prepare))
     peft = require("peft")
     targets = r".*language_model.*_proj"
     config = peft.LoraConfig(r=16, lora_dropout=0.05, target_modules=targets, init_lora_weights=False)
     adapted = peft.get_peft_model(model, config).train()
-    yield Job("LoRA step, with dropout", {"fused_loss": True}, "gradients", lambda _: _step(adapted, prepare, 1))
+    yield Job("LoRA step with dropout", {"fused_loss": True}, "gradients", lambda _: _step(adapted, prepare, 1))
 
 
 def _generate(model: Any, prepare: Prepare, new_tokens: int, rows: int) -> Tensor:
@@ -144,5 +144,5 @@ def row(job: Job, stock: Side, patched: Side) -> tuple[list[str], float]:
     difference = relative_error(patched.result, stock.result)
     times = [f"{side.seconds:.2f} s" for side in (stock, patched)]
     peaks = " -> ".join(f"{side.peak_bytes / 1e6:.0f}" for side in (stock, patched) if side.peak_bytes is not None)
-    cells = [job.name, *times, f"{stock.seconds / patched.seconds:.2f}x", peaks, f"{difference:.1e} in {job.compared}"]
-    return [*cells, ", ".join(job.options)], difference
+    cells = [job.name, *times, f"{stock.seconds / patched.seconds:.2f}x", f"{peaks} MB" if peaks else "unknown"]
+    return [*cells, f"{difference:.1e} in {job.compared}", ", ".join(job.options) or "none"], difference

@@ -27,15 +27,15 @@ def import_patched_modules() -> Iterator[str]:
     """Patch all that is installed, and yield the problems on the way."""
     patches = [patch for patch in accel.patch_all().patches if _patching.is_installed(patch.module)]
     if not patches:
-        yield "There is nothing to patch. Install transformers or vLLM."
+        yield "No library that accel can patch is installed. Install transformers or vLLM."
     for module in dict.fromkeys(patch.module for patch in patches if patch.state == "pending"):
         try:
             importlib.import_module(module)
         except Exception as error:
             cause = root_cause(error)
             if not _is_merely_absent(module, cause):
-                remedy = "Upgrade or reinstall it, with the packages that it requires."
-                yield f"{package_of(module)} fails to import ({describe(cause)}). {remedy}"
+                remedy = "Upgrade or reinstall that package and its dependencies."
+                yield f"The package {package_of(module)} cannot be imported ({describe(cause)}). {remedy}"
 
 
 def package_of(module: str) -> str:
@@ -65,19 +65,19 @@ def _requires(package: str, other: str) -> bool:
 
 def in_status(status: Status, devices: list[torch.device]) -> Iterator[str]:
     for plugin in status.broken_plugins:
-        yield f"The plugin {plugin.name} is broken ({plugin.reason}). Upgrade or uninstall it."
+        yield f"The plugin {plugin.name} is broken ({plugin.reason}). Upgrade or uninstall that plugin."
     for backend in status.backends:
         if backend.state == "unavailable" and has_its_device(backend, devices):
-            remedy = "Install what it needs: see accel's hardware page."
+            remedy = "Install what the backend needs, which accel's installation guide lists."
             yield f"The {backend.name} backend cannot load ({backend.reason}). {remedy}"
     for device in devices:
         for reason, ops in failed_kernels(status, device).items():
-            remedy = "Mend that, or report it with the output of `accel check`."
-            yield f"On {device}, stock code runs in place of the kernel for {', '.join(ops)} ({reason}). {remedy}"
+            remedy = "Fix that cause if you can. Otherwise report a bug, with the output of `accel check`."
+            yield f"On {device}, accel cannot use its kernel for {', '.join(ops)} ({reason}). {remedy}"
     unfit = [patch for patch in status.patches if patch.cause and patch.cause not in HARMLESS]
     for reason, names in _by_reason((patch.reason, patch.name) for patch in unfit).items():
-        remedy = "Upgrade accel, or install a release of the library that accel's models page lists."
-        yield f"Stock code runs in place of the patch {', '.join(names)} ({reason}). {remedy}"
+        remedy = "Upgrade accel, or install one of the tested releases that accel's manual lists."
+        yield f"accel cannot apply the patch {', '.join(names)} ({reason}), so the original code runs. {remedy}"
 
 
 def has_its_device(backend: BackendStatus, devices: list[torch.device]) -> bool:

@@ -1,4 +1,4 @@
-"""Say whether accel works here: the device, its kernels, what is patched, and each problem with its remedy."""
+"""Report whether accel works on this machine, and how to fix any problem."""
 
 import argparse
 import dataclasses
@@ -21,11 +21,28 @@ from accel._registry._op import OPS, Op
 from accel._splicing import _patching
 from accel._support._log import describe
 
+DESCRIPTION = """Report whether accel works on this machine.
+
+The command names the device, tests each kernel on one small input, and lists the libraries that accel patches. It then
+describes each problem that it found, and how to fix it. `accel check` tests the kernels more thoroughly.
+
+It exits with status 0 even if it finds a problem. In a script, read the "problems" list that --json prints."""
+
+_OPS_LEGEND = """
+
+  The last column says what runs for a typical input. "Reference" is accel's plain PyTorch version of the op.
+  "Stock" is the code that runs without accel. "Through" names the smaller ops that the op is built from."""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--details", action="store_true", help="add the versions, ops, patches and host settings")
-    parser.add_argument("--diff", action="store_true", help="add the code that runs, against the stock code")
-    parser.add_argument("--json", action="store_true", help="print everything as JSON")
+    flags = {
+        "--details": "Also list the package versions, what runs each op, the state of each patch, "
+        "and advice on environment variables",
+        "--diff": "Also print each patched function as a diff against its original code",
+        "--json": "Print the whole report as JSON, including the details",
+    }
+    for flag, effect in flags.items():
+        parser.add_argument(flag, action="store_true", help=f"{effect} (default: off).")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -41,12 +58,12 @@ def run(options: argparse.Namespace) -> int:
                 ops[op.name][str(device)] = _served_by(op, device)
             except RuntimeError as error:
                 ops[op.name][str(device)] = f"the device failed: {describe(error)}"
-                problems.append(f"{device} failed ({describe(error)}). Check its driver and its free memory.")
+                problems.append(f"The device {device} failed ({describe(error)}). Check its driver and free memory.")
 
     status = accel.status()
     notes = host_settings.review(os.environ, {device.type for device in devices})
     problems += diagnosis.in_status(status, in_use)
-    problems += [f"{note.variable}: {note.text}. Change or unset it." for note in notes if note.kind != "advice"]
+    problems += [f"Change or unset {note.variable}, since {note.text}." for note in notes if note.kind != "advice"]
     problems = list(dict.fromkeys(problems))
     diffs = _patching.diffs() if options.diff else []
 
@@ -62,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
     if options.details:
         sections += _details(status, devices, ops, notes)
     else:
-        sections.append("`accel doctor --details` lists the versions, ops and patches, and advises on host settings.")
+        sections.append("Run `accel doctor --details` for versions, ops, patches and advice on environment variables.")
     print(*sections, *diffs, sep="\n\n")
     return 0
 
@@ -74,13 +91,13 @@ def _verdict(status: Status, devices: list[torch.device]) -> str:
         served = f"the {' and the '.join(backends)} backend" if backends else "no backend"
         passed = sum(kernel.state == "active" for kernel in status.kernels if kernel.device == str(device))
         failed = sum(map(len, diagnosis.failed_kernels(status, device).values()))
-        checks = f"{passed} passed their first-use check" + (f", and {failed} failed" if failed else "")
+        checks = f"{passed} passed a quick accuracy test" + (f", and {failed} failed" if failed else "")
         lines.append(_wrap("Device   ", f"{device} ({machine.device_name(device)}), with {served}"))
-        lines.append(_wrap("Kernels  ", checks if passed or failed else "none is in use"))
+        lines.append(_wrap("Kernels  ", checks if passed or failed else "no kernel is in use"))
     for index, library in enumerate(list(_patched_libraries(status)) or ["nothing"]):
         lines.append(_wrap(" " * 9 if index else "Patched  ", library))
     if settings := [f"{name}={value}" for name in ("ACCEL_DISABLE", "ACCEL_SKIP") if (value := os.environ.get(name))]:
-        lines.append(_wrap("Set      ", " ".join(settings)))
+        lines.append(_wrap("Settings ", " ".join(settings)))
     return "\n".join(lines)
 
 
@@ -104,10 +121,10 @@ def _details(
     patches = tuple(patch for patch in status.patches if patch.state != "pending" and patch.cause != "not asked for")
     backends = tuple(backend for backend in status.backends if diagnosis.has_its_device(backend, devices))
     yield machine.report(devices)
-    yield table("Ops", [(op, f"on {device}", kernel) for op in ops for device, kernel in ops[op].items()])
+    yield table("Ops", [(op, f"on {device}", kernel) for op in ops for device, kernel in ops[op].items()]) + _OPS_LEGEND
     yield dataclasses.replace(status, patches=patches, backends=backends, kernels=()).details()
     if notes:
-        yield table("Host settings (accel changes none)", notes)
+        yield table("Environment variables (accel does not change any of them)", notes)
     if devices[0].type != "cpu" and (missing := _missing_extras()):
         yield table("Optional packages that would help", list(missing.items()))
 
@@ -117,7 +134,7 @@ def _missing_extras() -> dict[str, str]:
     has_delta_nets = any(family.recurrent and family.module in sys.modules for family in FAMILIES)
     if not has_delta_nets or _patching.is_installed("fla"):
         return {}
-    loss = "on a GPU or NPU, Qwen3.5 and Qwen4 are much slower without it. It comes with the linear-attention extra"
+    loss = "Qwen3.5 and Qwen4 are much slower on a GPU or NPU without it. The linear-attention extra installs it."
     return {"flash-linear-attention": loss}
 
 
@@ -133,4 +150,4 @@ def _served_by(op: Op, device: torch.device) -> str:
     if choice.composed:
         return f"through {' and '.join(op.built_from)}"
     reason = why_no_gain(op, device, args)
-    return f"stock, or a kernel where it gains: {reason}" if reason else "reference"
+    return f"stock, or a kernel where that is faster ({reason})" if reason else "reference"

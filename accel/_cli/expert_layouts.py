@@ -84,11 +84,11 @@ def find(source: Checkpoint, orientation: str | None) -> list[Experts]:
             if not re.fullmatch(r"gate_up_proj|down_proj|[0-9]{1,18}\.(gate|up|down)_proj\.weight", match[2]):
                 raise Unavailable(
                     f"{name} is not a plain gate, up or down weight. Quantised experts, biases and adapters "
-                    "cannot be converted: dequantise or merge them first"
+                    "cannot be converted. Dequantise or merge them first"
                 )
             layers.setdefault(match[1], {})[match[2]] = weight
     if not layers:
-        raise Unavailable(f"{source.path} has no experts")
+        raise Unavailable(f"{source.path} has no experts, so there is nothing to convert")
     for name in source.weights:
         if name.endswith("mlp.gate.weight") and name.removesuffix("gate.weight") + "experts." not in layers:
             raise Unavailable(f"all the experts of the router {name} are missing")
@@ -121,7 +121,7 @@ def _layer(source: Checkpoint, prefix: str, stored: dict[str, Weight], orientati
     for name, shape in _shapes(layout, experts.count, width, hidden):
         if (shape_of(name), stored[name].dtype) != (shape, dtype):
             raise Unavailable(
-                f"{prefix}{name} is {stored[name].dtype} {list(stored[name].shape)}, where {experts.count} experts "
+                f"{prefix}{name} is {stored[name].dtype} {list(stored[name].shape)}, but {experts.count} experts "
                 f"in the layout {layout} need {dtype} {list(shape)}"
             )
         surplus.remove(name)
@@ -129,8 +129,8 @@ def _layer(source: Checkpoint, prefix: str, stored: dict[str, Weight], orientati
         raise Unavailable(f"{prefix}{min(surplus)} is not one of the layer's {experts.count} experts")
     if stacked and experts.has_a_square_stack and layout not in (orientation, source.metadata.get(NOTE)):
         raise Unavailable(
-            f"the layout is ambiguous: one stack of {prefix}* is square, so its shape does not show which way it lies. "
-            f"If it lies like the other, pass --from {layout}"
+            f"the layout is ambiguous: one stacked tensor of {prefix}* has square matrices, which may be transposed. "
+            f"If both tensors have the same layout, pass --from {layout}"
         )
     return experts
 
@@ -144,7 +144,7 @@ def _declared_count(source: Checkpoint, prefix: str) -> int | None:
     try:
         for part in (f"{prefix.partition('.')[0]}_config", "text_config"):
             if not isinstance(config := config.get(part) or config, dict):
-                raise ValueError(f"the config's {part} is no JSON object")
+                raise ValueError(f"the config's {part} is not a JSON object")
         count: int | None = get(config, "num_experts", None) or get(config, "num_local_experts", None)
     except ValueError as error:
         raise Unavailable(f"{source.config_file} is damaged: {error}") from error

@@ -24,7 +24,9 @@ def command(file: str, *, is_executable: bool) -> list[str] | None:
     if not is_executable and _mentions(interpreter, r"python[\d.]*"):
         return None
     if is_from_windows and _mentions(interpreter, r"(ba|da|k|z)?sh"):
-        raise Unavailable(f"{file} has Windows line endings or a byte-order mark, which a shell misreads: run dos2unix")
+        raise Unavailable(
+            f"{file} has Windows line endings or a byte-order mark, which a shell misreads. Convert it with dos2unix"
+        )
     if not (program := shutil.which(interpreter[0])):
         raise Unavailable(f"{file} needs {interpreter[0]}, which is not installed")
     if is_executable and named and not is_from_windows:

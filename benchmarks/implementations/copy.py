@@ -19,6 +19,7 @@ COPY = Implementation(
     "copy",
     order=100,
     is_yardstick=True,
+    help="A large tensor copy, which measures the memory bandwidth of the device.",
     warm_up=lambda case: Turn(metrics={"bytes": 2 * BEYOND_CACHES}),
     turn=lambda case: case.time_a_copy(),
 )

@@ -2,5 +2,14 @@
 
 from accel.benchmarks.runner.implementation import Implementation
 
-STOCK_DRAFTS = Implementation("stock-drafts", "#bfbfbf", order=15, is_traceable=False)
-ACCEL_DRAFTS = Implementation("accel-drafts", "#e69f00", order=90, is_accel=True, is_traceable=False)
+STOCK_DRAFTS = Implementation(
+    "stock-drafts", "#bfbfbf", order=15, is_traceable=False, help="Stock with speculative decoding."
+)
+ACCEL_DRAFTS = Implementation(
+    "accel-drafts",
+    "#e69f00",
+    order=90,
+    is_accel=True,
+    is_traceable=False,
+    help="accel with speculative decoding.",
+)

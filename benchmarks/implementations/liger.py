@@ -71,6 +71,7 @@ def _as_on_a_gpu() -> Iterator[None]:
 LIGER = Implementation(
     "liger",
     "#e69f00",
+    help="Liger-Kernel with its default settings.",
     why_absent=_why_absent,
     patch=_patch,
     as_on_a_gpu=_as_on_a_gpu,
@@ -81,6 +82,7 @@ LIGER_TUNED = replace(
     LIGER,
     name="liger-tuned",
     colour="#d55e00",
+    help="Liger-Kernel with its SwiGLU kernel added, and with larger chunks in its loss.",
     patch=_patch_with_swiglu,
     # Its loss takes 64 or 128 rows at a time by default. This is its own switch for 16 times as many.
     loss_options={"chunk_mem_const": 16},

@@ -49,7 +49,9 @@ def features_of(system_info: str, flags: Collection[str]) -> list[str]:
     """What a build has. Raises if that is less than the CPU has, since beating such a build would prove nothing."""
     features = re.findall(r"(\w+) = 1\b", system_info)
     if missing := [name for flag, name in _INSTRUCTIONS.items() if flag in flags and name not in features]:
-        raise Unavailable(f"this build lacks the CPU's {', '.join(missing)}: build llama-cpp-python on this machine")
+        raise Unavailable(
+            f"this build lacks {', '.join(missing)}, which this CPU has. Build llama-cpp-python on this machine"
+        )
     return features
 
 
@@ -100,7 +102,7 @@ class _Engine:
     def __init__(self, subject: Subject, dtype: torch.dtype, rows: int, new_tokens: int) -> None:
         self._model = self._context = self._batch = None
         if subject.dtype == torch.float32 or has_experts(subject.description):
-            raise Unavailable("it is compared on dense models in 16 bits")
+            raise Unavailable("llama.cpp is compared only on dense models in bf16 or fp16")
         llama = self._llama = require("llama_cpp")
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         llama.llama_backend_init()
@@ -114,7 +116,7 @@ class _Engine:
             _write_gguf(subject, dtype, path := Path(folder, "model.gguf"))
             self._model = llama.llama_model_load_from_file(bytes(path), loading)
         if not self._model:
-            raise Unavailable("it cannot load this model")
+            raise Unavailable("llama.cpp cannot load this model")
         running = llama.llama_context_default_params()
         room = math.ceil((subject.tokens + new_tokens) / _CACHE_STEP) * _CACHE_STEP
         running.n_seq_max, running.n_ctx = rows, rows * room
@@ -123,7 +125,7 @@ class _Engine:
         running.op_offload = running.offload_kqv = False
         self._context = llama.llama_init_from_model(self._model, running)
         if not self._context:
-            raise Unavailable(f"it cannot make a cache for {rows} sequences")
+            raise Unavailable(f"llama.cpp cannot allocate a KV cache for {rows} sequences")
         self._batch = llama.llama_batch_init(running.n_batch, 0, 1)
 
     def __del__(self) -> None:
@@ -188,6 +190,7 @@ def _in(name: str, colour: str, dtype: torch.dtype) -> Implementation:
     return Implementation(
         f"llama.cpp-{name}",
         colour,
+        help=f"llama.cpp, running the same weights in {name}.",
         joins=lambda suite, case: isinstance(case, TextCase),
         why_absent=_why_absent,
         is_reference=True,

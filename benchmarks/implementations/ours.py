@@ -1,12 +1,17 @@
 """accel, with each set of options that is measured."""
 
-from functools import partial
+from typing import Any
 
 from accel._dispatch._route import functions
 from accel._graph import graphs_for
 from accel.benchmarks.runner.implementation import Implementation
 
-_accel = partial(Implementation, is_accel=True, op=lambda name: functions[name])
+
+def _accel(name: str, colour: str, **fields: Any) -> Implementation:
+    arguments = ", ".join(f"{option}={value}" for option, value in fields.get("options", {}).items())
+    meaning = f"accel with patch_all({arguments})."
+    return Implementation(name, colour, is_accel=True, help=meaning, op=lambda op: functions[op], **fields)
+
 
 ACCEL = _accel("accel", "#009e73", order=60)
 ACCEL_FUSED = _accel("accel-fused", "#004d38", order=70, options={"fused_loss": True})

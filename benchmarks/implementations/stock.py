@@ -34,22 +34,28 @@ def _packed_mask(lengths: tuple[int, ...], device: torch.device) -> Any:
     return torch.block_diag(*(torch.ones(n, n, dtype=torch.bool).tril() for n in lengths)).to(device)[None, None]
 
 
-STOCK = Implementation("stock", "#8c8c8c", order=0, is_reference=True, op=_op)
-# Many processors have no bf16 matmul, and a careful user runs fp32 on them.
+STOCK = Implementation("stock", "#8c8c8c", order=0, is_reference=True, help="The code that runs without accel.", op=_op)
+# Many CPUs have no bf16 matmul, and a careful user runs fp32 on them.
 STOCK_FP32 = Implementation(
     "stock-fp32",
+    help="Stock in fp32, which is faster than bf16 on a CPU without bf16 instructions.",
     order=10,
     joins=lambda suite, case: suite == "models" and case.device.type == "cpu" and case.subject.dtype != torch.float32,
     is_reference=True,
     dtype=torch.float32,
 )
 STOCK_EAGER = Implementation(
-    "stock-eager", order=10, joins=lambda suite, case: suite == "experts", config={"_experts_implementation": "eager"}
+    "stock-eager",
+    help="Stock with its eager loop over the experts.",
+    order=10,
+    joins=lambda suite, case: suite == "experts",
+    config={"_experts_implementation": "eager"},
 )
 # cuDNN's attention plans anew for each length of the cache.
 STOCK_NO_CUDNN = Implementation(
     "stock-no-cudnn",
     "#404040",
+    help="Stock with the attention kernels of cuDNN switched off.",
     order=10,
     joins=lambda suite, case: suite == "generate" and case.device.type == "cuda",
     is_reference=True,
@@ -64,7 +70,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _chunked_loss() -> Function:
     """Without options, it builds the logits as stock does."""
     if not hasattr(nn, "LinearCrossEntropyOptions"):
-        raise Unavailable("this release has no linear_cross_entropy in chunks")
+        raise Unavailable("this release of PyTorch has no chunked linear_cross_entropy")
     return functools.partial(functional.linear_cross_entropy, options=nn.LinearCrossEntropyOptions())
 
 
@@ -98,6 +104,7 @@ def _use_hub_kernels(model: Any) -> None:
 PYTORCH = Implementation(
     "pytorch",
     "#cc79a7",
+    help="The fused function that PyTorch itself offers for the op or the loss.",
     order=20,
     joins=lambda suite, case: suite == "ops" and case.op in ("rms_norm", "add_rms_norm", "norm_rotary_qk"),
     is_traceable=False,
@@ -107,10 +114,16 @@ PYTORCH = Implementation(
 COMPILED = Implementation(
     "compiled",
     "#56b4e9",
+    help="Stock with torch.compile. The time for compiling is not included.",
     order=30,
     prepare=_compile,
     generate_options=_compiled_generation,
     op=lambda name: torch.compile(OPS[name].reference, dynamic=False, fullgraph=True),
     losses=lambda stock: [torch.compile(stock)],
 )
-HUB_KERNELS = Implementation("hub-kernels", why_absent=needs("kernels"), prepare=_use_hub_kernels)
+HUB_KERNELS = Implementation(
+    "hub-kernels",
+    help="transformers with use_kernels=True.",
+    why_absent=needs("kernels"),
+    prepare=_use_hub_kernels,
+)

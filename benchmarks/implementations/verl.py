@@ -37,7 +37,7 @@ def _op(name: str) -> Function:
 
     def rotary_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, upcast: bool) -> Any:
         if upcast:
-            raise Unavailable("it leaves the vision tower alone")
+            raise Unavailable("verl does not patch the vision encoder")
         return verl.apply_rotary_pos_emb_npu(q, k, cos.squeeze(1), sin.squeeze(1))
 
     return op_from(name, rms_norm=rms_norm, swiglu=swiglu, rotary_qk=rotary_qk)
@@ -81,6 +81,7 @@ def _in_verl(path: str) -> Path:
 VERL = Implementation(
     "verl",
     "#0072b2",
+    help="transformers with the patches that verl applies on an NPU.",
     joins=lambda suite, case: suite in ("ops", "models", "experts", "counts") and case.device.type == "npu",
     why_absent=needs("verl"),
     patch=_patch,
@@ -90,6 +91,7 @@ VERL = Implementation(
 VERL_WITH_ACCEL = Implementation(
     "verl+accel",
     "#56b4e9",
+    help="accel together with the patches that verl applies on an NPU.",
     order=65,
     joins=lambda suite, case: suite == "counts" and case.device.type == "npu" and not case.name.startswith("log-probs"),
     why_absent=needs("verl"),

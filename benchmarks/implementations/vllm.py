@@ -23,7 +23,7 @@ from accel.benchmarks.suites.generate.steps import WARM_UP_TOKENS, GenerateCase
 
 def _warm_up(case: GenerateCase) -> Turn:
     _generate(case, min(WARM_UP_TOKENS, case.new_tokens))
-    return Turn(None, case.work, "unchecked, since it lays out its weights differently")
+    return Turn(None, case.work, "its results were not checked, since vLLM stores its weights differently")
 
 
 def _generate(case: GenerateCase, new_tokens: int) -> Turn:
@@ -63,7 +63,8 @@ def engine(
         os.environ["ACCEL_DISABLE"] = "1"  # or ACCEL_VLLM would patch stock too
     platform = require("vllm.platforms").current_platform
     if platform.device_type != device.type or device.index:
-        raise Unavailable(f"this vLLM runs on {platform.device_type or 'no device here'}, from its first device on")
+        usable = f"only the first {platform.device_type} device" if platform.device_type else "none of the devices here"
+        raise Unavailable(f"this build of vLLM can use {usable}")
     length = subject.tokens + new_tokens + 256
     llm = require("vllm").LLM(
         _checkpoint(subject).name,
@@ -105,6 +106,7 @@ def _checkpoint(subject: Subject) -> tempfile.TemporaryDirectory[str]:
 VLLM = Implementation(
     "vllm",
     "#f0e442",
+    help="The vLLM engine, compiled and without accel.",
     joins=lambda suite, case: type(case) is GenerateCase,
     why_absent=needs("vllm"),
     is_traceable=False,

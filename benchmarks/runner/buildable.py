@@ -62,7 +62,7 @@ def _at_fault(description: Description, problem: str) -> str:
             value = part.pop(name)
             if _why_not(rest) != problem:
                 return f"{prefix}{name} = {reprlib.repr(value)}"
-    return "its sizes"
+    return "a model with these sizes"
 
 
 def _check_what_a_step_needs(config: Any) -> None:
@@ -70,13 +70,13 @@ def _check_what_a_step_needs(config: Any) -> None:
     tokens = [getattr(config, name) for name in _TOKENS]
     for name, token in zip(_TOKENS, tokens, strict=True):
         if token not in range(1, text.vocab_size) or tokens.count(token) > 1:
-            wanted = f"a token of its own, from 1 to {text.vocab_size - 1}"
+            wanted = f"a token id that no other special token has, from 1 to {text.vocab_size - 1}"
             raise ValueError(f"the config's {name} must be {wanted}, not {reprlib.repr(token)}")
     if not (isinstance(text.attention_dropout, int | float) and 0 <= text.attention_dropout <= 1):
         raise ValueError("the config's attention_dropout must be from 0 to 1")
     if not isinstance(text.rms_norm_eps, int | float) or not text.rms_norm_eps >= 0:
-        raise ValueError("the config's rms_norm_eps must be a number, and not negative")
+        raise ValueError("the config's rms_norm_eps must be a number of at least 0")
     if not vision.num_position_embeddings:
         raise ValueError("the config's num_position_embeddings cannot be 0")
     if not all(part.return_dict for part in (config, text, vision)):
-        raise ValueError("the config's return_dict cannot be off")
+        raise ValueError("the config's return_dict must be true")

@@ -8,6 +8,27 @@ from accel.benchmarks.runner.result_file import STOCK, CaseRows, Row
 Cell = Callable[[Row, CaseRows], str]
 Columns = dict[str, Cell]  # by heading
 
+SPEED_UP_OVER = "speed-up over "
+# What the headings that several suites use mean. A suite's own `legend` comes first.
+LEGEND = {
+    "time": "The median time over the rounds. In each round, the implementations take turns.",
+    "spread": "The interquartile range of the times, as a share of their median.",
+    "speed-up": "Stock's time divided by this implementation's time. Above 1 is faster than stock.",
+    "peak memory": "The most memory that was in use at once, including the weights.",
+    "difference": "The relative L2 distance between this implementation's results and stock's.",
+    "first token": "The time from the start of the call to its first token.",
+    "bandwidth": "The rate of memory traffic that the work needs, as a share of the rate of a plain copy.",
+    "launches": "The number of kernel launches.",
+    "host syncs": "The number of host-device syncs.",
+    "syncs in model": "The host-device syncs that happen inside the model's forward pass.",
+    "KV cache copied": "The bytes of the KV cache that are copied for each new token.",
+    "device time": "The time on the GPU alone, without the time that the host needs to launch the kernels.",
+    "graph capture": "The time that one call spent on capturing graphs.",
+    "steps replayed": "The share of the decoding steps that were replayed from a graph.",
+    "tokens saved": "The share of the tokens that compact=True did not have to compute.",
+    "image patches saved": "The share of the image patches that compact=True did not have to encode.",
+}
+
 
 def duration(seconds: float) -> str:
     scale, unit = next((pair for pair in [(1, "s"), (1e-3, "ms")] if seconds >= pair[0]), (1e-6, "us"))
@@ -31,7 +52,7 @@ def speed_up_over(baseline: str) -> Columns:
         ratio = row.speed_up_over(rows.get(baseline))
         return f"{ratio:.2f}x" if ratio and not implementation_named(row.implementation).is_yardstick else ""
 
-    return {f"over {baseline}": cell}
+    return {"speed-up" if baseline == STOCK else f"{SPEED_UP_OVER}{baseline}": cell}
 
 
 def bandwidth(row: Row, rows: CaseRows) -> str:

@@ -21,7 +21,7 @@ def compare(old: Results, new: Results) -> tuple[str, bool]:
     before, after = old.cases(), new.cases()
     shared = [key for key in before if key in after]
     if not shared:
-        raise Unavailable("the two files have no case of the same size in common")
+        raise Unavailable("the two files have no case of the same size in common, so nothing can be compared")
     same_hardware = old.hardware == new.hardware
     rows = [
         [printable(cell) for cell in (f"{key[1]}, {key[2]}", implementation, change)]
@@ -31,10 +31,10 @@ def compare(old: Results, new: Results) -> tuple[str, bool]:
         for change in _regressions(before.get(key, {}), case_rows, implementation, same_hardware)
     ]
     only_old, only_new = len(before) - len(shared), len(after) - len(shared)
-    lines = [f"{len(shared)} cases compared; {only_old} only in the old file, {only_new} only in the new."]
+    lines = [f"Cases: {len(shared)} compared, {only_old} only in the old file, {only_new} only in the new file."]
     if not same_hardware:
         lines.append("The hardware differs, so only speed-ups over stock and counts are compared.")
-    return "\n".join([*lines, table("Regressions", rows) if rows else "No regressions."]), bool(rows)
+    return "\n".join([*lines, table("Regressions (old -> new)", rows) if rows else "No regressions."]), bool(rows)
 
 
 def _regressions(before: CaseRows, after: CaseRows, implementation: str, same_hardware: bool) -> Iterator[str]:

@@ -35,22 +35,23 @@ def accel_at_work(
         reasons += [f"{p.name}: {p.reason}" for p in skipped]
         reasons += [f"{name}={os.environ[name]}" for name in ("ACCEL_SKIP", "ACCEL_DISABLE") if os.environ.get(name)]
         evidence.note = "; ".join(dict.fromkeys(reasons))
+        hint = evidence.note or "run `accel doctor` to look for the cause"
         if patch and not any(p.has_run for p in after.patches if p.name == patch):
-            raise Unavailable(f"the patch {patch} did not run ({evidence.note or 'see accel doctor'})")
+            raise Unavailable(f"the patch {patch} did not run ({hint})")
         if not patch and sum(k.calls for k in after.kernels) == sum(k.calls for k in before.kernels):
-            raise Unavailable(f"no kernel ran ({evidence.note or 'see accel doctor'})")
+            raise Unavailable(f"none of accel's kernels ran ({hint})")
         if adapted and _lora_calls(after) == _lora_calls(before):
-            raise Unavailable(f"the adapters ran stock's code ({evidence.note or 'see accel doctor'})")
+            raise Unavailable(f"the LoRA layers fell back to stock ({hint})")
         if generating and after.decoding == before.decoding:
-            raise Unavailable(f"generate ran stock's steps ({evidence.note or 'see accel doctor'})")
+            raise Unavailable(f"generate fell back to stock ({hint})")
         is_idle = after.reuse.tokens_prefilled == before.reuse.tokens_prefilled
         if generating and implementation.options.get("reuse") and is_idle:  # its cost would then seem to be nothing
-            raise Unavailable(f"reuse kept no keys and values ({evidence.note or 'see accel doctor'})")
+            raise Unavailable(f"reuse=True kept no KV cache ({hint})")
         if implementation.options.get("compact"):
             saved = Compact(**{name: n - getattr(before.compact, name) for name, n in vars(after.compact).items()})
             if compacted and not saved.tokens_saved:
                 why = "; ".join(f.reason for f in after.fallbacks if f.name == "compact")
-                raise Unavailable(f"the batch was left to stock ({why or 'see accel doctor'})")
+                raise Unavailable(f"compact=True saved no tokens ({why or hint})")
             evidence.metrics |= {"tokens_saved": saved.tokens_saved, "patches_saved": saved.patches_saved}
 
 

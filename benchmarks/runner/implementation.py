@@ -47,6 +47,7 @@ class Implementation:
     is_reference: bool = False  # the others are checked against the first of these that runs, and timed against each
     is_yardstick: bool = False  # it measures the device, so it always runs, in stock's process, and competes with none
     is_traceable: bool = True  # by --profile, which steps a transformers model
+    help: str = ""  # what it is, for the legend of a report
 
     # How it runs a transformers model.
     options: Mapping[str, Any] = field(default_factory=dict)  # of `patch_all`

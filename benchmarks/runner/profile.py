@@ -38,12 +38,12 @@ def profile(plan: BenchmarkPlan, suites: list[Suite], folder: Path) -> bool:
     """Prints each summary, or the reason for its absence. Returns whether any is absent."""
     traceable = [suite for suite in all_suites().values() if suite.traced_step]
     if any(suite not in traceable for suite in suites):
-        raise Unavailable(f"--profile traces the {' or '.join(suite.name for suite in traceable)} suite alone")
+        raise Unavailable(f"--profile works only with the {' or '.join(suite.name for suite in traceable)} suite")
     implementations = list(map(implementation_named, plan.options.baselines or [STOCK, "accel"]))
     if others := [each.name for each in implementations if not each.is_traceable]:
-        raise Unavailable(f"--profile traces a transformers model, which {others[0]} does not run")
+        raise Unavailable(f"--profile cannot trace {others[0]}. Remove it from --baselines")
     if machine.is_stand_in(plan.device):
-        raise Unavailable(f"{plan.device} is a stand-in, so it has no times to profile")
+        raise Unavailable(f"{plan.device} is only a stand-in for a real card, so it has no times to profile")
     failed = False
     for suite, cases in groups_of(suites or traceable, plan):
         print(printable(f"{cases[0].size}, on {machine.device_name(plan.device)}"), end="\n\n", flush=True)
@@ -57,7 +57,7 @@ def profile(plan: BenchmarkPlan, suites: list[Suite], folder: Path) -> bool:
                         arguments = suite.traced_step, case, implementation, folder
                         text = worker_for(implementation).call(_trace, *arguments, seconds=seconds)
                     except (Failed, TimeoutError) as error:
-                        text = f"{case.name}, {implementation.name}: {str(error) or 'over the time limit'}"
+                        text = f"{case.name}, {implementation.name}: {str(error) or 'the time limit ran out'}"
                         failed = True
                     print(printable(text, keep="\n"), end="\n\n", flush=True)
     return failed
@@ -85,7 +85,14 @@ def summary(title: str, times: Times) -> str:
             (f"{spent / times.total():6.1%}", f"{spent / 1e3:9.1f} ms", indent + name[:80]) for name, spent in entries
         ]
 
-    return table(title, [*rows(kinds.most_common()), ("", "", "largest:"), *rows(times.most_common(6), "  ")])
+    return table(
+        title,
+        [
+            *rows(kinds.most_common()),
+            ("", "", "the kernels that took the most time:"),
+            *rows(times.most_common(6), "  "),
+        ],
+    )
 
 
 def _on_cuda_or_cpu(step: Callable[[], Any], device: torch.device, trace: Path) -> tuple[Times, Path]:

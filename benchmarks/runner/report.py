@@ -14,7 +14,7 @@ from accel._api._machine import STAND_IN
 from accel._api._status import table
 from accel._support._runtime import require
 from accel._support._text import markdown, markdown_code, printable
-from accel.benchmarks.runner.columns import TIMES, Columns, duration, metric, size, speed_up_over
+from accel.benchmarks.runner.columns import LEGEND, SPEED_UP_OVER, TIMES, Columns, duration, metric, size, speed_up_over
 from accel.benchmarks.runner.implementation import all_implementations, implementation_named
 from accel.benchmarks.runner.result_file import STOCK, CaseRows, Results, write_atomically
 from accel.benchmarks.runner.suite import Suite, suite_named
@@ -32,17 +32,17 @@ _STYLE = {
 # By metric: the last columns, which a table has only if one of its rows has the figure.
 _OPTIONAL: dict[str, tuple[str, Callable[[float], str]]] = {
     "device_seconds": ("device time", duration),
-    "capture_seconds": ("capture", duration),
-    "replayed": ("replayed", "{:.0%}".format),
-    "syncs_in_model": ("of them in the model", "{:.0f}".format),
-    "cache_bytes_copied": ("cache copied", size),
+    "capture_seconds": ("graph capture", duration),
+    "replayed": ("steps replayed", "{:.0%}".format),
+    "syncs_in_model": ("syncs in model", "{:.0f}".format),
+    "cache_bytes_copied": ("KV cache copied", size),
     "tokens_saved": ("tokens saved", "{:.0%}".format),
-    "patches_saved": ("patches saved", "{:.0%}".format),
+    "patches_saved": ("image patches saved", "{:.0%}".format),
 }
 
 
 def as_text(results: Results) -> str:
-    return "\n\n".join([_section("Run", _facts(results), []), *(_section(*each) for each in _tables(results))])
+    return "\n\n".join([_section("Run", _facts(results), []), *starmap(_section, _tables(results))])
 
 
 def _section(title: str, rows: Sequence[Sequence[str]], notes: list[str]) -> str:
@@ -64,7 +64,11 @@ def write_markdown(results: Results, path: Path) -> None:
             chart = path.with_name(f"{path.stem}-{name}.svg")
             if chart in charts:  # two suites that differ only in what was left out
                 chart = chart.with_stem(f"{chart.stem}-{len(charts)}")
-            axis = "share of stock's count (less is better)" if suite.counts else "speed-up over stock (more is better)"
+            axis = (
+                "count relative to stock (lower is better)"
+                if suite.counts
+                else "speed-up over stock (higher is better)"
+            )
             charts[chart] = _chart(bars, axis)
             lines += ["", f"![{name}: {axis}]({quote(os.fsencode(chart.name))})"]
     for title, cells, notes in _tables(results):
@@ -133,6 +137,8 @@ def _figure(bars: Bars, axis_label: str) -> Any:
 
 
 def _tables(results: Results) -> Iterator[Table]:
+    """The last one is the legend."""
+    legend: list[tuple[str, str]] = []
     device = results.hardware.get("device", "")
     groups: dict[tuple[str, str], list[CaseRows]] = {}
     for (name, _, case_size), rows in results.cases().items():
@@ -142,12 +148,25 @@ def _tables(results: Results) -> Iterator[Table]:
         title = suite.title
         columns = _columns(suite, cases)
         if suite.counts:
-            title += ", for an NPU" if device.startswith("npu") else ", for a CUDA GPU"
+            title += " for an NPU" if device.startswith("npu") else " for a CUDA GPU"
         elif STAND_IN in device:
-            title = f"{title.partition(',')[0]}, on a stand-in device, so not timed"
+            title = f"{title.partition(',')[0]}, not timed, since the device is only a stand-in for a real card"
             every_row = [(row, rows) for rows in cases for row in rows.values()]
             columns = {heading: cell for heading, cell in columns.items() if any(cell(*pair) for pair in every_row)}
-        yield _table(title, case_size, columns, cases)
+        title, cells, notes = _table(title, case_size, columns, cases)
+        yield title, cells, notes
+        filled = [heading for heading, *figures in zip(*cells, strict=True) if any(figures)]
+        legend += [(heading, _meaning(suite, heading)) for heading in filled]
+    ran = dict.fromkeys(row.implementation for row in results.rows if not row.failure)
+    legend = [*((name, implementation_named(name).help) for name in ran), *legend]
+    if entries := [[term, meaning] for term, meaning in dict.fromkeys(legend) if meaning]:
+        yield "Legend", [["term", "meaning"], *entries], []
+
+
+def _meaning(suite: Suite, heading: str) -> str:
+    if heading.startswith(SPEED_UP_OVER):
+        return f"The time of {heading.removeprefix(SPEED_UP_OVER)} divided by this implementation's time."
+    return suite.legend.get(heading) or LEGEND.get(heading, "")
 
 
 def _columns(suite: Suite, cases: list[CaseRows]) -> Columns:
@@ -169,13 +188,13 @@ def _table(title: str, case_size: str, columns: Columns, cases: list[CaseRows]) 
         label = case = first.case if case_size else f"{first.case}, {first.size}"
         for row in rows.values():
             if row.failure or row.note:
-                note = f"not measured: {row.failure}" if row.failure else row.note
-                notes.setdefault((row.implementation, note), []).append(case)
+                start = f"{row.implementation} was not measured" if row.failure else f"Note on {row.implementation}"
+                notes.setdefault((start, row.failure or row.note), []).append(case)
             if not row.failure:
                 cells.append([label, row.implementation, *(cell(row, rows) for cell in columns.values())])
                 label = ""
     lines = [
-        f"{implementation}, {'all cases' if len(where) == len(cases) > 1 else '; '.join(where)}: {text}"
-        for (implementation, text), where in notes.items()
+        f"{start} ({'all cases' if len(where) == len(cases) > 1 else '; '.join(where)}): {text}"
+        for (start, text), where in notes.items()
     ]
     return f"{title}: {case_size}" if case_size else title, cells, lines

@@ -118,7 +118,7 @@ def load(path: Path) -> Results:
     try:
         if (version := _field(content, "version", int)) > VERSION:
             raise Unavailable(
-                f"{path} has format version {version}, and this accel reads up to {VERSION}: upgrade accel"
+                f"{path} has format version {version}, but this accel reads only up to {VERSION}. Upgrade accel"
             )
         return Results(
             command=_field(content, "command", str),
@@ -138,7 +138,7 @@ def _row(content: dict[str, Any], number: int) -> Row:
         texts["implementation"] = _field(content, _IMPLEMENTATION_KEY, str)
         seconds, metrics = _field(content, "seconds", list, int | float), _field(content, "metrics", dict, int | float)
         if not all(map(_is_figure, [*seconds, *metrics.values()])) or min(seconds, default=1) <= 0:
-            raise ValueError("it has a figure that no run gives")
+            raise ValueError("a time or a metric is not a valid measurement")
     except ValueError as error:
         raise ValueError(f"in row {number}, {error}") from None
     # Rows are paired by their size, so an older file's has to be spelled as it is now.

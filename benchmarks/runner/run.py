@@ -128,9 +128,9 @@ def race(
         try:
             turn: Turn = worker.call(_take_turn, case, implementation, first, seconds=time_left[implementation])
         except (Failed, TimeoutError) as error:
-            reason = str(error) or f"over the time limit of {time_limit:g} s"
+            reason = str(error) or f"the time limit of {time_limit:g} s ran out (--time-limit raises it)"
             if row.seconds:
-                row.note = f"stopped after {len(row.seconds)} of {rounds} rounds: {reason}"
+                row.note = f"it stopped after {len(row.seconds)} of {rounds} rounds: {reason}"
             else:
                 row.failure, row.metrics = reason, {}
             del time_left[implementation]
@@ -152,9 +152,10 @@ def race(
     answered = [implementation for implementation in workers if answers[implementation]]
     for implementation in answered:
         if not expected:
-            rows[implementation].note = "unchecked, since stock could not run"
+            rows[implementation].note = "its results were not checked, since stock could not run"
         elif not (error := _largest_error(answers[implementation], expected)) <= tolerance:
-            rows[implementation].failure, rows[implementation].metrics = f"wrong result: {error:.1e} from stock's", {}
+            rows[implementation].failure = f"wrong result: it differs from stock by {error:.1e}"
+            rows[implementation].metrics = {}
             rows[implementation].seconds = []  # of a warm-up that was timed
             time_left.pop(implementation, None)
         elif answers[implementation] is not expected:

@@ -56,7 +56,9 @@ def describe(name: str) -> Description:
         for released, description in RELEASED.items():
             if short.removesuffix("-instruct").removesuffix("-thinking") == released.lower().removeprefix("qwen3-vl-"):
                 return description
-        raise Unavailable(f"{name!r} is no file, folder or released model. Choose from {', '.join(RELEASED)}")
+        raise Unavailable(
+            f"{name!r} is not a file, a folder or the name of a released model. Choose from {', '.join(RELEASED)}"
+        )
     file = path / "config.json" if path.is_dir() else path
     content = read_json(file)
     if not isinstance(content, dict) or content.get("model_type") not in MODEL_TYPES:
@@ -94,7 +96,7 @@ def _checked(config: Description) -> Description:
         (vision, "hidden_size", "num_heads"),
     ]:
         if part[whole] % part[divisor]:
-            raise ValueError(f"the config's {whole}, {part[whole]}, is no multiple of its {divisor}, {part[divisor]}")
+            raise ValueError(f"the config's {whole}, {part[whole]}, is not a multiple of {divisor}, {part[divisor]}")
     config = config | {"text_config": text, "vision_config": vision}
     _check_the_parts_fit(config)
     return config
@@ -104,18 +106,18 @@ def _check_the_parts_fit(config: Description) -> None:
     text, vision = config["text_config"], config["vision_config"]
     for name in ("num_experts", "num_local_experts"):
         if text.get(name) and not has_experts(config):
-            raise ValueError(f"the config has {name}, and a model_type without experts")
+            raise ValueError(f"the config sets {name}, but its model_type has no experts")
     if text.get("head_dim") == 0 or head_dim(text) % 2:
         raise ValueError("the config's head_dim must be even, and cannot be 0")
     if vision["hidden_size"] // vision["num_heads"] % 4:  # each of two axes rotates pairs
-        raise ValueError("the config's num_heads must give the vision tower heads whose width is a multiple of 4")
+        raise ValueError("in the vision config, hidden_size divided by num_heads must be a multiple of 4")
     if vision["out_hidden_size"] != text["hidden_size"]:
-        raise ValueError(f"the config's out_hidden_size must be the text's hidden_size, {text['hidden_size']}")
+        raise ValueError(f"out_hidden_size must equal the hidden_size of the text model, {text['hidden_size']}")
     levels = vision["deepstack_visual_indexes"]
     if len(set(levels) & set(range(vision["depth"]))) < len(levels) or len(levels) > text["num_hidden_layers"]:
         raise ValueError(
-            f"the config's deepstack_visual_indexes must be different blocks below its depth, {vision['depth']}, "
-            f"and no more than its num_hidden_layers, {text['num_hidden_layers']}"
+            f"deepstack_visual_indexes must be different numbers below the vision encoder's depth, {vision['depth']}, "
+            f"and there can be at most one for each of the {text['num_hidden_layers']} text layers"
         )
 
 

@@ -55,6 +55,7 @@ class Suite:
     title: str  # of its tables
     columns: Columns = field(default_factory=TIMES.copy)
     optional_columns: Columns = field(default_factory=dict)  # a table has those in which it has a figure
+    legend: Mapping[str, str] = field(default_factory=dict)  # by heading: what the column means
     in_one_table: bool = False  # otherwise each size has its own, since a model's size is too long for a column
     counts: Mapping[str, str] = field(default_factory=dict)  # if it only counts: the metrics to chart, and their labels
     order: int = 100

@@ -37,8 +37,9 @@ class Worker:
             self._process.join(5)
             status = self._process.exitcode
             self.stop()
-            killed = status == -signal.SIGKILL
-            raise Failed("killed, probably for lack of memory" if killed else f"crashed with status {status}") from None
+            if status == -signal.SIGKILL:
+                raise Failed("its process was killed, probably for lack of memory") from None
+            raise Failed(f"its process crashed with status {status}") from None
         if error:
             reason, expected = error
             if not expected:  # its allocator may hold the whole device, or its context may be broken for good

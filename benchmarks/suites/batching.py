@@ -141,14 +141,19 @@ def _batches(case: TrainingCase, implementation: Implementation) -> tuple[list[d
 
 SUITE = Suite(
     "batching",
-    "packing by token budget against padding",
+    "Compare batches that are packed to a token budget with padded batches.",
     _cases,
-    title="Batching, with times measured and shares counted",
+    title="Packed and padded batches, with times measured and waste counted",
     columns={
         **TIMES,
         "useful tokens/s": TOKENS_PER_SECOND,
         "wasted": metric("waste", "{:.1%}".format),
         "rank imbalance": metric("imbalance", "{:.1%}".format),
+    },
+    legend={
+        "useful tokens/s": "The tokens trained on in a second, not counting padding.",
+        "wasted": "The share of the work that goes to padding, or of the token budget that stays unused.",
+        "rank imbalance": "How much more work the busiest rank of a step has than the average rank.",
     },
     rounds=3,
     rounds_on_a_cpu=2,

@@ -104,10 +104,10 @@ def _step(resident: ResidentModel, batch: dict[str, Tensor]) -> Tensor:
 
 SUITE = Suite(
     "compact",
-    "training steps with compact=True",
+    "Time training steps with compact=True, on shared prompts and on padded batches.",
     _cases,
-    title="Compact batches, with times measured and shares counted",
-    columns=TIMES | speed_up_over("accel-fused") | {"peak memory": PEAK_MEMORY, "differs by": ERROR},
+    title="Training steps under compact=True, with times measured and savings counted",
+    columns=TIMES | speed_up_over("accel-fused") | {"peak memory": PEAK_MEMORY, "difference": ERROR},
     rounds=3,
     time_limit=600,
 )

@@ -193,15 +193,20 @@ def _cuda_backend() -> Backend:
 
 SUITE = Suite(
     "counts",
-    "launches, bytes and host-device syncs of a whole model, without a GPU",
+    "Count the kernel launches, memory traffic and host-device syncs of a full-size model. This needs no GPU.",
     _cases,
-    title="Counted",
+    title="Launches and memory traffic, counted",
     columns={
         "launches": metric("launches", "{:.0f}".format),
         "moved outside matmuls": metric("bytes_moved", size),
         "saved for backward": metric("bytes_saved", size),
         "peak above weights": PEAK_MEMORY,
         "host syncs": metric("host_syncs", "{:.0f}".format),
+    },
+    legend={
+        "moved outside matmuls": "The bytes read and written by kernels other than matmul and attention.",
+        "saved for backward": "The bytes that the forward pass keeps for the backward pass.",
+        "peak above weights": "The most memory that tensors other than the weights hold at once.",
     },
     counts={"launches": "launches", "bytes_moved": "bytes moved", "bytes_saved": "bytes saved"},
     order=60,

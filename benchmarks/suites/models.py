@@ -29,7 +29,9 @@ _LORA = {
 }
 WORKLOADS = ["prefill", "decode", "fine-tuning step", _VARYING, *_LORA]
 _DECODED = 16  # tokens
-_CAPTURE_NOTE = f"a graph's capture is spread over only {_DECODED} tokens; the generate suite times whole answers"
+_CAPTURE_NOTE = (
+    f"graph capture is included, and spread over only {_DECODED} tokens; the generate suite times long answers"
+)
 _batches_seen: collections.Counter[tuple["StepCase", Implementation]] = collections.Counter()
 
 
@@ -120,14 +122,14 @@ class StepCase(ModelCase):
 
 def _mfu(row: Row, rows: CaseRows) -> str:
     peak = row.metrics.get("peak_tflops")
-    return per_second("flops", lambda rate: f"{rate / peak / 1e12:.1%}" if peak else "no peak")(row, rows)
+    return per_second("flops", lambda rate: f"{rate / peak / 1e12:.1%}" if peak else "unknown")(row, rows)
 
 
 SUITE = Suite(
     "models",
-    "prefill, decoding and training steps of a model",
+    "Time the prefill, the decoding and the training steps of a model.",
     _cases,
-    title="Models, measured",
+    title="Model steps, measured",
     columns={
         **TIMES,
         "tokens/s": TOKENS_PER_SECOND,
@@ -135,6 +137,7 @@ SUITE = Suite(
         "TFLOP/s": per_second("flops", lambda rate: f"{rate / 1e12:.3g}"),
         "MFU": _mfu,
     },
+    legend={"MFU": "Model FLOPs utilisation: the TFLOP/s of the step, as a share of the peak of the device."},
     order=20,
     is_default=True,
     traced_step=StepCase.traced_step,

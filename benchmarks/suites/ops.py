@@ -126,7 +126,7 @@ class OpCase:
         needs_its_kernel = implementation.is_accel and not bench.op.built_from  # or those of its parts would serve
         with accel_at_work(implementation) as evidence:
             if needs_its_kernel and (reason := why_no_gain(bench.op, self.device, bench.inputs[0][0])):
-                raise Unavailable(f"left to stock, since a kernel would gain nothing ({reason})")
+                raise Unavailable(f"it falls back to stock, since a kernel would be no faster ({reason})")
             # On a copy, since some baselines write to their inputs.
             inputs = copy.deepcopy(bench.inputs[0])
             # The others are held to stock's answers in fp32: in bf16, some of its own sums are 5% off.
@@ -235,10 +235,11 @@ def _set_up_process(device: torch.device) -> None:
 
 SUITE = Suite(
     "ops",
-    "each op on its own",
+    "Time each op on its own.",
     _planned_cases,
-    title="Ops, measured",
-    columns=TIMES | {"of copy bandwidth": bandwidth, "host time": metric("host_seconds", duration)},
+    title="Single ops, measured",
+    columns=TIMES | {"bandwidth": bandwidth, "host time": metric("host_seconds", duration)},
+    legend={"host time": "The time that the host needs to launch the op. On a CPU, that includes the work itself."},
     in_one_table=True,
     order=10,
     is_default=True,

@@ -116,9 +116,9 @@ def _policy_loss(logprobs: Tensor, entropy: Tensor) -> Tensor:
 
 LOSS = Suite(
     "loss",
-    "the LM head with its loss",
+    "Time the LM head and the loss, forward and backward.",
     lambda plan: [LossCase(name, subject, plan.device) for subject in plan.subjects() for name in LOSSES],
-    title="Head and loss, forward + backward, measured",
+    title="LM head and loss, forward + backward, measured",
     columns=TIMES | {"peak memory": PEAK_MEMORY},
     order=40,
 )
@@ -127,7 +127,7 @@ LOSS = Suite(
 def _experts_cases(plan: BenchmarkPlan) -> list["ExpertsCase"]:
     subjects = plan.subjects(usual="Qwen3-VL-30B-A3B")
     if not has_experts(subjects[0].description):
-        raise Unavailable(f"{subjects[0].label} has no experts. Choose an MoE model, such as 30B-A3B")
+        raise Unavailable(f"{subjects[0].label} has no experts. Choose an MoE model, as in --model 30B-A3B")
     return [ExpertsCase(name, subject, plan.device) for subject in subjects for name in (_TRAINING, _PREFILL, _DECODE)]
 
 
@@ -160,9 +160,9 @@ class ExpertsCase(_PartCase):
 
 EXPERTS = Suite(
     "experts",
-    "one MoE block",
+    "Time one mixture-of-experts (MoE) block.",
     _experts_cases,
-    title="Experts, measured",
+    title="MoE block, measured",
     columns=TIMES | {"peak memory": PEAK_MEMORY},
     order=50,
 )

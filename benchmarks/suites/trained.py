@@ -110,9 +110,9 @@ class TrainedCase:
 
 SUITE = Suite(
     "trained",
-    "stock's answers on trained weights, which it downloads",
+    "Check that accel gives the same answers as stock on trained weights. This downloads a model of 270 MB.",
     _cases,
-    title="Trained weights, measured",
+    title="Answers on trained weights, measured",
     columns={
         "tokens": metric("tokens", "{:.0f}".format),
         "perplexity": metric("perplexity", "{:.3f}".format),

@@ -62,7 +62,7 @@ def _what_accel_does() -> str:
     status = accel.status()
     patches = [p for p in status.patches if p.module.startswith("vllm")]
     if not any(p.state == "applied" and p.name != "vllm_engine" for p in patches):
-        raise Unavailable(f"no patch applies ({patches[-1].reason})")
+        raise Unavailable(f"none of accel's patches for vLLM was applied ({patches[-1].reason})")
     kernels = ", ".join(sorted({k.op for k in status.kernels if k.calls})) or "none"
     skipped = [f"{p.name}: {p.reason}" for p in patches if p.state == "skipped"]
     return "; ".join([f"kernels that ran: {kernels}", *skipped])
@@ -70,7 +70,7 @@ def _what_accel_does() -> str:
 
 SUITE = Suite(
     "vllm",
-    "vLLM's engine, stock and patched",
+    "Time the vLLM engine with and without accel.",
     _cases,
     title="vLLM, measured",
     columns=TIMES | {"tokens/s": TOKENS_PER_SECOND, "first token": FIRST_TOKEN},

@@ -60,7 +60,7 @@ def test_a_batch_that_was_left_to_stock_is_not_timed():
     case = case_named("group", prompt=16)
     resident, _ = case._prepared(ACCEL_COMPACT)
     resident.model.model.language_model.layers[0].register_forward_hook(lambda *_: None)
-    with pytest.raises(Unavailable, match=r"left to stock .*layers\.0"):
+    with pytest.raises(Unavailable, match=r"saved no tokens .*layers\.0"):
         case.warm_up(ACCEL_COMPACT)
 
 

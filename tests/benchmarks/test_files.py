@@ -46,8 +46,15 @@ def test_the_table(run):
     text = re.sub(r"  +", " | ", report.as_text(run))
     assert "accel | 1.00 ms | 50% | 4.00x | 80% | 10.0 us" in text
     assert "125 GB/s" in text
-    assert "liger, swiglu, big: not measured: out of memory" in text
+    assert "liger was not measured (swiglu, big): out of memory" in text
     assert "accel | 2.00 s | 1 round | 2.00x | 500.0 | 2.0 GB | 25 | 25.0%" in text
+
+
+def test_the_legend_explains_what_the_tables_show_and_nothing_else(run):
+    terms = [line.split("  ")[1] for line in report.as_text(run).partition("\nLegend\n")[2].splitlines()[1:]]
+    assert len(terms) == len(set(terms))
+    assert {"stock", "accel", "copy", "speed-up", "MFU", "launches"} <= set(terms)
+    assert not {"liger", "host syncs", "first token"} & set(terms)
 
 
 def test_the_report_charts_every_size(run, tmp_path):
@@ -87,13 +94,13 @@ def test_a_failed_write_leaves_the_old_file(run, tmp_path, monkeypatch):
         (lambda text: text[:300], "is damaged, or is not JSON"),
         (lambda text: "", "is damaged, or is not JSON"),
         (lambda text: "[]", "is not a result file"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2.*upgrade accel"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2.*Upgrade accel"),
         (lambda text: text.replace('"rival": "liger", ', ""), "in row 2, 'rival' is missing"),
-        (lambda text: text.replace("[4.0]", "[0]"), "in row 5, it has a figure that no run gives"),
-        (lambda text: text.replace("[4.0]", "[NaN]"), "in row 5, it has a figure that no run gives"),
-        (lambda text: text.replace("[4.0]", "[true]"), "in row 5, it has a figure that no run gives"),
-        (lambda text: text.replace("[4.0]", "[1e-320]"), "in row 5, it has a figure that no run gives"),
-        (lambda text: text.replace("[4.0]", f"[{10**400}]"), "in row 5, it has a figure that no run gives"),
+        (lambda text: text.replace("[4.0]", "[0]"), "in row 5, a time or a metric is not a valid"),
+        (lambda text: text.replace("[4.0]", "[NaN]"), "in row 5, a time or a metric is not a valid"),
+        (lambda text: text.replace("[4.0]", "[true]"), "in row 5, a time or a metric is not a valid"),
+        (lambda text: text.replace("[4.0]", "[1e-320]"), "in row 5, a time or a metric is not a valid"),
+        (lambda text: text.replace("[4.0]", f"[{10**400}]"), "in row 5, a time or a metric is not a valid"),
         (lambda text: "[" * 1_000_000, "is damaged, or is not JSON"),
         (lambda text: json.dumps(json.loads(text) | {"rows": 3}), "'rows' is missing or of the wrong type"),
         (lambda text: json.dumps(json.loads(text) | {"hardware": None}), "'hardware' is missing or of the wrong type"),
@@ -139,7 +146,7 @@ def test_a_released_file_pairs_with_a_new_one(tmp_path, capsys):
     result_file.save(replace(result_file.load(released), rows=rows), tmp_path / "new.json")
     assert main(["bench", "--compare", str(released), str(tmp_path / "new.json")]) == 1
     text = capsys.readouterr().out
-    assert "3 cases compared; 0 only in the old file, 0 only in the new." in text
+    assert "3 compared, 0 only in the old file, 0 only in the new file." in text
     assert text.count("-> 99.0 s") == 3
 
 
@@ -218,9 +225,9 @@ def test_markup_stays_text(tmp_path, text):
     report.write_markdown(everywhere(text), tmp_path / "run.md")
     page = ElementTree.fromstring(f"<page>{parser.render((tmp_path / 'run.md').read_text())}</page>")
     shown = {tag: ["".join(each.itertext()) for each in page.iter(tag)] for tag in ("h2", "li", "td")}
-    assert shown["h2"] == [f"{text}: {text}"]
+    assert shown["h2"] == [f"{text}: {text}", "Legend"]
     assert shown["li"][2] == f"{text}: {text}"
-    assert shown["li"][-1] == f"{text}, {text}: {text}"
+    assert shown["li"][-1] == f"Note on {text} ({text}): {text}"
     assert shown["td"][:7] == [text, "stock", "1.00 s", "1 round", "1.00x", "", text]
     assert len(list(page.iter("img"))) == 1
     (chart,) = tmp_path.glob("*.svg")

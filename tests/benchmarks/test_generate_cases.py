@@ -125,7 +125,7 @@ def test_llama_cpp_runs_the_same_model(model, rows):
     case = TextCase("text", model, CPU, rows, 3, 16)
     in_16_bits = replace(case, subject=replace(model, dtype=torch.float16))
     assert _largest_error(llama_cpp.LLAMA_CPP_F16.warm_up(in_16_bits).answers, case.warm_up(STOCK).answers) < 3e-3
-    with pytest.raises(Unavailable, match="16 bits"):
+    with pytest.raises(Unavailable, match="bf16 or fp16"):
         llama_cpp.LLAMA_CPP_F16.warm_up(case)
 
 

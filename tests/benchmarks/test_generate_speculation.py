@@ -74,5 +74,5 @@ def test_the_table_compares_with_accels_plain_decoding():
         Row("generate", "copying", "s", "accel-drafts", [0.005], {"tokens": 1, "tokens_per_round": 7.5}),
     ]
     text = re.sub(r"  +", " | ", report.as_text(Results("", "", {}, {}, rows, complete=True)))
-    assert "| over accel | tokens a round\n" in text
+    assert "| speed-up over accel | tokens per round\n" in text
     assert "| 8.00x | 200.0 | 4.00x | 7.50" in text

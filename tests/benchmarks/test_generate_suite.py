@@ -89,7 +89,7 @@ def test_each_turn_captures_a_graph_unless_that_is_skipped(target):
 
 def test_stocks_steps_do_not_pass_for_accels(monkeypatch):
     monkeypatch.setenv("ACCEL_SKIP", "generate")
-    with pytest.raises(Unavailable, match=r"generate ran stock's steps.*ACCEL_SKIP"):
+    with pytest.raises(Unavailable, match=r"generate fell back to stock.*ACCEL_SKIP"):
         tiny_case().warm_up(ACCEL)
 
 

@@ -70,7 +70,7 @@ def test_unrelated_calls_share_only_the_start_of_the_template():
 def test_the_cost_of_reuse_is_not_timed_where_it_fell_back():
     case = job(UnrelatedCase, 0)
     case.resident(ACCEL_REUSE).model.model.language_model.norm.register_forward_hook(lambda *_: None)
-    with pytest.raises(Unavailable, match="reuse kept no keys and values"):
+    with pytest.raises(Unavailable, match="reuse=True kept no KV cache"):
         case.warm_up(ACCEL_REUSE)
 
 

@@ -20,17 +20,18 @@ def test_implementations_take_turns_and_those_that_fail_cost_no_other_result():
     assert (rows["stock"].seconds, rows["accel"].seconds) == ([1, 4, 5], [2, 3, 6])
     assert rows["accel"].metrics == {"turn": 3, "error": 0}
     assert {implementation: row.failure for implementation, row in rows.items() if not row.seconds} == {
-        "killed": "killed, probably for lack of memory",
+        "killed": "its process was killed, probably for lack of memory",
         "greedy": "out of memory",
         "broken": "ImportError: no such kernel",
-        "wrong": "wrong result: 1.0e-02 from stock's",
-        "nan": "wrong result: nan from stock's",
-        "short": "wrong result: inf from stock's",
+        "wrong": "wrong result: it differs from stock by 1.0e-02",
+        "nan": "wrong result: it differs from stock by nan",
+        "short": "wrong result: it differs from stock by inf",
     }
 
 
 def test_a_row_ends_at_its_time_limit_and_keeps_its_finished_rounds():
     rows = run("stuck", "fading", time_limit=3)
-    assert rows["stuck"].failure == "over the time limit of 3 s"
-    assert (rows["fading"].seconds, rows["fading"].note) == ([2], "stopped after 1 of 3 rounds: RuntimeError: worn out")
+    assert rows["stuck"].failure == "the time limit of 3 s ran out (--time-limit raises it)"
+    assert rows["fading"].seconds == [2]
+    assert rows["fading"].note == "it stopped after 1 of 3 rounds: RuntimeError: worn out"
     assert len(rows["stock"].seconds) == 3

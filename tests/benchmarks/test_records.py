@@ -72,7 +72,7 @@ def test_a_new_suite_and_a_new_implementation_are_one_file_each(tmp_path, capsys
     out = " ".join(subprocess.check_output([sys.executable, "run.py"], cwd=tmp_path, text=True).split())
     assert "sums: 100% arithmetic" in out
     assert "compiled, abacus, hub-" in out
-    table = "Sums: small case implementation time spread over stock beads two and two stock 6.00 s 0% 1.00x 4"
+    table = "Sums: small case implementation time spread speed-up beads two and two stock 6.00 s 0% 1.00x 4"
     assert f"{table} abacus 2.00 s 0% 3.00x 7" in out
     assert "#123456" in (tmp_path / "run-sums.svg").read_text()
     assert [len(row.seconds) for row in result_file.load(tmp_path / "run.json").rows] == [2, 2]

@@ -31,7 +31,7 @@ def test_a_benchmark_has_peaks_and_no_times(driver, tmp_path, capsys):
     assert (stock.seconds, stock.failure) == ([], "")
     assert stock.metrics["peak_bytes"] > 2 * tiny_model.build().num_parameters()
     assert "stand-in" in results.hardware["device"]
-    assert "Models, on a stand-in device, so not timed" in capsys.readouterr().out
+    assert "Model steps, not timed, since the device is only a stand-in" in capsys.readouterr().out
 
 
 def test_times_among_the_metrics_go_too():
@@ -43,7 +43,7 @@ def test_times_among_the_metrics_go_too():
 @pytest.mark.cuda_ci
 def test_there_is_no_profile(stand_in, capsys):
     assert main(["bench", "--profile", "--device", stand_in]) != 0
-    assert "is a stand-in, so it has no times to profile" in capsys.readouterr().err
+    assert "stand-in for a real card, so it has no times to profile" in capsys.readouterr().err
 
 
 @pytest.mark.cuda_ci
@@ -52,11 +52,11 @@ def test_the_demo_shows_no_time(stand_in, capsys):
     record.counters["generate"].update(eager_steps=3, captures=1, capture_seconds=0.5)
     demo._show_jobs(SimpleNamespace(device=torch.device(stand_in), dtype=torch.float32), [job])
     out = capsys.readouterr().out
-    title, header, row = out.splitlines()[-3:]
+    title, header, row = out.split("\n\n")[-2].splitlines()
     assert "replayed from 1 graphs\n" in out
-    assert title.startswith("This device is a stand-in, so no time is shown.")
-    assert " ".join(header.split()) == "peak MB difference options"
-    assert " ".join(row.split()) == "a job 0 -> 0 0.0e+00 in ones"
+    assert title.startswith("This device is only a stand-in for a real card, so no times are shown.")
+    assert " ".join(header.split()) == "job peak memory difference options"
+    assert " ".join(row.split()) == "a job 0 -> 0 MB 0.0e+00 in ones none"
 
 
 @pytest.mark.rig("cuda")

@@ -125,7 +125,7 @@ def test_lora_as_users_run_it(name):
     assert not ours.note
     assert _largest_error(ours.answers, stock) < 0.05  # other masks would give about 0.3
     accel.patch_all(skip="lora")
-    with pytest.raises(Unavailable, match="the adapters ran stock's code"):
+    with pytest.raises(Unavailable, match="the LoRA layers fell back to stock"):
         case.warm_up(ACCEL)
 
 
@@ -144,7 +144,7 @@ def test_a_kernel_that_would_gain_nothing_says_why(add_plugin):
     kernel = accel.Kernel("linear_qkv", OPS["linear_qkv"].reference, refuses=lambda *args: NoGain("stock is as fast"))
     add_plugin(accel.Backend("new", "cpu", lambda: [kernel, kernel]))
     cases = ops.cases([tiny_model.describe()], [1], torch.device("cpu"), torch.float32)
-    with pytest.raises(Unavailable, match=r"^left to stock.* \(stock is as fast\)$"):
+    with pytest.raises(Unavailable, match=r"^it falls back to stock.* \(stock is as fast\)$"):
         next(case for case in cases if case.op == "linear_qkv").warm_up(ACCEL)
 
 
@@ -201,7 +201,7 @@ def test_accels_rows_come_from_its_kernels(target, monkeypatch):
             assert_agrees(case, PYTORCH)
     monkeypatch.setenv("ACCEL_SKIP", target.backend)
     accel.patch_all()
-    with pytest.raises(Unavailable, match=r"no kernel ran.*ACCEL_SKIP"):
+    with pytest.raises(Unavailable, match=r"none of accel's kernels ran.*ACCEL_SKIP"):
         op_cases(target)[0].warm_up(ACCEL)
 
 
@@ -314,7 +314,7 @@ def test_spellings_of_a_released_model(name):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--model 9B", "no file, folder or released model. Choose from Qwen3-VL-2B"),
+        ("--model 9B", "the name of a released model. Choose from Qwen3-VL-2B"),
         ("--model .", "cannot read config.json"),
         ("--model llama.json", "is not the config of a qwen3_vl"),
         ("--model partial.json", "cannot be used: the config has no text_config"),
@@ -324,8 +324,8 @@ def test_spellings_of_a_released_model(name):
         ("--tokens 4,0", "'0' is not a whole number"),
         ("--baselines lyger", "'lyger' is not one of"),
         ("--time-limit nan", "not a positive number"),
-        ("vllm --profile", "traces the models suite alone"),
-        ("--profile --baselines pytorch", "which pytorch does not run"),
+        ("vllm --profile", "works only with the models suite"),
+        ("--profile --baselines pytorch", "cannot trace pytorch"),
         ("opz", "'opz' is not one of ops"),
     ],
 )

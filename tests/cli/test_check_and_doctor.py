@@ -10,7 +10,7 @@ import torch
 
 import accel
 from accel._api._machine import dtype_name
-from accel._cli import check, main
+from accel._cli import check, main, new_parser
 from accel._dispatch._accuracy import Disagreement
 from accel._registry._op import FLOATS, OPS
 from accel._splicing import _patching
@@ -33,9 +33,9 @@ def test_check_passes(target, capsys, monkeypatch, dtypes):
 @pytest.mark.parametrize(
     ("forward", "complaint"),
     [
-        (torch.mul, "switched off"),
+        (torch.mul, "accel switched this kernel off"),
         # Right on the first-use check's input, and wrong on one of the wider set.
-        (lambda gate, up: OPS["swiglu"].reference(gate.clamp(max=50), up), "saturated gate"),
+        (lambda gate, up: OPS["swiglu"].reference(gate.clamp(max=50), up), "on the test input 'saturated gate"),
     ],
 )
 def test_check_fails_on_a_wrong_kernel(add_plugin, capsys, monkeypatch, forward, complaint):
@@ -53,7 +53,7 @@ def test_tf32_neither_fails_a_model_nor_hides_a_fault(monkeypatch, factor):
     project = vision_tower.project
     monkeypatch.setattr(vision_tower, "project", lambda *args: project(*args) * factor)
     monkeypatch.setattr(accel, "patch_all", partial(accel.patch_all, only=["vision_patch_embed", "text_mlp"]))
-    with contextlib.nullcontext() if factor == 1 else pytest.raises(Disagreement, match="differs from stock's"):
+    with contextlib.nullcontext() if factor == 1 else pytest.raises(Disagreement, match="differs from stock by"):
         assert check._check_model("tiny", "qwen3_vl", torch.device("cuda", 0))[0] == "ok"
     assert torch.backends.cudnn.allow_tf32, "PyTorch's default"
 
@@ -115,7 +115,9 @@ def test_doctor_says_why_a_kernel_leaves_ordinary_inputs_to_stock(add_plugin, ca
     add_plugin(accel.Backend("native", "cpu", lambda: [DECODING_KERNEL]))
     monkeypatch.setenv("ACCEL_SKIP", "cpu")
     assert main(["doctor", "--details"]) == 0
-    assert re.search(r"linear +on cpu +stock, or a kernel where it gains: .* 16 rows in fp32", capsys.readouterr().out)
+    assert re.search(
+        r"linear +on cpu +stock, or a kernel where that is faster .* 16 rows in fp32", capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize("is_installed", [False, True])
@@ -136,7 +138,7 @@ def doctor(capsys):
 def test_doctor_opens_with_a_verdict(capsys):
     assert main(["doctor"]) == 0
     verdict, problems, _ = capsys.readouterr().out.split("\n\n")
-    assert re.match(r"Device +(\w+).* with the \1 backend\nKernels +\d+ passed their first-use check\n", verdict)
+    assert re.match(r"Device +(\w+).* with the \1 backend\nKernels +\d+ passed a quick accuracy test\n", verdict)
     assert re.search(r"transformers [\d.]+: qwen3_vl, ", verdict)
     assert len(verdict.splitlines()) < 10
     assert problems == "No problem found."
@@ -216,6 +218,14 @@ def test_a_module_that_fails_to_import(add_plugin, capsys, monkeypatch, tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     add_plugin(accel.Patch("theirs", f"{library}.layer", lambda module: list))
     assert len(doctor(capsys)["problems"]) == problems
+
+
+def test_every_option_has_a_sentence_of_help():
+    (commands,) = [action.choices for action in new_parser()._actions if action.dest == "command"]
+    for parser in commands.values():
+        assert parser.format_help()
+        for action in parser._actions[1:]:  # after argparse's own --help
+            assert re.fullmatch(r"[A-Z].*\.", action.help or ""), action.dest
 
 
 def test_mistakes_get_one_line(capsys, monkeypatch):

@@ -218,12 +218,12 @@ def test_bad_experts_are_named(tmp_path, capsys, message):
 
 BAD_FILES = {
     "00002.safetensors: No such file": lambda shard: shard.unlink(),
-    "is cut short": lambda shard: shard.write_bytes(shard.read_bytes()[:-1]),
+    "is truncated": lambda shard: shard.write_bytes(shard.read_bytes()[:-1]),
     "git lfs pull": lambda shard: shard.write_text("version https://git-lfs.github.com/spec/v1\n"),
-    "is in none of its shards": lambda shard: save_file({}, shard),
-    "move the stale one away": lambda shard: shard.with_name("model.safetensors").touch(),
+    "is in none of the shards": lambda shard: save_file({}, shard),
+    "Remove the outdated one": lambda shard: shard.with_name("model.safetensors").touch(),
     "has no weight_map": lambda shard: shard.with_name(INDEX).write_text('{"metadata": {}}'),
-    "not one whole set": lambda shard: (shard.unlink(), shard.with_name(INDEX).unlink()),
+    "not one complete set": lambda shard: (shard.unlink(), shard.with_name(INDEX).unlink()),
     "is a broken link": lambda shard: shard.with_name("vocab.json").symlink_to("absent"),
 }
 
@@ -242,15 +242,17 @@ def test_an_index_that_has_lost_a_shard(tmp_path, capsys, is_on_disk):
     if is_on_disk:
         save_file(layer("other.mlp."), folder / second)
     (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(layer(), first)}))
-    assert (f"lists nothing of {second}" if is_on_disk else "lists only 1 of the 2 shards") in refusal(tmp_path, capsys)
+    assert (f"does not list the shard {second}" if is_on_disk else "lists only 1 of the 2 shards") in refusal(
+        tmp_path, capsys
+    )
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"metadata": "text"}, "is no JSON object"),
-        ({"metadata": [1]}, "is no JSON object"),
-        ({"weight_map": {"a": "../model.safetensors"}}, "which is no file in its folder"),
+        ({"metadata": "text"}, "is not a JSON object"),
+        ({"metadata": [1]}, "is not a JSON object"),
+        ({"weight_map": {"a": "../model.safetensors"}}, "which is outside the checkpoint's folder"),
         ({"weight_map": {"a": "a\0b"}}, r"src/a\x00b: embedded null"),
     ],
 )
@@ -267,7 +269,7 @@ def test_a_damaged_index(tmp_path, capsys, change, message):
         ({"num_experts": 10**7}, f"missing: {PREFIX}experts.12."),
         ({"num_experts": 10**9}, "config.json is damaged: the config's num_experts must be a whole number"),
         ({"text_config": {"num_local_experts": "13"}}, "num_local_experts must be a whole number"),
-        ({"text_config": "text"}, "text_config is no JSON object"),
+        ({"text_config": "text"}, "text_config is not a JSON object"),
     ],
 )
 def test_the_configs_count_holds_where_there_is_no_router(tmp_path, capsys, config, message):
@@ -300,7 +302,7 @@ def test_a_files_name_stays_text_in_the_terminal(tmp_path, capsys):
         ("src link/deep/new", "is inside src"),
         ("absent dst", "absent does not exist"),
         ("empty dst", "has no safetensors files"),
-        ("src/model-00001-of-00002.safetensors dst", "give its folder"),
+        ("src/model-00001-of-00002.safetensors dst", "Pass the checkpoint's folder"),
         ("src dst --to per-expert", "are per-expert already"),
         ("src dst --from stacked-in-out", "--from is for stacked"),
     ],

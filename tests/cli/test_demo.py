@@ -42,6 +42,7 @@ def test_with_no_checkpoint(capsys, monkeypatch, real_widths):
     assert saved.shared_tokens > saved.tokens / 2
     assert accel.status().reuse.encoder_hits >= 1 + 2 + 3
     assert "RANDOM weights" in out
+    assert "accel gave the same results as stock" in out
     assert re.findall(r"\[(\d)/4\]", out) == ["1", "2", "3", "4"]
     rows = re.findall(r"^  (\w+).*? [\d.]+ s +[\d.]+ s +[\d.]+x .* (\S+) in (\w+)", out, re.MULTILINE)
     compared = [("generate", "logits"), ("chat", "logits"), ("GRPO", "gradients"), ("LoRA", "gradients")]
@@ -57,7 +58,8 @@ def test_a_wrong_result_is_a_failure_with_a_reason(monkeypatch, capsys, wrong, s
     monkeypatch.setattr(demo_jobs, "jobs", lambda *_: [job])
     monkeypatch.setattr(demo_inputs, "random_model", tiny_model.build)
     assert main(["demo", "--device", "cpu"]) == 1
-    assert f"""the logits of "job" differ from stock's by {shown}, and fp32 allows 1e-04""" in capsys.readouterr().err
+    err = capsys.readouterr().err
+    assert f"""the logits of "job" differ from stock by {shown}, and the limit in fp32 is 1e-04""" in err
 
 
 @pytest.mark.rig("cuda")
@@ -100,7 +102,7 @@ def test_a_checkpoint_gives_stocks_answer(checkpoint, tmp_path, capsys):
     ]
     assert main(["demo", *map(str, arguments)]) == 0
     expected = printable(processor.decode(answer, skip_special_tokens=True), keep="\n\t")
-    assert capsys.readouterr().out.endswith(f"Answer\n{expected}\n")
+    assert capsys.readouterr().out.endswith(f"Answer, generated with accel\n{expected}\n")
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,9 @@ def test_a_transparent_level_of_16_bits_is_white(tmp_path):
 )
 def test_deep_grey_on_an_unknown_scale_is_refused(tmp_path, capsys, dtype, values):
     Image.fromarray(numpy.array([values], dtype)).save(tmp_path / "grey.tiff")
-    assert re.search("grey.tiff: its values run from .* Scale them", failure(capsys, "--image", tmp_path / "grey.tiff"))
+    assert re.search(
+        "grey.tiff: its pixel values run from .* Scale them", failure(capsys, "--image", tmp_path / "grey.tiff")
+    )
 
 
 def test_a_photograph_is_turned_upright(tmp_path):
@@ -192,7 +196,7 @@ def test_bad_checkpoints(tmp_path, capsys, checkpoint):
     assert "is not a folder" in failure(capsys, "--model", tmp_path / "absent")
     assert "has no config.json" in failure(capsys, "--model", tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    assert "it is a llama model" in failure(capsys, "--model", tmp_path)
+    assert "its model type is llama" in failure(capsys, "--model", tmp_path)
 
     file = checkpoint / "model.safetensors"
     weights = {name: torch.clone(weight) for name, weight in load_file(file).items() if "q_norm" not in name}

@@ -91,7 +91,7 @@ def test_options_after_the_script_are_the_scripts():
     [
         ([], "name what to run"),
         (["-m"], "name what to run"),
-        (["absent.py"], "absent.py is no file and no command"),
+        (["absent.py"], "absent.py is neither a file nor a command"),
         (["--skip", "text_nrom", __file__], "did you mean text_norm"),
     ],
 )

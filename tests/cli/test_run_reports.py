@@ -29,7 +29,7 @@ def test_rank_0_speaks_once_and_every_rank_reports(tmp_path):
     out, err = finish(start_script(tmp_path, TRAINING_SCRIPT, *arguments, TMPDIR=str(tmp_path)))
     assert out.split() == ["done", "done"]
     first, model, fused, *rest = err.splitlines()
-    assert first == f"accel: patch_all(compact=True), version {accel.__version__}"
+    assert first == f"accel: running with patch_all(compact=True), version {accel.__version__}"
     assert model.split() == "accel: Model qwen3 in float32 on cpu".split()  # noqa: SIM905
     assert "norms" in fused
     assert all(line.startswith("accel: ") and "Model" not in line and "no model" not in line for line in rest)

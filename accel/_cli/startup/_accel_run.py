@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_NO_MODEL = "no model was patched: none of a family that accel covers has run. `accel doctor` lists them"
+_NO_MODEL = "no model was patched, since the program ran no supported model. `accel doctor` lists the supported ones"
 
 
 class Process:
@@ -53,8 +53,10 @@ class Process:
         if self._rank() == 0 and self._is_first_to("announce"):
             named = [f"{name}={value}" for name, value in self.request["options"].items() if value]
             is_off = all(patch.state == "skipped" for patch in status.patches)
-            line = f"nothing is patched: {status.patches[0].reason}" if is_off else f"patch_all({', '.join(named)})"
-            self._say(f"{line}, version {accel.__version__}")
+            if is_off:
+                self._say(f"nothing is patched, since {status.patches[0].reason} (version {accel.__version__})")
+            else:
+                self._say(f"running with patch_all({', '.join(named)}), version {accel.__version__}")
 
     def _after_fork(self) -> None:
         self.is_first = False
@@ -145,4 +147,5 @@ def _import_accel(package: ModuleType) -> None:
     if "accel" in sys.modules or importlib.util.find_spec("accel"):
         importlib.import_module("accel")
     else:
-        print(f"accel: {package.__name__} is not patched: accel is not installed for {sys.executable}", file=sys.stderr)
+        message = f"{package.__name__} is not patched, since accel is not installed for {sys.executable}"
+        print(f"accel: {message}", file=sys.stderr)

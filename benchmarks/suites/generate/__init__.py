@@ -65,7 +65,7 @@ def _worker_key(case: Case) -> Hashable:
 
 
 def _over_plain(row: Row, rows: CaseRows) -> str:
-    return speed_up_over("accel")["over accel"](row, rows) if "accel-drafts" in rows else ""
+    return speed_up_over("accel")["speed-up over accel"](row, rows) if "accel-drafts" in rows else ""
 
 
 def _ceiling(row: Row, rows: CaseRows) -> str:
@@ -78,25 +78,33 @@ def _ceiling(row: Row, rows: CaseRows) -> str:
 
 SUITE = Suite(
     "generate",
-    "whole calls of generate",
+    "Time generate(), including sampling and speculative decoding. On a CPU, some cases download a small model.",
     _cases,
     title="Generation, measured",
     columns={
         **TIMES,
         "tokens/s": TOKENS_PER_SECOND,
-        "ceiling": _ceiling,
-        "of copy bandwidth": bandwidth,
+        "tokens/s ceiling": _ceiling,
+        "bandwidth": bandwidth,
         "first token": FIRST_TOKEN,
         "peak memory": PEAK_MEMORY,
-        "logits differ by": ERROR,
+        "difference": ERROR,
     },
     optional_columns={
-        "over accel": _over_plain,
-        "tokens a round": metric("tokens_per_round", "{:.2f}".format),
+        "speed-up over accel": _over_plain,
+        "tokens per round": metric("tokens_per_round", "{:.2f}".format),
         "rounds with a draft": metric("drafted_rounds", "{:.0%}".format),
         "launches": metric("launches", "{:.0f}".format),
-        "the drafter's": metric("drafter_launches", "{:.0f}".format),
+        "drafter launches": metric("drafter_launches", "{:.0f}".format),
         "host syncs": metric("host_syncs", "{:.0f}".format),
+    },
+    legend={
+        "time": 'The median time of one decoding step, or of a whole call if the title says "whole calls".',
+        "tokens/s": "The new tokens generated in a second, over all the sequences of the batch.",
+        "tokens/s ceiling": "The rate that a step would reach if it only had to read the weights and the KV cache.",
+        "tokens per round": "The mean number of tokens that a round of speculative decoding produced.",
+        "rounds with a draft": "The share of the rounds of speculative decoding that had a draft to check.",
+        "drafter launches": 'The kernel launches of the drafter, which are not included in "launches".',
     },
     order=30,
     rounds=3,

@@ -89,7 +89,7 @@ def _count_a_round(model: Any, arguments: dict[str, Any]) -> dict[str, int]:
     def draft_apart(speculation: Speculation, count: int) -> Tensor | None:
         before, drafts = totals["launches"], draft(speculation, count)
         if drafts is None and len(rounds) < 2:
-            raise Unavailable("the drafter had no guess")
+            raise Unavailable("the drafter proposed no tokens")
         totals["drafter_launches"] += totals["launches"] - before
         totals["launches"] = before
         return drafts
@@ -101,5 +101,5 @@ def _count_a_round(model: Any, arguments: dict[str, Any]) -> dict[str, int]:
     ):
         model.generate(**arguments, max_new_tokens=2 * WIDTH + 1, eos_token_id=_END)
     if len(rounds) < 2:
-        raise Unavailable("accel did not speculate (see accel doctor)")
+        raise Unavailable("accel did not use speculative decoding (run `accel doctor` to look for the cause)")
     return rounds[1]

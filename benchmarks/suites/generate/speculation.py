@@ -64,7 +64,8 @@ class _DraftCase(ModelCase):
             except ValueError as error:  # as stock raises for a second row
                 raise Unavailable(describe(error)[:200]) from error
         if implementation is ACCEL_DRAFTS and accel.status().speculation == before.speculation:
-            raise Unavailable(f"accel did not speculate ({turn.note or 'see accel doctor'})")
+            hint = turn.note or "run `accel doctor` to look for the cause"
+            raise Unavailable(f"accel did not use speculative decoding ({hint})")
         turn.answers = sequences[:, inputs["input_ids"].shape[1] :].float().tolist()
         turn.metrics["tokens"] = len(sequences)
         return turn
@@ -135,7 +136,11 @@ class _RejectedCase(_TrainedCase):
 
     def turn(self, implementation: Implementation) -> Turn:
         """Stock only gives the tokens. Its time would be that of the copying case again."""
-        return super().turn(implementation) if implementation.is_accel else Turn(note="not timed")
+        return (
+            super().turn(implementation)
+            if implementation.is_accel
+            else Turn(note="it only supplies the expected tokens, and is not timed")
+        )
 
 
 class _RejectedLookupCase(_RejectedCase):
@@ -176,7 +181,9 @@ class ArrangedCase(_DraftCase):
     def _batch(self, config: Any) -> Batch:
         """The images, zeros up to the subject's length, the numbers, and then a 1."""
         if self.new_tokens + _A_ROUND >= min(config.vision_start_token_id, config.image_token_id):
-            raise Unavailable("the vocabulary is too small to count that far")
+            raise Unavailable(
+                "this case needs a vocabulary larger than the answer. Raise --vocab or lower --new-tokens"
+            )
         starts = range(2, self.new_tokens + 2, _A_ROUND)
         text = [token for start in starts for token in (*range(start, start + _A_ROUND), 0)] + [1]
         length = max(self.subject.tokens, self.subject.tokens // 2 + len(text))

@@ -44,7 +44,7 @@ def _cases(plan: BenchmarkPlan) -> list[Case]:
 
 SUITE = Suite(
     "jobs",
-    "whole jobs from image files, with reuse=True and uint8_pixels=True",
+    "Time whole jobs that start from image files, such as a chat, also with reuse=True and uint8_pixels=True.",
     _cases,
     title="Whole jobs, with times measured and work counted",
     columns={
@@ -54,7 +54,13 @@ SUITE = Suite(
         "images encoded": metric("images_encoded", "{:.0f}".format),
         "tokens prefilled": metric("tokens_prefilled", "{:,.0f}".format),
         "pixels sent": metric("pixel_bytes", size),
-        "differs by": ERROR,
+        "difference": ERROR,
+    },
+    legend={
+        "images processed": "The number of images that the processor resized, counting repeats.",
+        "images encoded": "The number of images that the vision encoder ran on, counting repeats.",
+        "tokens prefilled": "The number of prompt tokens that the text model ran on, counting repeats.",
+        "pixels sent": "The bytes of pixels that the processor returned, to be moved to the device.",
     },
     time_limit=1800,
     worker_key=lambda case: None,  # the cases have one model

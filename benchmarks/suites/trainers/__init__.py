@@ -21,12 +21,14 @@ from accel.benchmarks.suites.trainers._workload import SIZE, Job, Workload
 
 def _cases(plan: BenchmarkPlan) -> list["TrainerCase"]:
     if plan.device.type != "cpu":
-        raise Unavailable("the trainers suite takes CPU time: pass --device cpu")
+        raise Unavailable("the trainers suite runs only on a CPU. Pass --device cpu")
     names = [found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_")]
     modules = [importlib.import_module(f"{__name__}.{name}") for name in names]
     jobs = [job for module in modules if is_installed(module.PACKAGE) for job in module.JOBS.items()]
     if not jobs:
-        raise Unavailable(f"none of {', '.join(module.PACKAGE for module in modules)} is installed")
+        raise Unavailable(
+            f"the trainers suite needs one of {', '.join(each.PACKAGE for each in modules)}, and none is installed"
+        )
     return [TrainerCase(name, job, SUITE.rounds_in(plan)) for name, job in jobs]
 
 
@@ -64,14 +66,14 @@ def _run(case: TrainerCase, implementation: Implementation) -> tuple[Turn, list[
 
 SUITE = Suite(
     "trainers",
-    "steps of the trainers that are installed, on a CPU",
+    "Time training steps in the trainers that are installed, such as TRL. This runs only on a CPU.",
     _cases,
-    title="Trainers, a step's CPU time on one thread, measured",
+    title="Trainer steps, measured in CPU time on one thread",
     columns={
         **TIMES,
-        "peak of the process": PEAK_MEMORY,
+        "peak process memory": PEAK_MEMORY,
         "last loss (GRPO: gradient norm)": metric("last_figure", "{:#.6g}".format),
-        "differs by": ERROR,
+        "difference": ERROR,
     },
     rounds=3,
     time_limit=600,

@@ -107,5 +107,5 @@ def _sample(folder: Path, number: int) -> Sample:
     """An image of 96 tokens. Each byte of text is a token, so about a fifth of a row is scored."""
     image = folder / f"{number}.png"
     tiny_inputs.generated_image().rotate(7 * number).resize((96, 64)).save(image)
-    question = f"This is image {number}. Say what it shows, and in which colours."
+    question = f"Image {number}. Say what it shows, and in which colours."
     return Sample(image, question, "A fractal" + ", gold on navy" * (1 + number % 4), "A cat" + " on a mat" * 3)
