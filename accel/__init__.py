@@ -1,4 +1,16 @@
-"""Fused kernels for Qwen3-VL on Ascend NPU, CUDA and CPU: `import accel; accel.patch_all()`."""
+"""Fused kernels that speed up Qwen3-VL and related models on CUDA, Ascend NPU and CPU.
+
+Importing accel patches nothing. Call `patch_all` once, use transformers as usual, and print `status` to see what was
+fused.
+
+Example::
+
+    import accel
+
+    accel.patch_all()
+    ...  # load a model, then train it or generate
+    print(accel.status())
+"""
 
 from accel._support import _import_torch  # noqa: F401  (must come before anything imports torch)
 

@@ -95,7 +95,8 @@ def read(module: Any, x: Tensor) -> Layer | Refusal | None:
     if reader := readers.get(type(module)):
         return reader(module, x)
     if has_a_base(module):
-        return Refusal("unsupported", f"{type(module).__module__}.{type(module).__name__}", "is not fused")
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        return Refusal("unsupported", kind, "is a kind of adapter layer that is not fused")
     module = lent(module)
     if isinstance(module, Refusal):
         return module
@@ -130,7 +131,7 @@ def _why_not_the_input(x: Tensor) -> Refusal | None:
     if x.is_inference() and torch.is_grad_enabled():
         return Refusal("unsupported", "the input", "was made in inference mode, so it cannot be saved")
     if x.dtype != matmul_dtype(x) and is_slow(x):
-        return Refusal("dtype", "this CPU's bf16 matmul", "would round sums that stock keeps in the input's dtype")
+        return Refusal("dtype", "this CPU's bf16 matmul", "would round sums that PEFT keeps in the dtype of the input")
     return why_not_float("the input", x)
 
 
@@ -140,20 +141,20 @@ def _why_not_the_weights(layer: Layer, x: Tensor) -> Refusal | None:
     for subject, tensors in [("the base layer", of_the_base), ("an adapter", of_adapters)]:
         for tensor in tensors:
             if tensor.device != x.device:
-                return Refusal("sharded", subject, "is on another device than its input")
+                return Refusal("sharded", subject, "is not on the same device as its input")
             if refusal := why_not_float(subject, tensor):
                 return refusal
             if tensor.dtype != x.dtype and not is_autocasting(x):
                 return unlike_its_input(subject)
     if layer.dequantize and x.dtype not in (torch.float32, matmul_dtype(x)):
-        return Refusal("dtype", "the input", "has another 16-bit dtype than autocast, and PEFT may sum in fp32")
+        return Refusal("dtype", "the input", "has a different 16-bit dtype from autocast, so PEFT may sum in fp32")
     return None
 
 
 def unlike_its_input(subject: str) -> Refusal:
     # Most of the gain is in what the backward saves and computes.
     cause: Cause = "dtype" if torch.is_grad_enabled() else "no gain"
-    return Refusal(cause, subject, "has another dtype than its input, outside autocast")
+    return Refusal(cause, subject, "has a different dtype from its input, and autocast is off")
 
 
 def why_no_masks(layer: Layer, x: Tensor, dtype: torch.dtype) -> Refusal | None:
@@ -162,7 +163,9 @@ def why_no_masks(layer: Layer, x: Tensor, dtype: torch.dtype) -> Refusal | None:
     if dropped and not x.is_contiguous():
         return Refusal("unsupported", "the input of a dropout", "is not contiguous")
     if not dropped <= {torch.float32, dtype}:
-        return Refusal("dtype", "the input of a dropout", "is cast to a third dtype")
+        return Refusal(
+            "dtype", "the input of a dropout", "is cast to a dtype that is neither fp32 nor that of the matmul"
+        )
     return None
 
 

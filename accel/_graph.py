@@ -90,12 +90,17 @@ def layout_of(inputs: Inputs) -> Inputs:
 
 
 def capture_stream(new_graph: Callable[[], Any], run: Callable[[], object], device: torch.device) -> Callable[[], None]:
-    """Serves as `Backend.graphs`, given the first argument, where streams and graphs have the interface of CUDA's.
+    """Captures a function into a graph, on a device whose streams and graphs have the same interface as CUDA's.
+
+    Bind the first argument with `functools.partial`, and pass the result as `Backend.graphs`.
 
     Args:
-        new_graph: Makes an empty graph, as `torch.cuda.CUDAGraph` does.
-        run: What to record.
-        device: Where.
+        new_graph: A function that returns an empty graph, such as `torch.cuda.CUDAGraph`.
+        run: The function whose kernel launches are captured.
+        device: The device that it runs on.
+
+    Returns:
+        A function that replays the graph.
     """
     try:
         graph = _record(new_graph(), run, device, _pool(new_graph, device))
@@ -179,7 +184,9 @@ class _StayOnDevice(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _involves_the_host(func, tree_leaves((args, kwargs)), self.device_type):
-            raise Unavailable(Refusal("unsupported", str(func), "involves the host, so it cannot be captured"))
+            raise Unavailable(
+                Refusal("unsupported", str(func), "involves the host, so it cannot be captured in a graph")
+            )
         return func(*args, **kwargs)
 
 
@@ -219,9 +226,9 @@ def alone(device: torch.device, rewinds: bool = False) -> Iterator[Refusal | Non
     """
     with _lock:
         if _users[device] > 1:
-            yield Refusal("unsupported", "another call", "was generating on the device")
+            yield Refusal("unsupported", "another call", "of generate was running on the same device")
         elif (rewinds or _CAPTURE_TAKES_THE_GENERATOR) and _has_other_threads(waiting_too=rewinds):
-            yield Refusal("unsupported", "another thread", "may have been using the device")
+            yield Refusal("unsupported", "another thread", "may have been using the device at the same time")
         else:
             yield None
 

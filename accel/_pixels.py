@@ -21,8 +21,8 @@ _EXTRA = len(_MARK) + 2  # then the number of the normalisation, and a checksum 
 _MODULUS = 251  # modulo 256, the sum would miss a shift of one channel's 16 x 16 values
 _ROWS_AT_ONCE = 1024  # of the checksum on the host, which widens what it sums
 _ALTERED = (
-    "accel: these pixels come from a processor under uint8_pixels=True, so they are bytes, but they were changed as if "
-    "they were normalised. Change the images before the processor, or leave the option out"
+    "accel: with uint8_pixels=True the processor returns bytes, but these pixels were changed as if they were "
+    "normalised. Change the images before they reach the processor, or switch uint8_pixels off"
 )
 
 # Datasets keep the numbers on disk, so add only at the end.
@@ -73,14 +73,16 @@ def why_not_bytes(table: Tensor) -> Refusal | None:
     if current(StockPixels):
         return Refusal("not asked for", "vLLM", "has a vision encoder of its own")
     if _number_of(table) is None:
-        return Refusal("unsupported", "the normalisation", "is not one that uint8 pixels can name")
+        return Refusal(
+            "unsupported", "the normalisation", "has a mean, standard deviation or scale that is not supported"
+        )
     return None
 
 
 def encode_pixels(patches: Tensor, table: Tensor) -> Tensor | Refusal:
     """`patches` is [..., channel, frame, y, x] with any strides, and is copied once. The leading axes become rows."""
     if patches.dtype != torch.uint8:
-        return Refusal("dtype", "the image", f"is {patches.dtype}")
+        return Refusal("dtype", "the image", f"is {patches.dtype}, not uint8")
     if patches.shape[-4] != _CHANNELS:
         return Refusal("unsupported", "the image", f"does not have {_CHANNELS} channels")
     if refusal := why_not_bytes(table):
@@ -103,7 +105,7 @@ def has_encoded_width(pixels: Tensor, frames: int, side: int) -> bool:
 def decode_pixels(pixels: Tensor, frames: int, side: int, dtype: torch.dtype) -> Tensor:
     """Stock's pixels in `dtype`. Looking them up is exact on any device, and dividing is not."""
     if pixels.requires_grad and torch.is_grad_enabled():
-        raise ValueError("accel: under uint8_pixels=True the pixels are bytes, and have no gradient. Leave it out")
+        raise ValueError("accel: uint8 pixels can have no gradient. Switch uint8_pixels off if you need one")
     rows = pixels.flatten(0, -2)
     as_bytes = rows.to(torch.uint8)
     indices, tail = as_bytes[:, :-_EXTRA].to(torch.int32), as_bytes[:, -_EXTRA:].to(torch.int32)

@@ -24,7 +24,7 @@ from accel._support._memory import free_memory
 
 HOST = torch.device("cpu")
 budget = {"host": 4 << 30, "device": 4 << 30}  # bytes
-_TOO_LARGE = Refusal("no gain", "an entry", "is larger than the budget, or than the free memory allows")
+_TOO_LARGE = Refusal("no gain", "an entry", "is too large for the reuse budget or the free memory")
 _lock = threading.RLock()
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 _clock = itertools.count()

@@ -1,6 +1,7 @@
-"""Importing this module calls `accel.patch_all()`, for frameworks that take a module's name in their config.
+"""Importing this module calls `accel.patch_all()`, for frameworks that take the name of a module in their config.
 
-`ACCEL_OPTIONS=fused_loss,compact` turns its options on.
+Options come from the environment, as in `ACCEL_OPTIONS=fused_loss,compact`. If `patch_all` is already in effect, the
+import changes nothing.
 """
 
 from accel import patch_all

@@ -1,4 +1,14 @@
-"""All that a backend or a patch needs. docs/internals/plugins.md is the manual, and each name documents its parameters."""
+"""The public interface for plugins, which add backends, ops and patches. docs/internals/plugins.md is the manual.
+
+An op is a small PyTorch function, called its reference, that defines a result. A backend provides kernels that compute
+ops on one device type. A patch makes another library call an op. "Stock" means what runs without accel.
+
+A plugin marks its functions `accel_backends` and `accel_patches` with the decorator `hookimpl`. `Gradients` is the
+return type of a kernel's backward: a sequence with a tensor or None for each argument of the op.
+
+The built-in backends use only this module and `accel.ops.layouts`. The built-in patches also use private helpers, which
+other plugins cannot rely on.
+"""
 
 from accel._dispatch._composite import differentiable_backward, matmul_into, refuse_second_derivative, sample_by_sample
 from accel._dispatch._conditions import is_capturing, is_checking, is_plain

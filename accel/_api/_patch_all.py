@@ -26,18 +26,47 @@ def patch_all(
     uint8_pixels: bool = False,
     **options: bool,
 ) -> Status:
-    """Make supported models call accel's ops: those already imported now, the others on import.
+    """Patches the supported models and libraries, so that they call accel's kernels.
 
-    `only` and `skip` take names of patches, ops and backends. A patch that does not fit the installed
-    code is skipped with a warning, or raises if `strict`. The options of the latest call hold.
+    Modules that are already imported are patched at once, which also reaches the models that already exist. Other
+    modules are patched when they are imported. Without options, the results are those of the unpatched code, up to
+    rounding.
 
-    With `fused_loss`, a training forward with labels returns no logits. With `mixed_batches`, every
-    forward calls each tower equally often, so that ranks with unlike batches stay in step. With `compact`, padding
-    is not computed and its outputs are zeros, and a prefix or an image that rows share is computed once. With
-    `keep_groups`, TRL and verl keep the answers to a prompt in one optimiser step, which changes the run.
-    With `reuse`, processed images, image features, keys and values are kept between calls, within the budget of
-    `accel.reuse.set_budget`. With `uint8_pixels`, processors return bytes, which the model normalises on its device.
-    Any other keyword turns on a plugin's opt-in patch of that name.
+    Each call replaces the options of the previous call. It affects this process and vLLM's workers, so call it in any
+    other process that you spawn.
+
+    Args:
+        only: The patches, ops or backends to keep, as one name or a list of names. Naming a patch keeps the ops that it
+            calls, and naming an op keeps the patches that call it. Naming a backend switches off the other backends. By
+            default, everything is kept.
+        skip: The patches, ops or backends to switch off. It takes precedence over `only`.
+        fused_loss: Computes the training loss without building the full logits. A training forward with labels then
+            returns no logits.
+        mixed_batches: Calls the vision and audio encoders equally often in every forward, whatever the batch holds.
+            This keeps distributed training from hanging when only some ranks have images, videos or audio.
+        strict: Raises if a patch does not fit the installed code. By default, accel warns once and skips that patch.
+        compact: Skips padding, and computes a prefix or an image once if several sequences of the batch share it. The
+            outputs at padded positions are zeros.
+        keep_groups: Makes TRL and verl keep all answers to a prompt in one optimiser step, so that `compact` can share
+            the prompt. This changes which samples are trained on together.
+        reuse: Keeps processed images, image features and the KV cache between calls. `accel.reuse.set_budget` limits
+            the memory that they take.
+        uint8_pixels: Makes the processor return pixels as uint8. The model then normalises them on its device.
+        **options: The opt-in patches of plugins to switch on, each as `name=True`.
+
+    Returns:
+        The status after patching. Unlike `status`, this call loads no backend and gives no advice.
+
+    Raises:
+        TypeError: If an option is unknown, or `only` or `skip` holds something other than names.
+        ValueError: If a name is unknown, or an `ACCEL_` environment variable has an invalid value.
+        RuntimeError: If a patch does not fit the installed code, and either `strict` is set or the patch is a required
+            one, such as `mixed_batches`. For a module that is imported later, the import raises instead. With `strict`,
+            a broken built-in plugin raises too.
+
+    Example::
+
+        accel.patch_all(fused_loss=True, skip=["vision_rotary"])
     """
     if strict:
         _require_built_in_plugins()
@@ -71,7 +100,10 @@ def _require_built_in_plugins() -> None:
 
 
 def unpatch_all() -> None:
-    """Put the stock code back, forget the options of `patch_all`, and reset the status."""
+    """Undoes `patch_all`, so that all models run their original code again.
+
+    It also forgets the options, frees the memory that `reuse=True` holds, and resets the status.
+    """
     restore_stock()
     reset_status()
 
@@ -86,15 +118,22 @@ def restore_stock() -> None:
 
 
 def reset_status() -> None:
-    """Forget the models, calls, fallbacks and totals that `status()` has gathered. The patches stay as they are."""
+    """Clears the models, kernel calls, fallbacks and totals that `status` reports, for example after a warm-up.
+
+    The patches stay in effect.
+    """
     record.reset()
     _select.reset_calls()
 
 
 def status() -> Status:
-    """What is patched, which kernels run where, and why anything has fallen back.
+    """Reports what ran fused, what fell back and why, and which change would help most.
 
-    Unlike `patch_all`, this loads the backends, so that it can say which of them work.
+    Call it after a step or two, because most of the report is about what has run. It loads the backends to find out
+    which of them work, and working out the advice can cause a host-device sync.
+
+    Returns:
+        A snapshot of this process. Print it for a summary, or read its fields.
     """
     for backend in registry().backends:
         if backend.name not in _select.switched_off().backends:

@@ -12,19 +12,20 @@ from accel._report._record import Model
 from accel._report._refusal import CAUSES, HARMLESS
 from accel._support._log import describe, warn_once
 from accel._support._signals import raise_if_interruption
-from accel._support._text import printable
+from accel._support._text import counted, in_words, printable
 
 if TYPE_CHECKING:
     from accel._api._status import Fallback, PatchStatus, Status
 
 _MOST_REASONS = 4
+_TROUBLESHOOTING = "docs/start/troubleshooting.md explains each cause in brackets, and what to do about it."
 _FAULTS = set(CAUSES) - set(HARMLESS)
 
 
-def summary(status: "Status") -> list[str]:
+def summary(status: "Status", *hints: str) -> list[str]:
     in_use = _patches_in_use(status)
     entries: Sequence[PatchStatus | Fallback] = [*in_use, *status.fallbacks]
-    broken = [f"the plugin {plugin.name} is broken: {plugin.reason}" for plugin in status.broken_plugins]
+    broken = [f"{plugin.name} (failed): the plugin is broken: {plugin.reason}" for plugin in status.broken_plugins]
     sections = {
         "Model": [", ".join(map(_described, status.models)) or _why_no_model(status)],
         "Fused": list(_fused(status)),
@@ -45,7 +46,7 @@ def summary(status: "Status") -> list[str]:
         for index, text in enumerate(texts):
             start = f"{label * (index == 0):14}"
             lines += textwrap.wrap(printable(text), 112, initial_indent=start, subsequent_indent=" " * 16)
-    return lines
+    return [*lines, *hints, *([_TROUBLESHOOTING] if sections["Not fused"] else [])]
 
 
 def _described(model: Model) -> str:
@@ -69,7 +70,7 @@ def _fused(status: "Status") -> Iterator[str]:
         if kernel.calls:
             work[kernel.device, kernel.backend][labels.get(kernel.op, kernel.op)] += kernel.calls
     for (device, backend), calls in work.items():
-        yield f"{', '.join(calls)}, by the {backend} backend on {device} (calls: {calls.total()})"
+        yield f"{in_words(calls)}, by the {backend} backend on {device} ({counted(calls.total(), 'kernel call')})"
 
 
 def _patches_in_use(status: "Status") -> list["PatchStatus"]:
@@ -97,11 +98,11 @@ def _opt_in() -> set[str]:
 
 
 def _by_reason(entries: Sequence["PatchStatus | Fallback"], causes: Collection[str]) -> list[str]:
-    names: dict[str, dict[str, None]] = {}
+    names: dict[tuple[str | None, str], dict[str, None]] = {}
     for entry in entries:
         if entry.cause in causes:
-            names.setdefault(entry.reason, {})[entry.name] = None
-    return [f"{', '.join(alike)}: {reason}" for reason, alike in names.items()]
+            names.setdefault((entry.cause, entry.reason), {})[entry.name] = None
+    return [f"{', '.join(alike)} ({cause}): {reason}" for (cause, reason), alike in names.items()]
 
 
 def advice(status: "Status") -> str:
@@ -110,7 +111,7 @@ def advice(status: "Status") -> str:
     working = {backend.device_type for backend in status.backends if backend.state == "available"}
     for backend in status.backends:
         if backend.device_type in devices - working and backend.state == "unavailable":
-            return f"No kernel can run on {backend.device_type}, since {backend.reason}. Mend that first."
+            return f"No kernel can run on {backend.device_type}, since {backend.reason}. Fix that first."
     for advise, name in {patch.advice: patch.name for patch in registry().patches if patch.advice}.items():
         try:
             if sentence := advise(status):
@@ -120,5 +121,5 @@ def advice(status: "Status") -> str:
             warn_once(f"the advice on {name} is left out, since it raised {describe(error)}")
     for fallback in status.fallbacks:
         if fallback.cause == "hooked":
-            return f"{fallback.name} fell back, since {fallback.reason}. Remove that if you do not need it."
+            return f"{fallback.name} fell back, since {fallback.reason}. Remove the hook or wrapper if you can."
     return ""

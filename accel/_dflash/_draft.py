@@ -29,8 +29,8 @@ class DFlashDraft(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name in _READ_BY_STOCK:
-            advice = "Only accel can run one: call accel.patch_all(), and skip neither 'speculation' nor 'generate'"
-            raise AttributeError(f"a DFlash draft is no transformers model, and has no {name!r}. {advice}")
+            advice = "To generate with it, call accel.patch_all(), and skip neither 'speculation' nor 'generate'"
+            raise AttributeError(f"a DFlash draft is not a transformers model, so it has no {name!r}. {advice}")
         return super().__getattr__(name)
 
 

@@ -16,15 +16,28 @@ _MOST_NAMED = 4  # tensors, in a message
 
 
 def load_dflash(name: str | os.PathLike[str], model: Any, *, revision: str | None = None) -> nn.Module:
-    """A DFlash draft, for `model.generate(..., assistant_model=draft)`. None of the checkpoint's own code runs.
+    """Loads a DFlash draft model, to pass to `generate` as `assistant_model`.
+
+    Only `config.json` and the safetensors files are read, so no code from the checkpoint runs. Generating with the
+    draft needs `accel.patch_all()`.
 
     Args:
-        name: A folder, or a repository on the hub, in the format of z-lab's drafts and Model-Optimizer's exports.
-        model: The model that the draft was trained for. The draft gets its device and dtype.
-        revision: Of the repository.
+        name: A local folder or a repository on the Hugging Face Hub, in the format of z-lab's drafts or of
+            Model-Optimizer's exports.
+        model: The model that the draft was trained for.
+        revision: The branch, tag or commit of the repository.
+
+    Returns:
+        The frozen draft, on the device and in the dtype of `model`.
 
     Raises:
-        ValueError: If the checkpoint is not a DFlash draft that accel can run, or does not fit the model.
+        ValueError: If the checkpoint is not a DFlash draft that accel supports, or was made for a model of other sizes.
+        OSError: If `config.json` cannot be found or read.
+
+    Example::
+
+        draft = accel.speculation.load_dflash("path/to/draft", model)
+        model.generate(**inputs, assistant_model=draft)
     """
     folder = Path(name)
     if isinstance(name, str) and not folder.exists():
@@ -49,7 +62,7 @@ def _weights(folder: Path, expected: dict[str, Tensor]) -> dict[str, Tensor]:
     faults = {
         "has unknown tensors": found.keys() - common,
         "lacks tensors": expected.keys() - common,
-        "has tensors of other shapes than its config's": {n for n in common if found[n].shape != expected[n].shape},
+        "has tensors whose shapes do not match its config": {n for n in common if found[n].shape != expected[n].shape},
         "has quantised tensors": {n for n in common if not found[n].is_floating_point() or found[n].itemsize == 1},
     }
     for fault, names in faults.items():

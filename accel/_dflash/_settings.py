@@ -35,16 +35,16 @@ def read(written: dict[str, Any]) -> tuple[Any, Settings]:
     """The config for Qwen3's layers, and the rest. Raises `ValueError` for all that accel would not compute."""
     own = written.get("dflash_config") or {}
     if (found := written.get("architectures")) != [_ARCHITECTURE]:
-        raise ValueError(f"its architectures are {found}, and only {_ARCHITECTURE} is supported, without DFlash 2")
+        raise ValueError(f"its architectures are {found}, but only {_ARCHITECTURE} is supported (DFlash 2 is not)")
     if (found := written.get("model_type")) != "qwen3":
-        raise ValueError(f"its model_type is {found!r}, and only 'qwen3' is supported")
+        raise ValueError(f"its model_type is {found!r}, but only 'qwen3' is supported")
     unknown = [f"dflash_config.{key}" for key in own.keys() - _KEYS]
     unknown += [key for key, neutral in _NEUTRAL.items() if written.get(key, neutral) != neutral]
     if unknown:
         raise ValueError(f"its config has {', '.join(sorted(unknown))}, which accel does not support")
     rope = written.get("rope_scaling") or written.get("rope_parameters") or {}
     if (found := rope.get("rope_type", rope.get("type", "default"))) not in _STATIC_ROPE:
-        raise ValueError(f"its rope_type is {found!r}, and not one of {', '.join(_STATIC_ROPE)}")
+        raise ValueError(f"its rope_type is {found!r}, but only {', '.join(_STATIC_ROPE)} are supported")
     if (theta := rope.get("rope_theta") or written.get("rope_theta")) is None:
         raise ValueError("its config lacks rope_theta")
 
@@ -68,8 +68,8 @@ def _integer(name: str, value: object, least: int, limit: int | None = None) -> 
     if value is None:
         raise ValueError(f"its config lacks {name}")
     if type(value) is not int or value < least or (limit is not None and value >= limit):
-        allowed = f"at least {least}" if limit is None else f"from {least} to {limit - 1}"
-        raise ValueError(f"its {name} has {value!r}, which is no integer {allowed}")
+        allowed = f"of at least {least}" if limit is None else f"from {least} to {limit - 1}"
+        raise ValueError(f"its {name} has {value!r}, which is not an integer {allowed}")
     return value
 
 

@@ -41,12 +41,12 @@ class Error:
     @property
     def beside(self) -> str:
         """What it is held to, in words."""
-        whose = "stock's" if self.margin == _MARGIN else "one rounding's"
-        return f"{whose} {self.stock:.2e}"
+        source = "in PyTorch" if self.margin == _MARGIN else "from rounding alone"
+        return f"against {self.stock:.2e} {source}"
 
     def require_no_worse(self) -> None:
         if not self.ours <= self.allowed:  # written so that NaN fails
-            raise Disagreement(f"the error of the {self.of} is {self.ours:.2e}, against {self.beside}")
+            raise Disagreement(f"the error of the {self.of} is {self.ours:.2e}, {self.beside}")
 
 
 def relative_error(value: Tensor, truth: Tensor) -> float:
@@ -99,7 +99,7 @@ def compare(op: Op, run: Callable[..., Any], args: Args, *, backward: bool) -> l
     values = _evaluate(op, run, args, grad_outputs)
 
     if not all(torch.equal(_float64(t), old) for t, old in zip(given, before, strict=True)):
-        raise Disagreement("it overwrites an input or the incoming gradient")
+        raise Disagreement("the kernel overwrites an input or the incoming gradient")
     errors = []
     for (name, value), stock, truth in zip(values.items(), stocks.values(), truths.values(), strict=True):
         _require_same_kind(name, value, stock)
@@ -134,9 +134,9 @@ def _compare_draws(op: Op, run: Callable[..., Any], args: Args) -> list[Error]:
     for value, stock in zip(values, stocks, strict=True):
         _require_same_kind("result", value, stock)
         if not torch.equal(value, stock):
-            raise Disagreement("the result is not what stock draws")
+            raise Disagreement("the random numbers differ from those that PyTorch draws")
     if not torch.equal(state, stock_state):
-        raise Disagreement("it leaves the random generator in another state than stock does")
+        raise Disagreement("the kernel leaves the random generator in a different state than PyTorch does")
     return [Error("result", 0.0, 0.0)]
 
 
@@ -159,7 +159,7 @@ def _owner_of_generator(device: torch.device) -> tuple[Any, Args]:
 
 def _require_same_kind(name: str, value: Tensor, stock: Tensor) -> None:
     if (value.dtype, value.shape, value.device) != (stock.dtype, stock.shape, stock.device):
-        raise Disagreement(f"the {name} is {_kind(value)}, stock's is {_kind(stock)}")
+        raise Disagreement(f"the {name} is {_kind(value)}, but should be {_kind(stock)}")
 
 
 def _evaluate(op: Op, run: Callable[..., Any], args: Args, grad_outputs: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from accel._registry._op import Args, Op
 from accel._report._record import note_refusal
 from accel._report._refusal import Refusal
 
-_UNUSED = Refusal("no gain", "a result", "is not used by the loss, so the reference finds which gradients are None")
+_UNUSED = Refusal("no gain", "a result", "is not used by the loss, so PyTorch computes the gradients")
 
 
 def differentiable(op: Op, kernel: Kernel, args: Args) -> Callable[..., Any]:
@@ -138,7 +138,7 @@ def _beyond_kernels(grad_outputs: Sequence[Tensor], saved: Args, saved_kinds: li
     if torch.is_grad_enabled():
         return SECOND_DERIVATIVE
     if not all(is_plain(t) for t in (*grad_outputs, *saved) if t is not None):
-        return Refusal("unsupported", "a tensor in the backward", "is no plain tensor")
+        return Refusal("unsupported", "a tensor in the backward", "is not a plain tensor")
     if _kinds(saved) != saved_kinds:  # by saved_tensors_hooks, or by assigning to .data
         return Refusal("unsupported", "a saved tensor", "has been changed since the forward")
     return transform()

@@ -78,7 +78,7 @@ _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def why_no_graph_break() -> Refusal | None:
     """For code that would end the graph that Dynamo is tracing."""
     if is_dynamo_compiling() and _needs_one_graph():
-        return Refusal("compiling", "fullgraph=True", "allows no size that depends on the data")
+        return Refusal("compiling", "fullgraph=True", "does not allow tensor sizes that depend on the data")
     return None
 
 
@@ -105,7 +105,11 @@ def _decompose(op: Op, eager: Callable[..., Any], *args: Any) -> Any:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # slow to import
 
     if any(free_unbacked_symbols(a.shape) for a in args if isinstance(a, Tensor)):
-        note_refusal(op.name, Refusal("compiling", "a size", "depends on data, under torch.compile"), args[0].device)
+        note_refusal(
+            op.name,
+            Refusal("compiling", "a size", "depends on the data while torch.compile is tracing"),
+            args[0].device,
+        )
         return op.reference(*args)
     validate(op, args)
     choice = select(op, args)

@@ -21,27 +21,39 @@ _running: dict[int, Callable[[Tensor], Gradients]] = {}
 
 
 def refuse_second_derivative(what: str, advice: str) -> None:
-    """Raises under `create_graph=True`. For a backward that autograd cannot follow, and would take for a constant.
+    """Raises if a backward runs under `create_graph=True`. Call it in a backward that autograd cannot differentiate.
+
+    Without it, autograd would silently treat the gradients as constants.
 
     Args:
-        what: The subject of the message, such as "the experts op".
-        advice: A sentence on what to do instead.
+        what: The subject of the error message, such as "the experts op".
+        advice: A sentence that tells the user what to do instead.
+
+    Raises:
+        RuntimeError: If gradients are enabled, as they are in a backward under `create_graph=True`.
     """
     if torch.is_grad_enabled():
-        raise RuntimeError(f"accel: {what} has no second derivative, which create_graph=True asks for. {advice}")
+        raise RuntimeError(f"accel: {what} has no second derivative, which create_graph=True needs. {advice}")
 
 
 def differentiable_backward(
     name: str, reference: Callable[..., Any], args: Args, needed: Sequence[bool], *grad_outputs: Tensor | None
 ) -> Gradients:
-    """Gradients that autograd can follow, for a backward to return under `create_graph=True`. It lists the fallback.
+    """Computes gradients with the reference, for a backward to return under `create_graph=True`.
+
+    The status lists this as a fallback.
 
     Args:
-        name: The op's, for `status()`.
-        reference: Computes the forward's results from `args`, by operators that have second derivatives.
-        args: What the forward saved. For an argument on which no gradient depends, any tensor like it will do.
-        needed: For each of `args`, whether it needs a gradient, as in `ctx.needs_input_grad`.
-        grad_outputs: One for each result, or None for a result that the loss does not use.
+        name: The name of the op, for the status.
+        reference: A function that computes the results of the forward from `args`, using operators that have second
+            derivatives.
+        args: The arguments that the forward saved. If no gradient depends on the values of an argument, any tensor of
+            the same shape and dtype will do.
+        needed: Whether each of `args` needs a gradient, as in `ctx.needs_input_grad`.
+        *grad_outputs: The gradient of each result, or None for a result that the loss does not use.
+
+    Returns:
+        A differentiable gradient for each of `args`, or None where there is none.
     """
     note_refusal(name, SECOND_DERIVATIVE, next(arg.device for arg in args if isinstance(arg, Tensor)))
     return gradients_of(reference, args, needed, grad_outputs)
@@ -71,12 +83,14 @@ def _as_variable(tensor: Tensor) -> Tensor:
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor) -> None:
-    """`torch.mm(a, b, out=out)`, made safe for selective checkpointing, which may keep a matmul's result.
+    """Computes `torch.mm(a, b, out=out)` in a way that is safe under selective checkpointing.
+
+    Selective checkpointing may keep the result of a matmul, so there the product is computed first and then copied.
 
     Args:
-        out: Where to write, which may be part of a larger tensor.
-        a: The left matrix.
-        b: The right matrix.
+        out: The `[m, n]` matrix to write to, which may be a view of a larger tensor.
+        a: The left matrix, of shape `[m, k]`.
+        b: The right matrix, of shape `[k, n]`.
     """
     if is_selectively_checkpointed():
         out.copy_(a @ b)
@@ -107,10 +121,15 @@ for _key in ("CompositeExplicitAutograd", "Autograd"):  # the backward may use a
 
 
 def sample_by_sample(backward: Callable[[Any, Tensor], Gradients]) -> Callable[[Any, Tensor], Gradients]:
-    """Lets a backward that works on raw memory run under `is_grads_batched`, or a vmap of `autograd.grad`.
+    """Decorates a backward that reads raw memory, so that it also works with batched gradients.
+
+    Under `is_grads_batched=True` or a vmap of `autograd.grad`, the backward is then called once for each sample.
 
     Args:
-        backward: That of an `autograd.Function` with one output, and gradients for its first four inputs at most.
+        backward: The backward of an `autograd.Function` with one output. Only its first four inputs may have gradients.
+
+    Returns:
+        The wrapped backward.
     """
 
     @functools.wraps(backward)

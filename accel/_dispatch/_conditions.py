@@ -49,10 +49,12 @@ def remember(table: dict[Key, T], key: Key, value: T) -> T:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's values are simply what its memory holds. The compiler's stand-in tensors are not plain.
+    """Returns whether a tensor is an ordinary strided one, whose values a kernel can read directly from memory.
+
+    Sparse tensors, subclasses such as DTensor, and the fake tensors of the compiler are not plain.
 
     Args:
-        tensor: Any tensor, of any subclass.
+        tensor: A tensor of any class.
     """
     dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and torch._C._has_storage(tensor)
     return dense and not tensor.is_neg() and not tensor._is_zerotensor()
@@ -118,10 +120,10 @@ class CaptureOnCpu:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether launches on the device are being recorded into a graph instead of run.
+    """Returns whether kernel launches on a device are being captured into a graph instead of executed.
 
     Args:
-        device: That of a kernel's tensors.
+        device: The device of the kernel's tensors.
     """
     if device.type == "cpu" and current(CaptureOnCpu) is not None:
         return True
@@ -141,5 +143,8 @@ class Check:
 
 
 def is_checking() -> bool:
-    """Whether the input is a check's. That is too small to show any speed, so a kernel must not refuse it as slow."""
+    """Returns whether a kernel is being compared with its reference.
+
+    The input of such a check is small, so `Kernel.refuses` must not reject it as too small to be worth a launch.
+    """
     return current(Check) is not None

@@ -20,7 +20,11 @@ class Draws:
 
 
 def generator_of_check() -> torch.Generator | None:
-    """The generator for a kernel to draw from. Outside a first-use check it is None, which stands for the default."""
+    """Returns the generator that a random kernel must draw from.
+
+    During a first-use check, it is a copy of the default generator, so that the check leaves the program's random state
+    alone. At other times it is None, which stands for the default generator.
+    """
     if (draws := current(Draws)) is None:
         return None
     if draws.generator is None:

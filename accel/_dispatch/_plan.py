@@ -53,13 +53,19 @@ class Planned:
 
 
 def planned(plan: Callable[..., object], **strided: Fits) -> Callable[[Callable[..., Any]], Planned]:
-    """Gives a forward or a backward a first parameter: what `plan` has worked out for the layout of the others.
+    """Lets a kernel's forward or backward prepare its launch once for each layout of the arguments.
+
+    A layout is a combination of dtypes, shapes, strides, device and non-tensor arguments. The decorated function
+    receives the cached plan as an extra first argument.
 
     Args:
-        plan: Gets, by name, those of the function's arguments that it can take. It runs once for each
-            combination of dtypes, shapes, strides, device and numbers. What it returns must not hold the tensors.
-        strided: By parameter, a test of whether the kernel takes a tensor as it lies in memory. A tensor that fails
-            its test is made contiguous first, and so is one that has no test.
+        plan: The function that makes the plan. It receives, by name, those arguments of the decorated function that it
+            has parameters for. Its result must not hold on to the tensors.
+        **strided: For each tensor parameter, a function that says whether the kernel supports the strides of a tensor.
+            A tensor that fails this test, or has none, is made contiguous first.
+
+    Returns:
+        A decorator for the forward or backward.
     """
     return functools.partial(Planned, plan=plan, strided=strided)
 

@@ -21,11 +21,17 @@ functions: dict[str, Callable[..., Any]] = {}  # by op
 
 
 def dispatch(op: Op, *args: Any) -> Any:
-    """Runs the best checked kernel for the arguments' device, or else the op's reference.
+    """Runs the first checked kernel that supports the arguments, or else the reference of the op.
 
     Args:
-        op: One that is registered.
-        args: All of the op's arguments, in order. Autocast does not reach a kernel, so cast them first if it should.
+        op: A registered op.
+        *args: All arguments of the op, in order. Autocast does not apply inside a kernel, so cast them first if needed.
+
+    Returns:
+        The result of the op, which is a tuple if the op has several outputs.
+
+    Raises:
+        TypeError: If an argument has the wrong type. The op's `validate` may raise other errors.
     """
     if is_dynamo_compiling():
         return _compile.traced(op, args)
@@ -41,13 +47,19 @@ def dispatch(op: Op, *args: Any) -> Any:
 
 
 def register_op(op: Op) -> Op:
-    """Makes an op known to backends, options, `accel check`, `accel bench` and the compiler, and returns it.
+    """Registers an op, so that backends, `only`, `skip`, `accel check`, `accel bench` and `torch.compile` know it.
 
     Args:
-        op: Its name must be new, and the ops that it is built from registered already.
+        op: The new op.
+
+    Returns:
+        The same op.
+
+    Raises:
+        ValueError: If the name is taken, or an op in its `built_from` is not registered yet.
     """
     if op.name in OPS:
-        raise ValueError(f"the op name {op.name!r} is taken")
+        raise ValueError(f"the op name {op.name!r} is taken by another op")
     for part in op.built_from:
         find_op(part)
     OPS[op.name], functions[op.name] = op, partial(dispatch, op)
@@ -56,10 +68,13 @@ def register_op(op: Op) -> Op:
 
 
 def find_op(name: str) -> Op:
-    """A registered op, to `dispatch` it or to call its `reference`.
+    """Returns a registered op, which you can pass to `dispatch` or whose `reference` you can call.
 
     Args:
-        name: As `accel doctor --details` lists it.
+        name: The name of the op, as `accel doctor --details` lists it.
+
+    Raises:
+        ValueError: If no op has that name.
     """
     if name not in OPS:
         raise ValueError(f"there is no op {name!r}. Choose from {', '.join(OPS)}")
@@ -96,5 +111,5 @@ def _why_not_plain(args: Args) -> Refusal | None:
     for arg in args:
         if isinstance(arg, Tensor) and not is_plain(arg):
             kind = type(arg).__name__
-            return Refusal("sharded" if kind == "DTensor" else "unsupported", f"a {kind}", "is no plain tensor")
+            return Refusal("sharded" if kind == "DTensor" else "unsupported", f"a {kind}", "is not a plain tensor")
     return None

@@ -79,11 +79,13 @@ def _forget() -> None:
 
 
 def is_offered(name: str, device: torch.device) -> bool:
-    """Whether a kernel for an op is on. For ops that are worth calling only on a kernel.
+    """Returns whether a device has a kernel for an op that is neither skipped nor switched off after a failure.
+
+    Use it for an op that is worth calling only if a kernel computes it.
 
     Args:
-        name: The op's.
-        device: That of the tensors that it would get.
+        name: The name of the op.
+        device: The device of the tensors that the op would receive.
     """
     found = _offered.get((name, device))  # first, since this runs many times in each layer
     return bool(kernels_on_offer(name, device) if found is None else found)
@@ -116,7 +118,11 @@ def select(op: Op, args: Args) -> Choice:
     backward, lasting = any(map(_needs_gradient, op.leaves(args))), True
     offers = candidates_for(op, device)
     if not offers and not op.composition:
-        note_refusal(op.name, Refusal("absent", "no backend", "that is on has a kernel for it"), device)
+        note_refusal(
+            op.name,
+            Refusal("absent", "no backend", "that is switched on has a kernel for this op on this device"),
+            device,
+        )
     for candidate in offers:
         was_on = not candidate.failure
         reason = candidate.objection(args, backward)
@@ -154,12 +160,12 @@ def _unfit_for_any_kernel(op: Op, args: Args) -> Refusal | None:
         return Refusal("unsupported", "the tensors", "are on different devices")
     values = [a for name, a in named if isinstance(a, Tensor) and name not in op.indices]
     if unusual := [t.dtype for t in values if t.dtype not in FLOATS]:
-        return Refusal("dtype", "the input", f"is in {unusual[0]}")
+        return Refusal("dtype", "the input", f"is in {unusual[0]}, but the kernels take fp32, bf16 and fp16")
     if any(t.numel() <= 1 for t in values):
         return Refusal("no gain", "a tensor", "has at most one element")
     for name, arg in named:
         if name not in op.differentiable and _needs_gradient(arg):
-            return Refusal("unsupported", name, "needs a gradient")
+            return Refusal("unsupported", name, "needs a gradient, which the kernels do not compute")
     return None
 
 

@@ -22,7 +22,7 @@ from accel._support._signals import raise_if_interruption
 
 T = TypeVar("T")
 _WIDEST_PROBE = 32768
-NOT_CHECKED_YET = ForNow("it could not be checked yet, during graph capture or for lack of memory")
+NOT_CHECKED_YET = ForNow("it could not be checked yet, because a graph was being captured or memory ran out")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Candidate:
         except Exception as error:
             raise_if_interruption(error)
             self.failure = self.failure or describe(error)
-            message = f"{self.backend}'s {self.op.name} is switched off on {self.device}: {self.failure}"
+            message = f"the {self.backend} kernel for {self.op.name} is switched off on {self.device}: {self.failure}"
             warn_once(message, every_rank=not isinstance(error, Unavailable))
             return self.failure
 
@@ -102,7 +102,7 @@ class Candidate:
         tensors = [dtype and _with_gap(t.to(dtype).to(self.device), gap) for t, dtype, gap in kinds]
         args = (*tensors, *probe[len(tensors) :])
         if reason := self.refusal(args):
-            return f"it refuses the small input of the first-use check: {reason}"
+            return f"it cannot be checked, because it refuses the small input of the first-use check: {reason}"
         compare(self.op, partial(self.run, backward=variant.backward), args, backward=variant.backward)
         self.passed.add(variant)
         return None

@@ -16,12 +16,14 @@ from accel._report._refusal import Refusal
 
 
 class Bypassed:
-    """A kind of submodule that a fusion goes around. Make it when patching, and keep it for `why_not_bare`.
+    """Describes a class of submodule that a fusion computes without calling it.
+
+    Create it when the patch is applied, and pass it to `why_not_bare` at each call.
 
     Args:
-        kind: The class. Its `forward`, and all that this reaches, is confirmed at each call.
-        others: The names of further methods that a call comes to by ways that its code does not show.
-        policy: Another library's replacement counts as stock if accel knows it under this policy.
+        kind: The class. Each call checks that its `forward`, and the functions that it calls, have not been replaced.
+        *others: The names of further methods to check, which the forward reaches in ways that its code does not show.
+        policy: The policy under which a replacement from another library, if accel knows it, counts as stock code.
     """
 
     def __init__(self, kind: Any, *others: str, policy: Policy = "bypass") -> None:
@@ -34,15 +36,18 @@ LINEAR = Bypassed(nn.Linear)
 
 
 def why_not_bare(module: Any, *stock: Bypassed) -> Refusal | None:
-    """Why calling a submodule would run more than stock code.
+    """Checks that a submodule is bare, which means that calling it would run only the stock code of its class.
 
-    It may have a hook, a wrapper, a replaced function, or a weight that is computed on access.
-    That covers its class's code. What the instance holds, such as a setting or a callable, is the caller's to check.
-    A replacement that accel knows counts as stock. It gives stock's result if its input and weights have one dtype.
+    A module is not bare if it has a hook, a wrapper, a replaced function or a weight that is computed on access. The
+    caller must check what the instance holds, such as a setting or a callable. A replacement that accel knows counts as
+    stock code. It gives the stock result if its input and weights have the same dtype.
 
     Args:
         module: The submodule.
-        stock: The kinds that it may be.
+        *stock: The classes that it may have, each as a `Bypassed`.
+
+    Returns:
+        None if the module is bare, or else the reason why it is not.
     """
     kind = type(module)
     forward = getattr(kind, "forward", None)
@@ -64,11 +69,11 @@ def why_not_bare(module: Any, *stock: Bypassed) -> Refusal | None:
 
 
 def is_bare(module: Any, *stock: Bypassed) -> bool:
-    """Whether `why_not_bare` finds nothing.
+    """Returns whether calling a submodule would run only stock code. `why_not_bare` gives the reason if it would not.
 
     Args:
         module: The submodule.
-        stock: The kinds that it may be.
+        *stock: The classes that it may have, each as a `Bypassed`.
     """
     return why_not_bare(module, *stock) is None
 
@@ -99,12 +104,14 @@ def why_not_plain(subject: str, tensor: object) -> Refusal | None:
     if kind == "DTensor":
         return Refusal("sharded", subject, "is a DTensor")
     is_weight = isinstance(tensor, nn.Parameter)  # what else derives from one holds packed values
-    return Refusal("quantised" if is_weight else "unsupported", subject, f"is a {kind}, and no plain tensor")
+    return Refusal("quantised" if is_weight else "unsupported", subject, f"is a {kind}, not a plain tensor")
 
 
 def why_not_float(subject: str, tensor: Tensor) -> Refusal | None:
     """Kernels take fp32, bf16 and fp16."""
-    return None if tensor.dtype in FLOATS else Refusal("dtype", subject, f"is in {tensor.dtype}")
+    if tensor.dtype in FLOATS:
+        return None
+    return Refusal("dtype", subject, f"is in {tensor.dtype}, but the kernels take fp32, bf16 and fp16")
 
 
 def why_not_plain_float(subject: str, tensor: Tensor) -> Refusal | None:
@@ -115,4 +122,4 @@ def why_not_dense(subject: str, tensor: Tensor) -> Refusal | None:
     """Beyond its class, the tensor's values must be simply what its memory holds."""
     if is_plain(tensor):
         return None
-    return why_not_plain(subject, tensor) or Refusal("unsupported", subject, "is no plain tensor")
+    return why_not_plain(subject, tensor) or Refusal("unsupported", subject, "is not a plain tensor")

@@ -239,7 +239,7 @@ class _Walk:
                 self.bind(value, "__code__")
                 if _has_foreign_code(value):
                     raise Unavailable(
-                        Refusal("replaced", label, f"has been given code from {value.__code__.co_filename}")
+                        Refusal("replaced", label, f"has been replaced by code from {value.__code__.co_filename}")
                     )
             if (entry := entry_for(value, place)) and self.skipped._policy in entry.policies:
                 self.confirm_replacement(value, place, entry)

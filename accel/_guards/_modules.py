@@ -50,6 +50,7 @@ MINDS: dict[Policy, set[Kind]] = {
     # Any of them may keep count.
     "repeat": {"forward hook", "keyword hook", "wrapper", "__call__"},
 }
+_IN_WORDS = {"keyword hook": "forward hook (with_kwargs=True)", "__call__": "custom __call__"}
 _METHODS = (FunctionType, staticmethod, classmethod)
 
 
@@ -100,12 +101,19 @@ def _may_be_hooked(module: Any) -> bool:
 
 
 def why_not_tolerated(module: nn.Module, policy: Policy, name: str = "") -> Refusal | None:
-    """The first hook, wrapper or compilation on a module that a policy minds and that is not trusted under it.
+    """Checks a module for a hook, wrapper or compiled forward that rules out a kind of fast path.
 
     Args:
-        module: Only this one is inspected, and not its submodules.
-        policy: Such as "bypass" or "replay". docs/internals/plugins.md lists them, and says what each one tolerates.
-        name: The refusal's subject, if not the module's class.
+        module: The module to inspect. Its submodules are not inspected.
+        policy: The kind of fast path, such as `"bypass"` or `"replay"`. docs/internals/plugins.md lists the policies
+            and what each one tolerates.
+        name: The subject of the refusal. The default is the name of the module's class.
+
+    Returns:
+        A refusal for the first such finding that `trust` has not declared harmless, or None.
+
+    Raises:
+        ValueError: If the policy is unknown.
     """
     minds = MINDS.get(policy) or no_such_policy(policy)
     if not (_may_be_hooked(module) or ("compiled forward" in minds and _is_compiled(module))):
@@ -129,7 +137,8 @@ def why_not_tolerated(module: nn.Module, policy: Policy, name: str = "") -> Refu
         elif is_trusted(code, policy) or is_trusted(code := beneath_decorators(code), policy):
             continue
         entry = trust_in(code)
-        return Refusal(entry.cause if entry else "hooked", name, f"has a {kind} from {author_of(code)}")
+        predicate = f"has a {_IN_WORDS.get(kind, kind)} from {author_of(code)}"
+        return Refusal(entry.cause if entry else "hooked", name, predicate)
     return None
 
 
@@ -176,7 +185,7 @@ def is_container(module: nn.Module) -> bool:
 def why_not_trusted(kind: Any, policy: Policy) -> Refusal | None:
     base = trusted_base(kind, policy)
     if base is None:
-        return Refusal("unsupported", f"{kind.__module__}.{kind.__name__}", "is a class that accel has not confirmed")
+        return Refusal("unsupported", f"{kind.__module__}.{kind.__name__}", "is a class that accel does not know")
     for function in layers_of(kind.forward):
         if code := known_code(function, place_of(base, "forward"), policy):
             return code.why_not_stock() or why_computed(kind, base)
@@ -192,7 +201,7 @@ def why_computed(kind: type, base: type) -> Refusal | None:
     """
     if kind is base or not (name := _computed_by(kind, base)):
         return None
-    return Refusal("unsupported", kind.__name__, f"computes {name} on access")
+    return Refusal("unsupported", kind.__name__, f"computes {name} on every access, as a parametrization does")
 
 
 def _computed_by(kind: type, base: Any) -> str:

@@ -28,7 +28,7 @@ class Superseded(Unavailable):
     """A known replacement has taken a function's place. That is no fault, since it has patches of its own."""
 
     def __init__(self, path: str, function: FunctionType, entry: Replacement) -> None:
-        super().__init__(Refusal("absent", path, f"is now {function.__qualname__} of {home(function)}"))
+        super().__init__(Refusal("absent", path, f"has been replaced by {function.__qualname__} of {home(function)}"))
         self.function, self.entry = function, entry
 
 
@@ -155,18 +155,24 @@ def _definition(function: FunctionType, code: CodeType) -> ast.FunctionDef:
     definitions, codes = _parse(source)
     if (place := (code.co_name, code.co_firstlineno)) in definitions and codes.get(place) == code:
         return definitions[place]
-    raise Unavailable(Refusal("replaced", f"the code of {name}", "is not what its source file says"))
+    raise Unavailable(Refusal("replaced", f"the code of {name}", "does not match its source file"))
 
 
 def recognise(module: ModuleType, path: str, expected: Collection[str]) -> FunctionType:
-    """Returns a function whose meaning a patch relies on. Raises `Unavailable` unless it is a known version.
+    """Checks that a function on which a patch relies is a known version.
 
-    It may also be another library's, if accel knows that to compute the same.
+    A replacement from another library passes too, if accel knows that it computes the same result.
 
     Args:
         module: The module that defines the function.
-        path: The function's name in it, such as `"Qwen3MLP.forward"`.
+        path: The name of the function in that module, such as `"Qwen3MLP.forward"`.
         expected: The `fingerprint` of each known version.
+
+    Returns:
+        The function, without its decorators.
+
+    Raises:
+        Unavailable: If the function is missing, replaced or of an unknown version.
     """
     try:
         return require_known(locate(module, path), expected)
@@ -177,18 +183,23 @@ def recognise(module: ModuleType, path: str, expected: Collection[str]) -> Funct
 
 
 def fingerprint(module: ModuleType, path: str) -> str:
-    """Changes with a function's parameters and statements, but not its layout, docstring, annotations or decorators.
+    """Returns a short hash that identifies a version of a function.
+
+    The hash depends on the parameters and statements, but not on formatting, the docstring, annotations or decorators.
 
     Args:
         module: The module that defines the function.
-        path: The function's name in it.
+        path: The name of the function in that module, such as `"Qwen3MLP.forward"`.
+
+    Raises:
+        Unavailable: If the function is missing or replaced, or its source is not available.
     """
     return digest(definition(locate(module, path)))
 
 
 def require_known(function: FunctionType, expected: Collection[str]) -> FunctionType:
     if (found := digest(definition(function))) not in expected:
-        unknown = f"is not the code that accel knows (its fingerprint is {found})"
+        unknown = f"is not a version that accel knows (its fingerprint is {found})"
         raise Unavailable(Refusal("replaced", function.__qualname__, unknown))
     return function
 

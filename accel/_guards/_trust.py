@@ -43,15 +43,21 @@ def trust(
     cause: Cause = "hooked",
     unwrap: Callable[[Any], object] | None = None,
 ) -> None:
-    """Declares hooks, wrappers or classes of module harmless. Inside a patch, that lasts as long as the patch does.
+    """Declares hooks, wrappers or module classes harmless, so that fast paths do not fall back because of them.
+
+    If a patch makes this call, the declaration is withdrawn when the patch is undone.
 
     Args:
-        code: Each is a class, a function or its code, or else `"package.module:name"`, which needs no import. A name
-            may lie in the module or below it, and covers all that it defines. A whole package cannot be trusted.
-        under: The policies that tolerate it, as for `why_not_tolerated`, besides any that do already.
-        cause: What the other policies give as their cause, such as "sharded".
-        unwrap: Needed for a wrapper. It leads from the wrapper to the method that it stands for, or to None while the
-            two would give different results.
+        *code: Classes, functions, code objects, or strings of the form `"package.module:name"`, which need no import. A
+            string matches that name in the module or its submodules, and everything defined inside it. A whole package
+            cannot be trusted.
+        under: The policies that tolerate this code, in addition to any that already do. See `why_not_tolerated`.
+        cause: The cause that the other policies report for this code, such as `"sharded"`.
+        unwrap: A function that takes the wrapper and returns the wrapped method, or None while the two would give
+            different results. A wrapper is tolerated only if it has one.
+
+    Raises:
+        ValueError: If a policy is unknown, or an item names no class or function.
     """
     if unknown := set(under) - set(POLICIES):
         no_such_policy(min(unknown))

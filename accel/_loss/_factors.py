@@ -56,7 +56,7 @@ def factors_of(head: Any, hidden: Tensor) -> Factors | Refusal:
     if refusal := why_not_readable(head):
         return refusal
     if head.weight.device != hidden.device:  # a trusted wrapper may have been about to move the input
-        return Refusal("sharded", "the head", "is on another device than its input")
+        return Refusal("sharded", "the head", "is not on the same device as its input")
     return Factors(hidden, head.weight) if head.bias is None else _HAS_A_BIAS
 
 
@@ -66,7 +66,7 @@ def _of_wrapper(head: Any, hidden: Tensor) -> Factors | Refusal:
     layer = read(head, hidden) if readers and has_a_base(head) else None
     if not isinstance(layer, Layer):
         kind = f"{type(head).__module__}.{type(head).__name__}"  # PEFT's is called Linear too
-        return layer or Refusal("unsupported", "the head", f"is a {kind}, and no plain linear layer")
+        return layer or Refusal("unsupported", "the head", f"is a {kind}, not a plain linear layer")
     if layer.weight is None:
         return Refusal("quantised", "the head", "is quantised")
     if layer.bias is not None or any(adapter.bias is not None for adapter in layer.adapters):
@@ -105,7 +105,7 @@ def _with_adapters(layer: Layer, hidden: Tensor, weight: Tensor) -> Factors | Re
     dtypes = {t.dtype for adapter in layer.adapters for t in (adapter.a, adapter.b)}
     dtype = matmul_dtype(hidden) if is_autocasting(hidden) else layer.adapters[0].a.dtype
     if not (dtypes <= set(FLOATS) if is_autocasting(hidden) else dtypes == {dtype}):
-        return Refusal("dtype", "the head's adapters", "would not be multiplied in one dtype")
+        return Refusal("dtype", "the head's adapters", "would not all be computed in the same dtype")
     if refusal := why_no_masks(layer, hidden, dtype):
         return refusal
     x = as_saved_by(hidden, dtype, [layer])

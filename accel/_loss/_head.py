@@ -35,7 +35,8 @@ def checked_labels(labels: Tensor, vocab_size: int, ignore_index: int) -> Tensor
         torch._assert_async(~stray.any(), "a label is outside the vocabulary")
     elif stray.any():
         raise IndexError(
-            f"the label {labels[stray][0]} is outside the vocabulary of {vocab_size}, and is not {ignore_index}"
+            f"the label {labels[stray][0]} is outside the vocabulary of {vocab_size} tokens, "
+            f"and is not the ignore index {ignore_index}"
         )
     return labels.masked_fill(ignored, -1).flatten()
 

@@ -25,7 +25,12 @@ from accel._report._refusal import Refusal
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """In fp32, shaped [batch, length - 1]. Entry i belongs to token i + 1, and is zero if that label is -100."""
+    """The result of `token_logprobs`. Entry i of a sequence belongs to token i + 1, and is zero if that label is -100.
+
+    Attributes:
+        logprobs: The log-probability of each label, in fp32, of shape `[batch, length - 1]`.
+        entropy: The entropy of each prediction in nats, of the same shape and dtype, or None if it was not asked for.
+    """
 
     logprobs: Tensor
     entropy: Tensor | None
@@ -34,9 +39,36 @@ class TokenLogprobs:
 def token_logprobs(
     model: nn.Module, *, labels: Tensor, temperature: float = 1.0, entropy: bool = False, **batch: Any
 ) -> TokenLogprobs:
-    """Runs `model(**batch)`, and gives the log-probability of each label without building the full logits.
+    """Runs the model and returns the log-probability of each label, without building the full logits.
 
-    `labels` are aligned with `input_ids`, as for the loss. It works with or without `patch_all()`.
+    It calls `model(**batch)`, so wrappers such as PEFT, DDP and FSDP2 work. It does not need `patch_all`. If the LM
+    head cannot be fused, for example because it has a hook or a bias, the full logits are built and `status` lists a
+    fallback.
+
+    Args:
+        model: A language model whose `lm_head` produces the logits, or a wrapper around one.
+        labels: Token ids of shape `[batch, length]`, aligned with `input_ids` as for the loss. Positions with the label
+            -100 are skipped.
+        temperature: The number by which the logits are divided before the softmax.
+        entropy: Whether to compute the entropy of each prediction too.
+        **batch: The model's inputs, such as `input_ids`, `attention_mask` and `pixel_values`.
+
+    Returns:
+        An object with the attributes `logprobs` and `entropy`. Both are differentiable fp32 tensors of shape `[batch,
+        length - 1]`, but `entropy` is None unless it was asked for. Entry i of a sequence belongs to token i + 1, and
+        is zero if that label is -100.
+
+    Raises:
+        TypeError: If `labels` is not a two-dimensional integer tensor, or the model has no `lm_head`.
+        ValueError: If `temperature` is not positive and finite, or the labels do not line up with the tokens that reach
+            the LM head.
+        IndexError: If a label is neither in the vocabulary nor -100.
+        RuntimeError: If the model changes the logits after `lm_head`, as a soft cap does.
+
+    Example::
+
+        result = accel.token_logprobs(model, labels=labels, entropy=True, **batch)
+        sequence_logprobs = result.logprobs.sum(-1)
     """
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite, not {temperature}")
@@ -132,21 +164,25 @@ class Reader:
 
     def _fitting(self, states: Tensor) -> Tensor:
         if states.shape[:-1] != self.labels.shape:
-            shapes = f"{list(self.labels.shape)}, but the head is given {list(states.shape[:-1])} tokens"
+            shapes = f"the shape {list(self.labels.shape)}, but the LM head got {list(states.shape[:-1])} tokens"
             raise ValueError(
-                f"the labels are {shapes}. Align them with input_ids, and leave out logits_to_keep and prompt tuning"
+                f"the labels have {shapes}. Align them with input_ids, and do not use logits_to_keep or prompt tuning"
             )
         return states
 
     def received(self, output: Tensor) -> Tensor:
         if self.losses is None:  # a compiled graph does not see new hooks
-            note_refusal("token_logprobs", Refusal("compiling", "the head", "ran without its hooks"), output.device)
+            note_refusal(
+                "token_logprobs",
+                Refusal("compiling", "the head", "is compiled, so it ran without accel's hooks"),
+                output.device,
+            )
             return self._from_logits(output)
         untouched = output is self.sent and not output.is_inference() and not output._version
         if not (untouched or _same(output, self.losses)):
             raise RuntimeError(
-                "token_logprobs cannot serve this model: it, or a wrapper such as FSDP2's output_dtype, "
-                "changes the logits after lm_head"
+                "token_logprobs does not support this model, because something changes the logits after lm_head. "
+                "That may be the model itself, or a wrapper such as FSDP2 with output_dtype"
             )
         return output
 

@@ -32,7 +32,7 @@ def why_not_scored(model: nn.Module) -> Refusal | None:
         return Refusal("unsupported", type(model).__name__, "has no lm_head")
     kind = type(owner).__bases__[-1] if is_fsdp_unit(owner) else type(owner)  # FSDP2 makes a subclass
     if (kind.__module__, kind.__name__) not in _KNOWN:
-        return Refusal("unsupported", kind.__name__, "is not known to leave the logits as its head gives them")
+        return Refusal("unsupported", kind.__name__, "may change the logits after its LM head")
     if any(parameter.dtype == torch.float64 for parameter in owner.lm_head.parameters()):
         return Refusal("dtype", "the head", "is in torch.float64")
     modules: list[Any] = list(model.modules())

@@ -109,7 +109,7 @@ def timed_positions(
         found[:, row, keep] = torch.cat(list(_timed_pieces(config, row, tokens[keep], media)), 1)
     for name, rest in media.items():
         if unused := sum(piece.shape[1] for piece in rest):
-            raise Irregular(len(ids) - 1, f"ends with 0 {name} placeholders where its inputs make {unused} more")
+            raise Irregular(len(ids) - 1, f"lacks {unused} {name} placeholders that its inputs need")
     return found
 
 
@@ -133,7 +133,7 @@ def _timed_pieces(config: Any, row: int, tokens: Tensor, media: dict[str, Any]) 
         for name, count in counts.items():
             stream = next(media[name], _counting(0))
             if stream.shape[1] != count:
-                raise Irregular(row, f"has {count} {name} placeholders where its inputs make {stream.shape[1]}")
+                raise Irregular(row, f"has {count} {name} placeholders, but its inputs make {stream.shape[1]}")
             streams.append(stream + (start + text + markers))
         medium, last = _by_time(*streams) if len(streams) == 2 else (streams[0], streams[0])
         closing = _counting(markers) + (last.max() + 1)

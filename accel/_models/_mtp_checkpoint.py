@@ -75,10 +75,12 @@ def kept_tensors(model: Any) -> Tensors:
     if not tensors:
         raise Unavailable(Refusal("absent", "the checkpoint", f"{source} has no mtp.* tensors in safetensors files"))
     if getattr(tensors.get(f"{PREFIX}norm.weight"), "shape", None) != (model.config.get_text_config().hidden_size,):
-        raise Unavailable(Refusal("unsupported", "the checkpoint", f"{source} has a head of another size or format"))
+        raise Unavailable(
+            Refusal("unsupported", "the checkpoint", f"{source} has an MTP head of a different size or format")
+        )
     if isinstance(tensors, _Mapped):  # and a save may write over those files
         if not tensors.is_intact():
-            raise Unavailable(Refusal("failed", "the checkpoint", f"{source} was written over after it was loaded"))
+            raise Unavailable(Refusal("failed", "the checkpoint", f"{source} was overwritten after it was loaded"))
         tensors = _kept[model] = {name: tensor.clone() for name, tensor in tensors.items()}
     return tensors
 

@@ -33,18 +33,26 @@ _CHECKPOINTS: dict[str, Shapes] = {}  # by config, since RL asks at every step
 
 
 def vllm_weights(model: nn.Module) -> Weights:
-    """The model's weights, by the names and in the layouts of its released checkpoints, which is how vLLM loads them.
+    """Yields the weights of a model in the form that vLLM loads, for the weight sync in reinforcement learning.
 
-    LoRA adapters are merged into copies, and shards are gathered, as each tensor is asked for. The model does not
-    change. Any other tensor shares its memory, so use it before the optimiser's next step. Qwen3.5's MTP head comes
-    last, from the model's checkpoint unless it is being trained.
+    The names and layouts are those of the released checkpoints. Each tensor is prepared when the iterator reaches it:
+    LoRA adapters are merged into a copy, and FSDP2 shards are gathered. The model does not change.
+
+    A tensor that needs no copy shares its memory with the model, so use it before the next optimiser step. The MTP head
+    of Qwen3.5 comes last. It is read from the model's checkpoint unless it is being trained.
 
     Args:
-        model: Qwen3-VL or Qwen3.5, dense or MoE, or Qwen3-Omni or its thinker, or any module that holds one of them.
-            It may be sharded by FSDP2, in which case every rank has to call this and go through all of the result.
+        model: A dense or MoE Qwen3-VL or Qwen3.5, Qwen3-Omni or its thinker, or a wrapper around one of these. Under
+            FSDP2, every rank must call this function and iterate to the end.
+
+    Returns:
+        An iterator of `(name, tensor)` pairs.
 
     Raises:
-        ValueError: Before the first tensor, unless the model has just the weights that its config's checkpoint has.
+        TypeError: If `model` is not a `torch.nn.Module`.
+        ValueError: If the model is not supported, or its weights do not match its config or cannot be read. That
+            includes quantised and offloaded weights, FSDP1, ZeRO-3, tensor parallelism, and adapters that cannot be
+            merged. The error comes before the first tensor.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"vllm_weights takes a model, not a {type(model).__name__}")
@@ -84,7 +92,7 @@ def _the_model_in(wrapper: nn.Module) -> tuple[Any, Family]:
     found = dict(_models_in(wrapper))
     if not found:
         known = ", ".join(each.head for each in FAMILIES if each.vllm_weights)
-        raise ValueError(f"vllm_weights takes {known}, and not {type(_unwrapped(wrapper)).__name__}")
+        raise ValueError(f"vllm_weights supports {known}, but got {type(_unwrapped(wrapper)).__name__}")
     if len(found) > 1:
         raise ValueError(f"vllm_weights: this {type(wrapper).__name__} holds {len(found)} models. Pass the one to send")
     return found.popitem()
@@ -115,13 +123,13 @@ def _require_complete(parts: dict[str, nn.Module], expected: Shapes) -> None:
     found = {name: shape for part, module in parts.items() for name, shape in _shapes_of(module, f"{part}.")}
     missing, extra = [name for name in expected if name not in found], [name for name in found if name not in expected]
     problems = [f"lacks {missing[0]}"] if missing else []
-    problems += [f"has {extra[0]}, which the checkpoint lacks"] if extra else []
+    problems += [f"has {extra[0]}, which the config does not describe"] if extra else []
     if resized := next((name for name in expected if found.get(name, expected[name]) != expected[name]), None):
-        problems.append(f"has {resized} as {list(found[resized])}, not {list(expected[resized])}")
+        problems.append(f"has {resized} of the shape {list(found[resized])}, not {list(expected[resized])}")
     if problems:
         raise ValueError(
-            f"vllm_weights: the model does not match its config's checkpoint. It {' and '.join(problems)}. "
-            "A module within it may have been wrapped, replaced or removed"
+            f"vllm_weights: the weights of the model do not match its config. The model {' and '.join(problems)}. "
+            "One of its modules may have been wrapped, replaced or removed"
         )
 
 
@@ -146,27 +154,27 @@ def _require_readable(model: nn.Module) -> None:
     for name, module in model.named_modules():
         problem = None
         if type(module).__name__ == "FullyShardedDataParallel":
-            problem = "is sharded by FSDP1. Use FSDP2"
+            problem = "is sharded by FSDP1, which is not supported. Use FSDP2"
         if (vars(module).get("_tp_size") or 1) > 1:
-            problem = "is split by tensor parallelism"
+            problem = "is split by tensor parallelism, which is not supported"
         if "parametrizations" in module._modules:
-            problem = "is parametrized"
+            problem = "is parametrized, which is not supported"
         for config in getattr(module, "peft_config", {}).values():
             if config.peft_type != "LORA" or any(getattr(config, variant, None) for variant in _NEVER_MERGED):
-                problem = "has an adapter that is not a LoRA which can be merged"
+                problem = "has an adapter that cannot be merged into the weights as a LoRA"
         if any(vars(module).get("lora_bias", {}).values()) and getattr(module.base_layer, "bias", None) is None:
-            problem = "has an adapter with a bias, and no bias to merge it into"
+            problem = "has an adapter with a bias, but the base layer has no bias to merge it into"
         if "lora_A" in module._modules and getattr(module.base_layer, "groups", 1) > 1:  # as a delta net's is
             problem = "is a grouped convolution, into which PEFT cannot merge its adapter"
         for parameter in module.parameters(recurse=False):
             if hasattr(parameter, "ds_id"):
-                problem = "is sharded by DeepSpeed's ZeRO-3"
+                problem = "is sharded by DeepSpeed's ZeRO-3, which is not supported"
             elif parameter.is_meta:
-                problem = "has no values: it is offloaded, or on the meta device"
+                problem = "has no values, because it is offloaded or on the meta device"
             elif (
                 not parameter.is_floating_point() or parameter.element_size() == 1 or hasattr(parameter, "quant_state")
             ):
-                problem = "is quantised"
+                problem = "is quantised, which is not supported"
         if problem:
             raise ValueError(f"vllm_weights: {name or 'the model'} {problem}")
 
@@ -183,7 +191,8 @@ def _is_tied(model: Any, expected: Shapes) -> bool:
         embedding, head = (_whole(_as_it_runs(end).get_parameter("weight")) for end in ends)
         if not torch.equal(embedding, head):
             raise ValueError(
-                "vllm_weights: the config ties the head to the embedding, but an adapter or training made them differ"
+                "vllm_weights: the config ties the LM head to the embedding, "
+                "but an adapter or training has made them differ"
             )
     return True
 

@@ -25,16 +25,23 @@ SETTINGS = "accel_mtp_loss"  # an attribute of the model and of its text model, 
 def train_mtp(
     model: nn.Module, *, depths: int = 3, weight: float | None = None, alone: bool = False, new: bool = False
 ) -> None:
-    """Makes Qwen3.5's MTP head a part of the model, as `model.mtp`. A forward with labels then returns its loss too.
+    """Attaches the multi-token prediction (MTP) head of Qwen3.5 to the model as `model.mtp`, so that it is trained.
 
-    Call it after `patch_all()`, and before PEFT, FSDP or a trainer is given the model.
+    From then on, a forward with labels adds the loss of the MTP head to the loss that it returns. Call this function
+    after `accel.patch_all()`, and before you give the model to PEFT, FSDP or a trainer.
 
     Args:
-        model: Qwen3.5, dense or MoE.
-        depths: How many tokens in a row the head learns to draft.
-        weight: Of the head's loss. The default is 0.1, or 1 if it is trained alone.
-        alone: Freezes the rest of the model, and leaves out the main loss.
-        new: Starts from random weights, whether or not the checkpoint has a head.
+        model: A dense or MoE Qwen3.5 model for conditional generation. It is changed in place.
+        depths: The number of consecutive tokens that the head learns to draft.
+        weight: The factor on the loss of the head. The default is 0.1, or 1 with `alone`.
+        alone: Trains only the head. The rest of the model is frozen, and the main loss is left out.
+        new: Starts from random weights, whether or not the checkpoint has an MTP head.
+
+    Raises:
+        RuntimeError: If the `mtp` patch is not in effect.
+        TypeError: If the model is not a Qwen3.5 model for conditional generation.
+        ValueError: If `depths` or `weight` is out of range, the model is already wrapped or sharded, or its checkpoint
+            has no usable head and `new` is not set.
     """
     weight = (1.0 if alone else _USUAL_WEIGHT) if weight is None else weight
     if type(depths) is not int or depths < 1:
@@ -42,7 +49,7 @@ def train_mtp(
     if not 0 <= weight < math.inf:
         raise ValueError(f"weight must be finite and not negative, not {weight}")
     if not is_on("mtp"):
-        raise RuntimeError("train_mtp needs accel.patch_all() to come first, with the patch mtp")
+        raise RuntimeError("call accel.patch_all() before train_mtp, and do not skip the patch 'mtp'")
     target: Any = owner_of_head(model)
     family = target and mtp_family(target)
     if not family or family.head not in [kind.__name__ for kind in type(target).__mro__]:
@@ -61,14 +68,14 @@ def _attach(model: nn.Module, target: Any, new: bool) -> None:
     is_sharded = any(is_fsdp_unit(each) or hasattr(each, "_is_fsdp_managed_module") for each in target.modules())
     if model is not target or is_sharded or hasattr(target, "peft_config"):
         raise ValueError(
-            "train_mtp has to come before PEFT, FSDP or any other wrapper, which would not save or shard the head"
+            "call train_mtp before PEFT, FSDP or any other wrapper, or the MTP head would not be saved or sharded"
         )
     if hasattr(target, "mtp") and not hasattr(target, SETTINGS):
         raise ValueError("train_mtp found a module that another library has put in model.mtp")
     try:
         head = new_head(target) if new else loaded_head(target)
     except Unavailable as error:
-        raise ValueError(f"train_mtp found no MTP head, since {error}. new=True makes one") from error
+        raise ValueError(f"train_mtp found no MTP head, since {error}. Pass new=True to create one") from error
     target.mtp = head.train(target.training)
     config: Any = target.config
     config.get_text_config().mtp_num_hidden_layers = 1
@@ -90,15 +97,27 @@ class _MicroBatches:
 def mtp_loss(
     model: nn.Module, micro_batches: Sequence[Mapping[str, Any]], num_items_in_batch: Tensor | int | None = None
 ) -> Tensor:
-    """The loss of several micro-batches, after `train_mtp`. The model runs on each in turn, and the head once on all.
+    """Computes the loss of several micro-batches, running the MTP head on all of them together.
+
+    The model runs on each micro-batch in turn, and all their activations are held until the backward. A frozen model
+    saves no activations, so this function suits `train_mtp(model, alone=True)` best.
 
     Args:
-        model: It may be wrapped or sharded.
-        micro_batches: The keywords of each forward, with labels.
-        num_items_in_batch: What the summed losses are divided by. The default is the number of their labels.
+        model: A model that `train_mtp` has prepared. It may have been wrapped or sharded since.
+        micro_batches: The keyword arguments of each forward, including `labels`.
+        num_items_in_batch: The number by which the summed token losses are divided. The default is the number of
+            labelled tokens in all micro-batches.
+
+    Returns:
+        The loss as a scalar tensor. It includes the main loss unless the head is trained alone.
+
+    Raises:
+        ValueError: If there is no micro-batch, or one has no labels.
+        RuntimeError: If `patch_all` or `train_mtp` has not been called, or another library has replaced the model's
+            forward.
     """
     if not micro_batches or any(batch.get("labels") is None for batch in micro_batches):
-        raise ValueError("mtp_loss takes one micro-batch or more, each with labels")
+        raise ValueError("mtp_loss needs at least one micro-batch, and labels in each")
     if num_items_in_batch is None:
         counts = [
             (batch.get("shift_labels", batch["labels"][:, 1:]) != batch.get("ignore_index", IGNORED)).sum()
@@ -110,7 +129,10 @@ def mtp_loss(
         with entered(together):
             losses.append(model(**{**batch, "num_items_in_batch": num_items_in_batch, "return_dict": True}).loss)
         if len(together.tokens) != done:
-            raise RuntimeError("mtp_loss needs patch_all(), train_mtp(model), and transformers' own forward")
+            raise RuntimeError(
+                "mtp_loss needs patch_all() and train_mtp(model) to be called first, "
+                "and no other library may replace the forward of the model"
+            )
     return torch.stack(losses).sum()
 
 
@@ -121,7 +143,10 @@ def with_head_loss(model: Any, loss: Any, hidden: Tensor, *inputs: Any, is_a_mea
     """
     head, options = attached_head(model), inputs[-1]
     if is_fsdp_unit(head):
-        raise ValueError("the MTP head cannot be one unit of FSDP2. Shard model.mtp.layers[0], and leave the rest")
+        raise ValueError(
+            "the MTP head cannot be one unit of FSDP2. "
+            "Shard model.mtp.layers[0], and leave the rest of the head to the root unit"
+        )
     settings, together = getattr(model, SETTINGS), current(_MicroBatches) or _MicroBatches(1)
     if settings["alone"]:  # activation checkpointing has the frozen model's embeddings require gradients
         hidden, loss = hidden.detach(), hidden.new_zeros((), dtype=torch.float32)

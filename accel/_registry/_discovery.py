@@ -53,7 +53,7 @@ class Registry:
         except Exception as error:
             raise_if_interruption(error)
             self.broken_plugins[name] = describe(error)
-            warn_once(f"plugin {name} is skipped: {describe(error)}")
+            warn_once(f"the plugin {name} is skipped: {describe(error)}")
         else:
             self.backends[:0] = backends
             self.patches[:0] = patches
@@ -84,7 +84,7 @@ def _collect(hook: pluggy.HookCaller, kind: type) -> list[Any]:
     items = [item for result in hook() for item in result]
     for item in items:
         if not isinstance(item, kind):
-            raise TypeError(f"{hook.name} gave {item!r}, which is no accel.{kind.__name__}")
+            raise TypeError(f"{hook.name} gave {item!r}, which is not an accel.{kind.__name__}")
     return items
 
 
@@ -108,4 +108,6 @@ def _require_known(ops: set[str]) -> None:
 def _require_free(options: list[str]) -> None:
     for name in options:
         if not (name.isidentifier() and name.islower()) or name in _OTHER_OPTIONS:
-            raise Unavailable(f"the opt-in patch {name!r} needs another name, to serve as a keyword of patch_all")
+            raise Unavailable(
+                f"the opt-in patch {name!r} needs another name, which must be a free keyword of patch_all"
+            )

@@ -11,24 +11,26 @@ import torch
 from accel._registry._kernel import Kernel
 
 hookimpl = pluggy.HookimplMarker("accel")
+"""The decorator that marks the functions `accel_backends` and `accel_patches` of a plugin."""
 _hookspec = pluggy.HookspecMarker("accel")
 Capture = Callable[[Callable[[], None], torch.device], Callable[[], None]]
 
 
 @dataclass(frozen=True)
 class Backend:
-    """The kernels for one device type.
+    """A set of kernels for one device type. A plugin returns its backends from `accel_backends`.
 
     Args:
-        name: What `only=`, `skip=` and `status()` call it.
-        device_type: As in `tensor.device.type`.
-        load: Returns the kernels, in order of preference. It runs at first need, so heavy imports belong in it.
-            What it raises is shown by `status()`.
-        note: Returns what `status()` should say of the backend although it is available, or an empty string.
-        graphs: Takes a function and a device, records the function's launches there without running them, and returns
-            what replays them on the same memory. With it, `generate` replays its steps. See `capture_stream`.
-        tf32: Returns the settings, each as `(owner, name)`, that let PyTorch round fp32 inputs on this device type.
-            `accel check` and `accel demo` turn them off while they compare.
+        name: The name of the backend in `only`, `skip` and the status.
+        device_type: The device type that the kernels run on, as in `tensor.device.type`.
+        load: A function that returns the kernels, in order of preference. It runs when the backend is first needed, so
+            slow imports belong in it. If it raises, the backend is unavailable and the status shows the error.
+        note: A function that returns a remark for the status while the backend is available, or an empty string.
+        graphs: A function `(run, device)` that records the kernel launches of `run` without executing them. It returns
+            a function that replays them on the same memory. `generate` uses it to replay decoding steps. See
+            `capture_stream`.
+        tf32: A function that returns the settings that let PyTorch round fp32 inputs on this device type, each as
+            `(owner, name)`. `accel check` and `accel demo` switch them off while they compare results.
     """
 
     name: str
@@ -42,22 +44,24 @@ class Backend:
 
 @dataclass(frozen=True)
 class Patch:
-    """A change that makes one module call accel's ops.
+    """A change that makes one Python module call accel's ops. A plugin returns its patches from `accel_patches`.
 
     Args:
-        name: What `only=`, `skip=` and `status()` call it. Patches of one name are switched together, and share the
-            `opt_in`, `label` and `advice` that any of them has.
-        module: The name of the module to change. The patch waits until that is imported.
-        apply: Takes the module and changes it, or raises. The splices that it makes are one group, which accel undoes
-            as a whole. For any other change, it returns the undo.
-        ops: The ops that it calls. Skipping them all skips the patch.
-        opt_in: It is off unless asked for by its name: `patch_all(name=True)`, `accel run --name` or `ACCEL_OPTIONS`.
-        required: While it is on, a failure to apply it raises, as under `strict`. For what prevents a hang.
-        label: What `status()` calls the work of its ops, such as "norms".
-        advice: Takes a `Status`, and returns a sentence on what to change, or an empty string.
-        tested_with: The newest release that it is known to fit, such as `"trl==1.21.0"`. If it does not fit the
-            installed one, the warning and `status()` name both.
-        without: What the user then loses. It ends the sentence "Without the patch, ...".
+        name: The name of the patch in `only`, `skip` and the status. Patches with the same name are switched on and off
+            together, and share any `opt_in`, `label` and `advice`.
+        module: The name of the module to change. The patch is applied once that module is imported.
+        apply: A function that takes the module and changes it, or raises if it cannot. accel itself undoes the changes
+            made with `splice`, `rewrite` and `reroute`. For any other change, return a function that undoes it.
+        ops: The names of the ops that the patch calls. If all of them are skipped, the patch is skipped too.
+        opt_in: Whether the patch stays off until it is asked for by name, with `patch_all(name=True)`, `accel run
+            --name` or `ACCEL_OPTIONS`.
+        required: Whether a failure to apply the patch raises even without `strict`. Set it if a run could hang without
+            the patch.
+        label: The words for the work of its ops in the "Fused" line of the status, such as "norms".
+        advice: A function that takes a `Status` and returns a sentence on what to change, or an empty string.
+        tested_with: The newest release that the patch is known to fit, such as `"trl==1.21.0"`. If the patch does not
+            fit the installed release, the warning and the status name both releases.
+        without: What the user loses if the patch does not fit. It completes the sentence "Without the patch, ...".
     """
 
     name: str

@@ -12,38 +12,45 @@ from accel._support._log import Unavailable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Gradients = Sequence[Tensor | None]
+"""The return type of a kernel's backward, with a gradient or None for each argument of the op."""
 
 
 class Needs(Protocol):
-    """A backward's keyword `needs`. It has a boolean for each of the op's parameters, as in `needs.weight`."""
+    """The type of the keyword argument `needs`, which tells a kernel's backward which gradients to compute.
+
+    It has a boolean attribute for each parameter of the op, such as `needs.weight`.
+    """
 
     def __getattr__(self, parameter: str) -> bool: ...
 
 
 class NoGain(str):
-    """A reason for refusing a call that stock serves as well. Nothing is lost, so `status()` lists no fallback."""
+    """A reason that `Kernel.refuses` returns when stock is just as fast. The status does not list it as a fallback."""
 
 
 class ForNow(str):
-    """A reason for refusing a call that rests on a setting of the moment. The next call asks again."""
+    """A reason that `Kernel.refuses` returns when it depends on a setting that can change. It is not cached."""
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One way to compute an op on one device type.
+    """An implementation of one op for one device type.
+
+    At its first use, accel compares the kernel with the op's reference on a small input. A kernel that fails this check
+    is switched off.
 
     Args:
-        op: The op's name.
-        forward: Takes the op's arguments and returns new tensors. It changes only those that the op `writes`. Its name
-            is the kernel's in `status()` and in profiles.
-        backward: Takes a gradient for each output, then what the forward `saves`, and the keyword `needs`. It returns
-            one gradient for each of the op's arguments, or None where none is needed. Without a backward, the kernel
-            serves only calls that need no gradient, unless it is `composite`. With a backward, the forward must be
-            marked with `saves`.
-        refuses: Takes the op's arguments, and returns why the kernel cannot serve them, or None. The answer is
-            remembered for their layout, so it must not depend on the values in a tensor.
-        composite: `forward` is made of PyTorch operators or has an `autograd.Function` of its own, so autograd and
-            the compiler follow it by themselves.
+        op: The name of the op.
+        forward: A function that takes the op's arguments and returns new tensors. It may change only the arguments that
+            the op lists in `writes`. Its name identifies the kernel in the status and in profiles.
+        backward: A function that takes a gradient for each output, then the saved values, and the keyword `needs`. It
+            returns a gradient for each argument of the op, or None where none is needed. The forward must declare the
+            saved values with `saves`. A kernel without a backward runs only for calls that need no gradient, unless it
+            is `composite`.
+        refuses: A function that takes the op's arguments, and returns the reason why the kernel does not support them,
+            or None. The answer is cached by dtype, shape and strides, so it must not depend on the values in a tensor.
+        composite: Whether autograd and the compiler can follow `forward` by themselves, because it consists of PyTorch
+            operators or has its own `autograd.Function`.
     """
 
     op: str
@@ -55,15 +62,20 @@ class Kernel:
 
     @property
     def name(self) -> str:
+        """The name of the forward function."""
         return name_of(self.forward)
 
 
 def saves(*names: str) -> Callable[[Function], Function]:
-    """Says what a forward saves for its backward, which gets them in this order.
+    """Declares which values a kernel's forward saves for its backward.
 
     Args:
-        names: Of the op's parameters and outputs. They must include every tensor argument, but for those that the
-            op's `linear` or `sum_of` spares: if the kernel cannot take a gradient, the reference takes it from them.
+        *names: Names of the op's parameters and outputs, in the order in which the backward receives them. They must
+            include every tensor argument, except those that the op's `linear` or `sum_of` makes unnecessary. accel
+            needs them to compute the gradients with the reference when the kernel cannot.
+
+    Returns:
+        A decorator for the forward.
     """
 
     def mark(forward: Function) -> Function:

@@ -48,39 +48,53 @@ def _flags(*args: Any) -> Args:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
-    """A small PyTorch function that defines a result, with the inputs on which kernels are held to it.
+    """The definition of an op: a PyTorch function that gives its result, and the inputs on which kernels are checked.
+
+    Several of the functions below take `make`. Calling `make(*shape)` returns a random tensor on the device and in the
+    dtype under test.
 
     Args:
-        name: What kernels, `only=`, `skip=` and `status()` call it.
-        reference: Defines the result. It rounds as upstream does, and is exact in float64. Its parameters are the
-            op's: tensors first, each annotated as `Tensor`, `Tensor | None`, `float`, `int`, `bool` or `Sequence[int]`.
-        differentiable: The parameters for which kernels give gradients. If another needs one, the reference runs.
-            An op for inference has none.
-        probe: `(make, width, *traits)` gives a small input whose first tensor's last dimension is `width`. A kernel
-            is checked on it at first use.
-        samples: `(make)` gives inputs by name, for `accel check` and the tests. The first is the most usual.
-        outputs: The names of the results. With several, they are a tuple.
-        validate: Takes the op's arguments, and raises if their shapes do not fit together.
-        indices: The tensors that hold integers or booleans.
-        writes: The tensors that an op for inference changes in place, such as a cache. They count among its results
-            in every check, and `torch.compile` gets the reference.
-        random: The result is drawn from the device's default generator, and depends on no tensor's values. A kernel
-            must draw just what the reference would, and leave the generator in the same state. `torch.compile` gets
-            the reference.
-        uses_sdpa: The reference calls SDPA, whose error depends on the kernel that PyTorch picks. So checks compute it
-            in fp32 on the host, round only its results, and allow twice that error, or in gradients three times.
-        traits: Takes the op's arguments, and gives what besides dtypes and width may send a kernel down another path.
-            Each combination is checked apart. By default, the boolean arguments.
-        bad_inputs: `(make)` gives inputs by name that `validate` must refuse, for the tests.
-        workloads: `(widths)` gives, by label, functions `(make, tokens)` for the input that a model of those widths
-            has. `accel bench ops` times them.
-        linear: Output i is linear in argument i, so a kernel need not save the differentiable arguments.
-        sum_of: Two arguments whose sum is the last output. A kernel may save that in their place.
-        read_for: For an argument that only some gradients depend on, the arguments whose gradients those are. While
-            none of them is needed, it is not saved, and the backward gets zeros in its shape.
-        optional: Stock is as good as the reference, so patches call the op only where `is_offered`.
-        built_from: Other ops from which `composition` makes the result, on a device with no kernel for this one.
-        composition: Takes a function for each op of `built_from`, then the op's arguments.
+        name: The name of the op in kernels, `only`, `skip` and the status.
+        reference: The function that defines the result. It must round as the replaced code does, and be exact in
+            float64. Its parameters are those of the op, with the tensors first. Annotate each as `Tensor`, `Tensor |
+            None`, `float`, `int`, `bool` or `Sequence[int]`.
+        differentiable: The parameters for which kernels compute gradients. If another parameter needs a gradient, the
+            reference runs. It is empty for an inference-only op.
+        probe: A function `(make, width, *traits)` that returns small arguments for the check at a kernel's first use.
+            The last dimension of the first tensor must be `width`.
+        samples: A function `(make)` that returns named sets of arguments for `accel check` and the tests. The most
+            common case comes first.
+        outputs: The names of the results. An op with several results returns a tuple.
+        validate: A function that takes the op's arguments, and raises if their shapes do not fit together.
+        indices: The tensor parameters that hold integers or booleans.
+        writes: The tensor parameters that an inference-only op changes in place, such as a cache. Checks compare them
+            along with the results. Under `torch.compile`, the reference runs.
+        random: Whether the result is drawn from the device's default generator, regardless of the values in any tensor.
+            A kernel must draw exactly what the reference would, and leave the generator in the same state. Under
+            `torch.compile`, the reference runs.
+        uses_sdpa: Whether the reference calls SDPA, whose error depends on the kernel that PyTorch picks. Checks then
+            compute the reference in fp32 on the host and round only its results. They allow twice that error, or three
+            times in gradients.
+        traits: A function that takes the op's arguments, and returns the properties besides dtypes and width that can
+            select another code path in a kernel. Each combination is checked separately. The default returns the
+            boolean arguments.
+        bad_inputs: A function `(make)` that returns named sets of arguments that `validate` must reject, for the tests.
+        workloads: A function `(widths)` that returns the cases that `accel bench ops` times for a model of those
+            widths. Each maps a label to a function `(make, tokens)` that returns the arguments.
+        linear: Whether output i is linear in argument i, so that a kernel need not save the differentiable arguments.
+        sum_of: Two parameters whose sum is the last output. A kernel may save that output instead of them.
+        read_for: A mapping from a parameter to the parameters whose gradients depend on it. While none of those
+            gradients is needed, the argument is not saved, and the backward receives zeros of its shape.
+        optional: Whether the reference gains nothing over stock. Patches then call the op only where `is_offered` is
+            true.
+        built_from: The names of the ops from which `composition` builds the result on a device that has no kernel for
+            this op.
+        composition: A function that takes a function for each op of `built_from`, followed by this op's arguments.
+
+    Raises:
+        TypeError: If the parameters of `reference` are not annotated or ordered as described.
+        ValueError: If a field names an unknown tensor, an output has the name of a parameter, or the op is both
+            differentiable and writes to its arguments.
     """
 
     name: str

@@ -10,12 +10,19 @@ from accel._report._refusal import CAUSES, Refusal
 
 @dataclass(frozen=True)
 class Model:
-    """A patched model that has run."""
+    """A patched model that has run.
 
-    module: str  # of its class
+    Attributes:
+        module: The Python module that defines the model's class.
+        device: The device that the model ran on, or an empty string if it ran compiled.
+        dtype: The model's dtype, such as `"bfloat16"`, or `"compiled"` if it ran compiled.
+        within: The class name of an unsupported model that contains this one, or an empty string.
+    """
+
+    module: str
     device: str
     dtype: str
-    within: str = ""  # the class of a model that accel does not know, if this one is a part of it
+    within: str = ""
 
 
 class Record:
@@ -41,12 +48,18 @@ def note_run(name: str, module: str = "") -> None:
 
 
 def note_refusal(name: str, refusal: Refusal | None, device: object = "") -> bool:
-    """Lists a fallback in `status()`, if there is a refusal, and says whether there is. A splice does this by itself.
+    """Lists a fallback in the status. `splice` does this by itself for the refusals of its guards.
 
     Args:
-        name: Of the patch or op that falls back.
-        refusal: What a guard returned.
-        device: Where, if that matters.
+        name: The name of the patch or op that falls back.
+        refusal: The result of a guard. If it is None, nothing is listed.
+        device: The device, if the fallback is specific to one.
+
+    Returns:
+        Whether there was a refusal.
+
+    Raises:
+        ValueError: If the cause of the refusal is unknown.
     """
     if refusal is None:
         return False

@@ -24,12 +24,14 @@ HARMLESS = ("no gain", "absent", "not asked for", "switched off")
 
 
 class Refusal(NamedTuple):
-    """Why a fast path does not run. A guard returns one or None, and a patch raises `Unavailable(refusal)`.
+    """The reason why a fast path does not run. The status shows it as `name (cause): subject predicate`.
+
+    A guard returns a refusal or None. A patch that cannot be applied raises `Unavailable(refusal)`.
 
     Args:
-        cause: What programs go by. docs/start/troubleshooting.md lists the causes.
-        subject: What the cause lies in, such as "the input" or a module's name.
-        predicate: The rest of the sentence, such as "has a forward hook". It names that one cause.
+        cause: The category, such as `"hooked"`. docs/start/troubleshooting.md lists the causes.
+        subject: What the reason is about, such as "the input" or the name of a module.
+        predicate: The rest of the clause, such as "has a forward hook", without a full stop.
     """
 
     cause: Cause

@@ -20,7 +20,7 @@ def note_hidden_methods(model: nn.Module) -> None:
                 continue
             if not stands_for_its_own(module, name, "bypass"):
                 method = f"{type(module).__name__}.{name}"
-                own = f"has its own {name}, from {author_of(theirs)}, which is not fused unless it calls its class's"
+                own = f"has its own {name} from {author_of(theirs)}, which is fused only if it calls the original"
                 note_refusal(method, Refusal("replaced", "an instance", own))
 
 

@@ -180,7 +180,7 @@ def _refuse(patch: Patch, error: Exception, may_raise: bool) -> None:
     refusal = _refused[patch] = explained(patch, refusal_in(error, "the patch"))
     if refusal.cause == "absent":  # the installed code lacks what the patch is for
         return
-    message = f"patch {patch.name} cannot be applied to {patch.module}: {refusal}"
+    message = f"the patch {patch.name} cannot be applied to {patch.module}: {refusal}"
     if may_raise and _request and (_request.strict or patch.required):
         raise RuntimeError(f"accel: {message}") from error
     warn_once(message)

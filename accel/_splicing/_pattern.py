@@ -31,7 +31,7 @@ def filled(template: list[ast.stmt], statements: list[ast.stmt]) -> list[ast.stm
     tree = ast.Module(template, [])
     gaps = [(block, i) for block in _blocks(tree) for i, node in enumerate(block) if _is_gap(node)]
     if len(gaps) != 1:
-        raise ValueError(f"a template needs one `...` for upstream's statements, and this has {len(gaps)}")
+        raise ValueError(f"a template needs one `...` for the original statements, but this one has {len(gaps)}")
     block, index = gaps[0]
     block[index : index + 1] = statements
     return tree.body

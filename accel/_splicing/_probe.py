@@ -76,7 +76,7 @@ class Probe:
                 differs = f"does not agree with accel's code on a small input ({describe(error)})"
                 refusal = explained(self._patch, Refusal("replaced", self._subject, differs))
                 self._verdicts[device, variant] = refusal
-                warn_once(f"patch {self._patch.name} falls back: {refusal}")
+                warn_once(f"the patch {self._patch.name} falls back: {refusal}")
         return self._verdicts[device, variant]
 
     def _compare(self, device: torch.device, args: tuple[Any, ...]) -> None:
@@ -84,7 +84,7 @@ class Probe:
         with _Isolated():  # type: ignore[no-untyped-call]
             ours, theirs = self._run(draws, *args)
             if differing := ours.keys() ^ theirs.keys():
-                raise Unavailable(f"only one of them gives {min(differing)}")
+                raise Unavailable(f"only one of the two returns {min(differing)}")
             for name in theirs:
                 _require_close(name, ours[name], theirs[name])
             weights = {name: draws.constants(*t.shape) for name, t in theirs.items() if isinstance(t, Tensor)}
@@ -120,7 +120,7 @@ class _Isolated(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "c10d" in func.namespace:
-            raise Unavailable(f"it reaches other ranks, by {func}")
+            raise Unavailable(f"it communicates with other ranks through {func}")
         if torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None:
-            raise Unavailable(f"it draws random numbers, by {func}")
+            raise Unavailable(f"it draws random numbers through {func}")
         return func(*args, **kwargs)

@@ -19,7 +19,7 @@ def require_statements(module: ModuleType, path: str, *patterns: Pattern) -> Fun
     for options in map(alternatives, patterns):
         if not any(_pattern.nodes(_source.definition(function), each) for each in options):
             start = options[0].strip().splitlines()[0]
-            raise Unavailable(Refusal("replaced", path, f"lacks the statements that start `{start}`"))
+            raise Unavailable(Refusal("replaced", path, f"lacks the statements that start with `{start}`"))
     return function
 
 
@@ -32,7 +32,9 @@ def require_confined(module: ModuleType, path: str, value: str, *patterns: str) 
     deleted = [target for node in ast.walk(stock) if isinstance(node, ast.Delete) for target in node.targets]
     uses = [*_pattern.nodes(stock, value), *(node for node in changed + deleted if ast.unparse(node) == value)]
     if new := [getattr(node, "lineno", 0) for node in uses if node not in known]:
-        raise Unavailable(Refusal("replaced", path, f"uses {value} in a new way, in line {min(new)}"))
+        raise Unavailable(
+            Refusal("replaced", path, f"uses {value} in a way that accel does not know, in line {min(new)}")
+        )
     return function
 
 
@@ -43,7 +45,7 @@ def require_no_effects(module: ModuleType, path: str) -> FunctionType:
         if not isinstance(node, ast.Expr | ast.Attribute | ast.Subscript) or _root(node) != "self":
             continue
         if isinstance(node, ast.Expr) or not isinstance(node.ctx, ast.Load):
-            raise Unavailable(Refusal("replaced", path, f"may change its instance, in line {node.lineno}"))
+            raise Unavailable(Refusal("replaced", path, f"may change the state of self, in line {node.lineno}"))
     return function
 
 

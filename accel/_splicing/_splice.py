@@ -2,6 +2,8 @@
 
 The function object stays upstream's, with its signature and decorators, so models that already exist are reached.
 The result depends on which splices are in a function, and not on the order in which they came.
+
+The helpers that the new code calls are added to the function's module as `_accel_*` globals, and stay after an undo.
 """
 
 import ast
@@ -121,7 +123,7 @@ def _wrap_statements(tree: ast.FunctionDef, splices: Sequence[Splice]) -> None:
         shared = set(inner.statements) & set(outer.statements)
         if shared and (each.is_guarded or len(shared) < len(inner.statements)):
             raise Unavailable(
-                Refusal("unsupported", each.function.__qualname__, "has statements that two patches want")
+                Refusal("unsupported", each.function.__qualname__, "has statements that two patches try to replace")
             )
     # What stands for each of stock's statements so far. The first of a match stands for them all.
     standing = {statement: [statement] for match, _ in matches for statement in match.statements}
@@ -150,7 +152,7 @@ def find_once(tree: ast.FunctionDef, patterns: Sequence[str], path: str) -> _pat
     matches = [match for pattern in patterns for match in _pattern.find(tree, pattern)]
     if len(matches) != 1:
         start = patterns[0].strip().splitlines()[0]
-        count = f"has the statements to fuse {len(matches)} times, not once. They start `{start}`"
+        count = f"has {len(matches)} matches instead of one for the statements to fuse, which start with `{start}`"
         raise Unavailable(Refusal("replaced", path, count))
     return matches[0]
 
@@ -165,6 +167,6 @@ def _compile(source: str, function: FunctionType, stock: CodeType, lines_above: 
     codes = _source.code_objects(compile(tree, filename, "exec", dont_inherit=True))
     code = next(code for code in codes if code.co_name == stock.co_name)  # annotations have code too, from 3.14
     if code.co_freevars != stock.co_freevars:
-        predicate = "uses an enclosing scope, which a splice cannot keep"
+        predicate = "uses variables of an enclosing function, so accel cannot patch it"
         raise Unavailable(Refusal("unsupported", function.__qualname__, predicate))
     return code

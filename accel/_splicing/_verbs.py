@@ -36,23 +36,35 @@ def splice(
     helpers: Mapping[str, object],
     optional: bool = False,
 ) -> Change:
-    """Runs `fused` in place of some of a function's statements, while all that it skips is stock and nothing refuses.
+    """Makes a function run a fused statement in place of some of its own statements, whenever that is safe.
+
+    The original statements stay in the function. They run if any code that the fusion would skip has been replaced, if
+    `guard` is false, or if `refuses` gives a refusal.
 
     Args:
         module: The module that defines the function.
-        path: The function's name in it, such as `"Qwen3MLP.forward"`.
-        pattern: The whole statements to replace, or alternatives, which must match exactly once. A name in capitals
-            stands for one variable, never a longer expression, and the other strings may use it. Without a
-            pattern, the whole body is replaced.
-        fingerprint: The known versions of the function. If any are given it must be one of them, and all that it
-            calls counts as skipped, not only what the statements call.
-        also_skips: Callees that the statements find at run time, each as `(owner, name)`. They too must be stock.
-        guard: An expression in the function's own variables: whether the call is one that the fusion is for.
-        otherwise: What `status()` says once `guard` has not held. Without it, that is no fallback.
-        refuses: An expression that follows `guard`, and gives None or the `Refusal` that `status()` then lists.
-        fused: One statement, which leaves behind what the replaced ones would. Keep the logic in a helper.
-        helpers: The names that these strings use, apart from the function's own, with their values.
-        optional: Does nothing in a release that lacks the statements.
+        path: The name of the function in that module, such as `"Qwen3MLP.forward"`.
+        pattern: The source of the whole statements to replace, or a list of alternatives. There must be exactly one
+            match. A name in capitals matches one variable, never a longer expression, and the other strings may use
+            that name. Without a pattern, the whole body is replaced.
+        fingerprint: The known versions of the function. If any are given, the function must be one of them, and
+            everything that it calls is checked for replacements, not only what the statements call.
+        also_skips: Further functions to check for replacements, each as `(owner, name)`. List those that the statements
+            look up at run time.
+        guard: An expression in the variables of the function, which says whether the fusion applies to this call.
+        otherwise: The reason that the status shows if `guard` is false. Without it, no fallback is listed.
+        refuses: An expression that is evaluated after `guard`. It gives None, or a `Refusal` for the status to list.
+        fused: One statement that has the same effect as the replaced statements. Keep its logic in a helper.
+        helpers: The values of the names that these strings use, apart from the names of the function itself.
+        optional: Whether to do nothing, instead of raising, if the function lacks the statements.
+
+    Returns:
+        A callable that undoes the change.
+
+    Raises:
+        Unavailable: If the function is missing, replaced or of an unknown version, or the pattern does not match
+            exactly once.
+        NameError: If one of the strings uses an undefined name.
     """
     if optional and not contains(module, path, pattern):
         return Change()
@@ -101,16 +113,25 @@ def rewrite(
     helpers: Mapping[str, object],
     optional: bool = False,
 ) -> Change:
-    """Adds a call before, after or around some of a function's statements, which all still run.
+    """Adds code before, after or around some statements of a function. The original statements still run.
 
     Args:
         module: The module that defines the function.
-        path: The function's name in it.
-        pattern: The statements, as for `splice`. They may be those of other splices too, or include them.
-        fingerprint: The known versions of the function. If any are given it must be one of them.
-        template: What takes their place, with `...` where they go, as in `"with timed(): ..."`.
-        helpers: The names that the template uses, apart from the function's own, with their values.
-        optional: Does nothing in a release that lacks the statements.
+        path: The name of the function in that module.
+        pattern: The statements, as for `splice`. They may equal or contain the statements that other splices match.
+        fingerprint: The known versions of the function. If any are given, the function must be one of them.
+        template: The new code, with `...` where the original statements go, as in `"with timed(): ..."`.
+        helpers: The values of the names that the template uses, apart from the names of the function itself.
+        optional: Whether to do nothing, instead of raising, if the function lacks the statements.
+
+    Returns:
+        A callable that undoes the change.
+
+    Raises:
+        Unavailable: If the function is missing, replaced or of an unknown version, or the pattern does not match
+            exactly once.
+        NameError: If the template uses an undefined name.
+        ValueError: If the template does not have exactly one `...`.
     """
     if optional and not contains(module, path, pattern):
         return Change()
@@ -120,16 +141,23 @@ def rewrite(
 def reroute(
     module: ModuleType, path: str, helpers: Mapping[str, Callable[..., object]], *, optional: bool = False
 ) -> Change:
-    """Turns each `callee(*args)` into `helper(callee, *args)`, in the other splices' statements too.
+    """Redirects calls inside a function, so that each `callee(*args)` becomes `helper(callee, *args)`.
 
-    If several patches reroute one call, a helper's `callee` may lead to another's helper.
+    Calls in the statements that other splices add are redirected too. If several patches reroute the same call, the
+    `callee` that one helper receives may lead to the next helper.
 
     Args:
         module: The module that defines the function.
-        path: The function's name in it.
-        helpers: By the callee as the function spells it, such as `"self.norm"`. For a call with keywords alone, that
-            is `"self.model(**)"`. At least one must occur.
-        optional: Does nothing in a release that has none of the calls.
+        path: The name of the function in that module.
+        helpers: The helper for each callee, keyed as the source spells the callee, such as `"self.norm"`. For a call
+            that has only keyword arguments, write `"self.model(**)"`.
+        optional: Whether to do nothing, instead of raising, if the function has none of the calls.
+
+    Returns:
+        A callable that undoes the change.
+
+    Raises:
+        Unavailable: If the function is missing or replaced, or has none of the calls.
     """
     function = _source.locate(module, path)
     stock = _source.definition(function)

@@ -14,7 +14,7 @@ _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(
-        "accel needs PyTorch and leaves the choice of build to you: install the one for your device, "
+        "accel needs PyTorch, which is not installed. Install the build for your device, "
         "or install accel with its `demo` extra",
         name="torch",
     )

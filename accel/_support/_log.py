@@ -22,7 +22,10 @@ def describe(error: BaseException) -> str:
 
 
 class Unavailable(RuntimeError):
-    """Something accel would use is absent or unfamiliar. Its argument is a `Refusal`, or else a message."""
+    """The error for a backend's `load` or a patch to raise when something that it needs is missing or unknown.
+
+    Its argument is a `Refusal` or a message, which the status shows.
+    """
 
 
 def rank() -> int:

@@ -25,7 +25,9 @@ def require(module: str) -> ModuleType:
         return importlib.import_module(module)
     except Exception as error:
         cause = root_cause(error)
-        hint = "; see the extras in accel's usage page" if isinstance(cause, ModuleNotFoundError) else ""
+        hint = (
+            "; docs/start/install.md lists the extras that install it" if isinstance(cause, ModuleNotFoundError) else ""
+        )
         raise Unavailable(f"{module} cannot be imported ({describe(cause)}){hint}") from error
 
 

@@ -1,6 +1,7 @@
-"""Keep text that came from a file from acting on a terminal or a Markdown page."""
+"""Put counts and lists into words, and keep text from a file from acting on a terminal or a Markdown page."""
 
 import re
+from collections.abc import Iterable
 
 # Control codes, what breaks or reorders a line, and what UTF-8 or XML cannot hold.
 _ACTIVE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -13,6 +14,16 @@ _MARKUP = re.compile(
     """,
     re.VERBOSE,
 )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def in_words(items: Iterable[str]) -> str:
+    """As in "a, b and c"."""
+    listed = list(items)
+    return " and ".join(filter(None, [", ".join(listed[:-1]), *listed[-1:]]))
 
 
 def printable(text: str, keep: str = "") -> str:

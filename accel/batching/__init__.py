@@ -1,4 +1,7 @@
-"""Multimodal batches without padding. Nothing here needs a model, a device or `patch_all()`."""
+"""Builds multimodal batches without padding, by packing several samples into one row.
+
+Nothing here needs a loaded model, a device or `accel.patch_all()`.
+"""
 
 from accel.batching._collator import Collator
 from accel.batching._pack import pack

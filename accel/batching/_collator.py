@@ -19,11 +19,31 @@ _ANSWER_START, _ANSWER_END = "<|im_start|>assistant", "<|im_end|>"
 
 
 class Collator:
-    """A `data_collator` or `collate_fn` that labels, truncates and packs the processor's outputs.
+    """Labels, truncates and packs samples. Use it as a `data_collator` or a `collate_fn`.
 
-    A sample's own labels are kept. Any other is labelled on the assistant's answers, or without `answers_only`
-    on all its text. `max_length` is for each sample. With `fixed_length`, each has a row of its own, padded on
-    the right to `max_length`. Labels are never shifted.
+    Call it with a list of samples, each the processor's output for one conversation. It returns the keyword arguments
+    for the model's forward, as `pack` does, and raises `ValueError` for a sample that it cannot use.
+
+    A sample that has `labels` keeps them. Other samples get labels for the assistant's answers, including the end token
+    of each answer. Labels are never shifted, because the model shifts them.
+
+    Args:
+        config: The model's config object.
+        processor: The model's processor or tokenizer.
+        answers_only: Whether to label only the assistant's answers. If it is false, all text tokens are labelled.
+        max_length: The most tokens that one sample may keep. If the limit falls inside an image, video or audio clip,
+            the sample ends before that item. By default, nothing is truncated.
+        fixed_length: Pads each sample on the right to `max_length` instead of packing, which gives a batch of shape
+            `[samples, max_length]`.
+
+    Raises:
+        ValueError: If `max_length` is not a positive integer, `fixed_length` is set without it, or the model is not
+            supported.
+
+    Example::
+
+        collator = accel.batching.Collator(model.config, processor, max_length=4096)
+        loss = model(**collator(samples)).loss
     """
 
     def __init__(
@@ -49,6 +69,20 @@ class Collator:
         self._padding = tokenizer.pad_token_id or 0  # it is masked, so any text token will do
 
     def __call__(self, samples: Iterable[Batch]) -> dict[str, Any]:
+        """Turns a list of samples into one batch.
+
+        Args:
+            samples: The processor's output for each sample, optionally with `labels`.
+
+        Returns:
+            The keyword arguments for the model's forward, including `labels`. Unless `fixed_length` is set, they have
+            the form that `pack` returns.
+
+        Raises:
+            TypeError: If `samples` is not a list of the processor's outputs.
+            ValueError: If a sample is inconsistent, has no answer to label, or starts with an image, video or audio
+                clip that is longer than `max_length`. The message names the sample.
+        """
         ready = [self._shortened(self._labelled(sample)) for sample in read_all(samples, self._config)]
         return self._in_rows(ready) if self._fixed_length else in_one_row(ready, self._config)
 
@@ -60,8 +94,8 @@ class Collator:
             wanted &= self._answers(sample.ids)
             if not wanted.any():
                 raise ValueError(
-                    f"{sample.name} has no answer, which would follow {_ANSWER_START!r}. "
-                    "Apply the chat template, give it labels, or pass answers_only=False"
+                    f"{sample.name} has no answer to label: no text follows {_ANSWER_START!r}. "
+                    "Apply the chat template, give the sample labels, or pass answers_only=False"
                 )
         return replace(sample, labels=sample.ids.masked_fill(~wanted, IGNORED))
 
@@ -78,7 +112,9 @@ class Collator:
     def _shortened(self, sample: Sample) -> Sample:
         short = truncated(sample, self._max_length, self._config) if self._max_length else sample
         if short is not sample and short.labels is not None and (short.labels[1:] == IGNORED).all():
-            warn_once(f"max_length={self._max_length} leaves some samples with no label, so they teach nothing")
+            warn_once(
+                f"max_length={self._max_length} leaves some samples with no label, so they add nothing to the loss"
+            )
         return short
 
     def _in_rows(self, samples: Sequence[Sample]) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def grids(batch: Batch, medium: str) -> Tensor:
         raise ValueError(f"{key} must be rows of frames, height and width, not of the shape {list(found.shape)}")
     found = found.cpu().reshape(-1, 3)
     if len(absurd := found[(found < 0).any(1) | (found.clamp(min=1).double().prod(1) > _MOST_PATCHES)]):
-        raise ValueError(f"{key} has {absurd[0].tolist()}, which no {medium} makes")
+        raise ValueError(f"{key} has {absurd[0].tolist()}, which is not a possible {medium} grid")
     return found
 
 

@@ -26,17 +26,32 @@ class Whole(dict[str, Any]):
             return
         if positions.shape[:2] not in ((3, *ids.shape[:1]), (4, *ids.shape[:1])):
             raise ValueError(
-                "a batch from accel.batching cannot be cut or joined by rows, as accelerate does for an "
-                "IterableDataset. Pass dispatch_batches=False in accelerator_config, or in DataLoaderConfiguration"
+                "a batch from accel.batching cannot be split or concatenated along its first dimension, which "
+                "accelerate does for an IterableDataset. "
+                "Pass dispatch_batches=False in accelerator_config, or in DataLoaderConfiguration"
             )
 
 
 def pack(samples: Iterable[Batch], config: Any) -> dict[str, Any]:
-    """The keyword arguments of one forward without padding, from the processor's output for each sample.
+    """Packs several samples into one row, for a forward pass without padding.
 
-    No sample attends to another, and none is asked to predict the next one's first token. Pass them on as
-    they are: with an attention mask or a cache, transformers lets the samples see each other, and a patched model
-    raises.
+    No sample attends to another, and none is trained to predict the first token of the next. Pass the result to the
+    model unchanged. If you add an attention mask or a KV cache, transformers lets the samples attend to each other, and
+    a patched model raises an error.
+
+    Args:
+        samples: The processor's output for each sample. Either all of them or none may have `labels`. Any padding is
+            removed.
+        config: The model's config object.
+
+    Returns:
+        The keyword arguments for the model's forward. `input_ids` and any `labels` have the shape `[1, tokens]`, and
+        `position_ids` has the shape `[4, 1, tokens]`. The pixels, grids and audio of the samples are concatenated.
+
+    Raises:
+        TypeError: If `samples` is not a list of the processor's outputs.
+        ValueError: If the model is not supported, a sample is inconsistent, only some samples have labels, or the
+            installed transformers cannot keep these samples apart.
     """
     config = packable(config)
     return in_one_row(read_all(samples, config), config)
@@ -60,8 +75,8 @@ def _require_separate_audio(samples: Sequence[Sample], config: Any) -> None:
     heard = [sample.name for sample in samples if "input_features" in sample.media]
     if heard[1:] and transformers_release() < (5, 17) and "flash" not in str(config.audio_config._attn_implementation):
         raise ValueError(
-            f"{heard[0]} and {heard[1]} both have audio, and older audio towers let clips attend to each other: "
-            "use transformers 5.17 or later, or FlashAttention"
+            f"{heard[0]} and {heard[1]} both have audio, and this release's audio encoder lets clips attend to each "
+            "other. Use transformers 5.17 or later, or FlashAttention"
         )
 
 

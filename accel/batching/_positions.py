@@ -13,9 +13,20 @@ from accel.batching._values import Batch, integers, numbers
 
 
 def position_ids(config: Any, batch: Batch) -> Tensor:
-    """The mRoPE ids of a processor's batch, as [time, height and width; sample; token], with 0 for padding.
+    """Computes the multimodal RoPE (mRoPE) position ids of a batch, without the model.
 
-    They are int64, or for Qwen3-Omni fp32 that ignores a cast to half precision, such as FSDP2's.
+    Args:
+        config: The model's config object.
+        batch: The processor's output, with `input_ids` of shape `[batch, length]` and any attention mask and grids.
+
+    Returns:
+        The time, height and width positions, of shape `[3, batch, length]`, on the device of `input_ids`. Padding gets
+        0. The dtype is int64, except for Qwen3-Omni. Its positions are fp32, and they ignore a cast to half precision
+        such as FSDP2 applies to inputs.
+
+    Raises:
+        ValueError: If the model is not supported, `input_ids` is missing or has the wrong shape, or the placeholder
+            tokens do not match the grids.
     """
     ids, mask = integers(batch, "input_ids"), integers(batch, "attention_mask")
     if ids is None:
@@ -64,5 +75,5 @@ def _first_mismatch(config: Any, batch: Batch, ids: Tensor, real: Tensor) -> Irr
         for edge, size in zip_longest(edges, sizes.tolist()):
             row, first, _, end = edge or (len(ids) - 1, 0, 0, 0)
             if end - first != (size or 0):
-                return Irregular(row, f"has {end - first} {medium} placeholders where its grid makes {size or 0}")
+                return Irregular(row, f"has {end - first} {medium} placeholders, but its grid makes {size or 0}")
     return Irregular(0, "is in a batch that has an empty grid, or an image of several frames")

@@ -82,7 +82,7 @@ def _read_tokens(name: str, inputs: Batch) -> tuple[Tensor, Tensor | None]:
     with _naming(name):
         sign = _sign_of_packing(inputs, mask)
     if sign:  # read as one, they would attend to each other
-        raise ValueError(f"{name} is several samples in one row, by its {sign}: give them one by one")
+        raise ValueError(f"{name} is already packed, judging by its {sign}. Pass its samples one by one")
     return ids[real], None if labels is None else labels[real]
 
 

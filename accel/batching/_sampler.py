@@ -18,13 +18,32 @@ _LARGEST_COUNT = 1 << 40  # so that no sum overflows
 
 
 class TokenBudgetSampler(Sampler[list[int]]):
-    """A `batch_sampler` whose batches each cost at most `budget` tokens. An epoch has every sample exactly once.
+    """A `batch_sampler` that fills each batch up to a budget of tokens, instead of a fixed number of samples.
 
-    `lengths` has each sample's tokens, placeholders included. `patches` has its rows of `pixel_values` and
-    `pixel_values_videos`, which count as the tokens that take as much arithmetic in the model of `config`.
+    An epoch contains every sample exactly once, and all epochs have the same number of steps. Each step has one batch
+    for each rank, and those batches take about equal work. Iterating yields each batch as a list of sample indices, and
+    `len` gives the number of batches that it yields.
 
-    Each step has a batch for each of `ranks`, of about equal work. With `rank`, it yields that rank's. Without,
-    it yields every rank's in turn, which is what accelerate and `Trainer` expect, as they shard it themselves.
+    Args:
+        lengths: The number of tokens in each sample, including image, video and audio placeholders, in the order of the
+            data set.
+        budget: The most that one batch may cost, in tokens.
+        patches: The number of image and video patches in each sample, which are the rows of `pixel_values` and
+            `pixel_values_videos`. They cost as much as the number of text tokens that take the same arithmetic.
+        config: The model's config, which gives the cost of patches and of attention. It is required with `patches`.
+        ranks: The number of data-parallel ranks.
+        rank: The rank whose batches to yield. By default, the batches of all ranks are yielded in turn. Keep the
+            default under accelerate and `Trainer`, which shard the sampler themselves.
+        seed: The seed for shuffling. It must be the same on every rank.
+
+    Raises:
+        ValueError: If an argument is invalid, one sample exceeds the budget, or the samples cannot give every rank the
+            same number of batches.
+
+    Example::
+
+        sampler = accel.batching.TokenBudgetSampler(lengths, budget=8192)
+        loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=collator)
     """
 
     def __init__(
@@ -47,7 +66,7 @@ class TokenBudgetSampler(Sampler[list[int]]):
         if rank is not None and rank not in range(ranks):
             raise ValueError(f"rank must be from 0 to {ranks - 1} when ranks is {ranks}, not {rank!r}")
         if patches is not None and config is None:
-            raise ValueError("patches needs the model's config, to weigh them against tokens")
+            raise ValueError("pass the model's config along with patches, so that their cost can be estimated")
         tokens = _counts("lengths", lengths, least=1)
         vision = torch.zeros_like(tokens) if patches is None else _counts("patches", patches, least=0)
         if len(vision) != len(tokens):
@@ -55,15 +74,17 @@ class TokenBudgetSampler(Sampler[list[int]]):
 
         per_patch, per_pair = (0.0, 0.0) if config is None else rates(config)
         if vision.any() and not per_patch:
-            raise ValueError("there are patches, but the config has no Qwen vision tower to weigh them by")
+            raise ValueError(
+                "there are patches, but the config has no Qwen vision encoder from which to estimate their cost"
+            )
         self._costs = tokens + (vision.double() * per_patch).ceil().long()
         self._work = self._costs + tokens.double() ** 2 * per_pair
         if over := (self._costs > budget).nonzero().flatten().tolist():
             first, *rest = over
-            others = f" Others over it: {len(rest)}, such as {rest[:5]}." if rest else ""
+            others = f" Other samples exceed it too ({len(rest)} in all), such as {rest[:5]}." if rest else ""
             raise ValueError(
-                f"sample {first} costs {self._costs[first]} tokens ({tokens[first]}, and {vision[first]} patches), "
-                f"which exceeds the budget of {budget}.{others}"
+                f"sample {first} costs {self._costs[first]} tokens ({tokens[first]} tokens and "
+                f"{vision[first]} patches), which exceeds the budget of {budget}.{others}"
             )
         self._ranks, self._rank, self._seed, self._epoch = ranks, rank, seed, 0
         # Planned once, by cost alone, so that every epoch has the same number of steps.
@@ -71,11 +92,16 @@ class TokenBudgetSampler(Sampler[list[int]]):
         self._sizes = self._slots.bincount()
 
     def set_epoch(self, epoch: int) -> None:
+        """Selects the shuffle of an epoch. In your own training loop, call it on every rank before each epoch.
+
+        Args:
+            epoch: The number of the epoch.
+        """
         self._epoch = int(epoch)
 
     @property
     def sampler(self) -> "TokenBudgetSampler":
-        """Where accelerate looks for `set_epoch` once it has sharded a batch sampler."""
+        """This sampler itself. accelerate looks here for `set_epoch` after it has sharded a batch sampler."""
         return self
 
     def __len__(self) -> int:
@@ -117,9 +143,9 @@ def _estimated_rates(config: Any) -> tuple[float, float]:
 def _counts(name: str, values: Sequence[int] | Tensor, least: int) -> Tensor:
     rule = f"{name} must hold one integer for each sample"
     if isinstance(values, Mapping | Set | Number) or values is None or getattr(values, "ndim", 1) != 1:
-        raise ValueError(f"{rule}, in the data set's order, as a list or a column: this is {reprlib.repr(values)}")
+        raise ValueError(f"{rule}, in the data set's order, as a list or a column, but it is {reprlib.repr(values)}")
     if not (items := as_list(values)):
-        raise ValueError(f"{rule}, and there must be a sample")
+        raise ValueError(f"{rule}, but it is empty")
     are_plain = set(map(type, items)) == {int} and max(map(abs, items)) < _LARGEST_COUNT  # the quick and usual case
     counts = items if are_plain else list(map(_count, items))
     if None in counts:

@@ -1,4 +1,7 @@
-"""The arithmetic in a model's step, and the share of a device's peak that a run achieves."""
+"""Counts the floating-point operations (FLOPs) of a step, and computes model FLOPs utilisation (MFU).
+
+MFU is the fraction of a device's peak throughput that a run achieves. Nothing here needs `accel.patch_all()`.
+"""
 
 from typing import TYPE_CHECKING, Any
 

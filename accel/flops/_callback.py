@@ -17,14 +17,26 @@ _TOWERS = {"frozen_vision": "visual", "frozen_audio": "audio_tower"}
 
 
 class MFUCallback(TrainerCallback):  # type: ignore[misc]
-    """Adds `tokens_per_second` and `mfu` to `Trainer`'s logs, for all ranks together, before any logger reads them.
+    """A callback that adds `tokens_per_second` and `mfu` to the logs of a transformers `Trainer`.
 
-    Padding is not work, nor are rows that the head skips, and time spent evaluating or saving is not counted.
-    `peak_tflops` is that of one device; by default it is looked up, and an unknown device raises when training
-    begins. A batch that several ranks share, by tensor, context or sequence parallelism, counts once.
+    The figures cover all ranks together, and loggers such as TensorBoard receive them. They leave out padding, the
+    tokens that a fused loss keeps from the LM head, and the time spent evaluating or saving. A batch that several ranks
+    share through tensor, context or sequence parallelism counts once.
 
-    The FLOPs are those of each sample on its own. Where `compact=True` has computed a shared token once, they exceed
-    what the device did, and the log has `shared_tokens` too: the share of the tokens for which that is so.
+    Each sample is counted as if it ran alone. When `compact=True` computes a shared token only once, `mfu` therefore
+    overstates the work of the device. The log then also has `shared_tokens`, the fraction of the tokens that were not
+    computed.
+
+    Args:
+        peak_tflops: The peak of one device, in TFLOP/s. By default, it is looked up with `accel.flops.peak_tflops`.
+
+    Raises:
+        ValueError: If `peak_tflops` is not positive. It is also raised when training begins, if the peak of the device
+            is unknown or `count` does not support the model.
+
+    Example::
+
+        trainer = Trainer(model, args, train_dataset=dataset, callbacks=[accel.flops.MFUCallback()])
     """
 
     def __init__(self, *, peak_tflops: float | None = None) -> None:

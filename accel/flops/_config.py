@@ -39,7 +39,7 @@ def get(config: Any, name: str, default: Any = ...) -> Any:
             raise ValueError(f"the config's {name} must be {wanted}, not {reprlib.repr(value)}")
         return int(value)
     if name in _LISTS_OF_LAYERS and not _lists_layers(value):
-        raise ValueError(f"the config's {name} must be a list of layers' numbers, not {reprlib.repr(value)}")
+        raise ValueError(f"the config's {name} must be a list of layer indices, not {reprlib.repr(value)}")
     return value
 
 
@@ -58,10 +58,10 @@ def parts(config: Any) -> tuple[Any, Any, Any]:
     family = find_family(model_type)
     if family is None or not family.flops:
         known = ", ".join(each.model_type for each in FAMILIES if each.flops)
-        raise ValueError(f"flops.count takes the whole config of one of {known}; not of {model_type}")
+        raise ValueError(f"flops.count does not support {model_type}. Pass the whole config of one of {known}")
     if not family.vision:
         if get(config, "use_sliding_window", False):
-            raise ValueError("flops.count does not know sliding-window attention")
+            raise ValueError("flops.count does not support sliding-window attention")
         return config, None, None
     config = get(config, "thinker_config", config)
     text, audio = get(config, "text_config"), get(config, "audio_config") if family.audio else None

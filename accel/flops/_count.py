@@ -11,7 +11,18 @@ Grids = Iterable[Iterable[int]] | None
 
 @dataclass(frozen=True, kw_only=True)
 class Flops:
-    """Floating-point operations in matmuls, by part of the model."""
+    """The floating-point operations in the matrix products of a step, for each part of the model.
+
+    Attributes:
+        text_linear: The linear layers of the text model, including its MLPs or experts.
+        text_attention: The attention scores and weighted sums of the text model.
+        lm_head: The LM head.
+        vision_linear: The patch embedding, linear layers and mergers of the vision encoder.
+        vision_attention: The attention of the vision encoder.
+        audio_linear: The convolutions and linear layers of the audio encoder.
+        audio_attention: The attention of the audio encoder.
+        delta_rule: The recurrence in the linear-attention layers of Qwen3.5.
+    """
 
     text_linear: int
     text_attention: int
@@ -24,6 +35,7 @@ class Flops:
 
     @property
     def total(self) -> int:
+        """The sum of all parts."""
         return int(sum(astuple(self)))
 
 
@@ -40,13 +52,39 @@ def count(
     frozen_audio: bool = False,
     frozen_text: bool = False,
 ) -> Flops:
-    """The work of a forward and a `backward`, with causal attention halved and nothing recomputed.
+    """Counts the FLOPs of one forward and backward pass over a batch.
 
-    `config` is the model's, or its config.json as a dict. `seq_lens` has the length of each sample, without
-    padding and with its visual tokens. The grids are the processor's, and `audio_lengths` has each clip's mel
-    frames. With `labelled_tokens` the head counts for that many rows, as under a fused loss; else for all.
-    A frozen tower has no backward. Frozen text, as under LoRA, passes gradients through but takes none for
-    its weights. Qwen3.5's delta rule counts as the recurrence that defines it, without what chunks add.
+    Only matrix products are counted, and causal attention counts as half of full attention. LoRA adapters and the
+    recomputation of gradient checkpointing are left out. The delta rule of Qwen3.5 is counted as the recurrence that
+    defines it, without the extra work of chunked kernels.
+
+    Args:
+        config: The config of the whole model, or its `config.json` as a dict. The supported models are Qwen3-VL, the
+            thinker of Qwen3-Omni, Qwen3.5, Qwen3, Qwen2 and Llama.
+        seq_lens: The number of tokens in each sample, including its image, video and audio tokens but no padding.
+        image_grid_thw: The processor's grid of shape `[images, 3]`, with the frames, height and width in patches.
+        video_grid_thw: The processor's grid of shape `[videos, 3]`, in the same units.
+        audio_lengths: The number of mel frames in each audio clip.
+        labelled_tokens: The number of tokens that pass through the LM head. Give it when a fused loss skips the
+            unlabelled tokens. By default, all tokens count.
+        backward: Whether to count the backward pass too.
+        frozen_vision: Whether the vision encoder is frozen, and so has no backward pass.
+        frozen_audio: Whether the audio encoder is frozen, and so has no backward pass.
+        frozen_text: Whether the text model and LM head are frozen, as under LoRA. Their backward pass then computes the
+            gradients of activations, but not of weights.
+
+    Returns:
+        The FLOPs of each part of the model. Its `total` is their sum.
+
+    Raises:
+        TypeError: If a length, a grid or `labelled_tokens` does not consist of integers.
+        ValueError: If the config is unsupported or incomplete, a size is out of range, or the model does not take the
+            kind of media that is given.
+
+    Example::
+
+        step = accel.flops.count(model.config, [1200, 800], batch["image_grid_thw"])
+        print(step.total)
     """
     text, vision, audio = parts(config)
     lengths, clips = (
@@ -140,7 +178,7 @@ def _rows(labelled: Any, tokens: int) -> int:
     except TypeError:
         raise TypeError(f"labelled_tokens must be one integer for the whole batch, not {labelled!r}") from None
     if not 0 <= rows <= tokens:
-        raise ValueError(f"labelled_tokens is {rows}, and seq_lens adds up to {tokens}")
+        raise ValueError(f"labelled_tokens is {rows}, but must be from 0 to {tokens}, the sum of seq_lens")
     return rows
 
 

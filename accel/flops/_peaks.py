@@ -31,7 +31,17 @@ _PEAKS = {
 
 
 def peak_tflops(device: torch.device | str) -> float:
-    """The dense bf16 peak of a torch device, or of a GPU or NPU by the name that torch gives it."""
+    """Looks up the peak throughput of a GPU or NPU for dense bf16 matrix products.
+
+    Args:
+        device: A device such as `"cuda:0"`, or a product name as PyTorch reports it, such as `"NVIDIA H200"`.
+
+    Returns:
+        The peak in TFLOP/s. For an Ascend NPU, it covers only the matrix units.
+
+    Raises:
+        ValueError: If the device is not in accel's table, which has no CPUs.
+    """
     name = str(device).strip()
     if re.fullmatch(r"(cuda|npu)(:\d+)?", name):
         name = torch.get_device_module(name.partition(":")[0]).get_device_name(torch.device(name))
@@ -39,12 +49,25 @@ def peak_tflops(device: torch.device | str) -> float:
         if re.fullmatch(pattern, name, re.IGNORECASE):
             return peak
     raise ValueError(
-        f"the peak of {name} is not known: take its dense TFLOP/s from the data sheet and pass peak_tflops="
+        f"the peak of {name} is not known. Take its dense bf16 TFLOP/s from the data sheet and pass peak_tflops="
     )
 
 
 def mfu(flops: Flops | float, seconds: float, *, peak_tflops: float, devices: int = 1) -> float:
-    """Model FLOPs utilisation, from 0 to 1: `flops` done by all `devices` together in `seconds`, over their peak."""
+    """Computes model FLOPs utilisation (MFU), the fraction of the peak throughput that a run achieved.
+
+    Args:
+        flops: The work of all devices together, as a result of `count` or a number of FLOPs.
+        seconds: The time that this work took.
+        peak_tflops: The peak of one device, in TFLOP/s.
+        devices: The number of devices that shared the work.
+
+    Returns:
+        The fraction, where 1 means that the devices ran at their peak.
+
+    Raises:
+        ValueError: If `seconds`, `peak_tflops` or `devices` is not positive.
+    """
     for name, value in {"seconds": seconds, "peak_tflops": peak_tflops, "devices": devices}.items():
         if not value > 0:
             raise ValueError(f"{name} must be positive, not {value}")

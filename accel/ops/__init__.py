@@ -1,10 +1,14 @@
-"""Differentiable functions that run the best checked kernel for their tensors' device.
+"""Fused, differentiable functions that you can call in your own code, with or without `accel.patch_all()`.
 
-Each folder holds an op: its definition, its samples, and the layout that its kernels share.
-
-A fusion must not feel a replaced function that stock does not call. So what computes values is taken from `torch._VF`
-and `torch._C`, and not from `torch` or `torch.nn.functional`.
+Each function runs a kernel for the device of its tensors, and falls back to plain PyTorch if no kernel supports the
+call. The kernels take fp32, bf16 and fp16. The functions accept any strides, and work under autocast and
+`torch.compile`.
 """
+
+# Each folder holds an op: its definition, its samples, and the layout that its kernels share.
+#
+# A fusion must not be affected by a replaced function that stock does not call. So what computes values is taken from
+# `torch._VF` and `torch._C`, and not from `torch` or `torch.nn.functional`.
 
 from accel.ops._norm import rms_norm
 from accel.ops._rotary import rotary_mul

@@ -13,27 +13,32 @@ _empty_strided_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None
 
 
 class Rows(NamedTuple):
-    """A tensor as a matrix, whose rows lie along its last dimension."""
+    """Describes a tensor as a matrix whose rows lie along its last dimension.
+
+    Attributes:
+        height: The number of rows.
+        width: The length of a row.
+        stride: The distance from one row to the next, in elements.
+    """
 
     height: int
     width: int
     stride: int
-    """From one row to the next, in elements."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Rows":
-        """For a `tensor` whose rows `are_even`."""
+        """Returns the description of a `tensor` that passes `are_even`."""
         width, outer = tensor.shape[-1], _outer(tensor)
         return cls(tensor.numel() // width, width, outer[-1][1] if outer else width)
 
     @staticmethod
     def are_dense(tensor: Tensor) -> bool:
-        """Whether each row of the `tensor` is contiguous."""
+        """Returns whether each row of the `tensor` is contiguous."""
         return tensor.stride(-1) == 1 or tensor.shape[-1] == 1
 
     @staticmethod
     def are_even(tensor: Tensor) -> bool:
-        """Whether the rows of the `tensor` are dense and one stride apart, as in a slice of a matrix's columns."""
+        """Returns whether the rows of the `tensor` are contiguous and evenly spaced, as in a slice of columns."""
         nested = all(stride == size * inner for (_, stride), (size, inner) in pairwise(_outer(tensor)))
         return Rows.are_dense(tensor) and nested
 
@@ -55,12 +60,13 @@ def output_strides(like: Tensor, *, same_order: bool = False) -> tuple[int, ...]
 
 
 def allocator(like: Tensor, dtype: torch.dtype, *, same_order: bool = False) -> Callable[[], Tensor]:
-    """A function that makes a new output at each call, for a plan to keep.
+    """Returns a function that allocates a new output at each call. A plan can keep that function.
 
     Args:
-        like: Gives the shape and the device. It is not held on to.
-        dtype: The output's.
-        same_order: Keep the order that `like`'s axes have in memory. Otherwise the output is contiguous.
+        like: A tensor with the shape and device of the output. No reference to it is kept.
+        dtype: The dtype of the output.
+        same_order: Whether the output keeps the order that the axes of `like` have in memory. Otherwise it is
+            contiguous.
     """
     shape, strides = tuple(like.shape), output_strides(like, same_order=same_order)
     if like.is_cpu and _empty_strided_cpu:

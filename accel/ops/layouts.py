@@ -1,4 +1,9 @@
-"""For backends: what the kernels of an op share on every device, such as sizes, strides and outputs."""
+"""Building blocks for backends: the sizes, strides, outputs and wrappers that an op's kernels share on every device.
+
+A layout describes the tensors of a call without holding them. A launch is a backend's function that runs its device
+code for one layout. `LORA_KERNEL` is a ready-made kernel for `lora_linear`. It consists of PyTorch matmuls, so any
+backend can offer it.
+"""
 
 from accel.ops._attention.sdpa_kernels import with_second_derivative
 from accel.ops._cross_entropy.kernels import cross_entropy_kernel

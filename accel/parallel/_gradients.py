@@ -15,13 +15,20 @@ BUCKET_BYTES = 256 << 20  # nothing overlaps with the collectives, so only their
 def all_reduce_gradients(
     parameters: Tensor | Iterable[Tensor], group: "distributed.ProcessGroup | None" = None
 ) -> None:
-    """Average `.grad` over the ranks, in place, for parameters that neither FSDP nor DDP looks after.
+    """Averages `.grad` over the ranks in place, for parameters that neither FSDP nor DDP manages.
 
-    A rank without a gradient counts as zero, and gets the average too. If no rank has one, it stays `None`.
+    Call it after the backward and before the optimiser step. A rank that has no gradient for a parameter contributes
+    zero and receives the average. If no rank has one, `.grad` stays None.
 
     Args:
-        parameters: The same ones, in the same order, on each rank. Those that are frozen are passed over.
-        group: A process group, by default all ranks. Each of its ranks must make the call.
+        parameters: The same parameters, in the same order, on every rank. Frozen parameters are skipped.
+        group: The process group, by default all ranks. Every rank of the group must make the call.
+
+    Raises:
+        TypeError: If `parameters` is a set or a module, or holds a sharded parameter, a parameter with a sparse
+            gradient, or something other than a tensor.
+        ValueError: If `parameters` is empty, or this rank is not in the group.
+        RuntimeError: If `torch.distributed` is not initialised.
     """
     trained = _trained(parameters)
     rank_in(group, "all_reduce_gradients")
@@ -36,14 +43,14 @@ def _trained(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
         raise TypeError("all_reduce_gradients takes parameters: pass module.parameters()")
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not given:
-        raise ValueError("all_reduce_gradients was given no parameters: an iterator is empty after its first use")
+        raise ValueError("all_reduce_gradients was given no parameters. An iterator is empty after its first use")
     for each in given:
         if not isinstance(each, Tensor):
             raise TypeError(f"all_reduce_gradients takes parameters, but was given a {type(each).__name__}")
         if each.requires_grad and not is_plain(each):
             raise TypeError(
-                f"all_reduce_gradients takes whole parameters, but was given a {type(each).__name__}: "
-                "FSDP reduces the gradients of those that it shards"
+                f"all_reduce_gradients takes unsharded parameters, but was given a {type(each).__name__}. "
+                "FSDP already reduces the gradients of the parameters that it shards"
             )
         if each.grad is not None and each.grad.is_sparse:
             raise TypeError("all_reduce_gradients does not take sparse gradients")

@@ -19,22 +19,35 @@ _NPU_PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW. In the others, s
 
 
 def offload_activations(module: nn.Module) -> "Offloading":
-    """Keep what `module` saves for its backward in pinned host memory, and fetch it ahead of its use.
+    """Keeps the activations that a module saves for its backward in pinned host memory, to free device memory.
 
-    The device holds at most two blocks' activations, and none between the forward and the backward. Parameters and
-    buffers stay, as does everything on the CPU. Gradients are identical.
+    The activations are fetched back shortly before the backward needs them. The device holds those of at most two
+    blocks, and none between the forward and the backward. Parameters, buffers and CPU tensors are not moved. The
+    gradients do not change.
 
     Args:
-        module: Such as the vision tower. Its blocks are the entries of its outermost `nn.ModuleList`s and
-            `nn.Sequential`s that have submodules of their own.
+        module: The module to offload, such as the vision encoder. Its blocks are the entries of its outermost
+            `nn.ModuleList` and `nn.Sequential` containers that have submodules of their own.
 
     Returns:
-        A handle whose `remove()` undoes it, as does leaving it in a `with` statement.
+        A handle whose `remove()` method stops the offloading. The handle is also a context manager, which stops the
+        offloading on exit.
+
+    Raises:
+        TypeError: If `module` is not a module, or is a container without a forward.
+        RuntimeError: If the activations of this module are already offloaded.
+
+    Example::
+
+        with accel.parallel.offload_activations(model.model.visual):
+            model(**batch).loss.backward()
     """
     if not isinstance(module, nn.Module):
-        raise TypeError(f"offload_activations takes a module, such as the vision tower, not a {type(module).__name__}")
+        raise TypeError(
+            f"offload_activations takes a module, such as the vision encoder, not a {type(module).__name__}"
+        )
     if type(module).forward is nn.Module.forward and "forward" not in vars(module):
-        raise TypeError(f"a {type(module).__name__} is never called: give offload_activations the module that holds it")
+        raise TypeError(f"a {type(module).__name__} has no forward. Give offload_activations the module that holds it")
     if any(isinstance(getattr(hook, "__self__", None), _Hooks) for hook in module._forward_pre_hooks.values()):
         raise RuntimeError("this module's activations are offloaded already")
     hooks = _Hooks()
@@ -59,11 +72,13 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class Offloading:
+    """The handle that `offload_activations` returns. As a context manager, it calls `remove` on exit."""
+
     def __init__(self, hooks: "_Hooks", handles: list[RemovableHandle]) -> None:
         self._hooks, self._handles = hooks, handles
 
     def remove(self) -> None:
-        """Stop offloading. A forward that has already run can still have its backward."""
+        """Stops the offloading. The backward of a forward that has already run still works."""
         for handle in self._handles:
             handle.remove()
         self._hooks.end()
@@ -101,8 +116,8 @@ class _Hooks:
             forward.note_weights(block)
         elif torch.is_grad_enabled() and not transform() and torch._C._current_graph_task_id() == -1:  # no recompute
             warn_once(
-                "a block ran outside a call of the module that offload_activations was given, and is not offloaded. "
-                "If a wrapper such as PEFT's calls that module's forward directly, give it the wrapper"
+                "a block is not offloaded, because it ran outside a call of the module given to offload_activations. "
+                "If a wrapper such as PEFT's calls the forward of that module directly, offload the wrapper instead"
             )
 
     @_disable_dynamo

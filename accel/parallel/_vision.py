@@ -19,10 +19,33 @@ _GRIDS_OF = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_gri
 def share_vision(
     model: nn.Module, batch: Mapping[str, Any], group: "distributed.ProcessGroup | None" = None
 ) -> Iterator[dict[str, Any]]:
-    """Yield `batch` with only this rank's share of the pixels, on which `model` gives the whole batch's result.
+    """Splits the work of the vision encoder among ranks that hold the same batch, as under sequence parallelism.
 
-    Every rank of `group` enters with the same images and videos, best still on the host, and runs the forward within
-    the block. The backward may follow it. Average the gradients over the group, as DDP and FSDP2 do.
+    Use it as a context manager on every rank of the group, and run the forward inside the block. Each rank encodes its
+    share of the images and video frames, and gathers the other features, so the model returns the result for the whole
+    batch. The backward may come after the block. Average the gradients over the group, as DDP and FSDP2 do.
+
+    Args:
+        model: Qwen3-VL or the thinker of Qwen3-Omni, or a wrapper around one of them.
+        batch: The model's inputs, with the same images and videos on every rank. If they are still on the host, each
+            rank needs to copy only its share to the device.
+        group: The process group, by default all ranks.
+
+    Yields:
+        A copy of `batch` in which `pixel_values` and `pixel_values_videos` hold only the share of this rank. Pass this
+        copy to the model.
+
+    Raises:
+        TypeError: If the model is not supported.
+        ValueError: If the ranks have different images or videos, the grids do not match the pixels, this rank is not in
+            the group, or the model is given another batch.
+        RuntimeError: If `torch.distributed` is not initialised, or the model is already inside `share_vision`.
+
+    Example::
+
+        with accel.parallel.share_vision(model, batch, group) as mine:
+            loss = model(**{name: value.to(device) for name, value in mine.items()}).loss
+        loss.backward()
     """
     tower = _vision_tower(model)
     rank = rank_in(group, "share_vision")
@@ -85,7 +108,7 @@ class _Sharing:
             return None  # `mixed_batches` keeps step with it, on every rank alike
         mine = [grid for shares in self.current for grid in shares[self.rank]]
         if not self.current or len(pixels) != patches(mine):
-            raise ValueError("within share_vision, the model must be given the batch that it yields")
+            raise ValueError("inside share_vision, give the model the batch that share_vision yields")
         # A rank with no share still runs the tower, whose weights the others may need from it.
         pixels, grids = (pixels, whole.new_tensor(mine)) if mine else blank_image(tower, pixels)
         # Any other option is about the text, or holds indices into the whole batch's grids.

@@ -30,7 +30,7 @@ def _in_fp32(op: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
 
 
 def _refuses(q: Tensor, *others: object) -> str | None:
-    return None if q.dtype == torch.bfloat16 else NoGain("only bf16 is slow in PyTorch's own")
+    return None if q.dtype == torch.bfloat16 else NoGain("PyTorch's attention is slow only in bf16")
 
 
 KERNELS = [

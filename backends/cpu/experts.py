@@ -119,8 +119,8 @@ def _refuses_all_but_decoding(
     x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor
 ) -> str | None:
     if not (is_plain(x) and len(x) <= _MOST_TOKENS and has_few_expert_rows(x, topk_weights, gate_up, down, ids)):
-        return NoGain("it is for a few tokens, without gradients or the compiler")
-    return None if gate_up.is_contiguous() and down.is_contiguous() else NoGain("it takes contiguous weights")
+        return NoGain("it is only for a few tokens, without gradients or torch.compile")
+    return None if gate_up.is_contiguous() and down.is_contiguous() else NoGain("it needs contiguous weights")
 
 
 KERNEL = Kernel("experts", grouped_experts, composite=True)

@@ -92,7 +92,7 @@ class _Recorder(TorchDispatchMode):
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if kind is _Kind.RESHAPES_IN_PLACE:
             if _memory_of(args[0]) not in self._made:
-                _refuse(op, "reshapes an older tensor")
+                _refuse(op, "reshapes an existing tensor in place")
             return op(*args, **kwargs)
         named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
         if _depends_on_values(op, named):
@@ -103,7 +103,7 @@ class _Recorder(TorchDispatchMode):
         schema = op._schema
         written = [named.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
         if not all(each.alias_info for each in schema.returns):
-            _refuse(op, "both changes a tensor and makes one")
+            _refuse(op, "changes one tensor and also creates another")
         if not _draws(op, named) and all(_memory_of(t) in self._made for t in _tensors_in(written)):
             _run(op, args, kwargs)  # it may fill indices, which have to be valid, or give `out` its shape
         self.steps.append(_bound(op, args, kwargs))
@@ -120,7 +120,7 @@ class _Recorder(TorchDispatchMode):
             self._made[_memory_of(tensor)] = tensor
             self._held += tensor.nbytes
         if self._held > _MOST_HELD:
-            raise Unavailable(Refusal("no gain", "a step", "makes large temporaries, which a graph would have to hold"))
+            raise Unavailable(Refusal("no gain", "a step", "creates large temporary tensors that a graph would keep"))
         if not new or op.overloadpacket.__name__ in _ALLOCATORS:
             return result
         call = _bound(op, args, kwargs)
@@ -151,7 +151,7 @@ def _draws(op: Any, named: dict[str, Any]) -> bool:
 
 
 def _refuse(subject: object, predicate: str) -> NoReturn:
-    raise Unavailable(Refusal("unsupported", str(subject), f"{predicate}, so it cannot be captured"))
+    raise Unavailable(Refusal("unsupported", str(subject), f"{predicate}, so it cannot be captured in a graph"))
 
 
 def _memory_of(tensor: Tensor) -> int:

@@ -64,13 +64,13 @@ def linear_backward(grad_out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | 
 
 def _refuses(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     if x.dtype == torch.float32 and not build.has_fma():
-        return NoGain("in fp32 it needs x86's fused multiply-add")
+        return NoGain("in fp32 it needs an x86 CPU with fused multiply-add")
     return None
 
 
 def _refuses_all_but_decoding(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     if x.dtype != torch.float32 or x.numel() > _FEW_ROWS * x.shape[-1]:
-        return NoGain(f"PyTorch's own is slow only on up to {_FEW_ROWS} rows in fp32")
+        return NoGain(f"PyTorch's matmul is slow only for matrices of up to {_FEW_ROWS} rows in fp32")
     return _refuses(x, weight, bias)
 
 

@@ -45,7 +45,7 @@ def _launch_backward(launcher: Launcher, trained: bool, q_weight: Tensor, **tens
 
 
 def _limit(q: Tensor, k: Tensor) -> str | None:
-    return f"heads are wider than {_WIDEST}" if q.shape[-1] > _WIDEST else None
+    return f"the head dimension exceeds {_WIDEST}" if q.shape[-1] > _WIDEST else None
 
 
 KERNELS = [norm_rotary_kernel(_forward, _backward, _limit, zero_centred=flag) for flag in (False, True)]

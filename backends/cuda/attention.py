@@ -77,7 +77,7 @@ class _FlashAttention:
         if reason := self._refuses(q, k, v, lengths, lengths, causal):
             return reason
         if not self.version and _suits_cudnn(q, k, v, lengths, causal):
-            return ForNow("on images this large, SDPA's cuDNN is estimated to be faster than FlashAttention 2")
+            return ForNow("on images this large, SDPA with cuDNN is estimated to be faster than FlashAttention 2")
         return None
 
     def _refuses_prefix(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> str | None:
@@ -95,7 +95,7 @@ class _FlashAttention:
         chosen = flash_versions.chosen_by_user() if self.newer else None
         has_own_kernel = is_plain(q) and not torch.are_deterministic_algorithms_enabled()
         if has_own_kernel and any(version.name == chosen for version in self.newer):
-            return ForNow(f"PyTorch is switched to {chosen}")
+            return ForNow(f"PyTorch is set to use {chosen}")
         return None
 
 
@@ -119,17 +119,17 @@ def _why_not(
     version: Version, q: Tensor, q_lengths: Sequence[int], k_lengths: Sequence[int], causal: bool
 ) -> str | None:
     if not is_plain(q) or capability(q.device)[0] not in version.generations:
-        return NoGain("this version is not for compiled graphs, or is for another GPU")
+        return NoGain("this FlashAttention version does not support torch.compile or this GPU")
     chosen = flash_versions.chosen_by_user()
     if torch.are_deterministic_algorithms_enabled() or chosen not in (None, version.name):
-        return _NotNow("deterministic algorithms are on, or PyTorch is switched to another version")
+        return _NotNow("deterministic algorithms are on, or PyTorch is set to use another FlashAttention version")
     if chosen:
         return None
     if q.shape[2] > version.widest:
-        return NoGain(f"this version takes heads of up to {version.widest}")
+        return NoGain(f"this FlashAttention version supports head dimensions up to {version.widest}")
     pairs = sum(n * (keys - n / 2 if causal else keys) for n, keys in zip(q_lengths, k_lengths, strict=True))
     if not is_checking() and 4 * pairs * q.shape[1] * q.shape[2] < _LEAST_WORK:
-        return NoGain("there is too little work to repay its time on the host")
+        return NoGain("the input is too small to make up for the launch overhead")
     return None
 
 
@@ -143,15 +143,15 @@ def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], causal
 
 def _beyond_any_version(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> str | None:
     if not torch.backends.cuda.flash_sdp_enabled():  # the first-use check would pass on the reference
-        return ForNow("FlashAttention is switched off")
+        return ForNow("FlashAttention is switched off in PyTorch")
     if q.dtype == torch.float32:
-        return "FlashAttention takes bf16 and fp16"
+        return "FlashAttention supports only bf16 and fp16"
     width = q.shape[2]
     if width % 8 or width > _WIDEST or min(lengths) == 0:
-        return f"it takes heads of up to {_WIDEST}, in multiples of 8, and no empty sequence"
+        return f"the head dimension must be a multiple of 8 up to {_WIDEST}, and no sequence may be empty"
     backward = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
     if backward and int(width) in _WITHOUT_BACKWARD and capability(q.device) in _LITTLE_SHARED_MEMORY:
-        return "on this GPU, FlashAttention has no backward for heads of 193 to 224"
+        return "on this GPU, FlashAttention has no backward for head dimensions from 193 to 224"
     return lacks_tensor_cores(q.device)
 
 

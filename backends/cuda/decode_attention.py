@@ -185,7 +185,7 @@ def shared_decode_attention_forward(
 
 def _refuses(q: Tensor, *_: object) -> str | None:
     if q.shape[-1] > _WIDEST:
-        return f"heads wider than {_WIDEST} do not fit in shared memory"
+        return f"a head dimension above {_WIDEST} does not fit in shared memory"
     return lacks_tensor_cores(q.device)
 
 

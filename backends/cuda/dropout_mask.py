@@ -98,13 +98,13 @@ def dropout_mask_by_philox(plan: DropoutPlan, x: Tensor, p: float, in_float32: b
 
 def _refuses(x: Tensor, p: float, in_float32: bool) -> str | None:
     if (philox := philox_of(x.device)) is None:
-        return NoGain("only a GPU's generator is Philox")
+        return NoGain("it needs the Philox random generator of a GPU")
     if not (in_float32 or x.dtype == torch.float32):
-        return NoGain("in 16 bits, the order of PyTorch's draws depends on its release")
+        return NoGain("for 16-bit dtypes, the order of PyTorch's random numbers depends on the release")
     if x.numel() % 4:
-        return NoGain("PyTorch draws in another order unless the size is a multiple of 4")
+        return NoGain("PyTorch draws its random numbers in a different order unless the size is a multiple of 4")
     if not hasattr(philox.generator, "philox_state"):
-        return "before torch 2.14, random numbers cannot be reserved in one step, so another thread could draw the same"
+        return "it needs torch 2.14 or later to keep other threads from drawing the same random numbers"
     return None
 
 

@@ -214,7 +214,7 @@ def _refuses(x: Tensor, *_: Tensor) -> str | None:
     if x.dtype == torch.float32 and (
         matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
     ):
-        return ForNow("TF32 is allowed, and stock's matmuls are then the faster")
+        return ForNow("TF32 is allowed, which makes PyTorch's matmuls faster than this kernel")
     return lacks_tensor_cores(x.device)
 
 

@@ -160,7 +160,7 @@ def decode_experts(
 
 def _refuses(x: Tensor, *others: Tensor) -> str | None:
     if not (is_plain(x) and has_few_expert_rows(x, *others)):
-        return NoGain("it is for a few tokens, without gradients or the compiler")
+        return NoGain("it is only for a few tokens, without gradients or torch.compile")
     reason = lacks_tensor_cores(x.device)
     return NoGain(reason) if reason else None  # the grouped kernel refuses too, and is the one that status() lists
 

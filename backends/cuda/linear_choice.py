@@ -39,18 +39,22 @@ def _tile_for(x: Tensor, bucket: int, weights: tuple[Tensor, ...]) -> Tile:
 
 def _refuses(tile: Tile, x: Tensor, *weights: Tensor) -> str | None:
     if not is_plain(x):
-        return NoGain("the compiler chooses its own matmuls")
+        return NoGain("torch.compile chooses its own matmuls")
     if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *weights)):
-        return NoGain("it is for inference")
+        return NoGain("it is only for inference")
     if x.dtype == torch.float32 or not all(weight.is_contiguous() for weight in weights):
-        return NoGain("it takes contiguous weights in bf16 and fp16")
+        return NoGain("it needs contiguous weights in bf16 or fp16")
     bucket = row_bucket(x)
     if bucket is None or bucket not in _BUCKETS[tile] or (bucket > _FEW_ROWS and not _has_gpu(x)):
-        return NoGain("it is for another number of rows")
+        return NoGain("it is tuned for a different number of tokens")
     if tile is not ONE_ROW and (reason := lacks_tensor_cores(x.device)):
         return NoGain(reason)
     # A check's weights are small, and it has to run the tile that is to serve.
-    return None if is_checking() or tile is _tile_for(x, bucket, weights) else NoGain("another tile suits these shapes")
+    return (
+        None
+        if is_checking() or tile is _tile_for(x, bucket, weights)
+        else NoGain("another tile size suits these shapes")
+    )
 
 
 def _kernel(op: str, plan: Callable[..., LinearPlan], run: Callable[..., Any], name: str, tile: Tile) -> Kernel:

@@ -12,7 +12,7 @@ def addmm_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _refuses(x: Tensor, weight: Tensor, bias: Tensor) -> str | None:
-    return NoGain("beside an fp32 matmul, GELU costs next to nothing") if x.dtype == torch.float32 else None
+    return NoGain("GELU costs little compared with an fp32 matmul") if x.dtype == torch.float32 else None
 
 
 KERNEL = Kernel("linear_gelu", addmm_gelu, refuses=_refuses, composite=True)

@@ -148,8 +148,8 @@ def lora_down_grad_masked(
 
 def _refuses(x: Tensor, a: Tensor, *_: object) -> str | None:
     if x.dtype == torch.float32:
-        return NoGain("in fp32, the matmuls cost more than the mask")
-    return NoGain(f"the rank is above {_MOST_RANK}") if len(a) > _MOST_RANK else lacks_tensor_cores(x.device)
+        return NoGain("in fp32, the matmuls cost more than the dropout mask")
+    return NoGain(f"the LoRA rank exceeds {_MOST_RANK}") if len(a) > _MOST_RANK else lacks_tensor_cores(x.device)
 
 
 KERNELS = [

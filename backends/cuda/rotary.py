@@ -120,8 +120,8 @@ def head_tile(half: int) -> dict[str, int]:
 
 def beyond_limits(*heads: Tensor) -> str | None:
     if heads[0].shape[-1] > 2 * TILE:
-        return f"heads are wider than {2 * TILE}"
-    return "there are over 2**30 rows" if sum(x.numel() // x.shape[-1] for x in heads) > 2**30 else None
+        return f"the head dimension exceeds {2 * TILE}"
+    return "tokens times heads exceeds 2**30" if sum(x.numel() // x.shape[-1] for x in heads) > 2**30 else None
 
 
 def _launch_for(layout: RotaryLayout, backward: bool) -> Callable[..., None]:

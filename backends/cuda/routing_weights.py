@@ -39,7 +39,7 @@ def routing_weights_forward(launcher: Launcher, top_probs: Tensor, like: Tensor)
 
 
 def _refuses(top_probs: Tensor, like: Tensor) -> str | None:
-    return f"it takes up to {TILE} experts for each token" if top_probs.shape[-1] > TILE else None
+    return f"it supports up to {TILE} experts for each token" if top_probs.shape[-1] > TILE else None
 
 
 KERNEL = Kernel("routing_weights", routing_weights_forward, refuses=_refuses)

@@ -25,7 +25,8 @@ def _note() -> str:
     from accel.backends.npu.chips import unlisted
 
     return "; ".join(
-        f"{name} is unlisted: each kernel is tried, and serves if it passes its first-use check" for name in unlisted
+        f"{name} is an unlisted chip, so accel tries each kernel and uses those that pass their first-use check"
+        for name in unlisted
     )
 
 

@@ -92,7 +92,7 @@ def _fusion_attention(q: Tensor, k: Tensor, v: Tensor, layout: str, scale: float
 
 def _refuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: object) -> str | None:
     if mask is not None or q.shape[2] != k.shape[2]:
-        return NoGain("with a mask or cached keys, SDPA's call of the same operator is as good")
+        return NoGain("with a mask or cached keys, SDPA calls the same operator and is just as fast")
     return _compiled(q) or limits.attention(q, k, v)
 
 

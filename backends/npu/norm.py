@@ -110,7 +110,7 @@ def _refuses_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: floa
 
 def _refuses_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> str | None:
     if not is_plain(x) and limits.needs_gradient(x, residual, weight, bias):
-        return "the compiler cannot trace npu_add_layer_norm's backward"
+        return "torch.compile cannot trace the backward of npu_add_layer_norm"
     return limits.add_layer_norm(x, residual, weight, bias, eps)
 
 

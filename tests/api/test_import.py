@@ -41,7 +41,7 @@ def test_without_torch_the_message_says_what_to_do():
         except ImportError as error:
             print(error)
     """)
-    assert "install the one for your device" in out
+    assert "Install the build for your device" in out
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def model():
 def lines():
     """By label, with wrapped lines joined."""
     found, label = {}, ""
-    for line in str(accel.status()).splitlines()[:-1]:
+    for line in str(accel.status()).partition("\nprint(")[0].splitlines():
         label = line[:14].strip() or label
         found[label] = f"{found.get(label, '')} {line[14:].strip()}".strip()
     return found
@@ -63,6 +63,29 @@ def test_a_healthy_run_shows_nothing_that_reads_as_a_fault(model_type, dtype):
     model.train()(**batch, labels=batch["input_ids"]).loss.backward()
     model.eval().generate(**batch, min_new_tokens=3, max_new_tokens=3)
     assert lines().keys() - {"Advice"} == {"Model", "Fused", "Decoding"}, accel.status()
+
+
+def test_each_fallback_shows_its_cause_and_where_that_is_explained(model):
+    page = "docs/start/troubleshooting.md"
+    accel.patch_all(skip="text_rotary")
+    model(**text_batch())
+    assert "text_rotary (switched off): skip= names text_rotary" in lines()["Unchanged"]
+    assert page not in str(accel.status()), "nothing is wrong so far"
+    model.model.language_model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
+    model(**text_batch())
+    assert "text_mlp (hooked): SiLUActivation has a forward hook" in lines()["Not fused"]
+    assert str(accel.status()).splitlines()[-1].startswith(page)
+
+
+def test_names_share_a_line_only_if_cause_and_reason_are_the_same():
+    for name, cause in [("a", "dtype"), ("b", "sharded"), ("c", "dtype")]:
+        accel.plugin.note_refusal(name, accel.plugin.Refusal(cause, "the input", "is odd"))
+    assert lines()["Not fused"] == "a, c (dtype): the input is odd b (sharded): the input is odd"
+
+
+def test_a_broken_plugin_is_shown_as_failed(add_plugin):
+    add_plugin(accel.Backend("cpu", "cpu", list), name="mine")
+    assert lines()["Not fused"].startswith("mine (failed): ")
 
 
 def test_an_applied_patch_that_has_not_run(model):

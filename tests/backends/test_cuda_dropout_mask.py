@@ -74,7 +74,7 @@ def test_another_grid_is_caught_at_the_first_size_that_it_would_change(module, m
     dropout_mask(blank(64, 64), 0.1, True)
     assert (philox_kernel().calls, philox_kernel().failure) == (1, None)
     assert_draws_like_stock(dropout_mask, [(blank(65, 64), 0.1, True)])
-    assert "not what stock draws" in philox_kernel().failure
+    assert "differ from those that PyTorch draws" in philox_kernel().failure
 
 
 @pytest.mark.parametrize(("width", "in_float32"), [(34, True), (32, False)], ids=["an odd count", "16 bits"])

@@ -205,4 +205,4 @@ def test_a_chip_newer_than_the_table_is_tried_and_said_to_be_unlisted():
     """
     active, off, backend = run_python(code, RIG_SOC="Ascend950PR_9599")[0].splitlines()[-3:]
     assert (active.split(), off) == (sorted(_ALL - {"add_layer_norm"}), "add_layer_norm")
-    assert backend.startswith("available: Ascend990 is unlisted")
+    assert backend.startswith("available: Ascend990 is an unlisted chip")

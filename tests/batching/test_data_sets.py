@@ -86,7 +86,7 @@ def test_every_mark_of_an_empty_cell():
     ],
 )
 def test_a_packed_row_is_not_taken_for_one_sample(key, value):
-    with pytest.raises(ValueError, match=f"sample 0 is several samples in one row, by its {key}"):
+    with pytest.raises(ValueError, match=f"sample 0 is already packed, judging by its {key}"):
         pack([{"input_ids": [1, 2, 3, 4], key: value}], CONFIG)
 
 
@@ -109,7 +109,10 @@ def test_one_sample_may_bring_its_positions():
         ({"labels": [numpy.nan] * 6}, "in sample 1, labels must be whole numbers, and has nan"),
         ({"image_grid_thw": [2, 4]}, "in sample 1, image_grid_thw must be rows of frames, height and width"),
         ({"image_grid_thw": [[1, -2, -4]]}, r"in sample 1, image_grid_thw has \[1, -2, -4\]"),
-        ({"video_grid_thw": [[1, 2**32, 2**32]]}, "in sample 1, video_grid_thw has .*, which no video makes"),
+        (
+            {"video_grid_thw": [[1, 2**32, 2**32]]},
+            "in sample 1, video_grid_thw has .*, which is not a possible video grid",
+        ),
         ({"pixel_values": "cat.png"}, "in sample 1, pixel_values must be numbers"),
         (
             {"pixel_values": torch.zeros(8, 5)},

@@ -232,7 +232,7 @@ def test_omni_inputs_may_be_squeezed_but_not_missing():
         ({"image_grid_thw": [[1, 4, 4]]}, "sample 1 has 6 image placeholders, but its image_grid_thw makes 4"),
         ({"image_grid_thw": None}, "sample 1 has 6 image placeholders, but its image_grid_thw makes 0"),
         ({"video_grid_thw": [[2, 2, 2]]}, "sample 1 has 0 video placeholders, but its video_grid_thw makes 2"),
-        ({"image_grid_thw": [[1, 2, 4], [1, 4, 4]]}, "sample 1 has 6 image placeholders where its grid makes 2"),
+        ({"image_grid_thw": [[1, 2, 4], [1, 4, 4]]}, "sample 1 has 6 image placeholders, but its grid makes 2"),
         ({"pixel_values": None}, "sample 1 has 0 rows of pixel_values, but its image_grid_thw has 24 patches"),
         ({"labels": None}, "sample 1 has no labels"),
         ({"labels": [1, 2]}, "sample 1 has 8 input_ids, but 2 labels"),

@@ -107,9 +107,13 @@ def test_accelerate_shards_it_and_sets_its_epoch():
 @pytest.mark.parametrize(
     ("lengths", "options", "message"),
     [
-        ([5, 101, 7, 200], {}, r"sample 1 costs 101 tokens .* budget of 100\. Others over it: 1, such as \[3\]"),
+        (
+            [5, 101, 7, 200],
+            {},
+            r"sample 1 costs 101 tokens .* budget of 100\. Other samples exceed it too \(1 in all\), such as \[3\]",
+        ),
         ([5, 90], {"patches": [0, 256], "config": CONFIG}, r"sample 1 costs 1\d\d tokens \(90, and 256 patches\)"),
-        ([5, 6], {"patches": [0, 4]}, "needs the model's config"),
+        ([5, 6], {"patches": [0, 4]}, "pass the model's config"),
         ([5, 6], {"patches": [0], "config": CONFIG}, "2 lengths, but 1 counts"),
         ([90, 90, 90], {"ranks": 2}, "3 samples cannot give 2 ranks"),
         ([5, 0], {}, "sample 1 has 0 in lengths"),
@@ -125,7 +129,7 @@ def test_accelerate_shards_it_and_sets_its_epoch():
         ({50, 60}, {}, "in the data set's order"),
         (50, {}, "as a list or a column"),
         ([5, 6], {"patches": [4, None], "config": CONFIG}, "patches must hold .* sample 1 has None"),
-        ([5], {"patches": [4], "config": CONFIG["text_config"]}, "no Qwen vision tower"),
+        ([5], {"patches": [4], "config": CONFIG["text_config"]}, "no Qwen vision encoder"),
         ([5], {"seed": None}, "seed must be an integer, the same on every rank"),
         ([5], {"rank": 1}, "rank must be from 0 to 0"),
         ([5], {"ranks": 0}, "ranks must be a positive integer"),

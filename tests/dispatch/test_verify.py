@@ -331,9 +331,9 @@ def draw_and_forget_the_seed(*args):
     ("kernel", "complaint"),
     [
         (draw, ""),
-        (lambda x, p, in_float32: torch.rand(x.shape) > p, "not what stock draws"),
-        (draw_without_advancing, "not what stock draws"),
-        (draw_and_forget_the_seed, "another state"),
+        (lambda x, p, in_float32: torch.rand(x.shape) > p, "differ from those that PyTorch draws"),
+        (draw_without_advancing, "differ from those that PyTorch draws"),
+        (draw_and_forget_the_seed, "a different state"),
         (lambda *args: fails_to_build(draw(*args)), "no such instruction"),
     ],
 )

@@ -122,7 +122,7 @@ def test_the_head_counts_for_the_labelled_rows():
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        (RELEASED["Qwen3-VL-2B"], {"labelled_tokens": 9}, "labelled_tokens is 9, and seq_lens adds up to 8"),
+        (RELEASED["Qwen3-VL-2B"], {"labelled_tokens": 9}, "labelled_tokens is 9, but must be from 0 to 8"),
         (RELEASED["Qwen3-VL-2B"], {"labelled_tokens": [1, 2]}, "one integer for the whole batch"),
         (RELEASED["Qwen3-VL-2B"], {"audio_lengths": [100]}, "takes no audio"),
         (TEXT | {"model_type": "llama"}, {"image_grid_thw": IMAGES}, "takes no images"),

@@ -183,7 +183,7 @@ def test_a_model_that_is_not_its_checkpoint_is_refused_before_the_first_tensor(p
 def test_a_tied_head_is_left_out_and_cannot_be_adapted_alone():
     assert dense().state_dict().keys() - weights(adapted(dense(tied=True))).keys() == {"lm_head.weight"}
     for options in ({"target_modules": ["lm_head"]}, {"target_modules": ["embed_tokens"]}):
-        with pytest.raises(ValueError, match="ties the head to the embedding, but an adapter or training"):
+        with pytest.raises(ValueError, match="ties the LM head to the embedding, but an adapter or training"):
             accel.vllm_weights(adapted(dense(tied=True), **options))
 
 
@@ -226,13 +226,17 @@ def quantised():
     ("make", "error", "message"),
     [
         (lambda: dense().state_dict(), TypeError, "takes a model, not a OrderedDict"),
-        (lambda: dense().model, ValueError, "takes Qwen3VLForConditionalGeneration, .* and not Qwen3VLModel"),
-        (lambda: family_models.build("llama"), ValueError, "and not LlamaForCausalLM"),
+        (lambda: dense().model, ValueError, "supports Qwen3VLForConditionalGeneration, .* but got Qwen3VLModel"),
+        (lambda: family_models.build("llama"), ValueError, "but got LlamaForCausalLM"),
         (lambda: torch.nn.ModuleList([dense(), dense()]), ValueError, "holds 2 models"),
         (lambda: dense().to("meta"), ValueError, "has no values"),
         (quantised, ValueError, "lm_head is quantised"),
-        (lambda: peft.get_peft_model(dense(), peft.LoHaConfig(target_modules=["q_proj"])), ValueError, "not a LoRA"),
-        (prompt_tuned, ValueError, "not a LoRA"),
+        (
+            lambda: peft.get_peft_model(dense(), peft.LoHaConfig(target_modules=["q_proj"])),
+            ValueError,
+            "cannot be merged",
+        ),
+        (prompt_tuned, ValueError, "cannot be merged"),
         (lambda: adapted(dense(), target_modules=["q_proj"], lora_bias=True), ValueError, "q_proj has an adapter with"),
         (parametrized, ValueError, "lm_head is parametrized"),
     ],

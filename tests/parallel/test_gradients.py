@@ -60,7 +60,7 @@ def test_it_names_the_mistake():
         (set(layer.parameters()), TypeError, "the same order on each rank"),
         (layer.named_parameters(), TypeError, "was given a tuple"),
         (table.parameters(), TypeError, "sparse"),
-        (iter([]), ValueError, "an iterator is empty after its first use"),
+        (iter([]), ValueError, "An iterator is empty after its first use"),
         (layer.parameters(), RuntimeError, "call torch.distributed.init_process_group first"),
     ]:
         with pytest.raises(error, match=message):

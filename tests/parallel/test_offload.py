@@ -378,7 +378,7 @@ def test_a_wrapper_that_goes_around_the_hooks_is_warned_of(caplog):
         checkpoint(module, rows(), use_reentrant=False).sum().backward()
         assert not caplog.text
         module.forward(rows())
-    assert "give it the wrapper" in caplog.text
+    assert "offload the wrapper instead" in caplog.text
 
 
 def second_derivative(module):
@@ -510,9 +510,9 @@ def test_compiled(part):
 
 def test_it_names_the_mistake():
     module = tower()
-    with pytest.raises(TypeError, match="takes a module, such as the vision tower, not a generator"):
+    with pytest.raises(TypeError, match="takes a module, such as the vision encoder, not a generator"):
         offload_activations(module.parameters())
-    with pytest.raises(TypeError, match="ModuleList is never called"):
+    with pytest.raises(TypeError, match="ModuleList has no forward"):
         offload_activations(module.blocks)
     with offload_activations(module), pytest.raises(RuntimeError, match="offloaded already"):
         offload_activations(module)

@@ -61,4 +61,4 @@ def test_only_the_group_takes_part(ranks):
 
 
 def test_sharded_parameters_are_refused(ranks):
-    assert all("FSDP reduces the gradients" in error for error in ranks.run(reducing.of_sharded_parameters))
+    assert all("FSDP already reduces the gradients" in error for error in ranks.run(reducing.of_sharded_parameters))

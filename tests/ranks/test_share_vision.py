@@ -60,7 +60,7 @@ def test_the_group_gets_one_process_s_gradients(ranks, job, how, shares):
         ("other pixels", "the same images and videos on every rank, but ranks 0 and 1 differ"),
         ("text on one rank", "the same images and videos on every rank"),
         ("too few patches", "pixel_values has 31 patches, but image_grid_thw counts 32"),
-        ("the whole batch", "must be given the batch that it yields"),
+        ("the whole batch", "the batch that share_vision yields"),
         ("nested", "already within share_vision"),
     ],
 )

@@ -239,7 +239,7 @@ def doubled(x):
         ({"fused": "Y = twise(X)"}, "twise is not in the helpers"),
         ({"fused": "Z = twice(X)"}, "Z is not in the helpers, in the pattern or in doubled"),
         ({"guard": "X >"}, "invalid syntax"),
-        ({"pattern": "Y = X * X"}, r"0 times, not once. They start `Y = X \* X`"),
+        ({"pattern": "Y = X * X"}, r"0 matches instead of one .* start with `Y = X \* X`"),
     ],
 )
 def test_a_faulty_splice_is_refused_before_it_runs(change, message):

@@ -118,7 +118,7 @@ def hooks(**functions):
         (hooks(), "no function marked with accel.hookimpl"),
         (hooks(accel_backend=lambda: []), "unknown hook 'accel_backend'"),
         (hooks(accel_backends=lambda: 1 / 0), "ZeroDivisionError"),
-        (hooks(accel_backends=lambda: ["cpu"]), "no accel.Backend"),
+        (hooks(accel_backends=lambda: ["cpu"]), "not an accel.Backend"),
         (hooks(accel_backends=lambda: [Backend("cpu", "cpu", list)]), "'cpu' is taken"),
         (hooks(accel_patches=lambda: [Patch("p", "m", id, ops=("gelu",))]), "unknown op, 'gelu'"),
         (hooks(accel_patches=lambda: [Patch("my-option", "m", id, opt_in=True)]), "'my-option' needs another name"),

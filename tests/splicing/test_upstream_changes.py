@@ -140,7 +140,7 @@ def test_a_decorator_of_upstream_that_hides_its_function_still_runs(edited):
 def test_strict_raises_and_leaves_things_as_they_were(edited):
     edited("(-x2, x1)", "(x2, -x1)")
     accel.patch_all(only="text_mlp")
-    with pytest.raises(RuntimeError, match=r"text_rotary.*rotate_half is not the code that accel knows"):
+    with pytest.raises(RuntimeError, match=r"text_rotary.*rotate_half is not a version that accel knows"):
         accel.patch_all(strict=True)
     applied = {name for name, state in states().items() if state == "applied"}
     assert applied - {"compressed_tensors"} == {"text_mlp", "status", "closed_blocks"}  # which another test may import

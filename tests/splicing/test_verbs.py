@@ -127,7 +127,7 @@ def test_a_splice_cannot_skip_anothers_statements(module, guarded_first, other):
         lambda: rewrite(module, "Upstream.scale", pattern=other, template="X = -X; ...", helpers={}),
     ]
     changes[not guarded_first]()
-    with pytest.raises(Unavailable, match="statements that two patches want"):
+    with pytest.raises(Unavailable, match="statements that two patches try to replace"):
         changes[guarded_first]()
     assert module.Upstream().scale(1) == (7 if guarded_first else -9)
 

@@ -68,9 +68,10 @@ def _dtypes_fit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
 def _validate(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> None:
     if not _shapes_fit(q, k, v, mask, causal):
         shapes = f"q is {list(q.shape)}, k is {list(k.shape)}, v is {list(v.shape)}"
-        raise ValueError(f"attention: {shapes}, mask is {mask if mask is None else list(mask.shape)}, {causal=}")
+        shapes += f", mask is {mask if mask is None else list(mask.shape)}"
+        raise ValueError(f"attention: the shapes do not fit together with {causal=}: {shapes}")
     if not _dtypes_fit(q, k, v, mask):
-        raise TypeError("attention: q, k and v must have one dtype, and the mask must be bool")
+        raise TypeError("attention: q, k and v must have the same dtype, and the mask must be bool")
 
 
 ATTENTION = register_op(

@@ -53,16 +53,18 @@ def with_second_derivative(
     scale: float,
     causal: bool,
 ) -> Tensor:
-    """`attend(*qkv)`, for an attention kernel. Under `create_graph=True` its gradients come from SDPA's math path.
+    """Returns `attend(*qkv)`, and gives that attention kernel a second derivative.
+
+    Under `create_graph=True`, the gradients come from the math path of SDPA.
 
     Args:
-        op: The op's name, for `status()`.
-        attend: The kernel, which may have no second derivative.
-        qkv: Each is [tokens, heads, width], with the sequences end to end.
-        q_lengths: The queries of each sequence.
-        k_lengths: Its keys. If attention is causal, its last query sees them all.
-        scale: Of the scores.
-        causal: Whether a query sees no later key.
+        op: The name of the op, for the status.
+        attend: The kernel, which need not have a second derivative of its own.
+        qkv: The queries, keys and values, each of shape `[tokens, heads, head_dim]` with the sequences concatenated.
+        q_lengths: The number of queries in each sequence.
+        k_lengths: The number of keys in each sequence. In causal attention, the last query sees all of them.
+        scale: The factor on the attention scores.
+        causal: Whether each query is kept from seeing later keys.
     """
     return twice_differentiable(op, attend, partial(_each_by_math, q_lengths, k_lengths, scale, causal), *qkv)
 

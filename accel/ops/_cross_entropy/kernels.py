@@ -27,11 +27,12 @@ def cross_entropy_backward(
 
 
 def cross_entropy_kernel(plan: Callable[..., Launch]) -> Kernel:
-    """A kernel from a backend's launch.
+    """Returns the kernel of `cross_entropy`, built from a backend's launch.
 
     Args:
-        plan: As for `planned`, it gets the op's arguments that it names. It gives the launch, which takes `logits`,
-            `labels` and `out` by name. That writes the losses, or with `grad_output` the gradient of the logits.
+        plan: A function that returns the launch. As with `planned`, it receives the op's arguments that it has
+            parameters for. The launch takes `logits`, `labels` and `out` by name. It writes the losses to `out`, or the
+            gradient of the logits if it is also given `grad_output`.
     """
     with_plan = planned(plan, logits=Rows.are_dense)
     return Kernel("cross_entropy", with_plan(cross_entropy_forward), with_plan(cross_entropy_backward))

@@ -9,27 +9,30 @@ def by_token(x: Tensor) -> Tensor:
 
 
 class NewTokens:
-    """The q, k and v of decoding attention."""
+    """Reads the q, k and v of `decode_attention`, which are `[batch, heads, head_dim]` or have a token axis second."""
 
     @staticmethod
     def count(x: Tensor) -> int:
-        """In each row of `x`."""
+        """Returns the number of new tokens in each sequence of `x`."""
         return x.shape[1] if x.dim() == 4 else 1
 
     @staticmethod
     def stride(x: Tensor) -> int:
-        """From one token of `x` to the next."""
+        """Returns the stride from one token of `x` to the next, in elements."""
         return x.stride(1 if NewTokens.count(x) > 1 else 0)
 
     @staticmethod
     def are_dense(x: Tensor) -> bool:
-        """Whether each token of `x` is contiguous, and those of all rows lie one stride apart."""
+        """Returns whether each token of `x` is contiguous, and the tokens of all sequences are evenly spaced."""
         evenly_spaced = len(x) == 1 or x.stride(0) == NewTokens.count(x) * NewTokens.stride(x)
         return evenly_spaced and by_token(x)[0, 0].is_contiguous()
 
     @staticmethod
     def hidden_keys(q: Tensor, key_padding_mask: Tensor, position: Tensor) -> Tensor:
-        """[rows, tokens, capacity]: the `key_padding_mask` for each token of `q`, from `position` on."""
+        """Returns the keys that each token of `q` must not see, as a mask of shape `[batch, tokens, capacity]`.
+
+        It combines `key_padding_mask` with causality among the new tokens, which start at `position` in the cache.
+        """
         hidden, tokens = key_padding_mask[:, None], NewTokens.count(q)
         if tokens == 1:
             return hidden

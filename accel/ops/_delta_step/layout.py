@@ -19,12 +19,13 @@ Plan = tuple[Any, Callable[[], Tensor]]  # a launcher, and what makes the output
 
 
 def delta_step_kernels(plan_conv: Planner, plan_rule: Planner) -> list[Kernel]:
-    """The kernels of `conv_step` and `delta_rule_step`.
+    """Returns the kernels of `conv_step` and `delta_rule_step`, built from a backend's plan for each.
 
     Args:
-        plan_conv: Takes the dtypes of the tensors and the sizes, both by name. It returns an object whose `launch`
-            takes the op's tensors and `out` by name. All but the states are contiguous.
-        plan_rule: Likewise, and all but q, k and v are contiguous. Those three have one dtype, as do a and b.
+        plan_conv: A function that takes a dict of dtypes and a dict of sizes. It returns an object whose `launch` takes
+            the op's tensors and `out` by name. All tensors except the states are contiguous.
+        plan_rule: The corresponding function for `delta_rule_step`. All tensors except q, k and v are contiguous. Those
+            three share a dtype, and so do a and b.
     """
 
     def conv_plan(x: Tensor, weight: Tensor, states: Tensor) -> Plan:
@@ -77,10 +78,10 @@ def delta_rule_step_forward(
 
 
 def _why_not_conv(x: Tensor, weight: Tensor, *_: object) -> str | None:
-    return f"it takes windows of up to {_WIDEST_WINDOW}" if weight.shape[1] > _WIDEST_WINDOW else None
+    return f"the convolution is wider than {_WIDEST_WINDOW}" if weight.shape[1] > _WIDEST_WINDOW else None
 
 
 def _why_not_rule(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, *_: object) -> str | None:
     if not (q.dtype == k.dtype == v.dtype and a.dtype == b.dtype):
-        return "it needs one dtype for q, k and v, and one for a and b"
-    return f"it takes heads of up to {_WIDEST_HEAD}" if max(q.shape[3], v.shape[3]) > _WIDEST_HEAD else None
+        return "q, k and v differ in dtype, or a and b do"
+    return f"the head dimension exceeds {_WIDEST_HEAD}" if max(q.shape[3], v.shape[3]) > _WIDEST_HEAD else None

@@ -11,7 +11,7 @@ def validate_conv(x: Tensor, weight: Tensor, states: Tensor, last: Tensor | None
         raise ValueError(f"conv_step: x is {list(x.shape)}, but the weight is {list(weight.shape)}")
     _validate_states("conv_step", x, states, weight.shape, last)
     if not are_dense_windows(states):
-        raise ValueError("conv_step: the states must be contiguous, but for the order of their last two axes")
+        raise ValueError("conv_step: the states must be contiguous, although their last two axes may be swapped")
 
 
 def validate_rule(

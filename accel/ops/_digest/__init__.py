@@ -69,7 +69,7 @@ def _is_one_span(x: Tensor) -> bool:
     """Whether the values are the bytes at the tensor's address."""
     # FSDP frees the memory of a tensor and leaves its shape. To read that would end the process.
     if not is_plain(x) or (not x.untyped_storage().nbytes() and x.numel()):
-        raise ValueError(f"digest_each: a {type(x).__name__} is no plain tensor, or its memory was freed")
+        raise ValueError(f"digest_each: a {type(x).__name__} is not a plain tensor, or its memory was freed")
     return x.is_contiguous() and not x.is_conj()
 
 

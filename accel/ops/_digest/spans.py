@@ -12,12 +12,14 @@ from accel.ops._digest.layout import BLOCK, PIECE, SUMS
 
 
 class DigestOfSpans:
-    """The forward of such a kernel. A matrix takes the same launch as a list, so its first-use check holds for both.
+    """The forward of a `digest` kernel that hashes many spans of memory in one launch.
+
+    A matrix and a list of tensors use the same launch, so one first-use check covers both.
 
     Args:
-        launch: Takes `spans, inner, outer, out` and the number of pieces, and adds the digest of each span of memory
-            to its row of `out`. `spans` is int64, with three rows: the addresses, the sizes in bytes, and the number
-            of pieces in all earlier spans.
+        launch: A function that takes `spans, inner, outer, out` and the number of pieces. It adds the digest of each
+            span to the corresponding row of `out`. `spans` is an int64 tensor with three rows: the addresses, the sizes
+            in bytes, and the number of pieces in all earlier spans.
     """
 
     BLOCK, PIECE = BLOCK, PIECE
@@ -34,13 +36,13 @@ class DigestOfSpans:
         return self._run(spans, inner, outer, len(x) * pieces)
 
     def at(self, addresses: list[int], sizes: list[int], inner: Tensor, outer: Tensor) -> Tensor:
-        """A digest for each span of memory on the keys' device.
+        """Returns a digest for each span of memory. The spans must be on the same device as the keys.
 
         Args:
-            addresses: Where each span begins.
-            sizes: In bytes.
-            inner: The op's inner key.
-            outer: Its outer key, which is long enough for the largest span.
+            addresses: The address at which each span begins.
+            sizes: The size of each span, in bytes.
+            inner: The inner key of the op.
+            outer: The outer key of the op, which must be long enough for the largest span.
         """
         *earlier, pieces = itertools.accumulate([-(-size // PIECE) for size in sizes], initial=0)
         spans = _VF.frombuffer(array.array("q", addresses + sizes + earlier), dtype=torch.int64).view(3, -1)

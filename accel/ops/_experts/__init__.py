@@ -45,11 +45,12 @@ def _reference(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, t
 def _validate(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> None:
     if x.dim() != 2 or topk_ids.dim() != 2 or not (topk_weights.shape == topk_ids.shape and len(topk_ids) == len(x)):
         topk = f"topk_weights is {list(topk_weights.shape)}, topk_ids {list(topk_ids.shape)}"
-        raise ValueError(f"experts: x is {list(x.shape)}, {topk}")
+        raise ValueError(f"experts: the shapes do not fit together: x is {list(x.shape)}, {topk}")
     if down.dim() != 3 or down.shape[1] != x.shape[1] or gate_up.shape != (len(down), 2 * down.shape[2], x.shape[1]):
-        raise ValueError(f"experts: x is {list(x.shape)}, gate_up is {list(gate_up.shape)}, down {list(down.shape)}")
+        weights = f"gate_up is {list(gate_up.shape)}, down is {list(down.shape)}"
+        raise ValueError(f"experts: the shapes do not fit together: x is {list(x.shape)}, {weights}")
     if not x.dtype == gate_up.dtype == down.dtype or topk_ids.dtype != torch.int64:
-        raise TypeError("experts: x and the weights must have one dtype, and topk_ids must be int64")
+        raise TypeError("experts: x and the weights must have the same dtype, and topk_ids must be int64")
 
 
 EXPERTS = register_op(

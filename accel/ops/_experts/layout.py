@@ -13,16 +13,17 @@ _FEW_ROWS, _FEW_FOR_EACH_EXPERT = 1024, 16
 
 
 def has_few_expert_rows(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> bool:
-    """Whether a call of `experts` is like a decoding step's. Such calls have a first-use check of their own.
+    """Returns whether a call of `experts` is as small as a decoding step. Such calls have their own first-use check.
 
-    No gradient is needed, and there are at most 1024 rows, and at most 16 for the average expert.
+    The call must need no gradient, and have at most 1024 rows in all and 16 rows per expert on average. Each choice of
+    an expert by a token is one row.
 
     Args:
-        x: The tokens.
-        topk_weights: The router's weights.
-        gate_up: The experts' first matrices.
-        down: Their second.
-        topk_ids: The router's choices, one for each row.
+        x: The hidden states, of shape `[tokens, hidden]`.
+        topk_weights: The weights from the router, of shape `[tokens, k]`.
+        gate_up: The gate and up projections, of shape `[experts, 2 * intermediate, hidden]`.
+        down: The down projections, of shape `[experts, hidden, intermediate]`.
+        topk_ids: The chosen experts, of shape `[tokens, k]`.
     """
     if torch.is_grad_enabled() and any(t.requires_grad for t in (x, topk_weights, gate_up, down)):
         return False
@@ -30,18 +31,21 @@ def has_few_expert_rows(x: Tensor, topk_weights: Tensor, gate_up: Tensor, down: 
 
 
 class Routing(NamedTuple):
-    """The order of the rows."""
+    """The order of the rows in an MoE block, where each of a token's k choices is one row, sorted by expert.
+
+    Attributes:
+        sort_indices: The choice that each row stands for, as `token * k + slot`.
+        unsort_indices: The row of each token and slot, of shape `[tokens, k]`.
+        group_ends: The index at which the rows of each expert end, in int32.
+    """
 
     sort_indices: Tensor
-    """For each row, `token * k + slot`."""
     unsort_indices: Tensor
-    """The inverse: the row of each token and slot, as [tokens, k]."""
     group_ends: Tensor
-    """Where each expert's rows end, in int32."""
 
     @classmethod
     def of(cls, topk_ids: Tensor, num_experts: int) -> "Routing":
-        """Sorts `topk_ids`, which are below `num_experts`, on the device and the same way every time."""
+        """Returns the routing for `topk_ids`, whose values are below `num_experts`, by a stable sort on the device."""
         # Short keys take a radix sort fewer passes.
         keys = topk_ids.flatten().to(torch.int16 if num_experts < 2**15 else torch.int32)
         sorted_ids, sort_indices = keys.sort(stable=True)
@@ -53,23 +57,29 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class GroupedMatmul:
-    """A backend's two grouped matmuls. Each takes the groups last, in a form of the backend's choosing.
+    """A differentiable grouped linear layer, built from two grouped matmuls of a backend.
+
+    Each matmul takes a description of the groups as its last argument, in a form that the backend chooses.
 
     Args:
-        multiply: [rows, k] and [groups, k, n] give [rows, n].
-        outer: [rows, m] and [rows, n] give [groups, m, n], with zeros for a group without rows.
+        multiply: Multiplies `[rows, k]` by `[groups, k, n]`, and returns `[rows, n]`.
+        outer: Multiplies `[rows, m]` and `[rows, n]` within each group, and returns `[groups, m, n]`. A group without
+            rows gets zeros.
     """
 
     multiply: Callable[[Tensor, Tensor, Any], Tensor]
     outer: Callable[[Tensor, Tensor, Any], Tensor]
 
     def linear(self, rows: Tensor, weight: Tensor, groups: Any) -> Tensor:
-        """`rows` times the transposed `weight` of their expert in `groups`, with gradients of any order."""
+        """Multiplies `rows` by the transposed `weight` of their expert in `groups`, with gradients of any order."""
         result: Tensor = _Linear.apply(rows, weight, groups, self)
         return result
 
     def weight_gradient(self, grad_output: Tensor, rows: Tensor, weight: Tensor, groups: Any) -> Tensor:
-        """From `grad_output` and `rows` in their `groups`. It is laid out as `weight` is, or autograd would copy it."""
+        """Returns the gradient of `weight`, from `grad_output` and `rows` in their `groups`.
+
+        It has the memory layout of `weight`, because autograd would otherwise copy it.
+        """
         if weight.stride(2) == 1:
             return self.outer(grad_output, rows, groups)
         return self.outer(rows, grad_output, groups).mT

@@ -7,10 +7,12 @@ _BUCKETS = (1, FEW_ROWS, 16, 32)
 
 
 def row_bucket(x: Tensor) -> int | None:
-    """The least of 1, 8, 16 and 32 that holds the rows of `x`, or None. Each bucket has a first-use check of its own.
+    """Rounds the number of rows in `x` up to 1, 8, 16 or 32, or returns None if there are more.
+
+    Each of these buckets has its own first-use check.
 
     Args:
-        x: The input of `linear_qkv` or `linear_swiglu`.
+        x: The input of `linear_qkv` or `linear_swiglu`, of shape `[..., width]`.
     """
     rows = x.numel() // x.shape[-1]
     return None if rows > _BUCKETS[-1] else next(bucket for bucket in _BUCKETS if rows <= bucket)

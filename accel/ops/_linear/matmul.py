@@ -100,7 +100,7 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
     if a.dtype == total.dtype:
         TensorBase.addmm_(total, a, b)
         return
-    widened = Refusal("dtype", "PyTorch", "has no matmul with an fp32 result here, so gradients are taken in fp32")
+    widened = Refusal("dtype", "PyTorch", "has no 16-bit matmul with fp32 output here, so the backward uses fp32")
     note_refusal("lm_head", widened, a.device)
     for k in range(0, len(b), _SLICE):
         wide = b[k : k + _SLICE].to(total.dtype)

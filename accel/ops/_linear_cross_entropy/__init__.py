@@ -54,7 +54,7 @@ def _validate(
 ) -> None:
     if hidden.dim() != 2 or weight.shape[1:] != hidden.shape[1:] or labels.shape != hidden.shape[:1]:
         shapes = f"hidden is {list(hidden.shape)}, weight is {list(weight.shape)}, labels is {list(labels.shape)}"
-        raise ValueError(f"linear_cross_entropy: {shapes}")
+        raise ValueError(f"linear_cross_entropy: the shapes do not fit together: {shapes}")
     if labels.dtype != torch.int64:
         raise TypeError(f"linear_cross_entropy: labels must be int64, not {labels.dtype}")
     given = [list(t.shape) for t in (grad_output, grad_logits) if t is not None]

@@ -28,11 +28,13 @@ def _validate(
 ) -> None:
     if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
         bias_shape = None if bias is None else list(bias.shape)
-        raise ValueError(f"lora_linear: x is {list(x.shape)}, weight is {list(weight.shape)}, bias is {bias_shape}")
+        shapes = f"x is {list(x.shape)}, weight is {list(weight.shape)}, bias is {bias_shape}"
+        raise ValueError(f"lora_linear: the shapes do not fit together: {shapes}")
     if a.shape[1:] != weight.shape[1:] or b.shape != (len(weight), len(a)):
-        raise ValueError(f"lora_linear: weight is {list(weight.shape)}, a is {list(a.shape)}, b is {list(b.shape)}")
+        shapes = f"weight is {list(weight.shape)}, a is {list(a.shape)}, b is {list(b.shape)}"
+        raise ValueError(f"lora_linear: the shapes do not fit together: {shapes}")
     if mask is not None and (mask.shape != x.shape or mask.dtype != torch.bool):
-        raise ValueError(f"lora_linear: the mask must be bool and {list(x.shape)}")
+        raise ValueError(f"lora_linear: the mask must be bool and of the shape {list(x.shape)}")
     if others := [t.dtype for t in (weight, bias, a, b) if t is not None and t.dtype != x.dtype]:
         raise TypeError(f"lora_linear: x is {x.dtype} but a parameter is {others[0]}")
 

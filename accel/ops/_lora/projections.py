@@ -141,7 +141,7 @@ def _why_by_autograd(grad_outputs: Sequence[Tensor]) -> Refusal | None:
     if torch.is_grad_enabled():
         return SECOND_DERIVATIVE
     if not all(map(is_plain, grad_outputs)):
-        return Refusal("unsupported", "a tensor in the backward", "is no plain tensor")
+        return Refusal("unsupported", "a tensor in the backward", "is not a plain tensor")
     return transform()
 
 
@@ -221,10 +221,11 @@ def lora_by_matmuls(
 
 def _refuses(x: Tensor, *_: object) -> str | None:
     if not is_plain(x):
-        return "the compiler fuses the reference by itself"
+        return "torch.compile fuses this computation by itself"
     if is_selectively_checkpointed():
-        return ForNow("selective checkpointing may keep a matmul's result, to which nothing can then be added")
+        return ForNow("selective checkpointing may keep the result of a matmul, so it cannot be updated in place")
     return None
 
 
 LORA_KERNEL = Kernel("lora_linear", lora_by_matmuls, refuses=_refuses, composite=True)
+"""A kernel for `lora_linear` that consists of PyTorch matmuls, so any backend can offer it."""

@@ -110,14 +110,14 @@ def _three_sums(
 def _validate(x: Tensor, *rest: Any) -> None:
     for base, a, b, _ in projections(rest):
         if not base.dim() or base.shape[:-1] != x.shape[:-1]:
-            raise ValueError(f"lora_add: x is {list(x.shape)} but a base is {list(base.shape)}")
+            raise ValueError(f"lora_add: x is {list(x.shape)} but the output of a base layer is {list(base.shape)}")
         if a is None and b is None:
             continue
         if a is None or b is None or a.dtype != b.dtype:
-            raise ValueError("lora_add: an adapter needs both a and b, in one dtype")
+            raise ValueError("lora_add: an adapter needs both a and b, in the same dtype")
         if a.shape[1:] != x.shape[-1:] or b.shape != (base.shape[-1], len(a)):
             shapes = f"its base is {list(base.shape)}, a is {list(a.shape)}, b is {list(b.shape)}"
-            raise ValueError(f"lora_add: x is {list(x.shape)}, {shapes}")
+            raise ValueError(f"lora_add: the shapes do not fit together: x is {list(x.shape)}, {shapes}")
 
 
 def _validate_pair(x: Tensor, gate: Tensor, up: Tensor, *rest: Any) -> None:

@@ -11,13 +11,13 @@ from accel._registry._kernel import Kernel
 
 
 class AdaptedProjection(NamedTuple):
-    """One of those that `lora_add`, `lora_add_swiglu` or `lora_add_qkv` is given.
+    """One projection and its LoRA adapter, among the arguments of `lora_add`, `lora_add_swiglu` or `lora_add_qkv`.
 
     Args:
-        base: The base layer's result.
-        a: The adapter's first weight, of [rank, width], or None.
-        b: Its second, of [outputs, rank], or None.
-        scale: What its term is multiplied by.
+        base: The output of the base layer, of shape `[..., outputs]`.
+        a: The first weight of the adapter, of shape `[rank, width]`, or None if there is no adapter.
+        b: The second weight of the adapter, of shape `[outputs, rank]`, or None.
+        scale: The factor on the output of the adapter.
     """
 
     base: Tensor
@@ -27,7 +27,7 @@ class AdaptedProjection(NamedTuple):
 
     @property
     def rank(self) -> int:
-        """Zero without an adapter."""
+        """The rank of the adapter, or zero if there is none."""
         return 0 if self.a is None else len(self.a)
 
 
@@ -85,16 +85,16 @@ def _matmul_dtypes(x: Tensor, given: list[AdaptedProjection], autocast: bool) ->
 
 def _refuses(x: Tensor, *rest: Any) -> str | None:
     is_alike = len(_matmul_dtypes(x, projections(rest), rest[-1])) == 1
-    return None if is_alike else "it needs an adapter, and one dtype for all the matmuls"
+    return None if is_alike else "it needs at least one adapter, and the same dtype in all matmuls"
 
 
 def lora_add_kernels(plan: Callable[[Tensor, list[AdaptedProjection], torch.dtype], Run]) -> list[Kernel]:
-    """The kernels of `lora_add`, `lora_add_swiglu` and `lora_add_qkv`.
+    """Returns the kernels of `lora_add`, `lora_add_swiglu` and `lora_add_qkv`, built from one plan.
 
     Args:
-        plan: Takes x, the projections and the matmuls' dtype, and gives what to run for that layout. That takes x and
-            a tuple each of the bases, the `a`s and the `b`s, all contiguous. It returns a list of the sums, or for two
-            projections a list of their SwiGLU.
+        plan: A function that takes x, the list of projections and the dtype of the matmuls, and returns the launch for
+            that layout. The launch takes x and three tuples of contiguous tensors: the base outputs, the `a` weights
+            and the `b` weights. It returns a list of the sums, or for two projections a list that holds their SwiGLU.
     """
 
     def plan_for(x: Tensor, **rest: Any) -> Run:

@@ -39,9 +39,10 @@ def _backward(x: Tensor, a: Tensor, mask: Tensor, grad_low: Tensor, grad_x: Tens
 
 def _validate(x: Tensor, a: Tensor, mask: Tensor) -> None:
     if x.dim() != 2 or a.shape[1:] != x.shape[1:] or mask.shape != x.shape:
-        raise ValueError(f"lora_down: x is {list(x.shape)}, a is {list(a.shape)}, the mask is {list(mask.shape)}")
+        shapes = f"x is {list(x.shape)}, a is {list(a.shape)}, the mask is {list(mask.shape)}"
+        raise ValueError(f"lora_down: the shapes do not fit together: {shapes}")
     if a.dtype != x.dtype or mask.dtype != torch.bool:
-        raise TypeError("lora_down: x and a must have one dtype, and the mask must be bool")
+        raise TypeError("lora_down: x and a must have the same dtype, and the mask must be bool")
 
 
 def _validate_grad(

@@ -11,9 +11,19 @@ from accel.ops._norm import samples
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Scale each row of `x` to a root mean square of one, then by `weight`.
+    """Applies RMSNorm over the last dimension: `weight * x / sqrt(mean(x ** 2) + eps)`.
 
-    The result has the wider of the two dtypes.
+    Args:
+        x: The input, of shape `[..., width]`. It is normalised in at least fp32.
+        weight: The scale, of shape `[width]`.
+        eps: The constant that is added to the mean square.
+
+    Returns:
+        A tensor of the shape of `x`, in the promoted dtype of `x` and `weight`.
+
+    Raises:
+        TypeError: If `x` or `weight` is not a tensor, or `eps` is not a number.
+        ValueError: If `weight` is not a vector as long as the last dimension of `x`.
     """
     result: Tensor = dispatch(RMS_NORM, x, weight, eps)
     return result
@@ -73,15 +83,16 @@ def _validate_add_rms(x: Tensor, residual: Tensor, weight: Tensor, eps: float, r
 def _validate_add_layer(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
     validate_rows("add_layer_norm", x, residual, weight, bias)
     if weight.dtype != bias.dtype:
-        raise TypeError("add_layer_norm: the weight and the bias must have one dtype")
+        raise TypeError("add_layer_norm: the weight and the bias must have the same dtype")
 
 
 def validate_rows(name: str, x: Tensor, other: Tensor, *vectors: Tensor, other_name: str = "residual") -> None:
     if x.shape != other.shape:
-        raise ValueError(f"{name}: x is {list(x.shape)} but {other_name} is {list(other.shape)}")
+        raise ValueError(f"{name}: x is {list(x.shape)} but {other_name} is {list(other.shape)}, and they must match")
     for vector in vectors:
         if vector.dim() != 1 or vector.shape != x.shape[-1:]:
-            raise ValueError(f"{name}: x is {list(x.shape)}, but a vector for its rows is {list(vector.shape)}")
+            shapes = f"x is {list(x.shape)} and one of them is {list(vector.shape)}"
+            raise ValueError(f"{name}: a weight or bias must be as long as the last dimension of x, but {shapes}")
 
 
 RMS_NORM = register_op(

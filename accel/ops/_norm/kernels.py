@@ -121,14 +121,15 @@ def _gradients(plan: _Backward, **tensors: Tensor) -> Gradients:
 
 @dataclass(frozen=True)
 class NormKernels:
-    """Makes a kernel for each of the norms from a backend's two launches. Each of those takes tensors by name.
+    """Builds a kernel for each norm op from a backend's forward and backward launches, which take tensors by name.
 
     Args:
-        forward: Gives the launch for a layout. It reads `x`, `weight` and any `residual`, `bias` or `gate`, and writes
-            `out` and any `total`.
-        backward: Likewise. Its launch reads `grad_out`, `x`, `weight` and any `grad_total` or `gate`, and writes
-            `grad_x` and any `grad_gate`. It returns the layout's `parameters` gradients, stacked, or None.
-        widest: The longest row that they take, if there is a limit.
+        forward: A function that returns the launch for a `NormLayout`. The launch reads `x`, `weight` and any
+            `residual`, `bias` or `gate`. It writes `out` and any `total`.
+        backward: A function that returns the launch for a `NormGradLayout`. The launch reads `grad_out`, `x`, `weight`
+            and any `grad_total` or `gate`. It writes `grad_x` and any `grad_gate`. It returns the stacked gradients of
+            the parameters, as many as the layout's `parameters` says, or None.
+        widest: The largest last dimension that the launches support, or None for no limit.
     """
 
     forward: Callable[[NormLayout], Launch]
@@ -136,7 +137,7 @@ class NormKernels:
     widest: int | None = None
 
     def all(self) -> list[Kernel]:
-        """For the backend to offer."""
+        """Returns the kernels, for the backend's `load` to return."""
         return [
             self._kernel("rms_norm", rms_norm_forward, rms_norm_backward),
             self._kernel("add_rms_norm", add_rms_norm_forward, add_rms_norm_backward, self._refuses_unrounded),
@@ -166,7 +167,7 @@ class NormKernels:
         return _Backward(layout, self.backward(layout))
 
     def _refuses(self, x: Tensor, *others: object) -> str | None:
-        return f"rows are wider than {self.widest}" if self.widest and x.shape[-1] > self.widest else None
+        return f"the last dimension exceeds {self.widest}" if self.widest and x.shape[-1] > self.widest else None
 
     def _refuses_unrounded(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, round_sum: bool

@@ -16,7 +16,10 @@ def _stride(tensor: Tensor | None) -> int:
 
 @dataclass(frozen=True)
 class NormLayout:
-    """A norm's forward. Strides go from row to row, and the outputs are contiguous."""
+    """The sizes, strides, dtypes and output allocators for the forward of a norm.
+
+    Each stride is the distance from one row to the next. The outputs are contiguous.
+    """
 
     rows: int
     width: int
@@ -25,7 +28,7 @@ class NormLayout:
     residual_stride: int
     gate_stride: int
     centred: bool
-    """Whether it is LayerNorm."""
+    """Whether the op is LayerNorm, which subtracts the mean."""
     zero_centred: bool
     """Whether the scale is 1 + weight. Nothing is then rounded before the end."""
     gated: bool
@@ -50,9 +53,9 @@ class NormLayout:
         round_sum: bool = True,
         zero_centred: bool = False,
     ) -> "NormLayout":
-        """For `x`, `weight` and `eps`, and any `residual`, `bias`, `gate` or `round_sum` of the op, with even rows.
+        """Returns the layout for the op's `x`, `weight` and `eps`, and any `residual`, `bias`, `gate` or `round_sum`.
 
-        `zero_centred` says which op it is.
+        The tensors must pass `Rows.are_even`. With `zero_centred`, the scale is `1 + weight`.
         """
         rows = Rows.of(x)
         total_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
@@ -80,15 +83,18 @@ class NormLayout:
 
     @staticmethod
     def why_no_gradient(x: Tensor, residual: Tensor, weight: Tensor, round_sum: bool) -> str | None:
-        """Why a kernel that saves the sum of `x` and `residual` cannot serve, given `weight` and `round_sum`."""
+        """Returns why saving the sum of `x` and `residual` is not enough, given `weight` and `round_sum`, or None."""
         if not round_sum and torch.is_grad_enabled() and any(t.requires_grad for t in (x, residual, weight)):
-            return "its backward has only the rounded sum"
+            return "the gradients need the unrounded sum, and the kernel saves only the rounded one"
         return None
 
 
 @dataclass(frozen=True)
 class NormGradLayout:
-    """A norm's backward. `x` is what was normalised: the sum, if there was a residual."""
+    """The sizes, strides, dtypes and output allocator for the backward of a norm.
+
+    Here `x` is the tensor that was normalised, which is the sum if there was a residual.
+    """
 
     rows: int
     width: int
@@ -103,7 +109,7 @@ class NormGradLayout:
     summed: bool
     """Whether there was a residual."""
     parameters: int
-    """How many gradients of parameters to give: none if all are frozen, else the weight's and any bias's."""
+    """The number of parameter gradients to compute. It is 0 if all are frozen, and otherwise 1, or 2 with a bias."""
     device: torch.device
     x_dtype: torch.dtype
     weight_dtype: torch.dtype
@@ -123,9 +129,9 @@ class NormGradLayout:
         gate: Tensor | None = None,
         zero_centred: bool = False,
     ) -> "NormGradLayout":
-        """For `grad_out`, `x`, `weight`, `eps` and `needs`, and any `grad_total`, `bias` or `gate`, with even rows.
+        """Returns the layout for `grad_out`, `x`, `weight`, `eps` and `needs`, and any `grad_total`, `bias` or `gate`.
 
-        `zero_centred` says which op it is.
+        The tensors must pass `Rows.are_even`. With `zero_centred`, the scale is `1 + weight`.
         """
         rows, centred = Rows.of(x), bias is not None
         trained = needs.weight or (centred and needs.bias)

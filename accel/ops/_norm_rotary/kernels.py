@@ -69,14 +69,16 @@ def norm_rotary_kernel(
     *,
     zero_centred: bool,
 ) -> Kernel:
-    """A kernel from a backend's two launches. Each of those takes the tensors by name.
+    """Returns the kernel that normalises and rotates q and k, built from a backend's forward and backward launches.
 
     Args:
-        forward: Gives the launch for a layout. It reads the op's tensors, and writes `q_out` and `k_out`.
-        backward: Likewise. Its launch takes first whether the weights are trained, and then returns their gradients,
-            stacked. It reads `grad_q_out`, `grad_k_out` and the op's tensors, and writes `grad_q` and `grad_k`.
-        limit: Takes q and k, and says why they are too large, if they are.
-        zero_centred: Whether it is for `zero_centred_norm_rotary_qk`, whose q has a gate after each head.
+        forward: A function that returns the launch for a `NormRotaryLayout`. The launch takes the op's tensors by name,
+            and writes `q_out` and `k_out`.
+        backward: The corresponding function for the backward. Its launch first takes whether the weights are trained,
+            and if so returns their stacked gradients. It reads `grad_q_out`, `grad_k_out` and the op's tensors, and
+            writes `grad_q` and `grad_k`.
+        limit: A function that takes q and k, and returns the reason why they are too large, or None.
+        zero_centred: Whether the kernel is for `zero_centred_norm_rotary_qk`, whose q has a gate after each head.
     """
     fits = Rows.are_even if zero_centred else NormRotaryLayout.has_even_tokens
     return Kernel(

@@ -11,15 +11,18 @@ from accel.ops._rows import Rows, allocator
 
 @dataclass(frozen=True)
 class NormRotaryLayout:
-    """`norm_rotary_qk` or its zero-centred form, either way. All but q and k are contiguous."""
+    """The sizes, strides, dtypes and output allocators for `norm_rotary_qk` or its zero-centred form.
+
+    It describes the forward or the backward. All tensors except q and k are contiguous.
+    """
 
     tokens: int
     table_rows: int
     """Token i takes row `i % table_rows` of cos and sin."""
     width: int
-    """A head's."""
+    """The head dimension."""
     half: int
-    """Of the part that turns, which is all of a head unless `zero_centred`."""
+    """Half the width of the rotated part, which is the whole head unless `zero_centred` is set."""
     eps: float
     zero_centred: bool
     q_heads: int
@@ -33,7 +36,7 @@ class NormRotaryLayout:
     weight_dtype: torch.dtype
     table_dtype: torch.dtype
     normed_dtype: torch.dtype
-    """What stock rounds to between the norm and the rotation."""
+    """The dtype to which stock rounds between the norm and the rotation."""
     out_dtype: torch.dtype
     new_q: Callable[[], Tensor]
     new_k: Callable[[], Tensor]
@@ -42,9 +45,10 @@ class NormRotaryLayout:
     def of(
         cls, q: Tensor, k: Tensor, weight: Tensor, cos: Tensor, eps: float, *, zero_centred: bool, backward: bool
     ) -> "NormRotaryLayout":
-        """For `q` and `k` with even tokens and heads, either `weight`, `cos` and `eps`.
+        """Returns the layout for `q`, `k`, the `weight` of either norm, `cos` and `eps`.
 
-        `zero_centred` says which op it is. In a `backward`, the new ones are gradients.
+        The tokens and heads of `q` and `k` must be evenly spaced. `zero_centred` selects the op. With `backward`, the
+        allocators make gradients instead of outputs.
         """
         q_tokens, k_tokens = Rows.of(q.select(-2, 0)), Rows.of(k.select(-2, 0))
         normed_dtype = q.dtype if zero_centred else torch.promote_types(q.dtype, weight.dtype)
@@ -74,17 +78,17 @@ class NormRotaryLayout:
 
     @staticmethod
     def has_even_tokens(x: Tensor) -> bool:
-        """Whether the heads of `x`, which is q or k, lie side by side in tokens that are one stride apart."""
+        """Returns whether the heads of `x`, which is q or k, lie side by side in tokens that are one stride apart."""
         return x.select(0, 0).is_contiguous() if x.dim() == 3 else x.is_contiguous()
 
     @staticmethod
     def why_not(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor) -> str | None:
-        """Why the op's `q`, `k`, `q_weight`, `k_weight`, `cos` and `sin` have no such layout."""
+        """Returns why `q`, `k`, `q_weight`, `k_weight`, `cos` and `sin` do not fit this layout, or None."""
         if q.dtype != k.dtype or q_weight.dtype != k_weight.dtype or cos.dtype != sin.dtype:
-            return "the two of a pair differ in dtype"
+            return "q and k, their weights, or cos and sin differ in dtype"
         tokens, table = tuple(q.shape[:-2]), tuple(cos.shape[:-1])
         if q.dim() < 3 or k.shape[:-2] != tokens or sin.shape != cos.shape:
-            return "q and k, or cos and sin, are not for the same tokens"
+            return "q and k, or cos and sin, do not cover the same tokens"
         if table != tokens and table != (1, *tokens[1:]):
-            return "cos and sin are neither for each token nor shared by the batch"
+            return "cos and sin are neither given for each token nor shared by the whole batch"
         return None

@@ -53,15 +53,16 @@ def _validate(
     scale: float,
 ) -> None:
     if q.dim() != 3 or k.dim() != 3 or k.shape != v.shape or q.shape[2] != k.shape[2] or q.shape[1] % k.shape[1]:
-        raise ValueError(f"prefix_attention: q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}")
+        shapes = f"q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}"
+        raise ValueError(f"prefix_attention: the shapes do not fit together: {shapes}")
     if not (cu_seqlens_q.shape == cu_seqlens_k.shape == (len(q_lengths) + 1,) and len(q_lengths) == len(k_lengths)):
         raise ValueError("prefix_attention: the lengths and their running totals differ in the number of sequences")
     if (sum(q_lengths), sum(k_lengths)) != (q.shape[0], k.shape[0]):
         raise ValueError(f"prefix_attention: the lengths do not add up to {q.shape[0]} queries and {k.shape[0]} keys")
     if not all(0 < queries <= keys for queries, keys in zip(q_lengths, k_lengths, strict=True)):
-        raise ValueError("prefix_attention: each sequence needs a query, and at least as many keys")
+        raise ValueError("prefix_attention: each sequence needs a query, and at least as many keys as queries")
     if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(f"prefix_attention: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}")
+        raise TypeError(f"prefix_attention: q, k and v must share a dtype, but are {q.dtype}, {k.dtype} and {v.dtype}")
 
 
 PREFIX_ATTENTION = register_op(

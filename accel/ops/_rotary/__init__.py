@@ -10,9 +10,21 @@ from accel.ops._rotary import samples
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate element i of each row of `x` with element i + width/2.
+    """Applies rotary position embedding (RoPE): `x * cos + rotate_half(x) * sin`.
 
-    `cos` and `sin` are as wide as `x` and broadcast against it. The result has the widest of the dtypes.
+    As in transformers, element `i` of the last dimension is paired with element `i + head_dim / 2`.
+
+    Args:
+        x: Queries or keys, of shape `[..., head_dim]` with an even `head_dim`.
+        cos: The cosines, of shape `[..., head_dim]`. The leading dimensions must broadcast against those of `x`.
+        sin: The sines, with the same requirements as `cos`.
+
+    Returns:
+        The rotated tensor, in the broadcast shape and the promoted dtype of the three inputs.
+
+    Raises:
+        TypeError: If an argument is not a tensor.
+        ValueError: If `head_dim` is odd or differs between the inputs, or the shapes do not broadcast.
     """
     result: Tensor = dispatch(ROTARY_MUL, x, cos, sin)
     return result

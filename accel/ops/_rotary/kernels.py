@@ -51,13 +51,14 @@ def rotary_qk_backward(
 
 
 def rotary_kernels(forward: LaunchFor, backward: LaunchFor, limit: Limit = lambda *heads: None) -> list[Kernel]:
-    """The kernels of `rotary_mul` and `rotary_qk`, from a backend's two launches.
+    """Returns the kernels of `rotary_mul` and `rotary_qk`, built from a backend's forward and backward launches.
 
     Args:
-        forward: Gives the launch for a layout. That takes the tensors by name: it reads `q`, `k`, `cos` and `sin`, and
-            writes `q_out` and `k_out`.
-        backward: Likewise, with the incoming gradients as `q` and `k`.
-        limit: Takes x, or q and k, and says why they are too large, if they are.
+        forward: A function that returns the launch for a `RotaryLayout`. The launch takes tensors by name. It reads
+            `q`, `k`, `cos` and `sin`, and writes `q_out` and `k_out`.
+        backward: The corresponding function for the backward. Its launch receives the incoming gradients as `q` and
+            `k`.
+        limit: A function that takes x, or q and k, and returns the reason why they are too large, or None.
     """
     dense = dict.fromkeys(["x", "q", "k", "cos", "sin"], Rows.are_dense)
     return [

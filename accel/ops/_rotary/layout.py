@@ -11,27 +11,36 @@ from accel.ops._rows import allocator, output_strides
 
 @dataclass(frozen=True)
 class RotaryLayout:
-    """`rotary_qk`, or `rotary_mul` as a q without a k. The backward has the same layout, with gradients for q and k."""
+    """The sizes, strides, dtypes and output allocators for `rotary_qk`, or for `rotary_mul` as a q without a k.
+
+    The backward has the same layout, with gradients in place of q and k.
+    """
 
     batches: int
     tokens: int
     half: int
-    """Of a head's width."""
+    """Half of the head dimension."""
     q_heads: int
     k_heads: int
     strides: dict[str, int]
-    """Named like `q_out_token`: q, k, q_out, k_out, cos or sin, then batch, token or head. 0 where it is broadcast."""
+    """The strides by tensor and axis, with keys such as `q_out_token`. A broadcast axis has the stride 0.
+
+    The tensors are q, k, q_out, k_out, cos and sin. The axes are batch, token and head.
+    """
     x_dtype: torch.dtype
     table_dtype: torch.dtype
     product_dtype: torch.dtype
-    """What stock rounds `x * cos` to."""
+    """The dtype to which stock rounds `x * cos`."""
     out_dtype: torch.dtype
     new_q: Callable[[], Tensor]
     new_k: Callable[[], Tensor]
 
     @classmethod
     def of(cls, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, upcast: bool) -> "RotaryLayout":
-        """For the op's `q`, `k` or None, `cos`, `sin` and `upcast`. Their rows are dense, and they were not refused."""
+        """Returns the layout for the op's `q`, `k` (or None), `cos`, `sin` and `upcast`.
+
+        The tensors must pass `Rows.are_dense`, and `why_not` must have accepted them.
+        """
         other = q if k is None else k
         order = cls.axes(q, other, cos)
         out_dtype = q.dtype if upcast else torch.promote_types(q.dtype, cos.dtype)
@@ -58,7 +67,7 @@ class RotaryLayout:
 
     @staticmethod
     def axes(q: Tensor, k: Tensor, cos: Tensor) -> tuple[int, int, int]:
-        """Which axes are batch, tokens and heads, once `q`, `k` and `cos` are broadcast to four dimensions."""
+        """Returns the batch, token and head axes of `q`, `k` and `cos`, once they are broadcast to four dimensions."""
         heads = _axis_of_heads(q, k, cos)
         assert heads is not None, "why_not refuses these"
         batch, tokens = (axis for axis in range(3) if axis != heads)
@@ -66,19 +75,19 @@ class RotaryLayout:
 
     @staticmethod
     def why_not(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> str | None:
-        """Why `q`, `k`, `cos` and `sin` have no such layout. For `rotary_mul`, pass x twice."""
+        """Returns why `q`, `k`, `cos` and `sin` do not fit this layout, or None. For `rotary_mul`, pass x twice."""
         if cos.shape != sin.shape or cos.dtype != sin.dtype:
             return "cos and sin differ in shape or dtype"
         if q.dtype != k.dtype or q.dim() != k.dim():
-            return "q and k differ in dtype or rank"
+            return "q and k differ in dtype or in their number of dimensions"
         if q.dim() > 4:
-            return "there are more than four dimensions"
+            return "the input has more than four dimensions"
         for x in (q, k):
             sizes = zip(cos.shape[::-1], x.shape[::-1], strict=False)
             if cos.dim() > x.dim() or any(size != 1 and size != full for size, full in sizes):
-                return "cos and sin are larger than what they rotate"
+                return "cos and sin are larger than the tensor that they rotate"
         if _axis_of_heads(q, k, cos) is None:
-            return "there is no axis of heads that share cos and sin"
+            return "the input has no head axis along which cos and sin are shared"
         return None
 
 

@@ -9,7 +9,19 @@ from accel.ops._swiglu import samples
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`, for two tensors of one shape."""
+    """Computes `silu(gate) * up`, the activation of a gated MLP.
+
+    Args:
+        gate: The output of the gate projection, of any shape.
+        up: The output of the up projection, of the same shape.
+
+    Returns:
+        A tensor of that shape, in the promoted dtype of the two inputs.
+
+    Raises:
+        TypeError: If an argument is not a tensor.
+        ValueError: If the shapes differ.
+    """
     result: Tensor = dispatch(SWIGLU, gate, up)
     return result
 
@@ -20,7 +32,7 @@ def _reference(gate: Tensor, up: Tensor) -> Tensor:
 
 def _validate(gate: Tensor, up: Tensor) -> None:
     if gate.shape != up.shape:
-        raise ValueError(f"swiglu: gate is {list(gate.shape)} but up is {list(up.shape)}")
+        raise ValueError(f"swiglu: the shapes must match, but gate is {list(gate.shape)} and up is {list(up.shape)}")
 
 
 SWIGLU = register_op(

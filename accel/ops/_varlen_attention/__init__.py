@@ -39,12 +39,13 @@ def _reference(
 
 def _validate(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, lengths: Sequence[int], *_: object) -> None:
     if q.dim() != 3 or k.shape != v.shape or k.dim() != 3 or q.shape[::2] != k.shape[::2] or q.shape[1] % k.shape[1]:
-        raise ValueError(f"varlen_attention: q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}")
+        shapes = f"q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}"
+        raise ValueError(f"varlen_attention: the shapes do not fit together: {shapes}")
     if sum(lengths) != q.shape[0] or cu_seqlens.shape != (len(lengths) + 1,):
         shapes = f"q is {list(q.shape)} and cu_seqlens is {list(cu_seqlens.shape)}"
         raise ValueError(f"varlen_attention: {len(lengths)} sequences have {sum(lengths)} tokens, but {shapes}")
     if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(f"varlen_attention: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}")
+        raise TypeError(f"varlen_attention: q, k and v must share a dtype, but are {q.dtype}, {k.dtype} and {v.dtype}")
 
 
 VARLEN_ATTENTION = register_op(

@@ -85,7 +85,7 @@ def _validate_norm_rotary(
         ROTARY_MUL.validate(x[..., : cos.shape[-1]], cos.unsqueeze(-2), sin.unsqueeze(-2))
     if q.shape[-1] != k.shape[-1]:
         shapes = f"q is {list(q.shape)} and k is {list(k.shape)}"
-        raise ValueError(f"zero_centred_norm_rotary_qk: the heads must be of one width, but {shapes}")
+        raise ValueError(f"zero_centred_norm_rotary_qk: the head dimensions must be equal, but {shapes}")
 
 
 ZERO_CENTRED_RMS_NORM = register_op(
