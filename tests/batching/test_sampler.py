@@ -112,7 +112,11 @@ def test_accelerate_shards_it_and_sets_its_epoch():
             {},
             r"sample 1 costs 101 tokens .* budget of 100\. Other samples exceed it too \(1 in all\), such as \[3\]",
         ),
-        ([5, 90], {"patches": [0, 256], "config": CONFIG}, r"sample 1 costs 1\d\d tokens \(90, and 256 patches\)"),
+        (
+            [5, 90],
+            {"patches": [0, 256], "config": CONFIG},
+            r"sample 1 costs 1\d\d tokens \(90 tokens and 256 patches\)",
+        ),
         ([5, 6], {"patches": [0, 4]}, "pass the model's config"),
         ([5, 6], {"patches": [0], "config": CONFIG}, "2 lengths, but 1 counts"),
         ([90, 90, 90], {"ranks": 2}, "3 samples cannot give 2 ranks"),
