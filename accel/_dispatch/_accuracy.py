@@ -42,11 +42,11 @@ class Error:
     def beside(self) -> str:
         """What it is held to, in words."""
         source = "in PyTorch" if self.margin == _MARGIN else "from rounding alone"
-        return f"against {self.stock:.2e} {source}"
+        return f"{self.stock:.2e} {source}"
 
     def require_no_worse(self) -> None:
         if not self.ours <= self.allowed:  # written so that NaN fails
-            raise Disagreement(f"the error of the {self.of} is {self.ours:.2e}, {self.beside}")
+            raise Disagreement(f"the error of the {self.of} is {self.ours:.2e}, against {self.beside}")
 
 
 def relative_error(value: Tensor, truth: Tensor) -> float:
