@@ -46,7 +46,7 @@ def patch_all(
             This keeps distributed training from hanging when only some ranks have images, videos or audio.
         strict: Raises if a patch does not fit the installed code. By default, accel warns once and skips that patch.
         compact: Skips padding, and computes a prefix or an image once if several sequences of the batch share it. The
-            outputs at padded positions are zeros.
+            outputs at padded positions differ from stock's.
         keep_groups: Makes TRL and verl keep all answers to a prompt in one optimiser step, so that `compact` can share
             the prompt. This changes which samples are trained on together.
         reuse: Keeps processed images, image features and the KV cache between calls. `accel.reuse.set_budget` limits

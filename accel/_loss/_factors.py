@@ -18,7 +18,7 @@ from accel._registry._op import FLOATS, autocast, is_autocasting, matmul_dtype
 from accel._report._refusal import Refusal
 from accel.ops._linear.matmul import add_projection, project
 
-_HAS_A_BIAS = Refusal("unsupported", "the head", "has a bias")
+_HAS_A_BIAS = Refusal("unsupported", "the LM head", "has a bias")
 
 
 class Factors(NamedTuple):
@@ -48,7 +48,7 @@ class Factors(NamedTuple):
 
 def factors_of(head: Any, hidden: Tensor) -> Factors | Refusal:
     """The factors stand for a call of the head, and its dropout is drawn. After a refusal, it has to be called."""
-    if refusal := why_not_plain("the head's input", hidden):
+    if refusal := why_not_plain("the LM head's input", hidden):
         return refusal
     if head._modules:
         # The compiler's graph ends at the loss in any case.
@@ -56,7 +56,7 @@ def factors_of(head: Any, hidden: Tensor) -> Factors | Refusal:
     if refusal := why_not_readable(head):
         return refusal
     if head.weight.device != hidden.device:  # a trusted wrapper may have been about to move the input
-        return Refusal("sharded", "the head", "is not on the same device as its input")
+        return Refusal("sharded", "the LM head", "is not on the same device as its input")
     return Factors(hidden, head.weight) if head.bias is None else _HAS_A_BIAS
 
 
@@ -66,9 +66,9 @@ def _of_wrapper(head: Any, hidden: Tensor) -> Factors | Refusal:
     layer = read(head, hidden) if readers and has_a_base(head) else None
     if not isinstance(layer, Layer):
         kind = f"{type(head).__module__}.{type(head).__name__}"  # PEFT's is called Linear too
-        return layer or Refusal("unsupported", "the head", f"is a {kind}, not a plain linear layer")
+        return layer or Refusal("unsupported", "the LM head", f"is a {kind}, not a plain linear layer")
     if layer.weight is None:
-        return Refusal("quantised", "the head", "is quantised")
+        return Refusal("quantised", "the LM head", "is quantised")
     if layer.bias is not None or any(adapter.bias is not None for adapter in layer.adapters):
         return _HAS_A_BIAS
     return _with_adapters(layer, hidden, layer.weight) if layer.adapters else Factors(hidden, layer.weight)
@@ -84,8 +84,8 @@ def _of_chosen_copy(wrapper: Any, hidden: Tensor) -> Factors | Refusal:
     with contextlib.suppress(AttributeError, TypeError):  # it does more with its input, or with the result
         answer = shallow_copy(wrapper, partial(_telling, given))(given)
         if isinstance(answer, _Chosen) and answer.copy.bias is None:
-            return why_not_plain("the head's weight", answer.copy.weight) or Factors(hidden, answer.copy.weight)
-    return Refusal("unsupported", "the head", "does more than multiply by its weight")
+            return why_not_plain("the LM head's weight", answer.copy.weight) or Factors(hidden, answer.copy.weight)
+    return Refusal("unsupported", "the LM head", "does more than multiply by its weight")
 
 
 @dataclass
@@ -105,7 +105,7 @@ def _with_adapters(layer: Layer, hidden: Tensor, weight: Tensor) -> Factors | Re
     dtypes = {t.dtype for adapter in layer.adapters for t in (adapter.a, adapter.b)}
     dtype = matmul_dtype(hidden) if is_autocasting(hidden) else layer.adapters[0].a.dtype
     if not (dtypes <= set(FLOATS) if is_autocasting(hidden) else dtypes == {dtype}):
-        return Refusal("dtype", "the head's adapters", "would not all be computed in the same dtype")
+        return Refusal("dtype", "the LM head's adapters", "would not all be computed in the same dtype")
     if refusal := why_no_masks(layer, hidden, dtype):
         return refusal
     x = as_saved_by(hidden, dtype, [layer])

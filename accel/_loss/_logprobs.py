@@ -174,7 +174,7 @@ class Reader:
         if self.losses is None:  # a compiled graph does not see new hooks
             note_refusal(
                 "token_logprobs",
-                Refusal("compiling", "the head", "is compiled, so it ran without accel's hooks"),
+                Refusal("compiling", "the LM head", "is compiled, so it ran without accel's hooks"),
                 output.device,
             )
             return self._from_logits(output)

@@ -34,7 +34,7 @@ def why_not_scored(model: nn.Module) -> Refusal | None:
     if (kind.__module__, kind.__name__) not in _KNOWN:
         return Refusal("unsupported", kind.__name__, "may change the logits after its LM head")
     if any(parameter.dtype == torch.float64 for parameter in owner.lm_head.parameters()):
-        return Refusal("dtype", "the head", "is in torch.float64")
+        return Refusal("dtype", "the LM head", "is in torch.float64")
     modules: list[Any] = list(model.modules())
     for module in modules[: modules.index(owner) + 1]:  # the wrappers come first
         if hasattr(module, "_orig_mod") or module._compiled_call_impl is not None:

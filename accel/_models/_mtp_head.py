@@ -54,7 +54,7 @@ def loaded_head(model: Any) -> Any:
     """The one in the model's checkpoint. Raises `Unavailable`."""
     weights = {name.removeprefix(PREFIX): tensor for name, tensor in unquantised(kept_tensors(model)).items()}
     if (declared_layers(model) or 1) > 1:
-        raise Unavailable(Refusal("unsupported", "the head", "for MTP has more than one layer"))
+        raise Unavailable(Refusal("unsupported", "the MTP head", "has more than one layer"))
     head, weights = blank_head(model), _with_stacked_experts(weights)
     expected = {name: weight.shape for name, weight in head.state_dict().items()}
     found = {name: weight.shape for name, weight in weights.items() if weight.element_size() > 1}

@@ -177,7 +177,7 @@ def _read_4bit(stock: Bypassed, module: Any, x: Tensor) -> Layer | Refusal | Non
 def _read_8bit(module: Any, x: Tensor) -> Refusal | None:
     if module.disable_adapters or module.merged:
         return None
-    return Refusal("unsupported", f"{_QUANTIZED}.Linear8bitLt", "is fused only during decoding")
+    return Refusal("quantised", f"{_QUANTIZED}.Linear8bitLt", "is fused only during decoding")
 
 
 def _why_not_dequantized(base: Any, x: Tensor) -> Refusal | None:

@@ -62,7 +62,7 @@ def _fuse(module: ModuleType) -> None:
     That forward is a closure made for each model, so a splice would miss the trainers that exist already.
     """
     if not hasattr(module, _ADD_HEAD):
-        raise Unavailable(Refusal("absent", "this TRL", "has no fused LM head for accel to patch"))
+        raise Unavailable(Refusal("absent", "this release of TRL", "has no fused LM head for accel to patch"))
     for name in _GLOBALS:
         if package_of(getattr(module, name)) != "trl":
             raise Unavailable(replaced_by(name, getattr(module, name)))
@@ -141,7 +141,7 @@ class _Head:
             if isinstance(value, Tensor) or value != (None if default is inspect.Parameter.empty else default):
                 return Refusal(
                     "unsupported",
-                    "the head",
+                    "the LM head",
                     f"is called with {name}, which accel does not support, so TRL's own code scores the labelled "
                     "tokens",
                 )
@@ -150,11 +150,11 @@ class _Head:
 
 def _why_not_multiplied(hidden: Tensor, weight: Tensor) -> Refusal | None:
     """TRL casts the weight a tile at a time."""
-    for subject, tensor in [("the head's input", hidden), ("the head's weight", weight)]:
+    for subject, tensor in [("the LM head's input", hidden), ("the LM head's weight", weight)]:
         if refusal := why_not_plain_float(subject, tensor):
             return refusal
     if hidden.dtype != weight.dtype and not is_autocasting(hidden):
-        return Refusal("dtype", "the head's weight", "has a different dtype from its input, and autocast is off")
+        return Refusal("dtype", "the LM head's weight", "has a different dtype from its input, and autocast is off")
     return None
 
 
@@ -188,7 +188,7 @@ def _plain_token_losses(factors: Factors, labels: Tensor, temperature: float, en
 def _enter_the_labels(module: ModuleType) -> None:
     """The fused forward keeps the labels from the model. This reaches the trainers that are made from now on."""
     if not hasattr(module, _ADD_HEAD):  # an older TRL calls the model's own forward
-        raise Unavailable(Refusal("absent", "this TRL", "has no fused LM head for accel to patch"))
+        raise Unavailable(Refusal("absent", "this release of TRL", "has no fused LM head for accel to patch"))
     add_head = locate(module, _ADD_HEAD)
     probe = Probe(_ADD_HEAD, lambda draws: trl_forward.with_and_without_labels(draws, add_head))
     rewrite(

@@ -95,7 +95,7 @@ def _why_not(prepare: object, probe: Probe, engine: Any, batch: Any) -> Refusal 
         if _setting(batch, name):
             return Refusal("unsupported", name, "is on in verl, and needs the full logits")
     if len(temperatures := _temperatures(batch)) > 1:
-        return Refusal("unsupported", "the rows", "of a micro-batch have different temperatures")
+        return Refusal("unsupported", "the sequences", "of a micro-batch have different temperatures")
     variant = temperatures.item() == 1, repr(engine.engine_config), _switches(batch)
     return why_not_scored(engine.module) or probe.why_not(batch["input_ids"].device, variant, engine, batch)
 

@@ -99,7 +99,7 @@ def _why_traced() -> Refusal | None:
 
 
 def _why_not_logits(logits: Tensor, labels: Tensor, vocab_size: int) -> Refusal | None:
-    if refusal := why_not_plain_float("the head's output", logits):
+    if refusal := why_not_plain_float("the LM head's output", logits):
         return refusal
     if logits.shape[-1] != vocab_size or labels.numel() * vocab_size != logits.numel():
         return Refusal("unsupported", "the labels", "do not match the shape of the logits")
@@ -147,7 +147,7 @@ def _has_a_loss_to_train(model: Any, labels: Tensor | None) -> bool:
 
 
 def _unbuilt(head: Any, hidden: Tensor) -> Any:
-    refusal = capture(hidden.device) or why_not_float("the head's input", hidden) or _why_traced()
+    refusal = capture(hidden.device) or why_not_float("the LM head's input", hidden) or _why_traced()
     found = refusal or why_no_graph_break() or factors_of(gathered(head), hidden)
     if isinstance(found, Factors):
         return found

@@ -53,7 +53,7 @@ def test_the_demo_shows_no_time(stand_in, capsys):
     demo._show_jobs(SimpleNamespace(device=torch.device(stand_in), dtype=torch.float32), [job])
     out = capsys.readouterr().out
     title, header, row = out.split("\n\n")[-2].splitlines()
-    assert "replayed from 1 graphs\n" in out
+    assert "replayed 0 from 1 graph.\n" in out
     assert title.startswith("This device is only a stand-in for a real card, so no times are shown.")
     assert " ".join(header.split()) == "job peak memory difference options"
     assert " ".join(row.split()) == "a job 0 -> 0 MB 0.0e+00 in ones none"

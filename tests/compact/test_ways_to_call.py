@@ -237,7 +237,7 @@ def test_generate_from_rows_padded_on_the_right(model_type, use_cache):
     stock = generate(model, batch, 2, use_cache=use_cache)
     accel.patch_all(compact=True, strict=True)
     assert_same(generate(model, batch, 2, use_cache=use_cache), stock)
-    assert fallbacks("compact") == {("unsupported", "a row")}
+    assert fallbacks("compact") == {("unsupported", "a sequence")}
     assert like_stock(lambda: step(model, batch)).padding_tokens == 1
 
 
@@ -253,7 +253,7 @@ def test_a_decoding_loop_of_the_callers_own_on_rows_padded_on_the_right(model):
     stock = next_logits()
     accel.patch_all(compact=True, strict=True)
     assert_close(next_logits(), stock)
-    assert fallbacks("compact") == {("unsupported", "a row")}
+    assert fallbacks("compact") == {("unsupported", "a sequence")}
 
 
 def test_training_is_compacted_though_generate_is_anothers(model, monkeypatch):

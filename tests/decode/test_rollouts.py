@@ -282,7 +282,7 @@ def test_rows_that_are_not_padded_go_on(model):
     batch = two_groups()
     stock, ours = stock_and_ours(lambda: roll_out(model, batch, eos_token_id=None))
     assert_same_answers(ours, stock, batch, [TOKENS] * len(LENGTHS))
-    assert fallbacks("compact") == {("unsupported", "finished rows")}
+    assert fallbacks("compact") == {("unsupported", "finished sequences")}
 
 
 def test_dropout_keeps_all_rows_so_that_the_draws_are_stocks():

@@ -233,7 +233,7 @@ def test_two_ranks(folder, tmp_path):
     for ours, theirs in zip(patched, stock, strict=True):
         assert_stocks_run(ours, theirs)
         assert_whole_groups(ours)
-    assert any(("unsupported", "some rows") in found["fallbacks"] for found in with_text)
+    assert any(("unsupported", "some sequences") in found["fallbacks"] for found in with_text)
 
 
 def backward_flops(folder, compact, shuffles=True):

@@ -39,6 +39,6 @@ def test_a_model_that_cannot_be_scored_is_told_beforehand():
     assert why_not_scored(torch.compile(model))[:2] == ("compiling", "the model")
     tuned = nn.ModuleDict({"base_model": model, "prompt_encoder": nn.Identity()})
     assert why_not_scored(tuned)[:2] == ("unsupported", "prompt tuning")
-    assert why_not_scored(model.double())[:2] == ("dtype", "the head")
+    assert why_not_scored(model.double())[:2] == ("dtype", "the LM head")
     model.__class__ = type("Capped", (type(model),), {})
     assert why_not_scored(model)[:2] == ("unsupported", "Capped")

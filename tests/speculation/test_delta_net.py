@@ -171,4 +171,4 @@ def test_states_that_were_given_other_strides():
     stock = two_turns()
     accel.patch_all(strict=True)
     assert_same(two_turns(), stock)
-    assert fallbacks("delta_rule_step") == {("unsupported", "the states of a delta net")}
+    assert fallbacks("delta_rule_step") == {("unsupported", "the states of a linear attention layer")}

@@ -89,9 +89,9 @@ def test_no_labels_give_zeros(utils):
 
 
 LEFT_TO_TRL = {
-    "bias": ("unsupported", "the head"),
-    "score_ids": ("unsupported", "the head"),
-    "cast": ("dtype", "the head's weight"),
+    "bias": ("unsupported", "the LM head"),
+    "score_ids": ("unsupported", "the LM head"),
+    "cast": ("dtype", "the LM head's weight"),
 }
 
 
@@ -122,7 +122,7 @@ def test_a_head_that_the_config_narrows_or_scales_is_left_to_trl(utils, rows, se
     accel.patch_all(strict=True, fused_loss=True, only=["fused_loss"])
     assert_close(step(model), stock, 1e-4)
     assert rows == {"trl": [34, 34, 6], "accel": []}
-    assert fallbacks("fused_loss") == {("unsupported", "the head")}
+    assert fallbacks("fused_loss") == {("unsupported", "the LM head")}
 
 
 def test_a_vocabulary_that_fills_the_head_is_fused(utils, rows):

@@ -89,7 +89,7 @@ def test_a_new_argument_is_bound_by_name(utils, compare, monkeypatch, passed, sc
         patch.setattr(function, "backward", staticmethod(lambda *args: (*backward(*args), None)))
         argument = "score_ids,\n                    vocab_size,"
         assert compare(UTILS, argument, argument + passed, fused_loss=True) == (scored, [], set())
-    assert compare.fallbacks == (set() if scored else {("unsupported", "the head")})
+    assert compare.fallbacks == (set() if scored else {("unsupported", "the LM head")})
 
 
 def test_compact_falls_back_if_other_positions_are_read(compare):

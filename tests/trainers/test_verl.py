@@ -100,7 +100,7 @@ def test_the_prompts_are_nan(ranks, checkpoint):
 
 
 LEFT_TO_VERL = {
-    ("unsupported", "the rows"): {"temperature": [0.5, 1.0, 2.0]},
+    ("unsupported", "the sequences"): {"temperature": [0.5, 1.0, 2.0]},
     ("unsupported", "calculate_sum_pi_squared"): {"calculate_sum_pi_squared": True},
     ("replaced", "logprobs_from_logits"): {"meddle": verl_cases.with_other_logprobs},
     ("replaced", "prepare_model_inputs"): {"meddle": verl_cases.with_other_inputs},

@@ -14,7 +14,7 @@ from accel.plugin import Refusal
 # Of a micro-batch's tokens. A prompt's last token, and a prefix that is not worth sharing, may be computed again.
 _LEEWAY = 0.05
 UNPROVEN = Refusal(
-    "absent", "no pass", "through the model has confirmed yet that compact shares prompts"
+    "absent", "no forward pass", "has confirmed yet that compact shares prompts"
 )  # as at the start of every run
 
 

@@ -30,7 +30,7 @@ _SERVE = "INPUTS = self._buffered_inputs[self._step % self.args.steps_per_genera
 _ROWS = "accel_rows"  # a column of the batch, from the shuffle to the split
 _MIXED = Refusal(
     "unsupported",
-    "some rows",
+    "some sequences",
     "of the batch have no image, so grouping by prompt could give one rank a text-only micro-batch (pass "
     "mixed_batches=True)",
 )

@@ -37,7 +37,7 @@ _FORCED = Refusal(
 )
 _MIXED = Refusal(
     "unsupported",
-    "the rows",
+    "the sequences",
     "of the batch mix images and videos, so grouping by prompt could make the ranks call the vision encoder a "
     "different number of times",
 )

@@ -66,7 +66,7 @@ def why_not_the_pixels(tower: Any, pixels: Tensor, patches: int, options: Mappin
     if pixels.requires_grad and torch.is_grad_enabled():
         return Refusal("unsupported", "each image", "needs its own gradient, because the pixels require gradients")
     if len(pixels) != patches:
-        return Refusal("sharded", "the vision tower", "receives only part of the pixels on this rank")
+        return Refusal("sharded", "the vision encoder", "receives only part of the pixels on this rank")
     for name, value in options.items():
         if isinstance(value, Tensor) and name not in FOR_THE_TEXT:
             return Refusal(
@@ -115,7 +115,7 @@ class TextGuard(TextModelGuard):
             # The delta nets must see zeros at padding.
             return Refusal(
                 "unsupported",
-                "a batch of one row or token",
+                "a batch of one sequence or token",
                 "may let padding into the recurrent state of the linear attention",
             )
         return (

@@ -27,7 +27,7 @@ _BEYOND_ANY_VOCABULARY = 1 << 30
 _NOT_A_MASK = Refusal("unsupported", "the attention mask", "has values other than 0 and 1")
 _INNER_PADDING = Refusal(
     "unsupported",
-    "a row",
+    "a sequence",
     "of the batch has padding between its tokens, which changes the recurrent state of the linear attention",
 )
 _SCORED_PADDING = Refusal("unsupported", "a label", "is predicted from a padding token (set such labels to -100)")
@@ -46,7 +46,9 @@ _ONLY_NUMBERED = Refusal(
     "unsupported", "seq_idx", "is passed, but attention treats each sequence of this batch as a single sample"
 )
 _LAST_PADDING = Refusal(
-    "unsupported", "a row", "of the batch ends in padding, so generate predicts from a padding token (pad on the left)"
+    "unsupported",
+    "a sequence",
+    "of the batch ends in padding, so generate predicts from a padding token (pad on the left)",
 )
 
 

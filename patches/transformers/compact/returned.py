@@ -32,7 +32,7 @@ _WATCHED = Refusal(
     "needed its own gradient for a hook, retain_grad or autograd.grad, so the forward pass was repeated without "
     "compact",
 )
-_SECOND_ORDER = Refusal("unsupported", "this", "is a second derivative")
+_SECOND_ORDER = Refusal("unsupported", "the backward pass", "takes a second derivative")
 
 
 class Returned:

@@ -24,7 +24,7 @@ _UNFOLDED = Refusal(
     "the cache",
     "was used by other code between decoding steps, so every sequence has its own full copy again",
 )
-_UNPADDED = Refusal("unsupported", "finished rows", "stay in the batch, because no eos_token_id is set")
+_UNPADDED = Refusal("unsupported", "finished sequences", "stay in the batch, because no eos_token_id is set")
 _SHOWN_STATES = Refusal(
     "unsupported", "the returned cache", "has recurrent states, so finished sequences have to stay in the batch"
 )

@@ -90,9 +90,15 @@ class _Guard:
             if not vars(each).keys().isdisjoint(_CACHE_METHODS):
                 return Refusal("replaced", "a method of the cache", "has been replaced")
         if net.activation != "silu" or net.conv1d.bias is not None:
-            return Refusal("unsupported", "a delta net's convolution", "has a bias, or an activation other than SiLU")
+            return Refusal(
+                "unsupported",
+                "the convolution of a linear attention layer",
+                "has a bias, or an activation other than SiLU",
+            )
         weights = net.conv1d.weight, net.A_log, net.dt_bias
-        return next(filter(None, (why_not_plain_float("a weight of a delta net", t) for t in weights)), None)
+        return next(
+            filter(None, (why_not_plain_float("a weight of a linear attention layer", t) for t in weights)), None
+        )
 
     def _why_not_its_functions(self, net: Any) -> Refusal | None:
         for name in _HELD:
@@ -158,7 +164,9 @@ def _why_not_in_place(net: Any, windows: Tensor, states: Tensor) -> Refusal | No
     if are_dense_windows(windows) and states.is_contiguous() and windows.shape[2] == net.conv_kernel_size:
         return None
     return Refusal(
-        "unsupported", "the states of a delta net", "do not have the memory layout that the prefill gives them"
+        "unsupported",
+        "the states of a linear attention layer",
+        "do not have the memory layout that the prefill gives them",
     )
 
 

@@ -41,7 +41,7 @@ def _with_the_head(model: Any, tensors: dict[str, Tensor], folder: object, is_an
     try:
         head = kept_tensors(model)
     except Unavailable as error:
-        _note_the_loss(model, folder, refusal_in(error, "the head"))
+        _note_the_loss(model, folder, refusal_in(error, "the MTP head"))
         return tensors
     if not getattr(model.config, "quantization_config", None):
         head = unquantised(head)

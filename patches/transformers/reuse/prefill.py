@@ -30,7 +30,7 @@ from accel.plugin import Refusal, Unavailable, note_refusal
 _LEAST_SHARE = 0.1  # of the prompt's length, for which it pays to copy a prefix, or to part a prefill in two
 _PADDED_ALONE = Refusal(
     "unsupported",
-    "a batch of one row",
+    "a batch of one sequence",
     "has padding, which some releases of transformers let into the recurrent state (remove the padding)",
 )
 NO_MEMORY = Refusal("failed", "the device", "has too little free memory for a copy of the KV cache")

@@ -107,7 +107,7 @@ def _why_not(owner: Any, options: Mapping[str, Any]) -> Refusal | None:
     return (
         None
         if mask is None or mask[:, -1].all()
-        else Refusal("unsupported", "a row", "of the batch is padded on the right (pad on the left)")
+        else Refusal("unsupported", "a sequence", "of the batch is padded on the right (pad on the left)")
     )
 
 

@@ -125,7 +125,7 @@ def _by_time(
     image_grids, video_grids, seconds_per_grid = _as_list(images), _as_list(videos), _as_list(seconds)
     with_sound = len(video_grids) if audio_in_video else 0
     if not real.any(1).all():
-        note_refusal(_NAME, Refusal("unsupported", "a row of the batch", "contains only padding"))
+        note_refusal(_NAME, Refusal("unsupported", "a sequence of the batch", "contains only padding"))
         return None
     if has_sound.sum() != with_sound or len(seconds_per_grid) != len(video_grids):
         note_refusal(

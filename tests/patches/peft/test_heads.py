@@ -78,14 +78,14 @@ def test_a_disabled_adapter_leaves_a_plain_head():
     ids = family_models.batch("qwen3")["input_ids"]
     with model.disable_adapter():
         stock = accel.token_logprobs(model, input_ids=ids, labels=ids).logprobs
-        assert fallbacks("token_logprobs") == {("unsupported", "the head")}
+        assert fallbacks("token_logprobs") == {("unsupported", "the LM head")}
         accel.patch_all(strict=True)
         with AsWideAsTheVocabulary() as seen:
             assert_close(accel.token_logprobs(model, input_ids=ids, labels=ids).logprobs, stock)
     assert max(seen.sizes) == 2 * 17
 
 
-@pytest.mark.parametrize(("option", "subject"), [("lora_bias", "the head"), ("use_dora", "DoraLinearVariant")])
+@pytest.mark.parametrize(("option", "subject"), [("lora_bias", "the LM head"), ("use_dora", "DoraLinearVariant")])
 def test_other_adapters_build_the_logits(option, subject):
     model = adapted(family_models.build("qwen3"), target_modules=["lm_head"], lora_dropout=0.2, **{option: True})
     stock, _ = step(model)

@@ -146,4 +146,4 @@ def test_an_8bit_base_runs_stock_and_is_named(folder):
     config = BitsAndBytesConfig(load_in_8bit=True)
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, dtype=torch.float32)
     assert not like_stock(adapted(model, lora_dropout=0.1), 1e-4, only=["lora", "text_mlp"])
-    assert fallbacks("lora") == {("unsupported", "peft.tuners.lora.bnb.Linear8bitLt")}
+    assert fallbacks("lora") == {("quantised", "peft.tuners.lora.bnb.Linear8bitLt")}

@@ -227,4 +227,4 @@ def test_compact_leaves_a_hole_to_stock(model, monkeypatch):
     batch = batch_of(GROUP)
     batch["attention_mask"][0, 1] = 0
     assert not like_stock(lambda: step(model, batch), 2e-4).padding_tokens
-    assert fallbacks("compact") == {("unsupported", "a row")}
+    assert fallbacks("compact") == {("unsupported", "a sequence")}

@@ -135,7 +135,7 @@ def offloaded(model):
 each_head = pytest.mark.parametrize("meddle", [hooked, with_dora, on_demand(offloaded)])
 WHY_CALLED = {
     hooked: ("hooked", "Linear"),
-    with_dora: ("unsupported", "the head"),
+    with_dora: ("unsupported", "the LM head"),
     offloaded: ("sharded", "Linear"),
 }
 
@@ -198,9 +198,9 @@ def test_token_logprobs_calls_a_head_that_is_not_bare(model, meddle):
     ("change", "error", "message"),
     [
         ({"temperature": 0}, ValueError, "temperature must be positive"),
-        ({"labels": torch.ones(2, 17, dtype=torch.long)}, ValueError, r"labels are \[2, 17\].*\[2, 18\]"),
+        ({"labels": torch.ones(2, 17, dtype=torch.long)}, ValueError, r"the shape \[2, 17\].*\[2, 18\]"),
         ({"labels": torch.ones(2, 18)}, TypeError, "tensor of integers"),
-        ({"logits_to_keep": 3}, ValueError, "leave out logits_to_keep"),
+        ({"logits_to_keep": 3}, ValueError, "do not use logits_to_keep"),
     ],
 )
 def test_token_logprobs_names_bad_input(model, change, error, message):
@@ -289,5 +289,5 @@ def test_a_head_in_modules_to_save(model, state):
     patch(fused_loss=True)
     assert_close(step(model, labelled())[0], stock, 1e-4)
     assert_close(accel.token_logprobs(model, **labelled()).logprobs, logprobs * (labelled()["labels"][:, 1:] >= 0))
-    expected = {"hooked": {("hooked", "Linear")}, "scaled": {("unsupported", "the head")}}.get(state, set())
+    expected = {"hooked": {("hooked", "Linear")}, "scaled": {("unsupported", "the LM head")}}.get(state, set())
     assert fallbacks("fused_loss") == fallbacks("token_logprobs") == expected
