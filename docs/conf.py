@@ -14,7 +14,7 @@ exclude_patterns = [".*", "accel", "build", "tests"]  # which saves searching th
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
 default_role = "literal"  # docstrings mark code with single backticks
-autodoc_default_options = {"members": True, "member-order": "bysource"}
+autodoc_default_options = {"members": True, "member-order": "bysource", "special-members": "__call__"}
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"
 autodoc_preserve_defaults = True
@@ -27,3 +27,12 @@ html_title = f"accel {release}"
 html_extra_path = ["_site"]
 html_show_copyright = False
 html_copy_source = False
+
+
+def setup(app):
+    app.connect("autodoc-skip-member", skip_tuple_fields)
+
+
+def skip_tuple_fields(app, what, name, member, skip, options):
+    """Their class describes them, and their own docstring gives only their index."""
+    return (member.__doc__ or "").startswith("Alias for field") or None

@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     print(machine.report([device]), _TITLE, sep="\n\n", flush=True)
     verdicts = []
     for verdict, subject, detail in _rows(device):
-        print(f"  {verdict:7}  {subject:32}  {detail}", flush=True)
+        print(f"  {verdict:7}  {subject:36}  {detail}", flush=True)
         verdicts.append(verdict)
     print(f"\n{dataclasses.replace(accel.status(), kernels=()).details()}\n")
     passed, failed, skipped = map(verdicts.count, ("ok", "FAILED", "skipped"))

@@ -10,7 +10,7 @@ from accel._cli.checkpoint_files import Checkpoint
 from accel._cli.expert_layouts import IN_OUT, NOTE, OUT_IN, PER_EXPERT, Experts
 from accel._models._families import find_family
 from accel._support._log import Unavailable
-from accel._support._text import printable
+from accel._support._text import counted, printable
 
 DESCRIPTION = f"""Convert the expert weights of a mixture-of-experts (MoE) checkpoint to another layout, and write the
 result as a new checkpoint. The values of the weights do not change.
@@ -74,7 +74,7 @@ def run(options: argparse.Namespace) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     written = printable(str(options.destination))
-    print(f"Converted the experts of {len(layers)} layer(s) from {' and '.join(found)} to {layout}.")
+    print(f"Converted the experts of {counted(len(layers), 'layer')} from {' and '.join(found)} to {layout}.")
     print(f"Wrote {written}.")
     if caution := _caution(layout, source, layers):
         print(f"Note: {caution}")

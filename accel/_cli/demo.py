@@ -20,7 +20,7 @@ from accel._dispatch._accuracy import relative_error
 from accel._models import tiny_inputs
 from accel._models._generation import Generation, timed_generation
 from accel._support._log import Unavailable, describe
-from accel._support._text import printable
+from accel._support._text import counted, printable
 
 DESCRIPTION = """Run a Qwen3-VL model with and without accel, and compare the speed and the results.
 
@@ -195,4 +195,4 @@ def _speed(rounds: list[tuple[Generation, Generation]]) -> str:
         stock, patched = (statistics.median(getattr(pair[side], field) for pair in rounds) for side in (0, 1))
         if stock and patched:
             rows.append((name, f"{stock * 1e3:.1f} ms", f"{patched * 1e3:.1f} ms", f"{stock / patched:.2f}x"))
-    return table(f"Speed, measured on this device (median of {len(rounds)} run(s) each)", rows)
+    return table(f"Speed, measured on this device (median of {counted(len(rounds), 'run')} each)", rows)

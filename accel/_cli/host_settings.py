@@ -1,4 +1,4 @@
-"""Advice on the variables that decide how fast the host feeds a device. docs/guides/optimization.md has the sources."""
+"""Advice on the variables that decide how fast the host feeds a device. docs/guides/ascend.md has the sources."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

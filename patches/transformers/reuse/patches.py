@@ -44,9 +44,11 @@ def _watch_the_text_model(model: Modeling) -> None:
     rewrite(model.module, model.forward("text_model"), template=template, helpers={"on_entry": _on_entry})
 
 
-_SETTINGS: dict[str, Any] = {"ops": ("digest", "prefix_attention"), "opt_in": True, "advice": advice.advise}
+_SETTINGS: dict[str, Any] = {"opt_in": True, "advice": advice.advise}
 PATCHES = [
-    *per_family("reuse", features.encode_only_new_images, parts=["tower"], **_SETTINGS),
-    *per_family("reuse", _resume_prefills, _watch_the_text_model, **_SETTINGS),
+    *per_family(
+        "reuse", features.encode_only_new_images, parts=["tower"], ops=("digest",), label="checksums", **_SETTINGS
+    ),
+    *per_family("reuse", _resume_prefills, _watch_the_text_model, ops=("digest", "prefix_attention"), **_SETTINGS),
     *not_covered("reuse", FAMILIES),
 ]
