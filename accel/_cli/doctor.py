@@ -28,6 +28,7 @@ describes each problem that it found, and how to fix it. `accel check` tests the
 
 It exits with status 0 even if it finds a problem. In a script, read the "problems" list that --json prints."""
 
+_DISTRIBUTIONS = {"liger_kernel": "liger-kernel", "swift": "ms-swift", "vllm_ascend": "vllm-ascend"}
 _OPS_LEGEND = """
 
   The last column says what runs for a typical input. "Reference" is accel's plain PyTorch version of the op.
@@ -109,7 +110,7 @@ def _patched_libraries(status: Status) -> Iterator[str]:
     modules = dict.fromkeys(patch.module for patch in status.patches if patch.state == "applied")
     versions = machine.versions()
     for library in dict.fromkeys(map(diagnosis.package_of, modules)):
-        name = f"{library} {versions.get(library, '')}".strip()
+        name = f"{library} {versions.get(_DISTRIBUTIONS.get(library, library), '')}".strip()
         families = [f.model_type for f in FAMILIES if f.module in modules and diagnosis.package_of(f.module) == library]
         yield f"{name}: {', '.join(families)}" if families else name
 
