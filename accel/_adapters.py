@@ -20,7 +20,7 @@ from accel._guards._gathering import gathered, is_partitioned, keeps_nothing_for
 from accel._registry._casts import cast
 from accel._registry._op import is_autocasting, matmul_dtype
 from accel._report._record import note_refusal, note_run
-from accel._report._refusal import Cause, Refusal
+from accel._report._refusal import Refusal
 from accel.ops._dropout_mask import dropout_mask
 from accel.ops._linear.matmul import is_slow
 from accel.ops._lora import lora_linear
@@ -153,8 +153,9 @@ def _why_not_the_weights(layer: Layer, x: Tensor) -> Refusal | None:
 
 def unlike_its_input(subject: str) -> Refusal:
     # Most of the gain is in what the backward saves and computes.
-    cause: Cause = "dtype" if torch.is_grad_enabled() else "no gain"
-    return Refusal(cause, subject, "has a different dtype from its input, and autocast is off")
+    if not torch.is_grad_enabled():
+        return Refusal("no gain", subject, "has a different dtype from its input in inference, which costs little")
+    return Refusal("dtype", subject, "has a different dtype from its input, and autocast is off")
 
 
 def why_no_masks(layer: Layer, x: Tensor, dtype: torch.dtype) -> Refusal | None:

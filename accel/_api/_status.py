@@ -233,6 +233,8 @@ class Groups:
         return (self.lost_within_steps + self.lost_between_steps) / max(1, self.tokens)
 
     def __str__(self) -> str:
+        if not self.tokens_lost:
+            return f"No sharing was lost to the order of the sequences, in {self.tokens} tokens."
         return (
             f"{self.tokens_lost:.0%} of {self.tokens} tokens were computed again because the answers to a prompt were "
             f"split up ({self.lost_within_steps} within optimiser steps, {self.lost_between_steps} between them)."
@@ -294,7 +296,7 @@ class Status:
         decoding: The totals of `generate`, such as `eager_steps` and `replayed_steps`.
         compact: The totals of `compact=True`, such as `tokens_saved`.
         models: The patched models that have run, each with `module`, `device`, `dtype` and `within`.
-        advice: The change that would help most, in a sentence or two, or an empty string.
+        advice: The next change to try, in a sentence or two, or an empty string.
         groups: The tokens that TRL or verl computed again because it split a group, such as `tokens_lost`.
         reuse: The totals of `reuse=True`, such as `encoder_hits` and `token_hits`.
         speculation: The totals of speculative decoding, such as `tokens_per_round`.
@@ -345,10 +347,17 @@ def _by_state(patches: Sequence[PatchStatus]) -> Iterator[str]:
     modules: dict[tuple[str, str, str], list[str]] = {}
     for (state, reason, module), alike in names.items():
         listing = "" if state == "pending" else f": {', '.join(alike)}"
-        modules.setdefault((state, reason, listing), []).append(module.rpartition(".")[2].removeprefix("modeling_"))
+        modules.setdefault((state, reason, listing), []).append(_short_name(module))
     for (state, reason, listing), where in sorted(modules.items(), key=lambda entry: entry[0][0]):
         entry = f"{state} in {', '.join(where)}{listing}" + (f" ({reason})" if reason else "")
         yield from textwrap.wrap(entry, 116, subsequent_indent="    ")
+
+
+def _short_name(module: str) -> str:
+    """A model of transformers goes by its family."""
+    name = module.rpartition(".")[2]
+    is_model = module.startswith("transformers.models.") and name.startswith("modeling_")
+    return name.removeprefix("modeling_") if is_model else module
 
 
 def table(title: str, rows: Sequence[Sequence[str]]) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from accel._api._status import Fallback, PatchStatus, Status
 
 _MOST_REASONS = 4
-_TROUBLESHOOTING = "docs/start/troubleshooting.md explains each cause in brackets, and what to do about it."
+_TROUBLESHOOTING = "The page Troubleshooting in accel's manual explains each cause in brackets, and what to do."
 _FAULTS = set(CAUSES) - set(HARMLESS)
 
 

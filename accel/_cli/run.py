@@ -25,7 +25,7 @@ Put accel's options before the program. Everything after the program's name is p
 
 _SWITCHES = {
     "compact": "Skip padding, and compute a prompt or an image only once if several sequences of a batch share it. "
-    "The outputs at padded positions become zeros",
+    "The outputs at padded positions differ from stock's",
     "fused_loss": "Compute the training loss without building the full logits, which saves memory. "
     "A training forward pass with labels then returns no logits",
     "keep_groups": "Make TRL and verl keep all the answers to a prompt in one optimiser step. "

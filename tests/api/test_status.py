@@ -66,7 +66,7 @@ def test_a_healthy_run_shows_nothing_that_reads_as_a_fault(model_type, dtype):
 
 
 def test_each_fallback_shows_its_cause_and_where_that_is_explained(model):
-    page = "docs/start/troubleshooting.md"
+    page = "Troubleshooting"
     accel.patch_all(skip="text_rotary")
     model(**text_batch())
     assert "text_rotary (switched off): skip= names text_rotary" in lines()["Unchanged"]

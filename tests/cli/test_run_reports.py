@@ -45,6 +45,12 @@ def test_it_says_so_if_no_model_was_patched(tmp_path, options, speaks):
     assert err.startswith("accel: no model was patched") if speaks else not err
 
 
+def test_switched_off_it_does_not_blame_the_model(tmp_path):
+    _, err = finish(start_script(tmp_path, TRAINING_SCRIPT, "accel", "run", "job.py", ACCEL_DISABLE="1"))
+    (line,) = err.splitlines()
+    assert "ACCEL_DISABLE" in line
+
+
 def test_a_report_that_cannot_be_written_is_refused_beforehand(tmp_path, capsys):
     assert main(["run", "--report", str(tmp_path / "absent/report"), "-m", "job"]) == 2
     assert "cannot write the report" in capsys.readouterr().err

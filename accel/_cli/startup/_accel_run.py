@@ -52,8 +52,8 @@ class Process:
         self._report_at_os_exit()
         if self._rank() == 0 and self._is_first_to("announce"):
             named = [f"{name}={value}" for name, value in self.request["options"].items() if value]
-            is_off = all(patch.state == "skipped" for patch in status.patches)
-            if is_off:
+            if all(patch.state == "skipped" for patch in status.patches):
+                self._note("accel is off")
                 self._say(f"nothing is patched, since {status.patches[0].reason} (version {accel.__version__})")
             else:
                 self._say(f"running with patch_all({', '.join(named)}), version {accel.__version__}")
@@ -85,7 +85,8 @@ class Process:
         # A launcher ends last, and speaks for its ranks. Under a shell script, no process knows that it is the last.
         has_last_word = self.is_first or (self.is_patched and not self._noted("the first process is Python"))
         has_run = self._noted("a model has run") or (self.is_patched and self.record.has_run(self.is_fork))
-        if has_last_word and not self.is_worker and not has_run and self._rank() == 0:
+        is_explained = has_run or self._noted("accel is off")
+        if has_last_word and not self.is_worker and not is_explained and self._rank() == 0:
             self._say(_NO_MODEL)
         self._report(may_wait=True)
         if self.is_patched:
