@@ -39,7 +39,7 @@ _GATHER = {"index", "index_select", "embedding", "gather", "nll_loss_forward"}
 _OVERWRITE = {"copy_", "fill_", "zero_", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _SCATTER = {"index_put_", "_index_put_impl_", "index_add_", "index_copy_", "scatter_update_"}
 # The Triton kernels that are matmul or attention, by how their names begin. Shared prefixes use the first too.
-_TRITON_MATMUL = ("decode_attention", "linear")
+_TRITON_MATMUL = ("decode_attention", "linear", "experts_project", "grouped_multiply", "grouped_outer")
 # How often Liger's in-place kernels go over their leading tensors. Any other tensor of a launch counts once.
 _PASSES = {
     "_triton_rope": [2, 2],

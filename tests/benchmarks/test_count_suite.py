@@ -52,6 +52,24 @@ def test_counts_of_an_8b_layer():
     assert decoding["syncs_in_model"] == [0, 0]
 
 
+def test_the_experts_weights_count_as_matmul_in_decoding():
+    pytest.importorskip("triton")
+    out, _ = run_python("""
+        import torch
+        from accel.benchmarks.implementations.ours import ACCEL
+        from accel.benchmarks.suites import counts
+        from accel.benchmarks.runner import subject
+
+        model = subject.Subject.of("30B-A3B", subject.describe("30B-A3B"), 256, torch.bfloat16)
+        turn = counts.CountCase("text layer, decoding", model, torch.device("cpu")).turn(ACCEL)
+        assert not turn.note, turn
+        print(turn.metrics["launches"], turn.metrics["bytes_moved"])
+    """)
+    launches, bytes_moved = map(float, out.split())
+    assert launches == 15
+    assert bytes_moved < 1e6  # the experts have 1.2 GB
+
+
 def lora_counts(device):
     """Stock's and accel's, without dropout and then with it."""
     pytest.importorskip("peft")

@@ -140,6 +140,7 @@ def test_doctor_opens_with_a_verdict(capsys):
     verdict, problems, _ = capsys.readouterr().out.split("\n\n")
     assert re.match(r"Device +(\w+).* with the \1 backend\nKernels +\d+ passed a quick accuracy test\n", verdict)
     assert re.search(r"transformers [\d.]+: qwen3_vl, ", verdict)
+    assert "liger_kernel" not in verdict or re.search(r"liger_kernel \d", verdict)
     assert len(verdict.splitlines()) < 10
     assert problems == "No problem found."
 
