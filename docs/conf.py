@@ -19,6 +19,7 @@ autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
+python_use_unqualified_type_names = True  # their modules are private
 # The reports in benchmarks/results are reached by links, and are too many for the sidebar.
 suppress_warnings = ["toc.not_included"]
 
