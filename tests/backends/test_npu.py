@@ -308,7 +308,7 @@ def test_grouped_matmul_needs_no_cumsum(count, vendor_calls, monkeypatch):
     x, shares, gate_up, down, chosen = first_sample(OPS["experts"], maker("npu", torch.bfloat16))
     args = x, shares, gate_up[:count], down[:count], chosen % count
     compare(OPS["experts"], FUNCTIONS["experts"], args, backward=True)
-    monkeypatch.setitem(HOST_KERNELS, torch.ops.aten.cumsum, lambda *_: pytest.fail("it would run on the AI CPU"))
+    monkeypatch.setitem(HOST_KERNELS, torch.ops.aten.cumsum.default, lambda *_, **__: pytest.fail("on the AI CPU"))
     vendor_calls.clear()
     compare(OPS["experts"], FUNCTIONS["experts"], args, backward=True)
     assert vendor_calls["npu_grouped_matmul"] == 6

@@ -30,7 +30,7 @@ def test_flops_takes_the_families_that_say_so(family):
     if family.flops:
         assert flops.count(config, [8]).total > 0
     else:
-        with pytest.raises(ValueError, match=f"not of {family.model_type}$"):
+        with pytest.raises(ValueError, match=rf"does not support {family.model_type}\."):
             flops.count(config, [8])
 
 

@@ -170,7 +170,7 @@ def test_random_numbers_and_the_config_are_left_alone():
         ("model.visual", lambda tower: None, "lacks model.visual"),
         ("model.language_model.layers", lambda layers: layers[:1], "lacks model.language_model.layers.1."),
         ("lm_head", lambda head: torch.nn.Linear(128, len(head.weight)), "has lm_head.bias"),
-        ("lm_head", lambda head: torch.nn.Linear(128, 1, bias=False), r"has lm_head.weight as \[1, 128\]"),
+        ("lm_head", lambda head: torch.nn.Linear(128, 1, bias=False), r"lm_head.weight of the shape \[1, 128\]"),
     ],
 )
 def test_a_model_that_is_not_its_checkpoint_is_refused_before_the_first_tensor(path, change, message):

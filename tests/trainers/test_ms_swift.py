@@ -154,7 +154,7 @@ def test_grpo(folder):
     stock, patched = run(folder, command), run(folder, command, options)
     assert_same_and_fused(patched, stock)
     assert_compact(patched)
-    assert patched.calls["decode_attention"]
+    assert patched.calls["shared_decode_attention"]
     scored = sum(4 * step["completions/mean_length"] for step in stock.logs)
     assert patched.rows == {"fused": 3 * scored, "stock": 0}  # the old, the reference and the current policy
     assert stock.rows["stock"] > 3 * scored

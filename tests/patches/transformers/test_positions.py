@@ -130,12 +130,12 @@ def test_what_does_not_pair_off_is_left_to_stock():
 @pytest.mark.parametrize(
     ("model_type", "part", "change", "message"),
     [
-        ("qwen3_vl", ("image", 4, 6), {"image_grid_thw": [[1, 4, 4]]}, "sample 1 has 6 image placeholders .* makes 4"),
+        ("qwen3_vl", ("image", 4, 6), {"image_grid_thw": [[1, 4, 4]]}, "sample 1 has 6 image placeholders.* makes 4"),
         ("qwen3_vl", ("video", 2, 2, 4), {"video_grid_thw": [[1, 2, 4]]}, "sample 1 has 2 video .* makes 0"),
         ("qwen3_vl", ("text", 2), {"attention_mask": [[1, 1], [0, 0]]}, "sample 1 has no tokens"),
         ("qwen3_vl", ("text", 2), {"input_ids": [1, 2]}, r"must both be \[samples, tokens\]"),
-        ("omni", ("image", 4, 6), {"image_grid_thw": [[1, 4, 4]]}, "sample 1 has 6 image placeholders .* make 4"),
-        ("omni", ("audio", 100), {"feature_attention_mask": [[1] * 9]}, "sample 1 has 13 audio placeholders .* make 2"),
+        ("omni", ("image", 4, 6), {"image_grid_thw": [[1, 4, 4]]}, "sample 1 has 6 image placeholders.* make 4"),
+        ("omni", ("audio", 100), {"feature_attention_mask": [[1] * 9]}, "sample 1 has 13 audio placeholders.* make 2"),
         (
             "omni",
             ("clip", (1, 2, 2, 1.0)),
