@@ -134,7 +134,7 @@ def _compare_draws(op: Op, run: Callable[..., Any], args: Args) -> list[Error]:
     for value, stock in zip(values, stocks, strict=True):
         _require_same_kind("result", value, stock)
         if not torch.equal(value, stock):
-            raise Disagreement("the result has other random numbers than PyTorch draws")
+            raise Disagreement("the random numbers of the result differ from those that PyTorch draws")
     if not torch.equal(state, stock_state):
         raise Disagreement("the kernel leaves the random generator in a different state than PyTorch does")
     return [Error("result", 0.0, 0.0)]
