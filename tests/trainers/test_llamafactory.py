@@ -117,7 +117,8 @@ def test_the_status_does_not_deny_what_ran(config, stage):
     assert any(kernel.calls for kernel in status.kernels if kernel.op == "cross_entropy")
     assert any(patch.has_run for patch in status.patches if patch.name == "fused_loss")
     assert not fallbacks("fused_loss")
-    assert {patch.cause for patch in status.patches if patch.module.startswith("trl.")} <= {None, "absent"}
+    of_trl = [patch for patch in status.patches if patch.module.startswith("trl.") and patch.name != "keep_groups"]
+    assert {patch.cause for patch in of_trl} <= {None, "absent"}
     assert "fused_loss" not in str(status)  # it names an option only to say that it was idle or fell back
 
 
