@@ -130,11 +130,13 @@ def newest(session: nox.Session) -> None:
     # Named with the rest, these would be swapped for the releases that vLLM or Liger asks for.
     kept = ["torch", "torchvision", "triton"]
     names = [name_of(line) for line in [*PYPROJECT["project"]["dependencies"], *requirements("main")]]
-    upgrade = ["uv", "pip", "install", "--quiet", "--upgrade", "--excludes"]
-    session.run_install(*upgrade, write(session, "excluded", kept), *names)
+    install_without = ["uv", "pip", "install", "--quiet", "--excludes"]
+    session.run_install(*install_without, write(session, "excluded", kept), "--upgrade", *names)
     install_accel(session)
+    build_site(session)
     run_main_tests(session)
-    session.run_install(*upgrade, write(session, "excluded", [*kept, "transformers", *UNUSED_BY_VLLM]), "vllm")
+    # Without --upgrade, which would move tokenizers past what transformers allows.
+    session.run_install(*install_without, write(session, "excluded", [*kept, "transformers", *UNUSED_BY_VLLM]), "vllm")
     run_vllm_tests(session)
     run_linters(session)
 
