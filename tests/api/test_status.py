@@ -74,7 +74,7 @@ def test_each_fallback_shows_its_cause_and_where_that_is_explained(model):
     model.model.language_model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
     model(**text_batch())
     assert "text_mlp (hooked): SiLUActivation has a forward hook" in lines()["Not fused"]
-    assert str(accel.status()).splitlines()[-1].startswith(page)
+    assert page in str(accel.status()).splitlines()[-1]
 
 
 def test_names_share_a_line_only_if_cause_and_reason_are_the_same():

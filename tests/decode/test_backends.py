@@ -7,6 +7,7 @@ import torch
 import accel
 from accel._dispatch._accuracy import Error, relative_error
 from accel._graph import graphs_for
+from accel._models._building import transformers_release
 from accel._models._families import FAMILIES
 from generation import REPLAYED, TOKENS, decoding, follow, generate
 from helpers import can_serve, fallbacks, kernel_calls, on_demand, slow_in_triton
@@ -35,7 +36,10 @@ def test_images_and_video_on_each_backend(target, model_type):
     with decoding() as totals, kernel_calls(target.backend) as calls:
         output = generate(model, batch, **follow(truth), disable_compile=True)
 
-    steps = (3, 1, REPLAYED) if graphs_for(model.device.type) else (TOKENS - 1, 0, 0)  # Triton's interpreter has none
+    # transformers 4 stores the experts transposed, and the CPU's kernel for those reads the routing on the host.
+    reads_routing = target.backend == "cpu" and "moe" in model_type and transformers_release() < (5,)
+    has_graph = graphs_for(model.device.type) and not reads_routing  # Triton's interpreter has none
+    steps = (3, 1, REPLAYED) if has_graph else (TOKENS - 1, 0, 0)
     assert (totals.eager_steps, totals.captures, totals.replayed_steps) == steps, fallbacks()
     attended = family_models.attention_layers(model) * (totals.eager_steps + totals.captures)
     assert calls["decode_attention"] >= attended * can_serve("decode_attention", target.device)

@@ -143,7 +143,8 @@ def _by_sample(sdpa: SdpaGuard, interface: Any, layer: Any, mask: Any, options: 
         return interface
     original = restored(mask, options)
     bounds = original.bounds if type(original) is PackedMask else None
-    serves = isinstance(bounds, Tree | Continued)  # whose makers have confirmed the attention function already
+    # A tuple, since torch 2.7 cannot compile a union of classes.
+    serves = isinstance(bounds, (Tree, Continued))  # whose makers have confirmed the attention function already
     if isinstance(bounds, Bounds) and original is mask:  # a spare one is the delta net's
         serves = bounds.dense is None and sdpa.is_plain("packed_attention", interface, options)
     bounds = as_in_forward("bounds", layer, bounds if serves else None)
