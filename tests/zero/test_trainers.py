@@ -47,6 +47,8 @@ def like_stock(ranks, trainer, folder, stage, method, lora, but=()):
         ranks.run(trainers.run, trainer, folder, stage, options, method=method, lora=lora)[0]
         for options in (None, ("fused_loss", "compact"))
     )
+    for run in (stock, fused):  # at first the model is its own reference, so rounding decides which reward is higher
+        run.logs[0].pop("rewards/accuracies", None)
     assert_same_logs(*([{k: v for k, v in log.items() if k not in but} for log in run.logs] for run in (fused, stock)))
     assert set(fused.calls) >= KERNELS | ({"lora_linear"} if lora else set())
     assert fused.chunks
