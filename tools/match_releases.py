@@ -23,10 +23,10 @@ import types
 from pathlib import Path
 
 import accel
-from accel._api._status import table
 from accel._models._families import FAMILIES
 from accel._support._log import Unavailable
 from accel._support._runtime import require
+from accel._support._text import table
 
 OLDEST = "4.57.1"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "accel/releases")

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from accel._api._patch_all import status
-from accel._api._status import table
 from accel._registry._discovery import registry
 from accel._support._log import Unavailable
+from accel._support._text import table
 from accel._version import VERSION
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -3,7 +3,8 @@ from dataclasses import replace
 
 from accel import _store
 from accel._api import _vllm
-from accel._api._status import Status, snapshot
+from accel._api._snapshot import snapshot
+from accel._api._status import Status
 from accel._api._summary import advice
 from accel._dispatch import _compile, _select
 from accel._registry._discovery import registry

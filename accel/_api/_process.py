@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from accel._api._patch_all import reset_status, with_advice
-from accel._api._status import snapshot
+from accel._api._snapshot import snapshot
 from accel._api._summary import summary
 from accel._dispatch._select import candidates
 from accel._report._record import record

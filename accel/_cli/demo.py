@@ -13,14 +13,13 @@ import torch
 
 import accel
 from accel._api import _machine as machine
-from accel._api._status import table
 from accel._api._summary import summary
 from accel._cli import demo_inputs, demo_jobs
 from accel._dispatch._accuracy import relative_error
 from accel._models import tiny_inputs
 from accel._models._generation import Generation, timed_generation
 from accel._support._log import Unavailable, describe
-from accel._support._text import counted, printable
+from accel._support._text import counted, printable, table
 
 DESCRIPTION = """Run a Qwen3-VL model with and without accel, and compare the speed and the results.
 

@@ -12,7 +12,7 @@ import torch
 
 import accel
 from accel._api import _machine as machine
-from accel._api._status import Status, table
+from accel._api._status import Status
 from accel._cli import diagnosis, host_settings
 from accel._dispatch._accuracy import maker
 from accel._dispatch._select import is_offered, select, why_no_gain
@@ -20,6 +20,7 @@ from accel._models._families import FAMILIES
 from accel._registry._op import OPS, Op
 from accel._splicing import _patching
 from accel._support._log import describe
+from accel._support._text import table
 
 DESCRIPTION = """Report whether accel works on this machine.
 

@@ -1,7 +1,7 @@
-"""Put counts and lists into words, and keep text from a file from acting on a terminal or a Markdown page."""
+"""Write counts, lists and tables, and keep text from a file from acting on a terminal or a Markdown page."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Control codes, what breaks or reorders a line, and what UTF-8 or XML cannot hold.
 _ACTIVE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -24,6 +24,12 @@ def in_words(items: Iterable[str]) -> str:
     """As in "a, b and c"."""
     listed = list(items)
     return " and ".join(filter(None, [", ".join(listed[:-1]), *listed[-1:]]))
+
+
+def table(title: str, rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n  ".join([title, *lines])
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from accel._api._status import table
 from accel._support._log import Unavailable
-from accel._support._text import printable
+from accel._support._text import printable, table
 from accel.benchmarks.runner.columns import duration
 from accel.benchmarks.runner.implementation import implementation_named
 from accel.benchmarks.runner.result_file import STOCK, CaseRows, Results, Row

@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Iterator
 
-from accel._api._status import Compact, Status, snapshot
+from accel._api._snapshot import snapshot
+from accel._api._status import Compact, Status
 from accel._report._refusal import HARMLESS
 from accel._support._log import Unavailable
 from accel.benchmarks.runner.implementation import Implementation

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from accel._api import _machine as machine
-from accel._api._status import table
 from accel._support._log import Unavailable
 from accel._support._runtime import require
-from accel._support._text import printable
+from accel._support._text import printable, table
 from accel.benchmarks.runner.implementation import Implementation, implementation_named
 from accel.benchmarks.runner.plan import BenchmarkPlan
 from accel.benchmarks.runner.result_file import STOCK

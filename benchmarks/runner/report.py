@@ -11,9 +11,8 @@ from typing import Any
 from urllib.parse import quote
 
 from accel._api._machine import STAND_IN
-from accel._api._status import table
 from accel._support._runtime import require
-from accel._support._text import markdown, markdown_code, printable
+from accel._support._text import markdown, markdown_code, printable, table
 from accel.benchmarks.runner.columns import LEGEND, SPEED_UP_OVER, TIMES, Columns, duration, metric, size, speed_up_over
 from accel.benchmarks.runner.implementation import all_implementations, implementation_named
 from accel.benchmarks.runner.result_file import STOCK, CaseRows, Results, write_atomically
