@@ -240,7 +240,7 @@ def test_nothing_is_said_where_there_is_nothing_to_cast():
 def test_the_longest_cache_comes_first():
     accel.patch_all(strict=True)
     assert casts_in_steps(frozen(), tokens=1 << 40, eos_token_id=list(range(200)), min_new_tokens=3) > 1
-    assert fallbacks("decode_casts") == {("unsupported", "the device")}
+    assert fallbacks("decode_casts") == {("failed", "the device")}
 
 
 def test_running_out_of_memory_frees_the_copies():
@@ -256,7 +256,7 @@ def test_running_out_of_memory_frees_the_copies():
     accel.patch_all(strict=True)
     with Failing(a_weight(model), model.lm_head.weight):
         assert_equal(run(model), expected)
-    assert fallbacks("decode_casts") == {("unsupported", "the device")}
+    assert fallbacks("decode_casts") == {("failed", "the device")}
 
 
 def test_the_copies_go_after_an_error():

@@ -19,7 +19,7 @@ from accel.patches.transformers.module_guards import why_not_known
 from accel.plugin import Refusal, is_capturing, is_plain, note_refusal, why_not_tolerated
 
 _NO_MEMORY = Refusal(
-    "unsupported",
+    "failed",
     "the device",
     "has too little free memory for both the KV cache and a copy of the weights in the autocast dtype",
 )

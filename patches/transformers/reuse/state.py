@@ -200,11 +200,9 @@ class _Description(pickle.Pickler):
         attributes = None
         if type(tensor) not in PLAIN_TYPES:
             if not is_trusted(type(tensor), "replay"):
-                raise Unavailable(
-                    Refusal(
-                        "sharded", "a weight", f"is a {type(tensor).__name__}, in which accel cannot detect changes"
-                    )
-                )
+                kind = type(tensor).__name__
+                predicate = f"is a {kind}, in which accel cannot detect changes"
+                raise Unavailable(Refusal("sharded" if kind == "DTensor" else "unsupported", "a weight", predicate))
             attributes = _attributes(tensor)  # a quantised weight's scales
             if hasattr(tensor, "__tensor_flatten__"):  # and its values too
                 return str(tensor.dtype), tuple(tensor.shape), attributes
