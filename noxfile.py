@@ -115,6 +115,16 @@ def rehearsal(session: nox.Session) -> None:
     session.run("python", "tests/on_gpu.py", "--rehearse", *session.posargs)
 
 
+@nox.session
+def crossing(session: nox.Session) -> None:
+    """On demand, every case of tests/crossing, or those of the named families: nox -s crossing -- qwen3_vl"""
+    install_in_main(session)
+    code = "from accel._models._families import BY_TYPE; print(*BY_TYPE)"
+    # Each case patches every family that is imported, so new processes for each family are several times faster.
+    for model_type in session.posargs or str(session.run("python", "-c", code, silent=True, stderr=None)).split():
+        pytest(session, "crossing", f"--cross={model_type}")
+
+
 @nox.session(python="3.10")
 def oldest(session: nox.Session) -> None:
     """The oldest stack that accel declares, which Ascend users still run. On demand, except on Python 3.10."""

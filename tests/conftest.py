@@ -39,6 +39,7 @@ RIGS = {
 def pytest_addoption(parser):
     parser.addoption("--rig", choices=RIGS, help="the stand-in for absent hardware to test on")
     parser.addoption("--on-demand", action="store_true", help="also run the tests that are too slow for CI")
+    parser.addoption("--cross", metavar="MODEL_TYPE", help="in tests/crossing, play every case of this model family")
     if parser.parse_known_args(sys.argv[1:]).rig == "cuda":  # now, before the other conftest files import PyTorch
         from rigs import cuda_device
 

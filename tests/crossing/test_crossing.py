@@ -1,7 +1,7 @@
 """Every habit of users, crossed with every family, job and option, gives stock's results.
 
-By default each habit is played in one seeded draw of those, and `--on-demand` plays them all. A case's id says what it
-is, so `pytest --on-demand crossing -k "saliency and qwen3_5"` picks some. Where stock raises, the case is skipped.
+By default each habit is played in one seeded draw of those, and `--cross=qwen3_5` plays all the cases of that family.
+A case's id says what it is, so `-k saliency` picks some. Where stock raises, the case is skipped.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import accel
 from accel._dispatch._accuracy import full_fp32
-from accel._models._families import FAMILIES
+from accel._models._families import BY_TYPE, FAMILIES
 from helpers import assert_close, kernel_calls, slow_in_triton
 
 OPTIONS = ("fused_loss", "compact", "mixed_batches", "reuse", "uint8_pixels")
@@ -33,9 +33,9 @@ def options_for(family, job, habit):
     return list(dict.fromkeys([(), *zip(names), names]))
 
 
-def cases_of(name):
+def cases_of(name, families=FAMILIES):
     habit = HABITS[name]
-    for family, job in itertools.product(FAMILIES, habit.jobs):
+    for family, job in itertools.product(families, habit.jobs):
         for options in options_for(family, job, habit):
             yield name, family.model_type, job, options
 
@@ -47,8 +47,10 @@ def drawn_case_of(name):
 
 
 def pytest_generate_tests(metafunc):
-    is_whole = metafunc.config.option.on_demand
-    cases = [case for name in HABITS for case in (cases_of(name) if is_whole else [drawn_case_of(name)])]
+    if model_type := metafunc.config.option.cross:
+        cases = [case for name in HABITS for case in cases_of(name, [BY_TYPE[model_type]])]
+    else:
+        cases = list(map(drawn_case_of, HABITS))
     metafunc.parametrize("case", cases, ids=lambda case: "-".join([*case[:-1], *case[-1]]))
 
 
@@ -89,7 +91,7 @@ def test_like_stock(target, case, pytestconfig):
 
     assert calls or HABITS[name].stops_all_fusion
     if name == "nothing":
-        status, family = accel.status(), next(each for each in FAMILIES if each.model_type == case[1])
+        status, family = accel.status(), BY_TYPE[case[1]]
         assert bool(status.compact.shared_tokens) == ("compact" in options)
         has_hits = "reuse" in options and bool(family.vision or job in GENERATING)
         assert bool(status.reuse.encoder_hits or status.reuse.token_hits) == has_hits
