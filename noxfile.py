@@ -413,7 +413,7 @@ def run_main_tests(session: nox.Session) -> None:
     # test_check_passes repeats the numerical tests, slowly.
     pytest(session, "--rig=triton", "-k", "not test_check_passes", *session.posargs)
     pip_install(session, "--no-deps", *requirements("quantisers"))
-    pytest(session, "quantised")
+    pytest(session, "quantised", *session.posargs)
     pytest(session, "--rig=cuda", "-m", "rig or cuda_ci")  # one job of each kind
 
 
