@@ -64,7 +64,7 @@ def _what_accel_does() -> str:
     if not any(p.state == "applied" and p.name != "vllm_engine" for p in patches):
         raise Unavailable(f"none of accel's patches for vLLM was applied ({patches[-1].reason})")
     kernels = ", ".join(sorted({k.op for k in status.kernels if k.calls})) or "none"
-    skipped = [f"{p.name}: {p.reason}" for p in patches if p.state == "skipped"]
+    skipped = [f"{p.name}: {p.reason}" for p in patches if p.state == "skipped" and p.cause != "not asked for"]
     return "; ".join([f"kernels that ran: {kernels}", *skipped])
 
 
