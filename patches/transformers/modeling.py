@@ -36,6 +36,12 @@ class Modeling:
         is_in_the_body = call in callees(definition(locate(self.module, path)))
         return (path, call) if is_in_the_body else (self.forward("head"), "self.model(**)")
 
+    def require_the_common_cache(self) -> None:
+        """Raises if the family keeps the states of its linear attention in a cache class of its own."""
+        if hasattr(self.module, f"{self.family.text}DynamicCache"):
+            predicate = "of transformers has a separate cache class for linear attention (upgrade to 5.5 or later)"
+            raise Unavailable(Refusal("absent", "this release", predicate))
+
 
 def per_family(
     name: str, *splicers: Callable[..., object], parts: Collection[str] = (), **settings: Any

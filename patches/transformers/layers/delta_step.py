@@ -28,7 +28,7 @@ from accel.patches.fingerprints import FINGERPRINTS
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.layers.mlp import stock_silus
 from accel.patches.transformers.modeling import Modeling, for_family
-from accel.plugin import Patch, Refusal, Unavailable, note_refusal, recognise, rewrite, why_not_tolerated
+from accel.plugin import Patch, Refusal, note_refusal, recognise, rewrite, why_not_tolerated
 
 _UPDATE = "causal_conv1d_update(QKV, WINDOW, self.conv1d.weight.squeeze(1), self.conv1d.bias, self.activation)"
 _CONVOLUTIONS = [
@@ -179,14 +179,7 @@ def _advance(net: Any, qkv: Tensor, a: Tensor, b: Tensor, windows: Tensor, state
 
 
 def _take_the_steps(model: Modeling) -> None:
-    if hasattr(model.module, f"{model.family.text}DynamicCache"):
-        raise Unavailable(
-            Refusal(
-                "absent",
-                "this release",
-                "of transformers has a separate cache class for linear attention (upgrade to 5.5 or later)",
-            )
-        )
+    model.require_the_common_cache()
     path = model.forward("delta_net")
     forms = [
         next((form for form in part if not form or contains(model.module, path, form)), part[0]) for part in _PARTS

@@ -127,14 +127,7 @@ def _takes_keywords(model: Modeling) -> bool:
 
 def mix_by_sample(model: Modeling) -> None:
     """Has the layer take a `PackedMask`, and the text model a dict of them."""
-    if hasattr(model.module, f"{model.family.text}DynamicCache"):
-        raise Unavailable(
-            Refusal(
-                "absent",
-                "this release",
-                "of transformers has a separate cache class for linear attention (upgrade to 5.5 or later)",
-            )
-        )
+    model.require_the_common_cache()
     path = model.forward("delta_net")
     if not contains(model.module, path, _HIDE_PADDING):
         raise Unavailable(Refusal("replaced", path, "does not mask the padding in the way that accel knows"))
