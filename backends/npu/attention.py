@@ -18,14 +18,14 @@ _CAUSAL_FROM_THE_END = 3  # the operator's sparse mode
 
 
 @functools.cache
-def _causal_mask(device: torch.device) -> Tensor:
+def causal_mask(device: torch.device) -> Tensor:
     """The operator wants this one, whatever the lengths, and without it ignores the sparse mode."""
     with torch.inference_mode(False):
         return torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1).to(device)
 
 
 def _masking(causal: bool, device: torch.device) -> dict[str, Any]:
-    return {"atten_mask": _causal_mask(device), "sparse_mode": _CAUSAL_FROM_THE_END} if causal else {}
+    return {"atten_mask": causal_mask(device), "sparse_mode": _CAUSAL_FROM_THE_END} if causal else {}
 
 
 def fusion_attention_bsnd(q: Tensor, k: Tensor, v: Tensor, mask: None, scale: float, causal: bool) -> Tensor:

@@ -161,6 +161,8 @@ def _count_a_token(model: Any, batch: dict[str, Tensor]) -> dict[str, int]:
 def _as_on_a_gpu(implementation: Implementation, device: torch.device) -> Iterator[None]:
     for dtype in (torch.bfloat16, torch.float16):
         has_wide_addmm(device, dtype)  # which remembers its check, and needs values for it
+    if device.type == "npu":
+        require("accel.backends.npu.attention").causal_mask(device)  # made once in a process, so not a step's work
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context
         # Nothing is computed, so the check would fail.
