@@ -185,7 +185,7 @@ def test_decode_attention(arch, dtypes, head_dim):
         decode_step(32, 16, 8, head_dim, 256, dtypes)
     assert compiled == compiled[:2] * 5 + compiled[:1], "the binaries that were checked serve every step"
     split, join = map(inspect, compiled[:2])
-    assert split.spilled_bytes <= SPILLED_BY_NEW_TRITON
+    assert split.spilled_bytes <= MOST_SPILLED_BYTES[arch]
     assert join.spilled_bytes == 0
     assert split.prefetch_bits == {128}, "keys and values are loaded ahead, at full width"
     assert 128 in join.load_bits

@@ -36,7 +36,7 @@ def test_one_lean_binary_serves_every_step(arch, shared, several, dtype, cache_d
                 decode_attention.SHARED_KERNEL.forward(*with_prefixes(args, sizes, [14 * tokens] * len(sizes)).values())
             else:
                 decode_attention.KERNEL.forward(*args.values())
-    assert compiled == compiled[:2] * 3
+    assert compiled in (compiled[:2] * 3, compiled[:2] * 2 + compiled[:1])  # a step in one split needs no join
     split, join = map(inspect, compiled[:2])
     assert split.spilled_bytes <= 8  # ptxas may keep two words on the stack
     assert join.spilled_bytes == 0

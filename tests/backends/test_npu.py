@@ -262,7 +262,7 @@ COMPILED_AS_REFERENCE = [
     *["add_layer_norm", "attention", "varlen_attention", "prefix_attention", "lora_linear"],
     *["decode_attention", "shared_decode_attention", "linear_cross_entropy"],
     *["dropout_mask", "linear", "linear_qkv", "linear_gelu", "lora_down", "lora_down_grad", "routing_weights"],
-    *["lora_add", "lora_add_swiglu", "lora_add_qkv", "digest"],
+    *["lora_add", "lora_add_swiglu", "lora_add_qkv", "digest", "conv_step", "delta_rule_step"],
 ]
 
 

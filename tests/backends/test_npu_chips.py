@@ -120,8 +120,8 @@ class TestThisChip:
         with kernel_calls("npu") as calls, torch.no_grad():
             for name, args in inputs.items():
                 assert_close(FUNCTIONS[name](*args), OPS[name].reference(*args), 2e-3)
-        refused = product() == "310P" and not aligned
-        assert set(calls) == (set() if refused else expected_ops(torch.float16, False) & inputs.keys())
+        refused = "swiglu" not in expected_ops(torch.float16, False) or (product() == "310P" and not aligned)
+        assert set(calls) == (set() if refused else set(inputs))
         assert fallbacks("swiglu") == ({("unsupported", "the npu kernel")} if refused else set())
 
     @on_current_chips

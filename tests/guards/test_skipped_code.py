@@ -338,7 +338,7 @@ def test_nothing_of_upstreams_own_is_taken_for_replaced(target):
         if importlib.util.find_spec(f"transformers.models.{family.model_type}"):
             importlib.import_module(family.module)
     accel.patch_all(fused_loss=True, strict=True)
-    assert {each.why_not_stock() for each in _code._all.values()} == {None}
+    assert {each.why_not_stock() for each in list(_code._all.values())} == {None}
 
 
 def test_a_models_methods_on_an_object_of_another_class():
