@@ -291,7 +291,7 @@ class Status:
         decoding: The totals of `generate`, such as `eager_steps` and `replayed_steps`.
         compact: The totals of `compact=True`, such as `tokens_saved`.
         models: The patched models that have run, each with `module`, `device`, `dtype` and `within`.
-        advice: The next change to try, in a sentence or two, or an empty string.
+        advice: The changes to try next, in a sentence or two each, or an empty string.
         groups: The tokens that TRL or verl computed again because it split a group, such as `tokens_lost`.
         reuse: The totals of `reuse=True`, such as `encoder_hits` and `token_hits`.
         speculation: The totals of speculative decoding, such as `tokens_per_round`.

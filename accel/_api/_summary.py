@@ -106,20 +106,24 @@ def _by_reason(entries: Sequence["PatchStatus | Fallback"], causes: Collection[s
 
 
 def advice(status: "Status") -> str:
-    """The first that applies: a backend that cannot load, then each patch's own, and last a hook."""
+    """A backend that cannot load comes alone. Otherwise every patch has its say, and failing that a hook is named."""
     devices = {model.device.partition(":")[0] for model in status.models}
     working = {backend.device_type for backend in status.backends if backend.state == "available"}
     for backend in status.backends:
         if backend.device_type in devices - working and backend.state == "unavailable":
             return f"No kernel can run on {backend.device_type}, since {backend.reason}. Fix that first."
-    for advise, name in {patch.advice: patch.name for patch in registry().patches if patch.advice}.items():
-        try:
-            if sentence := advise(status):
-                return sentence
-        except Exception as error:  # the rest of the status is still worth having
-            raise_if_interruption(error)
-            warn_once(f"the advice on {name} is left out, since it raised {describe(error)}")
+    if sentences := " ".join(filter(None, _advice_of_patches(status))):
+        return sentences
     for fallback in status.fallbacks:
         if fallback.cause == "hooked":
             return f"{fallback.name} fell back, since {fallback.reason}. Remove the hook or wrapper if you can."
     return ""
+
+
+def _advice_of_patches(status: "Status") -> Iterator[str]:
+    for advise, name in {patch.advice: patch.name for patch in registry().patches if patch.advice}.items():
+        try:
+            yield advise(status)
+        except Exception as error:  # the rest of the status is still worth having
+            raise_if_interruption(error)
+            warn_once(f"the advice on {name} is left out, since it raised {describe(error)}")

@@ -1,4 +1,4 @@
-"""The advice names the change that gains most, and promises only what that change then delivers."""
+"""The advice names each change that would gain, and promises only what that change then delivers."""
 
 import gc
 import re
@@ -34,7 +34,7 @@ def test_it_moves_on_as_it_is_taken(model):
         accel.patch_all(**options)
         step(model, batch)
         said.append(options_advised())
-    assert said == [["compact"], ["fused_loss"], []]
+    assert said == [["compact", "fused_loss"], ["fused_loss"], []]
 
 
 def with_other_images(batch):
@@ -119,6 +119,15 @@ def test_fused_loss_is_advised_only_where_it_would_run(obstacle):
     accel.patch_all(skip=["fused_loss"] if obstacle == "skip" else [])
     model(ids, labels=ids)
     assert options_advised() == ([] if obstacle else ["fused_loss"])
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_reuse_is_not_advised_for_prompts_that_new_weights_would_outdate(is_training):
+    model, ids = family_models.build("qwen3").train(is_training), torch.arange(300)[None] % 100
+    accel.patch_all()
+    for _ in range(2):
+        model.generate(ids, max_new_tokens=1)
+    assert options_advised() == ([] if is_training else ["reuse"])
 
 
 def test_a_hook_is_blamed_only_if_there_is_one(model):

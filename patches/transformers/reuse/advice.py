@@ -14,8 +14,8 @@ _LEAST_IMAGES, _LEAST_TOKENS = 2, 256
 
 
 def note_prompts(model: Any, input_ids: Tensor, mask: Any) -> None:
-    """Those of a call of `generate` that `reuse` could have served."""
-    if can_read(input_ids) and (mask is None or mask.shape == input_ids.shape):
+    """Those of a call of `generate` that `reuse` could have served. In training, the next step outdates their cache."""
+    if not model.training and can_read(input_ids) and (mask is None or mask.shape == input_ids.shape):
         media = [getattr(model.config, f"{kind}_token_id", None) or -1 for kind in ("image", "video")]
         record.kept.setdefault("reuse", collections.deque(maxlen=_CALLS)).append((id(model), input_ids, mask, media))
 
