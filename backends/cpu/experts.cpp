@@ -1,8 +1,7 @@
-// The experts of a few tokens. A row is one token at one of its top-k experts. It rounds where stock rounds.
+// The experts of a few tokens. A row is one token at one of its top-k experts.
+// It rounds where `grouped_experts` rounds, so that a rollout's log-probs stay close to the trainer's.
 // X is the storage type of the tokens, the experts and the result, and ROUTING that of the top-k weights.
 #include <stdlib.h>
-
-#include <type_traits>
 
 #include "exponential.h"
 
@@ -79,19 +78,18 @@ static int64_t group_rows(const Call& c, Group* groups, int64_t* rows) {
   return busy;
 }
 
-static void activate(const float* gate, const float* up, float* out, int64_t width) {
+static void activate(const float* gate, const float* up, float topk_weight, float* out, int64_t width) {
   for_vectors(width, [&](int64_t i, int n) ALWAYS_INLINE {
-    Vec rounded = round_to<X>(load(gate + i, n)), silu = round_to<X>(rounded / inverse_sigmoid(rounded));
-    store(out + i, round_to<X>(silu * round_to<X>(load(up + i, n))), n);
+    Vec rounded = round_to<X>(load(gate + i, n)), silu = rounded / inverse_sigmoid(rounded);
+    store(out + i, round_to<X>(silu * (round_to<X>(load(up + i, n)) * topk_weight)), n);
   });
 }
 
 static void sum_by_token(const Call& c, const float* results, int64_t token) {
-  typedef std::conditional_t<std::is_same_v<X, ROUTING>, X, float> Product;
   for_vectors(c.hidden, [&](int64_t i, int n) ALWAYS_INLINE {
     Vec sum = {};
     for (int64_t row = token * c.k; row < (token + 1) * c.k; row++)
-      sum += round_to<Product>(round_to<X>(load(results + row * c.hidden + i, n)) * load(c.topk_weights + row, 1)[0]);
+      sum += round_to<X>(load(results + row * c.hidden + i, n));
     store(c.out + token * c.hidden + i, sum, n);
   });
 }
@@ -113,8 +111,10 @@ extern "C" int decode(const Call& c) {
   const int64_t busy = group_rows(c, groups, rows);
   for_vectors(c.tokens * c.hidden, [&](int64_t i, int n) ALWAYS_INLINE { store(x + i, load(c.x + i, n), n); });
   project({x, c.gate_up, projected, c.k, 2 * c.width, c.hidden}, groups, busy, rows, c.threads);
-  for (int64_t row = 0; row < count; row++)
-    activate(projected + 2 * row * c.width, projected + (2 * row + 1) * c.width, activated + row * c.width, c.width);
+  for (int64_t row = 0; row < count; row++) {
+    const float* gate = projected + 2 * row * c.width;
+    activate(gate, gate + c.width, load(c.topk_weights + row, 1)[0], activated + row * c.width, c.width);
+  }
   project({activated, c.down, results, 1, c.hidden, c.width}, groups, busy, rows, c.threads);
   for (int64_t token = 0; token < c.tokens; token++) sum_by_token(c, results, token);
   free(memory);

@@ -1,7 +1,9 @@
 """The experts of a few tokens in three launches, without gradients. A row is one token at one of its top-k experts.
 
 Nothing is sorted: a program looks through the ids for its expert's rows, and multiplies them by a slice of that
-expert's weight. So each weight that is needed is read once, and the others never. It rounds where stock rounds.
+expert's weight. So each weight that is needed is read once, and the others never.
+
+It rounds where `grouped_experts` rounds, so that a rollout's log-probs stay close to the trainer's.
 """
 
 from dataclasses import dataclass
@@ -24,6 +26,7 @@ _SUM_TILE = {"SLOTS": 8, "COLUMNS": 256}
 def experts_project(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    topk_weights_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows: tl.tensor,
@@ -40,7 +43,10 @@ def experts_project(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Writes [rows, size]. If GATED, a weight has twice as many outputs, and the result is SwiGLU of the two halves."""
+    """Writes [rows, size].
+
+    If GATED, a weight has twice as many outputs, and the result is SwiGLU of the two halves times the top-k weight.
+    """
     across = tl.cdiv(size, OUTPUTS)
     owner, output = tl.program_id(0) // across, tl.program_id(0) % across * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     place = tl.arange(0, MOST_ROWS)
@@ -73,14 +79,14 @@ def experts_project(
         if GATED:
             dtype = out_ptr.dtype.element_ty
             gate = total.to(dtype).to(tl.float32)
-            total = (gate / (1 + tl.exp(-gate))).to(dtype).to(tl.float32) * up.to(dtype).to(tl.float32)
+            topk_weight = tl.load(topk_weights_ptr + row, is_row, other=0.0).to(tl.float32)
+            total = gate * tl.sigmoid(gate) * up.to(dtype).to(tl.float32) * topk_weight
         tl.store(out_ptr + row * size + output, total, is_row & (output < size))
 
 
 @triton.jit(do_not_specialize=["k", "experts"])
-def experts_weighted_sum(
+def experts_sum(
     x_ptr: tl.tensor,
-    topk_weights_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     out_ptr: tl.tensor,
     k: tl.tensor,
@@ -97,10 +103,7 @@ def experts_weighted_sum(
         row = token * k + slot
         expert = tl.load(ids_ptr + row, slot < k, other=-1)
         is_written = (expert >= 0) & (expert < experts)
-        weight = tl.load(topk_weights_ptr + row, is_written, other=0.0)
-        x = tl.load(x_ptr + row * width + column, is_written & (column < width), other=0.0)
-        product = x.to(tl.float32) * weight.to(tl.float32)
-        total += product.to(x.dtype).to(tl.float32) if weight.dtype == x.dtype else product
+        total += tl.load(x_ptr + row * width + column, is_written & (column < width), other=0.0).to(tl.float32)
     tl.store(out_ptr + token * width + column, tl.sum(total, 0, keep_dims=True), column < width)
 
 
@@ -108,7 +111,7 @@ def experts_weighted_sum(
 class ExpertsPlan:
     gate_up: Launcher
     down: Launcher
-    weighted_sum: Launcher
+    sum_by_token: Launcher
 
 
 def _projection(weight: Tensor, rows: int, rows_per_input: int, gated: bool) -> Launcher:
@@ -142,7 +145,7 @@ def _plan(gate_up: Tensor, down: Tensor, topk_ids: Tensor) -> ExpertsPlan:
     return ExpertsPlan(
         _projection(gate_up, tokens * k, k, gated=True),
         _projection(down, tokens * k, 1, gated=False),
-        Launcher(experts_weighted_sum, programs, k=k, experts=experts, width=hidden, **_SUM_TILE),
+        Launcher(experts_sum, programs, k=k, experts=experts, width=hidden, **_SUM_TILE),
     )
 
 
@@ -152,9 +155,9 @@ def decode_experts(
 ) -> Tensor:
     rows, (_, hidden, width) = topk_ids.numel(), down.shape
     activated, results, out = x.new_empty(rows, width), x.new_empty(rows, hidden), x.new_empty(x.shape)
-    plan.gate_up.launch(x=x, weight=gate_up, ids=topk_ids, out=activated)
+    plan.gate_up.launch(x=x, weight=gate_up, topk_weights=topk_weights, ids=topk_ids, out=activated)
     plan.down.launch(x=activated, weight=down, ids=topk_ids, out=results)
-    plan.weighted_sum.launch(x=results, topk_weights=topk_weights, ids=topk_ids, out=out)
+    plan.sum_by_token.launch(x=results, ids=topk_ids, out=out)
     return out
 
 

@@ -48,6 +48,15 @@ def test_is_no_worse_than_stock_and_repeats(target, ids, dtype):
 
 
 @slow_in_triton
+def test_rounds_as_the_training_forward_does(target):
+    """Otherwise a rollout's log-probs stray further from the trainer's than they do in stock."""
+    args = inputs(CHOICES["fewer rows than experts"], target.device)
+    decoded, trained = (FUNCTIONS["experts"](*OP.needing_gradients(args, is_trained)) for is_trained in (False, True))
+    assert kernels_that_ran() == {"decode_experts", "grouped_experts"}
+    assert (decoded == trained).float().mean() > 0.8  # embedding_bag breaks ties its own way
+
+
+@slow_in_triton
 @pytest.mark.parametrize("layout", ["transposed weights", "fp32 topk_weights", "strided"])
 def test_other_layouts(target, layout):
     x, topk_weights, gate_up, down, ids = inputs(CHOICES["fewer rows than experts"], target.device)
