@@ -85,8 +85,8 @@ def _fuse_norms_and_rotary(model: Modeling) -> None:
         pattern=q + _NORMS_AND_ROTARY,
         guard="_norms := norms_of(self)",
         refuses="why_not_heads(stock_norm, *_norms, eps_of, X, SHAPE[-1])",
-        # Some releases go on to hand COS and SIN to the cache.
-        fused=f"{results}, COS, SIN = rotated_qkv(self, _norms, X, SHAPE, TABLES)",
+        # Some releases go on to hand COS and SIN to the cache. In some, TABLES is a generator, to be read once.
+        fused=f"{results}, COS, SIN = rotated_qkv(self, _norms, X, SHAPE, (*TABLES,))",
         helpers={
             "stock_norm": norm,
             "why_not_heads": _why_not_heads,

@@ -273,3 +273,22 @@ def test_mixed_batches_stops_several_ranks_on_a_family_that_it_does_not_cover(ca
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
     with pytest.raises(RuntimeError, match="mixed_batches=True cannot keep the ranks in step"):
         family_models.build("qwen2_vl")(**batch)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5"])
+def test_rotary_tables_that_can_be_read_only_once(model_type):
+    """Qwen4's attention in transformers 5.17 has them in a generator."""
+    model = family_models.build(model_type)
+    ids = torch.arange(1, 9)[None]
+    stock = model(ids).logits
+
+    def as_a_generator(module, args, kwargs):
+        return args, kwargs | {"position_embeddings": iter(kwargs["position_embeddings"])}
+
+    for layer in model.get_decoder().layers:
+        if hasattr(layer, "self_attn"):
+            layer.self_attn.register_forward_pre_hook(as_a_generator, with_kwargs=True)
+    accel.patch_all()
+    with kernel_calls("cpu") as calls:
+        assert_close(model(ids).logits, stock)
+    assert calls["norm_rotary_qk"] + calls["zero_centred_norm_rotary_qk"]
