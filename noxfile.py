@@ -241,6 +241,8 @@ def transformers(session: nox.Session) -> None:
         session.error("name the releases: nox -s transformers -- 5.0.0 5.17.0")
     for release in session.posargs:
         install(session, "releases")
+        # Early releases of 5 cannot be imported beside the `kernels` that the locked one requires.
+        session.run_install("uv", "pip", "uninstall", "--quiet", "kernels")
         pip_install(session, f"transformers=={release}")
         pytest(session, "splicing", "guards", "patches")
 

@@ -52,6 +52,7 @@ def test_ops_and_models(folder, capsys, monkeypatch, names):
     rows = bench(folder, f"ops models --model {folder} {options}")
     timed = [n for n in names if n != "experts" and (not OPS[n].optional or kernels_for(OPS[n], "cpu"))]
     timed = [n for n in timed if n not in ops._ATTENTIONS]  # which the CPU leaves to PyTorch in fp32
+    timed = [n for n in timed if n not in ("conv_step", "delta_rule_step")]  # which are timed at one token only
     op_cases = [f"{op} {direction}" for op in timed for direction in ("forward", "forward + backward")]
     absent = {f"{n} forward + backward" for n in timed if not OPS[n].differentiable}
     assert {case for case, _ in rows} == {*op_cases, *models.WORKLOADS} - absent
