@@ -224,15 +224,24 @@ def test_two_ranks(folder, tmp_path):
     ranks = Ranks(2, tmp_path)
     try:
         stock, patched = (ranks.run(trl_jobs.on_a_rank, folder, patch=patch) for patch in (None, "compact"))
-        mixed = {"shuffle_dataset": False, "prompts": 4, "max_steps": 1}
-        mixed |= {"without_images": (0, 2), "ddp_find_unused_parameters": True}
-        with_text = ranks.run(trl_jobs.on_a_rank, folder, patch="compact", **mixed)
     finally:
         ranks.stop()
     assert torch.equal(patched[0]["update"], patched[1]["update"])
     for ours, theirs in zip(patched, stock, strict=True):
         assert_stocks_run(ours, theirs)
         assert_whole_groups(ours)
+
+
+@slow
+def test_two_ranks_keep_their_order_if_only_some_rows_have_images(folder, tmp_path):
+    pytest.importorskip("trl", "1.21")  # earlier ones fail on such a batch, without accel too
+    mixed = {"shuffle_dataset": False, "prompts": 4, "max_steps": 1}
+    mixed |= {"without_images": (0, 2), "ddp_find_unused_parameters": True}
+    ranks = Ranks(2, tmp_path)
+    try:
+        with_text = ranks.run(trl_jobs.on_a_rank, folder, patch="compact", **mixed)
+    finally:
+        ranks.stop()
     assert any(("unsupported", "some sequences") in found["fallbacks"] for found in with_text)
 
 
