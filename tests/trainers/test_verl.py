@@ -112,6 +112,8 @@ LEFT_TO_VERL = {
 
 @pytest.mark.parametrize("fallback", LEFT_TO_VERL, ids=" ".join)
 def test_what_is_left_to_verl(run, fallback):
+    if "use_fused_kernels" in fallback:
+        pytest.importorskip("verl", minversion="0.9")  # those of 0.8 fail under FSDP2, without accel too
     for found in run(**LEFT_TO_VERL[fallback]):
         assert found["rows"] == []
         assert found["fallbacks"] == {fallback}

@@ -54,6 +54,8 @@ SHARING = {
 
 @pytest.mark.parametrize("case", SHARING)
 def test_a_group_computes_its_prompt_once(run, case):
+    if case in ("padded to a bucket", "verl's fused kernels"):
+        pytest.importorskip("verl", minversion="0.9")  # 0.8 has no buckets, and its fused kernels fail under FSDP2
     for found in run(**SHARING[case]):
         passes, followers = 2, len(cases.ANSWERS) - 1  # the old log-probs and the update
         assert found["fallbacks"] == set()
