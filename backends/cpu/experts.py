@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import _VF, Tensor
+from torch import Tensor
 
 from accel.backends.cpu import build, linear, swiglu
 from accel.backends.cpu.launch import Launcher
@@ -71,14 +71,13 @@ class _SwiGLU(torch.autograd.Function):
 
 
 class _SumByToken(torch.autograd.Function):
-    """The backward of `embedding_bag` itself has no derivative."""
+    """Its backward is one gather. `embedding_bag` would save a pass, but it breaks ties unlike the decoding kernel."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, routing: Routing) -> Tensor:
         ctx.save_for_backward(routing.sort_indices)
         tokens, ctx.k = routing.unsort_indices.shape
-        starts = torch.arange(0, tokens * ctx.k, ctx.k, device=rows.device)
-        return _VF.embedding_bag(rows.detach(), routing.unsort_indices.flatten(), starts)[0]
+        return rows.index_select(0, routing.unsort_indices.flatten()).unflatten(0, (tokens, ctx.k)).sum(1)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:

@@ -53,7 +53,7 @@ def test_rounds_as_the_training_forward_does(target):
     args = inputs(CHOICES["fewer rows than experts"], target.device)
     decoded, trained = (FUNCTIONS["experts"](*OP.needing_gradients(args, is_trained)) for is_trained in (False, True))
     assert kernels_that_ran() == {"decode_experts", "grouped_experts"}
-    assert (decoded == trained).float().mean() > 0.8  # embedding_bag breaks ties its own way
+    assert (decoded == trained).float().mean() > 0.97  # their matmuls sum in different orders
 
 
 @slow_in_triton
