@@ -17,6 +17,7 @@ from accel._models.tiny_model import END, IMAGE, PAD, START, STOP, VIDEO
 from accel._registry._discovery import registry
 from accel._registry._hooks import Groundwork
 from accel.benchmarks.runner.counter import counting
+from accel.patches.transformers.generate.guards import decoder_of
 
 AUDIO_START, AUDIO, AUDIO_END = 253, 254, 255
 OMNI = "qwen3_omni_moe"
@@ -153,7 +154,7 @@ def randomised(new_model):
 
 
 def attention_layers(model):
-    return sum(hasattr(layer, "self_attn") for layer in model.get_decoder().layers)
+    return sum(hasattr(layer, "self_attn") for layer in decoder_of(model).layers)
 
 
 def batch(model_type, device="cpu"):

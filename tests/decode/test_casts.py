@@ -19,6 +19,7 @@ from transformers import (
 import accel
 from accel._report._record import record
 from accel._support import _memory as memory
+from accel.patches.transformers.generate.guards import decoder_of
 from generation import REPLAYED, TOKENS, decoding, generate, text_batch, with_lora
 from helpers import assert_close, fallbacks, on_demand, slow_in_triton
 
@@ -65,14 +66,14 @@ def assert_equal(output, expected):
 
 
 @slow_in_triton
-@pytest.mark.parametrize("model_type", ["qwen3_vl", on_demand("qwen2"), on_demand("qwen3_5")])
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_omni_moe", on_demand("qwen2"), on_demand("qwen3_5")])
 def test_each_weight_is_cast_once_after_the_prefill(target, model_type):
     model, options = frozen(model_type, target.device), {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1}
     options |= {"min_new_tokens": 2, "bad_words_ids": [[5, 6]], "no_repeat_ngram_size": 3, "max_time": 1e6}
     accel.patch_all(skip="decode_casts", strict=True)
     expected = run(model, **options)
     accel.patch_all(strict=True)
-    layers = [each for each in (*model.get_decoder().modules(), model.lm_head) if type(each) is torch.nn.Linear]
+    layers = [each for each in (*decoder_of(model).modules(), model.lm_head) if type(each) is torch.nn.Linear]
     with Casts(*(layer.weight for layer in layers)) as seen:
         output = run(model, **options)
     assert not fallbacks("decode_casts")

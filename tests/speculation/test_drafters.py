@@ -44,7 +44,7 @@ def test_a_bad_number_of_tokens():
         generate(family_models.build("qwen3"), text_batch(), prompt_lookup_num_tokens=0)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5", "qwen2_5_vl", "llama"])
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5", "qwen2_5_vl", "qwen3_omni_moe", "llama"])
 def test_an_equal_assistant_is_always_right(model_type):
     """So it has seen the images, and its cache and positions are the model's."""
     model, assistant = family_models.build(model_type), family_models.build(model_type)

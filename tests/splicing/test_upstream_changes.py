@@ -27,8 +27,8 @@ def states():
     return {p.name: p.cause or p.state for p in accel.status().patches if p.module == upstream.__name__}
 
 
-def refused():
-    return {p.name for p in accel.status().patches if p.module == upstream.__name__ and is_refused(p)}
+def refused(module=upstream):
+    return {p.name for p in accel.status().patches if p.module == module.__name__ and is_refused(p)}
 
 
 @pytest.fixture
@@ -111,8 +111,13 @@ _WITH_A_NORM = {"text_norm", "text_add_norm", "text_norm_rotary"}
     ],
 )
 def test_planted_changes_in_other_families(edited, model_type, old, new, expected):
-    module = edited(old, new, sys.modules[family_models.model_class(model_type).__module__])
-    assert {p.name for p in accel.patch_all().patches if p.module == module.__name__ and is_refused(p)} == expected
+    module = sys.modules[family_models.model_class(model_type).__module__]
+    accel.patch_all()
+    anyway = refused(module)  # early releases of a family lack some patches
+    accel.unpatch_all()
+    edited(old, new, module)
+    accel.patch_all()
+    assert refused(module) - anyway == expected
 
 
 def test_statements_around_the_match_still_run(edited):

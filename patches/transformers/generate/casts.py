@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from accel._internal import KeptCasts, alone, current, entered, free_memory, head_dim, is_on, note_run
-from accel.patches.transformers.generate.guards import LOOP_METHODS, why_callbacks_may_write, why_not_its_own
+from accel.patches.transformers.generate.guards import LOOP_METHODS, decoder_of, why_callbacks_may_write, why_not_its_own
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.module_guards import why_not_known
 from accel.plugin import Refusal, is_capturing, is_plain, note_refusal, why_not_tolerated
@@ -74,14 +74,14 @@ class _Copies:
 
     def _longest_cache(self) -> int:
         """Its bytes in fp32. The copies must not take memory that stock would have needed later."""
-        config, tokens = self.model.get_decoder().config, self.options["generation_config"].max_length
+        config, tokens = decoder_of(self.model).config, self.options["generation_config"].max_length
         width = 2 * config.num_key_value_heads * head_dim(config) * config.num_hidden_layers
         return int(self.rows * (tokens or config.max_position_embeddings) * width * torch.float32.itemsize)
 
 
 def _parts(model: Any) -> list[nn.Module]:
     """Those that have a step's weights: the text model and the LM head."""
-    return [each for each in (model.get_decoder(), model.get_output_embeddings()) if each is not None]
+    return [each for each in (decoder_of(model), model.get_output_embeddings()) if each is not None]
 
 
 def _why_not_a_known_model(model: Any) -> Refusal | None:

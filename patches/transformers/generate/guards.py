@@ -112,6 +112,12 @@ class StepGuard(TextModelGuard):
 step_guards: dict[str, StepGuard] = {}  # by the module of each family whose attention is patched
 
 
+def decoder_of(model: Any) -> Any:
+    """Its text model. In some releases, `get_decoder` of Omni's thinker returns the thinker."""
+    found = model.get_decoder()
+    return getattr(found, "model", found)
+
+
 def guard_of(model: Any) -> StepGuard | None:
     """For a text model."""
     return next((each for each in step_guards.values() if isinstance(model, each.kinds["text_model"].kind)), None)

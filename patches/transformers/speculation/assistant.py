@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from accel.patches.transformers.generate.guards import guard_of
+from accel.patches.transformers.generate.guards import decoder_of, guard_of
 from accel.patches.transformers.speculation.drafter import Autoregressive, Prompt
 from accel.patches.transformers.speculation.runner import Runner, why_not_a_runner
 from accel.plugin import Refusal, Unavailable
@@ -26,7 +26,7 @@ class Assistant(Autoregressive):
 
     def __init__(self, assistant: Any, target: Any, most: int, given: Mapping[str, Any], copies: int) -> None:
         self.most, self._copies = most, copies
-        text = assistant.get_decoder()
+        text = decoder_of(assistant)
         if text.config.vocab_size != target.config.get_text_config().vocab_size:
             raise Unavailable(
                 Refusal("unsupported", "the assistant", "has a different vocabulary size from the main model")
@@ -45,7 +45,7 @@ class Assistant(Autoregressive):
         rows = {"input_ids": prompt.input_ids, "attention_mask": mask}
         inputs = {name: value[:: self._copies] for name, value in rows.items() if value is not None} | self._media
         inputs = {name: t.to(assistant.device) if isinstance(t, Tensor) else t for name, t in inputs.items()}
-        guard = guard_of(assistant.get_decoder())
+        guard = guard_of(decoder_of(assistant))
         assert guard
         inputs[guard.cache_name] = runner.cache
         runner.prefill(lambda: assistant.generate(**inputs, **_ONE_GREEDY_TOKEN))

@@ -13,7 +13,7 @@ from torch import Tensor
 from accel._internal import entered, why_not_all_tolerated
 from accel.patches.transformers.attention_guards import why_no_cache_is_filled, why_not_static_rope
 from accel.patches.transformers.caches import cached_length, is_set, tokens_in, why_not_a_plain_cache
-from accel.patches.transformers.generate.guards import OUTPUTS, guard_of
+from accel.patches.transformers.generate.guards import OUTPUTS, decoder_of, guard_of
 from accel.patches.transformers.layers.delta_step import why_not_all_served
 from accel.patches.transformers.module_guards import why_every_token_counts
 from accel.patches.transformers.speculation.ragged import RaggedDecoder, recording
@@ -48,8 +48,7 @@ def why_not_ragged(model: Any, cache: Any, options: Mapping[str, Any]) -> Refusa
 
 def why_not_a_runner(owner: Any, cache: Any, options: Mapping[str, Any]) -> Refusal | None:
     """Its steps give the model's forward nothing but ids, and call none of the loop's methods."""
-    model = owner.get_decoder()
-    model = getattr(owner, "model", owner) if model is owner else model  # Omni's thinker, in some releases
+    model = decoder_of(owner)
     refusal, guard = why_not_a_plain_cache(cache) or why_not_ragged(model, cache, options), guard_of(model)
     if refusal or not guard:
         return refusal

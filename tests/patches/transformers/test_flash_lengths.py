@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import accel
+from accel._models._building import transformers_release
 from accel._models._families import BY_TYPE, FAMILIES
 from helpers import assert_close, fallbacks, lacks_tensor_cores, wrap_forward
 from host_syncs import syncs_in_the_layers
@@ -24,6 +25,8 @@ def like_stock(run, tolerance=1e-5):
 
 @pytest.mark.parametrize("model_type", [f.model_type for f in FAMILIES if "flash_lengths" in f.patches])
 def test_each_family(model_type):
+    if model_type.startswith("qwen3_5") and transformers_release() <= (5, 3):
+        pytest.skip("stock gives FlashAttention the bounds of each axis of the positions")
     model, family = family_models.build(model_type), BY_TYPE[model_type]
     positions = torch.cat([torch.arange(length) for length in (5, 3, 4)])[None]
     batch = {"input_ids": positions + 3, "position_ids": positions.expand(4, 1, -1) if family.vision else positions}
