@@ -77,7 +77,7 @@ class _SumByToken(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, routing: Routing) -> Tensor:
         ctx.save_for_backward(routing.sort_indices)
         tokens, ctx.k = routing.unsort_indices.shape
-        return rows.index_select(0, routing.unsort_indices.flatten()).unflatten(0, (tokens, ctx.k)).sum(1)
+        return rows.index_select(0, routing.unsort_indices.flatten()).view(tokens, ctx.k, rows.shape[1]).sum(1)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:

@@ -13,7 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from accel._internal import KeptCasts, alone, current, entered, free_memory, head_dim, is_on, note_run
-from accel.patches.transformers.generate.guards import LOOP_METHODS, decoder_of, why_callbacks_may_write, why_not_its_own
+from accel.patches.transformers.generate.guards import (
+    LOOP_METHODS,
+    decoder_of,
+    why_callbacks_may_write,
+    why_not_its_own,
+)
 from accel.patches.transformers.generate.step import Step
 from accel.patches.transformers.module_guards import why_not_known
 from accel.plugin import Refusal, is_capturing, is_plain, note_refusal, why_not_tolerated
