@@ -13,6 +13,8 @@ pytestmark = [pytest.mark.rig("vllm"), pytest.mark.on_demand]
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
 def test_the_engine_s_drafter_gets_the_saved_and_the_synced_head(tmp_path, model_type):
+    if rollout.is_vllm_0_23():
+        pytest.skip("its transformers, 5.5.4, saves the vision encoder under names that vLLM does not load")
     release(tmp_path / "source", model_type)
     accel.patch_all(strict=True)
     model, folder = load(tmp_path / "source"), tmp_path / "saved"

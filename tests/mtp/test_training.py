@@ -267,7 +267,9 @@ def test_a_model_whose_head_is_only_kept_compiles_to_one_graph(released):
 
 @pytest.mark.on_demand
 def test_a_compiled_model(released):
-    expected = plain_gradients(released(), samples()[2:])
+    ids = torch.arange(7, 13)[None]
+    text = {"input_ids": ids, "mm_token_type_ids": torch.zeros_like(ids), "labels": ids}
+    expected = plain_gradients(released(), [text])
     model = trainable(released())
-    loss = torch.compile(model, backend="eager")(**samples()[2]).loss
+    loss = torch.compile(model, backend="eager")(**text).loss
     assert_close(results(model, loss), expected, 1e-4)

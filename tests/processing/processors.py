@@ -109,3 +109,13 @@ def resizes():
 
 def decodes():
     return calls_of("load_image", "load_image_as_tensor")
+
+
+def collate(processor, seeds):
+    """Here, because a spawned worker cannot import a test's module."""
+    return dict(processor([picture(seed) for seed in seeds])), counts()
+
+
+def start_worker(_):
+    if not has_run():  # a spawned process starts unpatched
+        patch(reuse=True)

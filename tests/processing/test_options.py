@@ -10,6 +10,7 @@ from processing.processors import (
     VIDEO_PROCESSORS,
     assert_same,
     assert_stocks,
+    collate,
     counts,
     decodes,
     has_run,
@@ -20,6 +21,7 @@ from processing.processors import (
     picture,
     resizes,
     size,
+    start_worker,
     stock,
     video_processor,
 )
@@ -139,10 +141,6 @@ def test_threads_share_what_is_kept(monkeypatch):
     assert all(counts())
 
 
-def collate(processor, seeds):
-    return dict(processor([picture(seed) for seed in seeds])), counts()
-
-
 @pytest.mark.parametrize("start", ["fork", on_demand("spawn")])
 def test_in_a_data_loaders_worker(start):
     processor = image_processor()
@@ -155,11 +153,6 @@ def test_in_a_data_loaders_worker(start):
         assert_same(found, expected)
         last = totals
     assert last == (before[0] + 2, 2)
-
-
-def start_worker(_):
-    if not has_run():  # a spawned process starts unpatched
-        patch(reuse=True)
 
 
 @pytest.mark.on_demand

@@ -106,7 +106,8 @@ def test_generation(quantized):
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     stock = model.generate(**prompt, **options)
     accel.patch_all(strict=True)
-    assert_close(model.generate(**prompt, **options).logits, stock.logits, 1e-4)
+    in_bf16 = any(getattr(layer, "support_avx512bf16_for_cpu", False) for layer in model.modules())
+    assert_close(model.generate(**prompt, **options).logits, stock.logits, 1e-2 if in_bf16 else 1e-4)
 
 
 def test_fp16_activations_under_bf16_autocast(quantized, request):

@@ -60,6 +60,9 @@ class Run:
     def host_syncs(self):
         return family_models.host_syncs(self.model, self.batch)
 
+    def without_gradients(self):
+        return sum(name not in self.results for name, _ in self.model.named_parameters())
+
     def convolutions_3d(self):
         with Operators() as seen, torch.no_grad():
             self.model(**self.batch)
@@ -143,7 +146,7 @@ PROOFS = {
     "position_ids": Proof(fewer=Run.host_syncs),
     "packed_attention": Proof("self_attn:", dtype=torch.bfloat16, reshape=packed),
     "fused_loss": Proof(fewer=lambda run: "logits" in run.results),
-    "mixed_batches": Proof(fewer=lambda run: sum(p.grad is None for p in run.model.parameters()), reshape=text_only),
+    "mixed_batches": Proof(fewer=Run.without_gradients, reshape=text_only),
 }
 
 
