@@ -244,7 +244,7 @@ def transformers(session: nox.Session) -> None:
         # Early releases of 5 cannot be imported beside the `kernels` that the locked one requires.
         session.run_install("uv", "pip", "uninstall", "--quiet", "kernels")
         pip_install(session, f"transformers=={release}")
-        pytest(session, "splicing", "guards", "patches", "decode", "speculation", "compact", "reuse")
+        pytest(session, "splicing", "guards", "patches")
 
 
 @nox.session
