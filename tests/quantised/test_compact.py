@@ -13,8 +13,9 @@ from shared_batches import GROUP, as_text, batch_of, like_stock, real_in, step
 pytestmark = pytest.mark.filterwarnings("ignore:.*use_reentrant")
 PADDED = as_text(GROUP)
 UNPADDED = [[*range(1, 9), *answer] for answer in ([10, 11], [12, 13], [10, 14])]
-# A difference in the last bit of an activation can move it to the next of its 256 levels.
-ROUNDS_ACTIVATIONS = 2e-3
+# A difference in the last bit of an activation can move it to the next of its 256 levels. That moves stock's own
+# logits by up to 8e-3.
+ROUNDS_ACTIVATIONS = 1e-2
 OVER_THE_BATCH = {
     "int8 with outliers": "llm_int8_threshold",
     "ao int8 by tensor": "granularity",
