@@ -82,6 +82,9 @@ def generated(model, batch):
     ],
 )
 def test_all_is_fused_as_without_liger(liger, caplog, model_type, of_classes, ours_first):
+    if model_type == "qwen3_moe" and not of_classes:
+        pytest.skip("Liger cannot patch a loaded model of this family that has a dense layer")
+
     def run():
         batch = family_models.batch(model_type)
         return step(model, batch) | {"generated": generated(model, batch)}

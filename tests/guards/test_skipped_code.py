@@ -338,7 +338,8 @@ def test_nothing_of_upstreams_own_is_taken_for_replaced(target):
         if importlib.util.find_spec(f"transformers.models.{family.model_type}"):
             importlib.import_module(family.module)
     accel.patch_all(fused_loss=True, strict=True)
-    assert {each.why_not_stock() for each in list(_code._all.values())} == {None}
+    # Those with a place guard the patches of other libraries, which earlier tests have edited.
+    assert {each.why_not_stock() for each in list(_code._all.values()) if not each._place} == {None}
 
 
 def test_a_models_methods_on_an_object_of_another_class():

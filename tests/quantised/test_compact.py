@@ -13,9 +13,8 @@ from shared_batches import GROUP, as_text, batch_of, like_stock, real_in, step
 pytestmark = pytest.mark.filterwarnings("ignore:.*use_reentrant")
 PADDED = as_text(GROUP)
 UNPADDED = [[*range(1, 9), *answer] for answer in ([10, 11], [12, 13], [10, 14])]
-# A difference in the last bit of an activation can move it to the next of its 256 levels. That moves stock's own
-# logits by up to 8e-3.
-ROUNDS_ACTIVATIONS = 1e-2
+# A difference in the last bit of an activation can move it to the next of its 256 levels.
+ROUNDS_ACTIVATIONS = 2e-3
 OVER_THE_BATCH = {
     "int8 with outliers": "llm_int8_threshold",
     "ao int8 by tensor": "granularity",
@@ -44,9 +43,10 @@ def test_activations_that_are_scaled_by_token(checkpoints, name):
 @pytest.mark.parametrize("name", ["int8 with outliers", "ao int8 by tensor", on_demand("ct fp8 by tensor")])
 def test_a_maximum_over_the_batch_lets_only_repeats_go(checkpoints, name):
     model = checkpoints.load(name)
-    assert like_stock(logits_of(model, UNPADDED), ROUNDS_ACTIVATIONS).shared_tokens == 17
+    # A change in the last bit of its embeddings moves the logits of stock itself by up to 8e-3.
+    assert like_stock(logits_of(model, UNPADDED), 5 * ROUNDS_ACTIVATIONS).shared_tokens == 17
     assert not fallbacks("compact")
-    saved = like_stock(logits_of(model, PADDED), ROUNDS_ACTIVATIONS)
+    saved = like_stock(logits_of(model, PADDED), 5 * ROUNDS_ACTIVATIONS)
     assert (saved.padding_tokens, saved.shared_tokens) == (0, 0)
     assert fallbacks("compact") == {("quantised", OVER_THE_BATCH[name])}
     assert why_not_known(model.model, "reshape")[:2] == ("quantised", OVER_THE_BATCH[name]), "nor may rows leave a step"
