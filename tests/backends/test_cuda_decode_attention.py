@@ -41,7 +41,7 @@ def assert_only_weights_and_result_are_rounded(args, splits):
     dtype = args[0].dtype
     truth = OP.reference(*(t.to(dtype).double() for t in args[:5]), *args[5:])
     out, *caches = with_own_buffers(OP, in_splits(splits))(*args)
-    assert relative_error(out, truth) <= 2 * relative_error(truth.to(dtype), truth) + 1e-6
+    assert relative_error(out, truth) <= torch.finfo(dtype).eps / 2 + 1e-6
     assert_close(caches, with_own_buffers(OP, OP.reference)(*args)[1:], 0)
 
 

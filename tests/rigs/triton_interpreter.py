@@ -6,6 +6,7 @@ It compiles nothing, so it is quicker than the CUDA rig, and runs with any relea
 import collections
 import os
 import sys
+import threading
 
 assert "triton" not in sys.modules, "TRITON_INTERPRET has to be set before Triton is imported"
 os.environ["TRITON_INTERPRET"] = "1"
@@ -17,6 +18,7 @@ from triton.runtime import interpreter  # noqa: E402
 from rigs.triton_arithmetic import Builder, around  # noqa: E402
 
 launches = collections.Counter()  # by kernel name
+_one_at_a_time = threading.Lock()  # the interpreter keeps a launch's state in globals
 
 
 class Launch:
@@ -47,11 +49,11 @@ def _(to_host, executor, args, kwargs):
 
 @around(interpreter.GridExecutor, "__call__")
 def _(launch, executor, *args, **kwargs):
-    launches[executor.fn.__name__] += 1
-    Launch.stores, Launch.patched = [np.empty(0, np.uint64)], frozenset()
-    with np.errstate(all="ignore"):  # a GPU does not warn of overflow
+    with _one_at_a_time, np.errstate(all="ignore"):  # a GPU does not warn of overflow
+        launches[executor.fn.__name__] += 1
+        Launch.stores, Launch.patched = [np.empty(0, np.uint64)], frozenset()
         launch(executor, *args, **kwargs)
-    stored = np.concatenate(Launch.stores)
+        stored = np.concatenate(Launch.stores)
     assert len(np.unique(stored)) == len(stored), "an address is stored to twice in one launch"
 
 
