@@ -117,7 +117,8 @@ class OpCase:
 
     @property
     def implementations(self) -> list[str]:
-        compiled = [] if OPS[self.op].random else ["compiled"]  # which would draw other numbers
+        # Compiled, a random op would draw other numbers. Dynamo cannot trace how a digest reads a tensor's bytes.
+        compiled = [] if OPS[self.op].random or self.op == "digest" else ["compiled"]
         yardstick = ["copy"] if self.tokens > 1 else []
         return ["stock", *compiled, "liger", "accel", *yardstick]
 
