@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from accel._dispatch._accuracy import maker, relative_error
 from accel._registry._op import OPS
 from accel.ops._attention.sdpa_kernels import repeated, sdpa
-from helpers import FUNCTIONS, assert_close, can_serve, fallbacks, first_sample, kernel_calls
+from helpers import FUNCTIONS, assert_close, can_serve, fallbacks, first_sample, kernel_calls, lacks_tensor_cores
 
 BF16, FP32 = torch.bfloat16, torch.float32
 each_attention = pytest.mark.parametrize("name", ["attention", "varlen_attention", "prefix_attention"])
@@ -143,6 +143,9 @@ def test_many_queries_obey_the_users_choice_of_kernel():
     ],
 )
 def test_twice_the_tokens_take_twice_the_memory(target, name, lengths, reference):
+    if lacks_tensor_cores(target.device):
+        pytest.skip("in bf16, PyTorch's attention builds all the scores on this card")
+
     def allocated(n):
         run, args = (
             OPS[name].reference if reference else FUNCTIONS[name],

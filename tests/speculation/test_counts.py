@@ -13,7 +13,7 @@ from accel.benchmarks.runner.subject import Subject
 from accel.benchmarks.suites.generate.calls import QWEN_SAMPLING
 from accel.benchmarks.suites.generate.rounds import WIDTH, RoundCase
 from accel.patches.transformers.speculation.rounds import Speculation
-from helpers import fallbacks
+from helpers import fallbacks, lacks_tensor_cores
 
 # With one layer, the work around the model counts for the most.
 ONE_LAYER = resized(tiny_model.describe(), layers=1, blocks=1)
@@ -71,6 +71,9 @@ def says_one():
 @pytest.mark.rig("cuda")
 @each_choice
 def test_launches_on_a_gpu(driver, rounds, choice):
+    if lacks_tensor_cores("cuda"):
+        pytest.skip("the kernels for decoding need tensor cores")
+
     def launches_for(tokens):
         with driver.counting("launches") as counts:
             generate_on_a_gpu(choice, tokens)

@@ -14,7 +14,7 @@ from accel.patches.transformers.speculation import dflash
 from accel.patches.transformers.speculation.drafter import Accepted, Prompt
 from accel.speculation import load_dflash
 from generation import cache_of, ending_after, generate, passing, text_batch
-from helpers import assert_close, fallbacks, kernel_calls, on_demand, slow_in_triton
+from helpers import assert_close, fallbacks, kernel_calls, lacks_tensor_cores, on_demand, slow_in_triton
 
 ASKED = {"speculation_type": "dflash"} if hasattr(transformers.GenerationConfig(), "speculation_type") else {}
 
@@ -97,7 +97,7 @@ def test_on_each_device_from_a_graph(target, tmp_path):
         drafter.close()
     for expected, found in zip(states[:6], states[6:], strict=True):
         assert_close(found.last_hidden_state.float().cpu(), expected.last_hidden_state, 3e-2)
-    assert calls["decode_attention"]
+    assert calls["decode_attention"] or lacks_tensor_cores(target.device)
     assert accel.status().decoding.replayed_steps == 2 or (target.backend == "cuda" and target.device == "cpu")
 
 

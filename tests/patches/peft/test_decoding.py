@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import accel
 from accel._dispatch._accuracy import Error, relative_error
 from generation import REPLAYED, TOKENS, assert_same, decoding, follow, generate
-from helpers import assert_close, fallbacks, kernel_calls, on_demand, slow_in_triton
+from helpers import assert_close, fallbacks, kernel_calls, lacks_tensor_cores, on_demand, slow_in_triton
 from lora_models import TEXT, adapted, autocast
 
 BF16 = torch.bfloat16
@@ -195,6 +195,8 @@ def launches_in_a_layer(driver, build, rows, cast_to):
 )
 def test_launches_in_a_replayed_layer(driver, rows, adapter_dtype, cast_to, launches):
     """Beyond 32 rows, q, k and v are three of PyTorch's matmuls, as they are without adapters."""
+    if lacks_tensor_cores("cuda"):
+        pytest.skip("the kernels for decoding need tensor cores")
     accel.patch_all(strict=True)
     assert launches_in_a_layer(driver, lambda: qwen3(BF16, "cuda", adapter_dtype), rows, cast_to) <= launches
 
