@@ -26,6 +26,10 @@ class Target:
     backend: str
     device: str
 
+    @property
+    def is_interpreted(self):
+        return self == RIGS["triton"]
+
 
 RIGS = {
     "cuda": Target("cuda", "cuda:0"),

@@ -78,7 +78,7 @@ def test_each_weight_is_cast_once_after_the_prefill(target, model_type):
         output = run(model, **options)
     assert not fallbacks("decode_casts")
     assert len(seen.made) == 2 * len(layers)
-    if target.rig == "triton":
+    if target.is_interpreted:
         gc.collect()  # the interpreter keeps a kernel's arguments in cycles
     assert not any(each() for each in seen.made)
     assert_equal(output, expected)

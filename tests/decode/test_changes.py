@@ -131,7 +131,7 @@ def test_a_change_between_two_tokens(target, patch_with_graphs, name):
     assert_same(output, stock)
     assert_close(states, stock_states, 1e-4)
     assert totals.eager_steps + totals.replayed_steps >= 6
-    assert totals.replayed_steps or target.rig == "triton"
+    assert totals.replayed_steps or target.is_interpreted
 
 
 def test_the_cache_is_the_callers_once_the_stream_has_ended():

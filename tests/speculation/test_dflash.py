@@ -98,7 +98,7 @@ def test_on_each_device_from_a_graph(target, tmp_path):
     for expected, found in zip(states[:6], states[6:], strict=True):
         assert_close(found.last_hidden_state.float().cpu(), expected.last_hidden_state, 3e-2)
     assert calls["decode_attention"] or lacks_tensor_cores(target.device)
-    assert accel.status().decoding.replayed_steps == 2 or target.rig == "triton"
+    assert accel.status().decoding.replayed_steps == 2 or target.is_interpreted
 
 
 @torch.no_grad()

@@ -45,7 +45,7 @@ def test_on_each_device_from_a_graph(target, monkeypatch):
     model, batch = tiny_model.build().to(target.device), tiny_model.batch(target.device)
     totals, *_ = like_plain(model, batch, scripted(monkeypatch, now_and_then))
     assert totals.accepted_tokens == 18
-    assert accel.status().decoding.replayed_steps or target.rig == "triton"
+    assert accel.status().decoding.replayed_steps or target.is_interpreted
 
 
 @slow_in_triton
