@@ -68,7 +68,8 @@ def test_qlora_has_4_bit_projections():
     bitsandbytes = pytest.importorskip("bitsandbytes")
     case = QloraCase("QLoRA", TINY, CPU, 2, 2, 4)
     expected = case.warm_up(STOCK).answers
-    assert _largest_error(case.warm_up(ACCEL).answers, expected) < 1e-4
+    in_bf16 = bitsandbytes.functional.has_avx512bf16()  # with which its kernel rounds the activations
+    assert _largest_error(case.warm_up(ACCEL).answers, expected) < (3e-2 if in_bf16 else 1e-4)
     assert case.turn(ACCEL).seconds
     adapted = [module for module in case._prepared(ACCEL)[0].model.modules() if hasattr(module, "base_layer")]
     assert [type(module.base_layer) for module in adapted] == [bitsandbytes.nn.Linear4bit] * 2 * 7
