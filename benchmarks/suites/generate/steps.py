@@ -136,6 +136,7 @@ class TextCase(GenerateCase):
 class QloraCase(GenerateCase):
     implementations = ("stock", "accel")
     lora = Lora(in_4_bits=True)
+    tolerance = 0.2  # as in half precision, since on some CPUs bitsandbytes multiplies in bf16 whatever the dtype
 
     @property
     def size(self) -> str:
