@@ -125,8 +125,7 @@ def gradients(op, run, args):
 
 def test_the_backend_has_its_kernels(target):
     """The other tests skip an op that has none."""
-    in_the_interpreter = (target.backend, target.device) == ("cuda", "cpu")
-    expected = KERNELS[target.backend] - set(_VARLEN if in_the_interpreter else ())
+    expected = KERNELS[target.backend] - set(_VARLEN if target.is_interpreted else ())
     assert {name for name, op in OPS.items() if kernels_for(op, target.device)} >= expected
 
 
